@@ -4,13 +4,15 @@ import gc
 import os
 import time
 
+import numpy as np
 import pytest
 
 import gpurt
+from bench.turns import SECONDS_TO_PARK, begin_turn, time_turn
 from tests.support import import_onnxruntime
 
 _BLAS_SETTINGS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
-_SECONDS_TO_PARK = 0.5
+_TURNS = 31
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -20,7 +22,37 @@ def pytest_terminal_summary(terminalreporter):
 
 @pytest.fixture(params=["gpurt", "onnxruntime"])
 def runtime(request):
-    """Both keep threads spinning after a run. Those of the last benchmark must be asleep or gone."""
+    """The threads of the last benchmark must be asleep or gone."""
     gc.collect()
-    time.sleep(_SECONDS_TO_PARK)
+    time.sleep(SECONDS_TO_PARK)
     return gpurt if request.param == "gpurt" else import_onnxruntime()
+
+
+@pytest.fixture
+def runtimes():
+    return gpurt, import_onnxruntime()
+
+
+@pytest.fixture
+def compare(benchmark, record_property):
+    """Benchmarks `run` in turns with `baseline`, and gives its last result."""
+
+    def compare(run, baseline, *, warm_up=2, name="onnxruntime"):
+        baseline_times = []
+
+        def before_each_round():
+            baseline_times.append(time_turn(baseline, warm_up))
+            begin_turn(run, warm_up)
+
+        result = benchmark.pedantic(run, setup=before_each_round, rounds=_TURNS)
+        if benchmark.enabled:
+            times = np.array(benchmark.stats["data"])
+            low, ratio, high = np.percentile(times / baseline_times, [25, 50, 75])
+            figures = {"ms": 1000 * np.median(times), f"{name} ms": 1000 * np.median(baseline_times)}
+            figures |= {"ratio": ratio, "lower quartile": low, "upper quartile": high}
+            benchmark.extra_info.update(figures)
+            for figure in figures.items():
+                record_property(*figure)
+        return result
+
+    return compare

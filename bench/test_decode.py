@@ -1,8 +1,6 @@
-"""SmolLM2 on the CPU, in float32 unless a benchmark says otherwise.
+"""SmolLM2 on the CPU, in float32 unless a benchmark says otherwise. Decode starts after 128 tokens."""
 
-Each group sets the times that are to be compared side by side.
-"""
-
+import functools
 import tracemalloc
 
 import numpy as np
@@ -20,7 +18,8 @@ FLOAT16, FLOAT32 = np.dtype(np.float16), np.dtype(np.float32)
 PRECISIONS = ("float32", "float16", "int4")
 CONTEXT = 128
 PROMPT = np.resize(PROMPT_IDS + GREEDY_IDS, (1, CONTEXT))
-WARM_UP_STEPS, TIMED_STEPS = 4, 40
+
+pytestmark = pytest.mark.benchmark(group="SmolLM2")
 
 
 def converted(precision):
@@ -32,9 +31,11 @@ def path():
     return converted("float32")
 
 
-def make_decoder(runtime, session, layout="BNSH", capacity=0):
+def make_decoder(runtime, session, layout="BNSH", capacity=0, batch=1):
     is_half = session.get_inputs()[-1].type == "tensor(float16)"
-    caches = blank_caches(SMOLLM2_135M, FLOAT16 if is_half else FLOAT32, layout, capacity=capacity)
+    caches = blank_caches(
+        SMOLLM2_135M, FLOAT16 if is_half else FLOAT32, layout, batch=batch, capacity=capacity
+    )
     return SharedDecoder(runtime, session, caches, "cpu") if capacity else GrowingDecoder(session, caches)
 
 
@@ -43,37 +44,43 @@ def assert_answers_the_question(logits, answer=GREEDY_IDS):
     assert logits[0, len(PROMPT_IDS) - 1 :].argmax(-1)[: len(answer)].tolist() == answer
 
 
-def time_steps(benchmark, runtime, path, layout="BNSH", capacity=0, answer=GREEDY_IDS):
-    decoder = make_decoder(runtime, open_session(runtime, path, "cpu", layout), layout, capacity)
-    assert_answers_the_question(decoder.feed(PROMPT), answer)
-    token = PROMPT[:, :1].copy()
-    logits = benchmark.pedantic(decoder.feed, [token], rounds=TIMED_STEPS, warmup_rounds=WARM_UP_STEPS)
-    assert np.isfinite(logits).all()
+def stepper(runtime, path, layout="BNSH", *, capacity=0, batch=1, answer=GREEDY_IDS):
+    """A callable that feeds one more token to a decoder which has read the prompt."""
+    decoder = make_decoder(runtime, open_session(runtime, path, "cpu", layout), layout, capacity, batch)
+    prompts = PROMPT.repeat(batch, 0)
+    assert_answers_the_question(decoder.feed(prompts), answer)
+    return functools.partial(decoder.feed, prompts[:, :1].copy())
 
 
-@pytest.mark.benchmark(group="SmolLM2 decode after 128 tokens, growing cache")
-def test_growing_cache(benchmark, runtime, path):
-    time_steps(benchmark, runtime, path)
+def time_steps(compare, *steppers, **options):
+    assert np.isfinite(compare(*steppers, **options)).all()
 
 
-@pytest.mark.benchmark(group="SmolLM2 decode after 128 tokens, shared cache")
-def test_shared_cache(benchmark, runtime, path):
-    time_steps(benchmark, runtime, path, capacity=2 * CONTEXT)
+def test_growing_cache(compare, runtimes, path):
+    time_steps(compare, *(stepper(runtime, path) for runtime in runtimes))
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+def test_shared_cache(compare, runtimes, path, batch):
+    time_steps(compare, *(stepper(runtime, path, capacity=2 * CONTEXT, batch=batch) for runtime in runtimes))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_value_layout(benchmark, runtime, path, layout):
-    benchmark.group = f"SmolLM2 decode after 128 tokens, 8,192-token buffer, {runtime.__name__}"
-    time_steps(benchmark, runtime, path, layout, capacity=8192)
+def test_long_buffer(compare, runtimes, path, layout):
+    time_steps(compare, *(stepper(runtime, path, layout, capacity=8192) for runtime in runtimes))
 
 
-@pytest.mark.benchmark(group="SmolLM2 decode after 128 tokens, shared cache, gpurt by precision")
-@pytest.mark.parametrize("runtime", ["gpurt"], indirect=True)
-@pytest.mark.parametrize("precision", PRECISIONS)
-def test_precision(benchmark, runtime, precision):
+def test_bnhs_over_bnsh(compare, path):
+    steppers = (stepper(gpurt, path, layout, capacity=8192) for layout in ("BNHS", "BNSH"))
+    time_steps(compare, *steppers, name="BNSH")
+
+
+@pytest.mark.parametrize("precision", ["float16", "int4"])
+def test_precision(compare, path, precision):
     # int4 parts from the others after the first sentence.
     answer = GREEDY_INT4_IDS[:-1] if precision == "int4" else GREEDY_IDS
-    time_steps(benchmark, runtime, converted(precision), capacity=2 * CONTEXT, answer=answer)
+    narrow = stepper(gpurt, converted(precision), capacity=2 * CONTEXT, answer=answer)
+    time_steps(compare, narrow, stepper(gpurt, path, capacity=2 * CONTEXT), name="float32")
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -92,10 +99,9 @@ def test_memory_by_precision(record_property, precision):
     record_property("peak MB", peak / 1e6)
 
 
-@pytest.mark.benchmark(group="SmolLM2 prompt of 128 tokens")
-def test_prompt(benchmark, runtime, path):
-    session = open_session(runtime, path, "cpu")
-    logits = benchmark.pedantic(
-        lambda: make_decoder(runtime, session).feed(PROMPT), rounds=8, warmup_rounds=1
-    )
-    assert_answers_the_question(logits)
+def test_prompt(compare, runtimes, path):
+    def reader(runtime):
+        session = open_session(runtime, path, "cpu")
+        return lambda: make_decoder(runtime, session).feed(PROMPT)
+
+    assert_answers_the_question(compare(*map(reader, runtimes), warm_up=1))
