@@ -91,6 +91,10 @@ def quantized_minilm():
     return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
 
 
+def bert_base():
+    return exported("google-bert/bert-base-uncased", "--task", "feature-extraction") / "model.onnx"
+
+
 def resnet():
     return exported("microsoft/resnet-50") / "model.onnx"
 
