@@ -19,6 +19,7 @@ from gpurt.prims.attention.token import attend_one_token, is_one_plain_token
 from gpurt.prims.scalars import SCALARS
 from gpurt.prims.views import slice_index
 from gpurt.providers.cpu.chains import BlockedChain
+from gpurt.providers.cpu.products import bind_product
 
 Step = Callable[..., Any]
 
@@ -57,22 +58,6 @@ def _map(node: Node, op: str) -> Step:
     return lambda a, b: function(a.astype(FLOAT32), b.astype(FLOAT32)).astype(result)
 
 
-def _matmul(node: Node) -> Step | None:
-    if _is_large(node):
-        return _pooled_matmul
-    return np.matmul if dims.same(dims.product(node.operands[0].shape[:-2]), 1) else None
-
-
-def _pooled_matmul(a: NDArray, b: NDArray) -> NDArray:
-    leading = a.shape[:-2] if b.ndim == 2 else np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    result = buffers.empty((*leading, a.shape[-2], b.shape[-1]), a.dtype)
-    if b.ndim == 2 and a.size and b.size:  # one BLAS call for all rows
-        np.matmul(a.reshape(-1, len(b)), b, out=result.reshape(-1, b.shape[1]))
-    else:
-        np.matmul(a, b, out=result)
-    return result
-
-
 def _concat(node: Node, axis: int) -> Step | None:
     return functools.partial(_pooled_concat, axis) if _is_large(node) else None
 
@@ -108,7 +93,7 @@ def _rms_normalize_row(epsilon: float, x: NDArray, weight: NDArray, _: None) -> 
 # Each takes the node and its attributes, and gives None if the primitive's own meaning is as good.
 _SHORTCUTS: dict[prims.Primitive, Callable[..., Step | None]] = {
     prims.MAP: _map,
-    prims.MATMUL: _matmul,
+    prims.MATMUL: lambda node: bind_product(node, _is_large(node)),
     prims.CONCAT: _concat,
     prims.NORMALIZE: _normalize,
     prims.CAST: lambda _, dtype: operator.methodcaller("astype", dtype),
