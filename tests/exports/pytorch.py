@@ -1,4 +1,4 @@
-"""Tiny transformers with seeded weights, written out by either of PyTorch's exporters."""
+"""Tiny seeded transformers, and attention alone, written out by either of PyTorch's exporters."""
 
 import io
 import warnings
@@ -53,13 +53,40 @@ class Hidden(torch.nn.Module):
         feeds = self.feeds([7, 5, 3])
         example = tuple(map(torch.from_numpy, feeds.values()))
         axes = {0: "batch"} if self.family == "vit" else {0: "batch", 1: "length"}
-        options = {"input_names": self.names, "opset_version": opset, "dynamo": dynamo}
-        with warnings.catch_warnings(action="ignore"):
-            if dynamo:
-                shapes = (tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for _ in feeds),)
-                return torch.onnx.export(
-                    self, example, dynamic_shapes=shapes, verbose=False, **options
-                ).model_proto
-            file = io.BytesIO()
-            torch.onnx.export(self, example, file, dynamic_axes=dict.fromkeys(feeds, axes), **options)
-        return onnx.load_from_string(file.getvalue())
+        return _export(self, example, dict.fromkeys(feeds, axes), opset, dynamo)
+
+
+class Causal(torch.nn.Module):
+    """Attention with a causal mask, in one of the ways that people write it."""
+
+    def __init__(self, form):
+        super().__init__()
+        self.form = form
+
+    def forward(self, q, k, v):
+        if self.form == "is_causal":
+            return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        ones = torch.ones(q.shape[2], q.shape[2])
+        future = {"tril": ones.tril() == 0, "triu": ones.triu(1).bool(), "flags": ~ones.bool().tril()}
+        return (q @ k.transpose(2, 3) / 4).masked_fill(future[self.form], -torch.inf).softmax(-1) @ v
+
+    def export(self, *, dynamo):
+        example = tuple(torch.zeros(1, 2, 9, 16) for _ in "qkv")
+        return _export(self.eval(), example, {name: {2: "S"} for name in "qkv"}, 18, dynamo)
+
+
+def _export(module, example, axes, opset, dynamo):
+    """`axes` has the names of the changing axes, for each input."""
+    options = {"input_names": list(axes), "opset_version": opset, "dynamo": dynamo}
+    with warnings.catch_warnings(action="ignore"):
+        if dynamo:
+            shapes = torch.export.ShapesCollection()
+            for tensor, changing in zip(example, axes.values(), strict=True):
+                shapes[tensor] = dict.fromkeys(changing, torch.export.Dim.DYNAMIC)
+            shapes = shapes.dynamic_shapes(module, example)
+            return torch.onnx.export(
+                module, example, dynamic_shapes=shapes, verbose=False, **options
+            ).model_proto
+        file = io.BytesIO()
+        torch.onnx.export(module, example, file, dynamic_axes=axes, **options)
+    return onnx.load_from_string(file.getvalue())

@@ -42,9 +42,16 @@ class Layer(Graph):
         return self.Softmax(scores) @ self.v
 
 
-def upper_triangle(g):
-    square = g.Concat(*[g.q.size(2).unsqueeze(0)] * 2, axis=0)
-    return g.Trilu(g.Expand(-np.inf, square), 1)
+def square_of(g, value):
+    return g.Expand(value, g.Concat(*[g.q.size(2).unsqueeze(0)] * 2, axis=0))
+
+
+def upper_triangle(g, value=-np.inf):
+    return g.Trilu(square_of(g, value), 1)
+
+
+def lower_triangle(g, value=1.0, diagonal=0):
+    return g.Trilu(square_of(g, value), diagonal, upper=0)
 
 
 def merged_batch(g):
@@ -90,6 +97,23 @@ FORMS = {
     "strictly the past": lambda g: g.attend(
         g.Where(g.Less(g.positions(), g.positions().unsqueeze(1)), g.scores(), LOWEST)
     ),
+    "a triangle that hides the past": lambda g: g.attend(
+        g.Where(g.Equal(lower_triangle(g, diagonal=-1), 1.0), -np.inf, g.scores())
+    ),
+    "a triangle that sees ahead": lambda g: g.attend(
+        g.scores() + (1.0 - lower_triangle(g, diagonal=2)) * LOWEST
+    ),
+    "a triangle that hides nothing": lambda g: g.attend(
+        g.Where(g.Equal(lower_triangle(g), 2.0), -np.inf, g.scores())
+    ),
+    "a triangle that hides all": lambda g: g.attend(
+        g.Where(g.Less(lower_triangle(g), 2.0), LOWEST, g.scores())
+    ),
+    "a triangle with no zero": lambda g: g.attend(g.scores() + (lower_triangle(g) + 1.0)),
+    "a triangle of small steps": lambda g: g.attend(g.scores() + lower_triangle(g, 2.0)),
+    "a triangle times padding": lambda g: g.attend(
+        g.scores() + (1.0 - lower_triangle(g) * g.keep().to(g.dtype)) * LOWEST
+    ),
     "merged batch": merged_batch,
     "one head": one_head,
 }
@@ -115,12 +139,55 @@ def test_it_is_fused_at_every_size(form, provider):
         lambda g: g.scores() + upper_triangle(g),
         lambda g: g.Where(g.causal(), g.scores(), -np.inf),
         lambda g: g.scores() + g.Where(g.Greater(g.positions(), g.positions().unsqueeze(1)), LOWEST, 0.0),
+        lambda g: g.scores() + g.Where(g.Equal(lower_triangle(g), 0.0), -np.inf, 0.0),
+        lambda g: g.Where(upper_triangle(g, 1.0).to(bool), -np.inf, g.scores()),
+        lambda g: g.Where(g.Not(lower_triangle(g, True)), -np.inf, g.scores()),
+        lambda g: g.scores() + (1.0 - lower_triangle(g).unsqueeze(0, 1)) * LOWEST,
+        lambda g: g.scores() - upper_triangle(g, 1.0) * 1e9,
     ],
 )
 def test_a_causal_mask_is_never_built(masked):
     g = Layer()
     for steps in Checked(g.model(g.attend(masked(g)))).run_each():
         assert steps.keys() <= {"dense_attention", "permute"}
+
+
+def random_flags(g, rng, depth):
+    forms = [
+        g.causal,
+        lambda: lower_triangle(g, True, int(rng.integers(-1, 2))),
+        lambda: g.Greater(g.q.mean(), 0.0),
+        lambda: g.Not(random_flags(g, rng, depth - 1)),
+        lambda: random_numbers(g, rng, depth - 1).to(bool),
+        lambda: rng.choice([g.Equal, g.Less])(random_numbers(g, rng, depth - 1), float(rng.integers(2))),
+        lambda: rng.choice([g.And, g.Or, g.Xor])(*(random_flags(g, rng, depth - 1) for _ in range(2))),
+    ]
+    return rng.choice(forms if depth else forms[:3])()
+
+
+def random_numbers(g, rng, depth):
+    forms = [
+        lambda: lower_triangle(g, float(rng.integers(-1, 3))),
+        lambda: upper_triangle(g, 1.0),
+        lambda: random_flags(g, rng, depth - 1).to(g.dtype),
+        lambda: 1.0 - random_numbers(g, rng, depth - 1),
+        lambda: g.Where(random_flags(g, rng, depth - 1), random_numbers(g, rng, depth - 1), 0.0),
+    ]
+    return rng.choice(forms if depth else forms[:2])()
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_a_mask_that_is_worked_out_at_random(seed):
+    g, rng = Layer(), np.random.default_rng(seed)
+    fill = float(rng.choice([-np.inf, LOWEST]))
+    forms = [
+        lambda: g.scores() + random_numbers(g, rng, 3),
+        lambda: g.scores() + g.Where(random_flags(g, rng, 3), 0.0, fill),
+        lambda: g.Where(random_flags(g, rng, 3), fill, g.scores()),
+    ]
+    layer = Checked(g.model(g.attend(rng.choice(forms)())))
+    layer.run_each()
+    assert layer.attentions == 1
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)

@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import pytest
 
 from tests.exports.graphs import Checked
@@ -49,3 +50,15 @@ def test_every_layer_is_fused(family, form, provider):
         assert not steps.keys() & {"softmax", "sum", "reduce_rows", "erf", "tanh", "negate"}, ours.notes
         if provider == CUDA and family == "bert":
             assert steps.total() <= 8 * LAYERS + 6
+
+
+@pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
+@pytest.mark.parametrize("form", ["is_causal", "tril", "triu", "flags"])
+def test_a_causal_mask_is_never_built(form, exporter):
+    from tests.exports.pytorch import Causal
+
+    ours = Checked(Causal(form).export(dynamo=exporter == "dynamo"))
+    rng = np.random.default_rng(0)
+    for length in (5, 19, 6):
+        feeds = dict(zip("qkv", rng.standard_normal((3, 1, 2, length, 16), np.float32), strict=True))
+        assert ours.run(feeds).keys() <= {"dense_attention", "permute"}

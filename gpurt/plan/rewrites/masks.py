@@ -8,6 +8,7 @@ from gpurt import dims, dtypes
 from gpurt import prims as p
 from gpurt.dims import Dim
 from gpurt.dtypes import DType
+from gpurt.plan.rewrites.cases import as_cases
 from gpurt.plan.rewrites.graph import NearMiss
 from gpurt.plan.rewrites.matching import MAX_DEPTH, number, operands, unwidened
 from gpurt.plan.rewrites.ramps import Ramps
@@ -85,22 +86,11 @@ def narrowed(bias: Tensor, dtype: DType) -> Tensor | None:
 
 def as_choice(bias: Tensor) -> Choice | None:
     """A bias that is 0 or one other number, by a condition."""
-    bias = unwidened(bias)
-    while (source := _unspread(bias)) is not None:
-        bias = unwidened(source)
-    parts = operands(bias, p.WHERE)
-    for keeps, zero, fill in ((True, parts[1], parts[2]), (False, parts[2], parts[1])) if parts else ():
-        if number(zero) == 0 and number(fill) is not None:
-            return Choice(parts[0], keeps, fill)
-    return None
-
-
-def _unspread(x: Tensor) -> Tensor | None:
-    """The operand of a view that does only what broadcasting would."""
-    source = p.unreshaped(x)
-    if source is not x and dims.same_shape(source.shape, x.shape[max(x.rank - source.rank, 0) :]):
-        return source
-    return next(iter(operands(x, p.BROADCAST)), None)
+    cases = as_cases(bias)
+    if cases is None or cases.condition is None or 0 not in cases.values:
+        return None
+    keeps = bool(cases.values[0] == 0)
+    return Choice(cases.condition, keeps, p.scalar(float(cases.values[int(keeps)]), bias.dtype))
 
 
 def _with_rank_4(x: Tensor) -> Tensor:
@@ -114,12 +104,15 @@ class _Term(NamedTuple):
 
 def _terms(condition: Tensor, holds: bool, depth: int) -> list[_Term]:
     """Those of which the condition is the conjunction, less any that are always met."""
+    cases = as_cases(condition)
+    assert cases is not None
+    if (cases.values == holds).all():
+        return []
+    if cases.condition is not None and cases.values[0] != cases.values[1]:
+        condition, holds = cases.condition, holds == bool(cases.values[0])
     if Ramps().verdict(condition) is holds:
         return []
-    if depth and (inner := operands(condition, "not")):
-        return _terms(inner[0], not holds, depth - 1)
-    source = _unspread(condition)
-    parts = operands(condition, "and" if holds else "or") if source is None else [source]
+    parts = operands(condition, "and" if holds else "or")
     if depth and parts:
         return [term for part in parts for term in _terms(part, holds, depth - 1)]
     return [_Term(condition, holds)]

@@ -1,0 +1,48 @@
+"""Tensors that hold one of two values, by one condition.
+
+Exporters reach a mask through triangles of ones, comparisons, casts and arithmetic. Working out both values
+sees through all of those.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from gpurt import dtypes
+from gpurt import prims as p
+from gpurt.dtypes import NDArray
+from gpurt.plan.rewrites.matching import MAX_DEPTH, unspread
+from gpurt.prims import Tensor
+
+
+class Cases(NamedTuple):
+    """`where(condition, *values)`, less any broadcasting. There is no condition if none plays a part."""
+
+    condition: Tensor | None
+    values: NDArray
+
+
+def as_cases(tensor: Tensor) -> Cases | None:
+    """A tensor of flags always has cases: at worst it is its own condition."""
+
+    @functools.cache
+    def cases(x: Tensor, depth: int) -> Cases | None:
+        while (source := unspread(x)) is not None:
+            x = source
+        if x.dtype not in dtypes.ARITHMETIC:
+            return None
+        if x.constant is not None and x.size == 1:
+            return Cases(None, x.constant.evaluate().repeat(2))
+        maker = x.node or x.constant
+        if depth and maker is not None and maker.primitive in (p.MAP, p.CAST, p.WHERE):
+            parts = [part for each in maker.inputs if (part := cases(each, depth - 1))]
+            conditions = {part.condition for part in parts} - {None}
+            if len(parts) == len(maker.inputs) and len(conditions) <= 1:
+                assert maker.primitive.numpy is not None
+                with np.errstate(all="ignore"):
+                    values = maker.primitive.numpy(*(part.values for part in parts), **maker.attributes)
+                return Cases(next(iter(conditions), None), values)
+        return Cases(x, np.array([True, False])) if x.dtype == dtypes.BOOL else None
+
+    return cases(tensor, MAX_DEPTH)
