@@ -47,6 +47,7 @@ def compare(benchmark, record_property):
         result = benchmark.pedantic(run, setup=before_each_round, rounds=_TURNS)
         if benchmark.enabled:
             times = np.array(benchmark.stats["data"])
+            del baseline_times[len(times) :]  # profiling adds a round
             low, ratio, high = np.percentile(times / baseline_times, [25, 50, 75])
             figures = {"ms": 1000 * np.median(times), f"{name} ms": 1000 * np.median(baseline_times)}
             figures |= {"ratio": ratio, "lower quartile": low, "upper quartile": high}

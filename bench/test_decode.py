@@ -13,6 +13,7 @@ from gpurt.llm.writer import SMOLLM2_135M
 from gpurt.llm.writer.convert import convert
 from gpurt.llm.writer.onnx_file import DATA_FILE, MODEL_FILE
 from tests.models.zoo import GREEDY_IDS, GREEDY_INT4_IDS, PROMPT_IDS, SMOLLM2
+from tests.support import assert_same
 
 FLOAT16, FLOAT32 = np.dtype(np.float16), np.dtype(np.float32)
 PRECISIONS = ("float32", "float16", "int4")
@@ -52,15 +53,16 @@ def stepper(runtime, path, layout="BNSH", *, capacity=0, batch=1, answer=GREEDY_
     return functools.partial(decoder.feed, prompts[:, :1].copy())
 
 
-def time_steps(compare, *steppers, **options):
-    assert np.isfinite(compare(*steppers, **options)).all()
+def time_steps(compare, step, baseline, **options):
+    compare(step, baseline, **options)
+    assert_same([step()], [baseline()], rtol=0, atol=1e-3)
 
 
 def test_growing_cache(compare, runtimes, path):
     time_steps(compare, *(stepper(runtime, path) for runtime in runtimes))
 
 
-@pytest.mark.parametrize("batch", [1, 4])
+@pytest.mark.parametrize("batch", [1, 4, 8])
 def test_shared_cache(compare, runtimes, path, batch):
     time_steps(compare, *(stepper(runtime, path, capacity=2 * CONTEXT, batch=batch) for runtime in runtimes))
 
@@ -80,7 +82,7 @@ def test_precision(compare, path, precision):
     # int4 parts from the others after the first sentence.
     answer = GREEDY_INT4_IDS[:-1] if precision == "int4" else GREEDY_IDS
     narrow = stepper(gpurt, converted(precision), capacity=2 * CONTEXT, answer=answer)
-    time_steps(compare, narrow, stepper(gpurt, path, capacity=2 * CONTEXT), name="float32")
+    assert np.isfinite(compare(narrow, stepper(gpurt, path, capacity=2 * CONTEXT), name="float32")).all()
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
