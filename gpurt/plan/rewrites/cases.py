@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpurt import dtypes
+from gpurt import dims, dtypes
 from gpurt import prims as p
 from gpurt.dtypes import NDArray
-from gpurt.plan.rewrites.matching import MAX_DEPTH, unspread
+from gpurt.plan.rewrites.matching import MAX_DEPTH, operands
 from gpurt.prims import Tensor
 
 
@@ -28,7 +28,7 @@ def as_cases(tensor: Tensor) -> Cases | None:
 
     @functools.cache
     def cases(x: Tensor, depth: int) -> Cases | None:
-        while (source := unspread(x)) is not None:
+        while (source := _unspread(x)) is not None:
             x = source
         if x.dtype not in dtypes.ARITHMETIC:
             return None
@@ -46,3 +46,11 @@ def as_cases(tensor: Tensor) -> Cases | None:
         return Cases(x, np.array([True, False])) if x.dtype == dtypes.BOOL else None
 
     return cases(tensor, MAX_DEPTH)
+
+
+def _unspread(x: Tensor) -> Tensor | None:
+    """The operand of a view that does only what broadcasting would."""
+    source = p.unreshaped(x)
+    if source is not x and dims.same_shape(source.shape, x.shape[max(x.rank - source.rank, 0) :]):
+        return source
+    return next(iter(operands(x, p.BROADCAST)), None)

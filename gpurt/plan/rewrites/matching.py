@@ -63,14 +63,6 @@ def unwidened(x: Tensor) -> Tensor:
     return x
 
 
-def unspread(x: Tensor) -> Tensor | None:
-    """The operand of a view that does only what broadcasting would."""
-    source = p.unreshaped(x)
-    if source is not x and dims.same_shape(source.shape, x.shape[max(x.rank - source.rank, 0) :]):
-        return source
-    return next(iter(operands(x, p.BROADCAST)), None)
-
-
 def scaled(x: Tensor) -> tuple[Tensor, float] | None:
     """The tensor and the factor, if `x` is one multiplied or divided by a finite number other than 0."""
     pairs = [(source, number(factor)) for source, factor in either_way(x, "multiply")]
