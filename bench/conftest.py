@@ -1,5 +1,6 @@
 """The two runtimes of every comparison."""
 
+import functools
 import gc
 import os
 import time
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import gpurt
+from bench.decoding import open_session
 from bench.turns import SECONDS_TO_PARK, begin_turn, time_turn
 from tests.support import import_onnxruntime
 
@@ -57,3 +59,14 @@ def compare(benchmark, record_property):
         return result
 
     return compare
+
+
+@pytest.fixture
+def compare_runs(compare, runtimes):
+    """Benchmarks a model's `run()` on the CPU in turns with onnxruntime's, and gives gpurt's last outputs."""
+
+    def compare_runs(path, feeds, warm_up):
+        sessions = (open_session(runtime, path, "cpu") for runtime in runtimes)
+        return compare(*(functools.partial(each.run, None, feeds) for each in sessions), warm_up=warm_up)
+
+    return compare_runs

@@ -1,20 +1,17 @@
 """A float32 MiniLM on the CPU."""
 
-import functools
-
 import numpy as np
 import pytest
 
-from bench.decoding import open_session
 from tests.models import zoo
 from tests.support import assert_same, oracle_session
 
 
 @pytest.mark.benchmark(group="MiniLM")
 @pytest.mark.parametrize(("batch", "tokens", "warm_up"), [(1, 16, 10), (8, 128, 2)], ids=["1x16", "8x128"])
-def test_minilm(compare, runtimes, batch, tokens, warm_up):
+def test_minilm(compare_runs, batch, tokens, warm_up):
     path = zoo.minilm()
     ids = np.random.default_rng(0).integers(1000, 20000, (batch, tokens))
     feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-    runs = [functools.partial(open_session(runtime, path, "cpu").run, None, feeds) for runtime in runtimes]
-    assert_same(compare(*runs, warm_up=warm_up), oracle_session(path).run(None, feeds), rtol=0, atol=1e-4)
+    results = compare_runs(path, feeds, warm_up)
+    assert_same(results, oracle_session(path).run(None, feeds), rtol=0, atol=1e-4)
