@@ -58,7 +58,7 @@ def on_wgmma(family, config=None, blocks=None):
 
 
 def assert_builds_cleanly(launch):
-    log = compiler.compile_source(launch.kernel.source, 90, "--no-cache").log
+    log = compiler.compile_source(launch.kernel.source, 90).log
     assert objections(log) == [], log
     assert "warning" not in log
     assert set(re.findall(r"(\d+) bytes stack frame", log)) == {"0"}

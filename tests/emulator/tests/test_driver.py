@@ -50,6 +50,7 @@ def test_raw_kernels_and_modules_load(tmp_path):
 def test_attributes_and_properties_agree():
     attributes, properties = cupy.cuda.Device().attributes, runtime.getDeviceProperties(0)
     spelled = {name.lower(): value for name, value in properties.items()}
+    spelled.pop("cooperativemultidevicelaunch", None)  # CUDA 13 removed the property, and CuPy reports False
     common = {name: value for name, value in attributes.items() if name.lower() in spelled}
     assert len(common) > 10
     assert common == {name: spelled[name.lower()] for name in common}

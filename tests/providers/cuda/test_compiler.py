@@ -28,6 +28,12 @@ def test_a_cubin_is_built_once_for_each_architecture(compilations, tmp_path):
     assert len(compilations) == len([path for path in tmp_path.rglob("*") if path.is_file()]) == 2
 
 
+def test_the_log_is_whole_each_time():
+    """Where there is a driver, NVRTC would serve the second build from its own cache, with no log."""
+    for _ in range(2):
+        assert "0 bytes spill stores" in compiler.compile_source(SOURCE, 90).log
+
+
 def test_a_damaged_entry_is_rebuilt(compilations, tmp_path):
     cubin = compiler.cached_cubin(SOURCE, 90)
     (entry,) = (tmp_path / "kernels/sm_90").iterdir()

@@ -29,6 +29,7 @@ def as_card(gpu):
     return Gpu("NVIDIA device 2330", gpu.pci_bus_id, gpu.product_id, None, None, None)
 
 
+@pytest.mark.emulated
 def test_a_hidden_gpu_is_found_without_nvml_and_the_import_loads_nothing():
     result = run_on("--gpus 2 --driver no-nvml", SURVEY, CUDA_VISIBLE_DEVICES="1")
     assert result.returncode == 0, result.stderr

@@ -48,6 +48,8 @@ def compile_source(source: str, architecture: int, *extra_options: str) -> Compi
     (program,) = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:
         options = [*_OPTIONS, *extra_options, f"-arch={_arch_name(architecture)}", "--ptxas-options=-v"]
+        # NVRTC's own cache starts CUDA, copies private kernels to the driver's folder, and empties the log.
+        options += ["--no-cache"]
         options += [f"-I{kernels_folder()}", f"-I{header_folder()}"]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode()
@@ -64,8 +66,8 @@ def cubins_for(sources: Collection[str], target: CudaTarget) -> dict[str, bytes]
 
 
 def cubin_for(source: str, target: CudaTarget) -> bytes:
-    if target.is_private:  # NVRTC has a cache of its own, in the driver's folder
-        return compile_source(source, target.architecture, "--no-cache").cubin
+    if target.is_private:
+        return compile_source(source, target.architecture).cubin
     return cached_cubin(source, target.architecture)
 
 
