@@ -87,7 +87,7 @@ def test_precision(compare, path, precision):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_memory_by_precision(record_property, precision):
-    """What a session allocates and keeps. The weights file is mapped, and so comes on top."""
+    """What a session allocates and keeps, its copy of the weights file included."""
     path = converted(precision)
     tracemalloc.start()
     try:

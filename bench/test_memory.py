@@ -1,4 +1,4 @@
-"""Peak memory to load and run a 2 GB float32 model. Mapped weights count, and so does Python itself."""
+"""Peak memory to load and run a 2 GB float32 model. Python itself counts."""
 
 import subprocess
 import sys

@@ -16,6 +16,7 @@ from gpurt.api.compiler import ModelCompiler
 from gpurt.api.devices import get_virtual_device
 from gpurt.api.options import SessionOptions
 from gpurt.graph.files import WEIGHTS_FOLDER
+from gpurt.graph.source_file import MAP_WEIGHTS
 from gpurt.package import built, progress, reading, schema, weights, writing
 from gpurt.package.authoring import StrPath
 from gpurt.package.references import SCHEME, asset_folder
@@ -129,6 +130,7 @@ class _Build:
         options.add_provider_for_devices([get_virtual_device(arch)], {})
         if source.weights:
             options.add_session_config_entry(WEIGHTS_FOLDER, str(self._tree / asset_folder(source.weights)))
+            options.add_session_config_entry(MAP_WEIGHTS, "1")  # nobody else writes to the draft
         # The weights of nodes that stay on the CPU remain where they are, too.
         compiler = ModelCompiler(options, model, get_initializer_location_func=lambda _, __, place: place)
         compiler.set_weightless_mode("external_only")

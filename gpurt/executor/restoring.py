@@ -1,5 +1,6 @@
 """Loads a compiled model's EPContext nodes: judges them, finds their payloads, and restores subgraphs."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from typing import Any
 import onnx_ir as ir
 
 from gpurt import errors
-from gpurt.graph import attribute_values, describe_node, detached, files, weights
+from gpurt.graph import attribute_values, describe_node, detached, files
 from gpurt.graph.sources import Surroundings
 from gpurt.options import COMPILE_ONLY, Settings
 from gpurt.protocol.callbacks import EpContextConfig
@@ -71,6 +72,7 @@ def restore(
         restored = hooks.call("restore_subgraph", devices, stored)
         hooks.expect("restore_subgraph", isinstance(restored, Restored | None), f"gave {restored!r}")
         if restored is not None:
+            del node.meta[STORED_CONTEXT]  # it holds weights, and the node lives until the collector runs
             restoration.nodes.update(detached.splice(model, node, restored.subgraph))
             restoration.caches.setdefault(choice.name, []).append(restored.cache)
             files.origin_of(model).weight_files.update(stored.surroundings.needed)
@@ -103,6 +105,9 @@ def stored_contexts(
             node.attributes[files.PAYLOAD] = ir.AttrString(files.PAYLOAD, name)
             folder = surroundings.model_path and not callbacks.read and surroundings.model_path.parent
             label = f"the payload {str(folder / name) if folder else name!r}"
+            if folder:  # a plugin may read it much later, and must not get another version
+                with contextlib.suppress(errors.Fail, errors.NoSuchFile, OSError):  # that read will raise it
+                    surroundings.beside_model(name, "the payload")
             read = functools.partial(_read_external, name, surroundings, callbacks)
         found[node] = StoredContext(attributes, label, read, surroundings)
     return found
@@ -115,8 +120,8 @@ def _read_embedded(content: bytes) -> memoryview:
 def _read_external(name: str, surroundings: Surroundings, callbacks: EpContextConfig) -> memoryview:
     if callbacks.read is not None:
         return callbacks.read_payload(name)
-    path = surroundings.beside_model(name, "the payload")
     try:
-        return memoryview(weights.mapped(path))
+        file = surroundings.beside_model(name, "the payload")
+        return file.read(0, file.size).data
     except OSError as error:
-        raise errors.Fail(f"cannot read the payload {path}: {error}") from None
+        raise errors.Fail(f"cannot read the payload {name!r}: {error}") from None

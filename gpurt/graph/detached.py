@@ -6,7 +6,7 @@ It is an ONNX model in which every weight is an external tensor. The location sa
     file:<size>:<location>    in one of the source model's weights files, which has that size
     source:<name>             inside the source model
 
-For each weight that stays behind, its metadata holds a fingerprint by which to know that weight again.
+For each weight that stays behind, its metadata holds a SHA-256 by which to know that weight again.
 """
 
 import hashlib
@@ -19,11 +19,13 @@ import onnx
 import onnx_ir as ir
 
 from gpurt import errors
+from gpurt.concurrency import parallel_map
 from gpurt.dtypes import NDArray
 from gpurt.graph import files, serializing, sources, weights
 from gpurt.options import WeightlessMode
 
 WEIGHT_ALIGNMENT = 64
+_DIGEST = "sha256:"  # before the key of a weight, in the metadata
 _SAMPLES = 1024
 
 
@@ -45,11 +47,11 @@ class Detached:
         mode: WeightlessMode,
     ) -> "Detached":
         """Its inputs are `inputs`, and then the weights that a run may override."""
-        detached, fingerprints = cls(), {}
+        detached, omitted = cls(), {}
 
         def store(value: ir.Value, array: NDArray) -> weights.Place:
             if place := left_out(value, mode):
-                fingerprints[_key(value.name, place.location, place.offset)] = _fingerprint(array)
+                omitted[_DIGEST + _key(value.name, place.location, place.offset)] = array
             else:
                 place = detached._append(serializing.raw_bytes(array))
             detached._arrays[value.name, place.location, place.offset] = array
@@ -58,7 +60,8 @@ class Detached:
         used = dict.fromkeys(serializing.used_values(nodes))
         overridable = [value for value in used if value in constants and value.is_graph_input()]
         model = serializing.serialize(nodes, [*inputs, *overridable], outputs, constants, opsets, store)
-        onnx.helper.set_model_props(model, fingerprints)
+        digests = parallel_map(_digest, omitted.values())
+        onnx.helper.set_model_props(model, dict(zip(omitted, digests, strict=True)))
         detached.skeleton = model.SerializeToString()
         return detached
 
@@ -93,6 +96,8 @@ def left_out(value: ir.Value, mode: WeightlessMode) -> weights.Place | None:
 def open_subgraph(
     skeleton: bytes, carried: memoryview, surroundings: sources.Surroundings, label: str
 ) -> ir.Model:
+    omitted: list[tuple[Path, ir.ExternalTensor, NDArray]] = []
+
     def load(value: ir.Value, tensor: ir.ExternalTensor) -> ir.TensorProtocol:
         kind, _, rest = str(tensor.location).partition(":")
         offset, length = tensor.offset or 0, tensor.length or 0
@@ -106,17 +111,29 @@ def open_subgraph(
             path, found = _from_file(tensor, place, surroundings, label)
         array = weights.to_array(found)
         surroundings.needed.add(path)
-        known = model.metadata_props.get(_key(tensor.name, str(tensor.location), offset))
-        has_same_form = (found.dtype, found.shape) == (tensor.dtype, tensor.shape)
-        if not has_same_form or known not in (None, _fingerprint(array)):
-            raise errors.Fail(
-                f"in {path}, the weight {tensor.name!r} is not the one that {label} was compiled with: "
-                "the file has changed, or belongs to another model"
-            )
+        if (found.dtype, found.shape) != (tensor.dtype, tensor.shape):
+            raise refusal(path, tensor)
+        omitted.append((path, tensor, array))
         return ir.Tensor(array, tensor.dtype, name=tensor.name)
 
+    def refusal(path: Path, tensor: ir.ExternalTensor) -> errors.Fail:
+        return errors.Fail(
+            f"in {path}, the weight {tensor.name!r} is not the one that {label} was compiled with: "
+            "the file has changed, or belongs to another model"
+        )
+
+    def verify(path: Path, tensor: ir.ExternalTensor, array: NDArray) -> None:
+        key = _key(tensor.name, str(tensor.location), tensor.offset or 0)
+        for name, compute in ((_DIGEST + key, _digest), (key, _sampled_digest)):
+            if name in model.metadata_props and model.metadata_props[name] != compute(array):
+                raise refusal(path, tensor)
+
     model = files.parse_bytes(skeleton, f"{label} is")
-    files.load_external_weights(model, load)
+    try:
+        files.load_external_weights(model, load)
+    except OSError as error:
+        raise errors.Fail(f"cannot read a weights file: {error}") from None
+    parallel_map(lambda each: verify(*each), omitted)
     return model
 
 
@@ -124,28 +141,31 @@ def _key(name: str | None, location: str, offset: int) -> str:
     return f"{name}@{location}@{offset}"
 
 
-def _fingerprint(array: NDArray) -> str:
-    """Of evenly spread elements: enough to tell another model's weight, and quick at any size."""
+def _digest(array: NDArray) -> str:
+    return hashlib.sha256(serializing.raw_bytes(array)).hexdigest()
+
+
+def _sampled_digest(array: NDArray) -> str:
+    """Of evenly spread elements, which is all that the payloads of earlier releases record."""
     count = min(array.size, _SAMPLES)
-    sample = array.flat[np.arange(count) * (array.size - 1) // max(count - 1, 1)]
-    return hashlib.sha256(serializing.raw_bytes(sample)).hexdigest()[:16]
+    return _digest(array.flat[np.arange(count) * (array.size - 1) // max(count - 1, 1)])[:16]
 
 
 def _from_file(
     tensor: ir.ExternalTensor, place: weights.Place, surroundings: sources.Surroundings, label: str
 ) -> tuple[Path, ir.TensorProtocol]:
     try:
-        path = surroundings.weight_files.locate(place.location, f"the weight {tensor.name!r}")
+        file = surroundings.weight_files.locate(place.location, f"the weight {tensor.name!r}")
     except errors.NoSuchFile as error:
         raise errors.NoSuchFile(
             f"{error}, and {label} is weightless; set {files.WEIGHTS_FOLDER} to the folder that holds it"
         ) from None
-    if path.stat().st_size != place.file_size:
+    if file.size != place.file_size:
         raise errors.Fail(
-            f"{path} has {path.stat().st_size} bytes, but had {place.file_size} when {label} was compiled: "
+            f"{file.path} has {file.size} bytes, but had {place.file_size} when {label} was compiled: "
             "it is truncated, or belongs to another model"
         )
-    return path, surroundings.weight_files.read(place, tensor)
+    return file.path, surroundings.weight_files.read(place, tensor)
 
 
 def splice(model: ir.Model, node: ir.Node, subgraph: ir.Model) -> list[ir.Node]:

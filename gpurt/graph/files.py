@@ -1,8 +1,10 @@
 """Reading model files."""
 
+import io
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import onnx
@@ -12,12 +14,13 @@ from google.protobuf.message import DecodeError
 from gpurt import errors
 from gpurt.dtypes import NDArray
 from gpurt.graph import maps, sparse, supplied, weights, wire
+from gpurt.graph.source_file import SourceFile, wants_mapping
 from gpurt.options import Settings
 
 WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 PROTOBUF_LIMIT = 2**31 - 2**26  # leaves room for the graph itself
 PAYLOAD = "ep_cache_context"  # an EPContext node's attribute, which is moved to its `meta`
-_ORIGIN = "gpurt.origin"
+_ORIGIN, _FILE = "gpurt.origin", "gpurt.file"
 _GRAPH_TYPES = (onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS)
 
 
@@ -35,22 +38,32 @@ def origin_of(model: ir.Model) -> Origin:
 
 
 def read_model(source: Path | bytes, options: Settings) -> ir.Model:
-    """Weights inside the model are copied once. Those beside it are mapped, and read when they are used."""
-    folder = Path(given) if (given := options.config.get(WEIGHTS_FOLDER)) else None
+    """The model with one copy of each weight, whether that is stored inside it or beside it."""
     model = read_graph(source)
     path = source if isinstance(source, Path) else None
     supplied.replace_weights(model, options)
     try:
-        on_disk = weights.ExternalFiles(folder or (path and path.parent), path)
+        on_disk = weight_files(path, options)
         load_external_weights(model, supplied.from_memory(options, on_disk.load))
+        if on_disk.located():  # or a deployment in progress could pair two versions' files
+            for file in filter(None, (model.meta.get(_FILE), *on_disk.located())):
+                file.require_unchanged()
     except OSError as error:
         raise errors.Fail(f"cannot read a weights file: {error}") from None
-    model.meta[_ORIGIN] = Origin(path and path.resolve(), on_disk.located())
+    model.meta[_ORIGIN] = Origin(path and path.resolve(), {file.path for file in on_disk.located()})
     return model
 
 
+def weight_files(model_path: Path | None, options: Settings) -> weights.ExternalFiles:
+    given = options.config.get(WEIGHTS_FOLDER)
+    folder = Path(given) if given else model_path and model_path.parent
+    return weights.ExternalFiles(folder, model_path, is_mapped=wants_mapping(options))
+
+
 def parse_bytes(data: bytes, subject: str) -> ir.Model:
-    return _parse(data, subject, lambda at: np.frombuffer(data, np.uint8, at.length, at.offset).copy())
+    return _parse(
+        io.BytesIO(data), subject, lambda at: np.frombuffer(data, np.uint8, at.length, at.offset).copy()
+    )
 
 
 def read_graph(source: Path | bytes) -> ir.Model:
@@ -58,21 +71,21 @@ def read_graph(source: Path | bytes) -> ir.Model:
     if isinstance(source, bytes):
         return parse_bytes(source, "the bytes are")
     try:
-        return _parse(
-            weights.mapped(source),
-            f"{source} is",
-            lambda at: np.fromfile(source, np.uint8, at.length, offset=at.offset),
-        )
+        file = SourceFile(source)
+        with file.open() as data:
+            model = _parse(data, f"{source} is", lambda at: file.read(*at))
     except (FileNotFoundError, NotADirectoryError):
         raise errors.NoSuchFile(f"the model file {source} does not exist") from None
     except IsADirectoryError:
         raise errors.InvalidProtobuf(f"{source} is a folder, not an ONNX model") from None
     except OSError as error:
         raise errors.Fail(f"cannot read {source}: {error}") from None
+    model.meta[_FILE] = file
+    return model
 
 
-def _parse(data: wire.Serialized, subject: str, read: Callable[[wire.Extent], NDArray]) -> ir.Model:
-    if data[4:8] == b"ORTM":
+def _parse(data: BinaryIO, subject: str, read: Callable[[wire.Extent], NDArray]) -> ir.Model:
+    if data.read(8)[4:] == b"ORTM":
         raise errors.InvalidArgument(f"{subject} in onnxruntime's own .ort format; gpurt loads .onnx models")
     try:
         skeleton, extents = wire.split_weights(data)

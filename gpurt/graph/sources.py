@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from gpurt import errors
 from gpurt.graph import files, weights
+from gpurt.graph.source_file import SourceFile, wants_mapping
 from gpurt.options import Settings
 
 SOURCE_MODEL = "ep.context_source_model_path"
@@ -65,24 +66,31 @@ class Surroundings:
         path = source if isinstance(source, Path) else Path(place) if place else None
         return cls(path, source_filename, options)
 
-    def beside_model(self, name: str, what: str) -> Path:
+    def beside_model(self, name: str, what: str) -> SourceFile:
         if self.model_path is None:
             raise errors.InvalidArgument(
                 f"{what} is in the file {name!r}. Load the model from its path, or set {CONTEXT_FILE}"
             )
-        return weights.ExternalFiles(self.model_path.parent, self.model_path).locate(name, what)
+        return self._neighbours.locate(name, what)
+
+    @functools.cached_property
+    def _neighbours(self) -> weights.ExternalFiles:
+        path = self.model_path
+        return weights.ExternalFiles(path and path.parent, path, is_mapped=wants_mapping(self.options))
 
     @functools.cached_property
     def weight_files(self) -> weights.ExternalFiles:
-        folder, source = (self.options.config.get(key) for key in (files.WEIGHTS_FOLDER, SOURCE_MODEL))
-        model = Path(source) if source else self.model_path
-        return weights.ExternalFiles(Path(folder) if folder else model and model.parent, model)
+        source = self.options.config.get(SOURCE_MODEL)
+        return files.weight_files(Path(source) if source else self.model_path, self.options)
 
     def source_weight(self, name: str) -> tuple[Path, ir.TensorProtocol]:
         path, found = self._source
         if name not in found:
             raise errors.Fail(f"{path} has no weight {name!r}, so it is not the compiled model's source")
-        return path, found[name][1]
+        value, tensor = found[name]
+        if isinstance(tensor, ir.ExternalTensor):  # the source has been saved again, in another form
+            return path, self.weight_files.load(value, tensor)
+        return path, tensor
 
     @functools.cached_property
     def _source(self) -> tuple[Path, dict[str, tuple[ir.Value, ir.TensorProtocol]]]:
@@ -91,9 +99,9 @@ class Surroundings:
             path = Path(given)
         elif self.source_filename and self.model_path is not None:
             try:
-                path = self.beside_model(self.source_filename, "the source model")
+                path = self.beside_model(self.source_filename, "the source model").path
             except errors.NoSuchFile as error:
                 raise errors.NoSuchFile(f"{error}: {cure}") from None
         else:
             raise errors.NoSuchFile(cure)
-        return path, _named_weights(files.read_model(path, self.options))
+        return path, _named_weights(files.read_graph(path))

@@ -1,7 +1,6 @@
 """Turns the tensors that a model stores, inside it or beside it, into numpy arrays."""
 
 import math
-import mmap
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from gpurt import dtypes, errors
 from gpurt.caches import hub_blob_folders
 from gpurt.dtypes import NDArray
 from gpurt.graph import limits
+from gpurt.graph.source_file import SourceFile
 
 _PLACE = "gpurt.place"
 
@@ -73,55 +73,49 @@ def to_array(tensor: ir.TensorProtocol) -> NDArray:
         raise errors.InvalidGraph(f"the weight {tensor.name!r} is malformed: {error}") from None
 
 
-def mapped(path: Path) -> bytes | mmap.mmap:
-    with path.open("rb") as file:
-        is_empty = os.fstat(file.fileno()).st_size == 0
-        return b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-
-
 class ExternalFiles:
-    """The weights files of one model. Each is mapped once, however many tensors it holds."""
+    """The weights files of one model. Tensors that name the same bytes share one copy of them."""
 
-    def __init__(self, folder: Path | None, model_path: Path | None) -> None:
+    def __init__(self, folder: Path | None, model_path: Path | None, *, is_mapped: bool = False) -> None:
+        self._is_mapped = is_mapped
         self._folder = folder
         # In a Hugging Face cache, the model and its weights are both links into one other folder.
         self._allowed = [
             path.resolve() for path in (folder, model_path and model_path.resolve().parent) if path
         ]
         self._allowed += hub_blob_folders(self._allowed[0]) if folder else ()
-        self._maps: dict[Path, NDArray] = {}
-        self._paths: dict[str, Path] = {}
+        self._files: dict[str, SourceFile] = {}  # by location
+        self._arrays: dict[Place, NDArray] = {}
 
     def load(self, value: ir.Value, tensor: ir.ExternalTensor) -> ir.TensorProtocol:
         check_raw(tensor)
         location = str(tensor.location)
-        size = self.locate(location, f"the weight {tensor.name!r}").stat().st_size
+        size = self.locate(location, f"the weight {tensor.name!r}").size
         value.meta[_PLACE] = place = Place(location, tensor.offset or 0, tensor.length or tensor.nbytes, size)
         return self.read(place, tensor)
 
     def read(self, place: Place, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        path = self.locate(place.location, f"the weight {tensor.name!r}")
+        file = self.locate(place.location, f"the weight {tensor.name!r}")
         offset, length = place.offset, place.length
         size = place.file_size
         if not 0 <= offset <= offset + length <= size:
             raise errors.Fail(
-                f"{path} has {size} bytes, but the weight {tensor.name!r} lies at bytes {offset} to "
+                f"{file.path} has {size} bytes, but the weight {tensor.name!r} lies at bytes {offset} to "
                 f"{offset + length}: the file is truncated, or belongs to another model"
             )
-        if length == 0 or offset % math.ceil(tensor.dtype.itemsize):
-            # numpy would copy an unaligned array on every use.
-            return from_bytes(np.fromfile(path, np.uint8, length, offset=offset), tensor)
-        if path not in self._maps:
-            self._maps[path] = np.frombuffer(mapped(path), np.uint8)
-        return from_bytes(self._maps[path][offset : offset + length], tensor)
+        if place not in self._arrays:
+            data = file.read(offset, length)
+            is_aligned = data.ctypes.data % math.ceil(tensor.dtype.itemsize) == 0
+            self._arrays[place] = data if is_aligned else data.copy()  # or numpy would, on every use
+        return from_bytes(self._arrays[place], tensor)
 
-    def located(self) -> set[Path]:
-        return set(self._paths.values())
+    def located(self) -> list[SourceFile]:
+        return list(self._files.values())
 
-    def locate(self, location: str, what: str) -> Path:
+    def locate(self, location: str, what: str) -> SourceFile:
         """The regular file that a model names, which must lie inside its folder."""
-        if location in self._paths:
-            return self._paths[location]
+        if location in self._files:
+            return self._files[location]
         if self._folder is None:
             raise errors.Fail(
                 f"{what} is in the file {location!r}. Load the model from its path, or set "
@@ -134,5 +128,5 @@ class ExternalFiles:
             raise errors.Fail(f"{what} names {location!r}, which is outside the model's folder")
         if not os.path.isfile(path):
             raise errors.NoSuchFile(f"the file {self._folder / location}, which holds {what}, does not exist")
-        self._paths[location] = path
-        return path
+        self._files[location] = SourceFile(path, is_mapped=self._is_mapped)
+        return self._files[location]

@@ -3,13 +3,11 @@
 Parsing a whole model and reading its tensors would take three times its size in memory.
 """
 
-import mmap
+import os
 from collections.abc import Iterator
-from typing import NamedTuple, TypeAlias
+from typing import BinaryIO, NamedTuple
 
 from google.protobuf.message import DecodeError
-
-Serialized: TypeAlias = bytes | mmap.mmap
 
 # Field numbers on the way from ModelProto to a weight's bytes: graph, initializer, raw_data.
 _PATH_TO_WEIGHTS = (7, 5, 9)
@@ -22,21 +20,22 @@ class Extent(NamedTuple):
     length: int
 
 
-def split_weights(data: Serialized) -> tuple[bytes, dict[int, Extent]]:
+def split_weights(data: BinaryIO) -> tuple[bytes, dict[int, Extent]]:
     """The model without its large weights, and where in `data` each of those lies, by initializer index."""
     initializers: list[Extent | None] = []
-    skeleton = _strip(data, 0, len(data), 0, initializers)
+    skeleton = _strip(data, 0, data.seek(0, os.SEEK_END), 0, initializers)
     return skeleton, {index: extent for index, extent in enumerate(initializers) if extent}
 
 
-def _strip(data: Serialized, start: int, end: int, depth: int, initializers: list[Extent | None]) -> bytes:
+def _strip(data: BinaryIO, start: int, end: int, depth: int, initializers: list[Extent | None]) -> bytes:
     kept = []
     for tag, field_start, payload_start, field_end in _fields(data, start, end):
         is_on_path = tag == _PATH_TO_WEIGHTS[depth] << 3 | _DELIMITED
         if is_on_path and depth == 1:
             initializers.append(None)
         if not is_on_path or (depth > 0 and field_end - payload_start < _LARGE):
-            kept.append(data[field_start:field_end])
+            data.seek(field_start)
+            kept.append(data.read(field_end - field_start))
         elif depth == 2:
             initializers[-1] = Extent(payload_start, field_end - payload_start)
         else:
@@ -45,7 +44,7 @@ def _strip(data: Serialized, start: int, end: int, depth: int, initializers: lis
     return b"".join(kept)
 
 
-def _fields(data: Serialized, position: int, end: int) -> Iterator[tuple[int, int, int, int]]:
+def _fields(data: BinaryIO, position: int, end: int) -> Iterator[tuple[int, int, int, int]]:
     """Each field's tag, start, payload start and end."""
     while position < end:
         start = position
@@ -65,9 +64,10 @@ def _fields(data: Serialized, position: int, end: int) -> Iterator[tuple[int, in
         yield tag, start, payload, position
 
 
-def _decode(data: Serialized, position: int, end: int) -> tuple[int, int]:
+def _decode(data: BinaryIO, position: int, end: int) -> tuple[int, int]:
     value = 0
-    for index, byte in enumerate(data[position : min(position + 10, end)]):
+    data.seek(position)
+    for index, byte in enumerate(data.read(min(10, end - position))):
         value |= (byte & 0x7F) << 7 * index
         if byte < 0x80:
             return value, position + index + 1

@@ -10,17 +10,20 @@ from google.protobuf.message import DecodeError
 
 from gpurt import errors
 from gpurt.graph import weights, wire
+from gpurt.graph.source_file import ALIGNMENT, SourceFile
 from gpurt.package.assets import CHUNK_BYTES, Advance
 
 WEIGHTS_FILE = "weights.bin"
-_ALIGNMENT = 64  # a mapped tensor then starts on a cache line
 _SMALL_BYTES = 1024  # shape inference reads such tensors, and onnxruntime's only if they are in the model
 _TYPED_FIELDS = ("float_data", "double_data", "int32_data", "int64_data", "uint64_data")
 
 
 def separate_weights(source: Path, data: BinaryIO, advance: Advance) -> onnx.ModelProto:
     """The model, unchanged but for where its weights are: in `data`, which it knows as WEIGHTS_FILE."""
-    model, extents = _read_skeleton(source)
+    if not source.is_file():
+        raise errors.NoSuchFile(f"the model file {source} does not exist")
+    model_file = SourceFile(source)
+    model, extents = _read_skeleton(model_file)
     files = weights.ExternalFiles(source.parent, source)
     embedded = [(model.graph.initializer[index], extent) for index, extent in extents.items()]
     others = [tensor for index, tensor in enumerate(model.graph.initializer) if index not in extents]
@@ -33,7 +36,7 @@ def separate_weights(source: Path, data: BinaryIO, advance: Advance) -> onnx.Mod
         if size < _SMALL_BYTES:
             tensor.raw_data = b"".join(pieces)
             return
-        data.write(bytes(-data.tell() % _ALIGNMENT))
+        data.write(bytes(-data.tell() % ALIGNMENT))
         tensor.data_location = onnx.TensorProto.EXTERNAL
         for key, value in {"location": WEIGHTS_FILE, "offset": data.tell(), "length": size}.items():
             tensor.external_data.add(key=key, value=str(value))
@@ -41,25 +44,27 @@ def separate_weights(source: Path, data: BinaryIO, advance: Advance) -> onnx.Mod
             advance(data.write(piece))
 
     for tensor, extent in embedded:
-        store(tensor, extent.length, _pieces(source, extent))
+        store(tensor, extent.length, _pieces(model_file, extent))
     for tensor in others:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             external = ir.serde.deserialize_tensor(tensor)
             assert isinstance(external, ir.ExternalTensor)
-            path = files.locate(str(external.location), f"the weight {tensor.name!r}")
+            file = files.locate(str(external.location), f"the weight {tensor.name!r}")
             extent = wire.Extent(external.offset or 0, external.length or external.nbytes)
-            store(tensor, extent.length, _pieces(path, extent))
+            store(tensor, extent.length, _pieces(file, extent))
         elif tensor.data_type != onnx.TensorProto.STRING and tensor.ByteSize() >= _SMALL_BYTES:
             raw = ir.serde.deserialize_tensor(tensor).tobytes()
             store(tensor, len(raw), [raw])
+    for file in (model_file, *files.located()):
+        file.require_unchanged()
     return model
 
 
-def _read_skeleton(source: Path) -> tuple[onnx.ModelProto, dict[int, wire.Extent]]:
-    if not source.is_file():
-        raise errors.NoSuchFile(f"the model file {source} does not exist")
+def _read_skeleton(file: SourceFile) -> tuple[onnx.ModelProto, dict[int, wire.Extent]]:
+    source = file.path
     try:
-        skeleton, extents = wire.split_weights(weights.mapped(source))
+        with file.open() as data:
+            skeleton, extents = wire.split_weights(data)
         model = onnx.ModelProto.FromString(skeleton)
     except DecodeError as error:
         raise errors.InvalidProtobuf(f"{source} is not an ONNX model: {error}") from None
@@ -81,13 +86,13 @@ def _tensors_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
             yield from _tensors_in(graph.node)
 
 
-def _pieces(path: Path, extent: wire.Extent) -> Iterator[bytes]:
+def _pieces(file: SourceFile, extent: wire.Extent) -> Iterator[bytes]:
     start, end = extent.offset, extent.offset + extent.length
-    if not 0 <= start <= end <= path.stat().st_size:
+    if not 0 <= start <= end <= file.size:
         raise errors.Fail(
-            f"{path} is truncated, or belongs to another model: it has no bytes {start} to {end}"
+            f"{file.path} is truncated, or belongs to another model: it has no bytes {start} to {end}"
         )
-    with path.open("rb") as file:
-        file.seek(start)
+    with file.open() as data:
+        data.seek(start)
         for position in range(start, end, CHUNK_BYTES):
-            yield file.read(min(CHUNK_BYTES, end - position))
+            yield data.read(min(CHUNK_BYTES, end - position))

@@ -64,7 +64,7 @@ class Recipe:
         self.origin = ""  # the node to blame, if it is computed after that node was traced
 
     def evaluate(self) -> NDArray:
-        """The value, which may be a strided view of a mapped file. Nobody writes to it."""
+        """The value, which may be a strided view of a model's weight. Nobody writes to it."""
         if self.value is not None:
             return self.value
         recipes: dict[bytes, Recipe] = {}

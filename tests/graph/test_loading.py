@@ -1,5 +1,4 @@
 import gc
-import mmap
 import tracemalloc
 
 import ml_dtypes
@@ -94,18 +93,6 @@ def test_one_weight_past_two_gigabytes(tmp_path):
     table[[1, -1]] = TABLE[[1, -1]]
     table.flush()
     assert_looks_up(with_external_table(tmp_path, shape=shape))
-
-
-def test_a_weights_file_is_mapped_once(tmp_path, monkeypatch):
-    weights = {f"w{index}": TABLE + index for index in range(5)}
-    model = make_model([helper.make_node("Sum", list(weights), ["y"])], {}, ["y"], weights)
-    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location="weights.bin")
-    maps, original = [], mmap.mmap
-    monkeypatch.setattr(
-        mmap, "mmap", lambda *arguments, **keywords: maps.append(1) or original(*arguments, **keywords)
-    )
-    assert_same(run(tmp_path / "model.onnx", {}, CPU), [5 * TABLE + 10])
-    assert len(maps) == 2  # with the model itself
 
 
 def test_links_into_a_hub_cache(tmp_path):

@@ -1,4 +1,4 @@
-"""A session's constants on the device. They stream there from the mapped file, several at once."""
+"""A session's constants on the device. They stream there from the host, several at once."""
 
 import contextlib
 import os
