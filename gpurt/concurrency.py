@@ -1,4 +1,4 @@
-"""Locks and worker threads that neither Ctrl-C nor a fork can leave stuck.
+"""A semaphore and worker threads that Ctrl-C cannot leave stuck.
 
 A signal's handler may raise between any two calls of Python code. So `acquire()` followed by `try` can leak,
 and so can any `__enter__` written in Python: those of `contextmanager`, `Condition` and `Semaphore`, and with
@@ -8,7 +8,6 @@ them `Future` and `ThreadPoolExecutor`. A `with` statement over methods written 
 import os
 import queue
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -17,27 +16,6 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 MAX_WORKERS = min(os.cpu_count() or 1, 8)  # a container may have far fewer cores than it sees
-
-_locks: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-def fork_safe_lock() -> threading.RLock:
-    """A reentrant lock that is free in a forked child, unless the forking thread itself holds it.
-
-    The child sees the guarded state as another thread left it, so each change must leave that state usable.
-    """
-    lock = threading.RLock()
-    _locks.add(lock)
-    return lock
-
-
-def _free_orphaned_locks() -> None:
-    for lock in _locks:
-        if not lock._is_owned():
-            lock._at_fork_reinit()
-
-
-os.register_at_fork(after_in_child=_free_orphaned_locks)
 
 
 class Semaphore(queue.SimpleQueue[object]):

@@ -22,7 +22,11 @@ class Background:
         if not callable(callback):
             raise TypeError(f"the callback must be callable, not {callback!r}")
         pool = self._pools.setdefault(os.getpid(), ThreadPoolExecutor(_THREADS, "gpurt-run"))
-        pool.submit(_run_and_report, run, callback, user_data)
+        try:
+            pool.submit(_run_and_report, run, callback, user_data)
+        except BaseException:  # an interrupt may have left one of its locks held; its queued runs go on
+            self._pools.pop(os.getpid(), None)
+            raise
 
 
 def _run_and_report(run: Callable[[], list[Any]], callback: RunCallback, user_data: Any) -> None:

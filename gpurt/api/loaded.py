@@ -1,8 +1,8 @@
 """A model on its providers: the part of a session that runs and bindings share."""
 
-import threading
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from contextvars import copy_context
 
 from gpurt import errors, profiling
 from gpurt.api.containers import ContainerDeclaration, declare
@@ -12,6 +12,7 @@ from gpurt.api.running import RunHooks
 from gpurt.engine.host import run_options
 from gpurt.executor import Executor
 from gpurt.executor.partition import Partition
+from gpurt.forking import fork_safe_lock
 from gpurt.graph import describe_node
 from gpurt.options import RunOptions
 from gpurt.protocol import Array, Memory, Target
@@ -44,7 +45,7 @@ class LoadedModel:
             release()
             raise
         # A weight that a run overrides is no constant, so each set of overrides is compiled apart.
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
         self._overriding: dict[tuple[str, ...], Executor] = {}
 
     def _declare(self) -> None:
@@ -96,22 +97,29 @@ class LoadedModel:
         targets: Sequence[Target],
         options: RunOptions | None,
     ) -> list[Array | None]:
+        # What a run sets in context variables, numpy's error state included, ends with it however it ends.
+        return copy_context().run(self._execute, executor, arrays, targets, options)
+
+    def _execute(
+        self,
+        executor: Executor,
+        arrays: Sequence[Array],
+        targets: Sequence[Target],
+        options: RunOptions | None,
+    ) -> list[Array | None]:
         if (profile := self.profile) is not None and profiling.current.get() is not profile:
             with profile.recording("model_run"):
-                return self.execute(executor, arrays, targets, options)
-        if options is not None and options.terminate:
-            raise errors.Fail("the run is refused, because its terminate flag is set")
-        outer = None if options is None else run_options.set(options)
+                return self._execute(executor, arrays, targets, options)
+        if options is not None:
+            if options.terminate:
+                raise errors.Fail("the run is refused, because its terminate flag is set")
+            run_options.set(options)
         try:
             if not self._hooks.are_needed:
                 return executor.compute(arrays, targets)
-            with self._hooks.around_run(options or RunOptions()):
-                return executor.compute(arrays, targets)
+            return self._hooks.around(lambda: executor.compute(arrays, targets), options or RunOptions())
         except MemoryError as error:
             raise errors.Fail(f"out of host memory: {error}") from None
-        finally:
-            if outer is not None:
-                run_options.reset(outer)
 
     def report_to(self, profile: profiling.Profile | None) -> None:
         self.profile = profile

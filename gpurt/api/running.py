@@ -1,18 +1,21 @@
 """Tells providers when each run starts and ends, and takes one run at a time for those that ask."""
 
 import contextlib
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
+from gpurt.forking import fork_safe_lock
 from gpurt.options import RunOptions
 from gpurt.providers.instance import Provider
+
+Result = TypeVar("Result")
 
 
 class RunHooks:
     def __init__(self, providers: Sequence[Provider]) -> None:
         self._providers = providers
         is_serial = not all(provider.ep.call("is_concurrent_run_supported") for provider in providers)
-        self._turn = threading.Lock() if is_serial else contextlib.nullcontext()
+        self._turn = fork_safe_lock() if is_serial else contextlib.nullcontext()
         self._streams = [
             stream.hooks
             for stream in (provider.resources.sync_stream for provider in providers)
@@ -21,8 +24,7 @@ class RunHooks:
         is_told = any(each.ep.offers(hook) for each in providers for hook in ("on_run_start", "on_run_end"))
         self.are_needed = bool(is_serial or is_told or self._streams)
 
-    @contextlib.contextmanager
-    def around_run(self, options: RunOptions) -> Iterator[None]:
+    def around(self, run: Callable[[], Result], options: RunOptions) -> Result:
         """A provider that hears of a start hears of its end, even if the run fails."""
         with self._turn, contextlib.ExitStack() as ends:
             for provider in self._providers:
@@ -30,4 +32,4 @@ class RunHooks:
                 ends.callback(provider.ep.call, "on_run_end", options)
             for stream in self._streams:
                 ends.callback(stream.call, "on_session_run_end")
-            yield
+            return run()

@@ -1,6 +1,7 @@
 """`InferenceSession.warm_up`: checks what it is asked for, and hands that to the engine."""
 
 from collections.abc import Mapping, Sequence
+from contextvars import copy_context
 from numbers import Integral
 from typing import Any
 
@@ -31,7 +32,7 @@ def warm_up(model: LoadedModel, sizes: Mapping[Name, Any], output_names: Sequenc
     if not isinstance(program, Program):
         raise NotWarm("it does not run on one built-in provider alone")
     targets = [HOST if each.name in output_names else None for each in model.outputs]
-    program.warm_up(Ranges(inputs, ranges), targets, threads)
+    copy_context().run(program.warm_up, Ranges(inputs, ranges), targets, threads)
 
 
 def _blank(declared: Declaration) -> Blank:

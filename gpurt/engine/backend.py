@@ -1,12 +1,12 @@
 """What the engine needs of a backend."""
 
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Generic, Protocol, TypeVar
 
 from gpurt import errors
 from gpurt.dtypes import NDArray
+from gpurt.forking import fork_safe_lock
 from gpurt.plan.plan import Plan
 from gpurt.prims import Node, Recipe
 from gpurt.protocol import Array, Target
@@ -43,7 +43,7 @@ class WeightStore(Generic[Stored]):
     def __init__(self, store: Callable[[NDArray], Stored]) -> None:
         self._store = store
         self._stored: weakref.WeakValueDictionary[bytes, Stored] = weakref.WeakValueDictionary()
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
 
     def get(self, recipe: Recipe) -> Stored:
         with self._lock:

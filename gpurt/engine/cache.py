@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +19,7 @@ from gpurt.engine.locations import find_wiring
 from gpurt.engine.shared import Shared
 from gpurt.engine.shortcut import Shortcut
 from gpurt.engine.warming import Blank, Foresight, NotWarm, Ranges, Runs, Sizes
+from gpurt.forking import fork_safe_lock
 from gpurt.plan.plan import distinct_choices
 from gpurt.plan.signature import Fact, History, Signature
 from gpurt.plan.wiring import Wiring, wire
@@ -57,8 +57,9 @@ class PlanCache:
         self._routine, self._shared, self._history, self._past = routine, shared, history, past
         self._typed = tuple(typed)
         self._reachable = {"cpu", shared.memory.device_type, ANYWHERE.device_type}
-        self._lock = threading.Lock()
-        # These two are replaced and never changed, so that runs read them without the lock.
+        self._lock = fork_safe_lock()  # held while planning
+        self._ordering = fork_safe_lock()  # held to replace `_entries`, so that no run waits for a planner
+        # These two are replaced and never changed, so that runs read them without a lock.
         self._entries: tuple[_Entry, ...] = ()  # the most recently used first
         self._read: tuple[int, ...] = past.read if past else ()  # inputs read as values; only ever extended
 
@@ -117,7 +118,7 @@ class PlanCache:
                 entry = (
                     known.pop() if known else self._foresee(ranges, unserved.popitem()[1], wiring, targets)
                 )
-                self._entries = (entry, *(each for each in self._entries if each is not entry))[:MAX_PLANS]
+                self._keep(entry, entry.executable)
                 for index, facts in enumerate(requests):
                     if (atoms := entry.signature.match(facts)) is not None:
                         runs.setdefault(entry.executable, []).append(atoms)
@@ -142,8 +143,7 @@ class PlanCache:
         """Replaces a plan whose bounds do not fit in memory with one for exactly these sizes."""
         with self._lock:
             entry = self._make_entry(None, wiring, inputs, targets)
-            others = [other for other in self._entries if other.executable is not too_large]
-            self._entries = (entry, *others[: MAX_PLANS - 1])
+            self._keep(entry, too_large)
         try:
             return entry.executable.run(inputs, targets, entry.frame.scope.traced_values)
         except PlanTooLarge as error:
@@ -192,11 +192,20 @@ class PlanCache:
         facts += [value_fact(inputs[index]) for index in self._read]
         for entry in entries:
             if entry.wiring == wiring and (atoms := entry.signature.match(facts)) is not None:
-                if entry is not entries[0] and self._lock.acquire(blocking=False):
-                    self._entries = (entry, *(other for other in self._entries if other is not entry))
-                    self._lock.release()
+                if entry is not entries[0]:
+                    self._promote(entry)
                 return entry, atoms
         return None
+
+    def _promote(self, entry: _Entry) -> None:
+        """Makes it the most recently used. A plan that has been dropped meanwhile stays dropped."""
+        with self._ordering:
+            self._entries = tuple(sorted(self._entries, key=lambda other: other is not entry))
+
+    def _keep(self, entry: _Entry, replaced: Executable) -> None:
+        with self._ordering:
+            others = (other for other in self._entries if other.executable is not replaced)
+            self._entries = (entry, *others)[:MAX_PLANS]
 
     def _plan(
         self, wiring: Wiring, inputs: Sequence[Array], targets: Sequence[Target]
@@ -206,7 +215,7 @@ class PlanCache:
                 return found
             with profiling.span("planning"):
                 entry = self._make_entry(self._history, wiring, inputs, targets)
-            self._entries = (entry, *self._entries[: MAX_PLANS - 1])
+            self._keep(entry, entry.executable)
             return entry, entry.frame.scope.traced_values
 
     def _trace(

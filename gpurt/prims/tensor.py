@@ -14,6 +14,7 @@ import numpy as np
 from gpurt import dims, prims
 from gpurt.dims import Dim, Shape
 from gpurt.dtypes import DType, NDArray
+from gpurt.forking import delaying_forks
 from gpurt.prims.blame import FAULTS, blame
 
 TensorType: TypeAlias = tuple[DType, Shape]
@@ -100,7 +101,7 @@ class Recipe:
         ]
         try:
             with np.errstate(all="ignore"):
-                return np.asarray(self.primitive.numpy(*operands, **self.attributes))
+                return np.asarray(delaying_forks(self.primitive.numpy, *operands, **self.attributes))
         except FAULTS as fault:
             raise blame(self.origin, fault) if self.origin else fault  # noqa: B904
 

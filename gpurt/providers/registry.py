@@ -1,7 +1,6 @@
 """The process's providers. The built-in ones are registered like plugins, when they are first asked for."""
 
 import gc
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any
 
 from gpurt import errors
 from gpurt.backends import cpu, cuda
+from gpurt.forking import fork_safe_lock
 from gpurt.protocol import HOST, Memory
 from gpurt.protocol.devices import (
     CPU,
@@ -36,7 +36,7 @@ class _Library:
         when_dropped(self, Stage.LIBRARIES, self.releases.close)
 
 
-lock = threading.RLock()  # held from choosing a factory until a session holds it
+lock = fork_safe_lock()  # held from choosing a factory until a session holds it
 _built_in: dict[str, _Library] = {}
 _plugins: dict[str, _Library] = {}
 

@@ -10,7 +10,7 @@ import numpy as np
 from gpurt import dims, prims, profiling
 from gpurt.backends.cpu.chains import fuse_large_chains
 from gpurt.backends.cpu.steps import bind_step
-from gpurt.backends.cpu.threads import ThreadLimit
+from gpurt.backends.cpu.threads import call_with_threads
 from gpurt.dtypes import NDArray
 from gpurt.plan.plan import Plan, describe_nodes, origins_of
 from gpurt.prims import Node, Tensor
@@ -39,9 +39,9 @@ class _Output(NamedTuple):
 
 class NumpyExecutable:
     def __init__(
-        self, plan: Plan, constants: Mapping[Tensor, NDArray], pool: BufferPool, limit: ThreadLimit
+        self, plan: Plan, constants: Mapping[Tensor, NDArray], pool: BufferPool, threads: int
     ) -> None:
-        self._plan, self._pool, self._limit = plan, pool, limit
+        self._plan, self._pool, self._threads = plan, pool, threads
         self._nodes = nodes = fuse_large_chains(plan)
         tensors: list[Tensor | None] = [*plan.inputs, None]
         tensors += [tensor for node in nodes for tensor in node.outputs]
@@ -73,6 +73,11 @@ class NumpyExecutable:
     def run(
         self, inputs: Sequence[Array], targets: Sequence[Target], atoms: Sequence[int]
     ) -> list[Array | None]:
+        return call_with_threads(self._threads, self._run, inputs, targets, atoms)
+
+    def _run(
+        self, inputs: Sequence[Array], targets: Sequence[Target], atoms: Sequence[int]
+    ) -> list[Array | None]:
         registers: list[Any] = self._constants.copy()
         registers[: len(inputs)] = map(to_host, inputs)
         for index, tensor, elements in self._host_values:
@@ -86,7 +91,7 @@ class NumpyExecutable:
         steps = self._steps if profiling.current.get() is None else self._timed_steps
         token = current_pool.set(self._pool)
         try:
-            with self._limit, np.errstate(all="ignore"):
+            with np.errstate(all="ignore"):
                 for function, changing, operands, results, dead, origin in steps:  # noqa: B007
                     if changing:
                         registers[results] = function(*operands(registers), **current[changing])

@@ -2,7 +2,7 @@ from collections.abc import Sequence
 
 from gpurt import dtypes, prims
 from gpurt.backends.cpu.executable import NumpyExecutable
-from gpurt.backends.cpu.threads import ThreadLimit
+from gpurt.backends.cpu.threads import call_with_threads
 from gpurt.backends.cpu.weights import Weights
 from gpurt.engine import EngineEp, Executable
 from gpurt.plan.plan import Plan
@@ -19,7 +19,7 @@ class CpuEp(EngineEp):
     runs_host_operators = True
 
     def __init__(self, threads: int) -> None:
-        self._weights, self._pool, self._limit = Weights(), BufferPool(), ThreadLimit(threads)
+        self._weights, self._pool, self._threads = Weights(), BufferPool(), threads
 
     def declines_fused(self, node: Node) -> str | None:
         if node.primitive.numpy is None:
@@ -29,8 +29,8 @@ class CpuEp(EngineEp):
         return None
 
     def prepare(self, plan: Plan) -> Executable:
-        with self._limit:  # constants may be products too
-            return NumpyExecutable(plan, self._weights.of(plan), self._pool, self._limit)
+        constants = call_with_threads(self._threads, self._weights.of, plan)  # they may be products too
+        return NumpyExecutable(plan, constants, self._pool, self._threads)
 
 
 class CpuFactory(EpFactory):

@@ -14,18 +14,29 @@ from gpurt import dims, dtypes, prims
 from gpurt.backends.cpu.chains import BlockedChain
 from gpurt.backends.cpu.products import bind_product
 from gpurt.dtypes import FLOAT32, DType, NDArray
+from gpurt.forking import delaying_forks
 from gpurt.plan.fusion import CHAIN
 from gpurt.prims import Node, buffers
 from gpurt.prims.attention import ATTENTION
 from gpurt.prims.attention.token import attend_one_token, is_one_plain_token
+from gpurt.prims.calls import CALL
 from gpurt.prims.scalars import SCALARS
 from gpurt.prims.views import slice_index
 
 Step = Callable[..., Any]
 
+# These never reach BLAS, or, as a custom kernel may, could be waiting for the thread that forks.
+_FORKABLE = {CHAIN, CALL, prims.MAP, prims.CAST, prims.WHERE, prims.CONCAT, prims.GATHER}
+
 
 def bind_step(node: Node, fixed: dict[str, Any]) -> Step:
     """`fixed` are the attributes that hold no symbol. The callable takes the others as keywords."""
+    step = _bind(node, fixed)
+    is_forkable = node.primitive.is_view or node.primitive in _FORKABLE
+    return step if is_forkable else functools.partial(delaying_forks, step)
+
+
+def _bind(node: Node, fixed: dict[str, Any]) -> Step:
     if node.primitive is CHAIN:
         chain = BlockedChain(fixed["chain"], fixed["overwrites"], _bind_link)
         return functools.partial(chain, shape=fixed["shape"]) if "shape" in fixed else chain

@@ -7,9 +7,14 @@ limits holds, so that none exceeds its own. A setting is never raised, and it is
 import functools
 import os
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from threadpoolctl import OpenBLASController, ThreadpoolController
+
+from gpurt.forking import fork_safe_lock
+
+Result = TypeVar("Result")
 
 
 class _Setting:
@@ -17,29 +22,32 @@ class _Setting:
 
     def __init__(self, library: Any) -> None:
         self._library = library
-        self._holds: list[tuple[int, int]] = []  # each a thread and its limit
-        self._unlimited = 0
+        self._holds: dict[object, tuple[int, int]] = {}  # a thread and its limit, by run
+        self._unlimited: int | None = None  # known for as long as the count may be lowered
 
-    def hold(self, limit: int) -> None:
-        if not self._holds:
+    def hold(self, run: object, limit: int) -> None:
+        if self._unlimited is None:
             self._unlimited = self._library.get_num_threads()
-        self._holds.append((threading.get_ident(), limit))
+        self._holds[run] = threading.get_ident(), limit
         self._apply()
 
-    def release(self, limit: int) -> None:
-        self._holds.remove((threading.get_ident(), limit))
+    def release(self, run: object) -> None:
+        self._holds.pop(run, None)
         self._apply()
 
     def forget_other_threads(self) -> None:
-        if self._holds:
-            self._holds = [hold for hold in self._holds if hold[0] == threading.get_ident()]
-            self._apply()
+        self._holds = {run: hold for run, hold in self._holds.items() if hold[0] == threading.get_ident()}
+        self._apply()
 
     def _apply(self) -> None:
-        count = min([self._unlimited, *(limit for _, limit in self._holds)])
+        if self._unlimited is None:
+            return
+        count = min([self._unlimited, *(limit for _, limit in self._holds.values())])
         if count != self._library.get_num_threads():
             self._library.set_num_threads(count)
             OpenBLASController.clear_controlling_thread()  # or it would ignore the other threads from now on
+        if not self._holds:
+            self._unlimited = None
 
 
 class _ThreadSetting(_Setting, threading.local):
@@ -57,36 +65,37 @@ def _is_per_thread(info: dict[str, Any]) -> bool:
     return bool(name == "mkl" or (name == "openblas" and info["threading_layer"] == "openmp"))
 
 
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 
 
 def _after_fork_in_child() -> None:
     """The other threads' runs will never end here."""
-    _lock.release()
     for setting in _settings() if _settings.cache_info().currsize else ():
         setting.forget_other_threads()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_after_fork_in_child
-    )
+    os.register_at_fork(after_in_child=_after_fork_in_child)
 
 
-class ThreadLimit:
-    """A context manager that threads may share. A count below 1 leaves BLAS alone."""
+def call_with_threads(limit: int, function: Callable[..., Result], *arguments: Any) -> Result:
+    """A limit below 1 leaves BLAS alone."""
+    if limit < 1:
+        return function(*arguments)
+    run = object()
+    try:
+        with _lock:
+            for setting in _settings():
+                setting.hold(run, limit)
+        result = function(*arguments)
+        _release(run)
+    except BaseException:  # not `finally`, since an interrupt may have cut the release itself short
+        _release(run)
+        raise
+    return result
 
-    def __init__(self, count: int) -> None:
-        self._count = count
 
-    def __enter__(self) -> None:
-        if self._count > 0:
-            with _lock:
-                for setting in _settings():
-                    setting.hold(self._count)
-
-    def __exit__(self, *_: object) -> None:
-        if self._count > 0:
-            with _lock:
-                for setting in _settings():
-                    setting.release(self._count)
+def _release(run: object) -> None:
+    with _lock:
+        for setting in _settings():
+            setting.release(run)

@@ -12,13 +12,14 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpurt import caches
 from gpurt.backends.cuda.autotune.settings import wants_self_test
 from gpurt.backends.cuda.autotune.store import machine_digest
 from gpurt.backends.cuda.target import SELF_TESTED, CudaTarget, features_of
+from gpurt.forking import fork_safe_lock
 
 READY, PASSED = "gpurt self-test: ready", "gpurt self-test: passed"  # lines that the child prints
 _CHILD = "gpurt.backends.cuda.autotune.self_test_models"
@@ -26,7 +27,23 @@ _TIMEOUT_SECONDS = 120
 _SENT_FROM_OUTSIDE = (2, 9, 15)  # SIGINT, SIGKILL and SIGTERM say nothing of the kernels
 _VERDICTS = {b"true": None, b"false": "it failed in an earlier process; `gpurt doctor` runs it again"}
 
-_started: dict[str, Future[str | None]] = {}  # by the name of the verdict's file
+
+@dataclass
+class _Verdict:
+    """Whichever thread first asks for it settles it. If that thread is interrupted, the next one does."""
+
+    settle: Callable[[], str | None]
+    _settled: list[str | None] = field(default_factory=list)
+    _lock: "threading.RLock" = field(default_factory=fork_safe_lock)
+
+    def get(self) -> str | None:
+        with self._lock:
+            if not self._settled:
+                self._settled.append(self.settle())
+            return self._settled[0]
+
+
+_started: dict[str, _Verdict] = {}  # by the name of the verdict's file
 
 
 def is_needed(target: CudaTarget) -> bool:
@@ -37,25 +54,25 @@ def start(target: CudaTarget, device_id: int) -> Callable[[], str | None]:
     """Runs it in the background, unless it has run. The function waits, and says why it failed."""
     if not is_needed(target):
         return lambda: None
-    path, verdict = _verdict_file(target), Future[str | None]()
+    path = _verdict_file(target)
 
-    def settle() -> None:
-        try:
-            verdict.set_result(_VERDICTS[path.read_bytes()])
+    def settle() -> str | None:
+        with contextlib.suppress(OSError, KeyError):
+            failure = _VERDICTS[path.read_bytes()]
             caches.mark_used(path)
-        except (OSError, KeyError):
-            verdict.set_result(_run(target, device_id))
+            return failure
+        return _run(target, device_id)
 
+    verdict = _Verdict(settle)
     if _started.setdefault(path.name, verdict) is verdict:
-        threading.Thread(target=settle, name="gpurt self-test", daemon=True).start()
-    return _started[path.name].result
+        threading.Thread(target=verdict.get, name="gpurt self-test", daemon=True).start()
+    return _started[path.name].get
 
 
 def run_again(target: CudaTarget, device_id: int) -> str | None:
     """Replaces the verdict, for this process and for later ones."""
-    verdict = _started[_verdict_file(target).name] = Future[str | None]()
-    verdict.set_result(_run(target, device_id))
-    return verdict.result()
+    verdict = _started[_verdict_file(target).name] = _Verdict(lambda: _run(target, device_id))
+    return verdict.get()
 
 
 def _run(target: CudaTarget, device_id: int) -> str | None:

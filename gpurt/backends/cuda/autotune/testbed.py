@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import math
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent import futures
 
@@ -22,9 +21,9 @@ from gpurt.backends.cuda.runtime.context import Context
 from gpurt.backends.cuda.runtime.weights import Weight, Weights
 from gpurt.backends.cuda.steps import Step, WeightBuffer, shared_bytes_by_kernel, weight_buffers
 from gpurt.backends.cuda.target import TuningResult
+from gpurt.concurrency import MAX_WORKERS
 
 _ROUNDS = 9
-_COMPILERS = min(os.cpu_count() or 1, 8)  # a container may have far fewer cores than it sees
 _LEAST_GAIN = 0.02
 _abandoned: list[object] = []  # memory that a hung kernel still uses
 
@@ -42,7 +41,7 @@ class Testbed:
     ) -> None:
         self._target, self._allocator, self._weights = builder.target, allocator, weights
         self._store, self._logger = store, logger
-        self._compilers = futures.ThreadPoolExecutor(_COMPILERS)
+        self._compilers = futures.ThreadPoolExecutor(MAX_WORKERS)
         self._cubins: dict[str, futures.Future[bytes]] = {}
         self._functions: dict[Kernel, int] = {}
         self._stored: dict[WeightBuffer, Weight] = {}
@@ -163,8 +162,7 @@ class Testbed:
 
     def _load(self, steps: Sequence[Step]) -> None:
         self._load_kernels(shared_bytes_by_kernel(steps))
-        with self._weights.uploading(weight_buffers(steps)) as stored:
-            self._stored.update(stored)
+        self._stored.update(self._weights.upload(weight_buffers(steps)))
 
     def _load_kernels(self, kernels: dict[Kernel, int]) -> None:
         self.compile(kernels)

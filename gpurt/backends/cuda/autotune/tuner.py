@@ -51,10 +51,12 @@ class Autotuner:
         self._seconds_left = float("inf") if self._mode is TuningMode.EXHAUSTIVE else BUDGET_SECONDS
         self._lock = threading.Lock()
         self._store = None if self._mode is TuningMode.OFF else TuningStore.for_gpu(settings, target)
+        if self._store is None:
+            return
         if self._mode is TuningMode.EXHAUSTIVE:
             self._results.clear()
-            TuningStore.for_gpu(settings, target).update({})  # a named file is made even with nothing to tune
-        elif self._store is not None and settings.file is None:  # a file's results came with the target
+            self._store.update({})  # a named file is made even with nothing to tune
+        elif settings.file is None:  # a file's results came with the target
             self._store.convict_suspects()
             self._results.update(self._store.read())
 
@@ -110,8 +112,9 @@ class Autotuner:
             estimates = [kernel for trial in trials for each in trial.programs[:1] for kernel in each.kernels]
             testbed.compile([*estimates, COMPARE, *(k for trial in trials for k in trial.general.kernels)])
             # The plan needs these two anyway, so they do not count against the budget.
-            with self._weights.uploading(weight_buffers(builder.steps)) as held:
-                testbed.await_compiler(estimates, float("inf"))
+            held = self._weights.upload(
+                weight_buffers(builder.steps), lambda: testbed.await_compiler(estimates, float("inf"))
+            )
             start = time.monotonic()
             deadline = start + _PLAN_SHARE * self._seconds_left
             if self._seconds_left > 0:

@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import hashlib
+import os
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +14,11 @@ from cuda.bindings import nvrtc
 from gpurt import caches, errors
 from gpurt.backends.cuda.kernel import included_texts, kernels_folder
 from gpurt.backends.cuda.target import CudaTarget, Feature, features_of
+from gpurt.concurrency import parallel_map
 
 # No fast math: float32 means float32. Line information costs nothing at run time, and serves profilers.
 _OPTIONS = ("-std=c++17", "-lineinfo")
+_COMPILERS = min(os.cpu_count() or 1, 32)
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _trim_cache_once = functools.cache(caches.KERNELS.trim)
 
@@ -61,8 +63,8 @@ def compile_source(source: str, architecture: int, *extra_options: str) -> Compi
 
 
 def cubins_for(sources: Collection[str], target: CudaTarget) -> dict[str, bytes]:
-    with ThreadPoolExecutor() as pool:
-        return dict(zip(sources, pool.map(lambda source: cubin_for(source, target), sources), strict=True))
+    cubins = parallel_map(lambda source: cubin_for(source, target), sources, workers=_COMPILERS)
+    return dict(zip(sources, cubins, strict=True))
 
 
 def cubin_for(source: str, target: CudaTarget) -> bytes:

@@ -40,10 +40,11 @@ class Lane:
     @functools.cached_property
     def _ring(self) -> Iterator[_Chunk]:
         pinned = Pinned(CHUNKS * CHUNK_BYTES)
-        return itertools.cycle(
+        chunks = [
             _Chunk(pinned.address + start, pinned.bytes[start:], cupy.cuda.Event(disable_timing=True))
             for start in range(0, CHUNKS * CHUNK_BYTES, CHUNK_BYTES)
-        )
+        ]
+        return itertools.cycle(chunks)
 
     def upload(self, address: int, source: Span, stream: Any) -> None:
         """The data may still be on its way when this returns."""
@@ -104,16 +105,14 @@ _idle: collections.defaultdict[int, list[Lane]] = collections.defaultdict(list)
 
 @contextlib.contextmanager
 def borrow_lane(device_id: int) -> Iterator[Lane]:
-    """That device is current."""
+    """That device is current. After an error the lane is dropped: a copy may still be using its chunks."""
     idle = _idle[device_id]
     try:
         lane = idle.pop()
     except IndexError:
         lane = Lane()
-    try:
-        yield lane
-    finally:
-        idle.append(lane)
+    yield lane
+    idle.append(lane)
 
 
 def _is_reachable(span: Span) -> bool:

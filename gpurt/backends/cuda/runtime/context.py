@@ -1,18 +1,20 @@
 """What one run has to itself: a stream, an arena, a parameter block, a failure record and graphs."""
 
 import contextlib
-import queue
 import threading
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import cupy
 
 from gpurt import dims, errors
 from gpurt.backends.cuda.driver.memory import CUDA_ERRORS, CudaAllocator, Pinned, capture_lock
+from gpurt.concurrency import Semaphore
+
+Result = TypeVar("Result")
 
 MAX_CONTEXTS = 4  # further threads wait for one
 MAX_GRAPHS = 512
@@ -126,9 +128,9 @@ class Context:
         stream = self._capture_stream
         try:
             with capture_lock, stream, cupy.cuda.using_allocator(allocate):
-                stream.begin_capture()
-                _thread.is_capturing = True
                 try:
+                    _thread.is_capturing = True
+                    stream.begin_capture()
                     enqueue(stream)
                 except BaseException:
                     with contextlib.suppress(*CUDA_ERRORS):  # it fails too, and would hide the cause
@@ -146,34 +148,30 @@ class ContextPool:
     def __init__(self, allocator: CudaAllocator, callers_stream: Any = None) -> None:
         self._allocator, self._callers_stream = allocator, callers_stream
         self._idle: list[Context] = []  # a stack, so that a lone thread always gets the same one
-        self._permits: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._permits = Semaphore(MAX_CONTEXTS)
         self._gathering = threading.Lock()  # two threads that each held some would wait for ever
-        for _ in range(MAX_CONTEXTS):
-            self._permits.put(None)
 
-    def borrow(self) -> Context:
+    def lend(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        """Calls `work(context, *arguments)`. A context that an interrupt loses is made anew."""
         if _thread.is_capturing:
             raise errors.Fail("a session cannot run inside a kernel that is being captured")
-        self._permits.get()
-        try:
-            return self._idle.pop()
-        except IndexError:
+        with self._permits:
             try:
-                return Context(self._allocator, self._callers_stream)
-            except BaseException:
-                self._permits.put(None)
-                raise
+                context = self._idle.pop()
+            except IndexError:
+                context = Context(self._allocator, self._callers_stream)
+            try:
+                return work(context, *arguments)
+            finally:
+                self._idle.append(context)
 
-    @contextlib.contextmanager
-    def several(self, count: int) -> Iterator[list[Context]]:
-        """The contexts that so many threads would get."""
-        with self._gathering, contextlib.ExitStack() as returns:
-            borrowed = []
-            for _ in range(min(count, MAX_CONTEXTS)):
-                borrowed.append(self.borrow())
-                returns.callback(self.give_back, borrowed[-1])
-            yield borrowed
+    def lend_several(self, count: int, work: Callable[[Context], None]) -> None:
+        """Calls `work` on each of the contexts that so many threads would get."""
 
-    def give_back(self, context: Context) -> None:
-        self._idle.append(context)
-        self._permits.put(None)
+        def visit(context: Context, left: int) -> None:
+            work(context)
+            if left > 1:
+                self.lend(visit, left - 1)
+
+        with self._gathering:
+            self.lend(visit, min(count, MAX_CONTEXTS))

@@ -70,8 +70,11 @@ class CudaExecutable:
             if tensor is not None and index not in wiring.bound
         ]
 
-        with working(device_id, "loading kernels"), weights.uploading(weight_buffers(self._steps)) as stored:
+        def load_kernels() -> None:
             self._functions = modules.load(shared_bytes_by_kernel(self._steps), device_id, builder.target)
+
+        with working(device_id, "loading kernels"):
+            stored = weights.upload(weight_buffers(self._steps), meanwhile=load_kernels)
         self._arguments = Arguments(layout, stored)
 
         # A library call's sizes and addresses are frozen into a graph, so they are part of the graph's key.
@@ -114,10 +117,10 @@ class CudaExecutable:
             addresses[slot] = results[index].span.address
         try:
             if runtime.getDevice() == self._device_id:
-                self._run(inputs, results, addresses, atoms)
+                self._contexts.lend(self._run, inputs, results, addresses, atoms)
             else:
                 with working(self._device_id, "running the model"):
-                    self._run(inputs, results, addresses, atoms)
+                    self._contexts.lend(self._run, inputs, results, addresses, atoms)
         except CUDA_ERRORS as error:
             raise explain_error(error, "running the model") from None
         return results
@@ -157,50 +160,52 @@ class CudaExecutable:
         return slots
 
     def _run(
-        self, inputs: Sequence[Any], results: Sequence[Any], addresses: "array[int]", atoms: Sequence[int]
+        self,
+        context: Context,
+        inputs: Sequence[Any],
+        results: Sequence[Any],
+        addresses: "array[int]",
+        atoms: Sequence[int],
     ) -> None:
-        layout, context = self._layout, self._contexts.borrow()
+        layout = self._layout
+        if layout.arena_bytes > context.arena_bytes or layout.pinned_bytes > len(context.block.bytes):
+            self.make_room(context)
+        block = context.block.bytes
+        layout.fill_header(block, addresses, atoms)
+        for index, offset in layout.inline_inputs:
+            data = inputs[index].tobytes()
+            block[offset : offset + len(data)] = data
+        profile, timeline = profiling.current.get(), None
+        overlaps = self._overlap.overlaps and profile is None  # a profile has an event between kernels
+        key: Hashable = self.graph_key(addresses, atoms), overlaps
+        if profile is not None:
+            timeline = self._timelines[context] = self._timelines.get(context) or Timeline(self._steps)
+            key = (key, timeline)
+
+        def enqueue(stream: Any) -> None:
+            self._enqueue(context, stream, addresses, atoms, overlaps, timeline)
+
+        is_timed = not self._overlap.is_over and profile is None and context.has_graph(key)
+        start = time.perf_counter() if is_timed else 0
+        context.failure[0] = 0
         try:
-            if layout.arena_bytes > context.arena_bytes or layout.pinned_bytes > len(context.block.bytes):
-                self.make_room(context)
-            block = context.block.bytes
-            layout.fill_header(block, addresses, atoms)
-            for index, offset in layout.inline_inputs:
-                data = inputs[index].tobytes()
-                block[offset : offset + len(data)] = data
-            profile, timeline = profiling.current.get(), None
-            overlaps = self._overlap.overlaps and profile is None  # a profile has an event between kernels
-            key: Hashable = self.graph_key(addresses, atoms), overlaps
-            if profile is not None:
-                timeline = self._timelines[context] = self._timelines.get(context) or Timeline(self._steps)
-                key = (key, timeline)
-
-            def enqueue(stream: Any) -> None:
-                self._enqueue(context, stream, addresses, atoms, overlaps, timeline)
-
-            is_timed = not self._overlap.is_over and profile is None and context.has_graph(key)
-            start = time.perf_counter() if is_timed else 0
-            context.failure[0] = 0
-            try:
-                if layout.copied_inputs or layout.copied_outputs:
-                    self._launch_between_copies(context, key, enqueue, inputs, results)
-                else:
-                    context.launch(key, enqueue)
-            finally:
-                context.stream.synchronize()
-            if is_timed and not self._overlap.is_over:
-                self._overlap.record(overlaps, time.perf_counter() - start, atoms)
-            if profile is not None and timeline is not None:
-                timeline.report(profile, context.stream.ptr)
-            if context.failure[0]:
-                raise errors.InvalidArgument(
-                    f"{self._messages[context.failure[0] - 1]} (found {context.failure[1]})"
-                )
-            for index, _, home, _ in layout.inline_outputs:
-                result = results[index]
-                result[...] = np.ndarray(result.shape, result.dtype, block, home)
+            if layout.copied_inputs or layout.copied_outputs:
+                self._launch_between_copies(context, key, enqueue, inputs, results)
+            else:
+                context.launch(key, enqueue)
         finally:
-            self._contexts.give_back(context)
+            context.stream.synchronize()
+        if is_timed and not self._overlap.is_over:
+            self._overlap.record(overlaps, time.perf_counter() - start, atoms)
+        if profile is not None and timeline is not None:
+            timeline.report(profile, context.stream.ptr)
+        if context.failure[0]:
+            raise errors.InvalidArgument(
+                f"{self._messages[context.failure[0] - 1]} (found {context.failure[1]})"
+            )
+        for index, _, home, _ in layout.inline_outputs:
+            result = results[index]
+            result[...] = np.ndarray(result.shape, result.dtype, block, home)
 
     def _launch_between_copies(
         self,

@@ -2,7 +2,7 @@
 
 from gpurt.backends.cuda.driver import cublaslt
 from gpurt.backends.cuda.driver.memory import working
-from gpurt.backends.cuda.runtime.context import MAX_GRAPHS, ContextPool
+from gpurt.backends.cuda.runtime.context import MAX_GRAPHS, Context, ContextPool
 from gpurt.backends.cuda.runtime.executable import CudaExecutable
 from gpurt.engine.warming import NotWarm, Runs
 
@@ -13,13 +13,16 @@ def capture_ahead(runs: Runs, contexts: ContextPool, threads: int, device_id: in
     graphs = {each.graph_key((), atoms): (each, atoms) for each in plain for atoms in runs[each]}
     if len(graphs) > MAX_GRAPHS:
         raise NotWarm(f"these sizes need {len(graphs)} graphs, and a session keeps {MAX_GRAPHS}")
-    with working(device_id, "warming up"), contexts.several(threads) as borrowed:
+
+    def capture(context: Context) -> None:
+        for executable in plain:  # first, since a growing arena drops its graphs
+            executable.make_room(context)
+        for executable, atoms in graphs.values():
+            executable.capture(context, atoms)
+
+    with working(device_id, "warming up"):
         if any(each.calls_library for each in plain):
             cublaslt.handle(device_id)
-        for context in borrowed:
-            for executable in plain:  # first, since a growing arena drops its graphs
-                executable.make_room(context)
-            for executable, atoms in graphs.values():
-                executable.capture(context, atoms)
+        contexts.lend_several(threads, capture)
     if len(plain) < len(runs):
         raise NotWarm("only a run can capture custom kernels, random numbers or sequences")

@@ -1,19 +1,15 @@
 """A session's constants on the device. They stream there from the host, several at once."""
 
-import contextlib
-import os
 import threading
 import weakref
-from collections.abc import Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection
 from math import prod
 
 from gpurt.backends.cuda.driver.memory import CudaAllocator, working
 from gpurt.backends.cuda.driver.staging import CHUNK_BYTES, borrow_lane
 from gpurt.backends.cuda.steps import WeightBuffer
+from gpurt.concurrency import parallel_map
 from gpurt.prims.slabs import slabs
-
-_UPLOADERS = min(os.cpu_count() or 1, 8)  # one thread copies or transposes far slower than the bus carries
 
 
 class Weight:
@@ -33,28 +29,25 @@ class Weights:
         self._stored: weakref.WeakValueDictionary[bytes, Weight] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
 
-    @contextlib.contextmanager
-    def uploading(self, buffers: Collection[WeightBuffer]) -> Iterator[dict[WeightBuffer, Weight]]:
-        """The missing ones travel while the body runs, and have arrived when it ends."""
+    def upload(
+        self, buffers: Collection[WeightBuffer], meanwhile: Callable[[], object] | None = None
+    ) -> dict[WeightBuffer, Weight]:
+        """The weights on the device. The missing ones travel while `meanwhile` runs."""
         with self._lock:
             weights = dict(self._stored.items())
             missing = {each.recipe.key: each for each in buffers if each.recipe.key not in weights}
             weights |= {key: Weight(self._allocator, each) for key, each in missing.items()}
-            pool = ThreadPoolExecutor(_UPLOADERS)
-            try:
-                uploads = [
-                    pool.submit(self._upload, each, weights[each.recipe.key].address)
-                    for each in sorted(missing.values(), key=lambda each: -each.nbytes)
-                ]
-                yield {each: weights[each.recipe.key] for each in buffers}
-                for upload in uploads:
-                    upload.result()
-            finally:
-                pool.shutdown(cancel_futures=True)
+            # One thread copies or transposes far slower than the bus carries.
+            parallel_map(
+                lambda buffer: self._upload(buffer, weights[buffer.recipe.key]),
+                sorted(missing.values(), key=lambda buffer: -buffer.nbytes),
+                meanwhile=meanwhile,
+            )
             self._stored.update(weights)
+            return {each: weights[each.recipe.key] for each in buffers}
 
-    def _upload(self, buffer: WeightBuffer, address: int) -> None:
-        device_id = self._allocator.device_id
+    def _upload(self, buffer: WeightBuffer, weight: Weight) -> None:
+        device_id, address = self._allocator.device_id, weight.address
         slab_size = CHUNK_BYTES * prod(buffer.shape) // max(int(buffer.nbytes), 1)
         with working(device_id, "uploading a weight"), borrow_lane(device_id) as lane:
             try:

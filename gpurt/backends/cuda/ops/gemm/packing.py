@@ -1,10 +1,9 @@
 """Packs quantized weights, once, in the layout that `kernels/gemm/quantized_weights.cuh` reads."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 
 from gpurt import dims
+from gpurt.concurrency import parallel_map
 from gpurt.dtypes import UINT8, DType, NDArray
 from gpurt.prims import Primitive, Tensor
 from gpurt.prims.tape import apply
@@ -52,8 +51,7 @@ def _pack(
         width = sum(field.shape[2] for field in fields)
         np.concatenate(fields, axis=2, out=packed[first : first + strips_at_once, :, :width])
 
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(fill, range(0, shape[0], strips_at_once)))
+    parallel_map(fill, range(0, shape[0], strips_at_once))
     return packed
 
 
