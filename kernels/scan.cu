@@ -5,7 +5,7 @@
 // Where whole rows would leave the GPU idle, the host cuts each into `splits` pieces. `total_pieces` runs
 // first, and each piece then starts from the totals of those before it.
 //
-// Needs: T, Total, OP.
+// Needs: T, Total, OP, Result.
 
 #include "combine.cuh"
 
@@ -48,19 +48,19 @@ extern "C" __global__ void __launch_bounds__(256)
 }
 
 extern "C" __global__ void __launch_bounds__(256)
-    scan(Ptr<const T> x_at, Ptr<const Total> totals_at, Ptr<T> result_at, Size rows, Size length, Size splits,
-         Total identity) {
+    scan(Ptr<const T> x_at, Ptr<const Total> totals_at, Ptr<Result> result_at, Size rows, Size length,
+         Size splits, Total identity) {
   await_previous_kernel();
   const T* x = x_at;
   const Total* totals = totals_at;
-  T* result = result_at;
+  Result* result = result_at;
   each_piece(rows, length, splits, [&](i64 piece, i64 first, i64 count) {
     const i64 earlier = piece % splits;
     Total carried = earlier == 0 ? identity : warp_total(totals + piece - earlier, earlier, identity);
     for (i64 start = 0; start < count; start += WARP) {
       const i64 i = start + threadIdx.x;
       const Total total = combine(carried, warp_scan(i < count ? Total(widen(x[first + i])) : identity));
-      if (i < count) result[first + i] = narrow<T>(total);
+      if (i < count) result[first + i] = narrow<Result>(total);
       carried = __shfl_sync(ALL_LANES, +total, WARP - 1);
     }
   });

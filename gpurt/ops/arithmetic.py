@@ -132,6 +132,7 @@ def is_nan(x: Tensor) -> Tensor:
 @operator("IsInf", since=10)
 def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
     x = _comparable(x)
+    x = p.round_to(x, x.dtype)  # models ask this to find what has overflowed float16
     return (p.equal(x, -np.inf) & bool(detect_negative)) | (p.equal(x, np.inf) & bool(detect_positive))
 
 

@@ -47,6 +47,7 @@ from gpurt.prims.maps import (
     maximum,
     minimum,
     require,
+    round_to,
     scalar,
     sigmoid,
     sqrt,
@@ -85,7 +86,7 @@ __all__ = [
     "expect_rank", "expect_shape", "expect_type", "flip", "full", "gather", "gather_at",
     "inverse_deviation", "iota", "known_dims", "known_ints", "known_value", "literal", "log",
     "look_up_angles", "matmul", "maximum", "mean", "minimum", "narrow", "normal_axes", "normal_axis",
-    "normalize", "permute", "quantized_matmul", "reduce", "require", "reshape", "rotate", "running_sum",
-    "scalar", "sigmoid", "sizes", "softmax", "sqrt", "swap_axes", "tanh", "unpack_bits", "unpermuted",
-    "unreshaped", "unsqueeze", "where", "widen",
+    "normalize", "permute", "quantized_matmul", "reduce", "require", "reshape", "rotate", "round_to",
+    "running_sum", "scalar", "sigmoid", "sizes", "softmax", "sqrt", "swap_axes", "tanh", "unpack_bits",
+    "unpermuted", "unreshaped", "unsqueeze", "where", "widen",
 ]  # fmt: skip

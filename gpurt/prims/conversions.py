@@ -9,7 +9,7 @@ from gpurt import dtypes
 from gpurt.dtypes import FLOAT8_E8M0, FLOAT32, FLOAT64, INT32, STRING, DType, NDArray
 from gpurt.errors import InvalidArgument
 from gpurt.prims.checks import expect
-from gpurt.prims.maps import cast, clip, elementwise, where
+from gpurt.prims.maps import cast, clip, elementwise, round_to, where
 from gpurt.prims.tape import apply
 from gpurt.prims.tensor import Primitive, Tensor
 
@@ -49,8 +49,10 @@ def convert(x: Tensor, dtype: DType, *, saturate: bool = True, round_mode: str =
 
     `saturate` bears on the float8 types, and `round_mode` on e8m0 alone.
     """
-    if x.dtype == dtype or {x.dtype, dtype} <= dtypes.ARITHMETIC:
-        return cast(x, dtype)
+    if x.dtype == dtype:
+        return x
+    if {x.dtype, dtype} <= dtypes.ARITHMETIC:
+        return round_to(x, dtype)
     x = _as_number(x, dtype)
     if dtype == STRING:
         return apply(FORMAT, [x], (STRING, x.shape))
@@ -60,7 +62,7 @@ def convert(x: Tensor, dtype: DType, *, saturate: bool = True, round_mode: str =
         x = _to_power_of_two(abs(x), saturate, round_mode)
     elif saturate and dtype in dtypes.FLOAT8S:
         x = clip(x, *dtypes.finite_limits(dtype))
-    return cast(x, dtype)
+    return x if x.dtype == dtype else round_to(x, dtype)
 
 
 def _as_number(x: Tensor, goal: DType) -> Tensor:

@@ -57,9 +57,9 @@ def _reduce(x: NDArray, *, op: str, axes: tuple[int, ...]) -> Any:
     return REDUCERS[op].reduce(x, axes, x.dtype, keepdims=True, initial=reduction_start(op, x.dtype))
 
 
-def _scan(x: NDArray, *, op: str) -> Any:
+def _scan(x: NDArray, *, op: str, dtype: DType) -> Any:
     totals = x.astype(total_type(x.dtype))
-    return REDUCERS[op].accumulate(totals, -1, totals.dtype, totals).astype(x.dtype, copy=False)
+    return REDUCERS[op].accumulate(totals, -1, totals.dtype, totals).astype(dtype, copy=False)
 
 
 def _reduce_sizes(x: NDArray, *, op: str, axes: tuple[int, ...]) -> Any:
@@ -104,7 +104,7 @@ def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
 def scan(op: Literal["sum", "product", "log_sum_exp"], x: Tensor) -> Tensor:
     """The inclusive running totals along the last axis. Floats are carried in float64."""
     expect_type("the input", x, dtypes.FLOATS if op == "log_sum_exp" else dtypes.NUMBERS)
-    return apply(SCAN, [x], (x.dtype, x.shape), op=op)
+    return apply(SCAN, [x], (x.dtype, x.shape), op=op, dtype=x.dtype)
 
 
 def running_sum(x: Tensor) -> Tensor:

@@ -52,7 +52,7 @@ def _require_sizes(x: NDArray, condition: NDArray, *, message: str) -> NDArray:
 
 
 MAP = Primitive("map", _map, symbolic=_map_sizes)
-CAST = Primitive("cast", lambda x, *, dtype: x.astype(dtype), symbolic=_cast_sizes)
+CAST = Primitive("cast", lambda x, *, dtype, rounds=False: x.astype(dtype), symbolic=_cast_sizes)
 WHERE = Primitive("where", np.where, symbolic=np.where)
 REQUIRE = Primitive("require", _require, symbolic=_require_sizes)
 ELEMENTWISE = (MAP, CAST, WHERE, REQUIRE)
@@ -87,11 +87,19 @@ def elementwise(op: str, *operands: Operand) -> Tensor:
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
+    """A plan may skip a cast to float16, and hand its readers the unrounded value."""
     if x.dtype == dtype:
         return x
     if not {x.dtype, dtype} <= _CASTABLE:
         raise InvalidArgument(f"it takes real numbers, not {dtype if x.dtype in _CASTABLE else x.dtype}")
     return apply(CAST, [x], (dtype, x.shape), dtype=dtype)
+
+
+def round_to(x: Tensor, dtype: DType) -> Tensor:
+    """A cast that no plan skips. From float16 to float16, it drops any excess precision."""
+    if dtype != dtypes.FLOAT16 or x.dtype not in _CASTABLE:
+        return cast(x, dtype)
+    return apply(CAST, [x], (dtype, x.shape), dtype=dtype, rounds=True)
 
 
 def widen(x: Tensor) -> Tensor:

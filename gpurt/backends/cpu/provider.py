@@ -5,6 +5,7 @@ from gpurt.backends.cpu.executable import NumpyExecutable
 from gpurt.backends.cpu.threads import call_with_threads
 from gpurt.backends.cpu.weights import Weights
 from gpurt.engine import EngineEp, Executable
+from gpurt.plan.excess_precision import keep_in_float32, widenable
 from gpurt.plan.plan import Plan
 from gpurt.prims import Node
 from gpurt.prims.buffers import BufferPool
@@ -29,6 +30,7 @@ class CpuEp(EngineEp):
         return None
 
     def prepare(self, plan: Plan) -> Executable:
+        keep_in_float32(plan, widenable(plan), self.declines_fused)  # numpy is slow in float16 anyway
         constants = call_with_threads(self._threads, self._weights.of, plan)  # they may be products too
         return NumpyExecutable(plan, constants, self._pool, self._threads)
 

@@ -107,7 +107,7 @@ _SHORTCUTS: dict[prims.Primitive, Callable[..., Step | None]] = {
     prims.MATMUL: lambda node: bind_product(node, _is_large(node)),
     prims.CONCAT: _concat,
     prims.NORMALIZE: _normalize,
-    prims.CAST: lambda _, dtype: operator.methodcaller("astype", dtype),
+    prims.CAST: lambda _, dtype, rounds=False: operator.methodcaller("astype", dtype),
     prims.RESHAPE: lambda _, shape: operator.methodcaller("reshape", shape),
     prims.PERMUTE: lambda _, axes: operator.methodcaller("transpose", axes),
     prims.SLICE: lambda _, **where: operator.itemgetter(slice_index(**where)),

@@ -11,6 +11,7 @@ from gpurt.backends.cuda.passes import buckets
 from gpurt.backends.cuda.passes.concat_in_place import concat_destinations
 from gpurt.backends.cuda.passes.dependent_launch import with_dependent_launches
 from gpurt.backends.cuda.passes.epilogue_fusion import fuse_epilogues, unfuse_epilogue
+from gpurt.backends.cuda.passes.excess_precision import keep_range
 from gpurt.backends.cuda.passes.gate_splitting import split_gates
 from gpurt.backends.cuda.passes.gemm_fusion import fuse_gemms
 from gpurt.backends.cuda.passes.horizontal_fusion import fuse_horizontally
@@ -51,6 +52,7 @@ def _fuse(plan: Plan, target: CudaTarget, notes: list[str]) -> Sequence[Node]:
     split_gates(plan, declines)
     fuse_repeats(plan, declines)
     sink_views(plan, declines)
+    keep_range(plan, declines)
     nodes = fuse_chains(plan.nodes, plan.outputs)
     nodes = end_chains_at_bytes(nodes, plan.outputs)
     nodes = fuse_epilogues(nodes, plan.outputs, notes)

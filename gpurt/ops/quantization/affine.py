@@ -69,7 +69,9 @@ def quantize_linear(
     x, scale = p.convert(x, real), p.convert(spread("the scale", scale, x, axis, block_size), real)
     if (y := qdq.requantized(x, scale, zero, dtype)) is not None:
         return y
-    return to_quantized(p.widen(x / scale), zero, dtype, saturate=bool(saturate))
+    return to_quantized(
+        p.widen(p.round_to(p.round_to(x, real) / scale, real)), zero, dtype, saturate=bool(saturate)
+    )
 
 
 @operator("QuantizeLinear", since=10)

@@ -57,10 +57,12 @@ def test_an_output_is_not_overwritten():
     assert_matches_onnxruntime(model, {"x": noise(300, 300)}, CPU)
 
 
-def test_half_precision_is_rounded_after_each_step():
+def test_half_precision_is_rounded_once():
     model = parse_model("g (float16[N] x) => (y) { a = Mul(x, x) b = Add(a, x) y = Relu(b) }")
     x = noise(70_000, dtype=np.float16)
-    np.testing.assert_array_equal(session(model, CPU).run(None, {"x": x})[0], np.maximum(x * x + x, 0))
+    wide = x.astype(np.float32)
+    expected = np.maximum(wide * wide + wide, 0).astype(np.float16)
+    np.testing.assert_array_equal(session(model, CPU).run(None, {"x": x})[0], expected)
 
 
 def test_a_nan_survives_a_clip():

@@ -98,7 +98,7 @@ def lower_iota(builder: StepBuilder, node: Node) -> None:
     builder.launch(Kernel.of("iota.cu", "iota"), grid, _THREADS, writes(result), result.size)
 
 
-def combining(file: str, name: str, op: str, dtype: DType, /, **constants: int) -> Kernel:
+def combining(file: str, name: str, op: str, dtype: DType, /, **constants: int | DType) -> Kernel:
     """A kernel that stands on `combine.cuh`. An extreme is exact in any type, so it needs no wider one."""
     total = dtypes.widened(dtype) if op in ("max", "min") else total_type(dtype)
     return Kernel.of(file, name, T=dtype, Total=total, OP=list(REDUCERS).index(op), **constants)
@@ -119,7 +119,7 @@ def lower_scan(builder: StepBuilder, node: Node) -> None:
     sizes = rows, length, splits, total.type(reduction_start(op, total))
     totals = builder.scratch(total, (rows, splits)) if splits > 1 else None
     if totals is not None:
-        kernel = combining("scan.cu", "total_pieces", op, x.dtype)
+        kernel = combining("scan.cu", "total_pieces", op, x.dtype, Result=result.dtype)
         builder.launch(kernel, *shape, reads(x), writes(totals), *sizes)
-    kernel = combining("scan.cu", "scan", op, x.dtype)
+    kernel = combining("scan.cu", "scan", op, x.dtype, Result=result.dtype)
     builder.launch(kernel, *shape, reads(x), reads(totals), writes(result), *sizes)

@@ -1,0 +1,120 @@
+"""Chooses the float16 values that stay in float32 on CUDA, where a wider tensor costs bandwidth.
+
+Three kinds do. Values inside an elementwise chain are in registers. The results of reductions, and what is
+computed from them alone, are small. Squares, exponentials and running sums could not be trusted to float16;
+reduction fusion then computes most of those again in each reader, instead of storing them.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from gpurt import prims as p
+from gpurt.dtypes import FLOAT16, FLOATS
+from gpurt.plan.excess_precision import MOVEMENTS, keep_in_float32, widenable
+from gpurt.plan.fusion import CHAIN, Chain, fuse_chains
+from gpurt.plan.plan import Plan, count_readers
+from gpurt.plan.rewrites.matching import kind_of, number
+from gpurt.prims import Node, Tensor
+from gpurt.prims.pools import POOL
+
+_EXPONENTIAL = 4.0  # the degree that stands for any growth faster than a power's
+_BOUNDED = frozenset({"sigmoid", "tanh", "erf", "sin", "cos", "sign", "asin", "acos", "atan"})
+
+
+def keep_range(plan: Plan, declines: Callable[[Node], str | None]) -> None:
+    if not (candidates := widenable(plan)):
+        return
+    small, degrees = _reduced(plan.nodes), _degrees(plan.nodes, candidates)
+    steep = {tensor for tensor, degree in degrees.items() if degree > 1}
+    readers = count_readers(plan.nodes, plan.outputs)
+
+    def takes_float32(node: Node) -> bool:
+        x = node.inputs[0] if node.inputs else None
+        if node.primitive is p.NORMALIZE:  # its kernel computes the chain before it
+            return x in small or (x in steep and readers[x] == 1)
+        if node.primitive is p.SOFTMAX:  # a cast would follow it, as a kernel of its own
+            return x in small and x in steep
+        return node.primitive is not POOL or node.attributes["op"] == "sum"
+
+    chains = (node for node in fuse_chains(plan.nodes, plan.outputs) if node.primitive is CHAIN)
+    inside = {tensor for chain in chains for tensor in _before_last_rounding(chain.attributes["chain"])}
+    candidates = widenable(plan, takes_float32)
+    values: set[Tensor] = set()
+    for node in (node for node in plan.nodes if node.outputs[0] in candidates):
+        (result,) = node.outputs
+        if node.primitive in MOVEMENTS or node.primitive is p.SOFTMAX:
+            is_kept = all(x in values for x in node.operands if x.constant is None)
+        else:
+            is_kept = result in inside or result in small or result in steep
+        if is_kept:
+            values.add(result)
+    keep_in_float32(plan, values, declines)
+
+
+def _before_last_rounding(chain: Chain) -> list[Tensor]:
+    """Its inner values, but for those of a closing ReLU or clip, which gives the same on rounded numbers."""
+    nodes = list(chain.nodes)
+    while len(nodes) > 1 and kind_of(nodes[-1]) in ("maximum", "minimum") and _bounds(nodes[-1], nodes[-2]):
+        nodes.pop()
+    return [node.outputs[0] for node in nodes[:-1]]
+
+
+def _bounds(clip: Node, previous: Node) -> bool:
+    return clip.operands[0] is previous.outputs[0] and clip.operands[1].constant is not None
+
+
+def _reduced(nodes: Sequence[Node]) -> set[Tensor]:
+    """It asks how values are made and not how large they are, so that every plan of a model rounds alike."""
+    small: set[Tensor] = set()
+    for node in nodes:
+        result = node.outputs[0]
+        if node.primitive in (*p.ELEMENTWISE, p.BROADCAST):
+            is_small = any(x in small and not _is_repeated(x, result) for x in node.operands)
+        elif node.primitive in (*MOVEMENTS, p.SOFTMAX, p.SCAN):
+            is_small = all(x in small for x in node.operands if x.constant is None)
+        else:
+            is_small = node.primitive is p.REDUCE
+        if is_small:
+            small.add(result)
+    return small
+
+
+def _is_repeated(operand: Tensor, result: Tensor) -> bool:
+    padded = (*[1] * (result.rank - operand.rank), *operand.shape)
+    return any(mine == 1 and whole != 1 for mine, whole in zip(padded, result.shape, strict=True))
+
+
+def _degrees(nodes: Sequence[Node], candidates: Collection[Tensor]) -> dict[Tensor, float]:
+    """How each value grows with the stored ones that it comes from: 0 if it is bounded, 2 for a square."""
+    degrees: dict[Tensor, float] = {}
+    for node in nodes:
+        result, degree = node.outputs[0], _degree(node, functools.partial(_degree_of, degrees))
+        degrees[result] = min(degree, 1) if result.dtype == FLOAT16 and result not in candidates else degree
+    return degrees
+
+
+def _degree_of(degrees: Mapping[Tensor, float], x: Tensor) -> float:
+    return degrees.get(x, 1) if x.constant is None and x.dtype in FLOATS else 0
+
+
+def _degree(node: Node, degree_of: Callable[[Tensor], float]) -> float:
+    if node.primitive not in (*p.ELEMENTWISE, *MOVEMENTS, p.REDUCE, POOL, p.SCAN):
+        return 0 if node.primitive is p.SOFTMAX else 1
+    degrees = list(map(degree_of, node.operands))
+    match kind_of(node):
+        case "multiply":
+            return sum(degrees)
+        case "divide":
+            return max(degrees[0] - degrees[1], 0)
+        case "sqrt":
+            return degrees[0] / 2
+        case "power" if (exponent := number(node.operands[1])) is not None:
+            return max(degrees[0] * exponent, 0) if degrees[0] else 0
+        case "power" | "exp" | "sinh" | "cosh" | p.SCAN:
+            return _EXPONENTIAL
+        case "log" | "log1p":
+            return min(degrees[0], 1)
+        case "minimum":  # the upper end of a clip
+            return min(degrees)
+        case kind:
+            return 0 if kind in _BOUNDED else max(degrees)

@@ -1,0 +1,105 @@
+"""Keeps chosen float16 values of a plan in float32, so that only what is stored as float16 can overflow.
+
+A square, an exponential or a sum often passes 65,504 on the way to a result that does not. onnxruntime's CPU
+provider gets those right, since it runs most float16 operators in float32 and drops the casts between them.
+"""
+
+from collections.abc import Callable, Collection
+
+from gpurt import prims as p
+from gpurt.dtypes import BOOL, FLOAT16, FLOAT32
+from gpurt.plan.plan import Plan
+from gpurt.plan.rewrites.graph import Graph, rewrite_plan
+from gpurt.plan.rewrites.matching import kind_of
+from gpurt.prims import Node, Tensor
+from gpurt.prims.pools import POOL
+from gpurt.prims.tape import record
+
+MOVEMENTS = (p.RESHAPE, p.PERMUTE, p.SLICE, p.BROADCAST, p.CONCAT)
+_ELEMENTWISE = (p.MAP, p.CAST, p.WHERE)
+# These take their first operand in either type.
+_REDUCTIONS = (p.REDUCE, POOL, p.SCAN, p.SOFTMAX, p.NORMALIZE)
+
+
+def widenable(plan: Plan, takes_float32: Callable[[Node], bool] = lambda node: True) -> set[Tensor]:
+    """The float16 values that could be float32 for all their readers, so that all see the same number."""
+    values: set[Tensor] = set()
+    stored = set(plan.outputs)
+    for node in reversed(plan.nodes):
+        result = node.outputs[0]
+        # A norm's result may stand for a Cast that was folded into it.
+        is_exact = node.attributes.get("rounds", False) or node.primitive is p.NORMALIZE
+        is_flexible = node.primitive in (*_ELEMENTWISE, *MOVEMENTS, *_REDUCTIONS)
+        if result.dtype == FLOAT16 and is_flexible and not is_exact and result not in stored:
+            values.add(result)
+        if not (is_flexible and takes_float32(node)) or (
+            node.primitive in MOVEMENTS and result not in values
+        ):
+            stored.update(node.operands)
+        elif node.primitive in _REDUCTIONS:
+            stored.update(node.operands[1:])
+    return values
+
+
+def keep_in_float32(plan: Plan, values: Collection[Tensor], declines: Callable[[Node], str | None]) -> None:
+    """Rewrites the plan in place. `values` are some of those that are `widenable`."""
+    if values:
+        rule = _Widening(values).rewrite
+        rewrite_plan(plan, {kind_of(node): [rule] for node in plan.nodes}, declines)
+
+
+class _Widening:
+    """Each value becomes a cast of its float32 form. Its readers skip that cast, which leaves it unread."""
+
+    def __init__(self, values: Collection[Tensor]) -> None:
+        self._values = values
+        self._unrounded: dict[Tensor, Tensor] = {}
+
+    def rewrite(self, node: Node, graph: Graph) -> Tensor | None:
+        if node not in graph.traced:
+            return None
+        result = node.outputs[0]
+        if node.primitive is p.CAST and result in self._values:
+            self._unrounded[result] = node.operands[0]
+            return None
+        if not self._changes(node):
+            return None
+        wide = self._in_float32(node)
+        if result.dtype != FLOAT16 or wide.dtype == FLOAT16:
+            return wide
+        rounded = p.round_to(wide, FLOAT16)
+        if result in self._values:
+            self._unrounded[rounded] = wide
+        return rounded
+
+    def _changes(self, node: Node) -> bool:
+        result = node.outputs[0]
+        is_wide = [x in self._unrounded for x in node.operands if x.constant is None and x.dtype == FLOAT16]
+        if node.primitive in MOVEMENTS:
+            return any(is_wide) and result in self._values
+        if node.primitive is p.MAP and result.dtype == BOOL:
+            # What was rounded must equal its own source, as the k-th largest does in top-k filtering.
+            return any(is_wide) and all(is_wide)
+        return any(is_wide) or result in self._values
+
+    def _in_float32(self, node: Node) -> Tensor:
+        (result,), x = node.outputs, node.operands[0]
+        if node.primitive is p.CAST:
+            return p.round_to(self._unrounded[x], result.dtype)
+        dtype = FLOAT32 if result.dtype == FLOAT16 else result.dtype
+        attributes, inputs = dict(node.attributes), list(node.inputs)
+        if "dtype" in attributes:  # a scan or a norm converts as it loads and stores
+            attributes["dtype"] = dtype = FLOAT32 if result in self._values else result.dtype
+            inputs[0] = self._widened(x) if x in self._unrounded else x
+        else:
+            wide = {each: self._widened(each) for each in dict.fromkeys(node.operands)}
+            inputs = [wide[each] for each in node.operands]
+        return record(node.primitive, inputs, [(dtype, result.shape)], **attributes)[0]
+
+    def _widened(self, x: Tensor) -> Tensor:
+        if x.dtype != FLOAT16:
+            return x
+        source = self._unrounded.get(x, x)
+        if source.constant is not None and source.size > 1:  # folding would store the weights twice as wide
+            return record(p.CAST, [source], [(FLOAT32, x.shape)], dtype=FLOAT32)[0]
+        return p.cast(source, FLOAT32)

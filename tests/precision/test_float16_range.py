@@ -1,0 +1,126 @@
+"""float16 models whose inputs and results fit the type, while the values in between do not."""
+
+import numpy as np
+import pytest
+
+from tests.exports.graphs import Graph
+from tests.support import CPU, CUDA, assert_same, oracle_session, run, session
+
+SHAPE = (2, 24, 5, 3)
+NOISE = np.random.default_rng(0).standard_normal(SHAPE)
+
+
+def total(g, x, *axes, keepdims=1):
+    return g.ReduceSum(x, list(axes), keepdims=keepdims)
+
+
+def layer_norm(g, x, axes):
+    centered = x - g.ReduceMean(x, axes=axes)
+    return centered / g.Sqrt(g.ReduceMean(centered**2.0, axes=axes) + 1e-4)
+
+
+def softmax(g, x, axis):
+    weights = g.Exp(x)
+    return weights / total(g, weights, axis)
+
+
+def torch_lrn(g, x):
+    squares = g.Pad((x * x).unsqueeze(1), [0, 0, 1, 0, 0, 0, 0, 1, 0, 0])
+    means = g.Squeeze(g.AveragePool(squares, kernel_shape=[3, 1, 1]), [1])
+    return x / (means * 1e-4 + 1.0) ** 0.75
+
+
+def shared_square(g, x):
+    square = x * x
+    return g.Concat(g.Sqrt(square), square * 1e-3, axis=0)
+
+
+# For each formula, the standard deviation of its input.
+FORMULAS = {
+    "layer_norm": (350, lambda g, x: layer_norm(g, x, [1])),
+    "layer_norm_over_split_axes": (350, lambda g, x: layer_norm(g, x, [0, 2, 3])),
+    "sum_of_squares": (350, lambda g, x: x / g.Sqrt(g.ReduceSumSquare(x, axes=[1]))),
+    "long_l2": (16000, lambda g, x: x / g.Max(g.ReduceL2(x, axes=[1]), 1e-4)),
+    "softmax": (12, lambda g, x: softmax(g, x, 1)),
+    "chain": (350, lambda g, x: g.Sqrt(x * x + 1.0)),
+    "running_mean": (16000, lambda g, x: g.CumSum(g.Abs(x), 1) / 24.0),
+}
+MORE_FORMULAS = {
+    "rms_norm": (350, lambda g, x: x * g.Reciprocal(g.Sqrt((x * x).mean(1) + 1e-4))),
+    "rms_norm_of_tiny_values": (1e-4, lambda g, x: x / g.Sqrt((x * x).mean(2))),
+    "norm_of_a_product": (350, lambda g, x: layer_norm(g, x * g.Abs(x), [-1])),
+    "l1": (16000, lambda g, x: x / g.ReduceL1(x, axes=[1, 2])),
+    "dropped_axis": (350, lambda g, x: x / g.Sqrt(total(g, x * x, 1, keepdims=0).unsqueeze(1))),
+    "reshaped_squares": (350, lambda g, x: g.Sqrt((x * x).reshape(2, 4, -1).mean())),
+    "variance_by_moments": (350, lambda g, x: g.Sqrt((x * x).mean(1) - x.mean(1) * x.mean(1))),
+    "two_reductions": (350, lambda g, x: g.Sqrt(total(g, g.ReduceSumSquare(x, axes=[3]), 1))),
+    "largest_square": (350, lambda g, x: g.Sqrt(g.ReduceMax(x * x, axes=[1]))),
+    "geometric_mean": (350, lambda g, x: g.ReduceProd(g.Abs(x), axes=[3]) ** 0.25),
+    "log_sum": (350, lambda g, x: g.ReduceLogSum(x * x, axes=[1])),
+    "log_sum_exp": (12, lambda g, x: g.Log(total(g, g.Exp(x), 2))),
+    "own_log_sum_exp": (350, lambda g, x: g.ReduceLogSumExp(x * x, axes=[1]) * 1e-3),
+    "cosine": (350, lambda g, x: total(g, x * g.Abs(x), 1) / g.ReduceL2(x, axes=[1]) ** 2.0),
+    "nearest": (350, lambda g, x: g.ArgMin(g.ReduceSumSquare(x, axes=[1]), axis=2)),
+    "softmax_of_distances": (350, lambda g, x: g.Softmax(g.Neg(g.ReduceSumSquare(x, axes=[1])))),
+    "softplus": (12, lambda g, x: g.Log(g.Exp(x) + 1.0)),
+    "own_softplus": (350, lambda g, x: g.Softplus(x * x) * 1e-3),
+    "sigmoid": (12, lambda g, x: (lambda e: e / (e + 1.0))(g.Exp(x))),
+    "cubic": (60, lambda g, x: (x + x * x * x * 0.04) * 0.01),
+    "lp_pool": (16000, lambda g, x: g.LpPool(x, kernel_shape=[5, 3]) * 0.125),
+    "lp_pool_by_hand": (350, lambda g, x: g.Sqrt(g.AveragePool(x**2.0, kernel_shape=[2, 2]) * 4.0)),
+    "global_lp_pool": (16000, lambda g, x: x / g.GlobalLpPool(x)),
+    "lp_normalization": (350, lambda g, x: g.LpNormalization(x * x, axis=1)),
+    "lrn": (350, lambda g, x: g.LRN(x, size=3)),
+    "lrn_by_hand": (350, torch_lrn),
+    "running_squares": (350, lambda g, x: g.Sqrt(g.CumSum(x * x, 1, exclusive=1, reverse=1))),
+    "shared_square": (350, shared_square),
+    "compared_squares": (350, lambda g, x: g.Greater(x * x, (x * x).mean(1))),
+}
+
+
+def model_of(formula, shape=SHAPE):
+    g = Graph(np.float16)
+    return g.model(formula(g, g.input("x", *shape)))
+
+
+def check(provider, deviation, formula):
+    model, feeds = model_of(formula), {"x": (NOISE * deviation).astype(np.float16)}
+    expected = oracle_session(model).run(None, feeds)
+    assert np.isfinite(expected[0]).all() and expected[0].any()
+    assert_same(run(model, feeds, provider), expected, rtol=2e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_values_keep_the_range_of_float32(provider, name):
+    check(provider, *FORMULAS[name])
+
+
+@pytest.mark.parametrize("name", MORE_FORMULAS)
+@pytest.mark.parametrize("provider", [CPU, pytest.param(CUDA, marks=pytest.mark.sweep)])
+def test_more_values_keep_the_range_of_float32(provider, name):
+    check(provider, *MORE_FORMULAS[name])
+
+
+def test_a_cast_rounds(provider):
+    model = model_of(lambda g, x: ((x * x).to(np.float32).to(np.float16) * 0.25).to(np.float32), [3])
+    (y,) = run(model, {"x": np.float16([300, 47, 1e-5])}, provider)
+    assert y.tolist() == [np.inf, 2208 / 4, 0]
+
+
+def test_is_inf_finds_what_would_overflow(provider):
+    def without_overflows(g, x):
+        square = x * x
+        return g.Where(g.IsInf(square), 0.0, square)
+
+    (y,) = run(model_of(without_overflows, [2]), {"x": np.float16([300, 3])}, provider)
+    assert y.tolist() == [0, 9]
+
+
+def test_a_value_equals_its_stored_maximum(provider):
+    g = Graph(np.float16)
+    sums = total(g, g.input("x", 50, 7), 1)
+    peak = g.ReduceMax(sums)
+    ours = session(g.model(g.Equal(sums, peak), peak), provider)
+    x = NOISE.reshape(-1)[:350].reshape(50, 7).astype(np.float16)
+    found, _ = ours.run(None, {"x": x})
+    assert np.flatnonzero(found).tolist() == [x.astype(np.float64).sum(1).argmax()]
