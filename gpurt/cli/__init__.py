@@ -14,6 +14,7 @@ from typing import NoReturn
 from gpurt import PackageError, errors
 from gpurt.cli import batch, bench, cache, check, compile, doctor, exec, generate, inspect, package, run, tune
 from gpurt.cli.terminal import CommandError, one_line, show_warnings_plainly
+from gpurt.extras import MissingExtraError
 from gpurt.version import __version__
 
 _SUBCOMMANDS = (run, bench, tune, inspect, check, exec, batch, generate, package, compile, cache, doctor)
@@ -22,6 +23,7 @@ _RUNTIME_ERRORS = [
 ]
 _EXPECTED_ERRORS: tuple[type[Exception], ...] = (
     CommandError,
+    MissingExtraError,
     PackageError,
     OSError,
     MemoryError,

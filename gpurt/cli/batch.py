@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import os
 from pathlib import Path
 from typing import Any
 
 from gpurt.cli.sessions import add_model_arguments, assignment, at_least, provider_list, session_options
-from gpurt.cli.terminal import CommandError, add_json_argument, needing, print_json, printable
+from gpurt.cli.terminal import CommandError, add_json_argument, print_json, printable
 
 
 def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
@@ -38,9 +37,8 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")  # or it logs an error about every pool of actors
-    with needing("ray", "batch"):
-        importlib.import_module("ray")
-        from gpurt.ray import BatchError, map_parquet
+    from gpurt.ray import BatchError, map_parquet
+
     try:
         counts = map_parquet(
             arguments.model,

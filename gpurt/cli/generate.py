@@ -7,7 +7,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from gpurt.cli.sessions import PROVIDERS
-from gpurt.cli.terminal import PRECISIONS, CommandError, needing, note, without_controls
+from gpurt.cli.terminal import PRECISIONS, CommandError, note, without_controls
 
 if TYPE_CHECKING:
     from gpurt.llm import Model, Reply, Stream
@@ -49,9 +49,8 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    with needing("llm", "generate"):
-        from gpurt.llm import Model, ModelError
-        from gpurt.llm.settings import Options, Settings
+    from gpurt.llm import Model, ModelError
+    from gpurt.llm.settings import Options, Settings
 
     options = Options(
         max_tokens=arguments.max_tokens,

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import gpurt
-from gpurt.cli.terminal import CPU, PRECISIONS, CommandError, needing, print_json, print_table, printable
+from gpurt.cli.terminal import CPU, PRECISIONS, CommandError, print_json, print_table, printable
 
 _SOURCE = "an ONNX file, or anything that `gpurt generate` takes"
 _LONE_COMPONENT = "model"
@@ -133,8 +133,8 @@ def _source(model: str, precision: str | None, device: str) -> gpurt.PackageSour
         if precision is not None:
             raise CommandError(f"{model} is an ONNX model already, so its precision cannot be chosen")
         return gpurt.PackageSource(model)
-    with needing("llm", "a package of a language model"):
-        from gpurt.llm import ModelError, package_source
+    from gpurt.llm import ModelError, package_source
+
     try:
         return package_source(model, precision=precision, device=device, progress=True)
     except (ModelError, ValueError) as error:

@@ -5,8 +5,7 @@ import json
 import re
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 PRECISIONS = ("float32", "float16", "bfloat16", "int4")
@@ -16,15 +15,6 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newl
 
 class CommandError(Exception):
     """A failure that the user can mend, shown as one line."""
-
-
-@contextmanager
-def needing(extra: str, what: str) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        cure = f'run `pip install ".[{extra}]"` in gpurt\'s checkout'
-        raise CommandError(f"{what} needs the {extra} extra ({error.name} is missing): {cure}") from error
 
 
 def note(text: str) -> None:

@@ -6,10 +6,13 @@
 ...     print(piece, end="")
 """
 
-from gpurt.llm.errors import ContextLengthError, ModelError, UnsupportedModelError
-from gpurt.llm.generation import Reply, Stream
-from gpurt.llm.model import Conversation, Model
-from gpurt.llm.packaging import package_source
+from gpurt.extras import needing
+
+with needing("llm", "text generation"):
+    from gpurt.llm.errors import ContextLengthError, ModelError, UnsupportedModelError
+    from gpurt.llm.generation import Reply, Stream
+    from gpurt.llm.model import Conversation, Model
+    from gpurt.llm.packaging import package_source
 
 __all__ = [
     "ContextLengthError",

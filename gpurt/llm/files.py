@@ -13,6 +13,7 @@ import huggingface_hub
 from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
+    LocalEntryNotFoundError,
     RemoteEntryNotFoundError,
     RepositoryNotFoundError,
 )
@@ -32,6 +33,7 @@ DESCRIPTIONS = [
     "chat_template.jinja",
     "model.safetensors.index.json",
 ]
+ADDED_TOKENS = "added_tokens.json"  # optional too, but read only beside an older tokenizer_config.json
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _PLAIN_FILE_NAME = re.compile(r"\w[\w .+=()-]*")
 
@@ -88,9 +90,7 @@ class ModelFiles:
         if not isinstance(source, str) or not _HUB_NAME.fullmatch(source):
             raise ModelError(f"no such folder: {self.name!r}")
         with self._hub_errors(f"{self.name} is not a folder, and cannot be fetched from the Hub"):
-            self.folder = Path(
-                huggingface_hub.snapshot_download(source, allow_patterns=DESCRIPTIONS, tqdm_class=_HiddenBar)
-            )
+            self.folder = self._snapshot(DESCRIPTIONS, revision=None)
 
     def has(self, name: str) -> bool:
         """Whether the model has one of the small optional files."""
@@ -117,6 +117,19 @@ class ModelFiles:
             raise ModelError(f"{self.name} has no {name}")
         return self.folder / name
 
+    def fetch_optional(self, name: str) -> None:
+        """Downloads a file if the repository has it."""
+        if self.on_hub and not self.has(name):
+            with self._hub_errors(f"cannot download {name} of {self.name}"):
+                # The client warns if nothing matches, so one file that is here already is named too.
+                self._snapshot([name, "tokenizer.json"], revision=self.folder.name)
+
+    def _snapshot(self, names: list[str], revision: str | None) -> Path:
+        folder = huggingface_hub.snapshot_download(
+            self.name, revision=revision, allow_patterns=names, tqdm_class=_HiddenBar
+        )
+        return Path(folder)
+
     @contextmanager
     def _hub_errors(self, failure: str) -> Iterator[None]:
         try:
@@ -128,7 +141,19 @@ class ModelFiles:
             cure = "for a private one, run `hf auth login`"
             raise ModelError(f"{self.name} is neither a folder nor a model on the Hub ({cure})") from error
         except Exception as error:  # the client passes on whatever its transports raise
-            raise ModelError(f"{failure}: {' '.join(str(error.__cause__ or error).split())}") from error
+            raise ModelError(f"{failure}: {_cause_and_cure(error)}") from error
+
+
+def _cause_and_cure(error: Exception) -> str:
+    if not isinstance(error, LocalEntryNotFoundError):
+        return " ".join(str(error.__cause__ or error).split())
+    # Only the error for an incomplete snapshot has this attribute, and its text lists the missing files.
+    incomplete = hasattr(error, "snapshot_path")
+    cause = " ".join(str(error if incomplete else error.__cause__ or error).split()).rstrip(".")
+    if not huggingface_hub.constants.HF_HUB_OFFLINE:
+        return f"{cause}. Try again where the Hub can be reached, or name a folder that holds the model"
+    cause = cause if incomplete else "it is not in the cache, and offline mode is on"
+    return f"{cause}. Run once online with HF_HUB_OFFLINE=0, or name a folder that holds the model"
 
 
 class _ShownBar(tqdm):

@@ -54,6 +54,7 @@ class ReplyBuilder:
         self._max_tokens = settings.max_tokens
         self.most_tokens = len(prompt) + min(self._room, settings.max_tokens or self._room)
         self._eos_ids = tokenizer.eos_ids
+        self._special_tokens = tokenizer.special_tokens
         self._settings = settings
         self._random = np.random.default_rng(settings.seed)
         self._detokenizer = Detokenizer(tokenizer.decode, prompt if continues else ())
@@ -73,11 +74,14 @@ class ReplyBuilder:
         reply = self.reply
         reply.tokens.append(token)
         reason = self._limit_reached(token)
-        text = "" if reason == "eos" else self._detokenizer.push(token)
-        if reason:
-            text = self._stops.push(text + self._detokenizer.remainder()) + self._stops.held
+        if reason == "eos":
+            text = ""
+        elif token in self._special_tokens:
+            text = self._stops.push(self._special_tokens[token], shown=False)
         else:
-            text = self._stops.push(text)
+            text = self._stops.push(self._detokenizer.push(token))
+        if reason:
+            text += self._stops.push(self._detokenizer.remainder()) + self._stops.flush()
         reply.text += text
         reply.finish_reason = "stop" if self._stops.stopped else reason
         return text

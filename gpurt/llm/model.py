@@ -2,17 +2,17 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from typing import Unpack
+from typing import Any, Unpack
 
 import gpurt
 from gpurt.llm.decoder import CPU, CUDA, Cache, Decoder
 from gpurt.llm.errors import ContextLengthError, ModelError
 from gpurt.llm.files import ModelFiles
 from gpurt.llm.generation import Reply, ReplyBuilder, Stream, decode
+from gpurt.llm.messages import Message, plain_messages
 from gpurt.llm.packaging import PackagedDecoder
 from gpurt.llm.settings import Options, Settings, require_count
 from gpurt.llm.sources import GENAI_CONFIG, graph_files, graph_path, is_package
-from gpurt.llm.template import Message
 from gpurt.llm.tokenizer import Tokenizer
 
 Prompt = str | Sequence[Message]
@@ -91,7 +91,7 @@ class Model:
             top_p: Of those, draws only from the likeliest that together hold this much probability.
             seed: Makes the draws repeatable.
         """
-        builder = self._start(prompt, Settings(**options))
+        builder = self._start(prompt, Settings.from_options(options))
         return Stream(self._new_cache(1, builder.most_tokens), builder)
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
@@ -102,7 +102,7 @@ class Model:
         """Replies to prompts of any lengths, decoded together. The options apply to each on its own."""
         if isinstance(prompts, str):
             raise ValueError("generate_batch takes a list of prompts, not one string")
-        settings = Settings(**options)
+        settings = Settings.from_options(options)
         builders = [self._start(prompt, settings) for prompt in prompts]
         if builders:
             cache = self._new_cache(len(builders), max(builder.most_tokens for builder in builders))
@@ -138,19 +138,19 @@ class Conversation:
     def __init__(self, model: Model, messages: Iterable[Message] = ()) -> None:
         self._model = model
         self._cache = model._new_cache(1, model.context_length)
-        self._history = [dict(message) for message in messages]
+        self._history = plain_messages(messages)
         self._latest: Stream | None = None
 
     @property
-    def messages(self) -> list[dict[str, str]]:
+    def messages(self) -> list[dict[str, Any]]:
         """A copy of the chat so far, with as much of the latest reply as has been read."""
         latest = [{"role": "assistant", "content": self._latest.reply.text}] if self._latest else []
-        return [dict(message) for message in self._history] + latest
+        return plain_messages(self._history) + latest
 
     def stream(self, text: str, **options: Unpack[Options]) -> Stream:
         """Sends `text` as the user, and closes the last turn's stream. A refused turn changes nothing."""
         messages = [*self.messages, {"role": "user", "content": text}]
-        builder = self._model._start(messages, Settings(**options))
+        builder = self._model._start(messages, Settings.from_options(options))
         if self._latest:
             self._latest.close()  # it must not write to the cache again
         self._history, self._latest = messages, Stream(self._cache, builder)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import gpurt
 from gpurt.llm.errors import ModelError
-from gpurt.llm.files import DESCRIPTIONS, ModelFiles
+from gpurt.llm.files import ADDED_TOKENS, DESCRIPTIONS, ModelFiles
 from gpurt.llm.long_rope import may_switch_tables
 from gpurt.llm.sources import GENAI_CONFIG, graph_files, graph_path, is_package
 from gpurt.llm.tokenizer import Tokenizer
@@ -27,7 +27,8 @@ def package_source(
         raise ModelError(f"{files.name} is a package already; build from its source")
     graph = graph_files(files, precision, device, progress)
     Tokenizer(files)  # a package should not ship one that cannot be read
-    companions = {name: files.fetch(name) for name in ("tokenizer.json", *DESCRIPTIONS) if files.has(name)}
+    names = ("tokenizer.json", ADDED_TOKENS, *DESCRIPTIONS)
+    companions = {name: files.fetch(name) for name in names if files.has(name)}
     companions.pop("model.safetensors.index.json", None)
     model = graph_path(graph)
     if may_switch_tables(graph.config(GENAI_CONFIG)):  # only the source graph records where

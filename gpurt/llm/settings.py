@@ -1,10 +1,10 @@
 """The settings of one reply."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
-from typing import TypedDict
+from numbers import Integral, Real
+from typing import Any, Self, TypedDict
 
 
 class Options(TypedDict, total=False):
@@ -27,14 +27,23 @@ class Settings:
     top_p: float = 1.0
     seed: int | None = None
 
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> Self:
+        known = Options.__annotations__
+        if unknown := [name for name in options if name not in known]:
+            raise ValueError(f"there is no reply option {unknown[0]!r}; the options are {', '.join(known)}")
+        return cls(**options)
+
     def __post_init__(self) -> None:
         require_count("max_tokens", self.max_tokens, least=1)
         require_count("top_k", self.top_k, least=1)
         require_count("seed", self.seed, least=0)
-        if not 0 <= self.temperature < math.inf:
-            raise ValueError(f"temperature must be 0 or more, not {self.temperature}")
-        if not 0 < self.top_p <= 1:
-            raise ValueError(f"top_p must be above 0 and at most 1, not {self.top_p}")
+        if not (isinstance(self.temperature, Real) and 0 <= self.temperature < math.inf):
+            raise ValueError(f"temperature must be 0 or more, not {self.temperature!r}")
+        if not (isinstance(self.top_p, Real) and 0 < self.top_p <= 1):
+            raise ValueError(f"top_p must be above 0 and at most 1, not {self.top_p!r}")
+        if not isinstance(self.stop, Collection):  # checking an iterator would use it up
+            raise ValueError(f"stop must be a string or a list of strings, not {self.stop!r}")
         if not all(isinstance(text, str) and text for text in self.stop_strings):
             raise ValueError(f"stop strings must be text and not empty, unlike {self.stop!r}")
 

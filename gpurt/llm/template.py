@@ -8,32 +8,26 @@ from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
+from jinja2.exceptions import SecurityError
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from gpurt.llm.errors import ModelError
 from gpurt.llm.files import ModelFiles
-
-Message = Mapping[str, str]
-
-_NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+from gpurt.llm.messages import Message
 
 
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
-        self._source = source
+        self.source = source
         self._named_tokens = named_tokens
 
     def render(self, messages: Sequence[Message]) -> str:
         """The conversation as the model was trained to see it, up to the start of the next reply."""
         try:
-            return self._template.render(
-                messages=messages,
-                add_generation_prompt=True,
-                tools=None,
-                documents=None,
-                **self._named_tokens,
-            )
+            chat = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
+            return self._template.render({**self._named_tokens, **chat})
         except _RefusalError as error:
             raise ValueError(f"the chat template refuses these messages: {error}") from None
         except Exception as error:  # a template can fail in any way that an expression can
@@ -46,23 +40,16 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
-        helpers = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-        return environment.from_string(self._source, helpers)
+        helpers = {
+            "raise_exception": _refuse,
+            "strftime_now": lambda form: datetime.now().strftime(form),
+            "dict": _DictBuilder(),
+            "namespace": _new_namespace,
+        }
+        return environment.from_string(self.source, helpers)
 
 
-def read_named_tokens(files: ModelFiles) -> dict[str, str]:
-    """`bos_token` and its kin. Each is stored as its text, or as an object with the text inside."""
-    tokens = {}
-    for config in (files.config("special_tokens_map.json"), files.config("tokenizer_config.json")):
-        for key in _NAMED_TOKENS:
-            if isinstance(config.values.get(key), dict):
-                tokens[key] = config.section(key).get("content", str)
-            elif text := config.get(key, str, ""):
-                tokens[key] = text
-    return tokens
-
-
-def read_template(files: ModelFiles) -> ChatTemplate | None:
+def read_template(files: ModelFiles, named_tokens: Mapping[str, str]) -> ChatTemplate | None:
     config = files.config("tokenizer_config.json")
     if files.has("chat_template.jinja"):
         path = files.fetch("chat_template.jinja")
@@ -73,9 +60,11 @@ def read_template(files: ModelFiles) -> ChatTemplate | None:
     elif isinstance(named := config.values.get("chat_template"), list):
         defaults = [entry for entry in named if isinstance(entry, dict) and entry.get("name") == "default"]
         source = str(defaults[0].get("template", "")) if defaults else ""
+    elif isinstance(named, dict):
+        source = config.section("chat_template").get("default", str, "")
     else:
         source = config.get("chat_template", str, "")
-    return ChatTemplate(source, read_named_tokens(files)) if source else None
+    return ChatTemplate(source, named_tokens) if source else None
 
 
 class _RefusalError(Exception):
@@ -86,16 +75,49 @@ def _refuse(reason: str) -> NoReturn:
     raise _RefusalError(reason)
 
 
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """jinja2's own filter escapes for HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """jinja2's own filter escapes for HTML. The options of `json.dumps` that take a callable are left out."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+class _DictBuilder:
+    """Stands in for `dict`, whose unbound methods would let a template change any dictionary."""
+
+    fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        return dict(*args, **kwargs)
+
+
+class _PublicNamespace(Namespace):
+    """Refuses private names, since Python and jinja2 look up hooks such as `__html__` on an object."""
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if isinstance(name, str) and name.startswith("_"):
+            raise SecurityError(f"a namespace cannot have the private name {name!r}")
+        super().__setitem__(name, value)
+
+
+def _new_namespace(*args: Any, **kwargs: Any) -> Namespace:
+    namespace = _PublicNamespace()
+    for name, value in dict(*args, **kwargs).items():
+        namespace[name] = value
+    return namespace
 
 
 class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks replies for training, and leaves the text alone."""
+    """`{% generation %}` marks replies for training, and leaves the text alone. It is a scope of its own."""
 
     tags = {"generation"}  # noqa: RUF012 (jinja2 declares it so)
 
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+    def parse(self, parser: Parser) -> jinja2.nodes.Node:
         next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))

@@ -1,5 +1,6 @@
 """Turns tokens into text as they arrive, giving out only what later tokens cannot change."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 
@@ -19,8 +20,10 @@ class Detokenizer:
     def push(self, token: int) -> str:
         self._pending.append(token)
         text = self.remainder()
-        if not text or text.endswith("\N{REPLACEMENT CHARACTER}"):
-            return ""
+        certain = text.rstrip("\N{REPLACEMENT CHARACTER}")
+        if not text or certain != text:
+            self._released_length += len(certain)
+            return certain
         self._released, self._pending = self._pending, []
         self._released_length = len(self._decode(self._released))
         return text
@@ -36,15 +39,28 @@ class StopFilter:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._longest = max(map(len, stops), default=0)
-        self.held = ""
+        self._held = ""
+        self._is_shown: list[bool] = []  # for each character held
         self.stopped = False
 
-    def push(self, text: str) -> str:
-        text = self.held + text
+    def push(self, text: str, *, shown: bool = True) -> str:
+        """Text that is not `shown`, such as a special token's spelling, can only match a stop string."""
+        if self.stopped:
+            return ""
+        self._is_shown += [shown] * len(text)
+        self._held = text = self._held + text
         if found := [text.index(stop) for stop in self._stops if stop in text]:
-            self.stopped, self.held = True, ""
-            return text[: min(found)]
+            self.stopped = True
+            return self._release(min(found))
         starts = range(max(len(text) - self._longest + 1, 0), len(text))
         cut = next((i for i in starts if any(stop.startswith(text[i:]) for stop in self._stops)), len(text))
-        self.held = text[cut:]
-        return text[:cut]
+        return self._release(cut)
+
+    def flush(self) -> str:
+        """What is still held when the text ends."""
+        return "" if self.stopped else self._release(len(self._held))
+
+    def _release(self, count: int) -> str:
+        text = "".join(itertools.compress(self._held[:count], self._is_shown))
+        self._held, self._is_shown = self._held[count:], self._is_shown[count:]
+        return text

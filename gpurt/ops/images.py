@@ -8,6 +8,7 @@ import numpy as np
 from gpurt import errors
 from gpurt import prims as p
 from gpurt.dtypes import UINT8, NDArray
+from gpurt.extras import install_command
 from gpurt.ops.registry import operator
 from gpurt.prims import Tensor
 from gpurt.prims.numpy_only import unshaped_step
@@ -35,7 +36,7 @@ def _pixels(stream: bytes, mode: str) -> NDArray:
 @operator("ImageDecoder", since=20, host_only=True)
 def image_decoder(stream: Tensor, *, pixel_format: str = "RGB") -> Tensor:
     if importlib.util.find_spec("PIL") is None:
-        raise errors.NotImplemented("decoding images needs Pillow, which gpurt's `images` extra installs")
+        raise errors.NotImplemented(f"decoding images needs Pillow: run {install_command('images')}")
     p.expect_type("the stream", stream, UINT8)
     p.expect_rank("the stream", stream, 1)
     p.expect(pixel_format in _PILLOW_MODES, f"pixel_format is not one of {', '.join(_PILLOW_MODES)}")

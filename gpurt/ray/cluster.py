@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Iterator
 from unittest import mock
 
+from gpurt.extras import needing
 from gpurt.ray.errors import BatchError
 
 # Ray runs any code that reaches its ports, and by default it opens them to the network with no password.
@@ -32,7 +33,9 @@ def private_ray() -> Iterator[None]:
 @contextlib.contextmanager
 def connected(address: str | None) -> Iterator[None]:
     """Keeps to the connection that the program already has, if any."""
-    import ray
+    with needing("ray", "batch inference"):
+        import ray
+        import ray.data
 
     if ray.is_initialized():
         yield

@@ -67,3 +67,22 @@ def test_a_failed_download_gives_its_cause(monkeypatch):
 def test_a_path_is_never_looked_up_on_the_hub(hub, source):
     with pytest.raises(ModelError, match="no such folder"):
         Model(source, provider=CPU)
+
+
+def test_offline_errors_name_the_file_and_the_cure(hub, monkeypatch):
+    def offline(*_, **__):
+        raise LocalEntryNotFoundError("not in the cache") from ConnectionError("offline mode")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(ModelError, match=r"model-0\.safetensors.*not in the cache.*HF_HUB_OFFLINE=0"):
+        Model("org/tiny", provider=CPU)
+
+    def incomplete(*_, **__):
+        error = LocalEntryNotFoundError("missing (config.json)")
+        error.snapshot_path = hub[1]
+        raise error from ConnectionError("offline mode")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", incomplete)
+    with pytest.raises(ModelError, match=r"config\.json.*HF_HUB_OFFLINE=0"):
+        Model("org/tiny", provider=CPU)

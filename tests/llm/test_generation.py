@@ -107,6 +107,21 @@ def test_a_reply_may_fill_the_models_whole_context(tmp_path):
         model.stream("x" * 256)
 
 
+@pytest.mark.parametrize(
+    ("rope", "limit"),
+    [
+        ({"type": "yarn", "factor": 4}, 256),
+        ({"type": "yarn", "factor": 4, "original_max_position_embeddings": 48}, 192),
+        ({"type": "yarn", "factor": None, "original_max_position_embeddings": 16}, 64),
+        ({"type": "linear", "factor": 2.5}, 160),
+        ({"type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}, 512),
+    ],
+)
+def test_rope_scaling_extends_the_context(tmp_path, rope, limit):
+    folder = write_checkpoint(tmp_path / "model", max_position_embeddings=64, rope_scaling=rope)
+    assert Model(folder, provider=CPU).context_length == limit
+
+
 def test_a_long_context_is_not_the_default(tmp_path):
     folder = write_checkpoint(tmp_path / "model", max_position_embeddings=131072)
     assert Model(folder, provider=CPU).context_length == 4096
@@ -198,6 +213,10 @@ def test_bad_requests_are_refused_and_the_model_still_works(model, reference):
         (PROMPT, {"top_p": 0}, "top_p"),
         (PROMPT, {"seed": -1}, "seed"),
         (PROMPT, {"top_k": 0}, "top_k"),
+        (PROMPT, {"top_q": 0.5}, "no reply option 'top_q'; the options are max_tokens"),
+        (PROMPT, {"temperature": "1"}, "temperature"),
+        (PROMPT, {"stop": iter("a")}, "stop must be"),
+        ({"role": "user", "content": "Hi"}, {}, "a list of chat messages"),
         (PROMPT, {"stop": ""}, "stop strings"),
     ]:
         with pytest.raises(ValueError, match=cause):

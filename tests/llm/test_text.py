@@ -4,8 +4,12 @@ import numpy as np
 import pytest
 import tokenizers
 
+from gpurt.llm.files import ModelFiles
+from gpurt.llm.generation import ReplyBuilder
+from gpurt.llm.settings import Settings
 from gpurt.llm.text import Detokenizer, StopFilter
-from tests.llm.checkpoints import byte_tokenizer
+from gpurt.llm.tokenizer import Tokenizer
+from tests.llm.checkpoints import START, byte_tokenizer, write_tokenizer
 
 
 def sentencepiece_tokenizer():
@@ -51,3 +55,26 @@ def test_a_stop_is_found_however_the_text_is_cut():
         stops = StopFilter(["aaab", "bx"])
         pieces = [text[:first], text[first:second], text[second:]]
         assert "".join(stops.push(piece) for piece in pieces if not stops.stopped) == "abaab"
+
+
+def test_fallback_bytes_stream_as_python_decodes_them(tmp_path):
+    sentencepiece_tokenizer().save(str(tmp_path / "tokenizer.json"))
+    tokenizer, alphabet = Tokenizer(ModelFiles(tmp_path)), list("añ€🙂".encode())
+    for data in np.random.default_rng(0).choice(alphabet, (200, 8)).tolist():
+        detokenizer = Detokenizer(tokenizer.decode)
+        text = "".join(detokenizer.push(3 + byte) for byte in data) + detokenizer.remainder()
+        assert text == bytes(data).decode(errors="replace")
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "count"),
+    [("<|start|>", "ok", 3), ("k<|st", "o", 3), ("|>n", "ok", 4), ("kn", "okno", 5), ("o<", "okno", 5)],
+)
+def test_a_stop_string_sees_special_tokens(tmp_path, stop, text, count):
+    write_tokenizer(tmp_path)
+    tokenizer = Tokenizer(ModelFiles(tmp_path))
+    builder = ReplyBuilder([START], False, Settings(stop=stop, max_tokens=5), tokenizer, 99)
+    tokens = iter(tokenizer.encode("ok<|start|>no"))
+    while not builder.reply.finish_reason:
+        builder.advance(next(tokens))
+    assert (builder.reply.text, len(builder.reply.tokens)) == (text, count)

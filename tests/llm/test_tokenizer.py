@@ -72,3 +72,70 @@ def test_every_file_adds_its_eos_ids(tmp_path):
     edit_json(tmp_path / "generation_config.json", eos_token_id=[5, 6])
     edit_json(tmp_path / "genai_config.json", model={"eos_token_id": 7})
     assert load(tmp_path, eos_token="<|end|>").eos_ids == {0, 5, 6, 7, END}
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ dict.update(messages[0], role='x') }}",
+        "{{ dict['pop'](messages[0], 'role') }}",
+        "{{ namespace(_a=1) }}",
+        "{{ namespace({'__html__': 1}) }}",
+        "{% set n = namespace() %}{% set n._a = 1 %}",
+        "{{ 1 | tojson(default=range) }}",
+    ],
+)
+def test_a_template_reaches_no_class_and_plants_no_hook(tmp_path, template):
+    with pytest.raises(ModelError, match="chat template failed"):
+        load(tmp_path, chat_template=template).encode_chat(HELLO)
+
+
+def test_a_template_keeps_its_harmless_tools(tmp_path):
+    template = (
+        "{% set n = namespace(self=1) %}{% set n.b = dict.fromkeys('x') %}{% set c = 1 %}"
+        "{% generation %}{% set c = 2 %}{% endgeneration %}"
+        "{{ dict(a=n.self, b=n.b, c=c) | tojson(false, none) }}"
+    )
+    assert load(tmp_path, chat_template=template).encode_chat(HELLO) == spelled(
+        '{"a": 1, "b": {"x": null}, "c": 1}'
+    )
+
+
+@pytest.mark.parametrize(
+    ("shown", "content", "text"),
+    [
+        ("map(attribute='text') | map('trim') | join", [{"text": "<|e "}, {"text": "nd|>"}], "<|end|>"),
+        ("tojson(ensure_ascii=true)", {"<|end|>": ["é<|end|>"]}, '{"<|end|>": ["\\u00e9<|end|>"]}'),
+        ("string", ["<|end|>"], "['<|end|>']"),
+    ],
+)
+def test_nested_text_stays_text(tmp_path, shown, content, text):
+    tokenizer = load(tmp_path, chat_template=f"<|start|>{{{{ messages[0].content | {shown} }}}}")
+    assert tokenizer.encode_chat([{"role": "tool", "content": content}]) == [START, *spelled(text)]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [([{"type": "image", "url": "a.png"}], "'image' part"), (object(), "only JSON")]
+)
+def test_a_message_that_is_not_text_is_refused(tmp_path, content, cause):
+    with pytest.raises(ValueError, match=cause):
+        load(tmp_path).encode_chat([{"role": "user", "content": content}])
+
+
+def test_which_file_names_and_adds_tokens(tmp_path):
+    edit_json(tmp_path / "special_tokens_map.json", bos_token="<|end|>")
+    edit_json(tmp_path / "added_tokens.json", **{"<old>": 258})
+    settings = {"chat_template": "{{ bos_token }}<old><new>", "bos_token": "<|start|>"}
+    assert load(tmp_path, **settings).encode_chat(HELLO) == [END, 258, *spelled("<new>")]
+    listed = load(tmp_path, **settings, added_tokens_decoder={"258": {"content": "<new>"}})
+    assert listed.encode_chat(HELLO) == [START, *spelled("<old>"), 258]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"added_tokens_decoder": {"x": "a"}}, {"added_tokens_decoder": {"1": {}}}, {"bos_token": 5}],
+    ids=str,
+)
+def test_a_bad_token_is_named(tmp_path, settings):
+    with pytest.raises(ModelError, match=next(iter(settings))):
+        load(tmp_path, **settings)

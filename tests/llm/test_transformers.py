@@ -9,7 +9,7 @@ import gpurt
 from gpurt.llm import Model
 from gpurt.llm.files import ModelFiles
 from gpurt.llm.writer.convert import convert
-from tests.llm.checkpoints import write_tokenizer
+from tests.llm.checkpoints import edit_json, write_tokenizer
 from tests.llm.graphs import CPU, prompt_logits
 
 pytestmark = [pytest.mark.oracles, pytest.mark.sample]
@@ -111,6 +111,13 @@ def test_precisions(tmp_path, provider, name, precision, atol):
     np.testing.assert_allclose(
         converted_logits(tmp_path, precision, provider), expected_logits(model), atol=atol
     )
+
+
+@pytest.mark.parametrize("name", ["qwen2-yarn", "linear-rope"])
+def test_logits_beyond_the_stated_positions(tmp_path, name):
+    model = save_model(tmp_path, name)
+    edit_json(tmp_path / "config.json", max_position_embeddings=64)
+    np.testing.assert_allclose(converted_logits(tmp_path, "float32"), expected_logits(model), atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["llama3-rope", "qwen2-window", "qwen3"])

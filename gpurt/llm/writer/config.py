@@ -44,6 +44,7 @@ def read_architecture(config: Config) -> Architecture:
     max_positions = _positive(config, "max_position_embeddings", int, 2048 if family == "llama" else 32768)
     attention_bias = family != "qwen2" and config.get("attention_bias", bool, False)
     windowed_layers = () if family == "llama" else _windowed_layers(config, layers)
+    scaling = _rope_scaling(config, rope, max_positions)
     try:
         return Architecture(
             layers=layers,
@@ -53,10 +54,10 @@ def read_architecture(config: Config) -> Architecture:
             kv_heads=_positive(config, "num_key_value_heads", int, heads),
             head_size=_positive(config, "head_dim", int, 128 if family == "qwen3" else hidden_size // heads),
             vocab_size=_positive(config, "vocab_size", int),
-            max_positions=max_positions,
+            max_positions=_scaled_context(max_positions, scaling),
             norm_epsilon=_constant(config, "rms_norm_eps", 1e-6),
             rope_theta=_constant(rope if "rope_theta" in rope.values else config, "rope_theta", 10_000.0),
-            rope_scaling=_rope_scaling(config, rope, max_positions),
+            rope_scaling=scaling,
             tied_embeddings=config.get("tie_word_embeddings", bool, False),
             qkv_bias=attention_bias or family == "qwen2",
             output_bias=attention_bias,
@@ -110,10 +111,11 @@ def _rope_scaling(config: Config, rope: Config, max_positions: int) -> RopeScali
         raise UnsupportedModelError(f"it gives {kind} rope the setting {min(unknown)!r}")
     if kind == "default":
         return None
-    factor = _positive(rope, "factor", float)
     if kind == "linear":
-        return LinearScaling(factor)
+        return LinearScaling(_positive(rope, "factor", float))
     trained = _positive(config, _TRAINED_POSITIONS, int, rope.get(_TRAINED_POSITIONS, int, max_positions))
+    is_implied = kind == "yarn" and "factor" in rope.values  # by a null
+    factor = _positive(rope, "factor", float, max_positions / trained if is_implied else None)
     if kind == "llama3":
         low, high = (_positive(rope, key, float) for key in ("low_freq_factor", "high_freq_factor"))
         if high < low:
@@ -127,6 +129,16 @@ def _rope_scaling(config: Config, rope: Config, max_positions: int) -> RopeScali
         beta_slow=_positive(rope, "beta_slow", float, 1),
         truncate=rope.get("truncate", bool, True),
     )
+
+
+def _scaled_context(max_positions: int, scaling: RopeScaling | None) -> int:
+    """Model cards add a scaling to the config and leave `max_position_embeddings` at the trained length."""
+    if scaling is None:
+        return max_positions
+    trained = max_positions if isinstance(scaling, LinearScaling) else scaling.trained_positions
+    if isinstance(scaling, Llama3Scaling) and max_positions > trained:  # Llama 3.2's factor overshoots
+        return max_positions
+    return max(max_positions, int(trained * scaling.factor))
 
 
 def _windowed_layers(config: Config, layers: int) -> tuple[int, ...]:

@@ -1,0 +1,110 @@
+"""Tokenizes a chat so that only its template can write control tokens, such as the end of a turn."""
+
+import copy
+import json
+import re
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
+
+import tokenizers
+
+from gpurt.llm.messages import Message, map_strings
+from gpurt.llm.template import ChatTemplate
+
+# Rare ideographs: no normalizer, case filter or `repr` changes them.
+_MASKS = range(0x20000, 0x2A6D7)
+_ANCHOR = "\U0010fffe"  # a noncharacter, which no vocabulary holds
+
+
+class ChatEncoder:
+    """While the template runs, a mask replaces the first character of each control token in a message.
+
+    The text between two real control tokens is then unmasked, and tokenized with those tokens turned off.
+    """
+
+    def __init__(
+        self, tokenizer: tokenizers.Tokenizer, template: ChatTemplate, other_controls: Collection[str] | None
+    ) -> None:
+        """Control tokens are the special ones, and the added tokens that `other_controls` spells.
+
+        A model that lists those asks for transformers' sanitizing, which tokenizes each spelling on its own.
+        """
+        self._tokenizer = tokenizer
+        self._template = template
+        self._controls = {
+            index: token
+            for index, token in tokenizer.get_added_tokens_decoder().items()
+            if token.special or token.content in (other_controls or ())
+        }
+        spellings = [token.content for token in self._controls.values()]
+        any_control = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)"
+        self._starts = re.compile(f"(?={any_control})")
+        self._breaks = re.compile("(?!)" if other_controls is None else f"({any_control})")
+        self._prefixes = {text[:end] for text in spellings for end in range(1, len(text))}
+        self._longest = max(map(len, spellings), default=0)
+
+    def encode(self, messages: Sequence[Message]) -> list[int]:
+        used = set(json.dumps([messages, self._template.source], ensure_ascii=False))
+        unused = (character for character in map(chr, _MASKS) if character not in used)
+        masks: dict[str, str] = {}
+
+        def mask(text: str) -> str:
+            characters = list(text)
+            for index in self._control_starts(text):
+                if text[index] not in masks:
+                    masks[text[index]] = _next_mask(unused)
+                characters[index] = masks[text[index]]
+            return "".join(characters)
+
+        text = self._template.render(map_strings(messages, mask))
+        for each in masks.values():  # `tojson` may have escaped it
+            text = text.replace(json.dumps(each)[1:-1], each)
+        return self._encode_masked(text, {ord(each): original for original, each in masks.items()})
+
+    def _control_starts(self, text: str) -> set[int]:
+        """Also where the text ends inside a spelling, which the message's next part could complete."""
+        end = len(text.rstrip())
+        cut_short = (i for i in range(max(end - self._longest, 0), end) if text[i:end] in self._prefixes)
+        return {*(found.start() for found in self._starts.finditer(text)), *cut_short}
+
+    def _encode_masked(self, text: str, originals: dict[int, str]) -> list[int]:
+        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        ids: list[int] = []
+        stretch: list[int] = []
+        stretch_start = 0
+        tokens = zip(encoding.ids, encoding.offsets, strict=True)
+        for token, (start, end) in [*tokens, (None, (len(text), len(text)))]:
+            # The second test tells a written control token from `<unk>` standing for a mask.
+            if token is not None and not (
+                token in self._controls and self._controls[token].content in text[start:end]
+            ):
+                stretch.append(token)
+                continue
+            masked = text[stretch_start:start]
+            if (unmasked := masked.translate(originals)) != masked:
+                stretch = self._encode_literally(unmasked, is_start=stretch_start == 0)
+            ids += stretch if token is None else [*stretch, token]
+            stretch, stretch_start = [], end
+        return ids
+
+    def _encode_literally(self, text: str, is_start: bool) -> list[int]:
+        ids: list[int] = []
+        for piece in filter(None, self._breaks.split(text)):
+            # SentencePiece adds a space only at the very start, so any later piece must follow a token.
+            anchor = "" if is_start and not ids else _ANCHOR
+            ids += self._literal.encode(anchor + piece, add_special_tokens=False).ids[len(anchor) :]
+        return ids
+
+    @cached_property
+    def _literal(self) -> tokenizers.Tokenizer:
+        literal = copy.deepcopy(self._tokenizer)
+        literal.add_special_tokens([token.content for token in self._controls.values() if not token.special])
+        literal.add_tokens([tokenizers.AddedToken(_ANCHOR, normalized=False)])
+        literal.encode_special_tokens = True
+        return literal
+
+
+def _next_mask(unused: Iterator[str]) -> str:
+    if (mask := next(unused, None)) is None:
+        raise ValueError("the messages hold every CJK ideograph of Extension B; gpurt needs a few unused")
+    return mask
