@@ -7,17 +7,20 @@ from typing import NoReturn
 from urllib.parse import unquote
 
 from gpurt.ray.errors import BatchError
+from gpurt.ray.tables import refuse_tables
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def parquet_files(source: Path) -> list[Path]:
     if source.is_file():
+        refuse_tables([source])
         return [source]
     found = _files_below(source) if source.is_dir() else ()
     files = sorted(path for path in found if path.suffix.lower() in (".parquet", ".pq"))
     if not files:
         raise BatchError(f"{source} is neither a Parquet file nor a folder that holds some")
+    refuse_tables(files)
     for file in files:
         if list(partition(file, source)) != list(partition(files[0], source)):
             raise BatchError(f"{file} and {files[0]} are partitioned by different columns")
@@ -36,8 +39,6 @@ def _files_below(source: Path) -> Iterator[Path]:
     for folder, folders, names in os.walk(source, onerror=_refuse, followlinks=True):
         if (first := seen.setdefault(Path(folder).resolve(), folder)) != folder:
             raise BatchError(f"{folder} and {first} are one folder, whose rows would come out twice")
-        if "_delta_log" in folders:
-            raise BatchError(f"{folder} is a Delta table, whose files also hold its deleted and older rows")
         folders[:] = [name for name in folders if name[0] not in "._" or (name[0] == "_" and "=" in name)]
         yield from (Path(folder, name) for name in names if name[0] not in "._")
 
