@@ -3,6 +3,7 @@
 import copy
 import os
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from gpurt import errors
@@ -97,6 +98,12 @@ class ModelPackageContext(Handle[Package]):
 
     def get_variant_ep_name(self, component_name: str, variant_name: str) -> str | None:
         return self._contents.component(component_name).variant(variant_name).ep
+
+    def locate_variant(self, component_name: str, variant_name: str) -> tuple[Path, dict[str, str]]:
+        """Its model file and the config entries that locate its other files, to load it without selection."""
+        variant = self._contents.component(component_name).variant(variant_name)
+        variant.verify_assets()
+        return variant.model_file(), {key: str(path) for key, path in variant.settings.paths.items()}
 
     def resolve_string_ref(
         self,

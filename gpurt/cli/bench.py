@@ -15,12 +15,12 @@ import psutil
 
 import gpurt
 from gpurt.cli.feeds import add_feed_arguments, make_feeds
+from gpurt.cli.model_files import SourceModel, source_model
 from gpurt.cli.sessions import (
     add_model_arguments,
     at_least,
     chief_provider,
     import_onnxruntime,
-    open_in,
     open_session,
     session_options,
 )
@@ -75,7 +75,8 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
 def run(arguments: argparse.Namespace) -> None:
     note("Timing gpurt...")
     feeds, ours = _in_new_process(_time_gpurt, arguments)
-    results = {"gpurt": ours} | ({} if arguments.alone else _time_peers(arguments, feeds, ours["provider"]))
+    source = ours.pop("source")
+    results = {"gpurt": ours} | (_time_peers(arguments, source, feeds, ours["provider"]) if source else {})
     fastest = min(each["p50_ms"] for each in results.values())
     advice = _close_gap(arguments, results, fastest) if ours["p50_ms"] > _NOISE * fastest else None
     if arguments.json:
@@ -88,15 +89,17 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"\n{advice}")
 
 
-def _time_peers(arguments: argparse.Namespace, feeds: Mapping[str, NDArray], provider: str) -> dict[str, Any]:
+def _time_peers(
+    arguments: argparse.Namespace, source: SourceModel, feeds: Mapping[str, NDArray], provider: str
+) -> dict[str, Any]:
     """onnxruntime at gpurt's precision, and on a GPU also as it comes, which is with TF32."""
     results, options = {}, {"use_tf32": "0", **dict(arguments.option)}
     try:
-        if theirs := _in_new_process(_time_onnxruntime, arguments, feeds, provider, options):
+        if theirs := _in_new_process(_time_onnxruntime, arguments, source, feeds, provider, options):
             results["onnxruntime"] = theirs
             if theirs["provider"] == CUDA and options != {"use_tf32": "1"}:
                 results["onnxruntime by default"] = _in_new_process(
-                    _time_onnxruntime, arguments, feeds, provider, {}
+                    _time_onnxruntime, arguments, source, feeds, provider, {}
                 )
     except CommandError as error:
         note(f"gpurt: warning: {one_line(str(error))}")
@@ -116,6 +119,7 @@ def _close_gap(arguments: argparse.Namespace, results: dict[str, Any], fastest: 
                 _, figures = _in_new_process(_time_gpurt, changed)
             except gpurt.Fail:  # a compiled model keeps the precision that it was built with
                 break
+            del figures["source"]
             results[f"gpurt, {option}=1"] = figures
             if figures["p50_ms"] <= _NOISE * fastest:
                 return f"`--option {option}=1` closes the gap: {cost}. `gpurt check` shows the effect."
@@ -137,11 +141,17 @@ def _time_gpurt(arguments: argparse.Namespace) -> tuple[dict[str, NDArray], dict
     figures = meter.measure(session, feeds)
     problems = (choice.problem for plan in session.explain().plans for choice in plan.choices)
     has_float32_math = any("dtype=float32" in problem for problem in problems)
-    return feeds, figures | {"provider": chief_provider(session), "has_float32_math": has_float32_math}
+    figures |= {"provider": chief_provider(session), "has_float32_math": has_float32_math, "source": None}
+    try:
+        figures["source"] = None if arguments.alone else source_model(arguments.model, session)
+    except CommandError as error:
+        note(f"gpurt: warning: onnxruntime is left out: {one_line(str(error))}")
+    return feeds, figures
 
 
 def _time_onnxruntime(
     arguments: argparse.Namespace,
+    source: SourceModel,
     feeds: Mapping[str, NDArray],
     provider: str,
     cuda_options: Mapping[str, str],
@@ -149,13 +159,14 @@ def _time_onnxruntime(
     if (runtime := import_onnxruntime()) is None:
         return None
     note("Timing onnxruntime...")
-    options, providers = session_options(arguments, runtime), list[Any]([CPU])
+    options, providers = session_options(arguments, runtime, source.config), list[Any]([CPU])
     options.log_severity_level = 4
     if provider == CUDA and CUDA in runtime.get_available_providers():
         providers.insert(0, (CUDA, cuda_options))
     try:
         meter = _Meter(arguments)
-        return meter.measure(meter.load(lambda: open_in(runtime, arguments.model, options, providers)), feeds)
+        session = meter.load(lambda: runtime.InferenceSession(source.path, options, providers))
+        return meter.measure(session, feeds)
     except Exception as error:  # its errors have no common base
         raise CommandError(f"onnxruntime cannot run this: {error}") from None
 

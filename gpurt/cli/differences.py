@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from gpurt import dtypes
-from gpurt.dtypes import DType
+from gpurt.dtypes import DType, NDArray
 
 _MASKED = 1e4  # from this size on a value is likely a mask's, and says nothing of the others' scale
 
@@ -61,9 +61,16 @@ def error_between(actual: Any, expected: Any) -> float:
     if not np.array_equal(actual[~is_finite], expected[~is_finite], equal_nan=True):
         return math.inf
     gaps, sizes = np.abs(actual[is_finite] - expected[is_finite]), np.abs(expected[is_finite])
-    ordinary = sizes[sizes < _MASKED]
+    ordinary = sizes[sizes < _mask_size(expected[is_finite].real)]
     scales = sizes + (np.sqrt(np.square(ordinary).mean()) if ordinary.size else 0)
     return float((gaps / np.where(scales > 0, scales, 1)).max(initial=0))
+
+
+def _mask_size(values: NDArray) -> float:
+    """Masks have one sign, so values of both signs that are this large are the tensor's real scale."""
+    positive, negative = values[values > 0], -values[values < 0]
+    usual = min(np.median(positive), np.median(negative)) if positive.size and negative.size else 0
+    return max(_MASKED, 100 * float(usual))
 
 
 def reported(error: float) -> float | None:

@@ -12,6 +12,7 @@ import numpy as np
 
 import gpurt
 from gpurt.cli.sessions import assignment, at_least
+from gpurt.cli.sizes import complete_sizes
 from gpurt.cli.terminal import CommandError
 from gpurt.cli.values import inputs_from, onnx_test_data
 from gpurt.dtypes import NDArray, from_type_name
@@ -34,7 +35,9 @@ def add_feed_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=at_least(0), default=0, metavar="N", help="default: 0")
 
 
-def make_feeds(session: gpurt.InferenceSession, arguments: argparse.Namespace) -> dict[str, Any]:
+def make_feeds(
+    session: gpurt.InferenceSession, arguments: argparse.Namespace, default_size: int = 1
+) -> dict[str, Any]:
     inputs = {each.name: each for each in session.get_inputs()}
     feeds = _given(session, arguments.input)
     shapes, sizes = dict(arguments.shape), dict(arguments.dim)
@@ -44,11 +47,15 @@ def make_feeds(session: gpurt.InferenceSession, arguments: argparse.Namespace) -
     for name, each in inputs.items():
         shape = getattr(feeds[name], "shape", ()) if name in feeds else shapes.get(name, ())
         sizes = {dim: size for dim, size in zip(each.shape, shape, strict=False) if dim in size_names} | sizes
+    drawn = (each for name, each in inputs.items() if name not in feeds and name not in shapes)
+    wanted = {dim for each in drawn for dim in each.shape if isinstance(dim, str)}
+    sizes = complete_sizes(sizes, wanted, default_size, arguments.model, session)
     random = np.random.default_rng(arguments.seed)
     for name, each in inputs.items():
         if name not in feeds and not each.type.startswith("optional"):
             shape = shapes.get(
-                name, [dim if isinstance(dim, int) else sizes.get(dim, 1) for dim in each.shape]
+                name,
+                [dim if isinstance(dim, int) else sizes.get(dim or "", default_size) for dim in each.shape],
             )
             feeds[name] = _draw(each, shape, random)
     return feeds

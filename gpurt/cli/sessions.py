@@ -5,12 +5,12 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any, TypeVar
 
 import gpurt
+from gpurt.cli.model_files import model_path
 from gpurt.cli.terminal import CPU, CUDA, CommandError
 
 Value = TypeVar("Value")
@@ -41,7 +41,7 @@ def at_least(least: int, most: int = 2**63 - 1) -> Callable[[str], int]:
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="an ONNX file or a package")
+    parser.add_argument("model", type=model_path, help="an ONNX file, a package or a model builder's folder")
     add = parser.add_argument_group("the session").add_argument
     add("--provider", choices=PROVIDERS, help="default: cuda if it works")
     pairs: dict[str, Any] = {
@@ -55,11 +55,14 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=at_least(1, most=4096), default=0, metavar="N", help="CPU threads for a session")
 
 
-def session_options(arguments: argparse.Namespace, runtime: ModuleType = gpurt) -> Any:
+def session_options(
+    arguments: argparse.Namespace, runtime: ModuleType = gpurt, config: Mapping[str, str] | None = None
+) -> Any:
+    """The user's config entries go on top of `config`."""
     options = runtime.SessionOptions()
     options.intra_op_num_threads = arguments.threads
     try:
-        for key, value in arguments.config:
+        for key, value in {**(config or {}), **dict(arguments.config)}.items():
             options.add_session_config_entry(key, value)
     except RuntimeError as error:
         raise CommandError(str(error)) from None
@@ -80,15 +83,6 @@ def open_session(
     if providers not in (None, [CPU]) and CUDA not in gpurt.get_available_providers():
         raise CommandError("CUDA is not usable here; `gpurt doctor` says why")
     return gpurt.InferenceSession(model or arguments.model, options or session_options(arguments), providers)
-
-
-def open_in(runtime: ModuleType, model: Path | bytes, options: Any, providers: list[Any]) -> Any:
-    """onnxruntime's InferenceSession takes no package, so there the CPU variant is selected by hand."""
-    if runtime is gpurt or isinstance(model, bytes) or not model.is_dir():
-        return runtime.InferenceSession(model, options, providers)
-    package = runtime.ModelPackageContext(str(model))
-    (name,) = package.get_component_names()
-    return package.select_component(name, runtime.ModelPackageOptions(options)).create_session(options)
 
 
 def chief_provider(session: gpurt.InferenceSession) -> str:

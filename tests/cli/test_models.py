@@ -229,11 +229,13 @@ def test_check_names_the_node_of_a_faulty_kernel(gpurt_says, monkeypatch, agains
     assert "The first node that differs is Softmax 'shares'" in out
 
 
-def test_check_follows_the_data_through_nodes_that_are_out_of_order(gpurt_says):
-    text = "g (float[9] x) => (y) { y = Neg(b)  b = Abs(a)  [draw] a = RandomNormalLike(n)  n = Neg(x) }"
+def test_check_follows_the_data_through_nodes_that_are_out_of_order(gpurt_says, monkeypatch):
+    text = "g (float[9] x) => (y) { y = Neg(b)  b = Abs(a)  [wrong] a = Erf(n)  n = Neg(x) }"
     onnx.save(parse_model(text), "u.onnx")
+    elementwise = prims.elementwise
+    monkeypatch.setattr(prims, "elementwise", lambda op, *xs: elementwise(op.replace("erf", "tanh"), *xs))
     culprit = json.loads(gpurt_says("check u.onnx --provider cpu --json", 1)[0])["first_difference"]
-    assert (culprit["name"], culprit["index"]) == ("draw", 2)
+    assert (culprit["name"], culprit["index"]) == ("wrong", 2)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,144 @@
+"""Runs gpurt and the reference in step, to tell a fault from a tie and to find the node at fault."""
+
+from __future__ import annotations
+
+import argparse
+import bisect
+import copy
+import math
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from gpurt.cli.differences import error_between
+from gpurt.cli.model_files import SourceModel
+from gpurt.cli.reference import Reference
+from gpurt.cli.sessions import open_session, session_options
+from gpurt.cli.sync_points import Random, find_sync_points
+
+
+class SteppedComparison:
+    """Both runtimes on a copy of the model whose inner values are outputs too.
+
+    In the reference's copy each sync point is also an input, which takes gpurt's value.
+    """
+
+    def __init__(
+        self,
+        arguments: argparse.Namespace,
+        source: SourceModel,
+        reference: Reference,
+        feeds: Mapping[str, Any],
+    ) -> None:
+        self._reference, self._feeds = reference, feeds
+        model = source.read()
+        graph = model.graph
+        self._order = _running_order(graph)
+        self._nodes = [copy.deepcopy(graph.node[index]) for index in self._order]
+        self._made_at = {name: i for i, node in enumerate(self._nodes) for name in node.output if name}
+        self._last_read = {name: i for i, node in enumerate(self._nodes) for name in _reads(node)}
+        self._last_read |= {output.name: len(self._nodes) for output in graph.output}
+        _expose(graph, [name for name in self._made_at if name in self._last_read])
+        options = session_options(arguments, config=source.config_for_bytes)
+        self._ours = open_session(arguments, options, model.SerializeToString())
+
+        found = {name: point for name, point in find_sync_points(graph).items() if name in self._last_read}
+        values = self._run_ours(found)
+        self._points = {name: point for name, point in found.items() if point.applies_to(values[name])}
+        self._is_random = any(isinstance(point, Random) for point in self._points.values())
+        _expose(graph, [name for point in self._points.values() for name in point.needs()])
+        self._own_names = _cut(graph, {name: values[name].dtype for name in self._points})
+        self._theirs = reference.open(model)
+
+    def errors(self, outputs: Mapping[str, Any]) -> dict[str, float] | None:
+        """Those of the outputs and the sync points, or None if the model has no such point.
+
+        `outputs` come from the unedited model, so that what is judged has all of its fusions.
+        """
+        if not self._points:
+            return None
+        return self._errors([*outputs, *self._points], {} if self._is_random else outputs)
+
+    def first_difference(self, tolerance: float) -> dict[str, Any] | None:
+        """Bisects the nodes. Only the values that cross a cut are fetched, so the fusions before it stay."""
+
+        def differs_after(cut: int) -> bool:
+            names = [
+                name
+                for name, index in self._made_at.items()
+                if index <= cut and (cut < self._last_read.get(name, 0) or name in self._points)
+            ]
+            return bool(names) and max(self._errors(names, {}).values()) > tolerance
+
+        index = bisect.bisect_left(range(len(self._nodes)), True, key=differs_after)
+        if index == len(self._nodes):
+            return None
+        node = self._nodes[index]
+        return {
+            "index": self._order[index],
+            "name": node.name,
+            "op_type": node.op_type,
+            "outputs": [*node.output],
+        }
+
+    def _errors(self, names: Collection[str], known: Mapping[str, Any]) -> dict[str, float]:
+        ours = self._run_ours([*names, *self._points]) | dict(known)
+        needed = [name for point in self._points.values() for name in point.needs()]
+        fetched = list(dict.fromkeys([*names, *needed]))
+        feeds = {**self._feeds, **{name: ours[name] for name in self._points}}
+        results = self._reference.run(self._theirs, [self._own_names.get(n, n) for n in fetched], feeds)
+        theirs = dict(zip(fetched, results, strict=True))
+        read = theirs | feeds  # what the reference's nodes took as inputs
+
+        def error(name: str) -> float:
+            actual, expected = ours[name], theirs[name]
+            if name not in self._points:
+                return error_between(actual, expected)
+            is_alike = (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+            return self._points[name].error(actual, expected, read) if is_alike else math.inf
+
+        return {name: error(name) for name in names}
+
+    def _run_ours(self, names: Collection[str]) -> dict[str, Any]:
+        unique = list(dict.fromkeys(names))
+        return dict(zip(unique, self._ours.run(unique, self._feeds), strict=True)) if unique else {}
+
+
+def _expose(graph: onnx.GraphProto, names: Collection[str]) -> None:
+    outputs = {output.name for output in graph.output}
+    graph.output.extend(onnx.ValueInfoProto(name=n) for n in dict.fromkeys(names) if n not in outputs)
+
+
+def _cut(graph: onnx.GraphProto, types: Mapping[str, np.dtype[Any]]) -> dict[str, str]:
+    """Makes these values inputs. Returns the new output names of what their nodes compute."""
+    renamed = {name: f"{name}/reference" for name in types}
+    for node in graph.node:
+        node.output[:] = [renamed.get(name, name) for name in node.output]
+    for output in graph.output:
+        output.name = renamed.get(output.name, output.name)
+    for name, dtype in types.items():
+        graph.input.append(
+            onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(dtype), None)
+        )
+    for each in graph.value_info:
+        each.name = renamed.get(each.name, each.name)
+    return renamed
+
+
+def _running_order(proto: onnx.GraphProto) -> list[int]:
+    """The nodes' numbers. The sort is stable, so a graph that is in order keeps it."""
+    graph = ir.serde.deserialize_graph(proto)
+    numbers = {node: index for index, node in enumerate(graph)}
+    graph.sort()
+    return [numbers[node] for node in graph]
+
+
+def _reads(node: onnx.NodeProto) -> Iterator[str]:
+    yield from node.input
+    for attribute in node.attribute:
+        yield from (output.name for output in attribute.g.output)
+        for inner in attribute.g.node:
+            yield from _reads(inner)

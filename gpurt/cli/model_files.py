@@ -1,0 +1,68 @@
+"""Finds the ONNX graph behind what a command names: a file, a model builder's folder or a package."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+import gpurt
+from gpurt.cli.terminal import CommandError
+
+GENAI_CONFIG = "genai_config.json"
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+
+
+@dataclass(frozen=True)
+class SourceModel:
+    """An ONNX file that any runtime can load, and the config entries that locate its weights."""
+
+    path: Path
+    config: dict[str, str] = field(default_factory=dict)
+
+    def read(self) -> onnx.ModelProto:
+        return onnx.load_model_from_string(self.path.read_bytes())
+
+    @property
+    def config_for_bytes(self) -> dict[str, str]:
+        return {_WEIGHTS_FOLDER: str(self.path.absolute().parent)} | self.config
+
+
+def model_path(text: str) -> Path:
+    """An argparse type. A model builder's folder stands for its decoder."""
+    name = decoder_settings(Path(text)).get("filename")
+    return Path(text, name) if isinstance(name, str) and Path(name).name == name else Path(text)
+
+
+def decoder_settings(folder: Path) -> dict[str, Any]:
+    """Those of the model builder, if it wrote `folder`."""
+    try:
+        return dict(json.loads((folder / GENAI_CONFIG).read_bytes())["model"]["decoder"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
+
+
+def source_model(model: Path, session: gpurt.InferenceSession) -> SourceModel:
+    """What `session` computes. A package's variants for other providers may hold other weights."""
+    if not model.is_dir():
+        return SourceModel(model)
+    package = gpurt.ModelPackageContext(model)
+    (component,) = package.get_component_names()
+    variants = package.explain(component).variants
+    provider = next(name for name in session.get_providers() if any(each.ep == name for each in variants))
+    for variant in variants:
+        if variant.ep == provider and not variant.compatibility_string:
+            return SourceModel(*package.locate_variant(component, variant.name))
+    raise CommandError(f"{model} has only compiled variants for {provider}; name its source model instead")
+
+
+def all_graphs(model: onnx.ModelProto) -> Iterator[onnx.GraphProto]:
+    """The main graph and every subgraph."""
+    graphs = [model.graph]
+    for graph in graphs:
+        yield graph
+        graphs += (each.g for node in graph.node for each in node.attribute if each.HasField("g"))

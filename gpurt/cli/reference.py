@@ -1,0 +1,127 @@
+"""The runtime that `gpurt check` takes for the truth, and what it takes to make onnxruntime exact."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import onnx
+from onnx import TensorProto, helper
+
+import gpurt
+from gpurt.cli.model_files import SourceModel, all_graphs
+from gpurt.cli.sessions import import_onnxruntime, session_options
+from gpurt.cli.terminal import CPU, CommandError
+
+_OWN_KEYS = ("session.last_position_outputs", "session.sampled_output")  # which change the outputs
+_OUTPUT = -1
+# For each integer GEMM, the positions of its 8-bit operands, each with that of its zero point.
+_INTEGER_OPERANDS = {
+    "MatMulInteger": {0: 2, 1: 3},
+    "ConvInteger": {0: 2, 1: 3},
+    "QLinearMatMul": {0: 2, 3: 5, _OUTPUT: 7},
+    "QLinearConv": {0: 2, 3: 5, _OUTPUT: 7},
+    "QGemm": {0: 2, 3: 5, _OUTPUT: 8},
+    "MatMulIntegerToFloat": {0: 4, 1: 5},
+    "DynamicQuantizeMatMul": {1: 3},
+    "DynamicQuantizeLSTM": {1: 9, 2: 11},
+    "QAttention": {1: 7},
+}
+
+
+class ReferenceFailure(CommandError):
+    """The reference cannot load the model, or cannot run it on these inputs."""
+
+
+class Reference:
+    """onnxruntime's CPU provider with its optimisations off, or gpurt's own."""
+
+    def __init__(self, arguments: argparse.Namespace, source: SourceModel, provider: str) -> None:
+        self._arguments, self._source = arguments, source
+        self._runtime = (arguments.against != "numpy" and import_onnxruntime()) or gpurt
+        self.name = "numpy" if self._runtime is gpurt else "onnxruntime"
+        self._cure = "" if self.name == "numpy" or provider == CPU else "; try --against numpy"
+        if arguments.against != "numpy" == self.name and (arguments.against or provider == CPU):
+            raise CommandError("onnxruntime is not installed; `pip install onnxruntime` adds it")
+        if self.name == "numpy" and provider == CPU:
+            raise CommandError("that would compare numpy with itself; it takes a GPU, or onnxruntime")
+        if self.name != "numpy" and (keys := [key for key, _ in arguments.config if key in _OWN_KEYS]):
+            raise CommandError(f"onnxruntime lacks {keys[0]}; leave it out{self._cure}")
+
+    def open(self, model: onnx.ModelProto) -> Any:
+        """`model` is the source or an edit of it."""
+        if self.name == "onnxruntime":
+            model = _exact_in_onnxruntime(model)
+        options = session_options(self._arguments, self._runtime, self._source.config_for_bytes)
+        options.log_severity_level = 4
+        options.graph_optimization_level = self._runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        return self._call(self._runtime.InferenceSession, model.SerializeToString(), options, [CPU])
+
+    def run(self, session: Any, names: Sequence[str], feeds: Mapping[str, Any]) -> list[Any]:
+        return list(self._call(session.run, names, feeds))
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except Exception as error:  # onnxruntime's have no common base
+            cure = "; check the model that it was compiled from" if "EPContext" in str(error) else self._cure
+            raise ReferenceFailure(f"{self.name} cannot run this: {error}{cure}") from None
+
+
+def _exact_in_onnxruntime(source: onnx.ModelProto) -> onnx.ModelProto:
+    """Its CPU kernels round activations to 8 bits if `accuracy_level` permits, and saturate on int8."""
+    model = onnx.ModelProto()
+    model.CopyFrom(source)
+    graphs = list(all_graphs(model))
+    signed = {t.name for graph in graphs for t in graph.initializer if t.data_type == TensorProto.INT8}
+    signed |= {each.name for each in model.graph.input if each.type.tensor_type.elem_type == TensorProto.INT8}
+    for graph in graphs:
+        for node in graph.node:
+            for attribute in node.attribute:
+                if attribute.name == "accuracy_level":
+                    attribute.i = 0
+        for node in [node for node in graph.node if node.op_type in _INTEGER_OPERANDS]:
+            _make_unsigned(graph, node, signed)
+    return model
+
+
+def _make_unsigned(graph: onnx.GraphProto, node: onnx.NodeProto, signed: set[str]) -> None:
+    """Adds 128 to each int8 operand and its zero point. Without VNNI, only uint8 pairs are summed exactly."""
+    prefix, place = f"{node.output[0]}/unsigned", list(graph.node).index(node)
+    before: list[onnx.NodeProto] = []
+    after: list[onnx.NodeProto] = []
+    for operand, zero_point in _INTEGER_OPERANDS[node.op_type].items():
+        names = dict(enumerate(node.input))
+        if not signed & {names.get(operand), names.get(zero_point)}:
+            continue
+        shifted, shifted_zero = f"{prefix}/{operand}", f"{prefix}/{zero_point}"
+        if operand == _OUTPUT:
+            after += _shift(shifted, node.output[0], -128)
+            node.output[0] = shifted
+        else:
+            before += _shift(names[operand], shifted, 128)
+            node.input[operand] = shifted
+        if names.get(zero_point):
+            before += _shift(names[zero_point], shifted_zero, 128)
+        else:
+            before.append(_constant(shifted_zero, TensorProto.UINT8, 128))
+            node.input.extend([""] * (zero_point + 1 - len(node.input)))
+        node.input[zero_point] = shifted_zero
+    for position, nodes in ((place + 1, after), (place, before)):
+        for each in reversed(nodes):
+            graph.node.insert(position, each)
+
+
+def _shift(source: str, result: str, amount: int) -> list[onnx.NodeProto]:
+    wide, addend, total = (f"{result}/{step}" for step in ("wide", "addend", "total"))
+    return [
+        helper.make_node("Cast", [source], [wide], to=TensorProto.INT32),
+        _constant(addend, TensorProto.INT32, amount),
+        helper.make_node("Add", [wide, addend], [total]),
+        helper.make_node("Cast", [total], [result], to=TensorProto.UINT8 if amount > 0 else TensorProto.INT8),
+    ]
+
+
+def _constant(name: str, data_type: int, value: int) -> onnx.NodeProto:
+    return helper.make_node("Constant", [], [name], value=helper.make_tensor(name, data_type, [], [value]))
