@@ -13,6 +13,7 @@ from gpurt.providers import registry
 from gpurt.providers.hardware import hardware_devices
 
 MAX_SELECTIONS = 8
+_BARE_CUDA_OPTIONS = ("use_tf32", "user_compute_stream", "has_user_compute_stream")
 
 # (devices, model metadata, runtime metadata, most selections) to the devices to use, the best first
 Delegate: TypeAlias = Callable[
@@ -54,8 +55,11 @@ class Choice:
 
 def options_in(config: Mapping[str, str], provider: str) -> dict[str, str]:
     """A provider's options, which are the config entries that start with `ep.<its name in lower case>.`."""
-    prefix = _prefix(provider)
-    return {key.removeprefix(prefix): value for key, value in config.items() if key.startswith(prefix)}
+    # onnxruntime's CUDA plugin reads the shorter prefix, and some options with none. The longest wins.
+    options = {key: config[key] for key in _BARE_CUDA_OPTIONS if provider == CUDA and key in config}
+    for prefix in ("ep.cuda.", _prefix(CUDA)) if provider == CUDA else (_prefix(provider),):
+        options |= {key.removeprefix(prefix): text for key, text in config.items() if key.startswith(prefix)}
+    return options
 
 
 def _prefix(provider: str) -> str:

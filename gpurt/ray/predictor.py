@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -27,6 +28,8 @@ class Predictor:
         outputs: Sequence[str] | None = None,
     ) -> None:
         """`columns` names the column of each input that has none of its own name."""
+        if not (providers or (sess_options and sess_options.has_providers())) and _is_worker_without_gpu():
+            providers = ["CPUExecutionProvider"]
         self.session = gpurt.InferenceSession(model, sess_options, providers)
         self._inputs = self.session.get_inputs()
         declared = {each.name: each for each in self.session.get_outputs()}
@@ -114,6 +117,15 @@ def _stacked_once(column: NDArray) -> NDArray:
     stacked = np.array(column.tolist())
     has_more_levels = stacked.dtype == object and stacked.ndim > column.ndim
     return _stacked(stacked) if has_more_levels else stacked
+
+
+def _is_worker_without_gpu() -> bool:
+    """Ray hides no GPU from a worker that asked for none, so all such workers would crowd onto GPU 0."""
+    ray = sys.modules.get("ray")
+    if ray is None or not ray.is_initialized():
+        return False
+    context = ray.get_runtime_context()
+    return context.worker.mode == ray.WORKER_MODE and not context.get_accelerator_ids().get("GPU")
 
 
 def _feed(declared: gpurt.NodeArg, column: NDArray) -> NDArray:

@@ -23,6 +23,7 @@ __all__ = [
     "Measurement",
     "allocated_bytes",
     "confine",
+    "contexts_used",
     "expect_fault",
     "expiring_waits",
     "install",
@@ -137,6 +138,17 @@ def expiring_waits() -> Iterator[None]:
         with gpu:
             gpu.streams.finish_all()
             kernel.waits_expire = before
+
+
+@contextlib.contextmanager
+def contexts_used() -> Iterator[set[int]]:
+    """The devices on which the body, in any thread, makes a CUDA context or calls the runtime with one."""
+    gpu = _gpu()
+    before, gpu.contexts = gpu.contexts, set()
+    try:
+        yield gpu.contexts
+    finally:
+        gpu.contexts = before | gpu.contexts
 
 
 def allocated_bytes(device: int = 0) -> int:

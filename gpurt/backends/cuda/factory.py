@@ -3,9 +3,11 @@
 import functools
 from collections.abc import Sequence
 
+from gpurt import errors
+from gpurt.backends.cuda import options
 from gpurt.backends.cuda.aot import architectures, restoring
 from gpurt.backends.cuda.driver import forks
-from gpurt.backends.cuda.driver.availability import problem_with
+from gpurt.backends.cuda.driver.availability import missing_compiler, problem_with
 from gpurt.backends.cuda.driver.hardware import NVIDIA_ID, Gpu, cuda_report, driver_version, gpus
 from gpurt.protocol.compiled import Restored, StoredContext, Verdict
 from gpurt.protocol.devices import (
@@ -36,7 +38,7 @@ def _gpus_by_device() -> tuple[tuple[OrtHardwareDevice, Gpu], ...]:
         facts = {
             "name": gpu.name,
             "pci_bus_id": gpu.pci_bus_id,
-            "Discrete": "1",
+            "Discrete": int(not gpu.is_integrated),
             "compute_capability": gpu.architecture and "{}.{}".format(*divmod(gpu.architecture, 10)),
             "memory_bytes": gpu.memory_bytes,
             "card_idx": gpu.ordinal,
@@ -53,8 +55,13 @@ def gpu_devices() -> list[OrtHardwareDevice]:
 
 
 def virtual_device(name: str) -> OrtEpDevice:
-    capability = "{}.{}".format(*divmod(architectures.parse(name), 10))
-    facts = {"name": f"virtual {name}", "is_virtual": "1", "Discrete": "1", "compute_capability": capability}
+    architecture = architectures.parse(name)
+    facts = {
+        "name": f"virtual {name}",
+        "is_virtual": "1",
+        "Discrete": str(int(architecture not in architectures.INTEGRATED)),
+        "compute_capability": "{}.{}".format(*divmod(architecture, 10)),
+    }
     return OrtEpDevice(
         OrtHardwareDevice(OrtHardwareDeviceType.GPU, NVIDIA_ID, "NVIDIA", metadata=facts),
         _METADATA | {architectures.DRIVER_KEY: str(architectures.NEWEST_CUDA)},
@@ -91,7 +98,10 @@ class CudaFactory(EpFactory):
         return None if problem is None else Incompatibility(problem.reason, str(problem))
 
     def create_ep(self, devices: Sequence[OrtEpDevice], info: EpInfo) -> Ep:
+        options.warn_of_unknown(info.options)
         if devices[0].device.is_virtual:
+            if problem := missing_compiler():
+                raise errors.Fail(str(problem))
             from gpurt.backends.cuda.aot.compiling import CompilingEp
 
             target = architectures.least_device(architectures.of(devices[0]), _VIRTUAL_MULTIPROCESSORS)

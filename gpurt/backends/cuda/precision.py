@@ -11,7 +11,7 @@ from gpurt.backends.cuda.target import CudaTarget
 from gpurt.plan.plan import Plan
 
 OPTIONS = ("use_tf32", "use_float16")
-_SWITCH = {"0": False, "false": False, "False": False, "1": True, "true": True, "True": True}
+_SWITCH = {"0": False, "false": False, "1": True, "true": True}
 
 
 def settle(options: Mapping[str, str], compiled_with: Sequence[Collection[str]]) -> tuple[str, ...]:
@@ -36,11 +36,11 @@ def _is_on(name: str, given: str | None, compiled_with: Sequence[Collection[str]
         raise errors.Fail(f"only some of the model's payloads were compiled with {name}")
     if given is None:
         return any(recorded)
-    if given not in _SWITCH:
+    if (is_on := _SWITCH.get(given.lower())) is None:
         raise errors.InvalidArgument(f"{name} must be '1' or '0', not {given!r}")
-    if recorded - {_SWITCH[given]}:
+    if recorded - {is_on}:
         raise errors.Fail(
             f"{name} is {given!r}, but the model was compiled {'with' if any(recorded) else 'without'} it; "
             "leave the option out, or compile the source model again"
         )
-    return _SWITCH[given]
+    return is_on

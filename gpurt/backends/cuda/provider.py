@@ -1,6 +1,5 @@
 """The CUDA provider in one session."""
 
-import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,8 +8,7 @@ from typing import Any, NamedTuple
 
 import cupy
 
-from gpurt import errors
-from gpurt.backends.cuda import precision
+from gpurt.backends.cuda import options, precision
 from gpurt.backends.cuda.aot.compiling import CompilingEp
 from gpurt.backends.cuda.aot.restoring import as_compiled_for
 from gpurt.backends.cuda.autotune import self_test
@@ -38,10 +36,7 @@ _SELF_TESTED_NAMES = "wgmma, bulk copies and dependent launch"
 class CudaEp(CompilingEp):
     def __init__(self, device_id: int, info: EpInfo, callers_stream: Any = None) -> None:
         super().__init__(as_compiled_for(describe(device_id), info.restored), info)
-        limit = info.options.get("gpu_mem_limit")
-        if limit is not None and not limit.isdecimal():
-            raise errors.InvalidArgument(f"gpu_mem_limit must be a number of bytes, not {limit!r}")
-        self._allocator = CudaAllocator(device_id, limit=math.inf if limit is None else int(limit))
+        self._allocator = CudaAllocator(device_id, limit=options.memory_limit(info.options))
         self._weights = Weights(self._allocator)
         self._retyped = precision.retyper(self._target)
         self._contexts = ContextPool(self._allocator, callers_stream)
@@ -126,12 +121,7 @@ class _ForeignStream(NamedTuple):
 
 
 def make_ep(device_id: int, info: EpInfo) -> CudaEp:
-    """As in onnxruntime, a stream that is given is used, whatever `has_user_compute_stream` says."""
-    handle = info.options.get("user_compute_stream")
-    if handle is None and info.options.get("has_user_compute_stream", "0") not in ("0", "false", "False"):
-        raise errors.InvalidArgument("has_user_compute_stream is set, but no user_compute_stream is given")
-    if handle is not None and not (handle.isdecimal() and int(handle) < 1 << 63):
-        raise errors.InvalidArgument(f"user_compute_stream must be a stream's address, not {handle!r}")
-    if int(handle or 0) in _LEGACY_DEFAULT_STREAM:  # every run follows that one
+    handle = options.user_stream(info.options)
+    if handle in _LEGACY_DEFAULT_STREAM:  # every run follows that one
         return CudaEp(device_id, info)
-    return _OnCallersStream(device_id, info, int(handle or 0))
+    return _OnCallersStream(device_id, info, handle)

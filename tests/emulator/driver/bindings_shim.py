@@ -7,6 +7,7 @@ from types import ModuleType
 
 from .. import faults
 from .device import gpu
+from .driver_api import FIRST_CONTEXT
 from .errors import Refusal, Status, Violation
 from .launches import launch
 from .streams import Event
@@ -15,6 +16,16 @@ _EXTERNAL = 1
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 _CONFIG = struct.Struct("3I 3I I P P I")  # CUlaunchConfig
 _ATTRIBUTE = struct.Struct("i 4x i 60x")  # CUlaunchAttribute, where its value is an int
+
+
+def cuDeviceGet(ordinal):
+    gpu.card(ordinal)
+    return ordinal
+
+
+def cuDevicePrimaryCtxRetain(dev):
+    gpu.contexts.add(dev)
+    return FIRST_CONTEXT + dev
 
 
 def cuEventRecordWithFlags(event, stream, flags):
@@ -36,7 +47,7 @@ def cuLaunchKernelEx(config, f, kernelParams, extra):
 
 
 def rebind(driver: ModuleType) -> None:
-    for function in (cuEventRecordWithFlags, cuLaunchKernelEx):
+    for function in (cuDeviceGet, cuDevicePrimaryCtxRetain, cuEventRecordWithFlags, cuLaunchKernelEx):
         setattr(driver, function.__name__, _entry_point(function, driver.CUresult))
 
 
@@ -49,11 +60,11 @@ def _entry_point(function, result_type):
             if gpu.is_inherited:
                 raise Refusal(Status.INITIALIZATION_ERROR, "CUDA had started before this process was forked")
             with gpu:
-                function(*args, **kwargs)
+                result = function(*args, **kwargs)
         except Refusal as refusal:
             return (result_type(refusal.status),)
         except Violation as violation:
             raise faults.record(str(violation)) from None
-        return success
+        return success if result is None else (*success, result)
 
     return call

@@ -128,6 +128,8 @@ def _answer(name, arguments):
     name = name.decode()
     try:
         with gpu:
+            if name in ("Create", "Matmul", "MatmulAlgoGetHeuristic"):
+                gpu.bind_context()
             return _CALLS[name](*arguments.contents) or Status.SUCCESS
     except Rejection as rejection:
         return rejection.args[0]

@@ -19,6 +19,8 @@ from .errors import Refusal, Status, Violation
 
 # These need no driver.
 _KEPT = re.compile(r"check_status|get_build_version|_getCUDAMajorVersion|make_\w+")
+# The runtime binds a context for every call but these, and the driver for none.
+_NEEDS_NO_CONTEXT = re.compile(r"\w+GetVersion|[gs]etDevice\w*|deviceGet\w+|deviceCanAccessPeer")
 _KINDS = {"int": "i", "CUdevice": "i", "cudaMemcpyKind": "i", "unsigned int": "u", "float": "f"}
 _SIGNATURE = re.compile(r"(.*?) ?\((.*)\)")
 
@@ -97,6 +99,8 @@ def _unmodelled(name: str):
 
 def _entry_point(function, error_type: type[Exception]):
     is_finalizing = sys.is_finalizing
+    is_runtime = function.__module__.endswith("runtime_api")
+    binds_context = is_runtime and not _NEEDS_NO_CONTEXT.fullmatch(function.__name__)
 
     @functools.wraps(function)
     def call(*args, **kwargs):
@@ -106,6 +110,8 @@ def _entry_point(function, error_type: type[Exception]):
             if gpu.is_inherited and function.__name__ != "driverGetVersion":
                 raise Refusal(Status.INITIALIZATION_ERROR, "CUDA had started before this process was forked")
             with gpu:
+                if binds_context:
+                    gpu.bind_context()
                 return function(*args, **kwargs)
         except Refusal as refusal:
             error = error_type(int(refusal.status))

@@ -1,7 +1,6 @@
 """The state of the emulated devices, which are known by their ordinals. Every call is made in `with gpu:`."""
 
 import atexit
-import functools
 import gc
 import itertools
 import os
@@ -22,12 +21,16 @@ class _ThreadState(threading.local):
     def __init__(self, devices: int):
         self.confinements: dict[int, Confinement] = {}  # the latest for each arena
         self.streams = [Stream(device, blocking=True) for device in range(devices)]
+        self.context: int | None = None  # the device whose primary context is current
+        self.selected = 0  # by cudaSetDevice, which counts while no context is current
 
-    @functools.cached_property
+    @property
     def device(self) -> int:
         """The current one. Most calls ask for it, so this is where they learn that CUDA cannot start."""
-        gpu.start()
-        return 0
+        if self.context is None:
+            gpu.start()
+            return self.selected
+        return self.context
 
 
 class Gpus:
@@ -36,6 +39,7 @@ class Gpus:
         self.memory = Memory(machine.gpus, MEMORY_BYTES)
         self.streams = Streams(machine.gpus)
         self.ledger = Ledger()
+        self.contexts: set[int] = set()  # the devices whose primary context has been made or used
         self._cards: list[Card] = []
         self._handles: dict[int, object] = {}
         self._next_handle = itertools.count(0x1000, 0x10)
@@ -83,6 +87,11 @@ class Gpus:
             raise Refusal(Status.INVALID_DEVICE, "CUDA_VISIBLE_DEVICES names a device twice")
         self._cards = cards
         return cards
+
+    def bind_context(self) -> None:
+        """What the runtime does before most calls, even those that only destroy another device's object."""
+        self.thread.context = self.thread.device
+        self.contexts.add(self.thread.context)
 
     def card(self, device: int) -> Card:
         cards = self._cards or self.start()

@@ -8,12 +8,16 @@ from .kernels import Kernel
 from .launches import launch
 from .modules import Module
 
-_FIRST_CONTEXT = 0xC0DA  # each device has one
+FIRST_CONTEXT = 0xC0DA  # each device has one
 _MAX_DYNAMIC_SHARED_SIZE_BYTES, _PREFERRED_SHARED_MEMORY_CARVEOUT = 8, 9
 
 
 def ctxGetCurrent():
-    return _FIRST_CONTEXT + gpu.thread.device
+    return 0 if gpu.thread.context is None else FIRST_CONTEXT + gpu.thread.context
+
+
+def ctxSetCurrent(ctx):
+    gpu.thread.context = ctx - FIRST_CONTEXT if ctx else None
 
 
 def ctxGetDevice():
@@ -21,7 +25,7 @@ def ctxGetDevice():
 
 
 def streamGetCtx(stream):
-    return _FIRST_CONTEXT + gpu.stream(stream).device
+    return FIRST_CONTEXT + gpu.stream(stream).device
 
 
 def moduleLoad(filename):

@@ -42,13 +42,13 @@ def getDevice():
 
 
 def setDevice(device):
-    if device != gpu.thread.device:
-        gpu.card(device)
-        gpu.thread.device = device
+    gpu.card(device)
+    gpu.thread.context = gpu.thread.selected = device
+    gpu.bind_context()
 
 
 def _ensure_context():
-    pass
+    gpu.bind_context()
 
 
 def deviceGetAttribute(attribute, device):

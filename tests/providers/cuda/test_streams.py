@@ -96,7 +96,7 @@ def test_runs_follow_the_user_compute_stream_and_use_it(cupy):
 
 def test_the_options_for_a_user_compute_stream():
     assert_same(on_stream(NEG, 0, has_user_compute_stream="1").run(None, {"x": X}), [-X])
-    for bad in ("-1", "0x10", str(2**64)):
+    for bad in ("-1", "0x1g", str(2**64)):
         with pytest.raises(gpurt.InvalidArgument, match="user_compute_stream must be"):
             on_stream(NEG, bad)
     with pytest.raises(gpurt.InvalidArgument, match="no user_compute_stream"):

@@ -21,6 +21,8 @@ SHARED_KB = {
 }  # fmt: skip
 _UNLISTED_SHARED_KB = 99
 _NEW_IN_CUDA_13 = (88, 110)
+_TEGRA = (87, 101, 110)  # Orin, and Thor as CUDA 12 and 13 number it
+INTEGRATED = (*_TEGRA, 121)  # they share the host's memory, and so does GB10
 _NEEDS = re.compile(r"format=(\d{1,9});arch=sm_(\d{2,4});cuda=(\d{1,9})(;.*)?", re.ASCII)
 
 
@@ -49,6 +51,9 @@ def of(device: OrtEpDevice) -> int:
 
 
 def runs(architecture: int, built_for: int) -> bool:
+    """A cubin runs on the later minor versions of its architecture, but only among desktop GPUs."""
+    if architecture in _TEGRA or built_for in _TEGRA:
+        return architecture == built_for
     return architecture // 10 == built_for // 10 and architecture >= built_for
 
 

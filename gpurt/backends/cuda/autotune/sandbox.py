@@ -18,6 +18,7 @@ from cupy.cuda import runtime
 from gpurt import dims, dtypes
 from gpurt.backends.cuda.autotune.tolerance import COMPARE, COMPARED_FLOATS
 from gpurt.backends.cuda.autotune.trial import Program, Trial
+from gpurt.backends.cuda.driver.device_guard import Event
 from gpurt.backends.cuda.driver.launch import launch, record_event
 from gpurt.backends.cuda.driver.memory import copy_bytes
 from gpurt.backends.cuda.driver.staging import borrow_lane
@@ -82,7 +83,7 @@ class Sandbox:
         self._placements = {each: self._place(each, start) for each in (trial.general, *trial.programs)}
         self._flushed = (max(each.end for each in self._placements.values()), flushed_bytes)
         context.make_room(sum(self._flushed), 0)
-        self._events = cupy.cuda.Event(), cupy.cuda.Event()
+        self._events = Event(), Event()
         self._scales: list[float] = []  # the root mean square of each expected output
 
     def run_general(self) -> None:

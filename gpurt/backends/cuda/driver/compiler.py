@@ -67,20 +67,20 @@ def cubins_for(sources: Collection[str], target: CudaTarget) -> dict[str, bytes]
     return dict(zip(sources, cubins, strict=True))
 
 
-def cubin_for(source: str, target: CudaTarget) -> bytes:
+def cubin_for(source: str, target: CudaTarget, refused: bytes | None = None) -> bytes:
     if target.is_private:
         return compile_source(source, target.architecture).cubin
-    return cached_cubin(source, target.architecture)
+    return cached_cubin(source, target.architecture, refused)
 
 
-def cached_cubin(source: str, architecture: int) -> bytes:
-    """The cache is only a saving: a damaged entry is rebuilt, and an unwritable folder is passed over."""
+def cached_cubin(source: str, architecture: int, refused: bytes | None = None) -> bytes:
+    """The cache is only a saving: a damaged or `refused` entry is rebuilt, an unwritable folder ignored."""
     key = hashlib.sha256(_everything_compiled(source).encode()).hexdigest()
     path = caches.KERNELS.folder / f"sm_{architecture}" / key
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
         cubin, digest = entry[:-_DIGEST_BYTES], entry[-_DIGEST_BYTES:]
-        if hashlib.sha256(cubin).digest() == digest:
+        if hashlib.sha256(cubin).digest() == digest and cubin != refused:
             caches.mark_used(path)
             return cubin
     cubin = compile_source(source, architecture).cubin

@@ -30,6 +30,7 @@ class Gpu:
     architecture: int | None  # 90 for sm_90
     memory_bytes: int | None
     ordinal: int | None  # CUDA's device_id; None if CUDA does not see the GPU
+    is_integrated: bool = False  # only CUDA says
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,7 @@ def _describe_with_cuda(runtime: Any, ordinal: int) -> Gpu:
         architecture=properties["major"] * 10 + properties["minor"],
         memory_bytes=properties["totalGlobalMem"],
         ordinal=ordinal,
+        is_integrated=bool(properties["integrated"]),
     )
 
 

@@ -30,16 +30,18 @@ def launch(
     if is_dependent:
         config.attrs, config.numAttrs = [_DEPENDENT], 1
     pointers = (ctypes.c_char_p * len(arguments))(*arguments)
-    _check(*driver.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0))
+    checked(*driver.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0))
 
 
 def record_event(event: Any, stream: Any) -> None:
     """During a capture it becomes a node of the graph, so that it times each replay."""
     flags = driver.CUevent_record_flags
     flag = flags.CU_EVENT_RECORD_EXTERNAL if stream.is_capturing() else flags.CU_EVENT_RECORD_DEFAULT
-    _check(*driver.cuEventRecordWithFlags(event.ptr, stream.ptr, flag.value))
+    checked(*driver.cuEventRecordWithFlags(event.ptr, stream.ptr, flag.value))
 
 
-def _check(status: Any) -> None:
+def checked(status: Any, *results: Any) -> tuple[Any, ...]:
+    """The results of a call to cuda-bindings, or its failure as CuPy's error."""
     if status != driver.CUresult.CUDA_SUCCESS:
         raise cupy_driver.CUDADriverError(int(status))
+    return results

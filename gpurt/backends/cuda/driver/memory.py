@@ -12,6 +12,7 @@ from cupy.cuda import driver, runtime
 
 from gpurt import dims, errors
 from gpurt.backends.cuda.driver import forks
+from gpurt.backends.cuda.driver.device_guard import Memory, PinnedMemory, device_guard, release_on
 from gpurt.dtypes import DType
 from gpurt.protocol.roles import Allocator
 
@@ -34,7 +35,7 @@ def working(device_id: int, doing: str) -> Iterator[None]:
     """Makes the device current, and turns CUDA's errors into gpurt's."""
     forks.check()
     try:
-        with cupy.cuda.Device(device_id):
+        with device_guard(device_id):
             yield
     except CUDA_ERRORS as error:
         raise explain_error(error, doing) from None
@@ -55,7 +56,7 @@ class Pinned:
     """Host memory that the device reads and writes by itself."""
 
     def __init__(self, nbytes: int) -> None:
-        pointer = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(nbytes), 0)
+        pointer = cupy.cuda.PinnedMemoryPointer(PinnedMemory(nbytes), 0)
         self.address: int = pointer.ptr
         self.bytes = memoryview(pointer).cast("B")
 
@@ -72,7 +73,7 @@ class _Budget:
         with self._lock:
             if self._used + nbytes > self.limit:
                 raise runtime.CUDARuntimeError(_OUT_OF_MEMORY)
-            memory = _Counted(nbytes)
+            memory = Memory(nbytes)
             self._used += nbytes
         weakref.finalize(memory, self._give_back, nbytes)
         return cupy.cuda.MemoryPointer(memory, 0)
@@ -82,45 +83,36 @@ class _Budget:
             self._used -= nbytes
 
 
-class _Counted(cupy.cuda.Memory):  # type: ignore[misc]
-    """Unlike CuPy's own class, it can be weakly referenced."""
-
-
-def _empty(pool: Any, device: Any) -> None:
-    """A CuPy pool that is dropped never gives its free blocks back."""
-    if not forks.is_inherited():
-        with device:
-            pool.free_all_blocks()
-
-
 class CudaAllocator(Allocator):
     """Tensors up to `pooled_bytes` are recycled through a pool, which is freed with this object."""
 
     def __init__(self, device_id: int, *, limit: float = math.inf, pooled_bytes: float = math.inf) -> None:
-        forks.check()
         self.device_id = device_id
-        self._device = cupy.cuda.Device(device_id)
         self._budget = _Budget(limit)
-        self._pool = cupy.cuda.MemoryPool(self._budget.take)
-        self._pool.set_limit(size=0)  # CUPY_GPU_MEMORY_LIMIT is for the application's own pool
-        weakref.finalize(self, _empty, self._pool, self._device).atexit = False
+        with working(device_id, "starting the GPU"):
+            self._pool = cupy.cuda.MemoryPool(self._budget.take)
+            self._pool.set_limit(size=0)  # CUPY_GPU_MEMORY_LIMIT is for the application's own pool
+        # A CuPy pool that is dropped never gives its free blocks back.
+        weakref.finalize(self, release_on, device_id, self._pool.free_all_blocks).atexit = False
         self._pooled_bytes = pooled_bytes
 
     def alloc(self, nbytes: int) -> Any:
         """CuPy pools by stream. A tensor is idle when it is dropped, so one stream's pool serves all."""
         forks.check()
-        with self._device, cupy.cuda.Stream.null:
+        with device_guard(self.device_id), cupy.cuda.Stream.null:
             return self.scratch(nbytes)
 
     def scratch(self, nbytes: int) -> Any:
-        """For a custom kernel, which may drop it with work still queued. Only that stream reuses it."""
+        """For a custom kernel, which may drop it with work still queued. Only that stream reuses it.
+
+        The device is current.
+        """
         if nbytes > self._pooled_bytes:
             return self.reserve(nbytes, "a tensor")
         # Eight sizes to each doubling, so that a cache that grows with every token reuses its blocks.
         rounded = dims.round_up(nbytes, max(dims.next_power_of_two(nbytes) // 16, 1))
         try:
-            with self._device:
-                return self._pool.malloc(rounded)
+            return self._pool.malloc(rounded)
         except CUDA_ERRORS as error:
             raise explain_error(error, self._allocating(nbytes, "a tensor")) from None
 

@@ -5,15 +5,17 @@ They are never unloaded: CuPy would unload a collected module even while a graph
 
 import threading
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from cupy.cuda import driver, function
 
 from gpurt.backends.cuda.driver import compiler
 from gpurt.backends.cuda.kernel import Kernel
-from gpurt.backends.cuda.target import CudaTarget, Feature
+from gpurt.backends.cuda.target import CudaTarget, Feature, describe
 
 _DEFAULT_SHARED_BYTES = 48 * 1024
+_REFUSED_IMAGE = (200, 209, 300)  # CUDA_ERROR_INVALID_IMAGE, NO_BINARY_FOR_GPU and INVALID_SOURCE
 
 _loading, _configuring = threading.Lock(), threading.Lock()
 _modules: dict[Hashable, Any] = {}
@@ -42,9 +44,7 @@ def load(
             cubins = {**precompiled, **(built or {})}
             cubins |= compiler.cubins_for([source for source in missing if source not in cubins], target)
             for source in missing:
-                module = function.Module()
-                module.load(cubins[source])
-                _modules[keys[source]] = module
+                _modules[keys[source]] = _module_of(source, cubins[source], device_id, target)
 
     with _configuring:
         functions = {
@@ -64,3 +64,16 @@ def load(
                     )
                 _shared_bytes[keys[kernel.source], kernel.name] = nbytes
         return functions
+
+
+def _module_of(source: str, cubin: bytes, device_id: int, target: CudaTarget) -> Any:
+    """A cubin from a payload or from the disk is only a cache: one that the driver refuses is built again."""
+    module = function.Module()
+    try:
+        module.load(cubin)
+    except driver.CUDADriverError as error:
+        if error.status not in _REFUSED_IMAGE:
+            raise
+        native = replace(target, architecture=describe(device_id).architecture)
+        module.load(compiler.cubin_for(source, native, refused=cubin))
+    return module

@@ -11,10 +11,10 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-import cupy
 import numpy as np
 from cupy.cuda import runtime
 
+from gpurt.backends.cuda.driver.device_guard import Event, Stream
 from gpurt.backends.cuda.driver.memory import Pinned, copy_bytes
 from gpurt.dtypes import NDArray
 from gpurt.plan.wiring import Span
@@ -35,13 +35,13 @@ class Lane:
 
     def __init__(self) -> None:
         # It follows the legacy default stream. Using that stream itself would hold up every run in flight.
-        self.stream = cupy.cuda.Stream(non_blocking=False)
+        self.stream = Stream(non_blocking=False)
 
     @functools.cached_property
     def _ring(self) -> Iterator[_Chunk]:
         pinned = Pinned(CHUNKS * CHUNK_BYTES)
         chunks = [
-            _Chunk(pinned.address + start, pinned.bytes[start:], cupy.cuda.Event(disable_timing=True))
+            _Chunk(pinned.address + start, pinned.bytes[start:], Event(disable_timing=True))
             for start in range(0, CHUNKS * CHUNK_BYTES, CHUNK_BYTES)
         ]
         return itertools.cycle(chunks)

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import cupy
-
+from gpurt.backends.cuda.driver.device_guard import Event, Stream
 from gpurt.backends.cuda.driver.memory import copy_bytes, working
 from gpurt.backends.cuda.driver.staging import borrow_lane
 from gpurt.protocol import Array, DeviceArray, span_of
@@ -47,7 +46,7 @@ class CudaStream(SyncStream):
     def __init__(self, device_id: int, callers_stream: Any = None) -> None:
         self.device_id = device_id
         with working(device_id, "creating a stream"):
-            self.stream = callers_stream or cupy.cuda.Stream(non_blocking=False)
+            self.stream = callers_stream or Stream(non_blocking=False)
 
     def get_handle(self) -> int:
         return int(self.stream.ptr)
@@ -63,7 +62,7 @@ class _Event(SyncNotification):
 
     def activate(self) -> None:
         with working(self._owner.device_id, "recording an event"):
-            self._event = self._owner.stream.record()
+            self._event = self._owner.stream.record(Event())
 
     def wait_on_host(self) -> None:
         with working(self._owner.device_id, "waiting for a stream"):

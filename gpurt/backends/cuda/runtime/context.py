@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import cupy
 
 from gpurt import dims, errors
+from gpurt.backends.cuda.driver.device_guard import Graph, Stream
 from gpurt.backends.cuda.driver.memory import CUDA_ERRORS, CudaAllocator, Pinned, capture_lock
 from gpurt.concurrency import Semaphore
 
@@ -41,9 +42,9 @@ class Context:
     def __init__(self, allocator: CudaAllocator, callers_stream: Any) -> None:
         self._allocator = allocator
         # A blocking stream runs after the default stream, where CuPy and PyTorch fill a caller's buffers.
-        self.stream = callers_stream or cupy.cuda.Stream(non_blocking=False)
+        self.stream = callers_stream or Stream(non_blocking=False)
         # Capturing on a blocking stream would forbid other threads the default stream.
-        self._capture_stream = cupy.cuda.Stream(non_blocking=True)
+        self._capture_stream = Stream(non_blocking=True)
         # Kernels write this from the device: 1 + the index of a failed check, and the value that failed it.
         record = Pinned(16)
         self.failure_address, self.failure = record.address, record.bytes.cast("q")
@@ -138,7 +139,7 @@ class Context:
                     raise
                 finally:
                     _thread.is_capturing = False
-                return stream.end_capture()
+                return Graph(stream)
         except Exception as error:
             warnings.warn(f"this run is not captured as a graph, and is slower for it: {error}", stacklevel=2)
             return None

@@ -6,11 +6,12 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from cupy.cuda import nvtx, runtime
+from cupy.cuda import nvtx
 
 from gpurt import dims, errors, profiling
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.driver import forks, modules
+from gpurt.backends.cuda.driver.device_guard import is_current
 from gpurt.backends.cuda.driver.memory import CUDA_ERRORS, copy_bytes, explain_error, working
 from gpurt.backends.cuda.driver.staging import borrow_lane
 from gpurt.backends.cuda.runtime.arguments import Arguments
@@ -116,7 +117,7 @@ class CudaExecutable:
         for slot, index in direct_outputs:
             addresses[slot] = results[index].span.address
         try:
-            if runtime.getDevice() == self._device_id:
+            if is_current(self._device_id):
                 self._contexts.lend(self._run, inputs, results, addresses, atoms)
             else:
                 with working(self._device_id, "running the model"):

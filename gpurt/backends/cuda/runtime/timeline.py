@@ -11,6 +11,7 @@ from typing import Any
 import cupy
 
 from gpurt import profiling
+from gpurt.backends.cuda.driver.device_guard import Event
 from gpurt.backends.cuda.driver.launch import record_event
 from gpurt.backends.cuda.steps import Launch, Step
 from gpurt.protocol.devices import CUDA
@@ -21,7 +22,7 @@ class Timeline:
 
     def __init__(self, steps: Sequence[Step]) -> None:
         self._steps = [_profiled(step) for step in steps]
-        self._events = [cupy.cuda.Event() for _ in range(len(steps) + 1)]
+        self._events = [Event() for _ in range(len(steps) + 1)]
 
     def mark(self, index: int, stream: Any) -> None:
         """The start of that step, or the end of the last."""

@@ -1,0 +1,105 @@
+"""Works on one GPU without ever making a CUDA context on another.
+
+A thread starts on GPU 0, with no context. `cudaSetDevice(0)` makes one there, and so does nearly any other
+call of the runtime, `cudaFree` included. It holds hundreds of MB, and fails on a GPU that another process has
+to itself. So gpurt switches contexts through the driver, which can return a thread to having none, and each
+of CuPy's objects that it keeps is destroyed with its own GPU current.
+"""
+
+import atexit
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import cupy
+from cuda.bindings import driver as bindings
+from cupy.cuda import driver, runtime
+
+from gpurt.backends.cuda.driver import forks
+from gpurt.backends.cuda.driver.launch import checked
+
+
+@functools.cache
+def _primary_context(device_id: int) -> int:
+    """The context that the runtime, and so CuPy and PyTorch, use on that GPU. It is never released."""
+    (device,) = checked(*bindings.cuDeviceGet(device_id))
+    (context,) = checked(*bindings.cuDevicePrimaryCtxRetain(device))
+    atexit.register(_leave_current, int(context))
+    return int(context)
+
+
+def _leave_current(context: int) -> None:
+    """While the interpreter ends, CuPy frees what is left with no help from the finalizers below."""
+    if not forks.is_inherited() and not driver.ctxGetCurrent():
+        driver.ctxSetCurrent(context)
+
+
+def is_current(device_id: int) -> bool:
+    return bool(driver.ctxGetCurrent() == _primary_context(device_id))
+
+
+@contextmanager
+def device_guard(device_id: int) -> Iterator[None]:
+    """Makes the GPU current in this thread, and then puts back what was."""
+    is_selected = runtime.getDevice() == device_id  # first, since it starts the driver
+    wanted = _primary_context(device_id)
+    # The runtime would bind the selected GPU's context by itself, so that one stays, and spares later calls.
+    previous = driver.ctxGetCurrent() or (wanted if is_selected else 0)
+    try:
+        driver.ctxSetCurrent(wanted)
+        yield
+    finally:
+        driver.ctxSetCurrent(previous)
+
+
+def release_on(device_id: int, release: Callable[[], Any]) -> None:
+    """For a finalizer, which any thread may run, and a forked child too."""
+    if not forks.is_inherited():
+        with device_guard(device_id):
+            release()
+
+
+class OwnedByDevice:
+    """A CUDA resource, which is made on the current GPU and destroyed there."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._owning_device = runtime.getDevice()
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing() and hasattr(self, "_owning_device"):
+            release_on(self._owning_device, self._destroy)
+
+    def _destroy(self) -> None:
+        super().__del__()  # type: ignore[misc]
+
+
+class Stream(OwnedByDevice, cupy.cuda.Stream):  # type: ignore[misc]
+    pass
+
+
+class Event(OwnedByDevice, cupy.cuda.Event):  # type: ignore[misc]
+    pass
+
+
+class PinnedMemory(OwnedByDevice, cupy.cuda.PinnedMemory):  # type: ignore[misc]
+    pass
+
+
+class Memory(OwnedByDevice, cupy.cuda.Memory):  # type: ignore[misc]
+    def _destroy(self) -> None:
+        address, self.ptr = self.ptr, 0  # type: ignore[has-type]
+        runtime.free(address)
+
+
+class Graph(OwnedByDevice):
+    """Ends the stream's capture."""
+
+    def __init__(self, stream: Any) -> None:
+        self.launch = stream.end_capture().launch  # the only reference to CuPy's graph
+        super().__init__()
+
+    def _destroy(self) -> None:
+        del self.launch
