@@ -2,12 +2,14 @@
 
 import contextlib
 import os
-import tempfile
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from filelock import FileLock, Timeout
+
+from gpurt import drafts
 
 _HEX = "[0-9a-f]"
 
@@ -42,6 +44,7 @@ class Cache:
 
     def trim(self) -> None:
         """Drops the entries used longest ago, down to the limit."""
+        drafts.sweep(self.folder)
         total = 0
         for entry in self.entries():
             total += entry.nbytes
@@ -50,6 +53,7 @@ class Cache:
                     _remove(entry.path)
 
     def clear(self) -> None:
+        drafts.sweep(self.folder)
         for entry in self.entries():
             _remove(entry.path)
 
@@ -67,15 +71,25 @@ def mark_used(entry: Path) -> None:
 
 
 def write_whole(path: Path, data: bytes) -> None:
-    """No reader ever sees a part of it."""
+    """No reader ever sees a part of it. It replaces whatever has that name."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        Path(folder, path.name).write_bytes(data)
-        Path(folder, path.name).replace(path)
+    with drafts.drafting(path.parent) as draft:
+        (draft.new / path.name).write_bytes(data)
+        draft.publish(replaces_folders=True)
 
 
 def lock_for(entry: Path) -> FileLock:
-    return FileLock(f"{entry}.lock")
+    path = Path(f"{entry}.lock")
+    if os.path.lexists(path) and not (os.path.isfile(path) and os.access(path, os.R_OK | os.W_OK)):
+        discard(path)
+    return FileLock(path)
+
+
+def discard(path: Path) -> None:
+    """Removes a file or a folder, as far as it can."""
+    shutil.rmtree(path, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        path.unlink()
 
 
 def _remove(entry: Path) -> None:
@@ -86,9 +100,9 @@ def _remove(entry: Path) -> None:
     with (
         contextlib.suppress(Timeout, FileNotFoundError),
         lock_for(entry).acquire(blocking=False),
-        tempfile.TemporaryDirectory(dir=entry.parent) as trash,
+        drafts.drafting(entry.parent) as trash,
     ):
-        entry.rename(Path(trash, entry.name))
+        entry.rename(trash.root / entry.name)
 
 
 def cache_dir() -> Path:

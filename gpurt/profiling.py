@@ -43,6 +43,7 @@ class Profile:
         self._name = _claim_file(prefix)
         self._streams: dict[int, int] = {}  # a small number for each handle
         self._path = self._name.absolute()  # the program may change its folder before the end
+        self._prefix, self._process = os.path.abspath(prefix), os.getpid()
 
     @contextlib.contextmanager
     def span(self, what: str | Step) -> Iterator[None]:
@@ -70,6 +71,8 @@ class Profile:
 
     def write(self) -> str:
         """Gives the file's path."""
+        if os.getpid() != self._process:  # a forked child must not write over its parent's
+            self._name = self._path = _claim_file(self._prefix)
         events, self._events = self._events, []
         lines = (json.dumps(event) for each in events for event in self._formatted(*each))
         with _writing(), self._path.open("w", encoding="utf-8") as file:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import BinaryIO
 import onnx_ir as ir
 
 from gpurt import errors
+from gpurt.drafts import Draft, drafting
 from gpurt.dtypes import NDArray
 from gpurt.graph import detached, serializing, weights
 from gpurt.protocol.callbacks import EpContextConfig
@@ -18,14 +18,15 @@ from gpurt.protocol.compiled import Bytes
 
 
 class Destination:
-    """Files are replaced and never rewritten, which spares a session that has the old ones mapped."""
+    """The payloads, the weights and the model, as drafts in the folders that they are for."""
 
     def __init__(
         self, folder: Path | None, stem: str, callbacks: EpContextConfig, inputs: Iterable[Path]
     ) -> None:
         self._folder, self._stem, self._callbacks = folder, stem, callbacks
         self._inputs = {path.resolve() for path in inputs}
-        self._drafts: dict[Path, BinaryIO] = {}
+        self._drafts: dict[Path, Draft] = {}  # by folder
+        self._files: dict[Path, BinaryIO] = {}
         self._cleanup = ExitStack()
         self._payloads = 0
 
@@ -34,21 +35,22 @@ class Destination:
         try:
             with self._cleanup:
                 yield
+                for file in self._files.values():
+                    file.close()
                 for draft in self._drafts.values():
-                    draft.flush()
-                    os.fsync(draft.fileno())
-                for path, draft in self._drafts.items():
-                    os.replace(draft.name, path)
+                    draft.publish()
         except OSError as error:
             raise errors.Fail(f"cannot write the compiled model: {error}") from None
 
     def file(self, path: Path) -> BinaryIO:
-        if path not in self._drafts:
-            if path.parent.resolve() / path.name in self._inputs or path.resolve() in self._inputs:
+        if path not in self._files:
+            folder = path.parent.resolve()
+            if folder / path.name in self._inputs or path.resolve() in self._inputs:
                 raise errors.InvalidArgument(f"{path} is a file of the model that is being compiled")
-            drafts = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix=".", dir=path.parent))
-            self._drafts[path] = self._cleanup.enter_context(Path(drafts, path.name).open("wb"))  # noqa: SIM115
-        return self._drafts[path]
+            if folder not in self._drafts:
+                self._drafts[folder] = self._cleanup.enter_context(drafting(folder))
+            self._files[path] = self._cleanup.enter_context((self._drafts[folder].new / path.name).open("wb"))
+        return self._files[path]
 
     def store_payload(self, provider: str, pieces: Sequence[Bytes]) -> str:
         maker = re.sub(r"\W", "_", provider.removesuffix("ExecutionProvider").lower())

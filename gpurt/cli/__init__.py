@@ -4,11 +4,14 @@ That function may return an exit status.
 """
 
 import argparse
+import contextlib
 import io
 import os
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from gpurt import PackageError, errors
@@ -41,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model can hold or write what the locale cannot encode
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _unwinding_on_sigterm():
             show_warnings_plainly()
             return int(arguments.run(arguments) or 0)
     except BrokenPipeError:  # the reader has gone, as `head` does; spare Python's last flush the same fate
@@ -52,6 +55,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     except _EXPECTED_ERRORS as error:
         print(f"gpurt: error: {one_line(str(error) or type(error).__name__)}", file=sys.stderr)
         return 1
+
+
+@contextlib.contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """By default it ends the process on the spot, which would leave drafts and child processes behind."""
+    if threading.current_thread() is not threading.main_thread():  # which alone may set a handler
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import math
-import tempfile
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,6 +17,7 @@ from gpurt.cli import differences
 from gpurt.cli.feeds import add_feed_arguments, expected_outputs, make_feeds
 from gpurt.cli.sessions import add_model_arguments, chief_provider, open_session, session_options
 from gpurt.cli.terminal import CommandError, add_json_argument, print_json, print_table, printable
+from gpurt.drafts import drafting
 
 _STATISTICS: dict[str, Any] = {"min": np.min, "mean": np.mean, "max": np.max}
 
@@ -100,8 +100,8 @@ def _cell(value: object) -> str:
 
 def _save(outputs: Mapping[str, Any], path: Path) -> None:
     """`np.savez` would refuse an output named `file`, and keep a name that climbs out of the archive."""
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        with zipfile.ZipFile(draft := Path(folder, "draft"), "w") as archive:
+    with drafting(path.parent) as draft:
+        with zipfile.ZipFile(draft.new / path.name, "w") as archive:
             for name, array in outputs.items():
                 if not isinstance(array, np.ndarray):
                     raise CommandError(f"the output {name!r} is not a tensor, so a .npz file cannot hold it")
@@ -113,4 +113,4 @@ def _save(outputs: Mapping[str, Any], path: Path) -> None:
                     array = array.astype(np.float32)
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                     np.save(file, array, allow_pickle=False)
-        draft.replace(path)
+        draft.publish()

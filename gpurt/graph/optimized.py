@@ -1,6 +1,5 @@
 """Writes the cleaned graph, as `optimized_model_filepath` asks."""
 
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from gpurt import errors
+from gpurt.drafts import drafting
 from gpurt.graph import files, maps
 
 _WEIGHTS_FILE = "session.optimized_model_external_initializers_file_name"
@@ -30,13 +30,10 @@ def write_model(model: ir.Model, path: Path, config: Mapping[str, str]) -> None:
     external_data = named or (f"{path.name}.data" if size > files.PROTOBUF_LIMIT else None)
     _spare_the_source(files.origin_of(model), path, path.parent / (external_data or path.name))
     try:
-        # Files are replaced and never rewritten, since a session may have the old ones mapped.
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            ir.save(model, draft, "protobuf", external_data, max(int(least) - 1, 0))
-            _make_portable(model, draft)
-            for written in Path(folder).iterdir():
-                written.replace(path.parent / written.name)
+        with drafting(path.parent) as draft:
+            ir.save(model, draft.new / path.name, "protobuf", external_data, max(int(least) - 1, 0))
+            _make_portable(model, draft.new / path.name)
+            draft.publish()
     except OSError as error:
         raise errors.Fail(f"cannot write the optimized model to {path}: {error}") from None
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeAlias
 
-from gpurt.caches import ASSETS
+from gpurt.caches import ASSETS, write_whole
 from gpurt.package.errors import InvalidPackage, NotInPackage, UnusableVariant
 from gpurt.package.references import SCHEME, Resolver
 
@@ -69,8 +69,7 @@ def verify(folder: Path, uri: str, package: Resolver | None = None, advance: Adv
     _found_sound.add(state)
     with contextlib.suppress(OSError):
         ASSETS.trim()
-        _record(folder).parent.mkdir(parents=True, exist_ok=True)
-        _record(folder).write_text(state)
+        write_whole(_record(folder), state.encode())
 
 
 def verify_once(folder: Path, uri: str, package: Resolver | None = None) -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from gpurt.drafts import sync
 from gpurt.package import assets, schema
 from gpurt.package.errors import PackageError
 from gpurt.package.references import Resolver
@@ -35,10 +36,10 @@ class Draft:
         """`added` are in `tree`. One that the root has already must be meant to have the same contents."""
         self._manifest.write_bytes(schema.encode(manifest))
         for path in (*self.tree.rglob("*"), self.tree):
-            _sync(path)
+            sync(path)
         if not self.root.exists():
             self.tree.rename(self.root)
-            return _sync(self.root.parent)
+            return sync(self.root.parent)
         targets = {name: self._in_root(name) for name in added}
         fresh = [name for name, target in targets.items() if not target.exists()]
         replace_file(self._journal, schema.encode({"added": fresh, "retired": list(retired)}))
@@ -80,7 +81,11 @@ class Draft:
 @contextlib.contextmanager
 def drafting(root: Path) -> Iterator[Draft]:
     """An existing folder holds its own draft, since it may be a mount point."""
-    folder = root / DRAFT if root.exists() else root.with_name(f".{root.name}{DRAFT}")
+    beside = root.parent / f".{root.name}{DRAFT}"
+    folder = root / DRAFT if root.exists() else beside
+    if folder != beside and beside.is_dir() and not beside.is_symlink():  # from before there was a root
+        with contextlib.suppress(OSError, Timeout), FileLock(beside / "lock").acquire(blocking=False):
+            shutil.rmtree(beside)
     if root.exists() and not root.is_dir():
         raise PackageError(f"{root} is a file, and is left as it is")
     if folder.is_symlink():
@@ -115,7 +120,7 @@ def replace_file(path: Path, data: bytes) -> None:
     try:
         partial.unlink(missing_ok=True)  # it could be a link
         partial.write_bytes(data)
-        _sync(partial)
+        sync(partial)
         _move(partial, path)
     finally:
         partial.unlink(missing_ok=True)
@@ -133,13 +138,4 @@ def _partial(path: Path) -> Path:
 def _move(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     source.replace(target)
-    _sync(target.parent)
-
-
-def _sync(path: Path) -> None:
-    """Or a power cut could leave a finished name over unfinished data."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    sync(target.parent)

@@ -3,13 +3,12 @@
 import contextlib
 import os
 import re
-import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pyarrow.parquet as pq
 
+from gpurt.drafts import drafting
 from gpurt.ray.errors import BatchError
 from gpurt.ray.shards import part_name
 
@@ -31,11 +30,10 @@ def check(output: Path, inputs: Sequence[Path], overwrite: bool) -> None:
 def writing(output: Path, parts: int, inputs: Sequence[Path], overwrite: bool) -> Iterator[Path]:
     """Gives the folder for the parts, which become `output` when the block ends well."""
     output.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=f".{output.name}-", dir=output.parent))
-    try:
-        (folder := scratch / "parts").mkdir()
+    with drafting(output.parent) as draft:
+        (folder := draft.root / "parts").mkdir()
         yield folder
-        paths, finished = [folder / part_name(number) for number in range(parts)], scratch / "finished"
+        paths, finished = [folder / part_name(number) for number in range(parts)], draft.new / output.name
         if output.suffix == ".parquet":
             _join(paths, finished)
         else:  # by name, since a worker that was killed leaves a draft among them
@@ -43,11 +41,7 @@ def writing(output: Path, parts: int, inputs: Sequence[Path], overwrite: bool) -
             for path in paths:
                 path.rename(finished / path.name)
         check(output, inputs, overwrite)  # much time has passed
-        if os.path.lexists(output) and (output.is_dir() or finished.is_dir()):
-            output.rename(scratch / "replaced")
-        finished.replace(output)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        draft.publish(replaces_folders=True)
 
 
 def _join(parts: Sequence[Path], path: Path) -> None:

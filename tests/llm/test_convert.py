@@ -12,10 +12,12 @@ import pytest
 import gpurt
 from gpurt.llm import ModelError, UnsupportedModelError
 from gpurt.llm.files import ModelFiles
+from gpurt.llm.writer.checkpoint import Checkpoint
 from gpurt.llm.writer.convert import convert
 from tests.llm.checkpoints import CONFIG, edit_json, seeded_tensors, write_checkpoint
 from tests.llm.graphs import prompt_logits
 from tests.llm.reference import Reference
+from tests.robustness.damage import DAMAGE, damage_all
 
 IDS = list(range(3, 260, 11))
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -86,6 +88,33 @@ def test_a_new_writer_converts_again(checkpoint, monkeypatch):
     old = converted(checkpoint)
     monkeypatch.setattr("gpurt.llm.writer.convert._writer_source", lambda: [b"another version"])
     assert converted(checkpoint) != old
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+@pytest.mark.parametrize("name", ["model.onnx", "model.onnx.data", "genai_config.json", "all"])
+def test_a_damaged_entry_is_converted_again(checkpoint, conversions, name, kind):
+    entry = converted(checkpoint).parent
+    sound = {path: path.read_bytes() for path in entry.iterdir() if path.name != "receipt"}
+    damage_all(conversions, kind) if name == "all" else DAMAGE[kind](entry / name)
+    assert converted(checkpoint).parent == entry
+    assert {path: path.read_bytes() for path in sound} == sound
+
+
+@pytest.mark.parametrize("kind", ["truncated", "retrained"])
+def test_a_checkpoint_that_changes_during_its_conversion(checkpoint, conversions, monkeypatch, kind):
+    read = Checkpoint._read
+
+    def read_and_change(*arguments):
+        tensor = read(*arguments)
+        DAMAGE[kind](checkpoint / "model.safetensors") if kind in DAMAGE else write_checkpoint(
+            checkpoint, seed=1
+        )
+        return tensor
+
+    monkeypatch.setattr(Checkpoint, "_read", read_and_change)
+    with pytest.raises(ModelError, match=r"model\.safetensors (changed|is truncated)"):
+        converted(checkpoint)
+    assert not list(conversions.glob("*/*"))
 
 
 def test_two_processes_get_one_whole_model(checkpoint, conversions):

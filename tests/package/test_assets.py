@@ -7,6 +7,7 @@ import pytest
 import gpurt
 from gpurt.package import assets
 from tests.package.support import contents, load, write_package_with_asset
+from tests.robustness.damage import DAMAGE, damage_all
 
 
 def test_the_hash(runtime, tmp_path):
@@ -55,6 +56,16 @@ def test_a_verdict_lasts_across_processes_until_a_file_changes(root, hashings, m
     for _ in range(2):
         with pytest.raises(gpurt.PackageError, match=rf"{folder.name} is damaged.*weights\.bin"):
             load(root)
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_a_damaged_verdict_is_reached_again(root, hashings, verdicts, kind):
+    write_package_with_asset(root, 5)
+    load(root)
+    damage_all(verdicts, kind)
+    for _ in range(2):
+        assets._found_sound.clear()
+        assert (load(root), len(hashings)) == (5, 2)
 
 
 def test_a_cache_that_cannot_be_written(root, hashings, verdicts):

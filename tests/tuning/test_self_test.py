@@ -12,6 +12,7 @@ from gpurt.backends.cuda.variants import Candidate
 from tests import emulator
 from tests.emulator import processes
 from tests.products.layers import F16, Layer
+from tests.robustness.damage import DAMAGE, damage_all
 from tests.spatial.networks import played
 from tests.support import CUDA, session
 
@@ -46,6 +47,15 @@ def in_a_new_process():
 
 
 READY = f"print({self_test.READY!r}, flush=True)"
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_a_damaged_verdict_is_reached_again(child, cache, kind):
+    runs = child(f"{READY}; print({self_test.PASSED!r})")
+    in_a_new_process()
+    damage_all(cache, kind)
+    for _ in range(2):
+        assert in_a_new_process()[0].dependent_launches and runs.call_count == 2
 
 
 def test_a_pass_is_remembered(child):

@@ -14,6 +14,7 @@ from gpurt.backends.cuda.runtime.overlap import OverlapTrial
 from gpurt.backends.cuda.steps import weight_buffers
 from tests import emulator
 from tests.products.layers import F16, Layer
+from tests.robustness.damage import DAMAGE, damage_all
 from tests.support import assert_same, make_model, oracle_session, parse_model
 from tests.tuning.support import ESTIMATE, LAYER, LIBRARY, ROWS, Planted, open_session, tuned_choice
 
@@ -242,13 +243,31 @@ def test_a_bad_mode_is_refused():
         open_session(tuning="yes")
 
 
-@pytest.mark.parametrize("content", [b"", b"[1]", b"\xff", b'{"key": 3}', b'{"key": {"winner": 1, "x": 2}}'])
+@pytest.mark.parametrize(
+    "content",
+    [
+        b'{"key": 3}',
+        b'{"key": {"winner": 1, "x": 2}}',
+        b'{"key": {"winner": "", "microseconds": {"": 1%s}}}' % (b"0" * 400),
+    ],
+    ids=["number", "field", "overflow"],
+)
 def test_a_damaged_cache_is_an_empty_one(clock, cache, content):
     choice = tuned_choice()
     (file,) = cache.glob("*.json")
     file.write_bytes(content)
     assert tuned_choice() == choice
     assert list(json.loads(file.read_bytes())) == [choice.problem]
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_a_damaged_cache_is_written_again(clock, cache, kind):
+    choice = tuned_choice()
+    (file,) = cache.glob("*.json")
+    file.with_suffix(".0.checking").write_text('["key", "candidate"]')
+    damage_all(cache, kind)
+    assert tuned_choice() == choice
+    assert list(json.loads(file.read_bytes())) == [choice.problem] and not list(cache.glob("*.checking"))
 
 
 def test_a_cache_that_cannot_be_written_costs_nothing(clock, cache):

@@ -1,6 +1,7 @@
 """The weights of a safetensors checkpoint, read one tensor at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +68,6 @@ class Checkpoint:
         return quantize(self.dense(name, shape), dtype)
 
     def _read(self, name: str) -> Array:
-        # Opening the shard for each tensor keeps the pages already read from piling up in this process.
         with _open(self._shard_of[name]) as file:
             stored_as = file.get_slice(name).get_dtype()
             if stored_as not in ("F64", "F32", "F16", "BF16"):
@@ -76,8 +76,11 @@ class Checkpoint:
         return tensor
 
 
-def _open(shard: Path) -> Any:
+@contextmanager
+def _open(shard: Path) -> Iterator[Any]:
+    """Not mapped, or a shard that is overwritten meanwhile would end the process with SIGBUS."""
     try:
-        return safe_open(shard, framework="numpy")
+        with safe_open(shard, framework="numpy", backend="pread") as file:
+            yield file
     except SafetensorError as error:
         raise ModelError(f"{shard} is truncated or is not a safetensors file: {error}") from error

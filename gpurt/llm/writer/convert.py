@@ -1,24 +1,26 @@
 """Turns a checkpoint into an ONNX model, once: the result is kept in gpurt's cache."""
 
+import contextlib
 import dataclasses
 import hashlib
-import os
 import shlex
-import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from tqdm import tqdm  # type: ignore[import-untyped]
 
-from gpurt import caches
+from gpurt import caches, drafts
 from gpurt.llm.errors import ModelError, UnsupportedModelError
 from gpurt.llm.files import ModelFiles
 from gpurt.llm.writer.architecture import Architecture
 from gpurt.llm.writer.checkpoint import Checkpoint, fetch_shards
 from gpurt.llm.writer.config import read_architecture
 from gpurt.llm.writer.graph import write_model
+from gpurt.llm.writer.onnx_file import DATA_FILE, MODEL_FILE
 from gpurt.llm.writer.precision import Precision
 
 _BUILDER_PRECISIONS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "int4": "int4"}
+_RECEIPT = "receipt"  # in an entry: a digest of the state that its other files were left in
 
 
 def convert(files: ModelFiles, precision: str, device: str, *, progress: bool = False) -> Path:
@@ -29,10 +31,18 @@ def convert(files: ModelFiles, precision: str, device: str, *, progress: bool = 
         shards = fetch_shards(files)
         # A slot holds one checkpoint in one precision, so that a new version replaces the old.
         slot = caches.LLM.folder / f"{_digest(files.folder.resolve())}-{number_format}"
-        entry = slot / _digest(_writer_source(), architecture, [_identity(shard) for shard in shards])
-        if not entry.is_dir():
+        versions = {shard: _version(shard) for shard in shards}
+        sources = [(shard.resolve(), *version) for shard, version in versions.items()]
+        entry = slot / _digest(_writer_source(), architecture, sources)
+
+        def write(folder: Path) -> None:
+            _write(folder, Checkpoint(files.name, shards), architecture, number_format, progress)
+            if changed := [shard for shard in shards if _version(shard) != versions[shard]]:
+                raise ModelError(f"{changed[0]} changed while it was being converted; try again")
+
+        if not _is_intact(entry):
             caches.LLM.trim()
-            _fill(entry, Checkpoint(files.name, shards), architecture, number_format, progress)
+            _fill(entry, write)
         caches.mark_used(slot)
         return entry
     except UnsupportedModelError as error:
@@ -44,23 +54,19 @@ def convert(files: ModelFiles, precision: str, device: str, *, progress: bool = 
         raise ModelError(f"{problem}; choose the precision bfloat16 or float32") from error
 
 
-def _fill(
-    entry: Path, checkpoint: Checkpoint, arch: Architecture, precision: Precision, progress: bool
-) -> None:
+def _fill(entry: Path, write: Callable[[Path], None]) -> None:
     """Writes `entry` whole or not at all, unless another process gets there first."""
     slot = entry.parent
-    draft = slot / "draft"
     try:
         slot.parent.mkdir(parents=True, exist_ok=True)
         with caches.lock_for(slot):
-            if entry.is_dir():
+            if _is_intact(entry):
                 return
-            shutil.rmtree(slot, ignore_errors=True)  # older versions, and the draft of a killed process
-            try:
-                _write(draft, checkpoint, arch, precision, progress)
-                draft.rename(entry)
-            finally:
-                shutil.rmtree(draft, ignore_errors=True)
+            caches.discard(slot)  # an older version, or a damaged one
+            with drafts.drafting(slot.parent) as draft:
+                write(folder := draft.new / slot.name / entry.name)
+                (folder / _RECEIPT).write_bytes(_receipt(folder))
+                draft.publish(replaces_folders=True)
     except OSError as error:
         cure = "set GPURT_CACHE_DIR to a writable folder with enough room"
         raise ModelError(f"cannot write the converted model ({error}); {cure}") from error
@@ -80,15 +86,22 @@ def _write(
         raise UnsupportedModelError(
             f"its config.json leaves no place for the tensor {min(checkpoint.unread)}"
         )
-    for path in folder.iterdir():  # or a power cut could leave a finished name over unfinished data
-        with path.open("r+b") as file:
-            os.fsync(file.fileno())
 
 
-def _identity(shard: Path) -> tuple[object, ...]:
+def _is_intact(entry: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return (entry / _RECEIPT).read_bytes() == _receipt(entry)
+    return False
+
+
+def _receipt(entry: Path) -> bytes:
+    return _digest([_version(entry / name) for name in (MODEL_FILE, DATA_FILE, "genai_config.json")]).encode()
+
+
+def _version(path: Path) -> tuple[int, ...]:
     """Changes whenever the file does, without reading it. Unlike mtime, ctime cannot be set back."""
-    status = shard.stat()
-    return shard.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _writer_source() -> list[bytes]:

@@ -5,6 +5,7 @@ import pytest
 
 from gpurt.backends.cuda.driver import compiler, modules
 from gpurt.backends.cuda.kernel import Kernel
+from tests.robustness.damage import DAMAGE, damage_all
 from tests.support import CUDA, assert_same, parse_model, run
 
 SOURCE = Kernel.of("iota.cu", "iota").source
@@ -34,10 +35,10 @@ def test_the_log_is_whole_each_time():
         assert "0 bytes spill stores" in compiler.compile_source(SOURCE, 90).log
 
 
-def test_a_damaged_entry_is_rebuilt(compilations, tmp_path):
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_a_damaged_entry_is_rebuilt(compilations, tmp_path, kind):
     cubin = compiler.cached_cubin(SOURCE, 90)
-    (entry,) = (tmp_path / "kernels/sm_90").iterdir()
-    entry.write_bytes(entry.read_bytes()[:100])
+    damage_all(tmp_path / "kernels", kind)
     assert compiler.cached_cubin(SOURCE, 90) == compiler.cached_cubin(SOURCE, 90) == cubin
     assert len(compilations) == 2
 

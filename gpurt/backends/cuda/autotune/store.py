@@ -18,6 +18,7 @@ from gpurt.backends.cuda.target import CudaTarget, TuningResult
 from gpurt.backends.cuda.versions import build_digest, software_versions
 
 _LOCK_SECONDS = 2
+_MALFORMED = (ValueError, TypeError, OverflowError, RecursionError)
 _MARKER, _SUSPECTED = ".checking", "a process ended while checking it"
 
 
@@ -40,7 +41,7 @@ class TuningStore:
         """A damaged cache is an empty one."""
         try:
             results = {key: _parse(entry) for key, entry in _read_object(self.path).items()}
-        except (OSError, ValueError, TypeError, RecursionError) as error:
+        except (OSError, *_MALFORMED) as error:
             if self.is_users:
                 raise errors.InvalidArgument(
                     f"the tuning file {str(self.path)!r} cannot be read: {error}"
@@ -80,17 +81,16 @@ class TuningStore:
     def convict_suspects(self) -> None:
         """A marker whose lock is free was left by a process that has ended."""
         for marker in self.path.parent.glob(f"{self.path.stem}.*{_MARKER}"):
-            with contextlib.suppress(OSError, ValueError, Timeout), caches.lock_for(marker).acquire(0):
-                with contextlib.suppress(FileNotFoundError):
-                    key, candidate = json.loads(marker.read_bytes())
+            with contextlib.suppress(OSError, Timeout), caches.lock_for(marker).acquire(0):
+                with contextlib.suppress(OSError, *_MALFORMED):
+                    key, candidate = map(str, json.loads(marker.read_bytes()))
                     self.update({key: TuningResult("", {}, {candidate: _SUSPECTED}, is_final=False)})
                 _remove_marker(marker)
 
 
 def _remove_marker(marker: Path) -> None:
-    with contextlib.suppress(OSError):
-        marker.unlink(missing_ok=True)
-        Path(caches.lock_for(marker).lock_file).unlink()
+    caches.discard(marker)
+    caches.discard(Path(caches.lock_for(marker).lock_file))
 
 
 def _merged(known: TuningResult | None, new: TuningResult) -> TuningResult:
@@ -129,5 +129,6 @@ def _parse(entry: Any) -> TuningResult:
     if isinstance(entry, str):
         return TuningResult(entry)
     result = TuningResult(**entry)
-    times = {name: float(time) for name, time in dict(result.microseconds).items()}
-    return TuningResult(str(result.winner), times, dict(result.rejected), bool(result.is_final))
+    times = {str(name): float(time) for name, time in dict(result.microseconds).items()}
+    rejected = {str(name): str(reason) for name, reason in dict(result.rejected).items()}
+    return TuningResult(str(result.winner), times, rejected, bool(result.is_final))

@@ -1,0 +1,90 @@
+"""Writes files out of sight, and then puts them in place together, wherever the writer fails or is killed.
+
+A draft is a hidden folder beside its targets, whose writer holds a lock on it. The system frees that lock
+when the process dies, which tells the next writer in the same folder to finish the job and clear it away.
+"""
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+_PREFIX = ".gpurt-draft-"
+
+
+class Draft:
+    def __init__(self, root: Path) -> None:
+        self.root = root  # scratch files may go here
+        self.new = root / "new"  # what `publish` puts in place
+        self._old, self._ready = root / "old", root / "ready"
+        self._lock = FileLock(f"{root}.lock")
+
+    def publish(self, *, replaces_folders: bool = False) -> None:
+        """Files are replaced and never rewritten, and the folder never holds a mix of old and new ones."""
+        for path in self.new.rglob("*"):
+            sync(path)
+        targets = [self.root.parent / name for name in os.listdir(self.new)]
+        folders = [path for path in targets if path.is_dir()]
+        if folders and not replaces_folders:
+            raise IsADirectoryError(f"{folders[0]} is a folder")
+        if len(targets) == 1 and not folders and (self.new / targets[0].name).is_file():
+            (self.new / targets[0].name).replace(targets[0])
+            return
+        self._old.mkdir()
+        for path in filter(os.path.lexists, targets):
+            path.rename(self._old / path.name)
+        self.new.rename(self._ready)  # the one step that decides between the old files and the new
+        self._fill_gaps()
+
+    def _fill_gaps(self) -> None:
+        """Completes a publication, or undoes it. Whatever else has taken a target's place stays."""
+        source = self._ready if self._ready.exists() else self._old
+        if source.is_dir() and not (source.is_symlink() or self.root.is_symlink()):
+            for name in os.listdir(source):
+                if not os.path.lexists(self.root.parent / name):
+                    (source / name).rename(self.root.parent / name)
+
+    def _clear(self) -> None:
+        self._fill_gaps()
+        if self._old.exists():  # first, or a kill from here on could bring back a part of it
+            shutil.rmtree(self._old)
+        if self.root.exists():
+            shutil.rmtree(self.root)
+        os.unlink(self._lock.lock_file)
+
+
+@contextlib.contextmanager
+def drafting(folder: Path) -> Iterator[Draft]:
+    """A draft for files of `folder`. What has not been published goes when the block ends."""
+    sweep(folder)
+    folder.stat()  # the lock would make a folder that is missing
+    draft = Draft(folder.absolute() / f"{_PREFIX}{uuid.uuid4().hex}")
+    with draft._lock:
+        try:
+            draft.root.mkdir(0o700)
+            draft.new.mkdir()
+            yield draft
+        finally:
+            with contextlib.suppress(OSError):  # the next writer will try again
+                draft._clear()
+
+
+def sweep(folder: Path) -> None:
+    """Clears away the drafts of writers that have died."""
+    for lock in folder.glob(f"{_PREFIX}*.lock"):
+        draft = Draft(lock.with_suffix(""))
+        with contextlib.suppress(OSError, Timeout), draft._lock.acquire(blocking=False):
+            draft._clear()
+
+
+def sync(path: Path) -> None:
+    """Or a power cut could leave a finished name over unfinished data."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
