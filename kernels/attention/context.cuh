@@ -52,7 +52,7 @@ struct Scales {
 // All that may change between replays. `Number` is `Size` as the host passes it, and `i64` once resolved.
 template <class Number>
 struct Operands {
-  Rows<Number> query, key, value, bias;
+  Rows<Number> query, key, value, bias, fill;
   Scales<Number> key_scales, value_scales;
   Address<Number, const Stored> past_key, past_value;
   Address<Number, T> output;

@@ -3,7 +3,8 @@
 // A row keeps its sum and its output relative to a row max, which may lag a little behind its largest score
 // so far. When the row max rises, both are rescaled. Scores are in base 2, the hardware's own.
 //
-// Needs: MAY_HAVE_BIAS and MAY_HAVE_SOFTCAP. Each is left out otherwise, since it costs registers.
+// Needs: MAY_HAVE_BIAS, MAY_HAVE_SOFTCAP, HAS_FILL and ZEROES_NAN_ROWS. Each is left out otherwise, since it
+// costs registers.
 #pragma once
 
 #include "attention/bias.cuh"
@@ -24,7 +25,8 @@ __device__ inline float fast_exp2(float x) {
 __device__ inline float normalizer(const HeadContext& ctx, int head, float row_max, float row_sum) {
   if (ctx.x.sinks.exists()) row_sum += fast_exp2(widen(ctx.x.sinks[head]) * LOG2_E - row_max);
   // The sum is at least 1, from the largest score, unless every key is masked.
-  return row_sum == 0 ? ctx.params.masked_row.value : __fdividef(1, fmaxf(row_sum, 1));
+  const bool is_masked = row_sum == 0 || (ZEROES_NAN_ROWS && !(row_sum < infinity()));
+  return is_masked ? ctx.params.masked_row.value : __fdividef(1, fmaxf(row_sum, 1));
 }
 
 // What a warp's rows see of the KEYS keys from `first` on, as ranges of `first`.
@@ -80,13 +82,15 @@ class OnlineSoftmax {
                                OnRise on_rise) {
     const bool is_whole = bounds.sees_all(first_key);
     const bool has_bias = MAY_HAVE_BIAS && ctx.x.bias.data.exists();
-    const bool is_plain = is_whole && !has_bias && !(MAY_HAVE_SOFTCAP && ctx.params.softcap.value > 0);
+    const bool has_softcap = MAY_HAVE_SOFTCAP && ctx.params.softcap.value > 0;
+    const bool is_plain = is_whole && !has_bias && !HAS_FILL && !has_softcap;
     // Most tiles need nothing but their scale, which then folds into the subtraction.
     float factor = ctx.params.scale.value * LOG2_E;
     if (!is_plain || !stays_under_row_max(scores, factor)) {
       const int lane_key = first_key + scores.column(0);
       scale(scores, ctx);
-      if (has_bias) add_bias(scores, ctx, bounds.first_row, lane_key);
+      if (has_bias) apply<Bias>(scores, ctx, bounds.first_row, lane_key);
+      if constexpr (HAS_FILL) apply<Fill>(scores, ctx, bounds.first_row, lane_key);
       if (!is_whole) mask(scores, ctx, bounds.first_row, lane_key);
       raise_row_max(scores, on_rise);
       factor = 1;
@@ -98,6 +102,7 @@ class OnlineSoftmax {
         row_sum[down] += score;
       });
     }
+    if constexpr (ZEROES_NAN_ROWS) zero_nan_rows(scores);
   }
 
   __device__ void rescale(int down, float factor) {
@@ -137,6 +142,19 @@ class OnlineSoftmax {
   }
 
  private:
+  // A row with a NaN or +inf keeps that in its sum, and is multiplied by 0 in the end. Until then its output
+  // must stay finite, unless a value is not.
+  __device__ void zero_nan_rows(Scores& probabilities) const {
+    float total = row_sum[0];
+#pragma unroll
+    for (int down = 1; down < DOWN; ++down) total += row_sum[down];
+    if (uniformly(total < infinity())) return;
+#pragma unroll
+    for (int down = 0; down < DOWN; ++down) {
+      probabilities.each_in_row(down, [&](int, float& each) { each = row_sum[down] < infinity() ? each : 0; });
+    }
+  }
+
   __device__ bool stays_under_row_max(Scores& scores, float factor) const {
     bool stays = factor > 0;
 #pragma unroll
@@ -178,7 +196,8 @@ class OnlineSoftmax {
     if (!__any_sync(ALL_LANES, overflows)) return;
 #pragma unroll
     for (int down = 0; down < DOWN; ++down) {
-      const float raised = warp_reduce<4>(highest[down], [](float a, float b) { return fmaxf(a, b); });
+      float raised = warp_reduce<4>(highest[down], [](float a, float b) { return fmaxf(a, b); });
+      if (ZEROES_NAN_ROWS) raised = fminf(raised, -LOWEST);  // so that no factor is NaN
       const float factor = fast_exp2(row_max[down] - raised);
       row_max[down] = raised;
       row_sum[down] *= factor;

@@ -23,7 +23,7 @@ static_assert(KEY_WARPS == 1 || KEY_WARPS == WARPS);
 using Softmax = OnlineSoftmax<WARP_ROWS, WARP_KEYS>;
 using WarpBounds = MaskBounds<WARP_ROWS, WARP_KEYS>;
 constexpr int QUERY_REGISTERS = WARP_ROWS * PADDED_DIM * sizeof(T) / (4 * WARP);
-constexpr int SPARE_REGISTERS = (MAY_HAVE_BIAS || MAY_HAVE_SOFTCAP) && WARP_ROWS > 16 ? 16 : 32;
+constexpr int SPARE_REGISTERS = (MAY_HAVE_BIAS || MAY_HAVE_SOFTCAP || HAS_FILL) && WARP_ROWS > 16 ? 16 : 32;
 constexpr bool HOLDS_QUERIES = USES_TENSOR_CORES && !SPLITS_TF32 && QUERY_REGISTERS <= SPARE_REGISTERS;
 using Queries = WarpQueries<WARP_ROWS, BLOCK_ROWS, HOLDS_QUERIES>;
 

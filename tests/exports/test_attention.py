@@ -86,6 +86,8 @@ FORMS = {
     "where lowest": lambda g: g.attend(g.Where(g.keep(), g.scores(), LOWEST)),
     "where -inf": lambda g: g.attend(g.Where(g.Not(g.keep("S", "S")), -np.inf, g.scores())),
     "where -1e9": lambda g: g.attend(g.Where(g.keep(), -1e9, g.scores())),
+    "where -3": lambda g: g.attend(g.Where(g.keep(), g.scores(), -3.0)),
+    "a bias, then where -1e9": lambda g: g.attend(g.Where(g.keep(), -1e9, g.scores() + g.input("bias", "S"))),
     "where, then a bias": lambda g: g.attend(
         g.Where(g.causal(), g.scores(), LOWEST) + g.Where(g.keep(), 0.0, LOWEST)
     ),
@@ -292,8 +294,8 @@ def with_scores(g):
         (lambda g: [g.attend(g.Relu(g.scores()))], "no place for the"),
         (lambda g: [g.attend((g.products() + g.input("bias", "S")) * 0.25)], "no place for the multiply"),
         (lambda g: [g.attend(g.input("bias", "S") - g.scores())], "no place for the subtract"),
-        (lambda g: [g.attend(g.Where(g.keep(), g.scores(), -3.0))], "replaces scores with -3"),
-        (lambda g: [g.attend(g.Where(g.keep(), -1e9, g.scores() + g.input("bias", "S")))], "an earlier bias"),
+        (lambda g: [g.attend(g.Where(g.keep(), g.scores(), np.nan))], "no place for the where"),
+        (lambda g: [g.attend(g.products() * 1e-30 * 1e-20 * 1e30)], "too far from 1"),
         (lambda g: [g.Softmax(g.scores(), axis=2) @ g.v], ""),
         (lambda g: [g.Softmax(g.scores()) * g.input("gate", "S") @ g.v], ""),
     ],

@@ -23,7 +23,7 @@ RULES: Rules = {
     CONVOLVE: [padding.fold_padding],
     p.GATHER: [ramps.gather_as_view],
     p.MATMUL: [attention.fuse_attention],
-    DENSE_ATTENTION: [biases.simplify_mask, biases.share_bias],
+    DENSE_ATTENTION: [biases.simplify_mask, biases.share_masks],
     p.CAST: [norms.fold_into_norm],
     "add": [norms.fold_into_norm, rotary.fuse_rotary],
     "multiply": [norms.fold_into_norm, norms.fuse_norm, gelu.fuse_gelu],

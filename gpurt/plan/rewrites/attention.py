@@ -1,6 +1,6 @@
 """Attention, from two matmuls with a softmax between them.
 
-The result is the graph's wherever the queries, keys and values are finite, fully masked rows included.
+The fused primitive is strict: it gives the graph's result for fully masked rows, NaN and infinities too.
 """
 
 import math
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gpurt import dims
 from gpurt import prims as p
 from gpurt.dims import Dim, Shape
-from gpurt.dtypes import FLOAT32, FLOAT64
+from gpurt.dtypes import FLOAT32, FLOAT64, DType
 from gpurt.plan.rewrites import masks
 from gpurt.plan.rewrites.graph import Graph, NearMiss
 from gpurt.plan.rewrites.masks import Choice
@@ -19,6 +19,9 @@ from gpurt.plan.rewrites.scores import Scores, read_scores
 from gpurt.plan.views import Buffer, View
 from gpurt.prims import Node, Tensor
 from gpurt.prims.attention.dense import DenseAttention, Scoring
+
+# A query or a key that needs a stronger factor than this could overflow their product without it.
+_LARGEST_FOLDED = 256
 
 
 def fuse_attention(node: Node, graph: Graph) -> Tensor | None:
@@ -48,10 +51,10 @@ def _attend(graph: Graph, node: Node, scores: Scores, *, is_guarded: bool) -> Te
     (weights, value), (result,), product = node.operands, node.outputs, scores.product
     query, key = scores.factors
     width, total = product.shape[-2:]
-    between = graph.between(result, [query, key, value, *scores.mask_operands])
-    shapes = [weights.shape, *(shape for _, shape in scores.masks)]
     if scores.obstacle:
         raise NearMiss(scores.obstacle)
+    between = graph.between(result, [query, key, value, *scores.mask_operands])
+    shapes = [weights.shape, *(shape for _, shape in scores.masks)]
     if graph.escapes(result, between):
         raise NearMiss("something else reads its scores or its probabilities")
     if not all(dims.same_shape(shape[-2:], (width, total)) for shape in shapes):
@@ -66,29 +69,35 @@ def _attend(graph: Graph, node: Node, scores: Scores, *, is_guarded: bool) -> Te
     (query, query_scale), (key, key_scale) = _unscaled(query), _unscaled(key)
     query, key = (frame.of(each, product.shape) for each in (query, p.swap_axes(key)))
     key, value = _grouped(key, frame.of(unwidened(value), result.shape), frame)
-    if masking.scored is not None:
-        query = p.where(masking.scored, query, 0)
     query = p.broadcast(query, (*frame, *query.shape[2:]))
 
-    bias, dtype = masking.bias, result.dtype
+    dtype, given = result.dtype, [each for each in (masking.bias, masking.fill) if each is not None]
     if any(each.outputs[0].dtype == FLOAT64 for each in between):
         dtype = FLOAT64
-    elif {query.dtype, key.dtype} != {dtype} or (bias is not None and masks.narrowed(bias, dtype) is None):
+    elif {query.dtype, key.dtype} != {dtype} or any(masks.narrowed(each, dtype) is None for each in given):
         dtype = FLOAT32
-    if bias is not None:
-        bias = p.cast(bias, dtype) if (narrow := masks.narrowed(bias, dtype)) is None else narrow
-        bias = p.broadcast(bias, (*bias.shape[:3], total))
+    bias, fill = (_as_operand(each, dtype, total) for each in (masking.bias, masking.fill))
     scoring = Scoring(
         scale=scores.scale * query_scale * key_scale,
         softcap=scores.softcap,
         ahead=None if masking.diagonal is None else 0,
         unseen=0.0 if is_guarded else math.nan,
+        is_strict=True,
+        future_bias=masking.future_bias,
+        future_fill=masking.future_fill,
     )
     query, key, value = (p.swap_axes(p.cast(each, dtype), 1, 2) for each in (query, key, value))
     offset = 0 if masking.diagonal is None else masking.diagonal
     with graph.all_or_nothing():
-        output = DenseAttention(query, key, value, bias, None, scoring, offset).output()
+        output = DenseAttention(query, key, value, bias, None, scoring, offset, fill).output()
     return p.reshape(p.swap_axes(p.cast(output, result.dtype), 1, 2), result.shape)
+
+
+def _as_operand(mask: Tensor | None, dtype: DType, total: Dim) -> Tensor | None:
+    if mask is None:
+        return None
+    mask = p.cast(mask, dtype) if (narrow := masks.narrowed(mask, dtype)) is None else narrow
+    return p.broadcast(mask, (*mask.shape[:3], total))
 
 
 class _Frame(NamedTuple):
@@ -130,7 +139,8 @@ def _unscaled(x: Tensor, depth: int = MAX_DEPTH) -> tuple[Tensor, float]:
     x = unwidened(x)
     if depth and (scaling := scaled(x)):
         source, factor = _unscaled(scaling[0], depth - 1)
-        return source, factor * scaling[1]
+        factor *= scaling[1]
+        return (source, factor) if 1 / _LARGEST_FOLDED <= abs(factor) <= _LARGEST_FOLDED else (x, 1)
     for primitive, view in ((p.RESHAPE, p.reshape), (p.PERMUTE, p.permute)):
         if depth and (made := x.made_by(primitive)):
             source, factor = _unscaled(made[0], depth - 1)

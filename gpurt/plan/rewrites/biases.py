@@ -6,15 +6,15 @@ from dataclasses import replace
 from gpurt import prims as p
 from gpurt.plan.rewrites import masks
 from gpurt.plan.rewrites.graph import Graph
-from gpurt.plan.rewrites.matching import alike, number
+from gpurt.plan.rewrites.matching import number
 from gpurt.prims import Node, Tensor
-from gpurt.prims.attention.dense import DENSE_ATTENTION, DenseAttention, Scoring
+from gpurt.prims.attention.dense import DenseAttention, Scoring
 
 
 def simplify_mask(node: Node, graph: Graph) -> Tensor | None:
     """Exporters give the Attention operator a whole square of flags, which is often padding or causal."""
     query, key, value = node.operands[:3]
-    bias, lengths = node.inputs[3:]
+    bias, lengths = node.inputs[3:5]
     scoring: Scoring = node.attributes["scoring"]
     if node not in graph.traced or bias is None or (lengths, scoring.behind, scoring.ahead) != (None,) * 3:
         return None
@@ -22,20 +22,18 @@ def simplify_mask(node: Node, graph: Graph) -> Tensor | None:
     if choice is None or number(choice.fill) != -math.inf:
         return None
     total = key.shape[1]
-    bias, diagonal, _ = masks.combine([bias], query.shape[1], total)
+    masking = masks.combine([bias], query.shape[1], total)
+    bias, diagonal = masking.bias, masking.diagonal
     bias = None if bias is None else p.broadcast(bias, (*bias.shape[:3], total))
     scoring, offset = (scoring, 0) if diagonal is None else (replace(scoring, ahead=0), diagonal)
     return DenseAttention(query, key, value, bias, None, scoring, offset).output()
 
 
-def share_bias(node: Node, graph: Graph) -> Tensor | None:
-    """Each layer of an export works out the same bias again."""
-    bias = node.inputs[3]
-    if bias is None or bias.node is None or graph.readers(bias) != [node]:
-        return None
-    for earlier in reversed(graph.visited):
-        other = earlier.inputs[3] if earlier.primitive is DENSE_ATTENTION and graph.is_live(earlier) else None
-        if other is not None and alike(other, bias):
-            graph.replace(bias, other)
-            break
+def share_masks(node: Node, graph: Graph) -> Tensor | None:
+    """Each layer of an export works out the same bias, or the same fill, again."""
+    for mask in (node.inputs[3], node.inputs[5]):
+        if mask is not None and mask.node is not None:
+            first = graph.first_alike(mask)
+            if first is not mask and graph.readers(mask) == [node]:
+                graph.replace(mask, first)
     return None

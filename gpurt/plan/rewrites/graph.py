@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import TypeAlias
 
 from gpurt.plan.plan import Plan
-from gpurt.plan.rewrites.matching import kind_of
+from gpurt.plan.rewrites.matching import ValueNumbers, kind_of
 from gpurt.prims import RESHAPE, Node, Primitive, Tensor
 from gpurt.prims.tape import Tape, recording
 from gpurt.prims.tensor import unlink
@@ -35,6 +35,8 @@ class Graph:
         self.traced = frozenset(nodes)  # those that no rule has made
         self._live: set[Node] = set()
         self._readers: dict[Tensor, dict[Node | None, None]] = defaultdict(dict)  # None for an output
+        self._numbers = ValueNumbers()
+        self._first_by_number: dict[int, Tensor] = {}
         for node in nodes:
             self._link(node)
         for tensor in outputs:
@@ -62,6 +64,14 @@ class Graph:
     def readers(self, tensor: Tensor) -> list[Node | None]:
         """None stands for the plan's outputs."""
         return list(self._readers.get(tensor, ()))
+
+    def first_alike(self, tensor: Tensor) -> Tensor:
+        """Of the live results that this has been asked about, the first that is the same computation."""
+        number = self._numbers.of(tensor)
+        first = self._first_by_number.get(number)
+        if first is None or first.node not in self._live:
+            first = self._first_by_number[number] = tensor
+        return first
 
     def between(self, result: Tensor, operands: Iterable[Tensor]) -> set[Node]:
         """The nodes on the way from `operands` to `result`."""

@@ -1,4 +1,7 @@
-"""The masks between attention's scores and its softmax, as the one bias that the fused primitive takes."""
+"""The masks between attention's scores and its softmax, as the fused primitive takes them.
+
+Any series of additions and `Where`s comes to one bias, which is added, and one fill, which replaces.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,15 +12,12 @@ from gpurt import prims as p
 from gpurt.dims import Dim
 from gpurt.dtypes import DType
 from gpurt.plan.rewrites.cases import as_cases
-from gpurt.plan.rewrites.graph import NearMiss
 from gpurt.plan.rewrites.matching import MAX_DEPTH, number, operands, unwidened
 from gpurt.plan.rewrites.ramps import Ramps
 from gpurt.prims import Tensor
 
-# A key with a score this low weighs nothing beside one that is not masked. It is float16's lowest.
-_HIDES = -65504.0
-# Adding this to a score leaves nothing of the score, in float32.
-_ABSORBS = -1e30
+# Ordinary scores are far smaller than a fill of float16's lowest number, so its keys can usually be skipped.
+_HIGHEST_SKIPPED = -65504.0
 
 
 class Choice(NamedTuple):
@@ -30,56 +30,70 @@ class Choice(NamedTuple):
 
 class Masking(NamedTuple):
     bias: Tensor | None = None
-    diagonal: Dim | None = None  # row s sees no key after s + diagonal
-    scored: Tensor | None = None  # the rows that keep any score; in the others all keys weigh the same
+    fill: Tensor | None = None  # NaN where the score stays
+    diagonal: Dim | None = None  # row s masks the keys after s + diagonal, with one of the next two
+    future_bias: float = 0.0
+    future_fill: float = math.nan
 
 
 def combine(masks: Sequence[Tensor | Choice], width: Dim, total: Dim) -> Masking:
     """`masks` are of rank 4, in the order in which they are applied. A tensor is added to the scores."""
+    masks = [mask for mask in masks if isinstance(mask, Choice) or number(mask) != 0]
+    causal = Masking()
     biases: list[Tensor] = []
-    diagonal = None
+    replacement: Choice | None = None  # all the `Where`s so far, with what has been added to their fills
     for position, mask in enumerate(masks):
-        choice = mask if isinstance(mask, Choice) else as_choice(mask)
-        if choice is None:
-            assert isinstance(mask, Tensor)
-            if number(mask) != 0:
-                biases.append(mask)
-            continue
-        fill, terms = number(choice.fill), _terms(choice.condition, choice.keeps, MAX_DEPTH)
-        assert fill is not None
-        # A finite fill still shows in a row that another mask hides whole, and a later choice overwrites any.
-        is_final = fill == -math.inf and not any(isinstance(each, Choice) for each in masks[position + 1 :])
-        if diagonal is None and (is_final or (fill <= _HIDES and len(masks) == len(terms) == 1)):
-            for index, term in enumerate(terms):
-                if (diagonal := _diagonal(term, width, total)) is not None:
-                    del terms[index]
-                    break
-        if not terms:
-            continue
-        keep = _conjunction(terms)
-        if isinstance(mask, Choice) and fill > _ABSORBS:
-            if fill > _HIDES or position < len(masks) - 1:
-                raise NearMiss(f"its mask replaces scores with {fill:g}, which may not hide them")
-            if biases:
-                raise NearMiss(f"its mask replaces scores with {fill:g}, and an earlier bias may go lower")
-            scored = p.reduce("max", keep, [3])
-            hidden = p.where(keep, p.scalar(0, choice.fill.dtype), -math.inf)
-            return Masking(p.where(scored, hidden, 0), diagonal, scored)
-        if isinstance(mask, Choice):
-            biases = [p.where(keep, _total(biases, choice.fill.dtype), fill)]
-        else:
-            biases.append(p.where(keep, p.scalar(0, mask.dtype), fill))
-    return Masking(_total(biases, biases[0].dtype) if biases else None, diagonal)
+        if choice := mask if isinstance(mask, Choice) else as_choice(mask):
+            value, terms = number(choice.fill), _terms(choice.condition, choice.keeps, MAX_DEPTH)
+            assert value is not None
+            is_alone = len(masks) == len(terms) == 1 and value <= _HIGHEST_SKIPPED
+            may_skip = causal.diagonal is None and (is_alone or _is_final(masks, position, value))
+            if may_skip and (diagonal := _pop_diagonal(terms, width, total)) is not None:
+                effect = (0.0, value) if isinstance(mask, Choice) else (value, math.nan)
+                causal = Masking(None, None, diagonal, *effect)
+            if not terms:
+                continue
+            keep = _conjunction(terms)
+            if isinstance(mask, Choice):
+                replacement = _overwritten(replacement, keep, p.scalar(value, mask.fill.dtype))
+                continue
+            mask = p.where(keep, p.scalar(0, mask.dtype), value)
+        assert isinstance(mask, Tensor)
+        biases.append(mask)
+        if replacement is not None:
+            replacement = replacement._replace(fill=_total([replacement.fill, mask]))
+    fill = None if replacement is None else p.where(replacement.condition, math.nan, replacement.fill)
+    return causal._replace(bias=_total(biases) if biases else None, fill=fill)
 
 
-def narrowed(bias: Tensor, dtype: DType) -> Tensor | None:
-    """The bias in `dtype`, if that holds its values exactly."""
-    if unwidened(bias).dtype == dtype:
-        return unwidened(bias)
-    parts = operands(bias, p.WHERE)
+def _is_final(masks: Sequence[Tensor | Choice], position: int, value: float) -> bool:
+    """Whether one mask leaves its keys at -inf, whatever the others hold. A finite fill competes with them."""
+
+    def is_tame(bias: Tensor) -> bool:
+        cases = as_cases(bias)
+        return cases is not None and bool((cases.values < math.inf).all())
+
+    earlier, later = masks[:position], masks[position + 1 :]
+    if value != -math.inf or any(isinstance(each, Choice) for each in later):
+        return False
+    others = later if isinstance(masks[position], Choice) else [*earlier, *later]
+    return all(is_tame(each.fill if isinstance(each, Choice) else each) for each in others)
+
+
+def _overwritten(earlier: Choice | None, keep: Tensor, fill: Tensor) -> Choice:
+    if earlier is None:
+        return Choice(keep, True, fill)
+    return Choice(earlier.condition & keep, True, p.where(keep, *_promoted([earlier.fill, fill])))
+
+
+def narrowed(mask: Tensor, dtype: DType) -> Tensor | None:
+    """A bias or a fill in `dtype`, if that holds its values exactly."""
+    if unwidened(mask).dtype == dtype:
+        return unwidened(mask)
+    parts = operands(mask, p.WHERE)
     if parts and all(number(each) is not None for each in parts[1:]):
         values = [p.cast(each, dtype) for each in parts[1:]]
-        if list(map(number, values)) == list(map(number, parts[1:])):
+        if all(repr(number(a)) == repr(number(b)) for a, b in zip(values, parts[1:], strict=True)):  # or NaN
             return p.where(parts[0], *values)
     return None
 
@@ -118,6 +132,14 @@ def _terms(condition: Tensor, holds: bool, depth: int) -> list[_Term]:
     return [_Term(condition, holds)]
 
 
+def _pop_diagonal(terms: list[_Term], width: Dim, total: Dim) -> Dim | None:
+    for index, term in enumerate(terms):
+        if (diagonal := _diagonal(term, width, total)) is not None:
+            del terms[index]
+            return diagonal
+    return None
+
+
 def _diagonal(term: _Term, width: Dim, total: Dim) -> Dim | None:
     """If the term is a causal mask under which every row sees a key."""
     margin = Ramps().margin(term.condition)
@@ -146,10 +168,14 @@ def _viewed_first(condition: Tensor) -> Tensor:
     return p.cast(_with_rank_4(p.reshape(source.node.operands[0], condition.shape)), condition.dtype)
 
 
-def _total(biases: Sequence[Tensor], dtype: DType) -> Tensor:
-    """In `dtype`, or in a wider type where a bias has one."""
-    types = {dtype, *(each.dtype for each in biases)}
-    if len(types) > 1:
-        dtype = dtypes.FLOAT64 if dtypes.FLOAT64 in types else dtypes.FLOAT32
-    first, *others = [p.cast(each, dtype) for each in biases] or [p.scalar(0, dtype)]
+def _promoted(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """In one type that holds them all."""
+    types = {each.dtype for each in tensors}
+    if len(types) == 1:
+        return list(tensors)
+    return [p.cast(each, dtypes.FLOAT64 if dtypes.FLOAT64 in types else dtypes.FLOAT32) for each in tensors]
+
+
+def _total(biases: Sequence[Tensor]) -> Tensor:
+    first, *others = _promoted(biases)
     return sum(others, first)

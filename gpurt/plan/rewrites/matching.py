@@ -1,13 +1,13 @@
 """What rules ask about a tensor. They see through folded constants, so fixed sizes match as symbols do."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 import ml_dtypes
 
 from gpurt import dims, dtypes
 from gpurt import prims as p
-from gpurt.dtypes import DType
+from gpurt.dtypes import DType, NDArray
 from gpurt.prims import Node, Primitive, Recipe, Tensor
 
 # How far a rule follows an expression. The patterns are shallower, and the work stays bounded on any graph.
@@ -38,11 +38,16 @@ def either_way(x: Tensor, op: str) -> Iterator[tuple[Tensor, Tensor]]:
 
 def number(x: Tensor) -> float | None:
     """The one value of a constant scalar, which may be broadcast."""
+    value = _scalar(x)
+    return None if value is None else float(value.item())
+
+
+def _scalar(x: Tensor) -> NDArray | None:
     while source := operands(x, p.BROADCAST) or operands(x, p.RESHAPE):
         (x,) = source
     if x.constant is None or x.size != 1 or x.dtype not in dtypes.ARITHMETIC:
         return None
-    return float(x.constant.evaluate().item())
+    return x.constant.evaluate()
 
 
 def is_about(value: float, wanted: float, dtype: DType) -> bool:
@@ -74,21 +79,34 @@ def scaled(x: Tensor) -> tuple[Tensor, float] | None:
     return None
 
 
-def alike(a: Tensor, b: Tensor, depth: int = MAX_DEPTH) -> bool:
+class ValueNumbers:
+    """Numbers tensors so that the same computation gets the same number, looking MAX_DEPTH nodes back."""
+
+    def __init__(self) -> None:
+        self._by_form: dict[Hashable, int] = {}
+        self._known: dict[tuple[Tensor, int], int] = {}
+
+    def of(self, x: Tensor, depth: int = MAX_DEPTH) -> int:
+        if (x, depth) not in self._known:
+            form = x.dtype, repr(x.shape), self._form(x, depth)
+            self._known[x, depth] = self._by_form.setdefault(form, len(self._by_form))
+        return self._known[x, depth]
+
+    def _form(self, x: Tensor, depth: int) -> Hashable:
+        if x.constant is not None:
+            return x.constant.key if (value := _scalar(x)) is None else value.tobytes()
+        if x.host is not None:
+            return repr(x.host.tolist())
+        if x.node is None or x.node.primitive not in _PURE or not depth:
+            return x
+        sources = (self.of(each, depth - 1) for each in x.node.operands)
+        return x.node.primitive, repr(x.node.attributes), *sources
+
+
+def alike(a: Tensor, b: Tensor) -> bool:
     """Whether the two are the same computation. Exporters often write one out again for each use."""
-    if a is b:
-        return True
-    if a.dtype != b.dtype or not dims.same_shape(a.shape, b.shape):
-        return False
-    if a.constant is not None and b.constant is not None:
-        return a.constant.key == b.constant.key or (number(a) is not None and number(a) == number(b))
-    if a.host is not None and b.host is not None:
-        return dims.same_shape(tuple(a.host.flat), tuple(b.host.flat))
-    if a.node is None or b.node is None or a.node.primitive not in _PURE or not depth:
-        return False
-    forms = {repr((node.primitive, node.attributes, len(node.inputs))) for node in (a.node, b.node)}
-    pairs = zip(a.node.operands, b.node.operands, strict=True)
-    return len(forms) == 1 and all(alike(*pair, depth - 1) for pair in pairs)
+    numbers = ValueNumbers()
+    return a is b or (dims.same_shape(a.shape, b.shape) and numbers.of(a) == numbers.of(b))
 
 
 def same_rows(x: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Reads back from a softmax to the product of queries and keys."""
 
+import math
 from dataclasses import dataclass, field
 
 from gpurt import dims
@@ -10,6 +11,7 @@ from gpurt.plan.rewrites.matching import number, operands, same_rows, scaled
 from gpurt.prims import Node, Tensor
 
 _MOST_TENSORS = 64  # that the search looks at
+_LARGEST_SCALE = 2.0**24  # kernels hold the scale and the soft cap in float32, and divide one by the other
 
 
 @dataclass
@@ -42,6 +44,10 @@ class Scores:
         if scaling and not self.masks and (scaling[1] > 0 or not self.softcap):
             self.scale *= scaling[1]
             self.softcap *= scaling[1]
+            if not all(
+                1 / _LARGEST_SCALE < abs(each) < _LARGEST_SCALE for each in (self.scale, self.softcap or 1)
+            ):
+                self.obstacle = f"the factor in {node.origin} is too far from 1"
         elif op == "tanh" and not self.masks and not self.softcap:
             self.softcap = 1.0
         elif op == "add":
@@ -49,17 +55,30 @@ class Scores:
         elif op == "subtract" and inputs[0] is source:
             self.masks.append((-inputs[1], result.shape))
             self.subtracted.append(inputs[1])
-        elif op == "where" and number(fill := inputs[1 + (inputs[1] is source)]) is not None:
+        elif op == "where" and _is_number(fill := inputs[1 + (inputs[1] is source)]):
             self.masks.append((Choice(inputs[0], inputs[1] is source, fill), result.shape))
         else:
             self.obstacle = f"it has no place for the {op} in {node.origin}"
 
 
+def _is_number(x: Tensor) -> bool:
+    return (value := number(x)) is not None and not math.isnan(value)
+
+
+def _is_narrowed(x: Tensor, source: Tensor) -> bool:
+    """Whether a cast between the two may overflow, which would turn a finite mask into -inf."""
+    while x is not source:
+        if x.dtype != source.dtype and x.dtype.itemsize <= source.dtype.itemsize:
+            return True
+        x = operands(x, p.CAST)[0] if operands(x, p.CAST) else operands(x, p.RESHAPE)[0]
+    return False
+
+
 def read_scores(logits: Tensor) -> Scores | None:
     seen: set[Tensor] = set()
 
-    def search(x: Tensor) -> Scores | None:
-        x = same_rows(x)
+    def search(viewed: Tensor) -> Scores | None:
+        x = same_rows(viewed)
         if x.node is None or x in seen or len(seen) > _MOST_TENSORS:
             return None
         seen.add(x)
@@ -70,6 +89,8 @@ def read_scores(logits: Tensor) -> Scores | None:
             is_whole = source.dtype == x.dtype and dims.same(source.size, x.size)
             if is_whole and (scores := search(source)) is not None:
                 scores.follow(x.node, source)
+                if scores.masks and _is_narrowed(viewed, x):
+                    scores.obstacle = "its masked scores are cast to a narrower type"
                 return scores
         return None
 

@@ -5,11 +5,18 @@
     value    [B, T, G, V]
     bias     [B or 1, N or 1, S or 1, T] in any float type, added after the soft cap; -inf hides a key
     lengths  int32 [B], each from 0 to T: the real keys. The rest may hold anything, NaN included
+    fill     like the bias, and applied after it. It replaces the score wherever it is not NaN
 
 Query row s is at position `offset` + s or, with `lengths`, ends where the real keys do. A row at position p
 sees the keys from p - `behind` to p + `ahead`. A row that sees no key gives `unseen`.
+
+Strict attention stands for a graph of MatMul, Add, Where and Softmax, and gives what that gives for any
+numbers. Nothing is hidden from it: a bias of -inf is added like any other, the keys past `ahead` get
+`future_bias` and `future_fill`, and a weight of 0 passes on a NaN in its value. If `unseen` is 0, the weights
+of a row whose softmax is NaN become zeros. It has no `lengths` and no `behind`.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,6 +35,8 @@ from gpurt.prims.tensor import Primitive, Tensor
 from gpurt.prims.views import permute, reshape, swap_axes
 
 _ROWS_AT_ONCE = 256  # of the query, which keeps the scores linear in the length
+_LARGEST_SCORE = 1e37  # of those that cannot overflow on their way
+_VANISHES = 750  # the exponential of minus this is 0, even in float64
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,19 @@ class Scoring:
     behind: int | None = None  # None for no limit
     ahead: int | None = None
     unseen: float = 0.0  # or NaN, as from a plain softmax
+    is_strict: bool = False
+    future_bias: float = 0.0
+    future_fill: float = math.nan
+
+    @property
+    def zeroes_nan_rows(self) -> bool:
+        return self.is_strict and self.unseen == 0
+
+    @property
+    def skipping_limit(self) -> float:
+        """If no score is as large as this, strict attention gives the keys past `ahead` a weight of 0."""
+        mask = self.future_bias if math.isnan(self.future_fill) else self.future_fill
+        return min((-mask - _VANISHES) / 2, _LARGEST_SCORE)
 
 
 @dataclass(frozen=True)
@@ -50,6 +72,7 @@ class DenseAttention:
     lengths: Tensor | None
     scoring: Scoring
     offset: Dim = 0
+    fill: Tensor | None = None
 
     def __post_init__(self) -> None:
         expect_type("the query", self.query, dtypes.FLOATS)
@@ -60,12 +83,12 @@ class DenseAttention:
         expect(groups > 0 and heads % groups == 0, f"the query and key heads {counts} do not form groups")
         expect_shape("the key, as [batch, rows, heads, size],", self.key, (batch, total, groups, size))
         expect_shape("the value, as the key,", self.value, (batch, total, groups, self.value.shape[3]))
-        if self.bias is not None:
+        for mask in (each for each in (self.bias, self.fill) if each is not None):
             whole = (batch, heads, width, total)
-            fits = self.bias.rank == 4 and self.bias.shape[3] == total
+            fits = mask.rank == 4 and mask.shape[3] == total
             expect(
-                fits and all(dim in (each, 1) for dim, each in zip(self.bias.shape, whole, strict=True)),
-                f"a mask or bias {dims.show(self.bias.shape)} does not fit the scores {dims.show(whole)}",
+                fits and all(dim in (each, 1) for dim, each in zip(mask.shape, whole, strict=True)),
+                f"a mask or bias {dims.show(mask.shape)} does not fit the scores {dims.show(whole)}",
             )
 
     def output(self) -> Tensor:
@@ -73,7 +96,7 @@ class DenseAttention:
         dtype, shape = self.query.dtype, (*self.query.shape[:3], self.value.shape[3])
         if self.key.shape[1] == 0 or dims.product(shape) == 0:
             return full(shape, 0, dtype)
-        inputs = self.query, self.key, self.value, self.bias, self.lengths
+        inputs = self.query, self.key, self.value, self.bias, self.lengths, self.fill
         return record(DENSE_ATTENTION, inputs, [(dtype, shape)], scoring=self.scoring, offset=self.offset)[0]
 
     def products(self) -> Tensor:
@@ -89,7 +112,9 @@ class DenseAttention:
         _, _, width, total = scores.shape
         if self.bias is not None:
             bias = cast(self.bias, scores.dtype)
-            scores = where(equal(bias, -np.inf), bias, scores + bias)
+            scores = scores + bias if scoring.is_strict else where(equal(bias, -np.inf), bias, scores + bias)
+        if self.fill is not None:
+            scores = where(equal(self.fill, self.fill), cast(self.fill, scores.dtype), scores)
         position, column = iota(width, 2, 4), iota(total, 3, 4)
         if self.lengths is None:
             position = position + self.offset
@@ -99,7 +124,9 @@ class DenseAttention:
         if scoring.behind is not None:
             scores = where(position - column <= scoring.behind, scores, -np.inf)
         if scoring.ahead is not None:
-            scores = where(column - position <= scoring.ahead, scores, -np.inf)
+            fill = scoring.future_fill if scoring.is_strict else -np.inf
+            future = scores + scoring.future_bias if math.isnan(fill) else fill
+            scores = where(column - position <= scoring.ahead, scores, future)
         return scores
 
     def weights(self) -> Tensor:
@@ -107,7 +134,8 @@ class DenseAttention:
         weights = exp(scores - maximum(reduce("max", scores, [3]), float(np.finfo(scores.dtype).min)))
         total = reduce("sum", weights, [3])
         # The total is at least 1, from the peak, unless every key is hidden.
-        return weights / (maximum(total, 1) if self.scoring.unseen == 0 else total)
+        weights = weights / (maximum(total, 1) if self.scoring.unseen == 0 else total)
+        return where(equal(total, total), weights, 0) if self.scoring.zeroes_nan_rows else weights
 
     def mixed(self, weights: Tensor) -> Tensor:
         """The output for these weights."""
@@ -135,11 +163,12 @@ def _attend_in_steps(
     value: Tensor,
     bias: Tensor | None,
     lengths: Tensor | None,
+    fill: Tensor | None,
     *,
     scoring: Scoring,
     offset: Dim,
 ) -> Tensor:
-    steps = DenseAttention(query, key, value, bias, lengths, scoring, offset)
+    steps = DenseAttention(query, key, value, bias, lengths, scoring, offset, fill)
     return steps.mixed(steps.weights())
 
 
@@ -149,6 +178,7 @@ def _attend(
     value: NDArray,
     bias: NDArray | None,
     lengths: NDArray | None,
+    fill: NDArray | None,
     *,
     scoring: Scoring,
     offset: int,
@@ -164,48 +194,77 @@ def _attend(
         end = total if lengths is None else int(lengths[entry])
         start = offset if lengths is None else end - width
         keys, values = (x[entry, :end].swapaxes(0, 1).astype(wide, copy=False) for x in (key, value))
+        has_keys_to_skip = start + min(width, _ROWS_AT_ONCE) + ahead < end
+        skips = not scoring.is_strict or (has_keys_to_skip and _may_skip(query[entry], keys, values, scoring))
         for first in range(0, width, _ROWS_AT_ONCE):
             rows = slice(first, min(first + _ROWS_AT_ONCE, width))
             earliest, latest = start + rows.start, start + rows.stop - 1
-            seen = slice(max(earliest - behind, 0), min(latest + ahead + 1, end))
+            seen = slice(max(earliest - behind, 0), min(latest + ahead + 1, end) if skips else end)
             if seen.start >= seen.stop:
                 output[entry, rows] = scoring.unseen
                 continue
             scores = _scores(query[entry, rows].swapaxes(0, 1), keys[:, seen], scoring)
             if bias is not None:
-                added = bias[entry % len(bias), :, rows if bias.shape[2] > 1 else slice(1), seen]
-                _add_bias(scores, added)
+                _add_bias(scores, _part(bias, entry, rows, seen), scoring)
+            if fill is not None:
+                part = _part(fill, entry, rows, seen).astype(wide, copy=False)
+                np.copyto(scores, part, where=~np.isnan(part))
             if seen.start < latest - behind or seen.stop > earliest + ahead + 1:
                 age = np.arange(earliest, latest + 1)[:, None] - np.arange(seen.start, seen.stop)
-                np.copyto(scores, -np.inf, where=(age > behind) | (age < -ahead))
+                _mask_window(scores, (age > behind) | (age < -ahead), scoring)
             output[entry, rows] = _mix(scores, values[:, seen], scoring).swapaxes(0, 1)
     return output
+
+
+def _may_skip(query: NDArray, keys: NDArray, values: NDArray, scoring: Scoring) -> bool:
+    """Whether the keys past `ahead` can have no effect. No dot product exceeds its operands' norms."""
+    norms = (np.sqrt(np.vecdot(x, x).max()) for x in (query.astype(keys.dtype, copy=False), keys))
+    largest = math.prod(map(float, norms)) * max(abs(scoring.scale), 1)
+    return largest < scoring.skipping_limit and bool(np.isfinite(values).all())
+
+
+def _part(mask: NDArray, entry: int, rows: slice, keys: slice) -> NDArray:
+    return mask[entry % len(mask), :, rows if mask.shape[2] > 1 else slice(1), keys]
 
 
 def _scores(query: NDArray, keys: NDArray, scoring: Scoring) -> NDArray:
     heads, count, size = query.shape
     groups, length, _ = keys.shape
-    scaled = np.multiply(query, scoring.scale, dtype=keys.dtype, order="C")
+    is_scaled_first = abs(scoring.scale) <= 1  # so that nothing overflows before the scores do
+    scaled = np.multiply(query, scoring.scale if is_scaled_first else 1, dtype=keys.dtype, order="C")
     scores = buffers.empty((groups, heads // groups * count, length), keys.dtype)
     np.matmul(scaled.reshape(*scores.shape[:2], size), keys.swapaxes(1, 2), out=scores)
+    if not is_scaled_first:
+        scores *= scoring.scale
     if scoring.softcap:
         scores = np.tanh(scores / scoring.softcap) * scoring.softcap
     return scores.reshape(heads, count, length)
 
 
-def _add_bias(scores: NDArray, bias: NDArray) -> None:
+def _add_bias(scores: NDArray, bias: NDArray, scoring: Scoring) -> None:
     if bias.any():  # most masks hide nothing from most entries
         scores += bias.astype(scores.dtype, copy=False)
-        if (hidden := bias == -np.inf).any():
+        if not scoring.is_strict and (hidden := bias == -np.inf).any():
             np.copyto(scores, -np.inf, where=hidden)
+
+
+def _mask_window(scores: NDArray, is_outside: NDArray, scoring: Scoring) -> None:
+    fill = scoring.future_fill if scoring.is_strict else -np.inf
+    if math.isnan(fill):
+        scores += np.where(is_outside, scores.dtype.type(scoring.future_bias), 0)
+    else:
+        np.copyto(scores, fill, where=is_outside)
 
 
 def _mix(scores: NDArray, values: NDArray, scoring: Scoring) -> NDArray:
     groups, length, size = values.shape
     scores -= scores.max(-1, keepdims=True, initial=np.finfo(scores.dtype).min)
     np.exp(scores, out=scores)
+    totals = row_sums(scores)
+    if scoring.zeroes_nan_rows and (is_nan := np.isnan(totals[..., 0])).any():
+        scores[is_nan] = totals[is_nan] = 0
     mixed: NDArray = (scores.reshape(groups, -1, length) @ values).reshape(*scores.shape[:2], size)
-    mixed /= np.maximum(row_sums(scores), 1 if scoring.unseen == 0 else 0)
+    mixed /= np.maximum(totals, 1 if scoring.unseen == 0 else 0)
     return mixed
 
 

@@ -3,6 +3,7 @@
 from gpurt import dims, dtypes, prims
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.ops.attention.arguments import MAX_ROWS
+from gpurt.backends.cuda.ops.attention.causal_guard import guard_causal_mask
 from gpurt.backends.cuda.ops.attention.decode import DecodeAttention, decode_kernel
 from gpurt.backends.cuda.ops.attention.problem import AttentionProblem, HeadFormat
 from gpurt.backends.cuda.ops.attention.samples import sample_inputs
@@ -45,10 +46,10 @@ def _declines_cached(node: Node, target: CudaTarget) -> str | None:
 
 def _declines_dense(node: Node, target: CudaTarget) -> str | None:
     query, key, value = node.operands[:3]
-    bias, (_, width, heads, head_dim) = node.inputs[3], query.shape
+    _, width, heads, head_dim = query.shape
     if query.dtype == dtypes.FLOAT64:
         return "the fused kernels have no float64"
-    if bias is not None and bias.dtype != query.dtype:
+    if any(mask is not None and mask.dtype != query.dtype for mask in (node.inputs[3], node.inputs[5])):
         return "its mask is of another type than its query"
     if value.shape[3] != head_dim:
         return "its keys and its values have heads of different sizes"
@@ -73,3 +74,5 @@ def _declines_heads(heads: HeadFormat, target: CudaTarget) -> str | None:
 @lowers(DENSE_ATTENTION, declines=_declines_dense)
 def lower_attention(builder: StepBuilder, node: Node) -> None:
     select(builder, FAMILY, AttentionProblem.of(node), node)
+    if node.primitive is DENSE_ATTENTION:
+        guard_causal_mask(builder, node)

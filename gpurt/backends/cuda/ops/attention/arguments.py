@@ -30,6 +30,7 @@ class AttentionOperands(NamedTuple):
     key: Argument = NO_ROWS
     value: Argument = NO_ROWS
     bias: Argument = NO_ROWS
+    fill: Argument = NO_ROWS
     key_scales: Argument = _NO_SCALES
     value_scales: Argument = _NO_SCALES
     past_key: Pointer | None = None
@@ -125,6 +126,7 @@ def _dense_operands(builder: StepBuilder, node: Node) -> AttentionOperands:
         key=_heads(builder, key),
         value=_heads(builder, value),
         bias=_bias(builder, node.inputs[3]),
+        fill=_bias(builder, node.inputs[5]),
         lengths=_dense(builder, node.inputs[4]),
         output=writes(builder.result(node.outputs[0])),
         batch=query.shape[0],

@@ -39,14 +39,25 @@ class HeadFormat:
     has_bias: bool = False
     has_softcap: bool = False
     quantized: DType | None = None  # the type of a quantized cache
+    has_fill: bool = False  # these three are as in gpurt/prims/attention/dense.py
+    is_strict: bool = False
+    zeroes_nan_rows: bool = False
 
     @classmethod
     def of(cls, node: Node) -> "HeadFormat":
         query = node.operands[0]
         dtype, head_dim = query.dtype, int(query.shape[3])
         if node.primitive is not prims.ATTENTION:
-            has_softcap = node.attributes["scoring"].softcap > 0
-            return cls(dtype, head_dim, has_bias=node.inputs[3] is not None, has_softcap=has_softcap)
+            scoring: Scoring = node.attributes["scoring"]
+            return cls(
+                dtype,
+                head_dim,
+                has_bias=node.inputs[3] is not None,
+                has_softcap=scoring.softcap > 0,
+                has_fill=node.inputs[5] is not None,
+                is_strict=scoring.is_strict,
+                zeroes_nan_rows=scoring.zeroes_nan_rows,
+            )
         x = cached_inputs(node)
         settings: AttentionSettings = node.attributes["settings"]
         return cls(
@@ -66,12 +77,12 @@ class HeadFormat:
 
     @property
     def adjusts_scores(self) -> bool:
-        return self.has_bias or self.has_softcap
+        return self.has_bias or self.has_softcap or self.has_fill
 
     @property
     def adjustments(self) -> dict[str, bool]:
         """The constants of a kernel that serves a bias, a soft cap and both alike."""
-        return dict.fromkeys(("MAY_HAVE_BIAS", "MAY_HAVE_SOFTCAP"), self.adjusts_scores)
+        return dict.fromkeys(("MAY_HAVE_BIAS", "MAY_HAVE_SOFTCAP"), self.has_bias or self.has_softcap)
 
     @property
     def is_int4(self) -> bool:
@@ -91,6 +102,9 @@ class HeadFormat:
             "HAS_CACHE": self.cache != KvCache.NONE,
             "SLIDES": self.cache == KvCache.SLIDING,
             "TRANSPOSED_VALUES": self.transposed_values,
+            "HAS_FILL": self.has_fill,
+            "IS_STRICT": self.is_strict and self.has_bias,
+            "ZEROES_NAN_ROWS": self.zeroes_nan_rows,
             "HEAD_DIM": self.head_dim,
             "PADDED_DIM": self.padded_dim,
             "WARPS": WARPS,

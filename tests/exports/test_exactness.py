@@ -1,0 +1,132 @@
+"""Fused attention gives the graph's result for any numbers: NaN, infinities, and scores that rival a fill."""
+
+import numpy as np
+import pytest
+
+from tests.exports.graphs import Checked, feeds_for
+from tests.exports.test_attention import LOWEST, Layer, upper_triangle
+from tests.support import CPU, CUDA
+
+SWEPT_CUDA = pytest.param(CUDA, marks=pytest.mark.sweep)
+
+
+def padding(g, fill):
+    return g.Where(g.keep(), 0.0, fill)
+
+
+MASKS = {
+    "none": lambda g: g.scores(),
+    "where lowest": lambda g: g.Where(g.keep(), g.scores(), LOWEST),
+    "where -1e9": lambda g: g.Where(g.keep(), g.scores(), -1e9),
+    "where -10000": lambda g: g.Where(g.keep("B", 1, "S", "S"), g.scores(), -1e4),
+    "where 0": lambda g: g.Where(g.keep(), g.scores(), 0.0),
+    "where -inf": lambda g: g.Where(g.keep(), g.scores(), -np.inf),
+    "added lowest": lambda g: g.scores() + padding(g, LOWEST),
+    "added -inf": lambda g: g.scores() + padding(g, -np.inf),
+    "causal where lowest": lambda g: g.Where(g.causal(), g.scores(), LOWEST),
+    "causal where -65504": lambda g: g.Where(g.causal(), g.scores(), -65504.0),
+    "causal where -inf": lambda g: g.Where(g.causal(), g.scores(), -np.inf),
+    "causal added -1e9": lambda g: g.scores() + upper_triangle(g, -1e9),
+    "causal added -inf": lambda g: g.scores() + upper_triangle(g),
+    "causal and padding": lambda g: g.scores() + g.Where(g.And(g.causal(), g.keep()), 0.0, -np.inf),
+    "where causal and padding": lambda g: g.Where(g.And(g.causal(), g.keep()), g.scores(), -np.inf),
+    "where, then a bias": lambda g: g.Where(g.causal(), g.scores(), LOWEST) + padding(g, LOWEST),
+    "where, then causal": lambda g: g.Where(g.keep(), g.scores(), LOWEST) + upper_triangle(g),
+    "a bias, then where": lambda g: g.Where(g.keep(), g.scores() + g.input("bias", "S"), LOWEST),
+    "causal, then a bias": lambda g: g.scores() + upper_triangle(g) + g.input("bias", "S"),
+    "two wheres": lambda g: g.Where(g.keep(), g.Where(g.causal(), g.scores(), -2.5e38), -3e38),
+    "soft cap": lambda g: g.Where(g.causal(), g.Tanh(g.scores() / 2.0) * 2.0, LOWEST),
+}
+
+
+def spoiled(model, length):
+    """Each batch entry has its own kind of trouble, mostly at a last key that the padding hides."""
+    feeds = feeds_for(model, B=12, S=length)
+    q, k, v = (feeds[name] for name in "qkv")
+    k[1, -1], k[2, -1, :, 0], k[3, 0, :, 0], k[4, 1] = np.nan, np.inf, -np.inf, np.nan
+    v[5, -1, :, 3], v[6, -1, :, 3], q[7, 1] = np.nan, np.inf, np.nan
+    k[8, -1] = v[8, -1] = np.nan
+    if q.dtype == np.float32:
+        k[9, -1] *= 1e12
+        q[10], k[10] = abs(q[10]) * 1e6, abs(k[10]) * -1e6
+    if "keep" in feeds:
+        feeds["keep"][..., :2], feeds["keep"][..., -1], feeds["keep"][11] = True, False, False
+    return feeds
+
+
+def assert_exact(mask, provider, *, is_guarded, lengths=(5, 19), dtype=np.float32, groups=4):
+    g = Layer(dtype, groups)
+    model = g.model((g.guarded if is_guarded else g.attend)(MASKS[mask](g)))
+    layer = Checked(model, provider, 2e-5 if dtype == np.float32 else 5e-3)
+    for length in lengths:
+        feeds = spoiled(model, length)
+        layer.run(feeds)
+        assert layer.attentions == 1, layer.notes
+        if "bias" in feeds:
+            feeds["bias"][-1] = np.nan
+            layer.run(feeds)
+
+
+@pytest.mark.parametrize("provider", [CPU, SWEPT_CUDA])
+@pytest.mark.parametrize("is_guarded", [False, True])
+@pytest.mark.parametrize("mask", MASKS)
+def test_any_numbers(mask, is_guarded, provider):
+    assert_exact(mask, provider, is_guarded=is_guarded)
+
+
+@pytest.mark.parametrize(("mask", "is_guarded"), [("where causal and padding", True)])
+def test_any_numbers_in_one_kernel_with_every_feature(mask, is_guarded):
+    assert_exact(mask, CUDA, is_guarded=is_guarded, lengths=[19], groups=1)
+
+
+@pytest.mark.parametrize(
+    ("provider", "length"), [(CPU, 260), pytest.param(CUDA, 130, marks=pytest.mark.sweep)]
+)
+@pytest.mark.parametrize("mask", ["causal where -65504", "causal added -inf"])
+def test_keys_in_tiles_that_would_be_skipped(mask, provider, length):
+    assert_exact(mask, provider, is_guarded=True, lengths=[length], groups=1)
+
+
+@pytest.mark.parametrize("provider", [CPU, SWEPT_CUDA])
+@pytest.mark.parametrize("mask", ["where -10000", "where -inf", "causal and padding"])
+def test_half_precision(mask, provider):
+    assert_exact(mask, provider, is_guarded=True, lengths=[19], dtype=np.float16)
+
+
+@pytest.mark.parametrize("provider", [CPU, SWEPT_CUDA])
+def test_one_query(provider):
+    g = Layer()
+    g.q = g.Slice(g.q, [1], [2], [2])
+    layer = Checked(g.model(g.guarded(MASKS["a bias, then where"](g))), provider)
+    layer.run(spoiled(layer.model, 150))
+    assert layer.attentions == 1
+
+
+@pytest.mark.parametrize("provider", [CPU, SWEPT_CUDA])
+def test_huge_biases_keep_their_order(provider):
+    g = Layer()
+    layer = Checked(g.model(g.attend(g.scores() + g.input("bias", "B", 1, 1, "S"))), provider)
+    bias = np.float32([[-3.4e38, -2.5e38, -3e38], [3e38, 3.4e38, 0], [-1e9, -1e9, -1e9]])
+    layer.run({**feeds_for(layer.model, B=3, S=3), "bias": bias.reshape(3, 1, 1, 3)})
+    assert layer.attentions == 1
+
+
+@pytest.mark.parametrize("provider", [CPU, SWEPT_CUDA])
+@pytest.mark.parametrize("factor", [1e-25, 1e25])
+def test_a_factor_that_keeps_the_product_in_range_is_not_folded(factor, provider):
+    g = Layer()
+    layer = Checked(g.model(g.attend(g.products(g.q * factor, g.k * factor))), provider)
+    feeds = feeds_for(layer.model, B=2, S=5)
+    layer.run({**feeds, **{name: feeds[name] / np.float32(factor) for name in "qk"}})
+    assert layer.attentions == 1
+
+
+def test_a_fill_that_a_cast_turns_into_infinity():
+    g = Layer()
+    masked = g.Where(g.keep(), g.scores(), -1e9).to(np.float16)
+    layer = Checked(g.model(g.Softmax(masked).to(np.float32) @ g.v))
+    (output,) = layer.session.run(
+        None, {**feeds_for(layer.model, B=1, S=5), "keep": np.zeros((1, 1, 1, 5), bool)}
+    )
+    assert np.isnan(output).all()
+    assert "cast to a narrower type" in layer.notes
