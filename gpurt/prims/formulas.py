@@ -7,6 +7,7 @@ Otherwise it would be data, and the plan would have to split to read it back.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,7 @@ from gpurt.prims.tensor import Primitive, Tensor
 
 _MOST_ELEMENTS = 16
 _MOST_STEPS = 128
+_LONGEST_SHAPE = 8
 
 
 @dataclass(frozen=True)
@@ -50,11 +52,31 @@ class _Formula:
         return self.text
 
 
+def is_table(tensor: Tensor) -> bool:
+    """Whether a constant or a host value lists positions, as Resize's coordinates do, and is not a shape.
+
+    Arithmetic on a table is left to the backend. On the host, each element would cost every run a formula or
+    a guard, and a guard on each position would take a new plan for each size.
+    """
+    sources = [tensor]
+    for each in itertools.islice(sources, _MOST_STEPS):
+        if each.constant is not None:
+            if each.constant.primitive is prims.IOTA:
+                return True
+            sources += (source for source in each.constant.inputs if source is not None)
+    return tensor.size > _LONGEST_SHAPE
+
+
 def derived_sizes(
-    primitive: Primitive, operands: Sequence[Tensor], dtype: DType, attributes: Mapping[str, Any]
+    primitive: Primitive,
+    operands: Sequence[Tensor],
+    dtype: DType,
+    attributes: Mapping[str, Any],
+    *,
+    takes_tables: bool,
 ) -> NDArray | None:
     """The integers or booleans that a primitive makes of floats, as `Dim`s, if those come only from sizes."""
-    formulas = _Reader().apply(primitive, operands, dtype, attributes)
+    formulas = _Reader(takes_tables).apply(primitive, operands, dtype, attributes)
     if formulas is None:
         return None
     sizes = [formula.dim() for formula in formulas.flat]
@@ -63,7 +85,7 @@ def derived_sizes(
 
 def derived_floats(tensor: Tensor) -> NDArray | None:
     """The value of floats that come only from sizes. The plan is then tied to that value."""
-    formulas = _Reader().read(tensor)
+    formulas = _Reader(takes_tables=True).read(tensor)
     if formulas is None:
         return None
     bits = np.array([int(formula.dim()) for formula in formulas.flat], f"i{tensor.dtype.itemsize}")
@@ -73,8 +95,8 @@ def derived_floats(tensor: Tensor) -> NDArray | None:
 class _Reader:
     """Turns tensors into object arrays of formulas, or gives None on meeting data or too long a history."""
 
-    def __init__(self) -> None:
-        self._steps = 0
+    def __init__(self, takes_tables: bool) -> None:
+        self._takes_tables, self._steps = takes_tables, 0
 
     def read(self, tensor: Tensor) -> NDArray | None:
         self._steps += 1
@@ -84,7 +106,7 @@ class _Reader:
         if node := tensor.node:
             return self.apply(node.primitive, node.operands, tensor.dtype, node.attributes)
         values = tensor.host if tensor.constant is None else tensor.constant.evaluate()
-        if values is None:
+        if values is None or (not self._takes_tables and is_table(tensor)):
             return None
         leaves = [_leaf(value, tensor.dtype) for value in values.ravel().tolist()]
         return np.array(leaves, object).reshape(values.shape)

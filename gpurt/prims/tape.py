@@ -8,16 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from gpurt import dims, dtypes
+from gpurt import dims, dtypes, prims
 from gpurt.dims import Dim, Shape
 from gpurt.dtypes import DType, NDArray
 from gpurt.graph import limits
 from gpurt.prims.checks import expect
-from gpurt.prims.formulas import derived_floats, derived_sizes
+from gpurt.prims.formulas import derived_floats, derived_sizes, is_table
 from gpurt.prims.tensor import SMALL, Node, Primitive, Recipe, Tensor, TensorType, unlink
 
 # Host values are evaluated one by one on every run, so they are only for things the size of a shape.
 MAX_HOST_SIZE = 64
+_LONGEST_TABLE_HISTORY = 64  # of the nodes that are worked out on the host because their result is read
 
 RUN_NUMBER = Primitive("run number", None)  # a plan turns it into an input
 
@@ -109,6 +110,8 @@ def known_value(tensor: Tensor) -> NDArray:
         return np.empty([int(dim) for dim in tensor.shape], tensor.dtype)
     if tensor.dtype in dtypes.FLOATS and (value := derived_floats(tensor)) is not None:
         return value
+    if (table := _table_as_sizes(tensor, {})) is not tensor:
+        return known_value(table)
     tape = _tape.get()
     if tape.peek is not None and (value := tape.peek(tensor)) is not None:
         return value
@@ -189,11 +192,41 @@ def _fold(
         elif (tape := _tape.get(None)) is not None:  # a lowering rearranges weights with no tape
             recipe.origin = tape.origin
         return Tensor(dtype, shape, recipe)
-    if primitive.symbolic is None or size > MAX_HOST_SIZE or not _holds_sizes(dtype):
+    return _as_sizes(primitive, operands, result, attributes, takes_tables=False)
+
+
+def _table_as_sizes(tensor: Tensor, known: dict[Tensor, Tensor]) -> Tensor:
+    """A host value in place of data that comes only from sizes and tables. Any other tensor stays."""
+    node = tensor.node
+    if node is None or tensor in known or len(known) >= _LONGEST_TABLE_HISTORY:
+        return known.get(tensor, tensor)
+    known[tensor] = tensor
+    is_static = dims.is_static((tensor.shape, node.attributes))
+    if node.primitive.symbolic is not None and _holds_sizes(tensor.dtype) and is_static:
+        operands = [_table_as_sizes(each, known) for each in node.operands]
+        result = tensor.dtype, tensor.shape
+        value = _as_sizes(node.primitive, operands, result, node.attributes, takes_tables=True)
+        known[tensor] = tensor if value is None else value
+    return known[tensor]
+
+
+def _as_sizes(
+    primitive: Primitive,
+    operands: Sequence[Tensor],
+    result: TensorType,
+    attributes: Mapping[str, Any],
+    *,
+    takes_tables: bool,
+) -> Tensor | None:
+    """The result as a host value, if the operands come only from sizes. Its shape is static."""
+    dtype, shape = result
+    if primitive.symbolic is None or dims.product(shape) > MAX_HOST_SIZE or not _holds_sizes(dtype):
         return None
     if any(tensor.dtype in dtypes.FLOATS for tensor in operands):
-        value = derived_sizes(primitive, operands, dtype, attributes)
+        value = derived_sizes(primitive, operands, dtype, attributes, takes_tables=takes_tables)
     elif all(map(_is_shape_operand, operands)):
+        if not takes_tables and primitive in prims.ELEMENTWISE and any(map(is_table, operands)):
+            return None
         value = primitive.symbolic(*(known_value(tensor).astype(object) for tensor in operands), **attributes)
     else:
         return None

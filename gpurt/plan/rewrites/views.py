@@ -1,7 +1,5 @@
 """Views of views, which exporters write and which other rules leave behind."""
 
-import itertools
-
 from gpurt import dims
 from gpurt import prims as p
 from gpurt.plan.rewrites.graph import Graph
@@ -21,16 +19,25 @@ def compose_reshapes(node: Node, graph: Graph) -> Tensor | None:
 
 def join_adjacent_slices(node: Node, graph: Graph) -> Tensor | None:
     """A concat of neighbouring slices of one tensor, which is how a split is often put together again."""
-    axis, parts = node.attributes["axis"], node.operands
-    for index, pair in enumerate(itertools.pairwise(parts)):
-        first, second = (part.made_by(p.SLICE) for part in pair)
-        if first is None or second is None or first[0] is not second[0]:
-            continue
-        source, start, count = first[0], first[1]["start"], first[1]["count"]
-        is_along = all((where["axis"], where["step"]) == (axis, 1) for _, where in (first, second))
-        if is_along and dims.same(start + count, second[1]["start"]):
-            joined = p.narrow(source, axis, start, count + second[1]["count"])
-            return p.concat([*parts[:index], joined, *parts[index + 2 :]], axis)
+    axis = node.attributes["axis"]
+    parts: list[Tensor] = []
+    for part in node.operands:
+        joined = _joined(parts[-1], part, axis) if parts else None
+        if joined is None:
+            parts.append(part)
+        else:
+            parts[-1] = joined
+    return p.concat(parts, axis) if len(parts) < len(node.operands) else None
+
+
+def _joined(before: Tensor, after: Tensor, axis: int) -> Tensor | None:
+    first, second = before.made_by(p.SLICE), after.made_by(p.SLICE)
+    if first is None or second is None or first[0] is not second[0]:
+        return None
+    source, start, count = first[0], first[1]["start"], first[1]["count"]
+    is_along = all((where["axis"], where["step"]) == (axis, 1) for _, where in (first, second))
+    if is_along and dims.same(start + count, second[1]["start"]):
+        return p.narrow(source, axis, start, count + second[1]["count"])
     return None
 
 
