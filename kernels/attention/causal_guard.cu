@@ -32,7 +32,7 @@ struct Matrix {
       : data(x.data), row_stride(x.strides[row_axis]), column_stride(x.strides[3]) {
     if (data) data += entry * x.strides[0] + head * x.strides[3 - row_axis];
   }
-  __device__ Element& at(i64 row, i64 column) const { return data[row * row_stride + column * column_stride]; }
+  __device__ Element& at(i64 i, i64 j) const { return data[i * row_stride + j * column_stride]; }
 };
 
 __device__ inline float larger(float a, float b) { return fmaxf(a, b); }
@@ -113,7 +113,7 @@ struct Norms {
 
 // `partials_at` has room for every warp of the grid, and `counters_at` for every key/value head.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    causal_guard(const __grid_constant__ Operands x, Ptr<float> partials_at, Ptr<u32> counters_at) {
+    causal_guard(const __grid_constant__ Operands x, Ptr<float4> partials_at, Ptr<u32> counters_at) {
   const int entry = blockIdx.x / x.kv_heads.value, kv_head = blockIdx.x % x.kv_heads.value;
   const int group_size = x.group_size.value, width = i64(x.width), keys = i64(x.keys);
   const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, warps = gridDim.y * WARPS;
@@ -126,14 +126,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     norms.query = larger(norms.query, largest_norm({x.query, entry, kv_head * group_size + i}, width));
   }
   norms = norms.of_warp();
-  float* partials = partials_at + i64(blockIdx.x) * warps * 3;
-  if (lane < 3) {
-    partials[(blockIdx.y * WARPS + warp) * 3 + lane] = lane == 0 ? norms.query : lane == 1 ? norms.key : norms.value;
-  }
+  float4* partials = partials_at + i64(blockIdx.x) * warps;
+  if (lane == 0) partials[blockIdx.y * WARPS + warp] = {norms.query, norms.key, norms.value};
   if (!finishes_last(counters_at + blockIdx.x, gridDim.y)) return;
 
-  for (const float* each = partials + lane * 3; each < partials + warps * 3; each += WARP * 3) {
-    norms.raise({__ldcg(each), __ldcg(each + 1), __ldcg(each + 2)});
+  for (int other = lane; other < warps; other += WARP) {
+    const float4 partial = __ldcg(partials + other);
+    norms.raise({partial.x, partial.y, partial.z});
   }
   norms = norms.of_warp();
   const float largest_score = sqrtf(norms.query) * sqrtf(norms.key) * larger(fabsf(x.scale.value), 1);

@@ -151,7 +151,8 @@ class OnlineSoftmax {
     if (uniformly(total < infinity())) return;
 #pragma unroll
     for (int down = 0; down < DOWN; ++down) {
-      probabilities.each_in_row(down, [&](int, float& each) { each = row_sum[down] < infinity() ? each : 0; });
+      const bool is_finite = row_sum[down] < infinity();
+      probabilities.each_in_row(down, [&](int, float& each) { each = is_finite ? each : 0; });
     }
   }
 

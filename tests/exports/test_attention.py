@@ -12,10 +12,10 @@ PROVIDERS = [CPU, pytest.param(CUDA, marks=pytest.mark.sweep)]
 
 
 class Layer(Graph):
-    def __init__(self, dtype=np.float32, groups=HEADS):
+    def __init__(self, dtype=np.float32, groups=HEADS, size=SIZE):
         super().__init__(dtype)
         self.q, self.k, self.v = (
-            self.input(name, "B", "S", heads, SIZE).transpose(0, 2, 1, 3)
+            self.input(name, "B", "S", heads, size).transpose(0, 2, 1, 3)
             for name, heads in (("q", HEADS), ("k", groups), ("v", groups))
         )
 

@@ -3,9 +3,17 @@
 import numpy as np
 import pytest
 
+from gpurt.backends.cuda.driver import compiler
+from gpurt.backends.cuda.ops.attention import FAMILY
+from gpurt.backends.cuda.ops.attention.problem import AttentionProblem, HeadFormat
+from gpurt.backends.cuda.ops.attention.wgmma_prefill import wgmma_kernel
+from gpurt.dtypes import FLOAT16, FLOAT32
+from tests.attention.test_configs import H100
+from tests.emulator import ptxas
 from tests.exports.graphs import Checked, feeds_for
 from tests.exports.test_attention import LOWEST, Layer, upper_triangle
 from tests.support import CPU, CUDA
+from tests.variants import for_every_candidate
 
 SWEPT_CUDA = pytest.param(CUDA, marks=pytest.mark.sweep)
 
@@ -32,7 +40,7 @@ MASKS = {
     "where causal and padding": lambda g: g.Where(g.And(g.causal(), g.keep()), g.scores(), -np.inf),
     "where, then a bias": lambda g: g.Where(g.causal(), g.scores(), LOWEST) + padding(g, LOWEST),
     "where, then causal": lambda g: g.Where(g.keep(), g.scores(), LOWEST) + upper_triangle(g),
-    "a bias, then where": lambda g: g.Where(g.keep(), g.scores() + g.input("bias", "S"), LOWEST),
+    "a bias, then where": lambda g: g.Where(g.keep(), g.scores() + g.input("bias", "S"), -1e4),
     "causal, then a bias": lambda g: g.scores() + upper_triangle(g) + g.input("bias", "S"),
     "two wheres": lambda g: g.Where(g.keep(), g.Where(g.causal(), g.scores(), -2.5e38), -3e38),
     "soft cap": lambda g: g.Where(g.causal(), g.Tanh(g.scores() / 2.0) * 2.0, LOWEST),
@@ -54,8 +62,8 @@ def spoiled(model, length):
     return feeds
 
 
-def assert_exact(mask, provider, *, is_guarded, lengths=(5, 19), dtype=np.float32, groups=4):
-    g = Layer(dtype, groups)
+def assert_exact(mask, provider, *, is_guarded, lengths=(5, 19), dtype=np.float32, groups=4, size=16):
+    g = Layer(dtype, groups, size)
     model = g.model((g.guarded if is_guarded else g.attend)(MASKS[mask](g)))
     layer = Checked(model, provider, 2e-5 if dtype == np.float32 else 5e-3)
     for length in lengths:
@@ -74,9 +82,36 @@ def test_any_numbers(mask, is_guarded, provider):
     assert_exact(mask, provider, is_guarded=is_guarded)
 
 
-@pytest.mark.parametrize(("mask", "is_guarded"), [("where causal and padding", True)])
-def test_any_numbers_in_one_kernel_with_every_feature(mask, is_guarded):
-    assert_exact(mask, CUDA, is_guarded=is_guarded, lengths=[19], groups=1)
+def test_a_fill_and_a_causal_mask_on_cuda():
+    assert_exact("where causal and padding", CUDA, is_guarded=True, lengths=[19], groups=1)
+
+
+@pytest.mark.sweep
+@pytest.mark.emulated
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_every_prefill_kernel(dtype):
+    def check():
+        assert_exact(
+            "a bias, then where", CUDA, is_guarded=True, lengths=[70], dtype=dtype, groups=1, size=64
+        )
+
+    assert len(for_every_candidate("attention", check)) > 3
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("dtype", [FLOAT16, FLOAT32], ids=str)
+@pytest.mark.parametrize(("has_bias", "has_fill"), [(True, False), (False, True), (True, True)])
+def test_the_first_choices_have_no_spills(has_bias, has_fill, dtype, size):
+    flags = {"has_fill": has_fill, "is_strict": True, "zeroes_nan_rows": not has_fill}
+    heads = HeadFormat(dtype, size, has_bias=has_bias, **flags)
+    for batch, tokens in ((32, 128), (1, 4096)):
+        best = FAMILY.candidates(AttentionProblem(heads, 12, 1, batch, tokens, tokens, 49152), H100)[0]
+        is_wgmma = best.variant.name == "wgmma"
+        tiled = (
+            wgmma_kernel(heads, best.config) if is_wgmma else best.variant.kernel(heads, H100, best.config)
+        )
+        assert ptxas.objections(compiler.compile_source(tiled.kernel.source, 90).log) == [], best
 
 
 @pytest.mark.parametrize(

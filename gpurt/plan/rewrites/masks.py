@@ -67,7 +67,7 @@ def combine(masks: Sequence[Tensor | Choice], width: Dim, total: Dim) -> Masking
 
 
 def _is_final(masks: Sequence[Tensor | Choice], position: int, value: float) -> bool:
-    """Whether one mask leaves its keys at -inf, whatever the others hold. A finite fill competes with them."""
+    """Whether one mask leaves its keys at -inf, whatever the others hold. A finite fill may compete."""
 
     def is_tame(bias: Tensor) -> bool:
         cases = as_cases(bias)

@@ -48,7 +48,7 @@ def guard_causal_mask(builder: StepBuilder, node: Node) -> None:
     )
     tasks = dims.upper_bound(batch) * int(kv_heads)
     parts = min(builder.grid_for(keys, _BLOCK_ROWS), dims.ceil_div(8 * builder.target.multiprocessors, tasks))
-    partials = builder.scratch(dtypes.FLOAT32, (tasks, parts * _WARPS, 3))
+    partials = builder.scratch(dtypes.FLOAT32, (tasks, parts * _WARPS, 4))
     builder.launch(
         kernel, (tasks, parts), _WARPS * WARP, operands, writes(partials), writes(builder.counters(tasks))
     )
