@@ -26,6 +26,16 @@ struct Size {
   i64 constant;
   const i64* slot;
   __device__ operator i64() const { return slot ? constant + __ldg(slot) : constant; }
+
+  // The same as a pure function, which the compiler may share between uses and move out of loops. That is for
+  // kernels with registers to spare.
+  __device__ i64 once() const {
+    i64 change;
+    asm("{ .reg .pred p; setp.ne.u64 p, %1, 0; mov.b64 %0, 0; @p ld.global.nc.b64 %0, [%1]; }"
+        : "=&l"(change)
+        : "l"(slot));
+    return constant + change;
+  }
 };
 
 // Tells the compiler that this is global memory, which it cannot know of an integer. It avoids
@@ -42,6 +52,7 @@ template <class T>
 struct Ptr {
   Size address;  // 0 for an absent operand
   __device__ operator T*() const { return global_pointer<T>(address); }
+  __device__ T* once() const { return global_pointer<T>(address.once()); }
 };
 
 // Strides are in elements, and are 0 along an axis that is broadcast.

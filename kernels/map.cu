@@ -1,4 +1,4 @@
-// A fused elementwise chain, or a strided copy.
+// A fused elementwise chain, or a strided copy, of any shape. packed_map.cu is faster for a large one.
 //
 // Each thread takes WIDTH neighbours along the last axis. The host has merged every pair of axes that all
 // operands walk alike, so dense tensors are one long row and need no division. Whether a pack moves in one
@@ -11,7 +11,6 @@ struct Shape {
 };
 
 extern "C" __global__ void __launch_bounds__(256) map(const Chain chain, const Shape shape) {
-  await_previous_kernel();
   const i64 length = shape.sizes[RANK - 1];
   i64 extents[RANK];
   i64 packs = 1;
@@ -20,6 +19,7 @@ extern "C" __global__ void __launch_bounds__(256) map(const Chain chain, const S
     extents[axis] = axis == RANK - 1 ? ceil_div<i64>(length, WIDTH) : shape.sizes[axis];
     packs *= extents[axis];
   }
+  await_previous_kernel();
 
   for (i64 pack = thread_index(); pack < packs; pack += thread_count()) {
     Position<RANK, WIDTH> at;

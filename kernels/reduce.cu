@@ -1,112 +1,174 @@
 // Reduces [outer, length, inner] along its middle axis.
 //
-// With inner = 1 a team takes a row. Otherwise a block takes up to 32 neighbouring columns, so that each warp
-// reads contiguous memory, and shares out the length. Where that would leave the GPU idle, the host cuts the
+// With inner = 1 a team takes a row. Otherwise a block takes neighbouring columns, so that each warp reads
+// contiguous memory, and shares out the length. Where that would leave the GPU idle, the host cuts the
 // length into `splits` pieces. A second launch reduces those of rows, and the last block to finish those of
 // columns, in a fixed order, so the result is the same on every run.
 //
-// A thread adds floats a few at a time, and keeps their running sum in double. So a long sum does not drift,
-// and little of it runs at double's speed.
+// A thread starts several loads at once: one past the end repeats the last, and is left out afterwards. It
+// adds those few as floats, and keeps their running sum in double. So a long sum does not drift, and little
+// of it runs at double's speed.
 //
-// Needs: T, Total, OP, THREADS.
+// Needs: T, Total, OP, THREADS, MOST_MEMBERS, VECTOR, VECTORS_AT_ONCE, ELEMENTS_AT_ONCE.
 
 #include "combine.cuh"
 #include "merging.cuh"
+#include "peel.cuh"
 #include "rows.cuh"
 
 using Real = Wide<T>;
-constexpr int ROWS_AT_ONCE = 8;
+template <int WIDTH>
+constexpr int AT_ONCE = WIDTH > 1 ? VECTORS_AT_ONCE : ELEMENTS_AT_ONCE;
 
-// One piece of one reduction, in rows of `inner` elements from the start of the input.
+// A range along the reduced axis. It may be empty.
 struct Piece {
   i64 first, length;
 
-  __device__ Piece(i64 index, i64 whole, i64 splits) {
-    const i64 most = ceil_div<i64>(ceil_div(whole, splits), 16) * 16;  // keeps packs aligned
-    const i64 start = min(index % splits * most, whole);
-    first = index / splits * whole + start;
-    length = min(most, whole - start);
+  __device__ Piece(i64 split, i64 splits, i64 whole) : first(0), length(whole) {
+    if (splits == 1) return;
+    const i64 most = ceil_div<i64>(ceil_div(whole, splits), 16) * 16;  // keeps vectors aligned
+    first = min(split * most, whole);
+    length = min(most, whole - first);
   }
 };
 
 template <class Element>
-__device__ inline void reduce_along(const Element* x, Real* result, i64 outer, i64 length, i64 splits,
-                                    Real start) {
-  using Elements = Row<Element>;
-  using Vector = Pack<Element, Elements::WIDTH>;
-  const i64 pieces = outer * splits;
+struct Rows {
+  Ptr<const Element> x;
+  Ptr<Real> result;
+  Size outer, length, splits;
+  Value<Real> start;
 
-  for (i64 index = first_row(); index < pieces; index += row_step()) {
-    const Piece piece(index, length, splits);
-    Total running = start;
-    Elements(x + piece.first, piece.length).each_pack([&](i64, const Vector& pack, int count) {
-      Real few = start;
-      Elements::visit_elements(pack, count, [&](Real value) { few = combine(few, value); });
-      running = combine<Total>(running, few);
-    });
-    const Real total = team_reduce(Real(running), combine<Real>);
-    if (threadIdx.x == 0) result[index] = total;
-  }
-}
+  template <int WIDTH>
+  __device__ void reduce() const {
+    const Element* source = x;
+    Real* target = result;
+    const i64 whole = length, parts = splits, pieces = outer * parts;
+    Team<> team;
+    const int step = team.size() * WIDTH;
 
-extern "C" __global__ void __launch_bounds__(MAX_TEAM)
-    reduce_rows(Ptr<const T> x, Ptr<Real> result, Size outer, Size length, Size splits, Real start) {
-  await_previous_kernel();
-  reduce_along<T>(x, result, outer, length, splits, start);
-}
-
-// The second launch, on what `reduce_rows` made of each piece.
-extern "C" __global__ void __launch_bounds__(MAX_TEAM)
-    reduce_pieces(Ptr<const Real> x, Ptr<Real> result, Size outer, Size length, Size splits, Real start) {
-  await_previous_kernel();
-  reduce_along<Real>(x, result, outer, length, splits, start);
-}
-
-// Combines each of a block's columns over `length` rows. The threads of its first row get the results.
-template <class Element>
-__device__ inline Real reduce_down(const Element* column, bool exists, i64 length, i64 stride, Real start) {
-  __shared__ Real of_thread[THREADS];
-  const int across = blockDim.x, down = blockDim.y, thread = threadIdx.y * across + threadIdx.x;
-  Total running = start;
-  for (i64 first = threadIdx.y; exists && first < length; first += ROWS_AT_ONCE * down) {
-    Real few = start;
+    each_row(pieces, [&](i64 index, bool is_own) {
+      i64 row = index;
+      const Piece piece(parts > 1 ? peel(row, parts) : 0, parts, whole);
+      const Element* next = source + row * whole + piece.first + team.member() * WIDTH;
+      Total running = start.value;
+#pragma unroll 1
+      for (i64 left = piece.length - team.member() * WIDTH; left > 0; left -= AT_ONCE<WIDTH> * step) {
+        const int reach = min(left, i64(AT_ONCE<WIDTH> * step));
+        Pack<Element, WIDTH> packs[AT_ONCE<WIDTH>];
 #pragma unroll
-    for (int i = 0; i < ROWS_AT_ONCE; ++i) {
-      const i64 row = first + i * down;
-      if (row < length) few = combine(few, widen(column[row * stride]));
-    }
-    running = combine<Total>(running, few);
+        for (int k = 0; k < AT_ONCE<WIDTH>; ++k) {
+          packs[k] = *reinterpret_cast<const Pack<Element, WIDTH>*>(next + min(k * step, reach - WIDTH));
+        }
+        Real few = start.value;
+#pragma unroll
+        for (int k = 0; k < AT_ONCE<WIDTH>; ++k) {
+          Real of_pack = widen(packs[k][0]);
+#pragma unroll
+          for (int i = 1; i < WIDTH; ++i) of_pack = combine<Real>(of_pack, widen(packs[k][i]));
+          few = combine(few, k * step < reach ? of_pack : start.value);
+        }
+        running = combine<Total>(running, few);
+        next += AT_ONCE<WIDTH> * step;
+      }
+      const Real total = team.reduce(Real(running), combine<Real>);
+      if (is_own && team.member() == 0) target[index] = total;
+    });
   }
-  Real total = of_thread[thread] = Real(running);
-  for (int half = THREADS / 2; half >= across; half /= 2) {
+};
+
+extern "C" __global__ void __launch_bounds__(MOST_MEMBERS) reduce_rows(const Rows<T> rows, bool has_vectors) {
+  await_previous_kernel();
+  VECTOR > 1 && has_vectors ? rows.reduce<VECTOR>() : rows.reduce<1>();
+}
+
+// The second launch, on what the first made of each piece.
+extern "C" __global__ void __launch_bounds__(MOST_MEMBERS) reduce_pieces(const Rows<Real> rows) {
+  await_previous_kernel();
+  rows.reduce<1>();
+}
+
+// Combines a thread's WIDTH columns over `length` rows. The threads of the block's first row get the results.
+template <int WIDTH, class Element>
+__device__ inline Pack<Real, WIDTH> reduce_down(const Element* columns, i64 length, i64 stride, Real start) {
+  const int across = blockDim.x, down = blockDim.y, thread = threadIdx.y * across + threadIdx.x;
+  Total running[WIDTH];
+#pragma unroll
+  for (Total& total : running) total = start;
+#pragma unroll 1
+  for (i64 first = threadIdx.y; first < length; first += AT_ONCE<WIDTH> * down) {
+    const int reach = min(length - first, i64(AT_ONCE<WIDTH> * down));
+    Pack<Element, WIDTH> packs[AT_ONCE<WIDTH>];
+#pragma unroll
+    for (int k = 0; k < AT_ONCE<WIDTH>; ++k) {
+      const Element* row = columns + (first + min(k * down, reach - 1)) * stride;
+      packs[k] = *reinterpret_cast<const Pack<Element, WIDTH>*>(row);
+    }
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) {
+      Real few = widen(packs[0][i]);
+#pragma unroll
+      for (int k = 1; k < AT_ONCE<WIDTH>; ++k) {
+        few = combine<Real>(few, k * down < reach ? widen(packs[k][i]) : start);
+      }
+      running[i] = combine<Total>(running[i], few);
+    }
+  }
+
+  __shared__ Real of_thread[WIDTH][THREADS];
+  Pack<Real, WIDTH> totals;
+#pragma unroll
+  for (int i = 0; i < WIDTH; ++i) totals[i] = of_thread[i][thread] = Real(running[i]);
+#pragma unroll 1
+  for (int half = across * down / 2; half >= across; half /= 2) {
     __syncthreads();
-    if (thread < half) total = of_thread[thread] = combine(total, of_thread[thread + half]);
+    if (thread >= half) continue;
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) {
+      totals[i] = of_thread[i][thread] = combine(totals[i], of_thread[i][thread + half]);
+    }
   }
   __syncthreads();
-  return total;
+  return totals;
 }
 
-// `pieces` is [outer, splits, inner], with a counter for each tile of columns. One split needs neither.
-extern "C" __global__ void __launch_bounds__(THREADS)
-    reduce_columns(Ptr<const T> x_at, Ptr<Real> pieces_at, Ptr<u32> counters, Ptr<Real> result_at, Size outer,
-                   Size length, Size inner, Size splits_, Real start) {
-  await_previous_kernel();
-  const T* x = x_at;
-  Real *pieces = pieces_at, *result = result_at;
-  const i64 columns = inner, splits = splits_, tiles_across = ceil_div<i64>(columns, blockDim.x);
-  const i64 tiles = outer * splits * tiles_across;
+// A tile is blockDim.x packs of the flat result.
+struct Columns {
+  Ptr<const T> x;
+  Ptr<Real> pieces;   // [splits, outer, inner], and
+  Ptr<u32> counters;  // one for each tile. One split needs neither.
+  Ptr<Real> result;
+  Size outer, length, inner, splits;
+  Value<Real> start;
 
-  for (i64 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-    const i64 index = tile / tiles_across, across = tile % tiles_across, whole = index / splits;
-    const i64 column = across * blockDim.x + threadIdx.x;
-    const bool exists = column < columns, writes = exists && threadIdx.y == 0;
-    const Piece piece(index, length, splits);
-    Real total = reduce_down(x + piece.first * columns + column, exists, piece.length, columns, start);
-    if (splits > 1) {
-      if (writes) pieces[index * columns + column] = total;
-      if (!finishes_last(counters + (whole * tiles_across + across), splits)) continue;
-      total = reduce_down(pieces + whole * splits * columns + column, exists, splits, columns, start);
+  template <int WIDTH>
+  __device__ void reduce() const {
+    using Totals = Pack<Real, WIDTH>;
+    const i64 whole = length, columns = inner, parts = splits, size = outer * columns;
+    const i64 tiles = ceil_div<i64>(size / WIDTH, blockDim.x);
+    await_previous_kernel();
+
+#pragma unroll 1
+    for (i64 task = blockIdx.x; task < tiles * parts; task += gridDim.x) {
+      i64 split = task;
+      const i64 tile = peel(split, tiles), flat = (tile * blockDim.x + threadIdx.x) * WIDTH;
+      i64 matrix = flat;
+      const i64 column = peel(matrix, columns);
+      const bool exists = flat < size, writes = exists && threadIdx.y == 0;
+      const Piece piece(split, parts, whole);
+      const T* source = x + (matrix * whole + piece.first) * columns + column;
+      Totals totals = reduce_down<WIDTH>(source, exists ? piece.length : 0, columns, start.value);
+      if (parts > 1) {
+        if (writes) *reinterpret_cast<Totals*>(pieces + split * size + flat) = totals;
+        if (!finishes_last(counters + tile, parts)) continue;
+        totals = reduce_down<WIDTH>(pieces + flat, exists ? parts : 0, size, start.value);
+      }
+      if (writes) *reinterpret_cast<Totals*>(result + flat) = totals;
     }
-    if (writes) result[whole * columns + column] = total;
   }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    reduce_columns(const Columns columns, bool has_vectors) {
+  VECTOR > 1 && has_vectors ? columns.reduce<VECTOR>() : columns.reduce<1>();
 }

@@ -27,4 +27,4 @@ def test_only_the_parameter_block_is_loaded_as_read_only():
     """The assembler may move such a load above the wait."""
     pattern = re.compile(r"__restrict__|__ldg\(\w*|\.nc\b")
     found = [(name, each) for name, text in FILES.items() for each in pattern.findall(text)]
-    assert found == [("common.cuh", "__ldg(slot")]
+    assert found == [("common.cuh", "__ldg(slot"), ("common.cuh", ".nc")]  # the two ways to read a `Size`

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from gpurt import dims, errors
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.ops import elementwise, gemm, norms
+from gpurt.backends.cuda.ops import gemm, maps, norms
 from gpurt.backends.cuda.ops.registry import LOWERINGS, declines_fused
 from gpurt.backends.cuda.passes import buckets
 from gpurt.backends.cuda.passes.concat_in_place import concat_destinations
@@ -32,7 +32,7 @@ from gpurt.prims.blame import FAULTS, blame
 
 def lower(plan: Plan, target: CudaTarget) -> StepBuilder:
     """It may be called again for the same plan, as it is when tuning has changed a choice."""
-    builder = StepBuilder(plan, target, elementwise.copy)
+    builder = StepBuilder(plan, target, maps.copy)
     nodes = _fuse(plan, target, builder.notes)
     builder.formats = MemoryFormats(nodes, plan.outputs)
     builder.destinations = concat_destinations(nodes, builder.formats)

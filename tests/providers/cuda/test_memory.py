@@ -106,8 +106,9 @@ def test_the_emulator_sees_an_overrun_inside_the_arena(monkeypatch):
 
     launch = StepBuilder.launch
 
-    def one_row_too_many(self, kernel, grid, block, x, y, rows, length):
-        launch(self, kernel, grid, block, x, y, rows + 1, length)
+    def one_row_too_many(self, kernel, grid, block, arguments, has_vectors):
+        *pointers, rows, length = arguments
+        launch(self, kernel, grid, block, (*pointers, rows + 1, length), has_vectors)
 
     monkeypatch.setattr(StepBuilder, "launch", one_row_too_many)
     ours = session(parse_model("g (float[2, 4] x) => (float[2, 4] y) { y = Softmax(x) }"), CUDA)

@@ -7,24 +7,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpurt import dims, prims
+from gpurt import dims, dtypes, prims
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.kernel import Kernel
 from gpurt.backends.cuda.ops import elementwise
 from gpurt.backends.cuda.ops.elementwise import Generated
 from gpurt.backends.cuda.ops.registry import lowers
-from gpurt.backends.cuda.ops.rows import MAX_HELD_BYTES, ROW_CONSTANTS, teams
+from gpurt.backends.cuda.ops.rows import SHARED_BLOCK, team_size, teams
 from gpurt.backends.cuda.passes.norm_fusion import CHAINED_NORM, ChainedNorm
 from gpurt.backends.cuda.select import select
 from gpurt.backends.cuda.steps import Argument, reads
 from gpurt.backends.cuda.target import CudaTarget
 from gpurt.backends.cuda.variants import Family, Problem, Variant
+from gpurt.dims import Dim
 from gpurt.plan.fusion import Chain, is_immediate
 from gpurt.plan.views import View
 from gpurt.plan.wiring import ALIGNMENT
 from gpurt.prims import Node, Tensor
 
 _NO_CHAIN = Generated("using Chain = Value<bool>;", (np.False_,))
+_MOST_THREADS = 512
+_USUAL_PACKS, _MOST_PACKS = 3, 4  # of 16 bytes, that a thread holds
 
 
 @dataclass(frozen=True)
@@ -34,27 +37,38 @@ class NormProblem(Problem):
 
 class NormLaunch(NamedTuple):
     kernel: Callable[..., Kernel]
-    grid: int
-    block: tuple[int, int]
+    rows: Dim
+    length: int  # at most
+    packs: int  # of so long a row
     arguments: tuple[Argument, ...]
+
+
+class VectorizedNorm(Variant[NormProblem, None]):
+    name = "vectorized"
+
+    def declines(self, problem: NormProblem, target: CudaTarget) -> str | None:
+        if not problem.has_vector_rows:
+            return "its rows change their length, are too long, or are not whole aligned vectors"
+        return None
+
+    def emit(self, problem: NormProblem, config: None, builder: StepBuilder, launch: NormLaunch) -> None:
+        team = min(dims.next_power_of_two(team_size(launch.packs, _USUAL_PACKS)), _MOST_THREADS)
+        kernel = launch.kernel(
+            LENGTH=launch.length,
+            TEAM=team,
+            PACKS_HELD=dims.ceil_div(launch.packs, team),
+            MOST_THREADS=max(team, SHARED_BLOCK),
+        )
+        builder.launch(kernel, *teams(builder, launch.rows, team), *launch.arguments)
 
 
 class StridedNorm(Variant[NormProblem, None]):
     name = "strided"
-    is_vectorized = False
 
     def emit(self, problem: NormProblem, config: None, builder: StepBuilder, launch: NormLaunch) -> None:
-        builder.launch(
-            launch.kernel(VECTORIZED=self.is_vectorized), launch.grid, launch.block, *launch.arguments
-        )
-
-
-class VectorizedNorm(StridedNorm):
-    name = "vectorized"
-    is_vectorized = True
-
-    def declines(self, problem: NormProblem, target: CudaTarget) -> str | None:
-        return None if problem.has_vector_rows else "its rows are too long, or are not whole aligned vectors"
+        kernel = launch.kernel(LENGTH=0, TEAM=0, PACKS_HELD=_MOST_PACKS, MOST_THREADS=_MOST_THREADS)
+        team = min(team_size(launch.packs, _MOST_PACKS), _MOST_THREADS)
+        builder.launch(kernel, *teams(builder, launch.rows, team), *launch.arguments)
 
 
 FAMILY = Family[NormProblem]("norm", [VectorizedNorm(), StridedNorm()], is_tuned=False)
@@ -114,22 +128,26 @@ def _launch(builder: StepBuilder, parts: ChainedNorm) -> None:
         Bias=(bias or rows).dtype,
         CENTER=norm.attributes["center"],
         KEEPS_ROWS=kept is not None,
-        **ROW_CONSTANTS,
+        HAS_WEIGHT=weight is not None,
+        HAS_BIAS=bias is not None,
+        HAS_CONSTANT_FACTORS=all(tensor.constant is not None for tensor in norm.operands[1:]),
     )
     outer, inner, length = _as_rows(x.shape)
-    has_vector_rows = _fits_registers(x) and all(view.has_aligned_rows for view in views)
+    has_vector_rows = why_not_chained(norm) is None and all(view.has_aligned_rows for view in views)
     has_vector_rows &= dims.always_multiple(length * x.dtype.itemsize, ALIGNMENT)
     arguments = (
         *(chain.argument for chain in chains.values()),
         *(reads(weight), reads(bias), outer * inner, inner, length),
-        np.float64(norm.attributes["epsilon"]),
+        dtypes.widened(x.dtype).type(norm.attributes["epsilon"]),
     )
-    grid, block = teams(builder, rows, outer * inner, length)
-    select(builder, FAMILY, NormProblem(has_vector_rows), NormLaunch(kernel, grid, block, arguments))
+    longest = dims.upper_bound(length)
+    packs = dims.ceil_div(longest * x.dtype.itemsize, ALIGNMENT)
+    launch = NormLaunch(kernel, outer * inner, longest, packs, arguments)
+    select(builder, FAMILY, NormProblem(has_vector_rows), launch)
 
 
 def _fits_registers(x: Tensor) -> bool:
-    return dims.upper_bound(x.shape[-1]) * x.dtype.itemsize <= MAX_HELD_BYTES
+    return dims.upper_bound(x.shape[-1]) * x.dtype.itemsize <= _MOST_THREADS * _MOST_PACKS * ALIGNMENT
 
 
 def _as_rows(shape: dims.Shape) -> dims.Shape:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from gpurt import dims, dtypes, prims
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.driver import cublaslt
-from gpurt.backends.cuda.ops import elementwise, norms
+from gpurt.backends.cuda.ops import maps, norms
 from gpurt.backends.cuda.ops.gemm import dequantize, matmul, weights
 from gpurt.backends.cuda.ops.gemm.problem import GemmProblem
 from gpurt.backends.cuda.passes import affine, buckets
@@ -127,4 +127,4 @@ def _emit_in_parts(builder: StepBuilder, node: Node, multiply: matmul.Multiply) 
         else:
             multiply(builder, builder.view(a), matmul.right_operand(builder, b), result)
     if gemm.epilogue.nodes:
-        elementwise.lower_chain(builder, chain_node(gemm.epilogue, node.origin))
+        maps.lower_chain(builder, chain_node(gemm.epilogue, node.origin))

@@ -4,7 +4,7 @@ import functools
 from dataclasses import replace
 
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.ops import elementwise, norms
+from gpurt.backends.cuda.ops import elementwise, maps, norms
 from gpurt.backends.cuda.ops.conv import implicit_gemm, pointwise
 from gpurt.backends.cuda.ops.conv.problem import ConvProblem
 from gpurt.backends.cuda.ops.conv.tiles import ImplicitGemmConfig
@@ -56,7 +56,7 @@ class SplitTf32Gemm(Variant[GemmProblem, ImplicitGemmConfig]):
             for matmul in gemm.matmuls:
                 dequantize.multiply_in_pieces(builder, matmul, functools.partial(_multiply_piece, config))
             if gemm.epilogue.nodes:
-                elementwise.lower_chain(builder, chain_node(gemm.epilogue, node.origin))
+                maps.lower_chain(builder, chain_node(gemm.epilogue, node.origin))
             return
         x = as_matrix(builder, builder.view(gemm.x))
         # In a gated MLP, the last matmul's epilogue reads the first one's result from memory.

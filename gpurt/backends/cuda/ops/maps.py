@@ -1,0 +1,222 @@
+"""Elementwise chains and strided copies that are kernels of their own."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from gpurt import dims
+from gpurt.backends.cuda.builder import StepBuilder
+from gpurt.backends.cuda.kernel import WARP, Kernel
+from gpurt.backends.cuda.ops import interpreter
+from gpurt.backends.cuda.ops.elementwise import extra_results, generate
+from gpurt.backends.cuda.ops.registry import lowers
+from gpurt.backends.cuda.select import select
+from gpurt.backends.cuda.target import CudaTarget
+from gpurt.backends.cuda.variants import Family, Problem, Variant
+from gpurt.dims import Dim
+from gpurt.plan.fusion import CHAIN, Chain, is_immediate
+from gpurt.plan.views import View, collapse, dense_strides
+from gpurt.plan.wiring import ALIGNMENT
+from gpurt.prims import Node, Tensor
+from gpurt.prims.conversions import REINTERPRET
+
+_THREADS, _FEWEST_THREADS, _PACKED_THREADS = 256, 64, 128
+_MAX_WIDTH = 8
+_FEWEST_PACKS = 2  # of a thread
+_FEWEST_TO_PACK = 1 << 17  # elements
+_SECTOR = 32  # bytes, the unit in which memory moves
+_RANK_STEP = 4  # general kernels are built for ranks 4, 8 and so on; lower ranks are padded
+
+
+@lowers(CHAIN)
+def lower_chain(builder: StepBuilder, node: Node) -> None:
+    chain = node.attributes["chain"]
+    views = {tensor: builder.view(tensor) for tensor in chain.operands if not is_immediate(tensor)}
+    operands = [view.broadcast(chain.result.shape) for view in views.values()]
+    _launch(
+        builder,
+        chain,
+        views,
+        builder.strided_result(chain.result, builder.formats.of_map(chain.result, operands)),
+    )
+
+
+@lowers(REINTERPRET)
+def lower_reinterpret(builder: StepBuilder, node: Node) -> None:
+    builder.alias(node.outputs[0], replace(builder.view(node.operands[0]), **node.attributes))
+
+
+def copy(builder: StepBuilder, target: View, source: View) -> None:
+    if target.dtype == source.dtype:  # as bits: one kernel serves each size, and a NaN keeps its payload
+        target, source = (
+            replace(view, dtype=np.dtype(f"u{view.dtype.itemsize}")) for view in (target, source)
+        )
+    if target.size != 0:
+        tensor = Tensor(source.dtype, source.shape)
+        _launch(builder, Chain((), tensor), {tensor: source}, target)
+
+
+@dataclass(frozen=True)
+class MapProblem(Problem):
+    is_interpretable: bool
+    is_large: bool  # enough to be worth a kernel of its own, in some run
+    has_short_offsets: bool  # they fit 32 bits
+    has_changing_size: bool
+
+    def other_buckets(self) -> Iterable["MapProblem"]:
+        return [replace(self, is_large=False)] if self.has_changing_size else []
+
+
+class MapOperands(NamedTuple):
+    chain: Chain
+    views: dict[Tensor, View]
+    result: View
+    sizes: list[Dim]  # in the order of the result's memory, with the axes merged that all views walk alike
+    strides: list[list[Dim]]  # of the views, and then of the result
+
+
+class PackedMap(Variant[MapProblem, None]):
+    """A kernel for the rank, and for the way that each operand lies."""
+
+    name = "packed"
+
+    def declines(self, problem: MapProblem, target: CudaTarget) -> str | None:
+        if not problem.is_large:
+            return "the tensor is small"
+        return None if problem.has_short_offsets else "its offsets may not fit 32 bits"
+
+    def emit(self, problem: MapProblem, config: None, builder: StepBuilder, operands: MapOperands) -> None:
+        chain, views, result, sizes, strides = operands
+        width = _vector_width([view.dtype.itemsize for view in views.values()], result.dtype.itemsize)
+        # Neighbouring lanes then write neighbouring memory.
+        while dims.same(strides[-1][-1], 1) and _class_of(result, strides[-1], sizes, width) == "Strided":
+            width //= 2
+        lying = zip((*views.values(), result), strides, strict=True)
+        classes = [_class_of(view, each, sizes, width) for view, each in lying]
+        generated = generate(builder, chain, views, result, list(map(tuple, strides)), (), classes)
+        packs = max(_FEWEST_PACKS, _MAX_WIDTH // width)
+        kernel = Kernel.of(
+            "packed_map.cu",
+            "map",
+            f'#include "packs.cuh"\n{generated.source}',
+            RANK=len(sizes),
+            WIDTH=width,
+            PACKS=packs,
+            THREADS=_PACKED_THREADS,
+            HAS_WHOLE_PACKS=dims.always_multiple(sizes[-1], width),
+        )
+        grid = builder.grid_to_cover(dims.product(sizes), _PACKED_THREADS * packs * width)
+        builder.launch(kernel, grid, _PACKED_THREADS, generated.argument, tuple(sizes))
+
+
+def _class_of(view: View, strides: Sequence[Dim], sizes: Sequence[Dim], width: int) -> str:
+    """The class in `kernels/packs.cuh` that moves `width` neighbours of the view in the fewest accesses."""
+    access = min(width, ALIGNMENT // view.dtype.itemsize)
+    if dims.same_shape(strides, dense_strides(sizes)) and dims.always_multiple(view.offset, access):
+        return "Dense"
+    if not dims.always_multiple(sizes[-1], width):
+        return "Strided"
+    if dims.same(strides[-1], 0):
+        return "Repeated"
+    is_aligned = all(dims.always_multiple(start, access) for start in (view.offset, *strides[:-1]))
+    return "Contiguous" if is_aligned and dims.same(strides[-1], 1) else "Strided"
+
+
+class GeneratedMap(Variant[MapProblem, None]):
+    """One kernel for the chain, at every shape and stride."""
+
+    name = "generated"
+
+    def emit(self, problem: MapProblem, config: None, builder: StepBuilder, operands: MapOperands) -> None:
+        chain, views, result, sizes, strides = operands
+        rank = dims.round_up(max(len(sizes), 1), _RANK_STEP)
+        padding = rank - len(sizes)
+        shape = (*[1] * padding, *sizes)
+        generated = generate(builder, chain, views, result, [(*[0] * padding, *each) for each in strides], ())
+        width = _vector_width([view.dtype.itemsize for view in views.values()], result.dtype.itemsize)
+        packs = dims.product(shape[:-1]) * dims.ceil_div(dims.upper_bound(shape[-1]), width)
+        kernel = Kernel.of("map.cu", "map", generated.source, RANK=rank, WIDTH=width)
+        threads = _spread_threads(builder, packs)
+        builder.launch(kernel, builder.grid_for(packs, threads), threads, generated.argument, shape)
+
+
+def _vector_width(operand_sizes: Sequence[int], result_size: int) -> int:
+    """A wide operand among narrow ones is mostly a small table, so it may take two loads."""
+    narrow = max(result_size, min(operand_sizes, default=1))
+    return min(ALIGNMENT // narrow, 2 * ALIGNMENT // max(operand_sizes, default=1), _MAX_WIDTH)
+
+
+def _spread_threads(builder: StepBuilder, items: Dim) -> int:
+    """The size of a block: smaller where the usual one would leave multiprocessors idle."""
+    each = dims.upper_bound(items) // builder.target.multiprocessors
+    return min(max(each // WARP * WARP, _FEWEST_THREADS), _THREADS)
+
+
+class InterpretedMap(Variant[MapProblem, None]):
+    """One kernel for any chain, so that a compiled model never needs NVRTC."""
+
+    name = "interpreted"
+
+    def declines(self, problem: MapProblem, target: CudaTarget) -> str | None:
+        return None if problem.is_interpretable else "the chain is too large"
+
+    def emit(self, problem: MapProblem, config: None, builder: StepBuilder, operands: MapOperands) -> None:
+        chain, views, result, sizes, strides = operands
+        for tensor, view in zip(chain.results, (result, *extra_results(builder, chain, result)), strict=True):
+            interpreter.launch(builder, chain.only(tensor), views, view, sizes, strides)
+
+
+FAMILY = Family[MapProblem]("map", [PackedMap(), GeneratedMap(), InterpretedMap()], is_tuned=False)
+
+
+def _launch(builder: StepBuilder, chain: Chain, views: dict[Tensor, View], result: View) -> None:
+    order = result.order  # threads follow the result's memory
+    walked = [view.broadcast(result.shape).permute(order).strides for view in (*views.values(), result)]
+    sizes, strides = collapse([result.shape[axis] for axis in order], walked)
+    sizes, strides = _tiled_for_transpose(sizes, strides, result.dtype.itemsize)
+    size = dims.product(sizes)
+    reaches = [size, *map(functools.partial(_reach, sizes), strides)]
+    problem = MapProblem(
+        is_interpretable=interpreter.takes(chain, views, len(sizes)),
+        is_large=dims.upper_bound(size) >= _FEWEST_TO_PACK,
+        has_short_offsets=max(map(dims.upper_bound, reaches)) < 1 << 31,
+        has_changing_size=not dims.is_static(size),
+    )
+    select(builder, FAMILY, problem, MapOperands(chain, views, result, sizes, strides))
+
+
+def _reach(sizes: Sequence[Dim], strides: Sequence[Dim]) -> int:
+    """How far from the first element any other may lie."""
+    spans = ((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+    return sum(max(dims.upper_bound(span), dims.upper_bound(-span)) for span in spans)
+
+
+def _tiled_for_transpose(
+    sizes: list[Dim], strides: list[list[Dim]], itemsize: int
+) -> tuple[list[Dim], list[list[Dim]]]:
+    """Where an operand is contiguous along another axis than the result, a warp goes down one of the two.
+
+    It keeps one sector of the other, so that its reads and its writes both use whole sectors.
+    """
+    tile, last = max(_SECTOR // itemsize, 2), len(sizes) - 1
+    if not 1 < len(sizes) < _RANK_STEP:
+        return sizes, strides
+    transposed = (each for each in strides if not (dims.same(each[-1], 0) or dims.same(each[-1], 1)))
+    axis = next((a for each in transposed for a, step in enumerate(each[:-1]) if dims.same(step, 1)), None)
+    if axis is None:
+        return sizes, strides
+    if dims.always_multiple(sizes[last], tile):
+        down, cut = axis, last
+    elif dims.always_multiple(sizes[axis], tile) and dims.upper_bound(sizes[last]) >= WARP:
+        down, cut = last, axis
+    else:
+        return sizes, strides
+
+    def tiled(values: list[Dim], between_tiles: Dim, within_tile: Dim) -> list[Dim]:
+        return [*values[:axis], *values[axis + 1 : -1], between_tiles, values[down], within_tile]
+
+    tiled_strides = [tiled(each, each[cut] * tile, each[cut]) for each in strides]
+    return tiled(sizes, sizes[cut] // tile, tile), tiled_strides

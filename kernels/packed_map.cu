@@ -1,0 +1,33 @@
+// A fused elementwise chain, or a strided copy, over a large tensor.
+//
+// A thread takes PACKS packs of WIDTH neighbours in the flat result, and loads them all before it computes.
+// Unlike map.cu, it is built for one rank and for the way that each operand lies, so dense operands cost no
+// index arithmetic, and the others a multiplication for each axis.
+//
+// Needs: those of packs.cuh, RANK, PACKS, Chain.
+
+struct Shape {
+  Size sizes[RANK];
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) map(const Chain chain, const Shape shape) {
+  constexpr u32 TILE = THREADS * PACKS * WIDTH;
+  Divisor extents[RANK];
+  u32 size = 1;
+#pragma unroll
+  for (int axis = 0; axis < RANK; ++axis) {
+    extents[axis] = u32(shape.sizes[axis].once());
+    size *= u32(shape.sizes[axis].once());
+  }
+  const u32 packed = size / WIDTH * WIDTH;
+  await_previous_kernel();
+
+#pragma unroll 1
+  for (u32 first = blockIdx.x * TILE + threadIdx.x * WIDTH; first < packed; first += gridDim.x * TILE) {
+    chain.run(Packs<RANK, PACKS * WIDTH>{extents, first, packed - WIDTH}, nullptr);
+  }
+  if constexpr (!HAS_WHOLE_PACKS) {
+    const u32 index = packed + threadIdx.x;
+    if (blockIdx.x == 0 && index < size) chain.run(Packs<RANK, 1>{extents, index, index}, nullptr);
+  }
+}
