@@ -24,6 +24,7 @@ class PackagedModel(os.PathLike[str]):
     path: Path
     options: SessionOptions
     shown_options: SessionOptions  # without the entries that only locate the variant's files
+    variant: Variant
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -78,7 +79,7 @@ class Selected:
         self.variant.verify_assets()
         options = shown.snapshot()
         options.config = {key: str(path) for key, path in self.variant.settings.paths.items()} | shown.config
-        return PackagedModel(self.variant.model_file(), options, shown)
+        return PackagedModel(self.variant.model_file(), options, shown, self.variant)
 
 
 def only_component(

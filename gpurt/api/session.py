@@ -74,6 +74,8 @@ class InferenceSession:
             self._write_profile = when_dropped(self, Stage.USERS, self._profile.write)
         with self._phase("model_loading_array" if isinstance(source, bytes) else "model_loading_uri"):
             opened, choices = open_model(source, options, providers, provider_options)
+        if self._packaged:  # again, since an asset may have changed before it was read
+            self._packaged.variant.verify_assets()
         _stop_if_cancelled(given)
         if options.config.get(CONTEXT_ENABLE) == "1":
             compile_for_session(source, options, choices)

@@ -5,6 +5,7 @@ import tracemalloc
 import pytest
 
 import gpurt
+from gpurt.graph import files
 from gpurt.package import assets
 from tests.package.support import contents, load, write_package_with_asset
 from tests.robustness.damage import DAMAGE, damage_all
@@ -66,6 +67,18 @@ def test_a_damaged_verdict_is_reached_again(root, hashings, verdicts, kind):
     for _ in range(2):
         assets._found_sound.clear()
         assert (load(root), len(hashings)) == (5, 2)
+
+
+def test_an_asset_that_changes_between_its_check_and_its_use(root, monkeypatch):
+    _, folder = write_package_with_asset(root, 5)
+    file, read_model = folder / "weights.bin", files.read_model
+    monkeypatch.setattr(
+        files,
+        "read_model",
+        lambda *given: file.write_bytes(bytes(file.stat().st_size)) and read_model(*given),
+    )
+    with pytest.raises(gpurt.PackageError, match="is damaged or was edited"):
+        load(root)
 
 
 def test_a_cache_that_cannot_be_written(root, hashings, verdicts):

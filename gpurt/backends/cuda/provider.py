@@ -14,6 +14,7 @@ from gpurt.backends.cuda.aot.restoring import as_compiled_for
 from gpurt.backends.cuda.autotune import self_test
 from gpurt.backends.cuda.autotune.settings import TuningMode
 from gpurt.backends.cuda.autotune.tuner import Autotuner
+from gpurt.backends.cuda.driver import forks
 from gpurt.backends.cuda.driver.memory import CudaAllocator, array_at, capture_lock, working
 from gpurt.backends.cuda.driver.transfers import CudaStream
 from gpurt.backends.cuda.runtime import warming
@@ -48,6 +49,7 @@ class CudaEp(CompilingEp):
         return self._allocator
 
     def prepare(self, plan: Plan) -> Executable:
+        forks.check()  # before any lock, which a thread of the parent may have held
         with self._starting_tuner:
             self._tuner = self._tuner or self._make_tuner()
         with self._tuner.lowered(self._retyped(plan)) as builder:
@@ -68,7 +70,7 @@ class CudaEp(CompilingEp):
         warming.capture_ahead(runs, self._contexts, threads, self._allocator.device_id)
 
     def sync(self) -> None:
-        with capture_lock, working(self._allocator.device_id, "waiting for the device"):
+        with working(self._allocator.device_id, "waiting for the device"), capture_lock:
             cupy.cuda.runtime.deviceSynchronize()
 
     @contextmanager

@@ -1,5 +1,6 @@
 """Operators on strings. Patterns go to RE2, which never backtracks, so that none can hang a run."""
 
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from gpurt import dims, errors
 from gpurt import prims as p
 from gpurt.dtypes import BOOL, INT64, STRING, NDArray
+from gpurt.forking import delaying_forks
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.prims import Tensor
 from gpurt.prims.numpy_only import for_each, unshaped_step
@@ -17,7 +19,7 @@ _START_OF_TEXT, _END_OF_TEXT = "\x02", "\x03"
 
 def _compile(pattern: str, *, longest_match: bool = False) -> Any:
     try:
-        import re2
+        re2 = delaying_forks(importlib.import_module, "re2")  # a child would wait for ever on half an import
     except ImportError:
         raise errors.NotImplemented("patterns need RE2: pip install google-re2") from None
 

@@ -54,6 +54,23 @@ print(on_gpu.run(None, feeds)[0])
     )
 
 
+def test_a_child_of_a_parent_that_was_planning_fails_and_does_not_hang():
+    program = """
+import signal, sys, threading
+on_gpu, arrived = session(model, CUDA), threading.Event()
+
+def pause(frame, *_):
+    if frame.f_code.co_name == "_make_tuner":
+        arrived.set()
+        threading.Event().wait()
+
+threading.Thread(target=lambda: sys.setprofile(pause) or on_gpu.run(None, feeds), daemon=True).start()
+arrived.wait()
+in_child(lambda: signal.alarm(60), lambda: on_gpu.run(None, feeds))
+"""
+    assert "Fail CUDA cannot be used here" in run_on("", PRELUDE + program).stdout
+
+
 def test_a_parent_in_which_another_library_had_started_cuda():
     program = "import cupy; cupy.cuda.runtime.getDeviceCount(); in_child(gpurt.get_available_providers)"
     result = run_on("", PRELUDE + program)

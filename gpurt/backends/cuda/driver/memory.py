@@ -66,21 +66,17 @@ class _Budget:
 
     def __init__(self, limit: float) -> None:
         self.limit = limit
-        self._used = 0
-        self._lock = threading.RLock()  # the collector may give memory back in the middle of `take`
+        # No running total, which an interrupt between an allocation and its count would put out for good.
+        self._sizes: weakref.WeakKeyDictionary[Memory, int] = weakref.WeakKeyDictionary()
+        self._lock = threading.RLock()
 
     def take(self, nbytes: int) -> Any:
         with self._lock:
-            if self._used + nbytes > self.limit:
+            if self.limit < math.inf and sum(self._sizes.values()) + nbytes > self.limit:
                 raise runtime.CUDARuntimeError(_OUT_OF_MEMORY)
             memory = Memory(nbytes)
-            self._used += nbytes
-        weakref.finalize(memory, self._give_back, nbytes)
+            self._sizes[memory] = nbytes
         return cupy.cuda.MemoryPointer(memory, 0)
-
-    def _give_back(self, nbytes: int) -> None:
-        with self._lock:
-            self._used -= nbytes
 
 
 class CudaAllocator(Allocator):
