@@ -253,6 +253,13 @@ def substitute(value: object, atoms: Sequence[int]) -> object:
     return _evaluate(value.terms, atoms) if isinstance(value, Sym) else value
 
 
+def fixed(value: Any, dim: Sym) -> Any:
+    """`value` with `dim` as a plain integer, through nested tuples. It records that as a guard."""
+    if type(value) is tuple:
+        return tuple([fixed(item, dim) for item in value])
+    return int(dim) if isinstance(value, Sym) and same(value, dim) else value
+
+
 def is_static(value: object) -> bool:
     """Whether `value` is free of `Sym`s, through nested tuples and mappings."""
     if isinstance(value, Mapping):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpurt import dims, dtypes, prims
-from gpurt.dims import Dim, Shape
+from gpurt.dims import Dim, Shape, Sym
 from gpurt.dtypes import DType, NDArray
 from gpurt.graph import limits
 from gpurt.prims.checks import expect
@@ -161,6 +161,10 @@ def record(
     tape = _tape.get()
     for result in () if primitive.is_view else results:
         _check_bytes(*result)
+    # Derived sizes follow the rule for inputs, so that no pass or kernel meets a symbol that is 0 or 1.
+    for size in [dim for _, shape in results for dim in shape if isinstance(dim, Sym) and dim < 2]:
+        results = [(dtype, dims.fixed(shape, size)) for dtype, shape in results]
+        attributes = {name: dims.fixed(value, size) for name, value in attributes.items()}
     node = Node(primitive, tuple(inputs), attributes, tape.origin)
     node.outputs = tuple(Tensor(dtype, shape, node=node) for dtype, shape in results)
     if primitive.decomposition is not None and (reason := tape.declines(node)):
