@@ -4,6 +4,7 @@ A fact is a tuple: the shape of an input or a bound output, the types of the bou
 an input that is read as a value. A pattern is a fact with `Sym`s in it.
 """
 
+import bisect
 import copy
 import operator
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
@@ -36,7 +37,8 @@ class History:
                     self._changing.add((name, len(fact), axis))
                 if (name, len(fact), axis) in self._changing and isinstance(value, int) and value > 1:
                     values.add(value)
-        symbols = {value: scope.symbol(value, _bound(value, values)) for value in sorted(values)}
+        ordered = sorted(values)
+        symbols = {value: scope.symbol(value, _bound(value, ordered)) for value in ordered}
         return [
             tuple(
                 symbols.get(value, value) if (name, len(fact), axis) in self._changing else value
@@ -46,10 +48,10 @@ class History:
         ]
 
 
-def _bound(value: int, values: set[int]) -> int:
+def _bound(value: int, ordered: Sequence[int]) -> int:
     # Sizes that are close, like a past and a total length, grow together. With one bound between them,
     # they outgrow their plan together.
-    return dims.next_power_of_two(max(other for other in values if other <= value + value // 8 + 1))
+    return dims.next_power_of_two(ordered[bisect.bisect(ordered, value + value // 8 + 1) - 1])
 
 
 class Signature:

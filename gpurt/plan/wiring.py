@@ -44,7 +44,7 @@ def wire(inputs: tuple[Span | str, ...], outputs: tuple[Location, ...]) -> Wirin
     )
     neighbours: dict[int, list[int]] = {}
     for position, (span, index) in enumerate(spans):
-        for other, other_index in spans[position + 1 :]:
+        for other, other_index in map(spans.__getitem__, range(position + 1, len(spans))):
             if not span.overlaps(other):
                 break
             neighbours.setdefault(index, []).append(other_index)

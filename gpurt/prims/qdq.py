@@ -8,6 +8,8 @@ import math
 from collections.abc import Collection
 from typing import NamedTuple
 
+import numpy as np
+
 from gpurt import dims
 from gpurt.dims import Dim
 from gpurt.dtypes import FLOAT32, DType
@@ -40,7 +42,8 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     left, right = _quantized(a), _quantized(b)
     if left is None or right is None:
         return products.matmul(a, b)
-    if not _sums_exactly(left.is_uniform_along([-1]) and right.is_uniform_along([-2]), a.shape[-1]):
+    is_uniform = left.is_uniform_along([-1]) and right.is_uniform_along([-2])
+    if not _sums_exactly(left, right, is_uniform, a.shape[-1]):
         return products.matmul(a, b)
     sums = integer_matmul(left.values, right.values, left.zero, right.zero)
     return cast(sums, FLOAT32) * (left.scale * right.scale)
@@ -51,7 +54,7 @@ def convolve(x: Tensor, weights: Tensor, bias: Tensor | None, window: Window[Dim
     if left is None or right is None:
         return convolutions.convolve(x, weights, bias, window, groups=groups)
     is_uniform = left.is_uniform_along(range(x.rank)) and right.is_uniform_along(range(1, x.rank))
-    if not _sums_exactly(is_uniform, weights.shape[1] * math.prod(window.kernel)):
+    if not _sums_exactly(left, right, is_uniform, weights.shape[1] * math.prod(window.kernel)):
         return convolutions.convolve(x, weights, bias, window, groups=groups)
 
     def by_channel(parameter: Tensor) -> Tensor:
@@ -90,10 +93,16 @@ def requantized(x: Tensor, scale: Tensor, zero: Tensor | None, dtype: DType) -> 
     return quantize(x)
 
 
-def _sums_exactly(is_uniform: bool, k: Dim) -> bool:
-    if is_uniform and dims.upper_bound(k) <= _MAX_EXACT_K:
+def _sums_exactly(left: _Quantized, right: _Quantized, is_uniform: bool, k: Dim) -> bool:
+    known = (known_value(each.scale) for each in (left, right) if each.scale.constant is not None)
+    if not is_uniform:
+        reason = "a scale or a zero point varies within a sum"
+    elif dims.upper_bound(k) > _MAX_EXACT_K:
+        reason = "an int32 sum could overflow"
+    elif not math.prod(float(np.abs(scales).max(initial=0)) for scales in known) < _SAFE_SCALES[1]:
+        reason = "the product of their scales could overflow"
+    else:
         return True
-    reason = "an int32 sum could overflow" if is_uniform else "a scale or a zero point varies within a sum"
     tape = current_tape()
     tape.notes.append(f"{tape.origin}: its operands are dequantized to float32, because {reason}")
     return False

@@ -12,7 +12,7 @@ from gpurt.dtypes import NDArray
 from gpurt.prims.generic import CONCAT
 from gpurt.prims.maps import CAST, MAP, WHERE
 from gpurt.prims.tensor import Recipe
-from gpurt.prims.views import PERMUTE, RESHAPE
+from gpurt.prims.views import PERMUTE, RESHAPE, SLICE
 
 _Extents: TypeAlias = tuple[int, ...]
 _Cutter: TypeAlias = Callable[[int, int], NDArray]  # from a start and a stop along one axis to that part
@@ -24,13 +24,21 @@ _MAX_SPARE = 1 << 16  # elements that a cut through a reshape may compute in vai
 def slabs(recipe: Recipe, shape: _Extents, size: int) -> Iterator[NDArray]:
     """Arrays of about `size` elements, maybe strided, whose C orders one after another are the value's."""
     total = math.prod(shape)
-    if total <= max(size, 1):
+    if total <= 1 or (total <= size and not _takes_a_part(recipe)):
         yield recipe.evaluate()
         return
     axis = next(axis for axis, extent in enumerate(shape) if extent > 1)
     cut, step = _cutter(recipe, shape, axis, iter(range(_MAX_STEPS))), max(size * shape[axis] // total, 1)
     for start in range(0, shape[axis], step):
         yield cut(start, min(start + step, shape[axis]))
+
+
+def _takes_a_part(recipe: Recipe) -> bool:
+    """Whether it views a slice of another constant, as each layer's share of stacked weights does."""
+    while recipe.primitive in (PERMUTE, RESHAPE):
+        operand: Any = recipe.inputs[0]
+        recipe = operand.constant
+    return recipe.primitive is SLICE
 
 
 def _cutter(recipe: Recipe, shape: _Extents, axis: int, steps: Iterator[int]) -> _Cutter:
@@ -44,6 +52,12 @@ def _cutter(recipe: Recipe, shape: _Extents, axis: int, steps: Iterator[int]) ->
         if primitive is PERMUTE:
             source = inner(operands[0], attributes["axes"][axis])
             return lambda start, stop: source(start, stop).transpose(attributes["axes"])
+        if primitive is SLICE and attributes["step"] == 1 and attributes["count"]:
+            first, source = attributes["start"], inner(operands[0], attributes["axis"])
+            if attributes["axis"] == axis:
+                return lambda start, stop: source(first + start, first + stop)
+            part = source(first, first + attributes["count"])
+            return lambda start, stop: part[(*[slice(None)] * axis, slice(start, stop))]
         if primitive is CONCAT and attributes["axis"] % len(shape) == axis:
             return _joined([inner(x, axis) for x in operands], [x.shape[axis] for x in operands], axis)
         if primitive in (CONCAT, MAP, CAST, WHERE):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -63,24 +64,30 @@ class Recipe:
         self.inputs = inputs
         self.attributes = attributes or {}
         self.origin = ""  # the node to blame, if it is computed after that node was traced
+        # The last result, while something else keeps it, so that constants made from this one share it.
+        self._computed: Callable[[], NDArray | None] = lambda: None
 
     def evaluate(self) -> NDArray:
         """The value, which may be a strided view of a model's weight. Nobody writes to it."""
         if self.value is not None:
             return self.value
         recipes: dict[bytes, Recipe] = {}
+        values: dict[bytes, NDArray] = {}
         pending = [self]
         while pending:
             recipe = pending.pop()
-            if recipe.key not in recipes:
+            if (value := recipe._computed()) is not None:
+                values[recipe.key] = value
+            elif recipe.key not in recipes:
                 recipes[recipe.key] = recipe
                 pending += recipe._sources
         sources = {key: [each.key for each in recipe._sources] for key, recipe in recipes.items()}
         readers = Counter(key for keys in sources.values() for key in keys)
-        values: dict[bytes, NDArray] = {}
         for key in TopologicalSorter(sources).static_order():
-            values[key] = recipes[key]._compute(values)
-            for source in sources[key]:
+            if key not in values:
+                values[key] = recipes[key]._compute(values)
+                recipes[key]._computed = weakref.ref(values[key])
+            for source in sources.get(key, ()):
                 readers[source] -= 1
                 if not readers[source]:
                     del values[source]

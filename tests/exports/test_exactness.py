@@ -1,4 +1,4 @@
-"""Fused attention gives the graph's result for any numbers: NaN, infinities, and scores that rival a fill."""
+"""Rewrites give the graph's result for any numbers: NaN, infinities, and scores that rival a fill."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from gpurt.backends.cuda.ops.attention.wgmma_prefill import wgmma_kernel
 from gpurt.dtypes import FLOAT16, FLOAT32
 from tests.attention.test_configs import H100
 from tests.emulator import ptxas
-from tests.exports.graphs import Checked, feeds_for
+from tests.exports.graphs import Checked, Graph, feeds_for
 from tests.exports.test_attention import LOWEST, Layer, upper_triangle
 from tests.support import CPU, CUDA
 from tests.variants import for_every_candidate
@@ -165,3 +165,20 @@ def test_a_fill_that_a_cast_turns_into_infinity():
     )
     assert np.isnan(output).all()
     assert "cast to a narrower type" in layer.notes
+
+
+@pytest.mark.sweep
+def test_a_large_factor_is_not_spread_over_a_gemm_and_its_residual():
+    g = Graph()
+    x = g.input("x", 70, 64)
+    model = g.model((x @ g.constant(-np.eye(64, dtype=np.float32)) + x) * 1e20)
+    Checked(model, CUDA).run({"x": np.full((70, 64), 2.0**100, np.float32)})
+
+
+def test_scales_whose_product_overflows_stay_apart():
+    g = Graph()
+    x, weights = g.input("x", 4, 64, dtype=np.int8), np.ones((64, 16), np.int8)
+    layer = Checked(g.model(g.DequantizeLinear(x, 1e22) @ g.DequantizeLinear(weights, 1e22)))
+    (output,) = layer.session.run(None, {"x": np.zeros((4, 64), np.int8)})
+    assert (output == 0).all()
+    assert "the product of their scales could overflow" in layer.notes

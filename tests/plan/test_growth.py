@@ -44,11 +44,20 @@ def joined_slices(g, count):
     return [g.Concat(*(g.Slice(x, [index], [index + 1]) for index in range(count)), axis=0)]
 
 
+def derived_constants(g, count):
+    x, constant = g.input("x", 2048), g.weight(2048)
+    for _ in range(count):
+        constant = constant * 1.001
+        x = x + constant
+    return [x]
+
+
 MODELS = {
     "own biases": stacked(lambda g, x, bias: attention(g, x, lambda s: s + bias)),
     "own fills": stacked(lambda g, x, bias: attention(g, x, lambda s: g.Where(g.Less(bias, 1.0), s, -1e9))),
     "gated scores": stacked(lambda g, x, bias: attention(g, x, lambda s: s * (x.mean() + bias.mean()))),
     "joined slices": joined_slices,
+    "derived constants": derived_constants,
 }
 
 

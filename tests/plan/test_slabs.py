@@ -1,9 +1,12 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 
 from gpurt import prims as p
 from gpurt.prims import tape
 from gpurt.prims.slabs import slabs
+from gpurt.prims.tensor import Recipe
 
 
 def random_constant(dice, depth):
@@ -13,7 +16,7 @@ def random_constant(dice, depth):
         return tape.identified_by_content(value), value
     tensor, value = random_constant(dice, depth - 1)
     axis = int(dice.integers(value.ndim))
-    match dice.integers(6):
+    match dice.integers(7):
         case 0:
             axes = tuple(map(int, dice.permutation(value.ndim)))
             return p.permute(tensor, axes), value.transpose(axes)
@@ -29,6 +32,9 @@ def random_constant(dice, depth):
             return tensor * tape.identified_by_content(scale), value * scale
         case 4:
             return p.cast(tensor, np.dtype(np.int32)), value.astype(np.int32)
+        case 5:
+            stacked = -p.concat([tensor, -tensor, tensor], axis)
+            return p.narrow(stacked, axis, value.shape[axis], value.shape[axis]), value
     return p.where(tensor > 0, tensor, tensor + tensor), np.where(value > 0, value, value + value)
 
 
@@ -40,3 +46,27 @@ def test_slabs_make_up_the_value(seed):
         parts = list(slabs(tensor.constant, value.shape, int(dice.integers(300, 3000))))
         assert len(parts) > 1 and {part.dtype for part in parts} == {value.dtype}
         np.testing.assert_array_equal(np.concatenate([part.ravel() for part in parts]), value.ravel())
+
+
+def computed_elements(work):
+    sizes, compute = [], Recipe._compute
+
+    def counting(recipe, values):
+        result = compute(recipe, values)
+        sizes.append(0 if recipe.primitive is None or recipe.primitive.is_view else result.size)
+        return result
+
+    with mock.patch.object(Recipe, "_compute", counting):
+        work()
+    return sum(sizes)
+
+
+@pytest.mark.parametrize("is_kept", [True, False], ids=["as the CPU keeps them", "as they are uploaded"])
+def test_stacked_weights_are_cast_once(is_kept):
+    stacked = p.cast(tape.identified_by_content(np.ones((8, 40, 40), np.float16)), np.dtype(np.float32))
+    layers = [p.reshape(p.narrow(stacked, 0, index, 1), (40, 40)) for index in range(8)]
+
+    def take(layer):
+        return layer.constant.evaluate() if is_kept else len(list(slabs(layer.constant, layer.shape, 10**6)))
+
+    assert computed_elements(lambda: list(map(take, layers))) == stacked.size

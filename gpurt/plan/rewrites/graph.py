@@ -28,6 +28,7 @@ class Graph:
         self, nodes: Sequence[Node], outputs: Sequence[Tensor | None], declines: Callable[[Node], str | None]
     ) -> None:
         self.outputs = list(outputs)
+        self._output_positions: dict[Tensor, list[int]] = defaultdict(list)
         self.notes: list[str] = []
         self.visited: list[Node] = []  # in order, with those that have been replaced since
         self.pending = deque(nodes)  # from the node that the rules are looking at
@@ -39,8 +40,9 @@ class Graph:
         self._first_by_number: dict[int, Tensor] = {}
         for node in nodes:
             self._link(node)
-        for tensor in outputs:
+        for position, tensor in enumerate(outputs):
             if tensor is not None:
+                self._output_positions[tensor].append(position)
                 self._readers[tensor][None] = None
 
     def rewrite(self, rules: Rules) -> list[Node]:
@@ -115,7 +117,9 @@ class Graph:
         for reader in self._readers.pop(old, ()):
             self._readers[new][reader] = None
             if reader is None:
-                self.outputs = [new if each is old else each for each in self.outputs]
+                for position in self._output_positions.pop(old):
+                    self.outputs[position] = new
+                    self._output_positions[new].append(position)
             else:
                 reader.inputs = tuple(new if each is old else each for each in reader.inputs)
         pruned = self._prune(old)

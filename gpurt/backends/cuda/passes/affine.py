@@ -60,15 +60,19 @@ def _combined(node: Node, operands: list[_Sum | None]) -> _Sum | None:
     def times(terms: _Sum, factor: float) -> _Sum:
         return {tensor: value * factor for tensor, value in terms.items()}
 
+    def scaled(terms: _Sum, factor: float) -> _Sum | None:
+        """A factor above 1 could overflow the terms, and not their sum."""
+        return times(terms, factor) if abs(factor) <= 1 or len(terms) == 1 else None
+
     match _operation(node), operands, [_number(each) for each in node.operands]:
         case "cast", [terms], _:
             return terms
         case "add" | "subtract" as op, [dict(left), dict(right)], _ if left.keys().isdisjoint(right):
             return left | times(right, 1 if op == "add" else -1)
         case ("multiply", [dict(terms), _], [_, float(by)]) | ("multiply", [_, dict(terms)], [float(by), _]):
-            return times(terms, by)
+            return scaled(terms, by)
         case "divide", [dict(terms), _], [_, float(by)] if by:
-            return times(terms, 1 / by)
+            return scaled(terms, 1 / by)
     return None
 
 

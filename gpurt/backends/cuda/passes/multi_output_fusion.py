@@ -23,6 +23,7 @@ def fuse_extra_outputs(
     """It comes after all other fusion, and takes only the chains that would be kernels of their own."""
     fused: list[Node] = []
     made_at: dict[Tensor, int] = {}
+    folded: set[str] = set()
     for node in nodes:
         # The chain moves up to the kernel that makes the last of its operands.
         place = max((made_at[each] for each in node.operands if each in made_at), default=None)
@@ -34,8 +35,9 @@ def fuse_extra_outputs(
             fused.append(node)
         else:
             fused[place] = merged
-            notes[:] = [note for note in notes if not note.startswith(not_folded(node, merged))]
+            folded.add(not_folded(node, merged))
         made_at.update(dict.fromkeys(node.outputs, place))
+    notes[:] = [note for note in notes if note.partition(", because ")[0] not in folded]
     return fused
 
 

@@ -26,12 +26,13 @@ def _repeat_dequantizations(nodes: Sequence[Node], outputs: Sequence[Tensor | No
     """A chain that ends by dequantizing for several other chains leaves that to each of them."""
     chains: dict[Node, Chain] = {node: node.attributes["chain"] for node in nodes if node.primitive is CHAIN}
     readers: dict[Tensor, list[Node]] = defaultdict(list)
+    kept = set(outputs)
     for node in nodes:
         for operand in node.operands:
             readers[operand].append(node)
     for node, chain in chains.items():
         tail, users = _dequantization(chain), readers[chain.result]
-        if not tail or chain.result in outputs or not all(user in chains for user in users):
+        if not tail or chain.result in kept or not all(user in chains for user in users):
             continue
         longer = {user: _prefixed(chains[user], tail) for user in users}
         if all(map(fits_one_kernel, longer.values())):
