@@ -43,6 +43,7 @@ from gpurt.api.package_building import PackageSource, build_package
 from gpurt.api.package_verifying import verify_package
 from gpurt.api.packages import ModelPackageComponentContext, ModelPackageContext, ModelPackageOptions
 from gpurt.api.session import InferenceSession
+from gpurt.api.sparse import OrtSparseFormat, SparseTensor
 from gpurt.api.value import OrtValue
 from gpurt.errors import (
     EPFail,
@@ -136,6 +137,7 @@ __all__ = [
     "OrtMemType",
     "OrtMemoryInfo",
     "OrtMemoryInfoDeviceType",
+    "OrtSparseFormat",
     "OrtSyncStream",
     "OrtValue",
     "PackageError",
@@ -143,6 +145,7 @@ __all__ = [
     "RunOptions",
     "RuntimeException",
     "SessionOptions",
+    "SparseTensor",
     "__version__",
     "add_telemetry_listener",
     "build_package",

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from gpurt import dtypes, errors
 from gpurt.api.metadata import Declaration, NodeArg
+from gpurt.api.sparse import SparseTensor
 from gpurt.api.value import OrtValue
 from gpurt.graph import maps
 from gpurt.prims.containers import CONTAINERS, NOTHING, SEQUENCE, box, unbox
@@ -32,10 +33,11 @@ class ContainerDeclaration(Declaration):
             ir.serde.serialize_type_into(self._type, value.type)
         self.is_optional = self._type.HasField("optional_type")
         self._content = self._type.optional_type.elem_type if self.is_optional else self._type
+        self._is_sparse = self._type.HasField("sparse_tensor_type") and not value.is_graph_input()
         self._spelling = self._spell(self._type)
 
     def node_arg(self) -> NodeArg:
-        is_tensor = self._content.HasField("tensor_type")
+        is_tensor = self._content.HasField("tensor_type") or self._is_sparse
         return NodeArg(self.name, self._spelling, super().node_arg().shape if is_tensor else [])
 
     def convert(self, feed: Any) -> Array:
@@ -67,6 +69,8 @@ class ContainerDeclaration(Declaration):
             return (
                 None if result.dtype == NOTHING else [to_host(deliver(item, HOST)) for item in unbox(result)]
             )
+        if self._is_sparse:
+            return SparseTensor(result)
         return result if maps.real_type(self.value) is None else result.tolist()
 
     def _as_map(self, feed: Any, declared: onnx.TypeProto.Map) -> dict[Any, Any]:
@@ -104,6 +108,8 @@ class ContainerDeclaration(Declaration):
                 return ""
             case "tensor_type":
                 return dtypes.type_name(dtypes.from_onnx(declared.tensor_type.elem_type))
+            case "sparse_tensor_type" if self._is_sparse:  # it is spelled as the dense tensor
+                return dtypes.type_name(dtypes.from_onnx(declared.sparse_tensor_type.elem_type))
             case "map_type":
                 keys = onnx.TensorProto.DataType.Name(declared.map_type.key_type).lower()
                 return f"map({keys},{self._spell(declared.map_type.value_type)})"

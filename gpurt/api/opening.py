@@ -10,7 +10,7 @@ from gpurt.api.choosing import ProviderList, ProviderOptions, choose
 from gpurt.api.options import SessionOptions
 from gpurt.executor import restoring
 from gpurt.executor.inference import complete_types
-from gpurt.graph import Model, ModelSource, files, prepare_model, sources
+from gpurt.graph import Model, ModelSource, describe_node, files, prepare_model, sources
 from gpurt.graph.decoding import apply_decoding
 from gpurt.options import COMPILE_ONLY, WEIGHTLESS_SWITCH, WeightlessMode
 from gpurt.protocol.custom.catalog import Catalog
@@ -19,6 +19,7 @@ from gpurt.protocol.roles import EpInfo
 from gpurt.providers import registry, weightless
 from gpurt.providers.instance import Provider
 from gpurt.providers.selection import Choice, options_in
+from gpurt.trace import unknown_attributes
 
 
 @dataclass(frozen=True)
@@ -79,4 +80,15 @@ def start_providers(
     brought = (each for provider in providers for each in provider.operator_registries)
     catalog = Catalog([*options.custom_registries, *brought])
     complete_types(opened.model, catalog)
+    _warn_of_unknown_attributes(opened.model, options)
     return providers, catalog
+
+
+def _warn_of_unknown_attributes(model: Model, options: SessionOptions) -> None:
+    """Once for each operator and name, since an exporter repeats its mistake in every layer."""
+    first: dict[tuple[str, str], str] = {}
+    for node in model.onnx.graph.all_nodes():
+        for name in unknown_attributes(node, model.onnx.opset_imports):
+            first.setdefault((node.op_type, name), describe_node(node))
+    for (op_type, name), label in first.items():
+        options.warn(f"{op_type} has no attribute {name!r}, so it is ignored, first in the {label}")

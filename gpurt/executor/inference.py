@@ -24,18 +24,23 @@ _CONTRIB_OUTPUTS: dict[str, tuple[_Source, ...]] = {
     "EmbedLayerNormalization": (2, 0, 2),
     "GatedDeltaNet": (0, _FLOAT, _FLOAT),
     "GatherBlockQuantized": (2,),
+    "GemmaRotaryEmbedding": (1, 1),
     "GroupQueryAttention": (0, [3, 0], [4, 0], 0),
     "LinearAttention": (0, [3, 0]),
+    "MatMulInteger16": (ir.DataType.INT32,),
     "MatMulIntegerToFloat": (2,),
     "QAttention": (2, 2),
+    "QEmbedLayerNormalization": (_FLOAT, 0),
     "QGemm": ([8, _FLOAT],),
     "QLinearConcat": (1,),
     "QLinearConv": (7,),
     "QLinearWhere": (1,),
     "QuantizeLinear": ([2, ir.DataType.UINT8],),
+    "RemovePadding": (0, 1, 1, 1),
     "SimplifiedLayerNormalization": (1, _FLOAT),
     "SkipLayerNormalization": (0, _FLOAT, _FLOAT, 0),
     "SkipSimplifiedLayerNormalization": (0, _FLOAT, _FLOAT, 0),
+    "Unique": (0, ir.DataType.INT64, ir.DataType.INT64),
 }
 _QUANTIZED_CACHES: dict[int | None, ir.DataType] = {8: ir.DataType.INT8, 4: ir.DataType.UINT8}  # by bit width
 

@@ -13,14 +13,14 @@ from google.protobuf.message import DecodeError
 
 from gpurt import errors
 from gpurt.dtypes import NDArray
-from gpurt.graph import maps, sparse, supplied, weights, wire
+from gpurt.graph import maps, repairs, sparse, supplied, weights, wire
 from gpurt.graph.source_file import SourceFile, wants_mapping
 from gpurt.options import Settings
 
 WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 PROTOBUF_LIMIT = 2**31 - 2**26  # leaves room for the graph itself
 PAYLOAD = "ep_cache_context"  # an EPContext node's attribute, which is moved to its `meta`
-_ORIGIN, _FILE = "gpurt.origin", "gpurt.file"
+_ORIGIN, _FILE, _REPAIRS = "gpurt.origin", "gpurt.file", "gpurt.repairs"
 _GRAPH_TYPES = (onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS)
 
 
@@ -40,6 +40,8 @@ def origin_of(model: ir.Model) -> Origin:
 def read_model(source: Path | bytes, options: Settings) -> ir.Model:
     """The model with one copy of each weight, whether that is stored inside it or beside it."""
     model = read_graph(source)
+    for note in model.meta.pop(_REPAIRS):
+        options.warn(note)
     path = source if isinstance(source, Path) else None
     supplied.replace_weights(model, options)
     try:
@@ -97,7 +99,10 @@ def _parse(data: BinaryIO, subject: str, read: Callable[[wire.Extent], NDArray])
     try:
         nodes = [node for body in (proto.graph, *proto.functions) for node in _all_nodes(body.node)]
         _check_references(nodes)
+        notes = repairs.repair_nodes(nodes)
+        repairs.repair_declarations(proto)
         sparse.densify(proto.graph, nodes)
+        kept, redefinitions = repairs.drop_redefined_constants(proto.graph)
         maps.disguise(proto.graph)
         payloads = _take_payloads(proto.graph)
         model = ir.serde.deserialize_model(proto)
@@ -107,10 +112,11 @@ def _parse(data: BinaryIO, subject: str, read: Callable[[wire.Extent], NDArray])
         raise errors.InvalidGraph(f"{subject} not a valid model: {error}") from None
     for index, payload in payloads.items():
         model.graph[index].meta[PAYLOAD] = payload
-    for index, extent in extents.items():
-        value = model.graph.initializers.get(proto.graph.initializer[index].name)
-        if value is not None and value.const_value is not None:
-            value.const_value = weights.from_bytes(read(extent), value.const_value)
+    for index, initializer in zip(kept, proto.graph.initializer, strict=False):
+        value = model.graph.initializers.get(initializer.name)
+        if index in extents and value is not None and value.const_value is not None:
+            value.const_value = weights.from_bytes(read(extents[index]), value.const_value)
+    model.meta[_REPAIRS] = notes + redefinitions
     return model
 
 

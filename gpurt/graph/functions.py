@@ -9,6 +9,8 @@ import onnx_ir as ir
 from gpurt import errors
 from gpurt.graph import scopes
 
+INTERNAL_PREFIX = "__"  # ONNX lets any node have attributes with such names, for a tool's own use
+
 
 class Expansion(NamedTuple):
     graph: ir.Graph  # takes `scopes.operands` of the node, and gives its outputs that have a name
@@ -22,6 +24,8 @@ def depends_on_types(schema: onnx.defs.OpSchema) -> bool:
 def check(node: ir.Node, schema: onnx.defs.OpSchema) -> None:
     """Refuses a node that does not fit its schema. ONNX builds bodies on the trust that it does."""
     for name, attribute in node.attributes.items():
+        if name.startswith(INTERNAL_PREFIX):
+            continue
         if name not in schema.attributes:
             raise errors.InvalidGraph(f"{schema.name} has no attribute {name!r} in this opset")
         wanted = ir.AttributeType(int(schema.attributes[name].type))  # type: ignore[call-overload]

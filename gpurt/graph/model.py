@@ -11,7 +11,7 @@ from onnx_ir.passes import common as passes
 
 from gpurt import dtypes, errors
 from gpurt.dtypes import NDArray
-from gpurt.graph import annotation, local_functions, optimized, structure, value_layout, weights
+from gpurt.graph import annotation, local_functions, optimized, repairs, structure, value_layout, weights
 from gpurt.graph.nodes import describe_node, is_constant
 from gpurt.options import GraphOptimizationLevel, Settings
 
@@ -75,8 +75,8 @@ def declared_shape(value: ir.Value) -> tuple[int | str | None, ...] | None:
 def _clean_up(model: ir.Model, options: Settings) -> None:
     graph = model.graph
     structure.check_structure(model)
-    if "ai.onnx" in model.opset_imports:
-        model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+    for note in repairs.import_missing_domains(model):
+        options.warn(note)
     if "" not in model.opset_imports and any(node.domain == "" for node in graph):
         raise errors.InvalidGraph("the model imports no version of the default opset; is the file truncated?")
     model.opset_imports.setdefault("com.microsoft", 1)  # as onnxruntime does; it has only one version

@@ -36,7 +36,7 @@ def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
 
 @operator("PRelu", since=7)
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
-    return p.where(x < 0, x * p.broadcast(slope, x.shape), x)
+    return p.where(x < 0, x * slope, x)
 
 
 @operator("Elu", since=6)

@@ -1,10 +1,22 @@
-"""EmbedLayerNormalization: the input layer of BERT, as onnxruntime's optimiser fuses it."""
+"""EmbedLayerNormalization: the input layer of BERT, as onnxruntime fuses and quantizes it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 from gpurt import dims, errors
 from gpurt import prims as p
-from gpurt.dtypes import INT32
+from gpurt.dtypes import FLOAT32, INT32
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.prims import Tensor
+from gpurt.prims.quantization import BYTES, from_quantized
+
+
+class _Table(NamedTuple):
+    """An embedding table. Only the rows that are looked up are widened or dequantized."""
+
+    rows: Tensor
+    widen: Callable[[Tensor], Tensor] = p.widen
 
 
 @operator("EmbedLayerNormalization", domain=MICROSOFT)
@@ -24,30 +36,92 @@ def embed_layer_normalization(
 ) -> tuple[Tensor, Tensor, Tensor]:
     if word_embedding is None or position_embedding is None or gamma is None or beta is None:
         raise errors.InvalidGraph("word_embedding, position_embedding, gamma and beta are required")
-    p.expect((segment_ids is None) == (segment_embedding is None), "segment ids and embeddings go together")
     tables = word_embedding, position_embedding, segment_embedding
     dtype = p.common_type(tensor for tensor in (*tables, gamma, beta) if tensor is not None)
+    segments = None if segment_embedding is None else _Table(segment_embedding)
+    words, positions = _Table(word_embedding), _Table(position_embedding)
+    total = _summed(words, positions, segments, input_ids, position_ids, segment_ids, gamma, beta)
+    output = p.normalize(total, gamma, beta, epsilon=epsilon, center=True, dtype=dtype)
+    return output, _lengths(mask, input_ids), p.cast(total, dtype)
+
+
+@operator("QEmbedLayerNormalization", domain=MICROSOFT)
+def quantized_embed_layer_normalization(
+    input_ids: Tensor,
+    segment_ids: Tensor | None = None,
+    word_embedding: Tensor | None = None,
+    position_embedding: Tensor | None = None,
+    segment_embedding: Tensor | None = None,
+    gamma: Tensor | None = None,
+    beta: Tensor | None = None,
+    mask: Tensor | None = None,
+    word_scale: Tensor | None = None,
+    position_scale: Tensor | None = None,
+    segment_scale: Tensor | None = None,
+    gamma_scale: Tensor | None = None,
+    beta_scale: Tensor | None = None,
+    word_zero: Tensor | None = None,
+    position_zero: Tensor | None = None,
+    segment_zero: Tensor | None = None,
+    gamma_zero: Tensor | None = None,
+    beta_zero: Tensor | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> tuple[Tensor, Tensor]:
+    def table(name: str, values: Tensor | None, scale: Tensor | None, zero: Tensor | None) -> _Table:
+        if values is None or scale is None or zero is None:
+            raise errors.InvalidGraph(f"{name} needs values, a scale and a zero point")
+        p.expect_type(name, values, BYTES)
+        p.expect_type(f"the zero point of {name}", zero, values.dtype)
+        p.expect(scale.size == 1 and zero.size == 1, f"{name} must have one scale and one zero point")
+        return _Table(values, partial(from_quantized, scale=p.reshape(scale, ()), zero=p.reshape(zero, ())))
+
+    words = table("the word embedding", word_embedding, word_scale, word_zero)
+    positions = table("the position embedding", position_embedding, position_scale, position_zero)
+    segments = None
+    if segment_embedding is not None:
+        segments = table("the segment embedding", segment_embedding, segment_scale, segment_zero)
+    vectors = table("gamma", gamma, gamma_scale, gamma_zero), table("beta", beta, beta_scale, beta_zero)
+    gamma, beta = (each.widen(each.rows) for each in vectors)
+    total = _summed(words, positions, segments, input_ids, None, segment_ids, gamma, beta)
+    output = p.normalize(total, gamma, beta, epsilon=epsilon, center=True, dtype=FLOAT32)
+    return output, _lengths(mask, input_ids)
+
+
+def _summed(
+    words: _Table,
+    positions: _Table,
+    segments: _Table | None,
+    input_ids: Tensor,
+    position_ids: Tensor | None,
+    segment_ids: Tensor | None,
+    gamma: Tensor,
+    beta: Tensor,
+) -> Tensor:
+    """Each token's embeddings, checked against the norm that follows."""
+    p.expect((segment_ids is None) == (segments is None), "segment ids and embeddings go together")
     p.expect_rank("input_ids", input_ids, 2)
     p.expect_rank("gamma", gamma, 1)
     p.expect_shape("beta", beta, gamma.shape)
     (batch, width), (hidden,) = input_ids.shape, gamma.shape
 
-    def look_up(name: str, table: Tensor, ids: Tensor) -> Tensor:
-        fits = table.rank == 2 and table.shape[1] == hidden
-        p.expect(fits, f"the {name} embedding {dims.show(table.shape)} does not fit gamma")
-        return p.widen(p.gather(table, p.require(ids, ids >= 0, f"a {name} id is negative")))
+    def look_up(name: str, table: _Table, ids: Tensor) -> Tensor:
+        fits = table.rows.rank == 2 and table.rows.shape[1] == hidden
+        p.expect(fits, f"the {name} embedding {dims.show(table.rows.shape)} does not fit gamma")
+        return table.widen(p.gather(table.rows, p.require(ids, ids >= 0, f"a {name} id is negative")))
 
     if position_ids is not None:
         p.expect_shape("position_ids", position_ids, (batch, width), (1, width))
-    total = look_up("word", word_embedding, input_ids)
-    total += look_up("position", position_embedding, p.iota(width) if position_ids is None else position_ids)
-    if segment_ids is not None and segment_embedding is not None:
+    total = look_up("word", words, input_ids)
+    total += look_up("position", positions, p.iota(width) if position_ids is None else position_ids)
+    if segment_ids is not None and segments is not None:
         p.expect_shape("segment_ids", segment_ids, input_ids.shape)
-        total += look_up("segment", segment_embedding, segment_ids)
+        total += look_up("segment", segments, segment_ids)
+    return total
 
-    lengths = p.full((batch,), 0, INT32)
-    if mask is not None:
-        p.expect_shape("mask", mask, input_ids.shape)
-        lengths = p.reshape(p.reduce("sum", p.cast(p.equal(mask, 1), INT32), [1]), (batch,))
-    output = p.normalize(total, gamma, beta, epsilon=epsilon, center=True, dtype=dtype)
-    return output, lengths, p.cast(total, dtype)
+
+def _lengths(mask: Tensor | None, input_ids: Tensor) -> Tensor:
+    if mask is None:
+        return p.full(input_ids.shape[:1], 0, INT32)
+    p.expect_shape("mask", mask, input_ids.shape)
+    return p.reshape(p.reduce("sum", p.cast(p.equal(mask, 1), INT32), [1]), input_ids.shape[:1])

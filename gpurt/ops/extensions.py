@@ -79,31 +79,31 @@ def distances(a: Tensor, b: Tensor, *, metric: str = "sqeuclidean") -> Tensor:
     return p.cast(p.sqrt(squares) if metric == "euclidean" else squares, dtype)
 
 
-@operator("Affine")
+@operator("Affine", allows_unknown_attributes=True)
 @rounded_once
 def affine(x: Tensor, *, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
     return x * alpha + beta
 
 
-@operator("Scale")
+@operator("Scale", allows_unknown_attributes=True)
 @rounded_once
 def scale_(x: Tensor, *, scale: float = 1.0) -> Tensor:
     return x * scale
 
 
-@operator("ScaledTanh")
+@operator("ScaledTanh", allows_unknown_attributes=True)
 @rounded_once
 def scaled_tanh(x: Tensor, *, alpha: float, beta: float) -> Tensor:
     return alpha * p.tanh(beta * x)
 
 
-@operator("ParametricSoftplus")
+@operator("ParametricSoftplus", allows_unknown_attributes=True)
 @rounded_once
 def parametric_softplus(x: Tensor, *, alpha: float, beta: float) -> Tensor:
     return alpha * softplus(beta * x)
 
 
-@operator("ImageScaler")
+@operator("ImageScaler", allows_unknown_attributes=True)
 @rounded_once
 def image_scaler(x: Tensor, *, bias: Sequence[float], scale: float = 1.0) -> Tensor:
     p.expect_rank("the input", x, 4)
@@ -111,7 +111,7 @@ def image_scaler(x: Tensor, *, bias: Sequence[float], scale: float = 1.0) -> Ten
     return x * scale + p.reshape(p.literal(bias, x.dtype), (len(bias), 1, 1))
 
 
-@operator("Crop")
+@operator("Crop", allows_unknown_attributes=True)
 def crop(x: Tensor, *, border: Sequence[int], scale: Sequence[int] = ()) -> Tensor:
     """`border` is left, top, right and bottom. `scale` is a height and a width to keep instead."""
     p.expect_rank("the input", x, 4)
@@ -125,6 +125,6 @@ def crop(x: Tensor, *, border: Sequence[int], scale: Sequence[int] = ()) -> Tens
     return x
 
 
-@operator("DynamicSlice")
+@operator("DynamicSlice", allows_unknown_attributes=True)
 def dynamic_slice(x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None) -> Tensor:
     return slice_(x, starts, ends, axes)

@@ -6,6 +6,9 @@ from gpurt.dtypes import DType
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.prims import Tensor
 
+# onnxruntime passes over any other `stash_type`, and some exporters write 0.
+_STASH_TYPES = {dtypes.to_onnx(dtype): dtype for dtype in dtypes.FLOATS}
+
 
 def _normalize(
     x: Tensor, scale: Tensor, bias: Tensor | None, axis: int, epsilon: float, *, center: bool, dtype: DType
@@ -34,7 +37,8 @@ def _normalize(
     return y, p.reshape(p.mean(rows, [-1]), kept), p.reshape(inverse, kept)
 
 
-@operator("LayerNormalization")  # onnxruntime has it in every opset, ONNX from 17
+# onnxruntime has it in every opset, ONNX from 17.
+@operator("LayerNormalization", allows_unknown_attributes=True)
 def layer_normalization(
     x: Tensor,
     scale: Tensor,
@@ -45,16 +49,16 @@ def layer_normalization(
     stash_type: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor]:
     y, mean, inverse = _normalize(x, scale, bias, axis, epsilon, center=True, dtype=x.dtype)
-    stash = dtypes.from_onnx(stash_type)
+    stash = _STASH_TYPES.get(stash_type, dtypes.FLOAT32)
     return y, p.cast(mean, stash), p.cast(inverse, stash)
 
 
-@operator("SimplifiedLayerNormalization")
+@operator("SimplifiedLayerNormalization", allows_unknown_attributes=True)
 def simplified_layer_normalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Tensor, Tensor]:
     y, _, inverse = _normalize(x, scale, None, axis, epsilon, center=False, dtype=scale.dtype)
-    return y, p.cast(inverse, dtypes.from_onnx(stash_type))
+    return y, p.cast(inverse, _STASH_TYPES.get(stash_type, dtypes.FLOAT32))
 
 
 @operator("RMSNormalization", since=23)

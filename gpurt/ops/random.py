@@ -120,7 +120,7 @@ def dropout(
     return p.cast(p.widen(x) * p.cast(kept, dtypes.widened(x.dtype)) / (1 - share), x.dtype), kept
 
 
-@operator("BiasDropout", domain=MICROSOFT)
+@operator("BiasDropout", domain=MICROSOFT, allows_unknown_attributes=True)
 def bias_dropout(
     x: Tensor,
     bias: Tensor,

@@ -21,7 +21,7 @@ def _without(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 def _reduction(name: str, formula: Reduction, *, axes_input_since: int = 18) -> None:
     def run(x: Tensor, axes: Sequence[int], keepdims: int) -> Tensor:
-        axes = p.normal_axes(axes, x.rank)
+        axes = sorted({p.normal_axis(axis, x.rank) for axis in axes})  # onnxruntime lets one repeat
         result = p.cast(formula(x, axes), x.dtype)
         return result if keepdims else _without(result, axes)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, get_args, get_origin
 
 from gpurt import errors
+from gpurt.graph.functions import INTERNAL_PREFIX
 
 MICROSOFT = "com.microsoft"
 
@@ -32,6 +33,12 @@ class Operator:
     inputs: tuple[inspect.Parameter, ...]
     keywords: dict[str, inspect.Parameter]
     host_only: bool
+    allows_unknown_attributes: bool
+
+    def ignores(self, attribute: str) -> bool:
+        """Whether the operator lacks the attribute, and its schema lets a node have it all the same."""
+        is_known = attribute in self.keywords and attribute != USED_OUTPUTS
+        return not is_known and (self.allows_unknown_attributes or attribute.startswith(INTERNAL_PREFIX))
 
     def check(self, present_inputs: Sequence[bool], attributes: Mapping[str, object]) -> None:
         """Refuses a node that does not fit the function, so that nothing in it is silently ignored."""
@@ -72,7 +79,12 @@ _OPERATORS: dict[tuple[str, str], list[Operator]] = {}
 
 
 def operator(
-    name: str, *, since: int = 1, domain: str = "", host_only: bool = False
+    name: str,
+    *,
+    since: int = 1,
+    domain: str = "",
+    host_only: bool = False,
+    allows_unknown_attributes: bool = False,
 ) -> Callable[[Function], Function]:
     """Registers a function as the operator from opset `since` until its next registration.
 
@@ -84,7 +96,7 @@ def operator(
         inputs = tuple(p for p in parameters if p.kind is not p.KEYWORD_ONLY)
         keywords = {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}
         _OPERATORS.setdefault((domain, name), []).append(
-            Operator(domain, name, since, function, inputs, keywords, host_only)
+            Operator(domain, name, since, function, inputs, keywords, host_only, allows_unknown_attributes)
         )
         return function
 

@@ -53,7 +53,8 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 @operator("Squeeze")
 def squeeze(x: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
-    dropped = p.normal_axes(axes, x.rank) or [axis for axis, extent in enumerate(x.shape) if extent == 1]
+    named = {p.normal_axis(axis, x.rank) for axis in axes}  # onnxruntime lets one repeat
+    dropped = named or {axis for axis, extent in enumerate(x.shape) if extent == 1}
     p.expect(
         all(x.shape[axis] == 1 for axis in dropped), f"cannot squeeze {list(axes)} of {dims.show(x.shape)}"
     )

@@ -1,8 +1,19 @@
 """Walks ONNX nodes into primitives."""
 
-from gpurt.trace.binding import bind
+from gpurt.trace.binding import bind, unknown_attributes
 from gpurt.trace.calls import Call
 from gpurt.trace.subgraphs import Routine
 from gpurt.trace.tracer import HostWanted, InputsWanted, Progress, Stop, Trace, trace
 
-__all__ = ["Call", "HostWanted", "InputsWanted", "Progress", "Routine", "Stop", "Trace", "bind", "trace"]
+__all__ = [
+    "Call",
+    "HostWanted",
+    "InputsWanted",
+    "Progress",
+    "Routine",
+    "Stop",
+    "Trace",
+    "bind",
+    "trace",
+    "unknown_attributes",
+]

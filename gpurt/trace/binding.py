@@ -35,6 +35,14 @@ def bind(node: ir.Node, opsets: Mapping[str, int]) -> Call:
     return Call(label, function, tuple(scopes.operands(node)), tuple(filter(None, outputs)), {})
 
 
+def unknown_attributes(node: ir.Node, opsets: Mapping[str, int]) -> list[str]:
+    """Those that binding passes over, though the model's author may have meant something by them."""
+    operator = ops.find(node.domain, node.op_type, opsets.get(node.domain, 0))
+    if operator is None or not operator.allows_unknown_attributes:
+        return []
+    return [name for name in node.attributes if operator.ignores(name)]
+
+
 def _find(node: ir.Node, opsets: Mapping[str, int]) -> ops.Operator | onnx.defs.OpSchema:
     opset = opsets.get(node.domain)
     name = f"{node.domain or 'ai.onnx'}::{node.op_type}"
@@ -63,7 +71,7 @@ def _bind_operator(
     inputs = list(node.inputs)
     while inputs and inputs[-1] is None:
         inputs.pop()
-    keywords = attribute_values(node)
+    keywords = {name: value for name, value in attribute_values(node).items() if not operator.ignores(name)}
     graphs = {
         name: (_bind_graph(graph, opsets), scopes.free_values(graph))
         for name, graph in keywords.items()

@@ -81,6 +81,10 @@ def quantized_moe(
     router_weights: Tensor | None = None,
     fc1_global_scale: Tensor | None = None,
     fc2_global_scale: Tensor | None = None,
+    fc1_act_scale: Tensor | None = None,
+    fc2_act_scale: Tensor | None = None,
+    fc1_act_block_scale: Tensor | None = None,
+    fc2_act_block_scale: Tensor | None = None,
     *,
     quant_type: str = "int",
     expert_weight_bits: int = 4,
@@ -100,10 +104,9 @@ def quantized_moe(
     swiglu_limit: float = math.inf,
     swiglu_limit_after_activation: int = 0,
 ) -> Tensor:
-    if quant_type != "int" or fc1_global_scale is not None or fc2_global_scale is not None:
-        raise errors.NotImplemented(
-            f"only integer weights with no global scale are supported, not {quant_type!r}"
-        )
+    """The last six inputs scale floating-point weights and activations. Integer experts pass over them."""
+    if quant_type != "int":
+        raise errors.NotImplemented(f"only integer weights are supported, not {quant_type!r}")
     if weights_prepacked == 1:
         raise errors.NotImplemented(PREPACKED)
     mixture = Mixture(

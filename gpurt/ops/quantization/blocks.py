@@ -12,7 +12,7 @@ from gpurt.prims.products import quantized_rows
 _ACTIVATIONS = dtypes.HALVES | {FLOAT32}
 
 
-def _check_packing(bits: int, block_size: int) -> None:
+def check_packing(bits: int, block_size: int) -> None:
     p.expect(bits in (2, 4, 8), f"bits must be 2, 4 or 8, not {bits}")
     is_power_of_two = block_size & (block_size - 1) == 0
     p.expect(
@@ -43,7 +43,7 @@ def matmul_n_bits(
 ) -> Tensor:
     if weight_prepacked:
         raise errors.NotImplemented("weight_prepacked is a layout private to onnxruntime; export without it")
-    _check_packing(bits, block_size)
+    check_packing(bits, block_size)
     p.expect_type("A", a, _ACTIVATIONS)
     p.expect_type("B", b, UINT8)
     p.expect(a.rank > 0 and a.shape[-1] == K, f"A has shape {dims.show(a.shape)}, but K is {K}")
@@ -89,7 +89,7 @@ def gather_block_quantized(
 ) -> Tensor:
     is_packed, is_float = data.dtype == UINT8, data.dtype.name.startswith("float")
     if block_size or not is_float:
-        _check_packing(4 if is_float else bits, block_size)
+        check_packing(4 if is_float else bits, block_size)
     p.expect(
         is_packed or data.dtype not in dtypes.ARITHMETIC, f"data cannot be {dtypes.type_name(data.dtype)}"
     )

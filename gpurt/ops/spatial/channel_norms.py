@@ -213,6 +213,17 @@ def local_response_normalization(
     return p.cast(wide / p.elementwise("power", sums * (alpha / size) + bias, beta), x.dtype)
 
 
+@operator("MeanVarianceNormalization")  # before opset 9 it is onnxruntime's own
+def mean_variance_normalization_of_images(
+    x: Tensor, *, across_channels: int = 0, normalize_variance: int = 1
+) -> Tensor:
+    axes = (0, 1, 2, 3) if across_channels else (0, 2, 3)
+    if normalize_variance:
+        return mean_variance_normalization(x, axes=axes)
+    p.expect_type("the input", x, dtypes.FLOATS)
+    return p.cast(p.widen(x) - _moments(x, axes)[0], x.dtype)
+
+
 @operator("MeanVarianceNormalization", since=9)
 def mean_variance_normalization(
     x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9

@@ -3,6 +3,7 @@
 from gpurt.backends.cuda.ops import (  # noqa: F401
     attention,
     calls,
+    codebook,
     conv,
     determinant,
     fourier,

@@ -1,0 +1,32 @@
+"""4-bit weights whose codes pick from a table of levels, such as NF4's, and so are not affine."""
+
+from gpurt.dtypes import FLOAT32, INT32
+from gpurt.prims.generic import gather
+from gpurt.prims.maps import cast
+from gpurt.prims.products import unpack_bits
+from gpurt.prims.tape import record
+from gpurt.prims.tensor import Primitive, Tensor
+from gpurt.prims.views import broadcast, flip, narrow, reshape, unsqueeze
+
+LEVELS = 16
+
+
+def _looked_up(packed: Tensor, scales: Tensor, levels: Tensor, *, count: int, block_size: int) -> Tensor:
+    pairs = flip(unpack_bits(unsqueeze(packed, 1), 4, 2), 1)
+    values = gather(levels, cast(narrow(reshape(pairs, (pairs.size,)), 0, 0, count), INT32))
+    spread = broadcast(unsqueeze(cast(scales, FLOAT32), 1), (scales.size, block_size))
+    return cast(values * narrow(reshape(spread, (spread.size,)), 0, 0, count), scales.dtype)
+
+
+DEQUANTIZE_CODEBOOK = Primitive("dequantize_codebook", None, decomposition=_looked_up)
+
+
+def dequantize_codebook(
+    packed: Tensor, scales: Tensor, levels: Tensor, count: int, block_size: int
+) -> Tensor:
+    """The vector of `levels[code] * scale`, in the scales' type. A byte's high half is the earlier code.
+
+    A backend with a kernel for it keeps the weights packed, and expands them on each run.
+    """
+    inputs, result = [packed, scales, levels], (scales.dtype, (count,))
+    return record(DEQUANTIZE_CODEBOOK, inputs, [result], count=count, block_size=block_size)[0]
