@@ -50,6 +50,8 @@ def complete_types(model: Model, catalog: Catalog) -> None:
     for value, constant in model.constants.items():
         value.dtype = value.dtype or ir.DataType(dtypes.to_onnx(constant.dtype))
     for node in model.nodes:
+        if node.domain not in opsets and (version := catalog.newest_version(node.domain)):
+            opsets[node.domain] = version  # as in onnxruntime
         if definition := catalog.custom_definition(node, opsets):
             try:
                 _infer_custom(node, definition, model, catalog)
@@ -63,7 +65,7 @@ def complete_types(model: Model, catalog: Catalog) -> None:
 
 def _infer_custom(node: ir.Node, definition: Definition, model: Model, catalog: Catalog) -> None:
     schema = definition.schema
-    facts = NodeFacts.of(node, model.constants, schema.default_attributes)
+    facts = NodeFacts.of(node, model.constants, schema)
     present = [[each is not None for each in side] for side in (facts.inputs, facts.outputs)]
     schema.check_node(present[0], present[1], facts.attributes)
     types = facts.infer_types(definition)
@@ -83,11 +85,12 @@ def _infer_custom(node: ir.Node, definition: Definition, model: Model, catalog: 
     if definition.shape_inferrer is not None and facts.has_fixed_shapes and not reads_values:
         shapes = facts.infer_shapes(definition.shape_inferrer, facts.fixed_shapes, facts.constants)
         for value, shape in zip(node.outputs, shapes, strict=True):
-            if not fits(shape, declared_shape(value)):
+            if shape is not None and not fits(shape, declared_shape(value)):
                 raise errors.InvalidGraph(
                     f"{value.name!r} is declared {value.shape}, but the operator gives {list(shape)}"
                 )
-            value.shape = ir.Shape(shape)
+            if shape is not None and (None not in shape or value.shape is None):
+                value.shape = ir.Shape(shape)
 
 
 def _infer_contrib(node: ir.Node) -> None:

@@ -37,8 +37,8 @@ class KernelChooser:
             return "its kernel has no schema in this opset"
         reasons = []
         for kernel in self._kernels[node.domain, node.op_type]:
-            defaults = {**definition.schema.default_attributes, **kernel.description.default_attributes}
-            facts = NodeFacts.of(node, self._whole.constants, defaults)
+            defaults = kernel.description.default_attributes
+            facts = NodeFacts.of(node, self._whole.constants, definition.schema, defaults)
             reason = (
                 self._mismatch(kernel, definition, node, facts)
                 or self._unwanted(kernel, node, facts)
@@ -51,6 +51,8 @@ class KernelChooser:
                     facts,
                     self._info(node, facts),
                     self._provider.ep.bound("making_kernels"),
+                    self._provider.call_kernel,
+                    self._provider.resources.memory,
                 )
                 return bound, self._why_not_fused(kernel, bound)
             reasons.append(reason)
@@ -118,5 +120,5 @@ class KernelChooser:
         provider = self._provider
         return KernelInfo(
             node.name or "", node.op_type, facts.attributes, facts.input_types, facts.output_types,
-            facts.constants, provider.logger, provider.resources, provider.config,
+            facts.constants, provider.logger, provider.resources, provider.config, provider.call_kernel,
         )  # fmt: skip

@@ -57,6 +57,8 @@ def _attribute_value(attribute: ir.Attr) -> Any:
     """A number, a string, an array, or a tuple of one of these."""
     if attribute.type == ir.AttributeType.TENSOR:
         return weights.to_array(attribute.as_tensor())
+    if attribute.type == ir.AttributeType.TENSORS:
+        return tuple(map(weights.to_array, attribute.as_tensors()))
     return tuple(attribute.value) if isinstance(attribute.value, list | tuple) else attribute.value
 
 

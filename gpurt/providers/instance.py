@@ -1,7 +1,8 @@
 """A provider in one session, with its memories and its stream."""
 
+import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -84,6 +85,14 @@ def _lend(memory: Memory, shape: tuple[int, ...], dtype: DType) -> Array:
     return memory.lend(shape, dtype) if isinstance(memory, PluginMemory) else memory.allocate(shape, dtype)
 
 
+def _call_kernel(
+    call: Callable[..., Any], resources: Resources, kernel: Callable[..., Any], inputs: Sequence[Array | None]
+) -> Any:
+    """Its results are complete when this returns."""
+    with resources.working():
+        return call(kernel, inputs, resources)
+
+
 class Provider:
     """Everything that it makes goes on `releases`, which the session closes."""
 
@@ -128,6 +137,7 @@ class Provider:
             resources.sync_stream = factory.create_stream(home, releases, self.ep)
             resources.stream = resources.sync_stream and resources.sync_stream.hooks.target
 
+        self.call_kernel = functools.partial(_call_kernel, self.ep.bound("call_kernel"), resources)
         self.operator_registries = factory.hooks.call_for_list("get_custom_op_domains", CustomRegistry)
         self.kernel_registry: CustomRegistry | None = self.ep.call("get_kernel_registry")
         is_registry = isinstance(self.kernel_registry, CustomRegistry | None)

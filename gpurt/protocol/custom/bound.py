@@ -5,14 +5,19 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from gpurt import errors
 from gpurt.dtypes import DType, NDArray
+from gpurt.protocol.arrays import HOST, Array, DeviceArray, Memory, deliver, to_host
 from gpurt.protocol.custom.catalog import NodeFacts
-from gpurt.protocol.custom.kernels import Kernel, KernelInfo
-from gpurt.protocol.custom.schemas import Definition
+from gpurt.protocol.custom.kernels import CallKernel, Kernel, KernelInfo
+from gpurt.protocol.custom.schemas import Definition, InferredShape
 from gpurt.protocol.hooks import blamed, blaming
+from gpurt.protocol.views import read_only
 
 Shapes: TypeAlias = tuple[tuple[int, ...] | None, ...]
+InferredShapes: TypeAlias = tuple[InferredShape, ...]
 
 _KERNELS_KEPT = 64  # for one node, where each is tied to its shapes
 
@@ -25,8 +30,11 @@ class BoundKernel:
         facts: NodeFacts,
         info: KernelInfo,
         scope: Callable[[], Any],
+        call_kernel: CallKernel,
+        memory: Memory,
     ) -> None:
         self.facts = facts
+        self._call_kernel, self._memory = call_kernel, memory
         self.overwrites_first_input = kernel.can_alias_first_input
         self.takes_64_bits_anywhere = kernel.supports_64bit_tensors_via_emulation
         self.host_inputs = {
@@ -51,7 +59,7 @@ class BoundKernel:
 
     def prepare(
         self, shapes: Shapes, values: Sequence[NDArray | None]
-    ) -> tuple[Callable[..., Any], Shapes | None]:
+    ) -> tuple[Callable[..., Any], InferredShapes | None]:
         """The kernel for these input shapes, and its output shapes if they can be known beforehand.
 
         `values` holds at least the host inputs.
@@ -64,8 +72,35 @@ class BoundKernel:
             outputs = tuple(self.facts.infer_shapes(self.shape_inferrer, shapes, known))
         return self._make(*((None, None) if self._is_dynamic else (shapes, outputs))), outputs
 
+    def call_now(
+        self, kernel: Callable[..., Any], inputs: Sequence[Array | None], shapes: InferredShapes
+    ) -> list[Array]:
+        """Runs it between two plans, and gives a copy of each output that the node has."""
+        memory = self._memory
+
+        def placed(index: int, array: Array) -> Array:
+            if index in self.host_inputs:
+                return array
+            if index == 0 and self.overwrites_first_input:
+                return deliver(array, memory)
+            if memory is HOST:
+                return read_only(to_host(array))
+            is_there = isinstance(array, DeviceArray) and array.memory.place == memory.place
+            return array if is_there else deliver(array, memory)
+
+        operands = [None if array is None else placed(index, array) for index, array in enumerate(inputs)]
+        kinds = (np.ndarray, np.generic) if memory is HOST else (DeviceArray,)
+        results = self.check_results(
+            self._call_kernel(kernel, operands), kinds, self.facts.output_types, shapes
+        )
+        return [deliver(each, memory) for each in results if each is not None]
+
     def check_results(
-        self, results: Any, kinds: tuple[type, ...], types: Sequence[DType | None], shapes: Shapes | None
+        self,
+        results: Any,
+        kinds: tuple[type, ...],
+        types: Sequence[DType | None],
+        shapes: InferredShapes | None,
     ) -> list[Any]:
         """One array for each output of the node, with None for an omitted one."""
         arrays = list(results) if isinstance(results, list | tuple) else [results]
@@ -107,12 +142,14 @@ def check_result(
         )
 
 
-def fits(shape: Sequence[int], expected: Sequence[Any] | None) -> bool:
-    """Sizes in `expected` that are not integers are unknown."""
+def fits(shape: Sequence[int | None], expected: Sequence[Any] | None) -> bool:
+    """Sizes that are not integers are unknown."""
     if expected is None:
         return True
     sizes = zip(shape, expected, strict=False)
-    return len(shape) == len(expected) and not any(isinstance(b, int) and a != b for a, b in sizes)
+    return len(shape) == len(expected) and not any(
+        isinstance(b, int) and a not in (b, None) for a, b in sizes
+    )
 
 
 def _make(

@@ -12,7 +12,14 @@ from gpurt.dtypes import DType, NDArray
 from gpurt.graph import attribute_values, describe_node
 from gpurt.protocol.custom.kernels import Kernel
 from gpurt.protocol.custom.registry import CustomRegistry
-from gpurt.protocol.custom.schemas import Definition, InferenceContext, ShapeInferrer, standard_definition
+from gpurt.protocol.custom.schemas import (
+    Definition,
+    InferenceContext,
+    InferredShape,
+    OperatorSchema,
+    ShapeInferrer,
+    standard_definition,
+)
 from gpurt.protocol.hooks import blaming
 from gpurt.protocol.views import ValueInfo
 
@@ -26,6 +33,11 @@ class Catalog:
             merged.update(registry)
         self._sets = merged.operator_sets
         self._kernels = merged.kernels
+
+    def newest_version(self, domain: str) -> int | None:
+        """For a model that uses the domain and does not import it."""
+        versions = (each.version or each.baseline + 1 for each in self._sets if each.domain == domain)
+        return max(versions, default=None)
 
     def kernels_for(self, provider: str) -> list[Kernel]:
         return [kernel for kernel in self._kernels if kernel.description.provider == provider]
@@ -71,10 +83,15 @@ class NodeFacts:
 
     @classmethod
     def of(
-        cls, node: ir.Node, constants: Mapping[ir.Value, NDArray], defaults: Mapping[str, Any]
+        cls,
+        node: ir.Node,
+        constants: Mapping[ir.Value, NDArray],
+        schema: OperatorSchema,
+        kernel_defaults: Mapping[str, Any] | None = None,
     ) -> "NodeFacts":
+        stored = {**schema.default_attributes, **(kernel_defaults or {}), **attribute_values(node)}
         inputs, outputs = (ValueInfo.of_each(values, constants) for values in (node.inputs, node.outputs))
-        return cls(describe_node(node), node.op_type, {**defaults, **attribute_values(node)}, inputs, outputs)
+        return cls(describe_node(node), node.op_type, schema.read_attributes(stored), inputs, outputs)
 
     @property
     def input_types(self) -> list[DType | None]:
@@ -117,13 +134,14 @@ class NodeFacts:
         inferrer: ShapeInferrer,
         shapes: Sequence[tuple[int, ...] | None],
         values: Sequence[NDArray | None],
-    ) -> list[tuple[int, ...]]:
+    ) -> list[InferredShape]:
         with blaming(f"the shape inferrer of the {self.label}"):
             inferred = [
-                tuple(map(int, shape)) for shape in self._one_each(inferrer(self._context(shapes, values)))
+                None if shape is None else tuple(None if size is None else int(size) for size in shape)
+                for shape in self._one_each(inferrer(self._context(shapes, values)))
             ]
-            if any(size < 0 for shape in inferred for size in shape):
-                raise errors.Fail(f"it gave a negative size in {inferred}")
+            if any(size is not None and size < 0 for shape in inferred for size in shape or ()):
+                raise errors.Fail(f"it gave a negative size in {inferred}; one that the data decides is None")
             return inferred
 
     def _context(

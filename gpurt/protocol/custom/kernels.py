@@ -12,12 +12,15 @@ import numpy as np
 
 from gpurt import errors
 from gpurt.dtypes import DType, NDArray
-from gpurt.protocol.custom.schemas import ShapeInferrer
+from gpurt.protocol.custom.schemas import InferredShape, ShapeInferrer
 from gpurt.protocol.devices import CPU, CUDA
 from gpurt.protocol.roles import ComputeContext
-from gpurt.protocol.views import NodeView
+from gpurt.protocol.views import NodeView, read_only
 
 NARROWED = {np.dtype(np.int64): np.dtype(np.int32), np.dtype(np.uint64): np.dtype(np.uint32)}
+
+# Calls a kernel on arrays in a provider's memory, as that provider presents them, and waits for it.
+CallKernel: TypeAlias = Callable[[Callable[..., Any], Sequence[Any]], Any]
 
 
 class ExecutionType(enum.IntEnum):
@@ -53,8 +56,9 @@ class KernelInfo:
     logger: logging.Logger
     context: ComputeContext  # for the kernels of a plugin with its own memory
     _config: Mapping[str, str]
+    _call_kernel: CallKernel
     _input_shapes: Sequence[tuple[int, ...] | None] | None = None
-    _output_shapes: Sequence[tuple[int, ...]] | None = None
+    _output_shapes: Sequence[InferredShape] | None = None
 
     @property
     def input_shapes(self) -> Sequence[tuple[int, ...] | None]:
@@ -63,10 +67,16 @@ class KernelInfo:
         return self._input_shapes
 
     @property
-    def output_shapes(self) -> Sequence[tuple[int, ...]]:
+    def output_shapes(self) -> Sequence[InferredShape]:
         if self._output_shapes is None:
             raise errors.Fail("only a kernel with fixed input shapes and a shape inferrer has output shapes")
         return self._output_shapes
+
+    def upload(self, array: NDArray) -> Any:
+        """The array in the form of the kernel's inputs: on CUDA, a CuPy array on the session's GPU."""
+        received: list[Any] = []
+        self._call_kernel(received.append, [self.context.upload(array)])
+        return read_only(received[0]) if isinstance(received[0], np.ndarray) else received[0]
 
     def get_config_entries(self) -> dict[str, str]:
         """A new copy of all the session's config entries, the providers' options among them."""

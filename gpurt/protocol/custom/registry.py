@@ -4,7 +4,10 @@ import inspect
 import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from types import GenericAlias, NoneType, UnionType
+from typing import Any, TypeVar, Union, get_args, get_origin
+
+import numpy as np
 
 from gpurt import errors
 from gpurt.protocol.custom import events
@@ -54,7 +57,8 @@ class CustomRegistry:
 
         A keyword annotated `KernelInfo` gets that. Unless the inferrers say otherwise, each output has the
         type and the shape of the first input. With `cuda`, the function also runs on CuPy arrays, captured
-        in the graph, so it must not wait for the GPU or read data back from it.
+        in the graph, so it must not wait for the GPU or read data back from it. One whose shape inferrer
+        leaves a size as None may do both: it is called on every run.
         """
 
         def register(function: Function) -> Function:
@@ -65,7 +69,8 @@ class CustomRegistry:
             }
 
             def make(info: KernelInfo) -> Callable[..., Any]:
-                keywords = {**info.attributes, **dict.fromkeys(info_keywords, info)}
+                keywords = {name: _uploaded(value, info) for name, value in info.attributes.items()}
+                keywords |= dict.fromkeys(info_keywords, info)
                 return lambda *inputs: function(
                     *(defaults.get(index) if each is None else each for index, each in enumerate(inputs)),
                     **keywords,
@@ -225,6 +230,29 @@ def _like_first_input(context: InferenceContext) -> list[tuple[int, ...]]:
     return [context.input_shapes[0] or ()] * context.output_count
 
 
+def _uploaded(value: Any, info: KernelInfo) -> Any:
+    """A tensor attribute goes where the inputs are, since a captured function cannot copy it there."""
+    if isinstance(value, tuple):
+        return tuple(_uploaded(each, info) for each in value)
+    return info.upload(value) if isinstance(value, np.ndarray) and not value.dtype.hasobject else value
+
+
+def _type_of(default: object) -> Any:
+    is_list = isinstance(default, list | tuple) and default
+    return GenericAlias(list, type(default[0])) if is_list else type(default)  # type: ignore[index]
+
+
+def _attribute_type(annotation: Any) -> Any:
+    """The schema's name for an annotation such as `int | None`, `Sequence[int]` or `NDArray[np.float32]`."""
+    origin = get_origin(annotation)
+    arguments = {each for each in get_args(annotation) if each not in (NoneType, ...)}
+    if origin in (Union, UnionType) and len(arguments) == 1:
+        return _attribute_type(*arguments)
+    if origin in (list, tuple, Sequence) and len(arguments) == 1:
+        return GenericAlias(list, _attribute_type(*arguments))
+    return np.ndarray if origin is np.ndarray else annotation
+
+
 def _read_signature(
     function: Callable[..., Any], name: str, version: int, outputs: int
 ) -> tuple[OperatorSchema, list[str]]:
@@ -243,7 +271,9 @@ def _read_signature(
         elif annotation is KernelInfo:
             info_keywords.append(parameter.name)
         else:
-            kind = type(parameter.default) if annotation is parameter.empty else annotation
+            kind = _attribute_type(
+                _type_of(parameter.default) if annotation is parameter.empty else annotation
+            )
             attributes.append(Attribute(parameter.name, kind, required=not has_default))
             defaults |= {parameter.name: parameter.default} if has_default else {}
     return OperatorSchema(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import GenericAlias
 from typing import Any, Literal, TypeAlias, get_args, get_origin
 
 import numpy as np
@@ -9,8 +10,11 @@ import onnx
 
 from gpurt import dtypes, errors
 from gpurt.dtypes import DType, NDArray
+from gpurt.graph.functions import INTERNAL_PREFIX
+from gpurt.protocol.views import read_only
 
-ATTRIBUTE_TYPES = (float, int, str, list[float], list[int], list[str])
+_ITEM_TYPES = (float, int, bool, str, np.ndarray)
+ATTRIBUTE_TYPES = (*_ITEM_TYPES, *(GenericAlias(list, each) for each in _ITEM_TYPES))
 
 
 @dataclass(frozen=True)
@@ -28,11 +32,25 @@ class Attribute:
     required: bool = False
 
     def accepts(self, value: object) -> bool:
+        """None is the default of an optional attribute that has no other."""
+        if value is None:
+            return not self.required
         if get_origin(self.type) is list:
-            return isinstance(value, list | tuple) and all(
-                type(each) is get_args(self.type)[0] for each in value
-            )
-        return type(value) is self.type or (self.type is float and type(value) is int)
+            item_type = get_args(self.type)[0]
+            return isinstance(value, list | tuple) and all(_is_of(item_type, each) for each in value)
+        return _is_of(self.type, value)
+
+    def read(self, stored: Any) -> Any:
+        """The value that a model stores, where a bool is 0 or 1. A tensor is shared, and so read-only."""
+        if isinstance(stored, tuple):
+            return tuple(map(self.read, stored))
+        if self.type in (bool, list[bool]) and type(stored) is int and stored in (0, 1):
+            return bool(stored)
+        return read_only(stored) if isinstance(stored, np.ndarray) else stored
+
+
+def _is_of(kind: type, value: object) -> bool:
+    return type(value) is kind or (kind is float and type(value) is int)
 
 
 @dataclass(frozen=True)
@@ -69,6 +87,15 @@ class OperatorSchema:
                 raise errors.InvalidArgument(
                     f"{self.name}: the default {name}={value!r} fits no optional attribute"
                 )
+
+    def read_attributes(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """A node's attributes in their declared types, without those that a tool has left on it."""
+        declared = {attribute.name: attribute for attribute in self.attributes}
+        return {
+            name: declared[name].read(value) if name in declared else value
+            for name, value in stored.items()
+            if name in declared or not name.startswith(INTERNAL_PREFIX)
+        }
 
     def check_node(
         self, inputs: Sequence[bool], outputs: Sequence[bool], attributes: Mapping[str, Any]
@@ -139,9 +166,12 @@ class InferenceContext:
     output_count: int
 
 
+# A size is None if only the data decides it, and so is a shape whose rank it decides.
+InferredShape: TypeAlias = tuple[int | None, ...] | None
+
 # Each gives a list with an entry for every output.
 TypeInferrer: TypeAlias = Callable[[InferenceContext], Sequence[Any]]
-ShapeInferrer: TypeAlias = Callable[[InferenceContext], Sequence[Sequence[int]]]
+ShapeInferrer: TypeAlias = Callable[[InferenceContext], Sequence[Sequence[int | None] | None]]
 
 
 @dataclass(frozen=True)

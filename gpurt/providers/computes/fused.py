@@ -105,7 +105,7 @@ def _infer_shapes(
 
 def _infer_custom_outputs(node: ir.Node, group: Group, known: inference.Known) -> None:
     definition = group.redefined[node]
-    facts = NodeFacts.of(node, group.constants, definition.schema.default_attributes)
+    facts = NodeFacts.of(node, group.constants, definition.schema)
     shapes: list[Any] = [
         fixed if value is None or value in group.constants else inference.shape_of(known, value)
         for value, fixed in zip(node.inputs, facts.fixed_shapes, strict=True)
