@@ -38,6 +38,7 @@ MODELS = {
     "linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 99.0}}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True, "rms_norm_eps": 1e-2}),
     "qwen2-yarn": ("qwen2", {"rope_parameters": YARN_ROPE}),
+    "qwen2-yarn-null": ("qwen2", {"rope_parameters": YARN_ROPE | {"truncate": None, "factor": None}}),
     "qwen2-window": ("qwen2", WINDOW),
     "qwen3": ("qwen3", {"head_dim": 32, "rms_norm_eps": 1e-2}),
     "qwen3-tuned-yarn": (

@@ -127,7 +127,7 @@ def _rope_scaling(config: Config, rope: Config, max_positions: int) -> RopeScali
         amplitude=_positive(rope, "attention_factor", float, 1 + 0.1 * math.log(max(factor, 1))),
         beta_fast=_positive(rope, "beta_fast", float, 32),
         beta_slow=_positive(rope, "beta_slow", float, 1),
-        truncate=rope.get("truncate", bool, True),
+        truncate=rope.get("truncate", bool, "truncate" not in rope.values),  # to transformers, null is false
     )
 
 
