@@ -1,6 +1,7 @@
 """Finds a job's input. Whatever would lose or repeat rows without a word is refused."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
@@ -16,8 +17,12 @@ def parquet_files(source: Path) -> list[Path]:
     if source.is_file():
         refuse_tables([source])
         return [source]
-    found = _files_below(source) if source.is_dir() else ()
+    found = list(_files_below(source)) if source.is_dir() else []
     files = sorted(path for path in found if path.suffix.lower() in (".parquet", ".pq"))
+    if missed := next(filter(_starts_as_parquet, sorted({*found} - {*files})), None):
+        warnings.warn(
+            f"{missed} holds Parquet, and is left out; name it *.parquet to have it read", stacklevel=1
+        )
     if not files:
         raise BatchError(f"{source} is neither a Parquet file nor a folder that holds some")
     refuse_tables(files)
@@ -41,6 +46,13 @@ def _files_below(source: Path) -> Iterator[Path]:
             raise BatchError(f"{folder} and {first} are one folder, whose rows would come out twice")
         folders[:] = [name for name in folders if name[0] not in "._" or (name[0] == "_" and "=" in name)]
         yield from (Path(folder, name) for name in names if name[0] not in "._")
+
+
+def _starts_as_parquet(path: Path) -> bool:
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"PAR1"
 
 
 def _refuse(error: OSError) -> NoReturn:

@@ -41,3 +41,10 @@ def test_other_metadata_and_a_table_next_door_are_no_obstacle(tmp_path):
     touch(tmp_path / "rows/metadata/images.metadata.json")
     file = touch(tmp_path / "rows/a.parquet")
     assert parquet_files(tmp_path / "rows") == [file]
+
+
+def test_parquet_under_another_name_is_not_left_out_in_silence(tmp_path):
+    file = touch(tmp_path / "a.parquet")
+    (tmp_path / "000000_0").write_bytes(b"PAR1...")
+    with pytest.warns(UserWarning, match="000000_0 holds Parquet"):
+        assert parquet_files(tmp_path) == [file]
