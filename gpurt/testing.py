@@ -18,10 +18,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 import onnx
-import pytest
 
 import gpurt
 from gpurt.dtypes import NDArray
+from gpurt.extras import needing
+
+with needing("test", "the plugin test kit"):
+    import pytest
 
 _CPU = "CPUExecutionProvider"
 _BODIES = {

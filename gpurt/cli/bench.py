@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 
 import gpurt
-from gpurt.cli.feeds import add_feed_arguments, make_feeds
+from gpurt.cli.feeds import add_feed_arguments, make_feeds, shapes_of, showing_shapes
 from gpurt.cli.model_files import SourceModel, source_model
 from gpurt.cli.sessions import (
     add_model_arguments,
@@ -80,8 +80,7 @@ def run(arguments: argparse.Namespace) -> None:
     fastest = min(each["p50_ms"] for each in results.values())
     advice = _close_gap(arguments, results, fastest) if ours["p50_ms"] > _NOISE * fastest else None
     if arguments.json:
-        shapes = {name: list(array.shape) for name, array in feeds.items() if isinstance(array, np.ndarray)}
-        print_json({"shapes": shapes, **results, **({"advice": advice} if advice else {})})
+        print_json({"shapes": shapes_of(feeds), **results, **({"advice": advice} if advice else {})})
         return
     rows = [[label, *(_cell(each[key]) for each in results.values())] for key, label in _FIGURES.items()]
     print_table([["", *results], *(row for row in rows if any(row[1:]))])
@@ -138,7 +137,8 @@ def _time_gpurt(arguments: argparse.Namespace) -> tuple[dict[str, NDArray], dict
     meter = _Meter(arguments)
     session = meter.load(lambda: open_session(arguments))
     feeds = make_feeds(session, arguments)
-    figures = meter.measure(session, feeds)
+    with showing_shapes(feeds):
+        figures = meter.measure(session, feeds)
     problems = (choice.problem for plan in session.explain().plans for choice in plan.choices)
     has_float32_math = any("dtype=float32" in problem for problem in problems)
     figures |= {"provider": chief_provider(session), "has_float32_math": has_float32_math, "source": None}

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,12 +15,24 @@ import onnx
 import gpurt
 from gpurt.cli import differences
 from gpurt.cli.comparison import SteppedComparison
-from gpurt.cli.feeds import add_feed_arguments, make_feeds
-from gpurt.cli.model_files import all_graphs, source_model
+from gpurt.cli.feeds import add_feed_arguments, make_feeds, shapes_of, showing_shapes
+from gpurt.cli.model_files import SourceModel, all_graphs, source_model
 from gpurt.cli.reference import Reference, ReferenceFailure
 from gpurt.cli.sessions import add_model_arguments, chief_provider, open_session
-from gpurt.cli.terminal import CUDA, add_json_argument, note, print_json, print_table, printable
+from gpurt.cli.sizes import defined_parts
+from gpurt.cli.terminal import (
+    CPU,
+    CUDA,
+    add_json_argument,
+    note,
+    one_line,
+    print_json,
+    print_table,
+    printable,
+)
 from gpurt.dtypes import BFLOAT16, FLOAT16, DType
+
+Values = dict[str, Any]
 
 _SECOND_SIZE = 7  # at a size of 1, a wrong softmax, reduction or transpose still gives the right answer
 _HALVES = {onnx.TensorProto.FLOAT16: FLOAT16, onnx.TensorProto.BFLOAT16: BFLOAT16}
@@ -36,90 +50,113 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
     parser.add_argument(
         "--against",
         choices=("onnxruntime", "numpy"),
-        help="default: onnxruntime's CPU provider if it is installed",
+        help="default: onnxruntime's CPU provider if it is installed and can run the model",
     )
     differences.add_tolerance_argument(parser)
     add_json_argument(parser)
 
 
+@dataclass
+class _Verdict:
+    against: str
+    tolerance: float = 0
+    shapes: dict[str, list[int]] = field(default_factory=dict)  # of the last run's inputs
+    errors: dict[str, float] = field(default_factory=dict)  # the worst of each output
+    agrees: bool = True
+    synchronized: bool = False  # whether the reference had to follow gpurt past a tie
+    first_difference: dict[str, Any] | None = None
+
+
 def run(arguments: argparse.Namespace) -> int:
     session = open_session(arguments)
     provider, source = chief_provider(session), source_model(arguments.model, session)
-    reference, model = Reference(arguments, source, provider), source.read()
+    reference = Reference(arguments, source, provider, arguments.against)
+    try:
+        verdict = _compare(arguments, session, source, reference)
+    except ReferenceFailure as error:
+        # Its CPU provider lacks much that models for CUDA use, such as bfloat16.
+        if arguments.against or reference.name == "numpy" or provider == CPU:
+            raise
+        note(f"Comparing with numpy, since {one_line(str(error))}")
+        verdict = _compare(arguments, session, source, Reference(arguments, source, provider, "numpy"))
+    if arguments.json:
+        errors = {name: differences.reported(error) for name, error in verdict.errors.items()}
+        print_json({"provider": provider, **asdict(verdict), "errors": errors})
+    else:
+        _print_verdict(provider, verdict)
+    return int(not verdict.agrees)
+
+
+def _compare(
+    arguments: argparse.Namespace, session: gpurt.InferenceSession, source: SourceModel, reference: Reference
+) -> _Verdict:
+    model, verdict = source.read(), _Verdict(reference.name)
     inner_types = _inner_types(model, session)
-    report: dict[str, Any] = {"provider": provider, "against": reference.name}
-    errors: dict[str, float] = {}
-    culprit, is_synced = None, False
     for feeds, actual, expected in _runs(arguments, session, reference, reference.open(model)):
-        tolerance = arguments.tolerance
-        if tolerance is None:
-            types = differences.types_of([*feeds.values(), *expected.values()]) | inner_types
-            tolerance = differences.tolerance_for(types)
-        found = {name: differences.error_between(actual[name], expected[name]) for name in actual}
-        agrees = all(error <= tolerance for error in found.values())
-        if not agrees:
+        types = differences.types_of([*feeds.values(), *expected.values()]) | inner_types
+        tolerance = differences.tolerance_for(types) if arguments.tolerance is None else arguments.tolerance
+        verdict.tolerance, verdict.shapes = tolerance, shapes_of(feeds)
+        errors = {name: differences.error_between(actual[name], expected[name]) for name in actual}
+        if max(errors.values(), default=0) > tolerance:
             note("The outputs differ. Looking for the cause...")
             stepped = SteppedComparison(arguments, source, reference, feeds)
             if (synced := stepped.errors(actual)) and max(synced.values()) <= tolerance:
-                found, agrees, is_synced = {name: synced[name] for name in actual}, True, True
+                errors, verdict.synchronized = {name: synced[name] for name in actual}, True
             else:
-                culprit = stepped.first_difference(tolerance)
-        errors = {name: max(error, errors.get(name, 0)) for name, error in found.items()}
-        if not agrees:
-            break
-    report |= {
-        "tolerance": tolerance,
-        "shapes": {name: list(each.shape) for name, each in feeds.items() if isinstance(each, np.ndarray)},
-        "errors": {name: differences.reported(error) for name, error in errors.items()},
-        "agrees": agrees,
-        "synchronized": is_synced,
-        "first_difference": culprit,
-    }
-    if agrees and (vacuous := [name for name, value in expected.items() if _has_no_numbers(value)]):
+                verdict.agrees, verdict.first_difference = False, stepped.first_difference(tolerance)
+        verdict.errors = {name: max(error, verdict.errors.get(name, 0)) for name, error in errors.items()}
+        if not verdict.agrees:
+            return verdict
+    if vacuous := [name for name, value in expected.items() if _has_no_numbers(value)]:
         warnings.warn(
             f"{vacuous[0]!r} holds no finite number, so it proves little; give real inputs", stacklevel=1
         )
-    print_json(report) if arguments.json else _print_report(report, errors)
-    return int(not agrees)
+    return verdict
 
 
 def _runs(
     arguments: argparse.Namespace, session: gpurt.InferenceSession, reference: Reference, theirs: Any
-) -> Iterator[tuple[dict[str, Any], dict[str, Any], dict[str, Any]]]:
+) -> Iterator[tuple[Values, Values, Values]]:
     """Inputs, with gpurt's outputs and the reference's. Sizes that were left out are 1, and then larger."""
     names = [each.name for each in session.get_outputs()]
 
-    def named(outputs: list[Any]) -> dict[str, Any]:
-        return dict(zip(names, outputs, strict=True))
+    def outputs(run: Callable[..., Any], feeds: Values) -> Values:
+        return defined_parts(session, feeds, dict(zip(names, run(names, feeds), strict=True)))
 
-    small = make_feeds(session, arguments)
-    yield small, named(session.run(names, small)), named(reference.run(theirs, names, small))
-    large = make_feeds(session, arguments, _SECOND_SIZE)
-    if any(isinstance(each, np.ndarray) and each.shape != small[name].shape for name, each in large.items()):
+    run_reference = functools.partial(reference.run, theirs)
+    feeds, larger = make_feeds(session, arguments), make_feeds(session, arguments, _SECOND_SIZE)
+    with showing_shapes(feeds):
+        actual = outputs(session.run, feeds)
+    expected = outputs(run_reference, feeds)
+    yield feeds, actual, expected
+    if shapes_of(larger) != shapes_of(feeds):
         try:
-            expected = named(reference.run(theirs, names, large))
+            feeds, expected = larger, outputs(run_reference, larger)
         except ReferenceFailure:
-            note(
-                "Only sizes of 1 were checked, which hide some faults. Give real ones with --dim or --shape."
-            )
+            note("Only sizes of 1 were checked, which hide some faults. Give others with --dim or --shape.")
         else:
-            yield large, named(session.run(names, large)), expected
+            with showing_shapes(feeds):
+                actual = outputs(session.run, feeds)
+            yield feeds, actual, expected
+    if chief_provider(session) == CUDA:  # the second run captures a graph, and the third replays it
+        session.run(names, feeds)
+        yield feeds, outputs(session.run, feeds), expected
 
 
-def _print_report(report: Mapping[str, Any], errors: Mapping[str, float]) -> None:
-    tolerance = report["tolerance"]
-    print(f"{report['provider']} against {report['against']}, with a tolerance of {tolerance:.2g}")
-    verdicts = (
-        [n, differences.shown(e), "agrees" if e <= tolerance else "DIFFERS"] for n, e in errors.items()
+def _print_verdict(provider: str, verdict: _Verdict) -> None:
+    print(f"{provider} against {verdict.against}, with a tolerance of {verdict.tolerance:.2g}")
+    rows = (
+        [name, differences.shown(error), "agrees" if error <= verdict.tolerance else "DIFFERS"]
+        for name, error in verdict.errors.items()
     )
-    print_table([["output", "error", ""], *verdicts])
-    if report["agrees"]:
-        if report["synchronized"]:
+    print_table([["output", "error", ""], *rows])
+    if verdict.agrees:
+        if verdict.synchronized:
             print("A near tie or a random draw went another way, so the reference followed gpurt there.")
         return
-    print(printable(f"The inputs had the shapes {report['shapes']}"))
-    if culprit := report["first_difference"]:
-        where = "{op_type} {name!r} (number {index} in the graph), which makes {outputs}".format(**culprit)
+    print(printable(f"The inputs had the shapes {verdict.shapes}"))
+    if node := verdict.first_difference:
+        where = "{op_type} {name!r} (number {index} in the graph), which makes {outputs}".format(**node)
         print(printable(f"The first node that differs is {where}"))
     else:
         print("No node is found at fault.")

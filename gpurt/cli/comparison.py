@@ -17,6 +17,7 @@ from gpurt.cli.differences import error_between
 from gpurt.cli.model_files import SourceModel
 from gpurt.cli.reference import Reference
 from gpurt.cli.sessions import open_session, session_options
+from gpurt.cli.sizes import defined_parts
 from gpurt.cli.sync_points import Random, find_sync_points
 
 
@@ -90,7 +91,7 @@ class SteppedComparison:
         fetched = list(dict.fromkeys([*names, *needed]))
         feeds = {**self._feeds, **{name: ours[name] for name in self._points}}
         results = self._reference.run(self._theirs, [self._own_names.get(n, n) for n in fetched], feeds)
-        theirs = dict(zip(fetched, results, strict=True))
+        theirs = defined_parts(self._ours, feeds, dict(zip(fetched, results, strict=True)))
         read = theirs | feeds  # what the reference's nodes took as inputs
 
         def error(name: str) -> float:
@@ -104,7 +105,8 @@ class SteppedComparison:
 
     def _run_ours(self, names: Collection[str]) -> dict[str, Any]:
         unique = list(dict.fromkeys(names))
-        return dict(zip(unique, self._ours.run(unique, self._feeds), strict=True)) if unique else {}
+        values = self._ours.run(unique, self._feeds) if unique else []
+        return defined_parts(self._ours, self._feeds, dict(zip(unique, values, strict=True)))
 
 
 def _expose(graph: onnx.GraphProto, names: Collection[str]) -> None:

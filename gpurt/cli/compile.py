@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import gpurt
+from gpurt.cli.sessions import why_no_cuda
 from gpurt.cli.terminal import CUDA, CommandError, note, printable
 
 
@@ -56,4 +57,6 @@ def _device(architecture: str | None) -> gpurt.OrtEpDevice:
     for device in gpurt.get_ep_devices():
         if device.ep_name == CUDA and not device.device.is_virtual:
             return device
-    raise CommandError("there is no usable GPU to compile for; name one with --arch, such as --arch sm_90")
+    raise CommandError(
+        f"there is no usable GPU to compile for: {why_no_cuda()}; or name one, as in --arch sm_90"
+    )

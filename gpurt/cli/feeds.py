@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import argparse
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,22 @@ def make_feeds(
             )
             feeds[name] = _draw(each, shape, random)
     return feeds
+
+
+def shapes_of(feeds: Mapping[str, Any]) -> dict[str, list[int]]:
+    return {name: list(each.shape) for name, each in feeds.items() if isinstance(each, np.ndarray)}
+
+
+@contextmanager
+def showing_shapes(feeds: Mapping[str, Any]) -> Iterator[None]:
+    """A model that refuses its inputs may only need other sizes than the default of 1."""
+    try:
+        yield
+    except gpurt.InvalidArgument as error:
+        shown = dict(list(shapes_of(feeds).items())[:4])
+        raise CommandError(
+            f"{error} (the inputs had the shapes {shown}; see --dim, --shape and -i)"
+        ) from None
 
 
 def expected_outputs(session: gpurt.InferenceSession, arguments: argparse.Namespace) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import argparse
 import sys
 from typing import TYPE_CHECKING, Any
 
-from gpurt.cli.sessions import PROVIDERS
+from gpurt.cli.sessions import PROVIDERS, require_cuda
 from gpurt.cli.terminal import PRECISIONS, CommandError, note, without_controls
 
 if TYPE_CHECKING:
@@ -52,6 +52,8 @@ def run(arguments: argparse.Namespace) -> None:
     from gpurt.llm import Model, ModelError
     from gpurt.llm.settings import Options, Settings
 
+    if arguments.provider == "cuda":
+        require_cuda()
     options = Options(
         max_tokens=arguments.max_tokens,
         stop=arguments.stop,

@@ -6,14 +6,12 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import onnx
 
 import gpurt
 from gpurt.cli.terminal import CommandError
 
-GENAI_CONFIG = "genai_config.json"
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
@@ -34,16 +32,11 @@ class SourceModel:
 
 def model_path(text: str) -> Path:
     """An argparse type. A model builder's folder stands for its decoder."""
-    name = decoder_settings(Path(text)).get("filename")
-    return Path(text, name) if isinstance(name, str) and Path(name).name == name else Path(text)
-
-
-def decoder_settings(folder: Path) -> dict[str, Any]:
-    """Those of the model builder, if it wrote `folder`."""
     try:
-        return dict(json.loads((folder / GENAI_CONFIG).read_bytes())["model"]["decoder"])
+        name = json.loads(Path(text, "genai_config.json").read_bytes())["model"]["decoder"]["filename"]
+        return Path(text, Path(name).name)
     except (OSError, ValueError, KeyError, TypeError):
-        return {}
+        return Path(text)
 
 
 def source_model(model: Path, session: gpurt.InferenceSession) -> SourceModel:

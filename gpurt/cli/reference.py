@@ -37,17 +37,18 @@ class ReferenceFailure(CommandError):
 class Reference:
     """onnxruntime's CPU provider with its optimisations off, or gpurt's own."""
 
-    def __init__(self, arguments: argparse.Namespace, source: SourceModel, provider: str) -> None:
+    def __init__(
+        self, arguments: argparse.Namespace, source: SourceModel, provider: str, asked: str | None
+    ) -> None:
         self._arguments, self._source = arguments, source
-        self._runtime = (arguments.against != "numpy" and import_onnxruntime()) or gpurt
+        self._runtime = (asked != "numpy" and import_onnxruntime()) or gpurt
         self.name = "numpy" if self._runtime is gpurt else "onnxruntime"
-        self._cure = "" if self.name == "numpy" or provider == CPU else "; try --against numpy"
-        if arguments.against != "numpy" == self.name and (arguments.against or provider == CPU):
+        if self.name == "numpy" and asked != "numpy" and (asked or provider == CPU):
             raise CommandError("onnxruntime is not installed; `pip install onnxruntime` adds it")
         if self.name == "numpy" and provider == CPU:
             raise CommandError("that would compare numpy with itself; it takes a GPU, or onnxruntime")
         if self.name != "numpy" and (keys := [key for key, _ in arguments.config if key in _OWN_KEYS]):
-            raise CommandError(f"onnxruntime lacks {keys[0]}; leave it out{self._cure}")
+            raise CommandError(f"onnxruntime lacks {keys[0]}; leave it out, or on a GPU use --against numpy")
 
     def open(self, model: onnx.ModelProto) -> Any:
         """`model` is the source or an edit of it."""
@@ -65,7 +66,7 @@ class Reference:
         try:
             return function(*arguments)
         except Exception as error:  # onnxruntime's have no common base
-            cure = "; check the model that it was compiled from" if "EPContext" in str(error) else self._cure
+            cure = "; check the model that it was compiled from" if "EPContext" in str(error) else ""
             raise ReferenceFailure(f"{self.name} cannot run this: {error}{cure}") from None
 
 

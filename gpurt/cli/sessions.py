@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any, TypeVar
@@ -71,6 +72,8 @@ def session_options(
 
 def provider_list(arguments: argparse.Namespace) -> list[Any] | None:
     if arguments.provider == "cpu":
+        if arguments.option:
+            warnings.warn("--option is for the CUDA provider, so it does nothing here", stacklevel=1)
         return [CPU]
     return [(CUDA, dict(arguments.option))] if arguments.provider or arguments.option else None
 
@@ -80,9 +83,22 @@ def open_session(
 ) -> gpurt.InferenceSession:
     """`model` stands in for the one that was named."""
     providers = provider_list(arguments)
-    if providers not in (None, [CPU]) and CUDA not in gpurt.get_available_providers():
-        raise CommandError("CUDA is not usable here; `gpurt doctor` says why")
+    if providers not in (None, [CPU]):
+        require_cuda()
     return gpurt.InferenceSession(model or arguments.model, options or session_options(arguments), providers)
+
+
+def require_cuda() -> None:
+    if CUDA not in gpurt.get_available_providers():
+        raise CommandError(f"{CUDA} is not available: {why_no_cuda()}")
+
+
+def why_no_cuda() -> str:
+    """The cause and the cure, for the first GPU."""
+    for device in gpurt.get_hardware_devices():
+        if device.type == gpurt.OrtHardwareDeviceType.GPU:
+            return str(gpurt.get_hardware_device_ep_incompatibility_details(CUDA, device)["notes"])
+    return "no NVIDIA GPU was found (`gpurt doctor` says more)"
 
 
 def chief_provider(session: gpurt.InferenceSession) -> str:

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 import onnx
 
 import gpurt
-from gpurt.cli.model_files import decoder_settings, source_model
+from gpurt.cli.model_files import source_model
 from gpurt.cli.terminal import CommandError
 
 # As onnxruntime-genai's model builder and Optimum name a decoder's sizes.
 _NEW, _PAST = "sequence_length", "past_sequence_length"
 _TOTALS = ("total_sequence_length", f"{_PAST} + {_NEW}", f"{_PAST} + 1")
-_HEAD_SIZE, _WINDOW = "kv_cache_dim", "past_sliding_length"
+_HEAD_SIZE, _WINDOW, _PRESENT_WINDOW = "kv_cache_dim", "past_sliding_length", "total_sliding_length"
 
 
 def complete_sizes(
@@ -35,31 +36,53 @@ def complete_sizes(
     if _PAST in names or _WINDOW in names:
         sizes |= dict.fromkeys(_TOTALS, total)
     if missing := {_HEAD_SIZE, _WINDOW}.intersection(names).difference(given):
-        source = source_model(model, session)
-        graph = source.read().graph
+        graph = source_model(model, session).read().graph
         if _HEAD_SIZE in missing:
-            sizes[_HEAD_SIZE] = _head_size(graph, source.path.parent)
+            sizes[_HEAD_SIZE] = _head_size(graph)
         if _WINDOW in missing:
             sizes[_WINDOW] = max(total, *(_attribute(node, "local_window_size") for node in graph.node))
     return sizes | dict(given)
 
 
-def _head_size(graph: onnx.GraphProto, folder: Path) -> int:
-    """From the width of attention's output, or else from the builder's settings."""
-    widths = {each.name: each.type.tensor_type.shape.dim[-1:] for each in graph.value_info}
+def defined_parts(
+    session: gpurt.InferenceSession, feeds: Mapping[str, Any], outputs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`outputs` without the unused slots of sliding-window caches, in which onnxruntime leaves garbage."""
+    defined = dict(outputs)
+    for each in session.get_outputs():
+        if each.name in outputs and _PRESENT_WINDOW in each.shape and "attention_mask" in feeds:
+            axes = [slice(None)] * each.shape.index(_PRESENT_WINDOW)
+            defined[each.name] = outputs[each.name][(*axes, slice(feeds["attention_mask"].shape[-1]))]
+    return defined
+
+
+def _head_size(graph: onnx.GraphProto) -> int:
+    """From the width of attention's output."""
+    widths = _widths(graph)
     caches = {
         each.name
         for each in graph.input
         if any(dim.dim_param == _HEAD_SIZE for dim in each.type.tensor_type.shape.dim)
     }
     for node in graph.node:
-        if (heads := _attribute(node, "num_heads")) > 0 and caches.intersection(node.input):
-            for width in widths.get(node.output[0], ()):
-                if width.dim_value:
-                    return int(width.dim_value // heads)
-    if isinstance(size := decoder_settings(folder).get("head_size"), int):
-        return size
+        heads = _attribute(node, "num_heads")
+        if heads > 0 and caches.intersection(node.input) and widths.get(node.output[0]):
+            return widths[node.output[0]] // heads
     raise CommandError(f"the model does not say how wide its heads are; give --dim {_HEAD_SIZE}=N")
+
+
+def _widths(graph: onnx.GraphProto) -> dict[str, int]:
+    """The last sizes of values, where they are declared or a GEMM's K gives them."""
+    rows = {each.name: each.dims[0] for each in graph.initializer if len(each.dims) == 2}
+    widths = {
+        node.input[0]: _attribute(node, "K") or rows.get(node.input[1], 0)
+        for node in graph.node
+        if node.op_type in ("MatMul", "MatMulNBits")
+    }
+    for each in graph.value_info:
+        if (dims := each.type.tensor_type.shape.dim) and dims[-1].dim_value:
+            widths[each.name] = dims[-1].dim_value
+    return widths
 
 
 def _attribute(node: onnx.NodeProto, name: str) -> int:

@@ -63,27 +63,29 @@ class Quantized(SyncPoint):
     node: onnx.NodeProto
 
     def needs(self) -> list[str]:
-        return list(self.node.input[:2])
+        return [name for name in self.node.input if name]
 
     def applies_to(self, value: Any) -> bool:
         return value.dtype in _QUANTIZED
 
     def error(self, actual: NDArray, expected: NDArray, others: Mapping[str, Any]) -> float:
         """The least error in the input that would explain the output."""
-        x, scale = (np.asarray(others[name], np.float64) for name in self.needs())
+        x, *parameters = (np.asarray(others[name], np.float64) for name in self.needs())
+        scale, *zero_point = (self._broadcastable(each, x.shape) for each in parameters)
+        levels = actual.astype(np.float64) - (zero_point[0] if zero_point else 0)
+        with np.errstate(all="ignore"):
+            steps = np.nan_to_num(x / scale, posinf=0, neginf=0)
+        nearest = np.clip(steps, levels - 0.5, levels + 0.5)
+        return error_between(np.where(actual == expected, steps, nearest), steps)
+
+    def _broadcastable(self, parameter: NDArray, shape: tuple[int, ...]) -> NDArray:
         attributes = {each.name: each.i for each in self.node.attribute}
         axis = attributes.get("axis", 1)
+        if parameter.size == 1:
+            return parameter.reshape(())
         if block := attributes.get("block_size"):
-            scale = scale.take(np.arange(x.shape[axis]) // block, axis)
-        elif scale.size > 1:
-            scale = scale.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
-        flips = actual.astype(np.float64) - expected
-        with np.errstate(all="ignore"):
-            steps = np.nan_to_num(
-                x / scale.reshape(scale.shape if scale.size > 1 else ()), posinf=0, neginf=0
-            )
-        nearest = np.rint(steps) + flips - np.sign(flips) / 2
-        return error_between(np.where(flips == 0, steps, nearest), steps)
+            return np.asarray(parameter.take(np.arange(shape[axis]) // block, axis))
+        return parameter.reshape(-1, *[1] * (len(shape) - 1 - axis % len(shape)))
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,18 @@
 """`gpurt check` passes sound results where two runtimes may differ, and still finds planted faults."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
 
+import gpurt
 from gpurt import prims
 from gpurt.cli.differences import error_between
 from gpurt.cli.sync_points import Quantized, Random, Requantized
 from gpurt.llm.writer import Architecture, write_seeded_model
+from tests.llm.families import FAMILIES, built_folder
 from tests.support import parse_model
 
 RANDOM = np.random.default_rng(0)
@@ -86,6 +87,12 @@ def test_a_quantizer_that_rounds_down_is_a_fault(attributes):
     assert point.error(np.int8(np.floor(x)), np.int8(np.rint(x)), others) > 1e-3
     assert Requantized().error(np.int8(np.rint(x + 0.02)), np.int8(np.rint(x)), {}) == 0
     assert Requantized().error(np.int8(np.floor(x)), np.int8(np.rint(x)), {}) == np.inf
+
+
+def test_an_exact_tie_may_go_either_way():
+    point = Quantized(onnx.helper.make_node("QuantizeLinear", ["x", "s", "z"], ["q"]))
+    others = {"x": np.float32([0.45, 0.45, 9]), "s": np.float32(0.1), "z": np.int8(100)}
+    assert point.error(np.int8([104, 105, 127]), np.int8([105, 104, 127]), others) < 1e-6
 
 
 def test_random_draws_differ_and_what_follows_them_is_checked(check, skew):
@@ -178,5 +185,32 @@ def test_a_builders_decoder_needs_no_sizes(check, gpurt_says, sizes, lengths):
     new, past, total = lengths
     assert shapes["past_key_values.0.key"] == [1, 1, past, 32]
     assert (shapes["input_ids"], shapes["attention_mask"]) == ([1, new], [1, total])
-    Path("llm/genai_config.json").unlink()
-    assert "--dim kv_cache_dim=N" in gpurt_says(f"run {path}", 1)[1]
+    gpurt_says(f"package build {path} -o pkg")
+    assert check(f"pkg {sizes}")["shapes"] == shapes
+
+
+def test_numpy_steps_in_where_onnxruntime_has_no_kernel(gpurt_says):
+    save("g (bfloat16[4] x) => (bfloat16[4] y) { y = Neg(x) }")
+    out, err = gpurt_says("check m.onnx --json")
+    assert json.loads(out)["against"] == "numpy" and "onnxruntime cannot run this" in err
+    assert "onnxruntime cannot run this" in gpurt_says("check m.onnx --against onnxruntime", 1)[1]
+
+
+def test_a_fault_in_a_replay_is_found(gpurt_says, monkeypatch):
+    save("g (float[4] x) => (float[4] y) { y = Neg(x) }")
+    run, errors = gpurt.InferenceSession.run, iter([0, 0, 1])
+    monkeypatch.setattr(gpurt.InferenceSession, "run", lambda *words: [run(*words)[0] + next(errors, 0)])
+    assert "DIFFERS" in gpurt_says("check m.onnx", 1)[0]
+
+
+def test_a_size_that_the_model_refuses_is_shown(gpurt_says):
+    save("g (float[1, 1, n] x) => (y) { y = Conv(x, w) }", w=np.ones((1, 1, 3), np.float32))
+    assert "{'x': [1, 1, 1]}; see --dim" in gpurt_says("check m.onnx --provider cpu", 1)[1]
+
+
+@pytest.mark.oracles
+@pytest.mark.parametrize(
+    "family", [name for name in FAMILIES if name != "gemma4-moe"]
+)  # onnxruntime has no GeGLU
+def test_every_family_passes_with_no_arguments(check, family):
+    assert check(built_folder(family))["agrees"]
