@@ -52,19 +52,27 @@ class _Formula:
         return self.text
 
 
-def is_table(tensor: Tensor) -> bool:
-    """Whether a constant or a host value lists positions, as Resize's coordinates do, and is not a shape.
+def makes_table(operands: Sequence[Tensor]) -> bool:
+    """Whether elementwise work on these lists positions, as Resize's coordinates do, and not a shape.
 
-    Arithmetic on a table is left to the backend. On the host, each element would cost every run a formula or
-    a guard, and a guard on each position would take a new plan for each size.
+    That is left to the backend. On the host, each element would cost every run a formula or a guard, and a
+    guard on each position would take a new plan for each size.
     """
+    shape = prims.broadcast_shapes(*(each.shape for each in operands))
+    size = dims.product(shape)
+    spreads_a_size = any(each.constant is None and each.size < size for each in operands)
+    is_matrix = len(shape) > 1 and size > 1
+    return size > _LONGEST_SHAPE or is_matrix or spreads_a_size or any(map(_counts_positions, operands))
+
+
+def _counts_positions(tensor: Tensor) -> bool:
     sources = [tensor]
     for each in itertools.islice(sources, _MOST_STEPS):
         if each.constant is not None:
             if each.constant.primitive is prims.IOTA:
                 return True
             sources += (source for source in each.constant.inputs if source is not None)
-    return tensor.size > _LONGEST_SHAPE
+    return False
 
 
 def derived_sizes(
@@ -106,7 +114,7 @@ class _Reader:
         if node := tensor.node:
             return self.apply(node.primitive, node.operands, tensor.dtype, node.attributes)
         values = tensor.host if tensor.constant is None else tensor.constant.evaluate()
-        if values is None or (not self._takes_tables and is_table(tensor)):
+        if values is None:
             return None
         leaves = [_leaf(value, tensor.dtype) for value in values.ravel().tolist()]
         return np.array(leaves, object).reshape(values.shape)
@@ -124,6 +132,8 @@ class _Reader:
             if (array := self.read(operand)) is None:
                 return None
             arrays.append(array)
+        if is_elementwise and not self._takes_tables and makes_table(operands):
+            return None
         if only_moves:
             indices = [prims.known_value(operands[1])] if is_lookup else []
             return (

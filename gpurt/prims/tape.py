@@ -13,7 +13,7 @@ from gpurt.dims import Dim, Shape, Sym
 from gpurt.dtypes import DType, NDArray
 from gpurt.graph import limits
 from gpurt.prims.checks import expect
-from gpurt.prims.formulas import derived_floats, derived_sizes, is_table
+from gpurt.prims.formulas import derived_floats, derived_sizes, makes_table
 from gpurt.prims.tensor import SMALL, Node, Primitive, Recipe, Tensor, TensorType, unlink
 
 # Host values are evaluated one by one on every run, so they are only for things the size of a shape.
@@ -229,7 +229,7 @@ def _as_sizes(
     if any(tensor.dtype in dtypes.FLOATS for tensor in operands):
         value = derived_sizes(primitive, operands, dtype, attributes, takes_tables=takes_tables)
     elif all(map(_is_shape_operand, operands)):
-        if not takes_tables and primitive in prims.ELEMENTWISE and any(map(is_table, operands)):
+        if not takes_tables and primitive in prims.ELEMENTWISE and makes_table(operands):
             return None
         value = primitive.symbolic(*(known_value(tensor).astype(object) for tensor in operands), **attributes)
     else:

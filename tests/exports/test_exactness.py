@@ -3,16 +3,17 @@
 import numpy as np
 import pytest
 
+import gpurt
 from gpurt.backends.cuda.driver import compiler
 from gpurt.backends.cuda.ops.attention import FAMILY
 from gpurt.backends.cuda.ops.attention.problem import AttentionProblem, HeadFormat
 from gpurt.backends.cuda.ops.attention.wgmma_prefill import wgmma_kernel
-from gpurt.dtypes import FLOAT16, FLOAT32
+from gpurt.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from tests.attention.test_configs import H100
 from tests.emulator import ptxas
 from tests.exports.graphs import Checked, Graph, feeds_for
 from tests.exports.test_attention import LOWEST, Layer, upper_triangle
-from tests.support import CPU, CUDA
+from tests.support import CPU, CUDA, assert_same, oracle_session
 from tests.variants import for_every_candidate
 
 SWEPT_CUDA = pytest.param(CUDA, marks=pytest.mark.sweep)
@@ -126,6 +127,20 @@ def test_keys_in_tiles_that_would_be_skipped(mask, provider, length):
 @pytest.mark.parametrize("mask", ["where -10000", "where -inf", "causal and padding"])
 def test_half_precision(mask, provider):
     assert_exact(mask, provider, is_guarded=True, lengths=[19], dtype=np.float16)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("dtype", "options"), [(BFLOAT16, {}), (FLOAT32, {"use_float16": "1"})], ids=str)
+def test_a_fill_in_a_type_that_onnxruntime_does_not_run(dtype, options):
+    def model(dtype):
+        g = Layer()
+        g.q, g.k, g.v = (each.to(dtype) for each in (g.q * 0.25, g.k, g.v))
+        return g.model(g.attend(g.Where(g.keep(), g.products(), g.constant(-1e30).to(dtype))).to(FLOAT32))
+
+    feeds = {name: each[:6] for name, each in spoiled(model(dtype), 19).items()}
+    ours = gpurt.InferenceSession(model(dtype).SerializeToString(), providers=[(CUDA, options)])
+    assert_same(ours.run(None, feeds), oracle_session(model(FLOAT32)).run(None, feeds), rtol=0.03, atol=0.03)
+    assert "attention_prefill" in str(ours.explain())
 
 
 @pytest.mark.parametrize("provider", [CPU, SWEPT_CUDA])

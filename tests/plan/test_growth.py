@@ -90,6 +90,8 @@ TABLES = {
         for size in (1, 4, 8)
     },
     "by hand": sampled_by_hand,
+    "stored thresholds": lambda g, x: g.Less(np.float32([36, 44, 52, 60]), x.size(3).to(np.float32)),
+    "a stored grid": lambda g, x: g.GridSample(x, g.weight(1, 2, 2, 2, scale=0.5)),
     "by hand, in integers": lambda g, x: g.Gather(x, g.Range(0, 16, 1) * x.size(2) / 16, axis=2),
     "a mask of fixed length": lambda g, x: g.Less(np.arange(64), x.size(3)),
 }
