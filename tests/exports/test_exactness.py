@@ -9,6 +9,7 @@ from gpurt.backends.cuda.ops.attention import FAMILY
 from gpurt.backends.cuda.ops.attention.problem import AttentionProblem, HeadFormat
 from gpurt.backends.cuda.ops.attention.wgmma_prefill import wgmma_kernel
 from gpurt.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from tests import emulator
 from tests.attention.test_configs import H100
 from tests.emulator import ptxas
 from tests.exports.graphs import Checked, Graph, feeds_for
@@ -197,3 +198,16 @@ def test_scales_whose_product_overflows_stay_apart():
     (output,) = layer.session.run(None, {"x": np.zeros((4, 64), np.int8)})
     assert (output == 0).all()
     assert "the product of their scales could overflow" in layer.notes
+
+
+@pytest.mark.sweep
+@pytest.mark.emulated
+@pytest.mark.parametrize("mask", ["causal where -65504", "causal added -inf"])
+def test_the_guard_recomputes_nothing_for_ordinary_numbers(mask):
+    g = Layer()
+    layer = Checked(g.model(g.attend(MASKS[mask](g))), CUDA)
+    feeds = feeds_for(layer.model, B=2, S=64)
+    with emulator.measure() as run:
+        layer.run(feeds)
+    (guard,) = (launch for launch in run.launches if launch.name == "causal_guard")
+    assert guard.bytes_written < feeds["q"][0, :, 0].nbytes  # the output of one head

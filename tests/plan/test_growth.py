@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.exports.graphs import Checked, Graph, feeds_for
-from tests.support import CPU, session
+from tests.support import CPU, CUDA, session
 
 
 def calls(work):
@@ -97,10 +97,11 @@ TABLES = {
 }
 
 
+@pytest.mark.parametrize("provider", [CPU, pytest.param(CUDA, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("name", TABLES)
-def test_a_table_of_positions_costs_no_guards(name):
+def test_a_table_of_positions_costs_no_guards(name, provider):
     g = Graph()
-    ours = Checked(g.model(TABLES[name](g, g.input("x", 1, 1, "H", "W"))), tolerance=1e-4)
+    ours = Checked(g.model(TABLES[name](g, g.input("x", 1, 1, "H", "W"))), provider, tolerance=1e-4)
     for height, width in ((51, 61), (53, 63), (33, 47), (41, 35), (59, 49)):
         ours.run(H=height, W=width)
     plans = ours.session.explain().plans
