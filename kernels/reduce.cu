@@ -9,11 +9,13 @@
 // adds those few as floats, and keeps their running sum in double. So a long sum does not drift, and little
 // of it runs at double's speed.
 //
-// Needs: T, Total, OP, THREADS, MOST_MEMBERS, VECTOR, VECTORS_AT_ONCE, ELEMENTS_AT_ONCE.
+// Needs: T, Total, OP, THREADS, MOST_MEMBERS, VECTOR, VECTORS_AT_ONCE, ELEMENTS_AT_ONCE, and Source, one of
+// those in reduce_source.cuh.
 
 #include "combine.cuh"
 #include "merging.cuh"
 #include "peel.cuh"
+#include "reduce_source.cuh"
 #include "rows.cuh"
 
 using Real = Wide<T>;
@@ -32,16 +34,15 @@ struct Piece {
   }
 };
 
-template <class Element>
+template <class Input>
 struct Rows {
-  Ptr<const Element> x;
+  Input x;
   Ptr<Real> result;
   Size outer, length, splits;
   Value<Real> start;
 
   template <int WIDTH>
   __device__ void reduce() const {
-    const Element* source = x;
     Real* target = result;
     const i64 whole = length, parts = splits, pieces = outer * parts;
     Team<> team;
@@ -50,15 +51,15 @@ struct Rows {
     each_row(pieces, [&](i64 index, bool is_own) {
       i64 row = index;
       const Piece piece(parts > 1 ? peel(row, parts) : 0, parts, whole);
-      const Element* next = source + row * whole + piece.first + team.member() * WIDTH;
+      const auto line = x.line(row, piece.first, 0, whole, 1);
       Total running = start.value;
 #pragma unroll 1
-      for (i64 left = piece.length - team.member() * WIDTH; left > 0; left -= AT_ONCE<WIDTH> * step) {
-        const int reach = min(left, i64(AT_ONCE<WIDTH> * step));
-        Pack<Element, WIDTH> packs[AT_ONCE<WIDTH>];
+      for (i64 next = team.member() * WIDTH; next < piece.length; next += AT_ONCE<WIDTH> * step) {
+        const int reach = min(piece.length - next, i64(AT_ONCE<WIDTH> * step));
+        decltype(line.template load<WIDTH>(0)) packs[AT_ONCE<WIDTH>];
 #pragma unroll
         for (int k = 0; k < AT_ONCE<WIDTH>; ++k) {
-          packs[k] = *reinterpret_cast<const Pack<Element, WIDTH>*>(next + min(k * step, reach - WIDTH));
+          packs[k] = line.template load<WIDTH>(next + min(k * step, reach - WIDTH));
         }
         Real few = start.value;
 #pragma unroll
@@ -69,7 +70,6 @@ struct Rows {
           few = combine(few, k * step < reach ? of_pack : start.value);
         }
         running = combine<Total>(running, few);
-        next += AT_ONCE<WIDTH> * step;
       }
       const Real total = team.reduce(Real(running), combine<Real>);
       if (is_own && team.member() == 0) target[index] = total;
@@ -77,20 +77,21 @@ struct Rows {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(MOST_MEMBERS) reduce_rows(const Rows<T> rows, bool has_vectors) {
+extern "C" __global__ void __launch_bounds__(MOST_MEMBERS)
+    reduce_rows(const Rows<Source> rows, bool has_vectors) {
   await_previous_kernel();
   VECTOR > 1 && has_vectors ? rows.reduce<VECTOR>() : rows.reduce<1>();
 }
 
 // The second launch, on what the first made of each piece.
-extern "C" __global__ void __launch_bounds__(MOST_MEMBERS) reduce_pieces(const Rows<Real> rows) {
+extern "C" __global__ void __launch_bounds__(MOST_MEMBERS) reduce_pieces(const Rows<Stored<Real>> rows) {
   await_previous_kernel();
   rows.reduce<1>();
 }
 
 // Combines a thread's WIDTH columns over `length` rows. The threads of the block's first row get the results.
-template <int WIDTH, class Element>
-__device__ inline Pack<Real, WIDTH> reduce_down(const Element* columns, i64 length, i64 stride, Real start) {
+template <int WIDTH, class Line>
+__device__ inline Pack<Real, WIDTH> reduce_down(const Line& line, i64 length, Real start) {
   const int across = blockDim.x, down = blockDim.y, thread = threadIdx.y * across + threadIdx.x;
   Total running[WIDTH];
 #pragma unroll
@@ -98,11 +99,10 @@ __device__ inline Pack<Real, WIDTH> reduce_down(const Element* columns, i64 leng
 #pragma unroll 1
   for (i64 first = threadIdx.y; first < length; first += AT_ONCE<WIDTH> * down) {
     const int reach = min(length - first, i64(AT_ONCE<WIDTH> * down));
-    Pack<Element, WIDTH> packs[AT_ONCE<WIDTH>];
+    decltype(line.template load<WIDTH>(0)) packs[AT_ONCE<WIDTH>];
 #pragma unroll
     for (int k = 0; k < AT_ONCE<WIDTH>; ++k) {
-      const Element* row = columns + (first + min(k * down, reach - 1)) * stride;
-      packs[k] = *reinterpret_cast<const Pack<Element, WIDTH>*>(row);
+      packs[k] = line.template load<WIDTH>(first + min(k * down, reach - 1));
     }
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) {
@@ -134,7 +134,7 @@ __device__ inline Pack<Real, WIDTH> reduce_down(const Element* columns, i64 leng
 
 // A tile is blockDim.x packs of the flat result.
 struct Columns {
-  Ptr<const T> x;
+  Source x;
   Ptr<Real> pieces;   // [splits, outer, inner], and
   Ptr<u32> counters;  // one for each tile. One split needs neither.
   Ptr<Real> result;
@@ -156,12 +156,12 @@ struct Columns {
       const i64 column = peel(matrix, columns);
       const bool exists = flat < size, writes = exists && threadIdx.y == 0;
       const Piece piece(split, parts, whole);
-      const T* source = x + (matrix * whole + piece.first) * columns + column;
-      Totals totals = reduce_down<WIDTH>(source, exists ? piece.length : 0, columns, start.value);
+      const auto line = x.line(matrix, piece.first, column, whole, columns);
+      Totals totals = reduce_down<WIDTH>(line, exists ? piece.length : 0, start.value);
       if (parts > 1) {
         if (writes) *reinterpret_cast<Totals*>(pieces + split * size + flat) = totals;
         if (!finishes_last(counters + tile, parts)) continue;
-        totals = reduce_down<WIDTH>(pieces + flat, exists ? parts : 0, size, start.value);
+        totals = reduce_down<WIDTH>(Stored<Real>::Line{pieces + flat, size}, exists ? parts : 0, start.value);
       }
       if (writes) *reinterpret_cast<Totals*>(result + flat) = totals;
     }

@@ -34,6 +34,10 @@ class Chain:
         reads = [tensor for node in self.nodes for tensor in node.operands] or [self.result]
         return [tensor for tensor in dict.fromkeys(reads) if tensor not in made]
 
+    def after(self, nodes: Sequence[Node]) -> "Chain":
+        """With those nodes first, so that it computes their results instead of reading them."""
+        return replace(self, nodes=tuple(dict.fromkeys((*nodes, *self.nodes))))
+
     def only(self, result: Tensor) -> "Chain":
         """The part that computes one of the results."""
         needed, nodes = {result}, []

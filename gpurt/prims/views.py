@@ -98,6 +98,12 @@ def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:
     return tuple(result)
 
 
+def is_broadcast(operand: Tensor, result: Tensor) -> bool:
+    """Whether an operand is repeated along some axis of an elementwise result."""
+    padded = (*[1] * (result.rank - operand.rank), *operand.shape)
+    return any(mine == 1 and whole != 1 for mine, whole in zip(padded, result.shape, strict=True))
+
+
 def broadcast(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     shape = tuple(shape)
     if dims.same_shape(x.shape, shape):

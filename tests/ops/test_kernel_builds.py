@@ -5,6 +5,7 @@ import pytest
 from gpurt.backends.cuda.driver import compiler
 from gpurt.backends.cuda.kernel import Kernel
 from gpurt.backends.cuda.ops.generic import combining
+from gpurt.backends.cuda.ops.reduction_sources import stored_type
 from gpurt.backends.cuda.ops.reductions import reduction_kernel
 from gpurt.dtypes import BFLOAT16, FLOAT32, INT8
 
@@ -16,8 +17,8 @@ KERNELS = [
     Kernel.of("suppress.cu", "suppress"),
     Kernel.of("fourier.cu", "fourier_radix4", T=FLOAT32),
     combining("scatter_reduce.cu", "scatter_reduce", "sum", BFLOAT16),
-    combining("scan.cu", "scan", "product", INT8),
-    reduction_kernel("reduce_columns", "sum", BFLOAT16),
+    combining("scan.cu", "scan", "product", INT8, Result=INT8),
+    reduction_kernel("reduce_columns", "sum", stored_type(BFLOAT16)),
 ]
 
 

@@ -1,5 +1,8 @@
 """float16 models whose inputs and results fit the type, while the values in between do not."""
 
+import re
+from collections import Counter
+
 import numpy as np
 import pytest
 
@@ -49,10 +52,12 @@ MORE_FORMULAS = {
     "rms_norm": (350, lambda g, x: x * g.Reciprocal(g.Sqrt((x * x).mean(1) + 1e-4))),
     "rms_norm_of_tiny_values": (1e-4, lambda g, x: x / g.Sqrt((x * x).mean(2))),
     "norm_of_a_product": (350, lambda g, x: layer_norm(g, x * g.Abs(x), [-1])),
+    "far_from_the_mean": (1, lambda g, x: layer_norm(g, g.Sign(x + 1.0) * 60000.0, [1])),
     "l1": (16000, lambda g, x: x / g.ReduceL1(x, axes=[1, 2])),
     "dropped_axis": (350, lambda g, x: x / g.Sqrt(total(g, x * x, 1, keepdims=0).unsqueeze(1))),
     "reshaped_squares": (350, lambda g, x: g.Sqrt((x * x).reshape(2, 4, -1).mean())),
     "variance_by_moments": (350, lambda g, x: g.Sqrt((x * x).mean(1) - x.mean(1) * x.mean(1))),
+    "scaled_mean": (350, lambda g, x: g.Abs(x * 200.0).mean(1) * 0.5),
     "two_reductions": (350, lambda g, x: g.Sqrt(total(g, g.ReduceSumSquare(x, axes=[3]), 1))),
     "largest_square": (350, lambda g, x: g.Sqrt(g.ReduceMax(x * x, axes=[1]))),
     "geometric_mean": (350, lambda g, x: g.ReduceProd(g.Abs(x), axes=[3]) ** 0.25),
@@ -124,3 +129,37 @@ def test_a_value_equals_its_stored_maximum(provider):
     x = NOISE.reshape(-1)[:350].reshape(50, 7).astype(np.float16)
     found, _ = ours.run(None, {"x": x})
     assert np.flatnonzero(found).tolist() == [x.astype(np.float64).sum(1).argmax()]
+
+
+def kernels(ours):
+    return [re.match(r"\w+", step)[0] for step in ours.explain().plans[0].steps]
+
+
+@pytest.mark.parametrize(
+    ("name", "reductions", "maps"), [("layer_norm", 2, 1), ("sum_of_squares", 1, 1), ("softmax", 1, 1)]
+)
+def test_squares_and_exponentials_are_never_stored(name, reductions, maps):
+    ours = session(model_of(FORMULAS[name][1]), CUDA)
+    ours.run(None, {"x": NOISE.astype(np.float16)})
+    assert Counter(kernels(ours)) == {"reduce_columns": reductions, "map": maps}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("axes", [[0], [1], [2], [0, 2], [1, 2], [0, 1, 2]])
+@pytest.mark.parametrize("weights", [(), (0, 1), (2,), (1,)], ids=str)
+def test_a_prologue_in_every_layout(axes, weights):
+    """Odd and whole vectors, and lengths that are split, with a factor that varies along some axes."""
+    g = Graph(np.float16)
+    x, w = g.input("x", "a", "b", "c"), g.input("w", "d", "e", "f")
+    model = g.model(g.Sqrt(g.ReduceMean(x * x * w, axes=axes)))
+    ours, rng = session(model, CUDA), np.random.default_rng(0)
+    for shape in [(3, 16, 24), (2, 5, 7), (2, 1, 40000), (2, 3000, 8), (3, 0, 2), (1, 1, 1)]:
+        x = (rng.standard_normal(shape) * 350).astype(np.float16)
+        w = rng.uniform(1, 2, [n if axis in weights else 1 for axis, n in enumerate(shape)]).astype(
+            np.float16
+        )
+        with np.errstate(invalid="ignore"):
+            terms = np.square(x, dtype=np.float64) * w
+            expected = np.sqrt(terms.sum(tuple(axes), keepdims=True) / np.prod([shape[a] for a in axes]))
+        for each in (ours, session(model, CUDA)):
+            assert_same(each.run(None, {"x": x, "w": w}), [expected.astype(np.float16)], rtol=2e-3)

@@ -19,6 +19,7 @@ from gpurt.backends.cuda.passes.memory_format import MemoryFormats
 from gpurt.backends.cuda.passes.multi_output_fusion import fuse_extra_outputs
 from gpurt.backends.cuda.passes.norm_fusion import fuse_norms, unfuse_norm
 from gpurt.backends.cuda.passes.quantized_chains import end_chains_at_bytes
+from gpurt.backends.cuda.passes.reduction_fusion import fuse_reductions, unfuse_reduction
 from gpurt.backends.cuda.passes.repeat_fusion import fuse_repeats
 from gpurt.backends.cuda.passes.view_sinking import sink_views
 from gpurt.backends.cuda.steps import SizesBuffer, WeightBuffer
@@ -55,6 +56,7 @@ def _fuse(plan: Plan, target: CudaTarget, notes: list[str]) -> Sequence[Node]:
     keep_range(plan, declines)
     nodes = fuse_chains(plan.nodes, plan.outputs)
     nodes = end_chains_at_bytes(nodes, plan.outputs)
+    nodes = fuse_reductions(nodes, plan.outputs)
     nodes = fuse_epilogues(nodes, plan.outputs, notes)
     norm_inputs = {node.operands[0] for node in nodes if node.primitive is NORMALIZE}
     why_not_epilogue = functools.partial(gemm.why_not_epilogue, target=target, norm_inputs=norm_inputs)
@@ -67,7 +69,7 @@ def _lower_whole_or_in_parts(builder: StepBuilder, node: Node) -> None:
     """A compiled model always holds the kernels of a fused node's parts, and may not hold the fused one."""
     if builder.emit_if_precompiled(functools.partial(_lower, node=node)):
         return
-    if parts := unfuse_epilogue(node) or unfuse_norm(node):
+    if parts := unfuse_epilogue(node) or unfuse_norm(node) or unfuse_reduction(node):
         builder.notes.append(f"{node.origin}: it runs in parts, because no fused kernel came for it")
     for part in parts or [node]:
         _lower(builder, part)

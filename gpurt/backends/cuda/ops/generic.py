@@ -98,10 +98,12 @@ def lower_iota(builder: StepBuilder, node: Node) -> None:
     builder.launch(Kernel.of("iota.cu", "iota"), grid, _THREADS, writes(result), result.size)
 
 
-def combining(file: str, name: str, op: str, dtype: DType, /, **constants: int | DType) -> Kernel:
+def combining(
+    file: str, name: str, op: str, dtype: DType, generated: str = "", /, **constants: int | DType
+) -> Kernel:
     """A kernel that stands on `combine.cuh`. An extreme is exact in any type, so it needs no wider one."""
     total = dtypes.widened(dtype) if op in ("max", "min") else total_type(dtype)
-    return Kernel.of(file, name, T=dtype, Total=total, OP=list(REDUCERS).index(op), **constants)
+    return Kernel.of(file, name, generated, T=dtype, Total=total, OP=list(REDUCERS).index(op), **constants)
 
 
 @lowers(prims.SCAN)

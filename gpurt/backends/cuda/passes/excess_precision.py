@@ -6,7 +6,8 @@ reduction fusion then computes most of those again in each reader, instead of st
 """
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from gpurt import prims as p
 from gpurt.dtypes import FLOAT16, FLOATS
@@ -15,8 +16,11 @@ from gpurt.plan.fusion import CHAIN, Chain, fuse_chains
 from gpurt.plan.plan import Plan, count_readers
 from gpurt.plan.rewrites.matching import kind_of, number
 from gpurt.prims import Node, Tensor
+from gpurt.prims.convolutions import CONVOLVE
 from gpurt.prims.pools import POOL
+from gpurt.prims.views import is_broadcast
 
+_TAKE_EPILOGUES = (p.MATMUL, p.QUANTIZED_MATMUL, CONVOLVE, p.NORMALIZE)
 _EXPONENTIAL = 4.0  # the degree that stands for any growth faster than a power's
 _BOUNDED = frozenset({"sigmoid", "tanh", "erf", "sin", "cos", "sign", "asin", "acos", "atan"})
 
@@ -36,8 +40,7 @@ def keep_range(plan: Plan, declines: Callable[[Node], str | None]) -> None:
             return x in small and x in steep
         return node.primitive is not POOL or node.attributes["op"] == "sum"
 
-    chains = (node for node in fuse_chains(plan.nodes, plan.outputs) if node.primitive is CHAIN)
-    inside = {tensor for chain in chains for tensor in _before_last_rounding(chain.attributes["chain"])}
+    inside = set(_in_registers(plan, small))
     candidates = widenable(plan, takes_float32)
     values: set[Tensor] = set()
     for node in (node for node in plan.nodes if node.outputs[0] in candidates):
@@ -51,16 +54,38 @@ def keep_range(plan: Plan, declines: Callable[[Node], str | None]) -> None:
     keep_in_float32(plan, values, declines)
 
 
-def _before_last_rounding(chain: Chain) -> list[Tensor]:
-    """Its inner values, but for those of a closing ReLU or clip, which gives the same on rounded numbers."""
-    nodes = list(chain.nodes)
-    while len(nodes) > 1 and kind_of(nodes[-1]) in ("maximum", "minimum") and _bounds(nodes[-1], nodes[-2]):
-        nodes.pop()
-    return [node.outputs[0] for node in nodes[:-1]]
+def _in_registers(plan: Plan, small: Collection[Tensor]) -> Iterator[Tensor]:
+    fused = fuse_chains(plan.nodes, plan.outputs)
+    readers: dict[Tensor, list[Node]] = defaultdict(list)
+    for node in fused:
+        for operand in node.operands:
+            readers[operand].append(node)
+    for chain in (node.attributes["chain"] for node in fused if node.primitive is CHAIN):
+        nodes = list(chain.nodes)
+        if not _is_free_to_inline(chain, readers[chain.result], small):
+            # A closing ReLU or clip gives the same on rounded numbers, and is cheaper on those.
+            while len(nodes) > 1 and _clips(nodes[-1], nodes[-2].outputs[0]):
+                nodes.pop()
+            nodes.pop()
+        yield from (node.outputs[0] for node in nodes)
 
 
-def _bounds(clip: Node, previous: Node) -> bool:
-    return clip.operands[0] is previous.outputs[0] and clip.operands[1].constant is not None
+def _is_free_to_inline(chain: Chain, readers: Sequence[Node], small: Collection[Tensor]) -> bool:
+    """It is the prologue of one reduction, or it centres or scales one tensor by that tensor's statistics."""
+    if [node.primitive for node in readers] == [p.REDUCE]:
+        return not any(x.node is not None and x.node.primitive in _TAKE_EPILOGUES for x in chain.operands)
+    whole = [x.dtype for x in chain.operands if not is_broadcast(x, chain.result)]
+    can_recompute = (
+        node.primitive is p.REDUCE
+        or (node.primitive is CHAIN and not is_broadcast(chain.result, node.outputs[0]))
+        for node in readers
+    )
+    return whole == [FLOAT16] and any(x in small for x in chain.operands) and all(can_recompute)
+
+
+def _clips(node: Node, x: Tensor) -> bool:
+    is_extreme = kind_of(node) in ("maximum", "minimum")
+    return is_extreme and node.operands[0] is x and node.operands[1].constant is not None
 
 
 def _reduced(nodes: Sequence[Node]) -> set[Tensor]:
@@ -69,7 +94,7 @@ def _reduced(nodes: Sequence[Node]) -> set[Tensor]:
     for node in nodes:
         result = node.outputs[0]
         if node.primitive in (*p.ELEMENTWISE, p.BROADCAST):
-            is_small = any(x in small and not _is_repeated(x, result) for x in node.operands)
+            is_small = any(x in small and not is_broadcast(x, result) for x in node.operands)
         elif node.primitive in (*MOVEMENTS, p.SOFTMAX, p.SCAN):
             is_small = all(x in small for x in node.operands if x.constant is None)
         else:
@@ -77,11 +102,6 @@ def _reduced(nodes: Sequence[Node]) -> set[Tensor]:
         if is_small:
             small.add(result)
     return small
-
-
-def _is_repeated(operand: Tensor, result: Tensor) -> bool:
-    padded = (*[1] * (result.rank - operand.rank), *operand.shape)
-    return any(mine == 1 and whole != 1 for mine, whole in zip(padded, result.shape, strict=True))
 
 
 def _degrees(nodes: Sequence[Node], candidates: Collection[Tensor]) -> dict[Tensor, float]:

@@ -142,7 +142,7 @@ def _reduces_in_any_format(node: Node) -> bool:
     if node.primitive is not prims.REDUCE:
         return node.primitive is GROUP_STATISTICS
     axes = node.attributes["axes"]
-    return axes == (1,) or set(axes) >= set(range(2, node.operands[0].rank))
+    return axes == (1,) or set(axes) >= set(range(2, node.outputs[0].rank))
 
 
 def _input_format(conv: Node) -> Order:

@@ -34,7 +34,7 @@ def _repeat_dequantizations(nodes: Sequence[Node], outputs: Sequence[Tensor | No
         tail, users = _dequantization(chain), readers[chain.result]
         if not tail or chain.result in kept or not all(user in chains for user in users):
             continue
-        longer = {user: _prefixed(chains[user], tail) for user in users}
+        longer = {user: chains[user].after(tail) for user in users}
         if all(map(fits_one_kernel, longer.values())):
             chains.update(longer)
             chains[node] = chain.only(tail[0].operands[0])
@@ -45,10 +45,6 @@ def _repeat_dequantizations(nodes: Sequence[Node], outputs: Sequence[Tensor | No
         for node in nodes
         if node not in chains or chains[node].nodes
     ]
-
-
-def _prefixed(chain: Chain, nodes: Sequence[Node]) -> Chain:
-    return replace(chain, nodes=tuple(dict.fromkeys((*nodes, *chain.nodes))))
 
 
 def _dequantization(chain: Chain) -> list[Node]:

@@ -1,0 +1,115 @@
+"""What a reduction reads, a tensor or its prologue: the host's side of `kernels/reduce_source.cuh`."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpurt import dims, dtypes
+from gpurt.backends.cuda.builder import StepBuilder
+from gpurt.backends.cuda.ops import elementwise
+from gpurt.backends.cuda.steps import Argument, reads
+from gpurt.dims import Shape
+from gpurt.dtypes import FLOAT16, FLOAT32, DType
+from gpurt.plan.fusion import Chain, is_immediate
+from gpurt.plan.views import View
+from gpurt.plan.wiring import ALIGNMENT
+from gpurt.prims import Node, Tensor
+from gpurt.prims.views import is_broadcast
+
+_HEADER = '#include "reduce_source.cuh"'
+
+
+class SourceType(NamedTuple):
+    code: str  # defines `Source`
+    dtype: DType
+    vector: int  # the elements of a wide load
+
+
+class ReductionSource(NamedTuple):
+    type: SourceType
+    argument: Argument
+    shape: Shape  # [outer, reduced, inner]
+    itemsize: int  # in memory
+    has_vectors: bool
+
+
+class _Axes(NamedTuple):
+    """The tensor's axes that make up each of the kernel's."""
+
+    outer: Sequence[int]
+    reduced: Sequence[int]
+    inner: Sequence[int]
+
+    def arrange(self, view: View) -> View:
+        return view.permute([*self.outer, *self.reduced, *self.inner])
+
+
+def stored_type(dtype: DType) -> SourceType:
+    """Other types are rare in large reductions, so their kernels have no vectors and are quick to compile."""
+    vector = ALIGNMENT // dtype.itemsize if dtypes.widened(dtype) == FLOAT32 else 1
+    return SourceType(f"{_HEADER}\nusing Source = Stored<T>;", dtype, vector)
+
+
+def source_of(builder: StepBuilder, node: Node) -> ReductionSource:
+    if "prologue" in node.attributes:
+        return _computed(builder, node.attributes["prologue"], node.attributes["axes"])
+    return _stored(builder, node.operands[0], node.attributes["axes"])
+
+
+def _stored(builder: StepBuilder, tensor: Tensor, reduced: Sequence[int]) -> ReductionSource:
+    axes = _axes_for(builder.view(tensor), reduced)
+    view, shape = axes.arrange(builder.view(tensor)), _merged(tensor.shape, axes)
+    if not view.is_packed:
+        is_c_order = [*axes.outer, *axes.reduced, *axes.inner] == list(range(tensor.rank))
+        view = builder.dense(tensor) if is_c_order else builder.copied(view)
+    kind = stored_type(tensor.dtype)
+    has_vectors = kind.vector > 1 and dims.always_multiple(shape[_neighbour_axis(shape)], kind.vector)
+    return ReductionSource(kind, reads(view), shape, tensor.dtype.itemsize, has_vectors)
+
+
+def _computed(builder: StepBuilder, chain: Chain, reduced: Sequence[int]) -> ReductionSource:
+    result, vector = chain.result, ALIGNMENT // FLOAT16.itemsize
+    views = {x: builder.view(x).broadcast(result.shape) for x in chain.operands if not is_immediate(x)}
+    whole = (view for x, view in views.items() if not is_broadcast(x, result))
+    axes = _axes_for(next(whole, builder.scratch(FLOAT32, result.shape)), reduced)
+    shape = _merged(result.shape, [axes.outer[:-1], axes.outer[-1:], axes.reduced, axes.inner])
+    views = {x: builder.reshaped(axes.arrange(view), shape) for x, view in views.items()}
+    strides, unstored = [view.strides for view in views.values()], (0,) * len(shape)
+    generated = elementwise.generate(
+        builder, chain, views, builder.scratch(FLOAT32, shape), [*strides, unstored], ()
+    )
+    assert isinstance(generated.argument, tuple)
+    along = _neighbour_axis(shape)
+    code = f"{_HEADER}\n{generated.source}\nusing Source = Computed<Chain, {along}>;"
+    return ReductionSource(
+        SourceType(code, FLOAT32, vector),
+        (*generated.argument[:-1], (None, unstored), shape[1]),
+        _merged(result.shape, axes),
+        FLOAT16.itemsize,
+        all(_has_packs(view, along, vector) for view in views.values()),
+    )
+
+
+def _axes_for(view: View, reduced: Sequence[int]) -> _Axes:
+    """An arrangement in which the view is dense, or else the one that is cheapest to copy it to."""
+    kept = [axis for axis in range(len(view.shape)) if axis not in reduced]
+    choices = [_Axes(kept[:cut], reduced, kept[cut:]) for cut in range(len(kept) + 1)]
+    are_adjacent = reduced[-1] - reduced[0] + 1 == len(reduced)
+    dense = (axes for axes in reversed(choices) if axes.arrange(view).is_packed)
+    return next(dense, choices[reduced[0] if are_adjacent else -1])
+
+
+def _merged(shape: Shape, groups: Sequence[Sequence[int]]) -> Shape:
+    return tuple(dims.product(shape[axis] for axis in group) for group in groups)
+
+
+def _neighbour_axis(shape: Shape) -> int:
+    """A load has neighbours along the inner axis, or along the reduced one if that is the last."""
+    return len(shape) - 1 - dims.same(shape[-1], 1)
+
+
+def _has_packs(view: View, axis: int, width: int) -> bool:
+    if not dims.always_multiple(view.shape[axis], width):
+        return False
+    others = (view.strides[each] for each, size in enumerate(view.shape) if each != axis and size != 1)
+    is_aligned = all(dims.always_multiple(start, width) for start in (view.offset, *others))
+    return dims.same(view.strides[axis], 0) or (dims.same(view.strides[axis], 1) and is_aligned)
