@@ -15,6 +15,7 @@ from gpurt.graph import limits
 from gpurt.prims.checks import expect
 from gpurt.prims.formulas import derived_floats, derived_sizes, makes_table
 from gpurt.prims.tensor import SMALL, Node, Primitive, Recipe, Tensor, TensorType, unlink
+from gpurt.prims.unrounded import fold_unrounded
 
 # Host values are evaluated one by one on every run, so they are only for things the size of a shape.
 MAX_HOST_SIZE = 64
@@ -185,6 +186,8 @@ def _fold(
         return None
     size = dims.product(shape)
     if all(tensor.constant is not None for tensor in operands):
+        if (unrounded := fold_unrounded(apply, primitive, operands, result, attributes)) is not None:
+            return unrounded
         if size == 0 or not primitive.is_view:
             _check_bytes(dtype, shape)
         keys = [None if tensor is None else tensor.constant and tensor.constant.key for tensor in inputs]

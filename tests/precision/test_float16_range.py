@@ -106,6 +106,13 @@ def test_more_values_keep_the_range_of_float32(provider, name):
     check(provider, *MORE_FORMULAS[name])
 
 
+@pytest.mark.parametrize("name", [*FORMULAS, "lrn_by_hand", "log_sum_exp", "nearest"])
+def test_folded_constants_keep_it_too(name):
+    deviation, formula = (FORMULAS | MORE_FORMULAS)[name]
+    weights = (NOISE * deviation).astype(np.float16)
+    check(CPU, deviation, lambda g, x: formula(g, g.constant(weights)).to(np.float16))
+
+
 def test_a_cast_rounds(provider):
     model = model_of(lambda g, x: ((x * x).to(np.float32).to(np.float16) * 0.25).to(np.float32), [3])
     (y,) = run(model, {"x": np.float16([300, 47, 1e-5])}, provider)
