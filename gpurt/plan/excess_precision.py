@@ -8,23 +8,31 @@ from collections.abc import Callable, Collection
 
 from gpurt import prims as p
 from gpurt.dtypes import BOOL, FLOAT16, FLOAT32
-from gpurt.plan.plan import Plan
+from gpurt.plan.plan import Plan, count_readers
 from gpurt.plan.rewrites.graph import Graph, rewrite_plan
 from gpurt.plan.rewrites.matching import kind_of
 from gpurt.prims import Node, Tensor
 from gpurt.prims.pools import POOL
 from gpurt.prims.tape import record
 
-MOVEMENTS = (p.RESHAPE, p.PERMUTE, p.SLICE, p.BROADCAST, p.CONCAT)
+MOVEMENTS = (p.RESHAPE, p.PERMUTE, p.SLICE, p.BROADCAST, p.CONCAT, p.GATHER)
 _ELEMENTWISE = (p.MAP, p.CAST, p.WHERE)
 # These take their first operand in either type.
 _REDUCTIONS = (p.REDUCE, POOL, p.SCAN, p.SOFTMAX, p.NORMALIZE)
 
 
-def widenable(plan: Plan, takes_float32: Callable[[Node], bool] = lambda node: True) -> set[Tensor]:
-    """The float16 values that could be float32 for all their readers, so that all see the same number."""
+def widenable(
+    plan: Plan,
+    takes_float32: Callable[[Node], bool] = lambda node: True,
+    may_copy: Callable[[Tensor], bool] = lambda output: True,
+) -> set[Tensor]:
+    """The float16 values that could be float32 for all their readers, so that all see the same number.
+
+    An output that has other readers counts if `may_copy`. The caller then gets a rounded copy.
+    """
     values: set[Tensor] = set()
-    stored = set(plan.outputs)
+    read = count_readers(plan.nodes, ())
+    stored = {x for x in plan.outputs if x is not None and not (x in read and may_copy(x))}
     for node in reversed(plan.nodes):
         result = node.outputs[0]
         # A norm's result may stand for a Cast that was folded into it.
@@ -39,6 +47,11 @@ def widenable(plan: Plan, takes_float32: Callable[[Node], bool] = lambda node: T
         elif node.primitive in _REDUCTIONS:
             stored.update(node.operands[1:])
     return values
+
+
+def computed_halves(node: Node) -> list[Tensor]:
+    """Its float16 operands that are not constants."""
+    return [x for x in node.operands if x.constant is None and x.dtype == FLOAT16]
 
 
 def keep_in_float32(plan: Plan, values: Collection[Tensor], declines: Callable[[Node], str | None]) -> None:
@@ -74,7 +87,7 @@ class _Widening:
 
     def _changes(self, node: Node) -> bool:
         result = node.outputs[0]
-        is_wide = [x in self._unrounded for x in node.operands if x.constant is None and x.dtype == FLOAT16]
+        is_wide = [x in self._unrounded for x in computed_halves(node)]
         if node.primitive in MOVEMENTS:
             return any(is_wide) and result in self._values
         if node.primitive is p.MAP and result.dtype == BOOL:

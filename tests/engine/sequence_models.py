@@ -3,6 +3,7 @@
 import numpy as np
 
 from tests.exports.graphs import Graph
+from tests.support import MICROSOFT
 
 CHANNELS = 8
 _END = 2**62
@@ -98,9 +99,42 @@ def normalization(g, x, rng):
     return g.LayerNormalization(x.transpose(0, 2, 1), g.weight(CHANNELS), epsilon=0.5).transpose(0, 2, 1)
 
 
+def by_position(g, x, rng):
+    """What exporters compute from the length."""
+    length = x.size(2)
+    positions = g.Range(0, length, 1)
+    match rng.integers(5):
+        case 0:
+            return x + g.Sin(positions.to(g.dtype))
+        case 1:
+            return g.Gather(x, g.Range(0, length, 2), axis=2)
+        case 2:
+            return g.Slice(x, (length / 2).unsqueeze(0), [_END], [2])
+        case 3:
+            return g.TopK(x, ((length + 1) / 2).unsqueeze(0), outputs=2)[0]
+    rows = x.transpose(0, 2, 1)
+    mask = g.Where(g.LessOrEqual(positions, positions.unsqueeze(1)), 0.0, -np.inf)
+    return (g.Softmax(rows @ x * 0.25 + mask) @ rows).transpose(0, 2, 1)
+
+
+def sequence_operator(g, x, rng):
+    rows = x.transpose(0, 2, 1)
+    match rng.integers(4):
+        case 0:
+            keys = _pick(rng, x, part(g, x, rng)).transpose(0, 2, 1)
+            y = g.MultiHeadAttention(rows, keys, keys, num_heads=2, domain=MICROSOFT)
+            return y.transpose(0, 2, 1)
+        case 1:
+            weights = [g.weight(1, CHANNELS, CHANNELS, scale=0.3) for _ in range(2)]
+            return g.Squeeze(g.RNN(rows, *weights, hidden_size=CHANNELS), [1]).transpose(0, 2, 1)
+        case 2:
+            return g.Tanh(g.Einsum(x, x, x, equation="bcn,bdn,adm->bcm") * 0.1)
+    return g.Tile(x, _pick(rng, [2, 1, 1], [1, 1, 2]))
+
+
 LAYERS = (
     *(convolution, convolution, image_convolution, pool, part, part, padding, rearrangement, resizing),
-    *(projection, gram_matrix, attention, reduction, normalization),
+    *(projection, gram_matrix, attention, reduction, normalization, by_position, sequence_operator),
 )
 
 

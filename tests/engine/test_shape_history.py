@@ -41,19 +41,20 @@ def check_seed(seed, provider, runs):
     check(sequence_model(seed, dtype=dtype), provider, random_sizes(seed, runs), dtype)
 
 
-@pytest.mark.parametrize(("provider", "seed"), [*((CPU, seed) for seed in range(8)), (CUDA, 113)])
+@pytest.mark.parametrize(("provider", "seed"), [*((CPU, seed) for seed in range(8)), (CUDA, 0)])
 def test_random_models(provider, seed):
     check_seed(seed, provider, runs=16)
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("seed", range(114, 400))
+@pytest.mark.parametrize("seed", range(100, 400))
 def test_many_random_models(provider, seed):
     check_seed(seed, provider, runs=16)
 
 
-def test_a_matmul_after_a_stride_down_to_one(provider):
+@pytest.mark.parametrize("sizes", [[(2, 4), (2, 2)], [(2, 4), (3, 33), (2, 2)]], ids=str)
+def test_matmuls_after_a_stride_down_to_one(sizes):
     g = Graph()
     x = g.input("x", "batch", CHANNELS, "length")
     y = g.Conv(x, g.weight(CHANNELS, CHANNELS, 3), pads=[1, 1], strides=[2])
-    check(g.model(y.transpose(0, 2, 1) @ y), provider, [(2, 4), (3, 33), (2, 2)])
+    check(g.model(y @ g.Tanh(y.transpose(0, 2, 1) @ y)), CUDA, sizes)

@@ -53,6 +53,7 @@ MORE_FORMULAS = {
     "rms_norm_of_tiny_values": (1e-4, lambda g, x: x / g.Sqrt((x * x).mean(2))),
     "norm_of_a_product": (350, lambda g, x: layer_norm(g, x * g.Abs(x), [-1])),
     "far_from_the_mean": (1, lambda g, x: layer_norm(g, g.Sign(x + 1.0) * 60000.0, [1])),
+    "first_length": (350, lambda g, x: g.Sqrt(g.Gather(g.ReduceSumSquare(x, axes=[1]), 0))),
     "l1": (16000, lambda g, x: x / g.ReduceL1(x, axes=[1, 2])),
     "dropped_axis": (350, lambda g, x: x / g.Sqrt(total(g, x * x, 1, keepdims=0).unsqueeze(1))),
     "reshaped_squares": (350, lambda g, x: g.Sqrt((x * x).reshape(2, 4, -1).mean())),
@@ -111,6 +112,14 @@ def test_folded_constants_keep_it_too(name):
     deviation, formula = (FORMULAS | MORE_FORMULAS)[name]
     weights = (NOISE * deviation).astype(np.float16)
     check(CPU, deviation, lambda g, x: formula(g, g.constant(weights)).to(np.float16))
+
+
+def test_an_output_overflows_and_its_readers_do_not(provider):
+    g = Graph(np.float16)
+    x = g.input("x", 2, 1)
+    squares = x * x
+    ours = run(g.model(squares, g.Sqrt(total(g, squares, 0))), {"x": np.float16([[300], [400]])}, provider)
+    assert [y.ravel().tolist() for y in ours] == [[np.inf, np.inf], [500]]
 
 
 def test_a_cast_rounds(provider):

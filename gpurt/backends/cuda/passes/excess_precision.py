@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from gpurt import prims as p
 from gpurt.dtypes import FLOAT16, FLOATS
-from gpurt.plan.excess_precision import MOVEMENTS, keep_in_float32, widenable
+from gpurt.plan.excess_precision import MOVEMENTS, computed_halves, keep_in_float32, widenable
 from gpurt.plan.fusion import CHAIN, Chain, fuse_chains
 from gpurt.plan.plan import Plan, count_readers
 from gpurt.plan.rewrites.matching import kind_of, number
@@ -41,12 +41,12 @@ def keep_range(plan: Plan, declines: Callable[[Node], str | None]) -> None:
         return node.primitive is not POOL or node.attributes["op"] == "sum"
 
     inside = set(_in_registers(plan, small))
-    candidates = widenable(plan, takes_float32)
+    candidates = widenable(plan, takes_float32, may_copy=steep.__contains__)
     values: set[Tensor] = set()
     for node in (node for node in plan.nodes if node.outputs[0] in candidates):
         (result,) = node.outputs
         if node.primitive in MOVEMENTS or node.primitive is p.SOFTMAX:
-            is_kept = all(x in values for x in node.operands if x.constant is None)
+            is_kept = bool(sources := computed_halves(node)) and values.issuperset(sources)
         else:
             is_kept = result in inside or result in small or result in steep
         if is_kept:
@@ -96,7 +96,8 @@ def _reduced(nodes: Sequence[Node]) -> set[Tensor]:
         if node.primitive in (*p.ELEMENTWISE, p.BROADCAST):
             is_small = any(x in small and not is_broadcast(x, result) for x in node.operands)
         elif node.primitive in (*MOVEMENTS, p.SOFTMAX, p.SCAN):
-            is_small = all(x in small for x in node.operands if x.constant is None)
+            sources = [x for x in node.operands if x.constant is None and x.dtype in FLOATS]
+            is_small = bool(sources) and small.issuperset(sources)
         else:
             is_small = node.primitive is p.REDUCE
         if is_small:
