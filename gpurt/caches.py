@@ -73,7 +73,7 @@ def mark_used(entry: Path) -> None:
 def write_whole(path: Path, data: bytes) -> None:
     """No reader ever sees a part of it. It replaces whatever has that name."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with drafts.drafting(path.parent) as draft:
+    with drafts.drafting(path) as draft:
         (draft.new / path.name).write_bytes(data)
         draft.publish(replaces_folders=True)
 
@@ -100,7 +100,7 @@ def _remove(entry: Path) -> None:
     with (
         contextlib.suppress(Timeout, FileNotFoundError),
         lock_for(entry).acquire(blocking=False),
-        drafts.drafting(entry.parent) as trash,
+        drafts.drafting(entry) as trash,
     ):
         entry.rename(trash.root / entry.name)
 

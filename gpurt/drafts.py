@@ -13,7 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-_PREFIX = ".gpurt-draft-"
+_MARK = "-gpurt-draft-"
 
 
 class Draft:
@@ -58,11 +58,12 @@ class Draft:
 
 
 @contextlib.contextmanager
-def drafting(folder: Path) -> Iterator[Draft]:
-    """A draft for files of `folder`. What has not been published goes when the block ends."""
+def drafting(target: Path) -> Iterator[Draft]:
+    """A draft for `target` and any files beside it. What has not been published goes when the block ends."""
+    folder = target.absolute().parent
     sweep(folder)
     folder.stat()  # the lock would make a folder that is missing
-    draft = Draft(folder.absolute() / f"{_PREFIX}{uuid.uuid4().hex}")
+    draft = Draft(folder / f".{target.name[:40]}{_MARK}{uuid.uuid4().hex}")
     with draft._lock:
         try:
             draft.root.mkdir(0o700)
@@ -75,7 +76,7 @@ def drafting(folder: Path) -> Iterator[Draft]:
 
 def sweep(folder: Path) -> None:
     """Clears away the drafts of writers that have died."""
-    for lock in folder.glob(f"{_PREFIX}*.lock"):
+    for lock in folder.glob(f".*{_MARK}*.lock"):
         draft = Draft(lock.with_suffix(""))
         with contextlib.suppress(OSError, Timeout), draft._lock.acquire(blocking=False):
             draft._clear()

@@ -48,7 +48,7 @@ class Destination:
             if folder / path.name in self._inputs or path.resolve() in self._inputs:
                 raise errors.InvalidArgument(f"{path} is a file of the model that is being compiled")
             if folder not in self._drafts:
-                self._drafts[folder] = self._cleanup.enter_context(drafting(folder))
+                self._drafts[folder] = self._cleanup.enter_context(drafting(path))
             self._files[path] = self._cleanup.enter_context((self._drafts[folder].new / path.name).open("wb"))
         return self._files[path]
 

@@ -100,7 +100,7 @@ def _cell(value: object) -> str:
 
 def _save(outputs: Mapping[str, Any], path: Path) -> None:
     """`np.savez` would refuse an output named `file`, and keep a name that climbs out of the archive."""
-    with drafting(path.parent) as draft:
+    with drafting(path) as draft:
         with zipfile.ZipFile(draft.new / path.name, "w") as archive:
             for name, array in outputs.items():
                 if not isinstance(array, np.ndarray):

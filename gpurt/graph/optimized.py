@@ -30,7 +30,7 @@ def write_model(model: ir.Model, path: Path, config: Mapping[str, str]) -> None:
     external_data = named or (f"{path.name}.data" if size > files.PROTOBUF_LIMIT else None)
     _spare_the_source(files.origin_of(model), path, path.parent / (external_data or path.name))
     try:
-        with drafting(path.parent) as draft:
+        with drafting(path) as draft:
             ir.save(model, draft.new / path.name, "protobuf", external_data, max(int(least) - 1, 0))
             _make_portable(model, draft.new / path.name)
             draft.publish()

@@ -30,7 +30,7 @@ def check(output: Path, inputs: Sequence[Path], overwrite: bool) -> None:
 def writing(output: Path, parts: int, inputs: Sequence[Path], overwrite: bool) -> Iterator[Path]:
     """Gives the folder for the parts, which become `output` when the block ends well."""
     output.parent.mkdir(parents=True, exist_ok=True)
-    with drafting(output.parent) as draft:
+    with drafting(output) as draft:
         (folder := draft.root / "parts").mkdir()
         yield folder
         paths, finished = [folder / part_name(number) for number in range(parts)], draft.new / output.name

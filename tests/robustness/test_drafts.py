@@ -21,7 +21,7 @@ LAYOUTS = {"a file": ["model"], "two files": ["model", "weights"], "a folder": [
 
 
 def write(folder, names, text):
-    with drafts.drafting(folder) as draft:
+    with drafts.drafting(folder / "out") as draft:
         for name in names:
             (draft.new / name).parent.mkdir(exist_ok=True)
             (draft.new / name).write_text(text)
@@ -75,7 +75,7 @@ def test_the_old_files_or_the_new(tmp_path, layout, way):
 
 
 def test_the_draft_of_a_live_writer_stays(tmp_path):
-    with drafts.drafting(tmp_path) as draft:
+    with drafts.drafting(tmp_path / "slow") as draft:
         (draft.new / "slow").write_text("1")
         write(tmp_path, ["quick"], "2")
         draft.publish()
@@ -91,10 +91,11 @@ def test_a_folder_is_not_replaced_unasked(tmp_path):
 
 def test_sigterm_clears_the_draft_at_once(tmp_path, monkeypatch):
     monkeypatch.setattr(drafts, "sync", lambda _: signal.raise_signal(signal.SIGTERM))
+    before = signal.getsignal(signal.SIGTERM)
     with pytest.raises(SystemExit, match="143"):
         main(["compile", str(save(layer(), tmp_path))])
     assert os.listdir(tmp_path) == ["model.onnx"]
-    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    assert signal.getsignal(signal.SIGTERM) == before
 
 
 def test_the_next_compilation_clears_a_killed_writers_draft(tmp_path):

@@ -63,7 +63,7 @@ def _fill(entry: Path, write: Callable[[Path], None]) -> None:
             if _is_intact(entry):
                 return
             caches.discard(slot)  # an older version, or a damaged one
-            with drafts.drafting(slot.parent) as draft:
+            with drafts.drafting(slot) as draft:
                 write(folder := draft.new / slot.name / entry.name)
                 (folder / _RECEIPT).write_bytes(_receipt(folder))
                 draft.publish(replaces_folders=True)
