@@ -34,7 +34,7 @@ def constant_kernel(value):
             OperatorSchema("Op", attributes=[Attribute("k", list[int])], default_attributes={"k": [1.5]}),
             "default",
         ),
-        (1, 0, OperatorSchema("Op", attributes=[Attribute("k", np.ndarray)]), "attribute cannot be"),
+        (1, 0, OperatorSchema("Op", attributes=[Attribute("k", complex)]), "attribute cannot be"),
         (1, 0, OperatorSchema("Op", inputs=[Parameter("T", "variadic"), Parameter()]), "variadic"),
     ],
 )
