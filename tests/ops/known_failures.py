@@ -36,7 +36,7 @@ FAILURES = [
     Failure(r"bernoulli(_double|_seed)?(_expanded)?", Kind.RANDOM, "ONNX does not specify the generator"),
     Failure(r"training_dropout(_default)?(_mask)?", Kind.RANDOM, "ONNX does not specify the generator"),
     Failure(
-        r"logsoftmax_small_log_probability_float(16|32|64)_axis_(0|1|-1)_expanded(_ver18)?",
+        r"logsoftmax_small_log_probability_float(32|64)_axis_(0|1|-1)_expanded(_ver18)?",
         Kind.UNATTAINABLE,
         "the expansion takes the Log of a sum that rounds to 1, so it cannot give the operator's own value",
     ),
@@ -44,6 +44,7 @@ FAILURES = [
         r"attention_4d_causal_fp16_expanded",
         Kind.ROUNDING,
         "the expected Softmax rounds its sum to float16, which would overflow on a long row",
+        (CUDA,),
     ),
     Failure(
         r"dft_inverse(_opset19)?",
