@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 
 from gpurt import errors
+from gpurt.backends.cuda.driver import readers
 from gpurt.protocol import HOST, Array, DeviceArray, DeviceMemory, capsules, deliver, span_of, to_host
 from gpurt.protocol.capsules import Shared
 from gpurt.providers import registry
 
 _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13  # DLPack's types of device
+_UNSYNCHRONIZED = -1  # in place of a stream, when the consumer orders its own work
 _REFUSALS = (BufferError, TypeError, ValueError, RuntimeError)  # libraries differ in which they raise
 
 
@@ -52,7 +54,11 @@ def borrow(source: Any, label: str, *, strided: bool = False, is_bool: bool = Fa
 
 
 def lend(
-    array: Array, max_version: tuple[int, int] | None, device: tuple[int, int] | None, copy: bool | None
+    array: Array,
+    stream: int | None,
+    max_version: tuple[int, int] | None,
+    device: tuple[int, int] | None,
+    copy: bool | None,
 ) -> Any:
     """The capsule, for the arguments of `__dlpack__`."""
     if device is not None and tuple(device) != device_of(array):
@@ -62,9 +68,11 @@ def lend(
     elif copy:
         array = deliver(array, array.memory if isinstance(array, DeviceArray) else HOST)
     is_read_only = isinstance(array, np.ndarray) and not array.flags.writeable
-    address = span_of(array).address
+    address, (kind, device_id) = span_of(array).address, device_of(array)
+    is_tracked = kind == _CUDA and stream != _UNSYNCHRONIZED
+    owner = readers.Loan(array, device_id, stream or readers.LEGACY_STREAM) if is_tracked else array
     return capsules.pack(
-        Shared(device_of(array), address, array.shape, None, array.dtype, is_read_only, array), max_version
+        Shared((kind, device_id), address, array.shape, None, array.dtype, is_read_only, owner), max_version
     )
 
 

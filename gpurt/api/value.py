@@ -67,12 +67,12 @@ class OrtValue:
     def __dlpack__(
         self,
         *,
-        stream: Any = None,  # a value is complete, so no stream has anything to wait for
+        stream: Any = None,  # it need not wait, but the memory is not reused until it has finished
         max_version: tuple[int, int] | None = None,
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        return dlpack.lend(self._array, max_version, dl_device, copy)
+        return dlpack.lend(self._array, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.device_of(self._array)

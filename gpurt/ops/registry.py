@@ -17,8 +17,8 @@ USED_OUTPUTS = "used_outputs"
 
 # These attributes are 0 or 1. Runtimes disagree on whether another value means yes, so it is refused.
 _FLAGS = re.compile(
-    "allowzero|ceil_mode|count_include_pad|exclusive|interleaved|inverse|is_causal|keepdims|largest|"
-    "noop_with_empty_axes|onesided|periodic|reverse|select_last_index|sorted"
+    "allowzero|ceil_mode|channels_last|count_include_pad|exclusive|interleaved|inverse|is_causal|keepdims|"
+    "largest|noop_with_empty_axes|onesided|periodic|reverse|select_last_index|sorted"
 )
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -15,7 +15,8 @@ from gpurt.backends.cuda.autotune import self_test
 from gpurt.backends.cuda.autotune.settings import TuningMode
 from gpurt.backends.cuda.autotune.tuner import Autotuner
 from gpurt.backends.cuda.driver import forks
-from gpurt.backends.cuda.driver.memory import CudaAllocator, array_at, capture_lock, working
+from gpurt.backends.cuda.driver.memory import CudaAllocator, array_at, working
+from gpurt.backends.cuda.driver.readers import LEGACY_STREAM
 from gpurt.backends.cuda.driver.transfers import CudaStream
 from gpurt.backends.cuda.runtime import warming
 from gpurt.backends.cuda.runtime.context import ContextPool
@@ -37,7 +38,8 @@ _SELF_TESTED_NAMES = "wgmma, bulk copies and dependent launch"
 class CudaEp(CompilingEp):
     def __init__(self, device_id: int, info: EpInfo, callers_stream: Any = None) -> None:
         super().__init__(as_compiled_for(describe(device_id), info.restored), info)
-        self._allocator = CudaAllocator(device_id, limit=options.memory_limit(info.options))
+        follows = LEGACY_STREAM if callers_stream is None else callers_stream.ptr
+        self._allocator = CudaAllocator(device_id, limit=options.memory_limit(info.options), follows=follows)
         self._weights = Weights(self._allocator)
         self._retyped = precision.retyper(self._target)
         self._contexts = ContextPool(self._allocator, callers_stream)
@@ -70,8 +72,7 @@ class CudaEp(CompilingEp):
         warming.capture_ahead(runs, self._contexts, threads, self._allocator.device_id)
 
     def sync(self) -> None:
-        with working(self._allocator.device_id, "waiting for the device"), capture_lock:
-            cupy.cuda.runtime.deviceSynchronize()
+        self._allocator.synchronize()
 
     @contextmanager
     def making_kernels(self) -> Iterator[None]:

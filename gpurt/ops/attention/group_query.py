@@ -66,7 +66,8 @@ def group_query_attention(
     p.expect(bool(qk_output) == any(used_outputs[3:]), "qk_output and the fourth output go together")
     p.expect((q_norm_weight is None) == (k_norm_weight is None), "give both norm weights or neither")
     epsilons = [qk_norm_epsilon if each is None else each for each in (q_norm_epsilon, k_norm_epsilon)]
-    p.expect(all(0 < each < math.inf for each in epsilons), "a norm's epsilon must be finite and above 0")
+    are_usable = q_norm_weight is None or all(0 < each < math.inf for each in epsilons)
+    p.expect(are_usable, "a norm's epsilon must be finite and above 0")
 
     query, key, value = _split_heads(query, key, value, num_heads, kv_num_heads)
     batch, width, _, head_size = query.shape

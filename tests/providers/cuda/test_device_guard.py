@@ -71,7 +71,25 @@ def with_a_library_call():
     return session
 
 
-@pytest.mark.parametrize("use", [replayed, tuned, profiled, on_a_stream, bound, with_a_library_call])
+def with_custom_kernels():
+    registry, options = gpurt.CustomRegistry(), gpurt.SessionOptions()
+
+    @registry.operator("my", "Head", cuda=True, shape_inferrer=lambda node: [(None, 64)])
+    def head(x, *, rows: np.ndarray):
+        return x[: int(rows)]
+
+    registry.operator("my", "Same", cuda=True)(lambda x: x.copy())
+    options.register_custom_registry(registry)
+    body = "h = my.Head<rows = int64 {2}>(x)  y = my.Same(h)"
+    session = on_second_gpu(parse_model(f"g (float[3, 64] x) => (y) {{ {body} }}"), options)
+    for _ in range(3):
+        np.testing.assert_array_equal(session.run(None, {"x": X})[0], X[:2])
+    return session
+
+
+@pytest.mark.parametrize(
+    "use", [replayed, tuned, profiled, on_a_stream, bound, with_a_library_call, with_custom_kernels]
+)
 def test_the_first_gpu_is_left_alone(use, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     move_caches(monkeypatch, tmp_path, "tuning")

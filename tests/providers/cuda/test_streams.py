@@ -135,3 +135,24 @@ def test_a_run_in_flight_holds_up_no_other_thread(cupy, monkeypatch):
         finally:
             may_end.set()
         assert_same(first.result(), [-X])
+
+
+@pytest.mark.parametrize("is_followed", [False, True])
+def test_a_dropped_output_is_not_reused_while_another_library_reads_it(cupy, is_followed):
+    stream, kept = cupy.cuda.Stream(non_blocking=True), cupy.empty(8, "f4")
+    ours = on_stream(NEG, stream.ptr if is_followed else 0)
+
+    def output_for(x):
+        binding = ours.io_binding()
+        binding.bind_cpu_input("x", x)
+        binding.bind_output("y", "cuda")
+        ours.run_with_iobinding(binding)
+        return binding.get_outputs()[0]
+
+    address, *_ = [output_for(X).data_ptr() for _ in range(3)]
+    with stream:
+        kept.data.copy_from_device_async(cupy.from_dlpack(output_for(X)).data, X.nbytes, stream)
+    assert queued_on(stream.ptr).queue
+    assert output_for(X + 100).data_ptr() == address
+    stream.synchronize()
+    assert_same([kept.get()], [-X])

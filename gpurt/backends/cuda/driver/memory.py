@@ -11,7 +11,7 @@ import cupy
 from cupy.cuda import driver, runtime
 
 from gpurt import dims, errors
-from gpurt.backends.cuda.driver import forks
+from gpurt.backends.cuda.driver import forks, readers
 from gpurt.backends.cuda.driver.device_guard import Memory, PinnedMemory, device_guard, release_on
 from gpurt.dtypes import DType
 from gpurt.protocol.roles import Allocator
@@ -80,10 +80,20 @@ class _Budget:
 
 
 class CudaAllocator(Allocator):
-    """Tensors up to `pooled_bytes` are recycled through a pool, which is freed with this object."""
+    """Tensors up to `pooled_bytes` are recycled through a pool, which is freed with this object.
 
-    def __init__(self, device_id: int, *, limit: float = math.inf, pooled_bytes: float = math.inf) -> None:
-        self.device_id = device_id
+    Whatever writes them follows the work on the stream `follows`.
+    """
+
+    def __init__(
+        self,
+        device_id: int,
+        *,
+        limit: float = math.inf,
+        pooled_bytes: float = math.inf,
+        follows: int = readers.LEGACY_STREAM,
+    ) -> None:
+        self.device_id, self._follows = device_id, follows
         self._budget = _Budget(limit)
         with working(device_id, "starting the GPU"):
             self._pool = cupy.cuda.MemoryPool(self._budget.take)
@@ -93,10 +103,16 @@ class CudaAllocator(Allocator):
         self._pooled_bytes = pooled_bytes
 
     def alloc(self, nbytes: int) -> Any:
-        """CuPy pools by stream. A tensor is idle when it is dropped, so one stream's pool serves all."""
+        """CuPy pools by stream. gpurt has finished with a tensor that is dropped, so one pool serves all."""
         forks.check()
         with device_guard(self.device_id), cupy.cuda.Stream.null:
-            return self.scratch(nbytes)
+            memory = self.scratch(nbytes)
+        readers.await_readers(self.device_id, self._follows, self.synchronize)
+        return memory
+
+    def synchronize(self) -> None:
+        with working(self.device_id, "waiting for the device"), capture_lock:
+            runtime.deviceSynchronize()
 
     def scratch(self, nbytes: int) -> Any:
         """For a custom kernel, which may drop it with work still queued. Only that stream reuses it.
