@@ -57,6 +57,7 @@ IN_SILENCE = [
     model("y = Softmax(x)", '"ai.onnx": 11, "": 13'),
     model("y = Softmax(x)", '"": 13, "ai.onnx": 11'),
     model(f"{constant(2)}  y = Add(x, c)", inputs=", float c"),
+    model("y = Attention<softmax_precision = 0>(x, x, x)", '"": 23'),
     model("y = Neg(x)", outputs=", x"),
     model("y = Squeeze(x, axes)", axes=[0, -4]),
     model("y = ReduceSum(x, axes)", axes=[1, 1, -1]),

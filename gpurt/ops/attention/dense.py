@@ -109,7 +109,7 @@ def _heads(name: str, x: Tensor, rank: int, heads: int | None) -> Tensor:
 
 def _working_type(keys: DType, values: DType, softmax_precision: int | None) -> DType:
     """Softmax is in float32 at least, so only float64 asks for more."""
-    softmax = FLOAT32 if softmax_precision is None else dtypes.from_onnx(softmax_precision)
+    softmax = dtypes.from_onnx(softmax_precision) if softmax_precision else FLOAT32
     p.expect({keys, values, softmax} <= dtypes.FLOATS, "Q, K, V and softmax_precision must be float types")
     return FLOAT64 if FLOAT64 in (keys, values, softmax) else keys if keys == values else FLOAT32
 
