@@ -6,10 +6,13 @@
 // One thread calls this after a barrier with those that published. The counter wraps around to zero for the
 // next launch.
 __device__ inline bool arrives_last(u32* counter, u32 arrivals) {
-  __threadfence();
-  const bool is_last = atomicInc(counter, arrivals - 1) == arrivals - 1;
-  if (is_last) __threadfence();
-  return is_last;
+  // It has one fence, and each waits for all the loads that the multiprocessor has in flight.
+  u32 earlier;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(earlier)
+               : "l"(__cvta_generic_to_global(counter)), "r"(arrivals - 1)
+               : "memory");
+  return earlier == arrivals - 1;
 }
 
 // Whether every other block has published its results.

@@ -126,6 +126,13 @@ struct Ring {
   }
 };
 
+// True in one lane of a converged warp. Unlike a test of the lane's number, it keeps operands uniform.
+__device__ inline bool is_elected() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
 // Starts copying contiguous bytes from global to shared memory. Size and addresses are multiples of 16, and
 // an arrival at the barrier must announce the bytes. With `shared::cluster`, sm_120 would call into the driver.
 __device__ inline void copy_bulk(void* target, const void* source, u32 bytes, Mbarrier& barrier) {

@@ -137,11 +137,13 @@ struct HeadContext : HeadExtent {
   }
 
   // Every block checks every entry, so that one bad length leaves all the caches as they were.
+  // It may come before the wait for the previous kernel, whose own failure would be the likelier cause.
   __device__ bool lengths_are_valid() const {
     bool is_valid = true;
 #pragma unroll 1
     for (int other = threadIdx.x; other < x.batch; other += blockDim.x) is_valid &= check<false>(other);
     if (__syncthreads_and(is_valid)) return true;
+    await_previous_grid();
     if (blockIdx.x == 0 && threadIdx.x == 0) {  // a single reporter, so that the message and its value agree
 #pragma unroll 1
       for (int other = 0; check<true>(other);) ++other;

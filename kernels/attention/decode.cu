@@ -5,6 +5,7 @@
 // - The live tiles are dealt out in turn to as many blocks as are worth merging. That number comes from the
 //   length on the device, so the cost never follows the capacity. Spare blocks exit.
 // - A block keeps STAGES tiles in flight, and its warps divide the keys of each tile between them.
+// - It reads the lengths and the first tiles of a KV cache while the previous kernel computes the queries.
 // - Only the past's rows are ever read. The block that has the last tile puts the new row into it in shared
 //   memory, and appends it. Where the present is another buffer, every tile is written on from shared memory.
 // - A sliding cache that evicts in place must not overwrite what another block has yet to read. Where one row
@@ -25,12 +26,16 @@ using Softmax = OnlineSoftmax<WARP_ROWS, WARP_KEYS>;
 
 using NewRow = RowTile<1, Stored, STORED_DIM>;
 
+constexpr int MERGED_AT_ONCE = 6;
+constexpr int GATHERED_ROWS = STAGES * sizeof(CacheTiles) / sizeof(PartialRow);
+
 struct Shared : Dequantizer<Stored> {
   RowTile<BLOCK_ROWS> queries;
   NewRow new_key, new_value;
   union {
     CacheTiles stages[STAGES];
     PartialRow partials[KEY_WARPS][BLOCK_ROWS];  // after the last tile
+    PartialRow gathered[GATHERED_ROWS];          // from all of a head's blocks
   };
 };
 
@@ -67,7 +72,7 @@ struct KvSplit {
     const u32 tiles = ceil_div<u32>(end - first, TILE_KEYS);
     // One block reads every partial result in the end. The time is least where that equals a block's share.
     const float results_per_tile = __fdividef(2 * TILE_KEYS * sizeof(T), heads * sizeof(float));
-    const u32 useful = min(most_blocks, int(__fsqrt_rz(tiles * results_per_tile)) + 1);
+    const u32 useful = min(min(most_blocks, GATHERED_ROWS), int(__fsqrt_rz(tiles * results_per_tile)) + 1);
     const bool is_serial = (ctx.shifts_in_place() && ctx.evicted > 1) || shifts_skewed_lines(ctx);
     blocks = is_serial ? 1 : ceil_div(tiles, ceil_div(tiles, useful));
   }
@@ -119,16 +124,17 @@ __device__ inline void stream(const HeadContext& ctx, Shared& shared, Softmax& s
     if (first + stage * step < end) fetch(ctx, first + stage * step, shared.stages[stage]);
     commit_copies();
   }
-  shared.prepare(ctx);
-  load_queries(ctx, first_row, shared.queries);
   const int new_row = ctx.kept();
   const bool has_new_row =
       new_row < ctx.filled() && new_row >= first && u32(new_row - first) % step < TILE_KEYS;
-  if (has_new_row) load_new_rows<1>(ctx, new_row, shared.new_key, shared.new_value);
-
   const int warp = warp_index();
   const int warp_row = warp / KEY_WARPS * WARP_ROWS, warp_key = warp % KEY_WARPS * WARP_KEYS;
   const MaskBounds<WARP_ROWS, WARP_KEYS> bounds(ctx, first_row + warp_row);
+
+  if (HAS_CACHE) await_previous_kernel();
+  shared.prepare(ctx);
+  load_queries(ctx, first_row, shared.queries);
+  if (has_new_row) load_new_rows<1>(ctx, new_row, shared.new_key, shared.new_value);
   for (int stage = 0; first < end; first += step, stage = (stage + 1) % STAGES) {
     CacheTiles& tiles = shared.stages[stage];
     await_copies<STAGES - 1>();
@@ -173,11 +179,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
   const int first_row = task % row_tiles * BLOCK_ROWS;
   const int heads = min(params.group_size.value - first_row, BLOCK_ROWS);
   const u32 entry = task / row_tiles / kv_heads, kv_head = task / row_tiles % kv_heads;
-  await_previous_kernel();  // the lengths, and the cache, may be its results
+  if (!HAS_CACHE) await_previous_kernel();
   const HeadContext ctx(x, params, entry, kv_head);
   if (HAS_CACHE && !ctx.lengths_are_valid()) return;
-  const KvSplit split(ctx, min(params.group_size.value, BLOCK_ROWS), gridDim.x / tasks);
-  if (part >= split.blocks) return;
+  const u32 most_blocks = gridDim.x / tasks;
+  const KvSplit split(ctx, min(params.group_size.value, BLOCK_ROWS), most_blocks);
+  if (part >= split.blocks) return await_previous_kernel();
 
   Shared& shared = shared_as<Shared>();
   const int warp = warp_index(), warp_row = warp / KEY_WARPS * WARP_ROWS;
@@ -193,21 +200,27 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     const QueryRow query = ctx.query_row(first_row + row);
     pack_at<4>(ctx.output(query) + channel) = sum.normalized(ctx, query.head);
   };
-  PartialRow* partials = partials_at + i64(task) * BLOCK_ROWS;
-  const i64 part_stride = i64(tasks) * BLOCK_ROWS;
+  PartialRow* partials = partials_at + i64(task) * most_blocks * BLOCK_ROWS;  // [heads, split.blocks]
   each_quad(heads, [&](int row, int channel) {
     const auto read = [&](int i) { return shared.partials[i][row].read(channel); };
     const Partial sum = merge<KEY_WARPS>(KEY_WARPS, read);
     if (split.blocks == 1) {
       finish(row, channel, sum);
     } else {
-      partials[part * part_stride + row].write(channel, sum);
+      partials[row * split.blocks + part].write(channel, sum);
     }
   });
   if (split.blocks == 1 || !finishes_last(counters_at + task, split.blocks)) return;
   if (edges.are_used) write_edges(ctx, edges.of(ctx));
-  each_quad(heads, [&](int row, int channel) {
-    const auto read = [&](int i) { return partials[i * part_stride + row].read_published(channel); };
-    finish(row, channel, merge<16>(split.blocks, read));
-  });
+  const int rows_at_once = GATHERED_ROWS / split.blocks;
+#pragma unroll 1
+  for (int first = 0; first < heads; first += rows_at_once) {
+    const int rows = min(heads - first, rows_at_once);
+    gather(shared.gathered, partials + first * split.blocks, rows * split.blocks);
+    each_quad(rows, [&](int row, int channel) {
+      const auto read = [&](int i) { return shared.gathered[row * split.blocks + i].read(channel); };
+      finish(first + row, channel, merge<MERGED_AT_ONCE>(split.blocks, read));
+    });
+    __syncthreads();
+  }
 }

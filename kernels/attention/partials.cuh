@@ -32,12 +32,6 @@ struct PartialRow {
     return {output[channel / 4], max_and_sum.x, max_and_sum.y};
   }
 
-  // From another block, so past this multiprocessor's cache.
-  __device__ Partial read_published(int channel) const {
-    const float2 pair = __ldcg(&max_and_sum);
-    return {__ldcg(&output[channel / 4]), pair.x, pair.y};
-  }
-
   __device__ void write(int channel, const Partial& partial) {
     output[channel / 4] = partial.output;
     if (channel == 0) max_and_sum = {partial.row_max, partial.row_sum};
@@ -60,6 +54,17 @@ __device__ inline void store_partials(const Softmax& softmax, PartialRow* rows, 
     }
     if (softmax.output.column(0) == 0) rows[row].max_and_sum = {softmax.row_max[down], row_sum};
   }
+}
+
+// The block copies other blocks' results to shared memory, all in one round trip.
+__device__ inline void gather(PartialRow* target, const PartialRow* source, int count) {
+#pragma unroll 4
+  for (u32 i = threadIdx.x; i < count * sizeof(PartialRow) / sizeof(uint4); i += THREADS) {
+    copy_async(reinterpret_cast<uint4*>(target) + i, reinterpret_cast<const uint4*>(source) + i);
+  }
+  commit_copies();
+  await_copies();
+  __syncthreads();
 }
 
 // The sum of `read(0)` to `read(count - 1)`, in a fixed order, with AT_ONCE reads in flight.

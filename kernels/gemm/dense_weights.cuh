@@ -9,6 +9,8 @@
 using WeightsArgument = Ptr<const T>;
 using WeightsPointer = const T*;
 
+constexpr bool HAS_ONE_SCALE_PER_CHUNK = false;
+
 // One step of a strip, in shared memory.
 struct PackedStep {
   Words chunks[WARP];
@@ -67,14 +69,18 @@ struct StripCopier {
 // STEPS steps of a strip in shared memory, which a bulk copy for each column fills. K must be in whole steps.
 template <int STEPS>
 struct StagedStrip {
-  static constexpr int COPIES = STRIP, COPY_STEP_BYTES = QUAD * sizeof(Words);
-
   Words columns[STRIP][STEPS | 1][QUAD];  // an odd length puts neighbouring quads in different banks
 
-  __device__ static const void* source(WeightsPointer weights, i64 column, int step) {
-    return weights + column * K + step * STEP_K;
+  // Calls `copy(target, source, bytes)` for `count` steps from `step` on, of the strip from `column` on.
+  // A column past the `last` repeats that.
+  template <class Copy>
+  __device__ void fill(WeightsPointer weights, u32 column, u32 last, int step, int count, Copy copy) {
+#pragma unroll
+    for (int i = 0; i < STRIP; ++i) {
+      const T* const source = weights + step * STEP_K + u64(min(column + i, last)) * K;
+      copy(columns[i], source, count * QUAD * sizeof(Words));
+    }
   }
 
-  __device__ void* target(int copy) { return columns[copy]; }
   __device__ Chunk chunk(int step) const { return {columns[quad_in_warp()][step][lane_in_quad()]}; }
 };

@@ -48,6 +48,18 @@ class MmaAccumulators {
   float even[OCTETS][2][2] = {}, odd[OCTETS][2][2] = {};
 };
 
+// Where each lane of a quad has a part of every row's sum, for both strips.
+__device__ inline void store_quad_sums(const float (&sums)[ROWS][2], float* low, float* high) {
+#pragma unroll
+  for (int row = 0; row < ROWS; ++row) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float sum = warp_sum<QUAD>(sums[row][half]);
+      if (lane_in_quad() == 0) (half ? high : low)[result_of(row)] = sum;
+    }
+  }
+}
+
 // float32, which a tensor core would round, and bfloat16 where no tensor core takes it.
 class FmaAccumulators {
  public:
@@ -65,24 +77,55 @@ class FmaAccumulators {
     __syncwarp();  // keeps the compiler from reading later groups' activations early, and spilling them
   }
 
-  __device__ void store(float* low, float* high) const {
-#pragma unroll
-    for (int row = 0; row < ROWS; ++row) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float sum = warp_sum<QUAD>(sums[row][half]);
-        if (lane_in_quad() == 0) (half ? high : low)[result_of(row)] = sum;
-      }
-    }
-  }
+  __device__ void store(float* low, float* high) const { store_quad_sums(sums, low, high); }
 
  private:
   float sums[ROWS][2] = {};
 };
 
+// Quantized weights with few rows. Scaling each weight would cost more time than reading it, so the tensor
+// cores multiply the integers, and each chunk's sum is scaled once. The four lanes of a quad have chunks with
+// different scales, so their sums must stay apart: lane t's activations go into columns 2t and 2t + 1 of the
+// right operand, for a pair of rows, and the rest is zero. Those are the columns that lane t gets back.
+template <class Half, class QuantizedChunk>
+class ChunkAccumulators {
+ public:
+  __device__ void add(const QuantizedChunk& low, const QuantizedChunk& high, const Words* staged) {
+#pragma unroll
+    for (int pair = 0; pair < EVEN_ROWS; ++pair) {
+      const u32 row = 2 * pair + quad_in_warp() % 2;
+      const bool has_activations = quad_in_warp() / 2 == lane_in_quad() && row < ROWS;
+      float even[2][2] = {}, odd[2][2] = {};
+#pragma unroll
+      for (int group = 0; group < GROUPS_PER_CHUNK; ++group) {
+        Words& x = activations[pair][group];
+        if (has_activations) x = staged[row * STAGED_ROW_GROUPS + group * QUAD];
+        const Words a = low.integers(group), b = high.integers(group);
+        mma<Half>(even[0], even[1], {a[0], b[0], a[1], b[1]}, x[0], x[1]);
+        mma<Half>(odd[0], odd[1], {a[2], b[2], a[3], b[3]}, x[2], x[3]);
+      }
+#pragma unroll
+      for (int i = 0; i < (ROWS == 1 ? 1 : 2); ++i) {
+        sums[2 * pair + i][0] += (even[0][i] + odd[0][i]) * widen(low.scales[0]);
+        sums[2 * pair + i][1] += (even[1][i] + odd[1][i]) * widen(high.scales[0]);
+      }
+    }
+  }
+
+  __device__ void store(float* low, float* high) const { store_quad_sums(sums, low, high); }
+
+ private:
+  Words activations[EVEN_ROWS][GROUPS_PER_CHUNK] = {};  // members, so that the zeros are written only once
+  float sums[ROWS][2] = {};
+};
+
+constexpr bool SCALES_CHUNKS = has_tensor_cores<T> && HAS_ONE_SCALE_PER_CHUNK && ROWS <= 4;
+
 template <class Type>
 __device__ inline auto zero_accumulators() {
-  if constexpr (has_tensor_cores<Type>) {
+  if constexpr (SCALES_CHUNKS) {
+    return ChunkAccumulators<Type, Chunk>();
+  } else if constexpr (has_tensor_cores<Type>) {
     return MmaAccumulators<Type>();
   } else {
     return FmaAccumulators();
@@ -96,8 +139,12 @@ constexpr int UNROLLED_GROUPS = has_tensor_cores<T> || ROWS == 1 ? GROUPS_PER_CH
 template <class Accumulators>
 __device__ inline void multiply_step(const Chunk& low, const Chunk& high, const Words* x,
                                      Accumulators& sums) {
+  if constexpr (SCALES_CHUNKS) {
+    sums.add(low, high, x);
+  } else {
 #pragma unroll(UNROLLED_GROUPS)
-  for (int group = 0; group < GROUPS_PER_CHUNK; ++group) {
-    sums.add(low.unpack(group), high.unpack(group), x + group * QUAD);
+    for (int group = 0; group < GROUPS_PER_CHUNK; ++group) {
+      sums.add(low.unpack(group), high.unpack(group), x + group * QUAD);
+    }
   }
 }

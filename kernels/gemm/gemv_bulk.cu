@@ -3,18 +3,19 @@
 // Between the last load of one kernel and the first of the next lie an epilogue, the end of a grid and a
 // prologue: some microseconds, where a decoder's whole matrix takes 3 to 80. This kernel fills that gap.
 //
-// - A producer warp streams the block's weights into a ring in shared memory, with bulk copies. It needs no
-//   activation, so it starts before the previous kernel ends, and asks L2 for the stages after the ring too.
+// - A producer streams the block's weights into a ring in shared memory, with bulk copies. It needs no
+//   activation, so it starts before the previous kernel ends. It fills the ring gently, since that kernel's
+//   last loads and this one's first would wait behind a long queue of copies.
 // - A block takes at most half of a multiprocessor, so that the next kernel fits beside it.
-// - It lets that kernel start only when its own last copy is under way. Any sooner, and the next kernel's
-//   early loads would delay this one's, and be over when the gap begins.
+// - It lets that kernel start shortly before its own end. Much sooner, and the next kernel's early loads
+//   would be over when the gap begins.
 //
 // A stage is STAGE_STEPS steps of one tile, which the WARPS consumer warps take in turn (sliced-K). After
 // each tile they add up their sums, always in the same order. The epilogue comes last, so that its loads
 // never hold up the ring. Where the rows are staged in panels, each panel meets all the block's tiles.
 //
-// Constants: STAGES, STAGE_STEPS, PREFETCHED_STAGES, SPLIT_K, BLOCK_TILES (at most), SHARED_BYTES, and
-// those of gemv_tiles.cuh. A generated `Chain` comes before this file.
+// Constants: STAGES, STAGE_STEPS, SPLIT_K, BLOCK_TILES (at most), SHARED_BYTES, and those of
+// gemv_tiles.cuh. A generated `Chain` comes before this file.
 #include "gemm/gemv_tiles.cuh"
 #include "pipeline.cuh"
 
@@ -26,7 +27,11 @@ constexpr bool HAS_WHOLE_STAGES = ALL_STEPS % STAGE_STEPS == 0;
 static_assert(PANELS == 1 || PANEL_GROUPS % STAGE_GROUPS == 0, "a stage lies in one panel");
 
 using Strip = StagedStrip<STAGE_STEPS>;
-constexpr int PRODUCER_LANES = 2 * Strip::COPIES;
+
+// Measured on an H100. 32 KB in flight on each multiprocessor just saturates memory.
+constexpr int STAGE_BYTES = 2 * STAGE_STEPS * sizeof(PackedStep);
+constexpr int EARLY_STAGES_IN_FLIGHT = ceil_div(32 << 10, STAGE_BYTES);
+constexpr int OVERLAPPED_STAGES = ceil_div(144 << 10, STAGE_BYTES);  // the last, beside the next kernel
 
 struct Shared {
   Strip stages[STAGES][2];
@@ -78,39 +83,36 @@ struct Schedule {
   }
 };
 
-// Each of PRODUCER_LANES lanes makes one copy for every stage.
+// One thread calls it.
 __device__ inline void produce(Shared& shared, const AllWeights& weights, const BlockTiles& tiles,
                                Watchdog& watchdog) {
-  const u32 strip = threadIdx.x % WARP / Strip::COPIES, copy = threadIdx.x % Strip::COPIES;
-  const WeightsPointer first = weights.of_matrix[0], last = weights.of_matrix[MATRICES - 1];
-  const WeightsPointer matrix = strip ? last : first;
-  const auto source = [&](const Schedule& at) {
-    return Strip::source(matrix, tiles.column(at.tile, strip, copy), at.stage * STAGE_STEPS);
-  };
-  const auto bytes = [](const Schedule& at) { return steps_in(at.stage) * Strip::COPY_STEP_BYTES; };
-
+  const WeightsPointer matrices[2] = {weights.of_matrix[0], weights.of_matrix[MATRICES - 1]};
   Schedule at(tiles.count);
   RingCursor<STAGES> cursor;
 #pragma unroll 1
   for (int issued = 0; at.stages_left > 0; ++issued, at.advance(), cursor.advance()) {
-    if (issued == STAGES) {
-      Schedule ahead = at;
-#pragma unroll 1
-      for (int i = 0; i < PREFETCHED_STAGES && ahead.stages_left > 0; ++i, ahead.advance()) {
-        prefetch_bulk_to_l2(source(ahead), bytes(ahead));
-      }
-      await_previous_grid();  // so that the watchdog does not time the previous kernel
+    if (EARLY_STAGES_IN_FLIGHT <= issued && issued < STAGES) {
+      watchdog.wait(shared.ring.full[issued - EARLY_STAGES_IN_FLIGHT], 0);
     }
+    if (issued == STAGES) await_previous_grid();  // so that the watchdog does not time the previous kernel
     Mbarrier& full = shared.ring.full[cursor.stage];
     shared.ring.await_empty(cursor, watchdog);
-    full.arrive_expecting(bytes(at));
-    stream_bulk(shared.stages[cursor.stage][strip].target(copy), source(at), bytes(at), full);
+    const int steps = steps_in(at.stage);
+    full.arrive_expecting(2 * steps * sizeof(PackedStep));
+#pragma unroll
+    for (int strip = 0; strip < 2; ++strip) {
+      shared.stages[cursor.stage][strip].fill(
+          matrices[strip], tiles.column(at.tile, strip, 0), tiles.columns - 1, at.stage * STAGE_STEPS, steps,
+          [&](void* target, const void* source, u32 bytes) { stream_bulk(target, source, bytes, full); });
+    }
   }
 }
 
-// `x` is where the stage starts in the first staged row.
+// Releases the stage too. `x` is where it starts in the first staged row.
 template <class Accumulators>
-__device__ inline void multiply_stage(const Strip (&tile)[2], int steps, const Words* x, Accumulators& sums) {
+__device__ inline void multiply_stage(Shared& shared, u32 stage, int steps, const Words* x,
+                                      Accumulators& sums) {
+  const Strip(&tile)[2] = shared.stages[stage];
   const u32 warp = threadIdx.x / WARP;
   const auto has_step = [&](int i) {
     return (HAS_WHOLE_STAGES && (i + 1) * WARPS <= STAGE_STEPS) || i * WARPS + warp < steps;
@@ -121,6 +123,8 @@ __device__ inline void multiply_stage(const Strip (&tile)[2], int steps, const W
     lows[i] = has_step(i) ? tile[0].chunk(i * WARPS + warp) : Chunk{};
     highs[i] = has_step(i) ? tile[1].chunk(i * WARPS + warp) : Chunk{};
   }
+  fence_async_proxy();  // or the next copy could overtake these loads
+  shared.ring.release(stage);
 #pragma unroll
   for (int i = 0; i < WARP_STEPS; ++i) {
     if (has_step(i)) multiply_step(lows[i], highs[i], x + staged_position(i * WARPS + warp, 0), sums);
@@ -151,7 +155,7 @@ __device__ inline void consume(Shared& shared, const ActivationsArgument& input,
   u32 buffer = 0;
   Activations::prefetch_norm(input);
   await_previous_grid();
-  if (at.stages_left <= STAGES) launch_next_grid();
+  if (at.stages_left <= OVERLAPPED_STAGES) launch_next_grid();
   const Activations activations(input);
   activations.compute_statistics();
 
@@ -166,10 +170,8 @@ __device__ inline void consume(Shared& shared, const ActivationsArgument& input,
       do {
         const Words* const x = shared.x + (at.stage - at.panel() * PANEL_STAGES) * STAGE_GROUPS;
         shared.ring.await_full(cursor, watchdog);
-        if (at.stages_left == STAGES + 1) launch_next_grid();  // the last copy takes this stage's place
-        multiply_stage(shared.stages[cursor.stage], steps_in(at.stage), x, sums);
-        fence_async_proxy();  // or the next copy could overtake these loads
-        shared.ring.release(cursor.stage);
+        if (at.stages_left == OVERLAPPED_STAGES + 1) launch_next_grid();
+        multiply_stage(shared, cursor.stage, steps_in(at.stage), x, sums);
         cursor.advance();
       } while (at.next_stage());
       buffer ^= 1;
@@ -179,23 +181,47 @@ __device__ inline void consume(Shared& shared, const ActivationsArgument& input,
   } while (PANELS > 1 && at.stages_left > 0);
 }
 
+// A position that only brings a chain's arguments and operands into L1. Prefetch instructions stop at L2.
+template <int RANK, int WIDTH>
+struct Prefetching : Position<RANK, WIDTH> {
+  template <class Element, int AXES>
+  __device__ Pack<Element, WIDTH> load(const Strided<const Element, AXES>& operand) const {
+    __shared__ volatile u8 sink[WARP];  // keeps the load alive
+    sink[threadIdx.x % WARP] = *reinterpret_cast<const u8*>(this->locate(operand));
+    return {};
+  }
+
+  template <class Element>
+  __device__ void store(const Strided<Element, RANK>& result, const Pack<Element, WIDTH>&) const {
+    prefetch_to_l2(this->locate(result));
+  }
+};
+
+// Otherwise the epilogue would wait for several loads in turn, with memory idle. One warp calls it.
+__device__ inline void warm_epilogue(const Chain& epilogue, const BlockTiles& tiles, int rows) {
+  const u32 lane = threadIdx.x % WARP, tile = min(lane / ROWS, tiles.count - 1);
+  const i64 row = min(int(lane % ROWS), rows - 1);
+  epilogue.run(Prefetching<2, 1>{{{row, tiles.column(tile, 0, 0)}, 1}}, Totals{}.elements);
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS + WARP, 2)
     gemv_bulk(ActivationsArgument input, AllWeights weights, Chain epilogue, SplitK split_k, i64 columns,
               const __grid_constant__ Check timeout) {
   __builtin_assume(gridDim.y == SPLIT_K && blockIdx.y < SPLIT_K);  // which takes divisions out of the gap
   extern __shared__ __align__(128) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  shared.ring.init(PRODUCER_LANES, WARPS);
+  shared.ring.init(1, WARPS);
   publish_mbarriers();
 
   const BlockTiles tiles(columns, blockIdx.x, gridDim.x);
   Watchdog watchdog(timeout);
-  if (threadIdx.x < THREADS) {
+  if (__shfl_sync(ALL_LANES, threadIdx.x / WARP, 0) < WARPS) {
     consume(shared, input, tiles.count, watchdog);
   } else {
-    if (threadIdx.x - THREADS < PRODUCER_LANES) produce(shared, weights, tiles, watchdog);
+    if (is_elected()) produce(shared, weights, tiles, watchdog);
     __syncwarp();
-    await_previous_kernel();
+    await_previous_grid();
+    warm_epilogue(epilogue, tiles, input.row_count());
   }
   __syncthreads();
   tiles.store(

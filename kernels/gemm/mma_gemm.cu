@@ -58,8 +58,7 @@ class Fetcher {
     }
   }
 
-  // Rows past the last, and groups past K, become zeros.
-  __device__ void fetch(int stage, Stage& target) {
+  __device__ void fetch_weights(int stage, Stage& target) {
 #pragma unroll
     for (int strip = 0; strip < WARP_STRIPS; ++strip) {
 #pragma unroll
@@ -67,6 +66,10 @@ class Fetcher {
         strips[strip].copy(target.weights[threadIdx.x / WARP][strip][step], stage * STAGE_STEPS + step);
       }
     }
+  }
+
+  // Rows past the last, and groups past K, become zeros.
+  __device__ void fetch_activations(int stage, Stage& target) {
     const bool is_inside = ROW_GROUPS % STAGE_GROUPS == 0 || group(stage) < ROW_GROUPS;
     Words* const place = &target.group(first_row(), threadIdx.x % STAGE_GROUPS);
 #pragma unroll
@@ -150,20 +153,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     mma_gemm(Ptr<const T> x, Size all_rows_, AllWeights weights, Chain epilogue, SplitK split_k,
                      i64 columns) {
   extern __shared__ Words memory[];
-  await_previous_kernel();
   Stage* const stages = reinterpret_cast<Stage*>(memory);
   const i64 all_rows = all_rows_;
   const u32 blocks_down = max(ceil_div<i64>(all_rows, ROWS), 1ll);
   const i64 first_row = i64(blockIdx.x % blocks_down) * ROWS;
   const i64 first_column = i64(blockIdx.x / blocks_down) * COLUMNS;
-  if (first_column >= columns) return;
+  if (first_column >= columns) return await_previous_kernel();
   const int rows = min(all_rows - first_row, i64(ROWS));
 
   const int first = split_k.begin(ALL_STAGES), end = split_k.end(ALL_STAGES);
   Fetcher fetcher(x + first_row * K, rows, weights, first_column, columns, first);
 #pragma unroll 1
+  for (int i = 0; i < min(STAGES - 1, end - first); ++i) fetcher.fetch_weights(first + i, stages[i]);
+  await_previous_kernel();
+#pragma unroll 1
   for (int i = 0; i < STAGES - 1; ++i) {
-    if (first + i < end) fetcher.fetch(first + i, stages[i]);
+    if (first + i < end) fetcher.fetch_activations(first + i, stages[i]);
     commit_copies();
   }
   Sums sums;
@@ -172,7 +177,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   for (int stage = first; stage < end; ++stage) {
     await_copies<STAGES - 2>();
     __syncthreads();
-    if (stage + STAGES - 1 < end) fetcher.fetch(stage + STAGES - 1, stages[vacant]);
+    if (const int ahead = stage + STAGES - 1; ahead < end) {
+      fetcher.fetch_weights(ahead, stages[vacant]);
+      fetcher.fetch_activations(ahead, stages[vacant]);
+    }
     commit_copies();
     sums.add(stages[oldest]);
     vacant = oldest;

@@ -26,6 +26,8 @@ constexpr int EXPONENT_BIAS = is_same<T, f16> ? 15 : 127;
 constexpr bool UNPACKS_PAIRS = is_half<T> && BITS <= MANTISSA_BITS && is_same<Zero, u8>;
 constexpr int MANTISSA_VALUES = UNPACKS_PAIRS ? MANTISSA_BITS / BITS : 1;
 
+constexpr bool HAS_ONE_SCALE_PER_CHUNK = UNPACKS_PAIRS && CHUNK_BLOCKS == 1;
+
 // A byte fills its register.
 __device__ inline u32 as_loaded(u8 zero) { return zero; }
 __device__ inline T as_loaded(T zero) { return zero; }
@@ -69,15 +71,21 @@ __device__ inline u32 biased(u32 values, int place) {
   return result;
 }
 
+// Two neighbours in a word.
+template <class Half>
+__device__ inline auto as_pair(u32 word) {
+  if constexpr (is_same<Half, f16>) {
+    return bit_cast<__half2>(word);
+  } else {
+    return bit_cast<__nv_bfloat162>(word);
+  }
+}
+
 // `(a - b) * scale`, on pairs.
 template <class Half>
 __device__ inline u32 scaled_difference(u32 a, u32 b, Half scale) {
-  if constexpr (is_same<Half, f16>) {
-    return bit_cast<u32>((bit_cast<__half2>(a) - bit_cast<__half2>(b)) * __half2half2(scale));
-  } else {
-    using Pair = __nv_bfloat162;
-    return bit_cast<u32>((bit_cast<Pair>(a) - bit_cast<Pair>(b)) * __bfloat162bfloat162(scale));
-  }
+  using Pair = decltype(as_pair<Half>(a));
+  return bit_cast<u32>((as_pair<Half>(a) - as_pair<Half>(b)) * Pair(scale, scale));
 }
 
 // `values[index]`, which with an index that is not a constant would move the array out of registers.
@@ -119,6 +127,14 @@ struct Chunk {
     return unpack(group * GROUP, pick(zeros, block), pick(scales, block));
   }
 
+  // `value - zero`, which is exact. It takes HAS_ONE_SCALE_PER_CHUNK.
+  template <class Half = T>
+  __device__ Words integers(u32 group) const {
+    return each_pair(group * GROUP, zeros[0], [](u32 values, u32 points) {
+      return bit_cast<u32>(as_pair<Half>(values) - as_pair<Half>(points));
+    });
+  }
+
  private:
   // A word with values `first + i` and the next at bit `place` of its halves. Both numbers are even.
   __device__ u32 pair_at(u32 first, u32 i, int place) const {
@@ -126,17 +142,23 @@ struct Chunk {
     return word >> first % WORD_VALUES / 2 * BITS >> (i % WORD_VALUES / 2 * BITS - place);
   }
 
-  template <class ZeroPoint>
-  __device__ Words unpack(u32 first, ZeroPoint zero, T scale) const {
-    if constexpr (UNPACKS_PAIRS) {
-      Words pairs;
+  // `combine(values, zero points)` for each pair of the group from `first` on. Both have the same bias.
+  template <class Combine>
+  __device__ Words each_pair(u32 first, u32 zero, Combine combine) const {
+    Words pairs;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int place = i % MANTISSA_VALUES * BITS;  // a value that is inside the mantissa needs no shift
-        const u32 values = pair_at(first, 2 * i, place), points = zero * (BOTH_HALVES << place);
-        pairs[i] = scaled_difference(biased(values, place), biased(points, place), scale);
-      }
-      return pairs;
+    for (int i = 0; i < 4; ++i) {
+      const int place = i % MANTISSA_VALUES * BITS;  // a value that is inside the mantissa needs no shift
+      const u32 values = pair_at(first, 2 * i, place), points = zero * (BOTH_HALVES << place);
+      pairs[i] = combine(biased(values, place), biased(points, place));
+    }
+    return pairs;
+  }
+
+  template <class ZeroPoint, class Scale>
+  __device__ Words unpack(u32 first, ZeroPoint zero, Scale scale) const {
+    if constexpr (UNPACKS_PAIRS) {
+      return each_pair(first, zero, [&](u32 a, u32 b) { return scaled_difference(a, b, scale); });
     } else {
       Pack<T, GROUP> weights;
 #pragma unroll
@@ -198,14 +220,13 @@ struct StripCopier {
 // STEPS steps of a strip in shared memory, which one bulk copy fills.
 template <int STEPS>
 struct StagedStrip {
-  static constexpr int COPIES = 1, COPY_STEP_BYTES = sizeof(PackedStep);
-
   PackedStep steps[STEPS];
 
-  __device__ static const void* source(WeightsPointer weights, i64 column, int step) {
-    return weights + u64(column) / STRIP * ALL_STEPS + step;
+  // Calls `copy(target, source, bytes)` for `count` steps from `step` on, of the strip from `column` on.
+  template <class Copy>
+  __device__ void fill(WeightsPointer weights, u32 column, u32 /*last*/, int step, int count, Copy copy) {
+    copy(steps, weights + u64(column / STRIP) * ALL_STEPS + step, count * sizeof(PackedStep));
   }
 
-  __device__ void* target(int /*copy*/) { return steps; }
   __device__ Chunk chunk(int step) const { return Chunk::of_lane(steps[step]); }
 };

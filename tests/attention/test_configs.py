@@ -34,8 +34,7 @@ H100 = CudaTarget("H100", 90, 132, 227 << 10)
 LLAMA_8B = {"dtype": FLOAT16, "heads": (32, 8), "size": 128, "pairs": 64, "packed": True}
 DECODE_CONFIGS = (
     DecodeConfig(),
-    DecodeConfig(half_waves=1),
-    DecodeConfig(half_waves=4),
+    DecodeConfig(oversubscription=2),
     DecodeConfig(stages=4),
 )
 TF32_TOLERANCE = TOLERANCES[FLOAT16]  # they have the same digits

@@ -44,9 +44,14 @@ def test_decode_reads_the_cache_once_in_many_blocks(record_property, layout, cap
     # Every working block publishes four heads' float32 results, and nothing else of size is written.
     result_bytes = 4 * (128 + 2) * 4
     other_bytes = (32 + 2 * 8) * 128 * 2 + 8 * 4
-    assert 132 <= (launch.bytes_written - other_bytes) / result_bytes <= launch.grid[0]
+    blocks = 132 - 132 % 8  # one to a multiprocessor, as many for each KV head. On an H100, more are slower
+    assert (launch.bytes_written - other_bytes) / result_bytes == blocks
     record_property("loaded over the live cache", launch.bytes_loaded / live_bytes(case))
-    record_property("working blocks", round((launch.bytes_written - other_bytes) / result_bytes))
+
+
+def test_a_large_group_merges_its_blocks_results_in_several_rounds():
+    case = make_case([4000], capacity=4096, shared=BOTH, dtype=FLOAT16, heads=(13, 1), size=64)
+    case.check(case.run(case.session(support.CUDA)))
 
 
 @pytest.mark.emulated

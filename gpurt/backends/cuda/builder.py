@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import math
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -179,9 +180,13 @@ class StepBuilder:
         block: int | tuple[int, ...],
         *arguments: Argument,
         shared_bytes: int = 0,
+        may_spread: bool = False,
     ) -> None:
+        """`may_spread` is for a kernel that is faster with no two of its blocks on one multiprocessor."""
         grid, block = (each if isinstance(each, tuple) else (each,) for each in (grid, block))
-        self.steps.append(Launch(kernel, grid, block, shared_bytes, arguments, self.source))
+        is_spread = may_spread and math.prod(grid) <= self.target.multiprocessors
+        exclusive = max(self.target.exclusive_shared_bytes, shared_bytes) if is_spread else 0
+        self.steps.append(Launch(kernel, grid, block, shared_bytes, arguments, self.source, exclusive))
 
     def call(
         self, name: str, function: Callable[..., None], *arguments: Argument, rows: Rows | None = None

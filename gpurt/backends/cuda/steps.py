@@ -39,6 +39,7 @@ class Pointer:
     buffer: Buffer
     offset: Dim  # in bytes
     writes: bool
+    is_read_early: bool = False  # before the kernel waits for the previous one
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,10 @@ def reads(view: View | None) -> Pointer | None:
 def writes(view: View | None) -> Pointer | None:
     """Also for memory that is both read and written."""
     return None if view is None else Pointer(view.buffer, view.offset * view.dtype.itemsize, writes=True)
+
+
+def early(pointer: Pointer | None) -> Pointer | None:
+    return pointer and replace(pointer, is_read_early=True)
 
 
 def flatten(argument: Argument) -> Iterator[Argument]:
@@ -91,6 +96,8 @@ class Launch:
     shared_bytes: int
     arguments: tuple[Argument, ...]
     source: Source
+    # For a grid of one block to a multiprocessor: so much shared memory keeps two of them apart.
+    exclusive_shared_bytes: int = 0
     is_dependent: bool = False  # it may start before the kernel before it has ended
 
     @property
@@ -143,9 +150,9 @@ def weight_buffers(steps: Iterable[Step]) -> list[WeightBuffer]:
 
 
 def shared_bytes_by_kernel(steps: Iterable[Step]) -> dict[Kernel, int]:
-    """The most dynamic shared memory that each kernel is launched with."""
+    """The most dynamic shared memory that each kernel may be launched with."""
     most: dict[Kernel, int] = {}
     for step in steps:
         if isinstance(step, Launch):
-            most[step.kernel] = max(step.shared_bytes, most.get(step.kernel, 0))
+            most[step.kernel] = max(step.shared_bytes, step.exclusive_shared_bytes, most.get(step.kernel, 0))
     return most

@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 
 from gpurt.backends.cuda.kernel import Kernel
 
+_RESERVED_SHARED_BYTES = 1024  # which the system takes for each block
+_SHARED_GRANULE_BYTES = 128
+
 
 class Feature(enum.StrEnum):
     """What only some GPUs have. Lowerings ask for these, and never compare an architecture's number."""
@@ -54,6 +57,15 @@ class CudaTarget:
     def can_launch(self, kernel: Kernel) -> bool:
         """Without NVRTC, if this is a compiled model's session."""
         return self.precompiled is None or kernel.source in self.precompiled
+
+    @property
+    def exclusive_shared_bytes(self) -> int:
+        """The least shared memory with which two blocks do not fit on one multiprocessor."""
+        return self.shared_bytes_beside(0) // 2 + _SHARED_GRANULE_BYTES
+
+    def shared_bytes_beside(self, taken: int) -> int:
+        """The most that a block can have on a multiprocessor where another has `taken`."""
+        return self.max_shared_bytes - taken - _RESERVED_SHARED_BYTES
 
     def has(self, feature: Feature) -> bool:
         return feature in features_of(self.architecture) and feature not in self.disabled

@@ -1,7 +1,7 @@
 """Attention for one new token: one split-KV launch, which also appends to the cache."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpurt import dims, dtypes
 from gpurt.backends.cuda.builder import StepBuilder
@@ -9,7 +9,7 @@ from gpurt.backends.cuda.ops.attention import tiles
 from gpurt.backends.cuda.ops.attention.arguments import AttentionArguments
 from gpurt.backends.cuda.ops.attention.problem import WARPS, AttentionProblem, HeadFormat, KvCache
 from gpurt.backends.cuda.ops.attention.tiles import TiledKernel
-from gpurt.backends.cuda.steps import writes
+from gpurt.backends.cuda.steps import early, writes
 from gpurt.backends.cuda.target import CudaTarget, Feature
 from gpurt.backends.cuda.variants import Variant
 from gpurt.prims import Node
@@ -24,7 +24,7 @@ class DecodeConfig:
     """How much of the cache is on its way at once."""
 
     stages: int = 2  # tiles for each block
-    half_waves: int = 2  # the most blocks, where a wave is all that the device runs at once
+    oversubscription: int = 1  # the blocks, over the fewest that saturate memory
 
 
 class DecodeAttention(Variant[AttentionProblem, DecodeConfig]):
@@ -42,9 +42,8 @@ class DecodeAttention(Variant[AttentionProblem, DecodeConfig]):
         return None
 
     def configs(self, problem: AttentionProblem, target: CudaTarget) -> Iterator[DecodeConfig]:
-        yield from (DecodeConfig(), DecodeConfig(half_waves=1))
+        yield from (DecodeConfig(), DecodeConfig(oversubscription=2))
         if problem.keys > _MOST_SHORT_KEYS:
-            yield DecodeConfig(half_waves=4)
             usual, deep = (decode_kernel(problem.heads, target, problem.group_size, each) for each in (2, 4))
             if deep and usual and deep != usual and deep.block_rows == usual.block_rows:
                 yield DecodeConfig(stages=4)
@@ -55,19 +54,30 @@ class DecodeAttention(Variant[AttentionProblem, DecodeConfig]):
         assert tiled is not None
         tasks = arguments.kv_heads * dims.ceil_div(problem.group_size, tiled.block_rows)
         # The kernel shares these blocks out among the tasks that a run really has.
-        wave = builder.target.multiprocessors * tiled.resident_blocks * config.half_waves // 2
+        in_flight = config.stages * tiles.cache_tiles_bytes(heads, tiled.tile_keys)
+        saturating = min(dims.ceil_div(_BYTES_IN_FLIGHT, in_flight), tiled.resident_blocks)
+        wave = builder.target.multiprocessors * saturating * config.oversubscription
         kv_tiles = arguments.kv_tiles(tiled.tile_keys)
         blocks = min(max(wave, tasks), tasks * kv_tiles)
         partials = builder.scratch(dtypes.FLOAT32, (blocks, tiled.block_rows, _partial_floats(heads)))
         edges = None
         if heads.cache == KvCache.SLIDING and not all(arguments.params.copies):
             edges = builder.scratch(heads.stored, (tasks, kv_tiles + 1, 2, heads.head_dim))
+        x = arguments.operands
+        operands = x._replace(
+            past_key=early(x.past_key),
+            past_value=early(x.past_value),
+            last=early(x.last),
+            counts=early(x.counts),
+        )
         builder.launch(
             tiled.kernel,
             blocks,
             tiles.THREADS,
-            *(*arguments.packed, writes(partials), writes(builder.counters(tasks)), writes(edges)),
+            *replace(arguments, operands=operands).packed,
+            *(writes(partials), writes(builder.counters(tasks)), writes(edges)),
             shared_bytes=tiled.shared_bytes,
+            may_spread=True,
         )
 
 

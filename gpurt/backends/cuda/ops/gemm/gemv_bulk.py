@@ -1,7 +1,7 @@
 """GEMVs that load weights while the previous kernel ends: the host's side of `kernels/gemm/gemv_bulk.cu`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from gpurt import dims
 from gpurt.backends.cuda.builder import StepBuilder
@@ -15,22 +15,18 @@ from gpurt.dtypes import FLOAT32, HALVES
 from gpurt.prims import Node
 
 _CONSUMER_WARPS = 8
-_RESERVED_BYTES = 1024  # of shared memory, which the system takes for each block
-_STATIC_BYTES = 384  # at most, for the prologue's statistics
+_BEST_STAGE_BYTES = 18 << 10
+_STATIC_BYTES = 384  # at most
 _BARRIER_BYTES = 16  # of a stage
 _MOST_STAGES = 8
 _FEWEST_MULTIPROCESSORS = 112  # a GPU with fewer may get two blocks on each
 _MOST_FLOAT32_ROWS = 4
-
-# With less, a kernel's time is all latency, and the weights may well stay in L2 from run to run.
-_LEAST_PREFERRED_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)
 class BulkGemvConfig:
     stage_steps: int
     stages: int
-    prefetched_stages: int  # to L2, beyond the ring
     split_k: int
 
 
@@ -50,23 +46,19 @@ class BulkGemv(Variant[GemmProblem, BulkGemvConfig]):
 
     def is_preferred(self, problem: GemmProblem, target: CudaTarget) -> bool:
         """It has half the warps of `gemv`, which is enough only where memory sets the pace."""
-        sizes = _Sizes(problem, target)
-        form = sizes.weights
+        form = _Sizes(problem, target).weights
         is_light = form.unpacks_quickly if form.block_size else form.dtype in HALVES or problem.m == 1
-        is_large = sizes.tiles * form.tile_bytes >= _LEAST_PREFERRED_BYTES
-        return is_light and is_large and form.steps >= 2 * _CONSUMER_WARPS
+        return is_light and form.steps >= 2 * _CONSUMER_WARPS
 
     def configs(self, problem: GemmProblem, target: CudaTarget) -> list[BulkGemvConfig]:
-        """The longest copies that leave three stages, so that two are in flight while one is multiplied."""
+        """Short stages cost more barriers, and long ones leave too few in the ring."""
         sizes = _Sizes(problem, target)
-        rings = sorted(sizes.rings(), key=lambda ring: ring[1] < 3)
-        rings[1:] = sorted(rings[1:], reverse=True)
-        found = [
-            BulkGemvConfig(steps, stages, stages, splits)
+        rings = sorted(sizes.rings(), key=lambda ring: abs(sizes.stage_bytes(ring[0]) - _BEST_STAGE_BYTES))
+        return [
+            BulkGemvConfig(steps, stages, splits)
             for index, (steps, stages) in enumerate(rings[:2])
             for splits in sizes.splits(steps)[: 1 if index else None]
         ]
-        return [*found, replace(found[0], prefetched_stages=0)] if found else []
 
     def emit(self, problem: GemmProblem, config: BulkGemvConfig, builder: StepBuilder, node: Node) -> None:
         sizes = _Sizes(problem, builder.target)
@@ -81,7 +73,6 @@ class BulkGemv(Variant[GemmProblem, BulkGemvConfig]):
             WARPS=_CONSUMER_WARPS,
             STAGES=config.stages,
             STAGE_STEPS=config.stage_steps,
-            PREFETCHED_STAGES=config.prefetched_stages,
             SPLIT_K=config.split_k,
             BLOCK_TILES=sizes.block_tiles,
             SHARED_BYTES=shared_bytes,
@@ -93,6 +84,7 @@ class BulkGemv(Variant[GemmProblem, BulkGemvConfig]):
             *operands.arguments,
             builder.check("a kernel timed out waiting for its pipeline"),
             shared_bytes=shared_bytes,
+            may_spread=True,
         )
 
 
@@ -125,12 +117,12 @@ class _Sizes:
         return min(dims.ceil_div(self.tiles, _FEWEST_MULTIPROCESSORS), most)
 
     def rings(self) -> Iterator[tuple[int, int]]:
-        """The steps of a stage and the count of stages, for each size that fits, from the largest."""
+        """The steps of a stage and the count of stages, for each size that fits."""
         form = self.weights
         warp_steps = (count for count in (4, 2, 1) if count <= form.steps_in_flight)
         counts = (dims.ceil_div(form.steps, count * _CONSUMER_WARPS) for count in warp_steps)
         for steps in dict.fromkeys(dims.ceil_div(form.steps, count) for count in counts):
-            stages = (self._budget - self.shared_bytes(steps, 0)) // self._stage_bytes(steps)
+            stages = (self._budget - self.shared_bytes(steps, 0)) // self.stage_bytes(steps)
             if self.panel(steps) and stages >= 2:
                 yield steps, min(stages, _MOST_STAGES)
 
@@ -148,17 +140,17 @@ class _Sizes:
     def shared_bytes(self, stage_steps: int, stages: int) -> int:
         rows = self.problem.m * gemv.staged_row_bytes(self.weights, self.panel(stage_steps))
         sums = (2 * _CONSUMER_WARPS + self.block_tiles) * self._tile_sums_bytes
-        return stages * self._stage_bytes(stage_steps) + rows + sums
+        return stages * self.stage_bytes(stage_steps) + rows + sums
+
+    def stage_bytes(self, steps: int) -> int:
+        padded = steps if self.weights.block_size else steps | 1
+        return 2 * padded * self.weights.step_bytes + _BARRIER_BYTES
 
     @property
     def _budget(self) -> int:
-        """Half of a multiprocessor's shared memory."""
-        return (self.target.max_shared_bytes + _RESERVED_BYTES) // 2 - _RESERVED_BYTES - _STATIC_BYTES
+        """What fits beside a block of the same kernel that has `exclusive_shared_bytes`."""
+        return self.target.shared_bytes_beside(self.target.exclusive_shared_bytes) - 2 * _STATIC_BYTES
 
     @property
     def _tile_sums_bytes(self) -> int:
         return self.problem.m * TILE * FLOAT32.itemsize
-
-    def _stage_bytes(self, steps: int) -> int:
-        padded = steps if self.weights.block_size else steps | 1
-        return 2 * padded * self.weights.step_bytes + _BARRIER_BYTES
