@@ -1,53 +1,92 @@
 // A weighted gather: result[b, o, i, m, n] is the sum or the peak, over the taps t, of
 // weights[t, b, i] * x[b, o, indices[t, b, i], m, n].
 //
-// A thread takes WIDTH neighbours along n, which share their taps. The taps are the slowest axis of their
-// tables, so a warp reads neighbouring entries, which the cache keeps for the other values of o. An index
-// outside x takes no part.
+// A thread works out each tap once for several results: a vector of neighbours along n where those are
+// aligned, and otherwise LINES values of o. The taps are the slowest axis of their tables, so a warp reads
+// neighbouring entries. An index outside x takes no part.
 //
-// Needs: T, Result, WIDTH, TAKES_MAX.
+// Needs: T, Result, VECTOR, LINES, TAKES_MAX.
 
-#include "elementwise.cuh"
 #include "peel.cuh"
+#include "scalar.cuh"
 
-struct Sizes {
+constexpr int TAPS_AT_ONCE = 2;
+
+struct Blend {
+  Strided<const T, 5> x;
+  Ptr<const i64> indices;
+  Ptr<const Wide<T>> weights;  // absent if all are 1
+  Strided<Result, 5> result;
   Size batch, outer, length, middle, inner;  // of x
   Size taps, count;
-};
 
-extern "C" __global__ void __launch_bounds__(256)
-    blend(const Strided<const T, 5> x, Ptr<const i64> indices_at, Ptr<const Wide<T>> weights_at,
-          const Strided<Result, 5> result, const Sizes sizes) {
-  await_previous_kernel();
-  const i64* indices = indices_at;
-  const Wide<T>* weights = weights_at;
-  const i64 outer = sizes.outer, length = sizes.length, middle = sizes.middle, inner = sizes.inner;
-  const i64 taps = sizes.taps, count = sizes.count, step = x.strides[2], across = ceil_div<i64>(inner, WIDTH);
-  const i64 table = sizes.batch * count, packs = table * outer * middle * across;
+  template <int WIDTH, int LINES>
+  __device__ void run() const {
+    const i64 across = inner.once() / WIDTH, bands = ceil_div<i64>(outer.once(), LINES);
+    const i64 boxes = batch.once() * bands * count.once() * middle.once() * across;
+    const Divisor by_inner = across, by_middle = middle.once(), by_count = count.once(), by_bands = bands;
+    await_previous_kernel();
 
-  for (i64 pack = thread_index(); pack < packs; pack += thread_count()) {
-    i64 b = pack;
-    const i64 n = peel(b, across) * WIDTH, m = peel(b, middle), i = peel(b, count), o = peel(b, outer);
-    Position<5, WIDTH> at{{b, o, 0, m, n}, int(min(inner - n, i64(WIDTH)))};
-    const T* line = at.locate(x);
-    Wide<T> totals[WIDTH];
+    for (i64 box = thread_index(); box < boxes; box += thread_count()) {
+      i64 b = box;
+      const i64 n = by_inner.peel(b) * WIDTH, m = by_middle.peel(b), i = by_count.peel(b);
+      const i64 o = by_bands.peel(b) * LINES;
+      const int lines = min(outer.once() - o, i64(LINES));
+      Wide<T> totals[LINES][WIDTH];
+      gather(totals, locate(x, b, o, m, n), lines, b * count.once() + i);
+      Result* target = locate(result, b, o, m, n) + i * result.strides[2].once();
 #pragma unroll
-    for (Wide<T>& total : totals) total = TAKES_MAX ? -infinity() : 0;
-    for (i64 tap = 0, entry = b * count + i; tap < taps; ++tap, entry += table) {
-      const i64 index = indices[entry];
-      if (index < 0 || index >= length) continue;
-      const auto values = load_pack<WIDTH>(line + index * step, at.count, x.strides[4]);
-      const Wide<T> weight = weights ? weights[entry] : 1;
+      for (int line = 0; line < LINES; ++line, target += result.strides[1].once()) {
+        Pack<Result, WIDTH> rounded;
 #pragma unroll
-      for (int k = 0; k < WIDTH; ++k) {
-        const Wide<T> term = widen(values[k]) * weight;
-        totals[k] = TAKES_MAX ? scalar::maximum(totals[k], term) : totals[k] + term;
+        for (int k = 0; k < WIDTH; ++k) rounded[k] = narrow<Result>(totals[line][k]);
+        if (line == 0 || line < lines) *reinterpret_cast<Pack<Result, WIDTH>*>(target) = rounded;
       }
     }
-    Pack<Result, WIDTH> rounded;
-#pragma unroll
-    for (int k = 0; k < WIDTH; ++k) rounded[k] = narrow<Result>(totals[k]);
-    at.coordinates[2] = i;
-    at.store(result, rounded);
   }
+
+  template <class U>
+  __device__ static U* locate(const Strided<U, 5>& tensor, i64 b, i64 o, i64 m, i64 n) {
+    const auto stride = [&](int axis) { return tensor.strides[axis].once(); };
+    return tensor.data.once() + (b * stride(0) + o * stride(1) + m * stride(3) + n * stride(4));
+  }
+
+  // No load lies behind a branch: a tap that takes no part reads the first element.
+  template <int WIDTH, int LINES>
+  __device__ void gather(Wide<T> (&totals)[LINES][WIDTH], const T* source, int lines, i64 first_entry) const {
+#pragma unroll
+    for (int k = 0; k < LINES * WIDTH; ++k) totals[k / WIDTH][k % WIDTH] = TAKES_MAX ? -infinity() : 0;
+#pragma unroll 1
+    for (i64 first = 0; first < taps.once() && length.once() > 0; first += TAPS_AT_ONCE) {
+      Pack<T, WIDTH> values[TAPS_AT_ONCE][LINES];
+      Wide<T> factors[TAPS_AT_ONCE];
+      bool takes_part[TAPS_AT_ONCE];
+#pragma unroll
+      for (int t = 0; t < TAPS_AT_ONCE; ++t) {
+        const i64 entry = first_entry + min(first + t, taps.once() - 1) * batch.once() * count.once();
+        const u64 index = indices.once()[entry];
+        factors[t] = weights.once() ? weights.once()[entry] : 1;
+        takes_part[t] = first + t < taps.once() && index < length.once();
+        const T* tap = source + (takes_part[t] ? i64(index) : 0) * x.strides[2].once();
+#pragma unroll
+        for (int line = 0; line < LINES; ++line) {
+          values[t][line] =
+              *reinterpret_cast<const Pack<T, WIDTH>*>(tap + min(line, lines - 1) * x.strides[1].once());
+        }
+      }
+#pragma unroll
+      for (int t = 0; t < TAPS_AT_ONCE; ++t) {
+#pragma unroll
+        for (int k = 0; k < LINES * WIDTH; ++k) {
+          Wide<T>& total = totals[k / WIDTH][k % WIDTH];
+          const Wide<T> term = widen(values[t][k / WIDTH][k % WIDTH]) * factors[t];
+          if (takes_part[t]) total = TAKES_MAX ? scalar::maximum(total, term) : total + term;
+        }
+      }
+    }
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(256) blend(const Blend arguments, bool has_vectors) {
+  has_vectors ? arguments.run<VECTOR, 1>() : arguments.run<1, LINES>();
 }

@@ -25,10 +25,6 @@ __device__ inline void copy_async(T* target, const T* source, int bytes = 16) {
 #endif
 }
 
-__device__ inline void prefetch_to_l2(const void* source) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(source)));
-}
-
 // Closes a group of this thread's copies. An empty group counts too.
 __device__ inline void commit_copies() {
 #if __CUDA_ARCH__ >= 800

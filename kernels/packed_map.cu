@@ -4,14 +4,14 @@
 // Unlike map.cu, it is built for one rank and for the way that each operand lies, so dense operands cost no
 // index arithmetic, and the others a multiplication for each axis.
 //
-// Needs: those of packs.cuh, RANK, PACKS, Chain.
+// Needs: those of packs.cuh, RANK, PACKS, MOST_THREADS, Chain.
 
 struct Shape {
   Size sizes[RANK];
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) map(const Chain chain, const Shape shape) {
-  constexpr u32 TILE = THREADS * PACKS * WIDTH;
+extern "C" __global__ void __launch_bounds__(MOST_THREADS) map(const Chain chain, const Shape shape) {
+  const u32 tile = blockDim.x * PACKS * WIDTH;
   Divisor extents[RANK];
   u32 size = 1;
 #pragma unroll
@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) map(const Chain chain, con
   await_previous_kernel();
 
 #pragma unroll 1
-  for (u32 first = blockIdx.x * TILE + threadIdx.x * WIDTH; first < packed; first += gridDim.x * TILE) {
+  for (u32 first = blockIdx.x * tile + threadIdx.x * WIDTH; first < packed; first += gridDim.x * tile) {
     chain.run(Packs<RANK, PACKS * WIDTH>{extents, first, packed - WIDTH}, nullptr);
   }
   if constexpr (!HAS_WHOLE_PACKS) {

@@ -3,7 +3,7 @@
 // The host knows how each operand lies, and says so by its class. So no access asks about its alignment, and
 // no branch keeps one load from starting before another has ended. Offsets have 32 bits.
 //
-// Needs: WIDTH, THREADS, and HAS_WHOLE_PACKS, which says that no pack reaches from one row into the next.
+// Needs: WIDTH, and HAS_WHOLE_PACKS, which says that no pack reaches from one row into the next.
 #pragma once
 
 #include "elementwise.cuh"
@@ -51,7 +51,7 @@ struct Packs {
   }
 
  private:
-  __device__ u32 start_of(int k) const { return first + k * THREADS * N; }
+  __device__ u32 start_of(int k) const { return first + k * blockDim.x * N; }
 
   template <class T>
   __device__ T* locate(const Dense<T, AXES>& operand, u32 index) const {

@@ -3,9 +3,12 @@
 
 #include "common.cuh"
 
+// Out of line, since few tensors need it and its code is long.
+__device__ __noinline__ inline u64 long_quotient(u64 dividend, u64 divisor) { return dividend / divisor; }
+
 // Takes the last coordinate off a flat index. Most indices fit 32 bits, where division is far cheaper.
 __device__ inline i64 peel(i64& index, i64 extent) {
-  const i64 above = (index | extent) >> 32 ? index / extent : i64(u32(index) / u32(extent));
+  const i64 above = (index | extent) >> 32 ? long_quotient(index, extent) : u32(index) / u32(extent);
   const i64 coordinate = index - above * extent;
   index = above;
   return coordinate;
@@ -15,15 +18,26 @@ __device__ inline i64 peel(i64& index, i64 extent) {
 class Divisor {
  public:
   Divisor() = default;
-  __device__ Divisor(u32 extent) : extent(extent), inverse(0xffffffff / extent) {}
+  __device__ Divisor(i64 extent) : extent(extent), inverse(0xffffffff / max(u32(extent), 1u)) {}
 
+  // For an extent that has 32 bits too.
   __device__ u32 peel(u32& index) const {
-    const u32 estimate = __umulhi(index, inverse), rest = index - estimate * extent;
-    const bool is_short = rest >= extent;  // by one at most
+    const u32 estimate = __umulhi(index, inverse), rest = index - estimate * u32(extent);
+    const bool is_short = rest >= u32(extent);  // by one at most
     index = estimate + is_short;
-    return is_short ? rest - extent : rest;
+    return is_short ? rest - u32(extent) : rest;
+  }
+
+  __device__ i64 peel(i64& index) const {
+    const i64 whole = index;
+    if ((index | extent) >> 32) return whole - (index = long_quotient(whole, extent)) * extent;
+    u32 above = index;
+    const u32 coordinate = peel(above);
+    index = above;
+    return coordinate;
   }
 
  private:
-  u32 extent, inverse;
+  i64 extent;
+  u32 inverse;
 };

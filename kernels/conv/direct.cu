@@ -7,6 +7,7 @@
 //
 // Needs: T, Weight, Result, RANK, TRANSPOSED, THREADS, RUN, Chain.
 
+#include "conv/boxes.cuh"
 #include "conv/phase.cuh"
 
 static_assert(!TRANSPOSED || RUN == 1, "neighbours are in different phases");

@@ -1,77 +1,108 @@
 // Reduces a sliding window to its sum, its peak, or the place of its first peak.
 //
-// A thread takes WIDTH channels of one output pixel, which are one 16-byte access where channels are last.
-// It visits only the taps that lie in the input, and the cache serves the overlap of the windows.
+// A thread takes WIDTH channels of one output pixel, which are one 16-byte access if VECTORIZED. It visits
+// only the taps that lie in the input, and the cache serves the overlap of the windows. A patch of
+// PATCH_ROWS by PATCH_COLUMNS taps loads at once, which is all of a small window. Where a patch overhangs, it
+// repeats the last tap, which a sum then leaves out.
 //
-// Needs: T, Result, RANK, THREADS, WIDTH, and OP with its values SUM, MAX and ARGMAX.
+// Needs: T, RANK, THREADS, WIDTH, VECTORIZED, PATCH_ROWS, PATCH_COLUMNS, Chain, and OP with its values SUM,
+// MAX and ARGMAX.
 
-#include "conv/window.cuh"
+#include "conv/boxes.cuh"
 
-static_assert(OP == SUM || OP == MAX || OP == ARGMAX);
+static_assert(OP == SUM || OP == MAX || (OP == ARGMAX && PATCH_ROWS == 1));
+constexpr int PATCH = PATCH_ROWS * PATCH_COLUMNS;
 
-// `result` is [images, pixels, channels]. `start` is the result of a window that holds only padding.
+__device__ constexpr int patch_along(int axis) {
+  return axis == LAST ? PATCH_COLUMNS : axis == LAST - 1 ? PATCH_ROWS : 1;
+}
+
+// The part of a window that lies in the input, along one axis.
+struct Taps {
+  int first, count, dilation;
+
+  Taps() = default;
+  __device__ Taps(const Axis& axis, int output) : dilation(axis.dilation) {
+    const int origin = i64(output) * axis.stride - axis.pad.once();
+    const auto before = [&](int edge) {
+      const int distance = max(edge - origin, 0);
+      return min(dilation == 1 ? distance : int(ceil_div<u32>(distance, dilation)), int(axis.taps));
+    };
+    const int skipped = before(0);
+    first = origin + skipped * dilation, count = before(axis.input.once()) - skipped;
+  }
+
+  __device__ int position(int tap) const { return first + min(tap, count - 1) * dilation; }
+};
+
+__device__ inline Pack<T, WIDTH> load_channels(const T* source, int count, i64 stride) {
+  if constexpr (VECTORIZED) return *reinterpret_cast<const Pack<T, WIDTH>*>(source);
+  Pack<T, WIDTH> pack;
+#pragma unroll
+  for (int i = 0; i < WIDTH; ++i) pack[i] = source[min(i, count - 1) * stride];
+  return pack;
+}
+
+// The epilogue takes [images, pixels, channels]. `start` is the result of a window that holds only padding.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    pool(const Strided<const T, 2 + RANK> x, const Strided<Result, 3> result, const Window window,
-         Size images, Size channels, Fixed is_planar, Wide<T> start) {
+    pool(const Strided<const T, 2 + RANK> x, const Window window, Size images, Size channels,
+         Fixed is_planar, Wide<T> start, const Chain epilogue) {
+  const Boxes<WIDTH> boxes(window, images, channels, !VECTORIZED && is_planar);
+  const i64 channel_stride = VECTORIZED ? 1 : x.strides[1].once();
   await_previous_kernel();
-  const Boxes<WIDTH> boxes(window, images, channels, is_planar);
-  const i64 channel_stride = x.strides[1];
 
   for (i64 index = thread_index(); index < boxes.count(); index += thread_count()) {
     const auto box = boxes[index];
-    int firsts[RANK], taps[RANK], lengths[RANK];
-    i64 strides[RANK];
-    bool has_taps = true;
+    const T* source = x.data.once() + box.image * x.strides[0].once() + box.channel * channel_stride;
+    Taps taps[RANK];
+    bool more = true;
 #pragma unroll
     for (int axis = 0; axis < RANK; ++axis) {
-      const Axis& along = window.axes[axis];
-      const int origin = i64(box.position[axis]) * along.stride - along.pad, dilation = along.dilation;
-      const auto taps_before = [&](int edge) {
-        const int distance = max(edge - origin, 0);
-        return min(dilation == 1 ? distance : int(ceil_div<u32>(distance, dilation)), int(along.taps));
-      };
-      const int skipped = taps_before(0);
-      lengths[axis] = along.input;
-      strides[axis] = x.strides[2 + axis];
-      firsts[axis] = origin + skipped * dilation;
-      taps[axis] = taps_before(lengths[axis]) - skipped;
-      has_taps &= taps[axis] > 0;
+      taps[axis] = Taps(window.axes[axis], box.position[axis]);
+      more &= taps[axis].count > 0;
     }
-    const T* source = x.data + box.image * x.strides[0] + box.channel * channel_stride;
 
     Wide<T> totals[WIDTH];
     i64 found[WIDTH];
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) totals[i] = start, found[i] = -1;
-    int tap[RANK] = {};
-    for (bool more = has_taps; more; more = advance(tap, [&](int axis) { return taps[axis]; })) {
-      i64 offset = 0, place = 0;
+    const auto patches_along = [&](int axis) {
+      return int(ceil_div<u32>(taps[axis].count, patch_along(axis)));
+    };
+    for (int patch[RANK] = {}; more; more = advance(patch, patches_along)) {
+      Pack<T, WIDTH> values[PATCH];
+      i64 places[PATCH] = {};
+      bool repeats[PATCH] = {};
 #pragma unroll
-      for (int axis = 0; axis < RANK; ++axis) {
-        const int position = firsts[axis] + tap[axis] * window.axes[axis].dilation;
-        offset += position * strides[axis];
-        place = place * lengths[axis] + position;
+      for (int k = 0; k < PATCH; ++k) {
+        i64 offset = 0;
+#pragma unroll
+        for (int axis = 0; axis < RANK; ++axis) {
+          const int within = (axis == LAST ? k : k / PATCH_COLUMNS) % patch_along(axis);
+          const int tap = patch[axis] * patch_along(axis) + within, position = taps[axis].position(tap);
+          offset += u32(position) * x.strides[2 + axis].once();
+          places[k] = places[k] * window.axes[axis].input.once() + position;
+          repeats[k] |= within > 0 && tap >= taps[axis].count;
+        }
+        values[k] = load_channels(source + offset, box.channels, channel_stride);
       }
-      const auto values = load_pack<WIDTH>(source + offset, box.channels, channel_stride);
 #pragma unroll
-      for (int i = 0; i < WIDTH; ++i) {
-        const Wide<T> value = widen(values[i]), total = totals[i];
-        if constexpr (OP == SUM) {
-          totals[i] += value;
-        } else if (value > total || (value != value && total == total) || (OP == ARGMAX && found[i] < 0)) {
-          totals[i] = value;
-          found[i] = place;
+      for (int k = 0; k < PATCH; ++k) {
+#pragma unroll
+        for (int i = 0; i < WIDTH; ++i) {
+          const Wide<T> value = widen(values[k][i]), total = totals[i];
+          if constexpr (OP == SUM) {
+            totals[i] = repeats[k] ? total : total + value;
+          } else if constexpr (OP == MAX) {
+            totals[i] = scalar::maximum(total, value);
+          } else if (value > total || (value != value && total == total) || found[i] < 0) {
+            totals[i] = value, found[i] = places[k];
+          }
         }
       }
     }
 
-    Pack<Result, WIDTH> values;
-#pragma unroll
-    for (int i = 0; i < WIDTH; ++i) {
-      values[i] = OP == ARGMAX ? narrow<Result>(found[i]) : narrow<Result>(totals[i]);
-    }
-    const i64 step = result.strides[2];
-    Result* target = result.data + box.image * result.strides[0] + box.pixel * result.strides[1];
-    store_pack(target + box.channel * step, values, box.channels, step);
+    const Position<3, WIDTH> at{{box.image, box.pixel, box.channel}, VECTORIZED ? WIDTH : box.channels};
+    OP == ARGMAX ? epilogue.run(at, found) : epilogue.run(at, totals);
   }
 }

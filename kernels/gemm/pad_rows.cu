@@ -1,7 +1,6 @@
 // Copies an array of any strides into dense rows of whole 16-byte vectors, which end in zeros.
 //
 // Constants: T, and RANK.
-#include "elementwise.cuh"
 #include "peel.cuh"
 
 constexpr int WIDTH = 16 / sizeof(T);
@@ -11,18 +10,28 @@ struct Shape {
 };
 
 extern "C" __global__ void pad_rows(Strided<const T, RANK> source, Shape shape, Ptr<Pack<T, WIDTH>> target) {
+  const i64 length = shape.sizes[RANK - 1], step = source.strides[RANK - 1];
+  Divisor extents[RANK];
+  i64 vectors = 1;
+#pragma unroll
+  for (int axis = 0; axis < RANK; ++axis) {
+    const i64 extent = axis == RANK - 1 ? ceil_div<i64>(length, WIDTH) : shape.sizes[axis];
+    extents[axis] = extent, vectors *= extent;
+  }
   await_previous_kernel();
-  const i64 length = shape.sizes[RANK - 1], row_vectors = ceil_div<i64>(length, WIDTH);
-  i64 vectors = row_vectors;
-#pragma unroll
-  for (int axis = 0; axis < RANK - 1; ++axis) vectors *= shape.sizes[axis];
+
   for (i64 index = thread_index(); index < vectors; index += thread_count()) {
-    Position<RANK, WIDTH> at;
     i64 rest = index;
-    at.coordinates[RANK - 1] = peel(rest, row_vectors) * WIDTH;
-    at.count = min(length - at.coordinates[RANK - 1], i64(WIDTH));
+    const i64 start = extents[RANK - 1].peel(rest) * WIDTH;
+    const T* next = source.data.once() + start * step;
 #pragma unroll
-    for (int axis = RANK - 2; axis >= 0; --axis) at.coordinates[axis] = peel(rest, shape.sizes[axis]);
-    target[index] = at.load(source);
+    for (int axis = RANK - 2; axis >= 0; --axis) {
+      next += (axis ? extents[axis].peel(rest) : rest) * source.strides[axis].once();
+    }
+    const int count = min(length - start, i64(WIDTH));
+    Pack<T, WIDTH> pack;
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i, next += step) pack[i] = i < count ? *next : T{};
+    target.once()[index] = pack;
   }
 }

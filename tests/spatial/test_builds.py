@@ -32,7 +32,7 @@ def test_every_kernel_builds(architecture):
     build(*layer(np.float16, 128, 2), architecture, "conv/")
     if architecture in (75, 80, 90, 120):
         build(*layer(np.float16, 8, 2, group=8), architecture, "conv/depthwise")
-        build(*layer(np.float16, 8, 2, group=4), architecture, "conv/direct")
+        build(*layer(np.float16, 6, 2, group=2), architecture, "conv/direct")
         image = np.ones((1, 1, 4, 4), np.float16)
         build(*single_node("MaxPool", image, kernel_shape=[2, 2]), architecture, "conv/")
         build(*single_node("GridSample", image, np.ones((1, 1, 1, 2), np.float16)), architecture, "blend")
@@ -81,7 +81,9 @@ test_tiles.test_every_candidate(numpy.float16, 40, 40, False, {"architecture": 7
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
-@pytest.mark.parametrize(("group", "file"), [(32, "conv/depthwise"), (8, "conv/direct")])
+@pytest.mark.parametrize(
+    ("group", "file"), [(32, "conv/depthwise"), (8, "conv/depthwise"), (4, "conv/direct")]
+)
 def test_thin_8_bit_layers_do_not_spill(group, file, architecture):
     net, one = Net(np.uint8), (np.float32(1), np.uint8(3))
     weights = np.ones((32, 32 // group, 5, 5), np.int8), np.ones(32, np.float32), np.int8(0)

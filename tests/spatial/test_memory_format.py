@@ -163,6 +163,24 @@ def test_an_audio_stem_is_right():
     assert_matches(audio_stem(), [(2, 8, 50), (1, 8, 1), (3, 8, 131)])
 
 
+@pytest.mark.parametrize(
+    ("op_type", "kernel"),
+    [
+        ("AveragePool", 3),
+        pytest.param("AveragePool", 11, marks=pytest.mark.sweep),
+        pytest.param("MaxPool", 3, marks=pytest.mark.sweep),
+        pytest.param("MaxPool", 5, marks=pytest.mark.sweep),
+    ],
+)
+def test_a_pool_reads_vectors_and_takes_the_chain_after_it(op_type, kernel):
+    net = Net()
+    pooled = net(op_type, net.conv("x", 8, 8), kernel_shape=[kernel] * 2, pads=[kernel // 2] * 4)
+    model = net.model(IMAGES, net.conv(net("Relu", net.batch_norm(pooled, 8)), 8, 8))
+    assert_matches(model, [(2, 8, 4, 13)])
+    lowering = lowered(model, {"x": np.zeros((2, 8, 4, 13), np.float32)})
+    assert "VECTORIZED = true" in lowering.steps[1].kernel.source and len(lowering.steps) == 3
+
+
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
 def test_a_mobile_network_has_a_launch_for_each_layer(dtype):
     lowering = lowered(mobilenet(dtype), {"x": np.zeros((1, 3, 224, 224), dtype)})

@@ -97,10 +97,10 @@ def test_the_code_of_each_tile(architecture, dtype, use_tf32, batch, instruction
 @pytest.mark.sweep
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_a_depthwise_row_is_nine_wide_loads(architecture):
-    """Three weights, and the six inputs that four pixels share."""
-    lowering = lowered(mobilenet(np.float16), images(1, np.float16), played(architecture))
+    """Three weights, and the six inputs that four pixels share. The biases come before them."""
+    lowering = lowered(mobilenet(np.float16), images(8, np.float16), played(architecture))
     code = sass.opcodes(launches(lowering, "depthwise_conv")[0].kernel.source, architecture)
-    assert data_loads(code[: len(code) - code[::-1].index("FFMA")]) == ["LDG.E.128"] * 9
+    assert data_loads(code[: len(code) - code[::-1].index("FFMA")]) == ["LDG.E.128"] * (1 + 9)
     assert not starting(code, "STL", "LDL")
 
 

@@ -174,6 +174,18 @@ def test_depthwise_over_channels_that_lie_last(kernel, window):
     assert launches(lowered(model, feeds), "depthwise_conv")
 
 
+@pytest.mark.parametrize("channels", [1, 2, pytest.param(4, marks=pytest.mark.sample)])
+def test_every_box_of_a_layer_with_thin_groups(channels):
+    weights, window = whole_numbers(24, channels, 3, 3), {"group": 24 // channels, "pads": [1] * 4}
+    model, x = layer(np.float16, weights, **window), whole_numbers(2, 24, 5, 11)
+    feeds, expected = {"x": np.moveaxis(x, 1, -1).astype(np.float16)}, correlate(x, weights, **window)
+
+    def check():
+        np.testing.assert_array_equal(session(model, CUDA).run(None, feeds)[0], np.moveaxis(expected, 1, -1))
+
+    assert for_every_candidate("conv", check)[0].variant.name == "depthwise_conv"
+
+
 @pytest.mark.parametrize("outputs", [pytest.param(16, marks=pytest.mark.sample), 12])
 def test_a_cast_to_half_is_a_further_result_of_every_candidate(outputs):
     """With 12 channels, the rows of float32 are whole vectors and those of float16 are not."""

@@ -162,17 +162,6 @@ class StepBuilder:
         most = self.target.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
         return max(min(dims.ceil_div(dims.upper_bound(items), per_block), most), 1)
 
-    def grid_to_cover(self, items: Dim, per_block: int) -> int:
-        """Likewise, where starting a block costs little. Short blocks even out the end of a launch.
-
-        A changing size may be far below its bound, so its blocks stay few.
-        """
-        return (
-            max(dims.ceil_div(items, per_block), 1)
-            if isinstance(items, int)
-            else self.grid_for(items, per_block)
-        )
-
     def launch(
         self,
         kernel: Kernel,

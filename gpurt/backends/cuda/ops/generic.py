@@ -15,6 +15,7 @@ from gpurt.prims import Node
 from gpurt.prims.generic import INDEX_OUT_OF_RANGE, REDUCERS, reduction_start, total_type
 
 _THREADS = 256
+_GATHERED_LINES = 4
 _SHORTEST_SCAN = 1024  # elements; a shorter piece of a row is not worth a second launch
 
 
@@ -81,10 +82,11 @@ def lower_gather(builder: StepBuilder, node: Node) -> None:
     indices = builder.dense(node.operands[1])
     outer = dims.product(table.shape[:axis])
     units, unit_bytes = row_units(table, axis + 1)
+    lines = _GATHERED_LINES if axis else 1
     sizes = outer, table.shape[axis], indices.size, units
     builder.launch(
-        Kernel.of("gather.cu", "gather", Index=indices.dtype),
-        builder.grid_for(outer * indices.size * units, _THREADS),
+        Kernel.of("gather.cu", "gather", Index=indices.dtype, LINES=lines),
+        builder.grid_for(dims.ceil_div(dims.upper_bound(outer), lines) * indices.size * units, _THREADS),
         _THREADS,
         (reads(table), reads(indices), writes(result), *sizes, builder.check(INDEX_OUT_OF_RANGE)),
         unit_bytes,

@@ -18,7 +18,7 @@ from gpurt.prims.group_norm import GROUP_STATISTICS
 
 _THREADS = 256
 _ROWS_IN_FLIGHT = 4
-_BLOCKS_PER_MULTIPROCESSOR = 2  # as many as its registers allow
+_RESIDENT_BLOCKS = 3  # on a multiprocessor
 _CACHE_LINE = 128
 _MOMENTS = 3  # a count, a mean and a sum of squares
 
@@ -51,7 +51,7 @@ def lower_group_statistics(builder: StepBuilder, node: Node) -> None:
     tiles = dims.upper_bound(matrices) * dims.ceil_div(x.groups, x.tile_groups)
     splits = _splits(x, tiles, builder.target.multiprocessors)
     partials = builder.scratch(mean.dtype, (matrices, x.groups, splits, _MOMENTS)) if splits > 1 else None
-    constants = {"THREADS": _THREADS, "ROWS_IN_FLIGHT": _ROWS_IN_FLIGHT}
+    constants = {"THREADS": _THREADS, "RESIDENT_BLOCKS": _RESIDENT_BLOCKS, "ROWS_IN_FLIGHT": _ROWS_IN_FLIGHT}
     builder.launch(
         Kernel.of("group_statistics.cu", "group_statistics", T=tensor.dtype, **constants),
         builder.grid_for(tiles * splits, 1),
@@ -92,7 +92,5 @@ def _splits(x: _GroupedMatrices, tiles: int, multiprocessors: int) -> int:
     rows = dims.ceil_div(dims.upper_bound(x.elements), int(x.view.shape[2]))
     rows_at_once = _THREADS * ALIGNMENT // (x.tile_groups * x.group_columns * x.view.dtype.itemsize)
     filling = min(dims.ceil_div(multiprocessors, tiles), 4 * rows // rows_at_once)
-    busy = min(
-        _BLOCKS_PER_MULTIPROCESSOR * multiprocessors // tiles, rows // (rows_at_once * _ROWS_IN_FLIGHT)
-    )
+    busy = min(_RESIDENT_BLOCKS * multiprocessors // tiles, rows // (rows_at_once * _ROWS_IN_FLIGHT))
     return max(min(filling, rows), busy, 1)

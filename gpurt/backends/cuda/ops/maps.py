@@ -23,10 +23,10 @@ from gpurt.plan.wiring import ALIGNMENT
 from gpurt.prims import Node, Tensor
 from gpurt.prims.conversions import REINTERPRET
 
-_THREADS, _FEWEST_THREADS, _PACKED_THREADS = 256, 64, 128
+_THREADS, _PACKED_THREADS = 256, 128
 _MAX_WIDTH = 8
-_FEWEST_PACKS = 2  # of a thread
-_FEWEST_TO_PACK = 1 << 17  # elements
+_FEWEST_ELEMENTS = 4  # of a thread of the packed kernel
+_LARGE, _HUGE = 1 << 17, 1 << 22  # elements
 _SECTOR = 32  # bytes, the unit in which memory moves
 _RANK_STEP = 4  # general kernels are built for ranks 4, 8 and so on; lower ranks are padded
 
@@ -63,6 +63,7 @@ def copy(builder: StepBuilder, target: View, source: View) -> None:
 class MapProblem(Problem):
     is_interpretable: bool
     is_large: bool  # enough to be worth a kernel of its own, in some run
+    is_huge: bool  # enough to keep every thread busy for several turns
     has_short_offsets: bool  # they fit 32 bits
     has_changing_size: bool
 
@@ -78,7 +79,12 @@ class MapOperands(NamedTuple):
     strides: list[list[Dim]]  # of the views, and then of the result
 
 
-class PackedMap(Variant[MapProblem, None]):
+@dataclass(frozen=True)
+class PackedConfig:
+    fewest_packs: int  # of a thread
+
+
+class PackedMap(Variant[MapProblem, PackedConfig]):
     """A kernel for the rank, and for the way that each operand lies."""
 
     name = "packed"
@@ -88,7 +94,13 @@ class PackedMap(Variant[MapProblem, None]):
             return "the tensor is small"
         return None if problem.has_short_offsets else "its offsets may not fit 32 bits"
 
-    def emit(self, problem: MapProblem, config: None, builder: StepBuilder, operands: MapOperands) -> None:
+    def configs(self, problem: MapProblem, target: CudaTarget) -> list[PackedConfig]:
+        """Longer code pays only where it runs many times."""
+        return [PackedConfig(2 if problem.is_huge else 1)]
+
+    def emit(
+        self, problem: MapProblem, config: PackedConfig, builder: StepBuilder, operands: MapOperands
+    ) -> None:
         chain, views, result, sizes, strides = operands
         width = _vector_width([view.dtype.itemsize for view in views.values()], result.dtype.itemsize)
         # Neighbouring lanes then write neighbouring memory.
@@ -97,7 +109,8 @@ class PackedMap(Variant[MapProblem, None]):
         lying = zip((*views.values(), result), strides, strict=True)
         classes = [_class_of(view, each, sizes, width) for view, each in lying]
         generated = generate(builder, chain, views, result, list(map(tuple, strides)), (), classes)
-        packs = max(_FEWEST_PACKS, _MAX_WIDTH // width)
+        size, packs = dims.product(sizes), config.fewest_packs * dims.ceil_div(_FEWEST_ELEMENTS, width)
+        threads = _spread_threads(builder, dims.upper_bound(size) // (packs * width), _PACKED_THREADS)
         kernel = Kernel.of(
             "packed_map.cu",
             "map",
@@ -105,11 +118,11 @@ class PackedMap(Variant[MapProblem, None]):
             RANK=len(sizes),
             WIDTH=width,
             PACKS=packs,
-            THREADS=_PACKED_THREADS,
+            MOST_THREADS=_PACKED_THREADS,
             HAS_WHOLE_PACKS=dims.always_multiple(sizes[-1], width),
         )
-        grid = builder.grid_to_cover(dims.product(sizes), _PACKED_THREADS * packs * width)
-        builder.launch(kernel, grid, _PACKED_THREADS, generated.argument, tuple(sizes))
+        grid = builder.grid_for(size, threads * packs * width)
+        builder.launch(kernel, grid, threads, generated.argument, tuple(sizes))
 
 
 def _class_of(view: View, strides: Sequence[Dim], sizes: Sequence[Dim], width: int) -> str:
@@ -139,7 +152,7 @@ class GeneratedMap(Variant[MapProblem, None]):
         width = _vector_width([view.dtype.itemsize for view in views.values()], result.dtype.itemsize)
         packs = dims.product(shape[:-1]) * dims.ceil_div(dims.upper_bound(shape[-1]), width)
         kernel = Kernel.of("map.cu", "map", generated.source, RANK=rank, WIDTH=width)
-        threads = _spread_threads(builder, packs)
+        threads = _spread_threads(builder, packs, _THREADS)
         builder.launch(kernel, builder.grid_for(packs, threads), threads, generated.argument, shape)
 
 
@@ -149,10 +162,10 @@ def _vector_width(operand_sizes: Sequence[int], result_size: int) -> int:
     return min(ALIGNMENT // narrow, 2 * ALIGNMENT // max(operand_sizes, default=1), _MAX_WIDTH)
 
 
-def _spread_threads(builder: StepBuilder, items: Dim) -> int:
+def _spread_threads(builder: StepBuilder, items: Dim, usual: int) -> int:
     """The size of a block: smaller where the usual one would leave multiprocessors idle."""
     each = dims.upper_bound(items) // builder.target.multiprocessors
-    return min(max(each // WARP * WARP, _FEWEST_THREADS), _THREADS)
+    return min(max(each // WARP * WARP, WARP), usual)
 
 
 class InterpretedMap(Variant[MapProblem, None]):
@@ -181,7 +194,8 @@ def _launch(builder: StepBuilder, chain: Chain, views: dict[Tensor, View], resul
     reaches = [size, *map(functools.partial(_reach, sizes), strides)]
     problem = MapProblem(
         is_interpretable=interpreter.takes(chain, views, len(sizes)),
-        is_large=dims.upper_bound(size) >= _FEWEST_TO_PACK,
+        is_large=dims.upper_bound(size) >= _LARGE,
+        is_huge=dims.upper_bound(size) >= _HUGE,
         has_short_offsets=max(map(dims.upper_bound, reaches)) < 1 << 31,
         has_changing_size=not dims.is_static(size),
     )

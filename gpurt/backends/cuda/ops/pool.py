@@ -1,21 +1,26 @@
 """Pools, and what they share with convolutions."""
 
+from collections.abc import Sequence
 from enum import IntEnum
 
 from gpurt import dims, dtypes
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.kernel import Kernel
+from gpurt.backends.cuda.ops import elementwise
 from gpurt.backends.cuda.ops.registry import lowers
-from gpurt.backends.cuda.steps import Argument, reads, writes
+from gpurt.backends.cuda.passes.epilogue_fusion import FUSED_POOL
+from gpurt.backends.cuda.steps import Argument, reads
 from gpurt.dims import Dim, Shape
+from gpurt.plan.fusion import Chain, is_immediate
 from gpurt.plan.views import Order, View, c_order, channels_last
 from gpurt.plan.wiring import ALIGNMENT
 from gpurt.prims import Node, Tensor
 from gpurt.prims.pools import POOL
 from gpurt.prims.windows import Window
 
-_THREADS = 256
-_WIDEST = 8  # channels of a thread
+_THREADS = 128
+_WIDEST, _PLANES = 8, 4  # the channels of a thread, where they are one vector and where they lie apart
+_MOST_TAPS_AT_ONCE = 9
 _Reduction = IntEnum("_Reduction", ["SUM", "MAX", "ARGMAX"])
 
 
@@ -38,7 +43,7 @@ def by_pixel(builder: StepBuilder, view: View) -> View:
     )
 
 
-def result_by_pixel(builder: StepBuilder, tensor: Tensor, order: Order) -> View:
+def _result_by_pixel(builder: StepBuilder, tensor: Tensor, order: Order) -> View:
     """A result, likewise. It is in C order if `order` would part its pixels."""
     images, channels, *plane = tensor.shape
     if builder.strided_result(tensor, order).reshape((images, channels, dims.product(plane))) is None:
@@ -46,22 +51,66 @@ def result_by_pixel(builder: StepBuilder, tensor: Tensor, order: Order) -> View:
     return by_pixel(builder, builder.view(tensor))
 
 
+def pixel_epilogue(
+    builder: StepBuilder, chain: Chain, sums: Tensor, order: Order
+) -> tuple[elementwise.Generated, list[View]]:
+    """For a kernel that indexes its result by pixel. The views are what the chain reads and writes."""
+    views = {
+        tensor: by_pixel(builder, builder.view(tensor).broadcast(sums.shape))
+        for tensor in chain.operands
+        if tensor is not sums and not is_immediate(tensor)
+    }
+    result = _result_by_pixel(builder, chain.result, order)
+
+    def is_by_channel(tensor: Tensor) -> bool:
+        """As the factors of a batch norm are. A kernel reads those once for several pixels."""
+        has_channels = tensor.constant is not None and tensor.rank >= sums.rank - 1
+        return has_channels and dims.same(tensor.size, tensor.shape[1 - sums.rank])
+
+    strides = [view.strides[-1:] if is_by_channel(tensor) else view.strides for tensor, view in views.items()]
+    generated = elementwise.generate(builder, chain, views, result, [*strides, result.strides], [sums])
+    return generated, [*views.values(), result]
+
+
 @lowers(POOL)
+@lowers(FUSED_POOL)
 def lower_pool(builder: StepBuilder, node: Node) -> None:
-    x, (tensor,) = builder.view(node.operands[0]), node.outputs
-    result = result_by_pixel(builder, tensor, builder.formats.following(tensor, [x]))
-    geometry = dict(node.attributes)
+    pool = node.attributes.get("producer", node)
+    x, (tensor,) = builder.view(pool.operands[0]), pool.outputs
+    chain = node.attributes.get("epilogue", Chain((), tensor))
+    epilogue, _ = pixel_epilogue(builder, chain, tensor, builder.formats.following(chain.result, [x]))
+    geometry = dict(pool.attributes)
     op = geometry.pop("op")
     window: Window[Dim] = Window(**geometry)
-    images, pixels, channels = result.shape
-    width = 1 if dims.same(channels, 1) else min(ALIGNMENT // x.dtype.itemsize, _WIDEST)
-    types = {"T": x.dtype, "Result": result.dtype}
-    constants = {"RANK": window.rank, "THREADS": _THREADS, "WIDTH": width, "OP": _Reduction[op.upper()]}
-    builder.launch(
-        Kernel.of("conv/pool.cu", "pool", **types, **constants, **_Reduction.__members__),
-        builder.grid_for(images * pixels * dims.ceil_div(dims.upper_bound(channels), width), _THREADS),
-        _THREADS,
-        *((reads(x), x.strides), (writes(result), result.strides), window_argument(window, x.shape[2:])),
-        *(images, channels, int(is_planar(x))),
-        dtypes.widened(x.dtype).type(0 if op == "sum" else dtypes.limits(x.dtype)[0]),
+    (images, channels, *plane), vector = x.shape, min(ALIGNMENT // x.dtype.itemsize, _WIDEST)
+    is_vectorized = x.permute(channels_last(len(x.shape))).has_aligned_rows
+    is_vectorized &= dims.always_multiple(channels, vector)
+    width = vector if is_vectorized else 1 if dims.same(channels, 1) else _PLANES
+    rows, columns = _patch(window.kernel, keeps_order=op == "argmax")
+    kernel = Kernel.of(
+        *("conv/pool.cu", "pool", epilogue.source),
+        T=x.dtype,
+        RANK=window.rank,
+        THREADS=_THREADS,
+        WIDTH=width,
+        VECTORIZED=is_vectorized,
+        PATCH_ROWS=rows,
+        PATCH_COLUMNS=columns,
+        OP=_Reduction[op.upper()],
+        **_Reduction.__members__,
     )
+    boxes = images * dims.product(window.sizes) * dims.ceil_div(dims.upper_bound(channels), width)
+    builder.launch(
+        *(kernel, builder.grid_for(boxes, _THREADS), _THREADS),
+        *((reads(x), x.strides), window_argument(window, tuple(plane)), images, channels, int(is_planar(x))),
+        dtypes.widened(x.dtype).type(0 if op == "sum" else dtypes.limits(x.dtype)[0]),
+        epilogue.argument,
+    )
+
+
+def _patch(kernel: Sequence[int], *, keeps_order: bool) -> tuple[int, int]:
+    """The rows and columns of taps that a thread loads at once."""
+    *_, rows, columns = (1, *kernel)
+    if rows * columns <= _MOST_TAPS_AT_ONCE and not keeps_order:
+        return rows, columns
+    return 1, dims.ceil_div(columns, dims.ceil_div(columns, _MOST_TAPS_AT_ONCE))

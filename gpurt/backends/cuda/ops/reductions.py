@@ -16,7 +16,7 @@ from gpurt.prims.generic import reduction_start
 
 _THREADS, _MOST_MEMBERS = 256, 512
 _VECTORS_AT_ONCE, _ELEMENTS_AT_ONCE = 4, 8  # loads of a thread
-_BUSY_THREADS = 1024  # on each multiprocessor, enough to keep memory busy
+_BUSY_THREADS = 768  # on each multiprocessor: enough to keep memory busy, and as many as registers allow
 _FEWEST_TURNS_TO_SPLIT = 4  # of a thread's loop; a shorter one is not worth merging
 _CACHE_LINE = 128
 
@@ -78,7 +78,7 @@ def _reduce_columns(builder: StepBuilder, op: str, x: ReductionSource, result: V
     packs, busy = outer * inner // width, _BUSY_THREADS * builder.target.multiprocessors
     # A block is as tall as it takes to keep the GPU busy, and at least a cache line wide.
     narrowest = min(dims.next_power_of_two(inner // width), _CACHE_LINE // (width * x.itemsize))
-    ways = min(dims.ceil_div(busy, packs), dims.ceil_div(length, at_once))
+    ways = min(busy // (2 * packs) + 1, dims.ceil_div(length, at_once))  # rounded up, it stays in one wave
     down = min(dims.next_power_of_two(ways), _THREADS // narrowest)
     across = _THREADS // down
     tiles = dims.ceil_div(packs, across)

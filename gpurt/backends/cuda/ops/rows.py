@@ -27,7 +27,7 @@ def teams(builder: StepBuilder, rows: Dim, team: int) -> tuple[int, tuple[int, i
     """The grid and the block. Few rows go to as many multiprocessors as they can."""
     spread = dims.next_power_of_two(dims.ceil_div(dims.upper_bound(rows), builder.target.multiprocessors))
     rows_per_block = 1 if team > WARP else min(max(spread, WARP // team), SHARED_BLOCK // team)
-    return builder.grid_to_cover(rows, rows_per_block), (team, rows_per_block)
+    return builder.grid_for(rows, rows_per_block), (team, rows_per_block)
 
 
 @lowers(prims.SOFTMAX)

@@ -1,5 +1,7 @@
 """The weighted gather."""
 
+import numpy as np
+
 from gpurt import dims
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.kernel import Kernel
@@ -12,7 +14,7 @@ from gpurt.prims import Node
 from gpurt.prims.sampling import BLEND, as_lines
 
 _THREADS = 256
-_MAX_WIDTH = 8
+_MAX_WIDTH = _LINES = 8
 
 
 @lowers(BLEND)
@@ -27,15 +29,17 @@ def lower_blend(builder: StepBuilder, node: Node) -> None:
     )
     x, result = (_in_five_axes(builder, view.permute(order), axis, batch) for view in (x, result))
     widest = ALIGNMENT // min(x.dtype.itemsize, result.dtype.itemsize)
-    width = 1 if dims.same(x.shape[-1], 1) else min(widest, _MAX_WIDTH)
-    packs = dims.product(result.shape[:-1]) * dims.ceil_div(dims.upper_bound(result.shape[-1]), width)
-    takes_max = node.attributes["op"] == "max"
+    vector = min(widest, _MAX_WIDTH)
+    has_vectors = dims.always_multiple(x.shape[-1], vector) and x.has_aligned_rows and result.has_aligned_rows
+    outer, inner = map(dims.upper_bound, (x.shape[1], x.shape[-1]))
+    boxes = outer * inner // vector if has_vectors else dims.ceil_div(outer, _LINES) * inner
+    constants = {"VECTOR": vector, "LINES": _LINES, "TAKES_MAX": node.attributes["op"] == "max"}
     builder.launch(
-        Kernel.of("blend.cu", "blend", T=x.dtype, Result=result.dtype, WIDTH=width, TAKES_MAX=takes_max),
-        builder.grid_for(packs, _THREADS),
+        Kernel.of("blend.cu", "blend", T=x.dtype, Result=result.dtype, **constants),
+        builder.grid_for(boxes * x.shape[0] * count * x.shape[3], _THREADS),
         _THREADS,
-        *((reads(x), x.strides), *map(reads, tables), (writes(result), result.strides)),
-        (*x.shape, taps, count),
+        ((reads(x), x.strides), *map(reads, tables), (writes(result), result.strides), x.shape, taps, count),
+        np.bool_(has_vectors),
     )
 
 

@@ -1,4 +1,4 @@
-"""Makes the elementwise chain after a convolution or an integer GEMM into its epilogue."""
+"""Makes the elementwise chain after a convolution, a pool or an integer GEMM into its epilogue."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,12 +7,14 @@ from gpurt.plan.fusion import CHAIN, Chain, chain_node
 from gpurt.plan.plan import count_readers
 from gpurt.prims import Node, Primitive, Tensor
 from gpurt.prims.convolutions import CONVOLVE
+from gpurt.prims.pools import POOL
 from gpurt.prims.quantization import INTEGER_MATMUL
 
-# Both have the attributes `producer`, a node, and `epilogue`, a chain.
+# All have the attributes `producer`, a node, and `epilogue`, a chain.
 FUSED_CONV = Primitive("fused_conv", None)
+FUSED_POOL = Primitive("fused_pool", None)
 FUSED_INT8_GEMM = Primitive("fused_int8_gemm", None)
-_WITH_EPILOGUE = {CONVOLVE: FUSED_CONV, INTEGER_MATMUL: FUSED_INT8_GEMM}
+_WITH_EPILOGUE = {CONVOLVE: FUSED_CONV, POOL: FUSED_POOL, INTEGER_MATMUL: FUSED_INT8_GEMM}
 
 
 def fuse_epilogues(nodes: Sequence[Node], outputs: Sequence[Tensor | None], notes: list[str]) -> list[Node]:

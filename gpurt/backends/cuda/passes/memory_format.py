@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from gpurt import dims, prims
 from gpurt.backends.cuda.passes import affine
-from gpurt.backends.cuda.passes.epilogue_fusion import FUSED_CONV
+from gpurt.backends.cuda.passes.epilogue_fusion import FUSED_CONV, FUSED_POOL
 from gpurt.backends.cuda.passes.gemm_fusion import GEMM, FusedGemm
 from gpurt.plan.fusion import CHAIN
 from gpurt.plan.views import Buffer, Order, View, c_order, channels_last
@@ -23,7 +23,7 @@ from gpurt.prims.pools import POOL
 from gpurt.prims.sampling import BLEND
 
 # Each of these reads any format, and writes the same one.
-_FORMAT_PRESERVING = (CHAIN, POOL, prims.CONCAT)
+_FORMAT_PRESERVING = (CHAIN, POOL, FUSED_POOL, prims.CONCAT)
 _VIEWS = (prims.RESHAPE, prims.PERMUTE, prims.SLICE, prims.BROADCAST)
 
 

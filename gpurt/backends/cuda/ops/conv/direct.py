@@ -1,5 +1,7 @@
 """Convolutions on CUDA cores with no GEMM tile: the host's side of `depthwise.cu` and `direct.cu`."""
 
+from dataclasses import dataclass
+
 from gpurt import dims
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.ops.conv import weights
@@ -13,36 +15,64 @@ from gpurt.prims import Node
 
 _THREADS = 128
 _RUN = 4  # neighbouring pixels of a thread
-_MOST_SUMS = 32  # of a thread
+_GROUPS = (1, 2, 4)  # channels
 _MOST_UNROLLED_TAPS = 32
 
 
-class DepthwiseConv(Variant[ConvProblem, None]):
+@dataclass(frozen=True)
+class DepthwiseConfig:
+    """A thread's box."""
+
+    channels: int
+    pixels: int
+
+    @property
+    def sums(self) -> int:
+        return self.channels * self.pixels
+
+
+class DepthwiseConv(Variant[ConvProblem, DepthwiseConfig]):
+    """With groups of one channel, or of the few that a thread holds."""
+
     name = "depthwise_conv"
 
     def declines(self, problem: ConvProblem, target: CudaTarget) -> str | None:
-        if (problem.inputs, problem.n) != (1, 1) or problem.transposed:
-            return "the convolution is not depthwise"
-        if problem.groups % problem.vector or not problem.is_channels_last:
+        group = problem.inputs
+        if problem.transposed or group != problem.n or group not in _GROUPS or group > problem.vector:
+            return f"the convolution is not depthwise, or in square groups of up to {max(_GROUPS)} channels"
+        if problem.groups * group % problem.vector or not problem.is_channels_last:
             return "the input's channels do not lie last, in whole aligned vectors"
-        if not problem.has_constant_weights or problem.kernel[-1] > _MOST_UNROLLED_TAPS:
-            return f"it takes constant weights, with at most {_MOST_UNROLLED_TAPS} taps in a row"
+        if not problem.has_constant_weights or problem.kernel[-1] * group > _MOST_UNROLLED_TAPS:
+            return f"it takes constant weights, with at most {_MOST_UNROLLED_TAPS} in a row of a filter"
         return None
 
-    def emit(self, problem: ConvProblem, config: None, builder: StepBuilder, node: Node) -> None:
-        conv, run = ConvOperands.of(builder, node), min(_RUN, _MOST_SUMS // problem.vector)
-        row = {
-            "ROW_TAPS": problem.kernel[-1],
-            "ROW_STRIDE": problem.strides[-1],
-            "ROW_DILATION": problem.dilations[-1],
-        }
+    def configs(self, problem: ConvProblem, target: CudaTarget) -> list[DepthwiseConfig]:
+        """Large boxes share the most loads and conversions, and small ones reach more multiprocessors."""
+        wide, narrow = min(problem.vector, 8), min(problem.vector, 4)
+        large, long, small = DepthwiseConfig(wide, 4), DepthwiseConfig(narrow, 8), DepthwiseConfig(narrow, 2)
+        threads = problem.m * problem.groups * problem.n // large.sums
+        return (
+            [large, small, long] if 2 * threads >= _THREADS * target.multiprocessors else [small, large, long]
+        )
+
+    def emit(self, problem: ConvProblem, config: DepthwiseConfig, builder: StepBuilder, node: Node) -> None:
+        conv = ConvOperands.of(builder, node)
+        kernel = conv.kernel(
+            *("depthwise.cu", self.name),
+            THREADS=_THREADS,
+            RESIDENT_BLOCKS=3 if config.sums > 8 else 5,
+            WIDTH=config.channels,
+            GROUP=problem.inputs,
+            RUN=config.pixels,
+            ROW_TAPS=problem.kernel[-1],
+            ROW_STRIDE=problem.strides[-1],
+            ROW_DILATION=problem.dilations[-1],
+        )
         builder.launch(
-            conv.kernel("depthwise.cu", self.name, THREADS=_THREADS, RUN=run, **row),
-            _grid(builder, conv, problem.vector, run),
-            _THREADS,
+            *(kernel, _grid(builder, conv, config.channels, config.pixels), _THREADS),
             *((reads(conv.x), conv.x.strides), reads(weights.for_direct(builder, conv)), reads(conv.bias)),
             reads(conv.padding),
-            *(*conv.sizes, conv.groups, conv.epilogue.argument),
+            *(*conv.sizes, conv.groups * conv.outputs, conv.epilogue.argument),
         )
 
 

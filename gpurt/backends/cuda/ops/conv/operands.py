@@ -2,17 +2,16 @@
 
 from dataclasses import dataclass
 
-from gpurt import dims
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.kernel import Kernel
 from gpurt.backends.cuda.ops import elementwise
 from gpurt.backends.cuda.ops.epilogue_layout import EpilogueLayout
-from gpurt.backends.cuda.ops.pool import by_pixel, result_by_pixel, window_argument
+from gpurt.backends.cuda.ops.pool import pixel_epilogue, window_argument
 from gpurt.backends.cuda.passes.epilogue_fusion import FUSED_CONV
 from gpurt.backends.cuda.steps import Argument, reads
 from gpurt.dims import Dim
 from gpurt.dtypes import DType
-from gpurt.plan.fusion import Chain, is_immediate
+from gpurt.plan.fusion import Chain
 from gpurt.plan.views import View
 from gpurt.plan.wiring import ALIGNMENT
 from gpurt.prims import Node, Tensor
@@ -55,7 +54,7 @@ class ConvOperands:
             *(builder.view(x), weights, bias),
             *(window_of(conv), conv.attributes["transposed"], groups),
             *(int(sums.shape[1]) // groups, int(x.shape[1]) // groups, sums.dtype),
-            *_generate(builder, epilogue, sums),
+            *pixel_epilogue(builder, epilogue, sums, builder.formats.preferred(epilogue.result)),
             padding,
         )
 
@@ -79,21 +78,3 @@ class ConvOperands:
         types = {"T": self.x.dtype, "Weight": self.weights.dtype, "Result": self.result_type}
         constants |= {"RANK": self.window.rank, "TRANSPOSED": self.transposed}
         return Kernel.of(f"conv/{file}", name, self.epilogue.source, **types, **constants)
-
-
-def _generate(builder: StepBuilder, chain: Chain, sums: Tensor) -> tuple[elementwise.Generated, list[View]]:
-    views = {
-        tensor: by_pixel(builder, builder.view(tensor).broadcast(sums.shape))
-        for tensor in chain.operands
-        if tensor is not sums and not is_immediate(tensor)
-    }
-    result = result_by_pixel(builder, chain.result, builder.formats.preferred(chain.result))
-
-    def is_by_channel(tensor: Tensor) -> bool:
-        """As the factors of a batch norm are. A kernel reads those once for several pixels."""
-        has_channels = tensor.constant is not None and tensor.rank >= sums.rank - 1
-        return has_channels and dims.same(tensor.size, tensor.shape[1 - sums.rank])
-
-    strides = [view.strides[-1:] if is_by_channel(tensor) else view.strides for tensor, view in views.items()]
-    generated = elementwise.generate(builder, chain, views, result, [*strides, result.strides], [sums])
-    return generated, [*views.values(), result]

@@ -4,10 +4,11 @@ from gpurt import dims
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.kernel import Kernel
 from gpurt.backends.cuda.steps import reads, writes
-from gpurt.plan.views import View
+from gpurt.plan.views import View, collapse
 from gpurt.plan.wiring import ALIGNMENT
 
 _THREADS = 256
+_LEAST_RANK = 3  # so that one kernel serves a batch of images and a single one
 
 
 def padded_rows(builder: StepBuilder, view: View) -> View:
@@ -16,10 +17,13 @@ def padded_rows(builder: StepBuilder, view: View) -> View:
     if length % vector == 0:
         return builder.copied(view)
     padded = builder.scratch(view.dtype, (*view.shape[:-1], dims.round_up(length, vector)))
+    sizes, (strides,) = collapse(view.shape[:-1], [view.strides[:-1]])
+    rank = max(len(sizes) + 1, _LEAST_RANK)
+    shape, steps = (*[1] * rank, *sizes, length), (*[0] * rank, *strides, view.strides[-1])
     builder.launch(
-        Kernel.of("gemm/pad_rows.cu", "pad_rows", T=view.dtype, RANK=len(view.shape)),
+        Kernel.of("gemm/pad_rows.cu", "pad_rows", T=view.dtype, RANK=rank),
         builder.grid_for(padded.size, _THREADS * vector),
         _THREADS,
-        *((reads(view), view.strides), view.shape, writes(padded)),
+        *((reads(view), steps[-rank:]), shape[-rank:], writes(padded)),
     )
     return padded
