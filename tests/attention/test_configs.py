@@ -35,7 +35,6 @@ LLAMA_8B = {"dtype": FLOAT16, "heads": (32, 8), "size": 128, "pairs": 64, "packe
 DECODE_CONFIGS = (
     DecodeConfig(),
     DecodeConfig(oversubscription=2),
-    DecodeConfig(stages=4),
 )
 TF32_TOLERANCE = TOLERANCES[FLOAT16]  # they have the same digits
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)

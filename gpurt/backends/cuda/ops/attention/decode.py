@@ -16,14 +16,13 @@ from gpurt.prims import Node
 
 # With this much of the cache on its way to each multiprocessor, latency no longer limits bandwidth.
 _BYTES_IN_FLIGHT = 64 * 1024
-_MOST_SHORT_KEYS = 8192
+_STAGES = 2  # tiles of a block. On an H100, more are slower
 
 
 @dataclass(frozen=True)
 class DecodeConfig:
     """How much of the cache is on its way at once."""
 
-    stages: int = 2  # tiles for each block
     oversubscription: int = 1  # the blocks, over the fewest that saturate memory
 
 
@@ -41,20 +40,16 @@ class DecodeAttention(Variant[AttentionProblem, DecodeConfig]):
             return "a block has too little shared memory for these heads"
         return None
 
-    def configs(self, problem: AttentionProblem, target: CudaTarget) -> Iterator[DecodeConfig]:
-        yield from (DecodeConfig(), DecodeConfig(oversubscription=2))
-        if problem.keys > _MOST_SHORT_KEYS:
-            usual, deep = (decode_kernel(problem.heads, target, problem.group_size, each) for each in (2, 4))
-            if deep and usual and deep != usual and deep.block_rows == usual.block_rows:
-                yield DecodeConfig(stages=4)
+    def configs(self, problem: AttentionProblem, target: CudaTarget) -> list[DecodeConfig]:
+        return [DecodeConfig(), DecodeConfig(oversubscription=2)]
 
     def emit(self, problem: AttentionProblem, config: DecodeConfig, builder: StepBuilder, node: Node) -> None:
         heads, arguments = problem.heads, AttentionArguments.of(builder, node)
-        tiled = decode_kernel(heads, builder.target, problem.group_size, config.stages)
+        tiled = decode_kernel(heads, builder.target, problem.group_size)
         assert tiled is not None
         tasks = arguments.kv_heads * dims.ceil_div(problem.group_size, tiled.block_rows)
         # The kernel shares these blocks out among the tasks that a run really has.
-        in_flight = config.stages * tiles.cache_tiles_bytes(heads, tiled.tile_keys)
+        in_flight = _STAGES * tiles.cache_tiles_bytes(heads, tiled.tile_keys)
         saturating = min(dims.ceil_div(_BYTES_IN_FLIGHT, in_flight), tiled.resident_blocks)
         wave = builder.target.multiprocessors * saturating * config.oversubscription
         kv_tiles = arguments.kv_tiles(tiled.tile_keys)
@@ -81,13 +76,10 @@ class DecodeAttention(Variant[AttentionProblem, DecodeConfig]):
         )
 
 
-def decode_kernel(
-    heads: HeadFormat, target: CudaTarget, group_size: int, stages: int = DecodeConfig.stages
-) -> TiledKernel | None:
-    """More stages get narrower tiles, and then fewer stages, if shared memory runs out."""
-    counts = range(stages, 1, -1) if target.has(Feature.ASYNC_COPY) else [1]
-    kernels = (each for count in counts for each in _kernels(heads, target, group_size, count))
-    return tiles.first_that_fits(kernels, target)
+def decode_kernel(heads: HeadFormat, target: CudaTarget, group_size: int) -> TiledKernel | None:
+    """Its tiles get narrower if shared memory runs out."""
+    stages = _STAGES if target.has(Feature.ASYNC_COPY) else 1
+    return tiles.first_that_fits(_kernels(heads, target, group_size, stages), target)
 
 
 def _kernels(heads: HeadFormat, target: CudaTarget, group_size: int, stages: int) -> Iterator[TiledKernel]:
