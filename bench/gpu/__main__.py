@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 import gpurt
-from bench.gpu.cases import REFERENCE, all_cases
+from bench.gpu.cases import PRECOMPILING, REFERENCE, all_cases
 from bench.gpu.harness import Case, run_cases
 from bench.gpu.report import COPY, Report, one_line
 from bench.gpu.sizes import FULL, TINY
@@ -21,7 +21,7 @@ from tests import emulator
 
 _DEADLINE_SECONDS = 510  # leaves half a minute of the nine to start up and to delete the models
 _EMULATED_SECONDS = 3600  # there, time goes by the host's load and is only a guard against hangs
-_MOST_WORKERS = 8
+_MOST_WORKERS = 16
 _PACKAGES = ("cupy-cuda12x", "cupy-cuda13x", "numpy", "onnx", "onnxruntime", "onnxruntime-gpu", "torch")
 _NO_GPU = """No NVIDIA GPU is visible. To run the same cases at tiny sizes on the emulated one:
 
@@ -54,7 +54,7 @@ def installed_versions() -> dict[str, str]:
 def run(cases: list[Case], report: Report, deadline: float, at_once: int) -> None:
     with contextlib.closing(run_cases(cases, deadline, at_once)) as results:
         for result in results:
-            if (result.runtime, result.status) != (REFERENCE, "ok"):
+            if result.runtime not in (REFERENCE, PRECOMPILING) or result.status != "ok":
                 report.add(result)
                 print(one_line(result), flush=True)
 

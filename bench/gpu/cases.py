@@ -9,14 +9,14 @@ from pathlib import Path
 from bench.decoding import LAYOUTS
 from bench.gpu.checks import check_attention, check_decoder, check_encoder
 from bench.gpu.harness import OURS, Case, Figures
-from bench.gpu.measure import copy_bandwidth, measure, prepare
+from bench.gpu.measure import copy_bandwidth, measure, precompile, prepare
 from bench.gpu.report import COPY
 from bench.gpu.sizes import Sizes
 from bench.gpu.targets import ONNXRUNTIME, ONNXRUNTIME_GRAPH, TARGETS, TORCH_COMPILE, TORCH_CUDNN, TORCH_GRAPH
 from bench.gpu.workloads import Attention, Classifier, Decoder, Encoder, Products, Workload
 from gpurt.llm.writer.precision import FLOAT_TYPES, PRECISIONS
 
-REFERENCE = "float64"
+REFERENCE, PRECOMPILING = "float64", "torch-compile-ahead"
 _RUNNERS = {
     OURS: "bench.gpu.sessions:SessionRunner",
     TORCH_GRAPH: "bench.gpu.pytorch.runner:GraphRunner",
@@ -44,6 +44,11 @@ def all_cases(sizes: Sizes, scratch: Path, peers: Container[str]) -> list[Case]:
         Case(name, REFERENCE, partial(prepare, workloads[name]), _MODEL_SECONDS, alone=False)
         for name in sorted(workloads, key=lambda name: "/llama" not in name)
     ]
+    needed = {(target.case, runtime) for target in TARGETS for runtime in (OURS, *target.rivals)}
+    for name, workload in workloads.items():
+        if "torch" in peers and (name, TORCH_COMPILE) in needed:
+            compiling = partial(precompile, workload, _RUNNERS[TORCH_COMPILE])
+            cases.insert(0, Case(name, PRECOMPILING, compiling, _MODEL_SECONDS, alone=False))
     cases += [Case(f"check/{name}", OURS, check, alone=False) for name, check in _checks(sizes, scratch)]
     cases.append(Case(COPY, OURS, partial(copy_bandwidth, sizes.run_bytes // 4, sizes.timed)))
 
@@ -54,7 +59,6 @@ def all_cases(sizes: Sizes, scratch: Path, peers: Container[str]) -> list[Case]:
         if runtime != OURS and ("torch" if runtime.startswith("torch") else ONNXRUNTIME) in peers:
             measured += [timed(runtime, name) for name in workloads if _competes(runtime, workloads[name])]
     # What the targets need comes first, a runtime at a time, since each change starts a worker.
-    needed = {(target.case, runtime) for target in TARGETS for runtime in (OURS, *target.rivals)}
     return cases + sorted(measured, key=lambda case: (case.name, case.runtime) not in needed)
 
 

@@ -39,6 +39,12 @@ def prepare(workload: Workload) -> Figures:
     return {}
 
 
+def precompile(workload: Workload, runner_name: str) -> Figures:
+    """Fills a peer's compiler cache beside other work, so that its timed case loads quickly."""
+    pkgutil.resolve_name(runner_name)(workload)
+    return {}
+
+
 def measure(workload: Workload, runner_name: str, timed: bool, **options: object) -> Figures:
     """The runner is given by name, as `module:class`, so that only its own worker imports PyTorch."""
     runner: Runner = pkgutil.resolve_name(runner_name)(workload, **options)

@@ -117,6 +117,7 @@ class CompiledRunner(GraphRunner):
         assert isinstance(self._program, DecoderProgram | EncoderProgram | ClassifierProgram)
         # Only with this tuning does Inductor write its own matrix-vector kernels, and fuse around them.
         options: dict[str, str | int | bool] = {"coordinate_descent_tuning": isinstance(workload, Decoder)}
+        options["autotune_local_cache"] = False  # what it measured while precompiling was disturbed
         self._program.compile(
             functools.partial(torch.compile, fullgraph=True, dynamic=False, options=options)
         )
