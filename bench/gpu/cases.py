@@ -2,12 +2,14 @@
 
 import itertools
 import math
+import re
 from collections.abc import Callable, Container, Iterator
 from functools import partial
 from pathlib import Path
 
 from bench.decoding import LAYOUTS
 from bench.gpu.checks import check_attention, check_decoder, check_encoder
+from bench.gpu.generation import measure_generation
 from bench.gpu.harness import OURS, Case, Figures
 from bench.gpu.measure import copy_bandwidth, measure, precompile, prepare
 from bench.gpu.report import COPY
@@ -55,6 +57,12 @@ def all_cases(sizes: Sizes, scratch: Path, peers: Container[str]) -> list[Case]:
     measured = [timed(OURS, name) for name in workloads]
     transposed = [name for name in workloads if name.startswith(("attention/", "decode/llama-int4"))]
     measured += [timed(OURS, name, layout="BNHS") for name in transposed]
+    for name in (name for name in workloads if re.fullmatch(r"network/.*float16-x(1|32)", name)):
+        function = partial(measure, workloads[name], "bench.gpu.sessions:NumpyRunner", sizes.timed)
+        measured.append(Case(f"{name}-run", OURS, function, _MODEL_SECONDS))
+    for name, arch in (("smollm2", sizes.smollm2), ("small-llama", sizes.small_llama)):
+        function = partial(measure_generation, sizes, scratch, arch)
+        measured.append(Case(f"generate/{name}-float16", OURS, function, _MODEL_SECONDS))
     for runtime in _RUNNERS:
         if runtime != OURS and ("torch" if runtime.startswith("torch") else ONNXRUNTIME) in peers:
             measured += [timed(runtime, name) for name in workloads if _competes(runtime, workloads[name])]

@@ -72,6 +72,19 @@ class SessionRunner:
         return {"use_tf32": str(int(self._workload.tf32))} if device == "cuda" else {}
 
 
+class NumpyRunner(SessionRunner):
+    """Plain `run()`, whose inputs and outputs cross the bus."""
+
+    follows_default_stream = False
+
+    def step(self) -> None:
+        self.first_step_results()
+
+    def first_step_results(self) -> list[Array]:
+        workload = self._workload
+        return list(self._session.run(workload.checked_outputs, workload.resident | workload.steps[0]))
+
+
 class OnnxruntimeRunner(SessionRunner):
     follows_default_stream = False
 
