@@ -14,6 +14,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 _MARK = "-gpurt-draft-"
+_LOCKS = f".*{_MARK}{'[0-9a-f]' * 32}.lock"
 
 
 class Draft:
@@ -29,8 +30,9 @@ class Draft:
             sync(path)
         targets = [self.root.parent / name for name in os.listdir(self.new)]
         folders = [path for path in targets if path.is_dir()]
-        if folders and not replaces_folders:
-            raise IsADirectoryError(f"{folders[0]} is a folder")
+        for path in targets:
+            if path.exists() and not (path.is_file() or replaces_folders):
+                raise FileExistsError(f"{path} is a {'folder' if path.is_dir() else 'device or a pipe'}")
         if len(targets) == 1 and not folders and (self.new / targets[0].name).is_file():
             (self.new / targets[0].name).replace(targets[0])
             return
@@ -64,19 +66,21 @@ def drafting(target: Path) -> Iterator[Draft]:
     sweep(folder)
     folder.stat()  # the lock would make a folder that is missing
     draft = Draft(folder / f".{target.name[:40]}{_MARK}{uuid.uuid4().hex}")
+    writer = os.getpid()
     with draft._lock:
         try:
             draft.root.mkdir(0o700)
             draft.new.mkdir()
             yield draft
         finally:
-            with contextlib.suppress(OSError):  # the next writer will try again
-                draft._clear()
+            if os.getpid() == writer:  # a forked child that exits passes here too
+                with contextlib.suppress(OSError):  # the next writer will try again
+                    draft._clear()
 
 
 def sweep(folder: Path) -> None:
     """Clears away the drafts of writers that have died."""
-    for lock in folder.glob(f".*{_MARK}*.lock"):
+    for lock in folder.glob(_LOCKS):
         draft = Draft(lock.with_suffix(""))
         with contextlib.suppress(OSError, Timeout), draft._lock.acquire(blocking=False):
             draft._clear()

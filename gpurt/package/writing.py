@@ -91,7 +91,7 @@ def drafting(root: Path) -> Iterator[Draft]:
     if folder.is_symlink():
         raise PackageError(f"{folder} is a symbolic link; remove it")
     folder.mkdir(parents=True, exist_ok=True)
-    draft, lock = Draft(root, folder), FileLock(folder / "lock")
+    draft, lock, writer = Draft(root, folder), FileLock(folder / "lock"), os.getpid()
     try:
         lock.acquire(blocking=False)
     except Timeout:
@@ -101,13 +101,14 @@ def drafting(root: Path) -> Iterator[Draft]:
         draft.tree.mkdir()
         yield draft
     finally:
-        # The outcome is settled by now, and the next writer clears whatever this one cannot.
-        with contextlib.suppress(OSError):
-            draft.clear()
-        lock.release()
-        with contextlib.suppress(OSError):
-            Path(lock.lock_file).unlink(missing_ok=True)
-            folder.rmdir()
+        if os.getpid() == writer:  # a forked child that exits passes here too
+            # The outcome is settled by now, and the next writer clears whatever this one cannot.
+            with contextlib.suppress(OSError):
+                draft.clear()
+            lock.release()
+            with contextlib.suppress(OSError):
+                Path(lock.lock_file).unlink(missing_ok=True)
+                folder.rmdir()
 
 
 def is_vacant(root: Path) -> bool:

@@ -3,6 +3,7 @@
 import itertools
 import os
 import signal
+import sys
 
 import numpy as np
 import onnx
@@ -11,6 +12,7 @@ import pytest
 import gpurt
 from gpurt import drafts
 from gpurt.cli import main
+from gpurt.package import writing
 from tests.compiled.support import assert_is_the_layer, compiler_for, layer, load, save
 from tests.robustness.interrupts import interrupted
 from tests.support import CPU, parse_model
@@ -80,6 +82,39 @@ def test_the_draft_of_a_live_writer_stays(tmp_path):
         write(tmp_path, ["quick"], "2")
         draft.publish()
     assert contents(tmp_path) == {"slow": "1", "quick": "2"}
+
+
+@pytest.mark.parametrize("drafting", [drafts.drafting, writing.drafting])
+def test_a_forked_child_that_exits_leaves_its_parents_draft(tmp_path, drafting):
+    parent = os.getpid()
+    try:
+        with drafting(tmp_path / "out"):
+            before = set(tmp_path.rglob("*"))
+            if not (child := os.fork()):
+                sys.exit()
+            os.waitpid(child, 0)
+            assert set(tmp_path.rglob("*")) == before
+    finally:
+        if os.getpid() != parent:
+            os._exit(0)
+
+
+def test_files_that_only_look_like_a_draft_stay(tmp_path):
+    (tmp_path / ".notes-gpurt-draft-1").mkdir()
+    mine = {".notes-gpurt-draft-1/text": "mine", ".notes-gpurt-draft-1.lock": "mine"}
+    for name, text in mine.items():
+        (tmp_path / name).write_text(text)
+    drafts.sweep(tmp_path)
+    assert contents(tmp_path) == mine
+
+
+def test_a_pipe_is_not_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(gpurt.Fail, match="is a device or a pipe"):
+        gpurt.InferenceSession(
+            layer().SerializeToString(), gpurt.SessionOptions(optimized_model_filepath=str(pipe)), [CPU]
+        )
+    assert pipe.is_fifo()
 
 
 def test_a_folder_is_not_replaced_unasked(tmp_path):
