@@ -59,7 +59,11 @@ class ChatEncoder:
         text = self._template.render(map_strings(messages, mask))
         for each in masks.values():  # `tojson` may have escaped it
             text = text.replace(json.dumps(each)[1:-1], each)
-        return self._encode_masked(text, {ord(each): original for original, each in masks.items()})
+        originals = {ord(each): original for original, each in masks.items()}
+        unmasked = text.translate(originals)
+        if len(self._starts.findall(unmasked)) == len(self._starts.findall(text)):  # no mask was needed
+            return list(self._tokenizer.encode(unmasked, add_special_tokens=False).ids)
+        return self._encode_masked(text, originals)
 
     def _control_starts(self, text: str) -> set[int]:
         """Also where the text ends inside a spelling, which the message's next part could complete."""

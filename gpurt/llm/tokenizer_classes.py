@@ -95,6 +95,7 @@ _CLASSES = {
     "CodeLlamaTokenizer": TokenizerClass(partial(_llama, honours_legacy=False), _LLAMA_TOKENS),
     "GemmaTokenizer": TokenizerClass(_gemma, _GEMMA_TOKENS),
     "GPT2Tokenizer": TokenizerClass(_gpt2, _GPT2_TOKENS),
+    "CodeGenTokenizer": TokenizerClass(_gpt2, _GPT2_TOKENS),
     "Qwen2Tokenizer": TokenizerClass(partial(_qwen, letters=r"\p{L}"), _QWEN_TOKENS, True),
     "Qwen3_5Tokenizer": TokenizerClass(partial(_qwen, letters=r"\p{L}\p{M}"), _QWEN_TOKENS),
 }

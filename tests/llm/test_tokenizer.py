@@ -6,6 +6,7 @@ from gpurt.llm.tokenizer import Tokenizer
 from tests.llm.checkpoints import END, START, byte_tokenizer, edit_json, write_tokenizer
 
 HELLO = [{"role": "user", "content": "hi"}]
+TRIMMING = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
 
 
 def load(folder, **settings):
@@ -25,6 +26,15 @@ def spelled(text):
 def test_a_message_stays_text(tmp_path, content):
     ids = load(tmp_path).encode_chat([{"role": "user", "content": content}])
     assert ids == [START, *spelled(f"user:{content}"), END, START, *spelled("assistant:")]
+
+
+def test_a_message_that_ends_like_the_start_of_a_special_token_is_tokenized_plainly(tmp_path):
+    write_tokenizer(tmp_path, chat_template="{{ messages[0].content }} <|end|>")
+    end = {"content": "<|end|>", "special": True, "lstrip": True}
+    edit_json(tmp_path / "tokenizer_config.json", added_tokens_decoder={str(END): end})
+    edit_json(tmp_path / "tokenizer.json", post_processor=TRIMMING)
+    ids = Tokenizer(ModelFiles(tmp_path)).encode_chat([{"role": "user", "content": "a <"}])
+    assert ids == [*spelled("a <"), END]
 
 
 def test_a_raw_prompt_may_hold_special_tokens(tmp_path):
