@@ -5,17 +5,24 @@ and so can any `__enter__` written in Python: those of `contextmanager`, `Condit
 them `Future` and `ThreadPoolExecutor`. A `with` statement over methods written in C cannot.
 """
 
+import atexit
 import os
 import queue
 import threading
+import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
+
+from gpurt.forking import fork_safe_lock
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 MAX_WORKERS = min(os.cpu_count() or 1, 8)  # a container may have far fewer cores than it sees
+_POLL_SECONDS = 0.002
+_busy: weakref.WeakSet[Any] = weakref.WeakSet()  # a lock for each thread of a Prefetcher
 
 
 class Semaphore(queue.SimpleQueue[object]):
@@ -75,3 +82,69 @@ def parallel_map(
     if failures:
         raise failures.pop(0)
     return results
+
+
+class Prefetcher(Generic[Item, Result]):
+    """Calls `function` ahead of need, in order, in other threads. Its user polls, and so holds no lock."""
+
+    def __init__(self, function: Callable[[Item], Result]) -> None:
+        self._function, self._workers, self._is_closed = function, 0, False
+        self._pending: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._outcomes: dict[Item, tuple[Any, BaseException | None] | None] = {}
+
+    def start(self, items: Iterable[Item]) -> None:
+        for item in items:
+            if item not in self._outcomes:
+                self._outcomes[item] = None
+                self._pending.put(item)
+                if self._workers < MAX_WORKERS:
+                    self._workers += 1
+                    _busy.add(busy := fork_safe_lock())
+                    threading.Thread(
+                        target=self._work, args=(busy,), name="gpurt worker", daemon=True
+                    ).start()
+
+    def wait(self, items: Iterable[Item], seconds: float) -> bool:
+        """Whether their calls end in that time. Items that were never started do not count."""
+        deadline = time.monotonic() + seconds
+        for item in items:
+            while self._outcomes.get(item, ()) is None:
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(_POLL_SECONDS)
+        return True
+
+    def result(self, item: Item) -> Result:
+        self.start([item])
+        while (outcome := self._outcomes[item]) is None:
+            time.sleep(_POLL_SECONDS)
+        result: Result
+        result, error = outcome
+        if error is not None:
+            raise error
+        return result
+
+    def close(self) -> None:
+        """Drops the items that have not begun. The process does not exit before the others have ended."""
+        self._is_closed = True
+        for _ in range(self._workers):
+            self._pending.put(None)
+
+    def _work(self, busy: "threading.RLock") -> None:
+        while True:
+            item = self._pending.get()
+            with busy:
+                if self._is_closed:
+                    return
+                try:
+                    self._outcomes[item] = self._function(item), None
+                except BaseException as error:
+                    self._outcomes[item] = None, error
+
+
+@atexit.register
+def _await_prefetchers() -> None:
+    """A library that is torn down under a thread's call may crash the process."""
+    for busy in list(_busy):
+        with busy:
+            pass

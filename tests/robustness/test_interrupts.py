@@ -1,5 +1,6 @@
 """Wherever Ctrl-C lands, the session goes on working and the process's settings are as they were."""
 
+import contextlib
 import itertools
 import threading
 
@@ -8,7 +9,8 @@ import pytest
 from threadpoolctl import OpenBLASController, ThreadpoolController
 
 import gpurt
-from gpurt.concurrency import parallel_map
+from gpurt import concurrency
+from gpurt.concurrency import Prefetcher, parallel_map
 from gpurt.engine.host import run_options
 from tests.robustness.interrupts import in_another_thread, interrupted
 from tests.support import CPU, CUDA, assert_same, parse_model, session
@@ -100,3 +102,29 @@ def test_a_parallel_map_keeps_the_order_and_raises_a_helpers_failure():
     began = threading.Event()
     with pytest.raises(ZeroDivisionError):
         parallel_map(lambda n: began.set() or 1 / n, [0], meanwhile=began.wait)
+
+
+def test_a_prefetcher_gives_results_and_failures_and_stops_waiting_in_time():
+    go = threading.Event()
+    with contextlib.closing(Prefetcher(lambda n: go.wait() and 1 / n)) as prefetcher:
+        prefetcher.start([0, 4])
+        assert not prefetcher.wait([4], 0.01)
+        go.set()
+        assert prefetcher.wait([0, 4, 5], 60)
+        assert (prefetcher.result(4), prefetcher.result(8)) == (0.25, 0.125)
+        with pytest.raises(ZeroDivisionError):
+            prefetcher.result(0)
+
+
+def test_an_interrupted_prefetcher_never_holds_up_the_exit():
+    def use():
+        with contextlib.closing(Prefetcher(abs)) as prefetcher:
+            prefetcher.start([-1, -2])
+            prefetcher.result(-2)
+
+    before = set(threading.enumerate())
+    for point in itertools.count():
+        if interrupted(use, point, ["gpurt/concurrency.py"]) is None:
+            break
+    assert all(thread.daemon for thread in set(threading.enumerate()) - before)
+    assert in_another_thread(concurrency._await_prefetchers) is None

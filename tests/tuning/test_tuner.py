@@ -203,7 +203,7 @@ def test_the_budget_goes_to_the_costliest_problem_and_a_later_session_goes_on(cl
     plant(Planted("y[0] = f16(1000);"))
     # Time passes only while candidates are timed, and one problem takes more than a plan may.
     monkeypatch.setattr(tuner, "time", mock.Mock(monotonic=lambda: len(clock.timed) * tuner.BUDGET_SECONDS))
-    monkeypatch.setattr(testbed.futures, "wait", lambda *_: mock.Mock(not_done=False))
+    monkeypatch.setattr(testbed.Prefetcher, "wait", lambda *_: True)
 
     def choices():
         session = open_session(model)

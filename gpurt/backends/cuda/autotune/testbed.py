@@ -2,9 +2,7 @@
 
 import contextlib
 import logging
-import math
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent import futures
 
 import numpy as np
 
@@ -21,7 +19,7 @@ from gpurt.backends.cuda.runtime.context import Context
 from gpurt.backends.cuda.runtime.weights import Weight, Weights
 from gpurt.backends.cuda.steps import Step, WeightBuffer, shared_bytes_by_kernel, weight_buffers
 from gpurt.backends.cuda.target import TuningResult
-from gpurt.concurrency import MAX_WORKERS
+from gpurt.concurrency import Prefetcher
 
 _ROUNDS = 9
 _LEAST_GAIN = 0.02
@@ -41,8 +39,7 @@ class Testbed:
     ) -> None:
         self._target, self._allocator, self._weights = builder.target, allocator, weights
         self._store, self._logger = store, logger
-        self._compilers = futures.ThreadPoolExecutor(MAX_WORKERS)
-        self._cubins: dict[str, futures.Future[bytes]] = {}
+        self._cubins = Prefetcher[str, bytes](lambda source: compiler.cubin_for(source, builder.target))
         self._functions: dict[Kernel, int] = {}
         self._stored: dict[WeightBuffer, Weight] = {}
         self._context: Context | None = Context(allocator, None)  # None after a hang
@@ -53,20 +50,18 @@ class Testbed:
 
     def close(self) -> None:
         """A kernel that is still compiling goes to the disk cache, for a later session."""
-        self._compilers.shutdown(wait=False, cancel_futures=True)
+        self._cubins.close()
 
     def compile(self, kernels: Iterable[Kernel]) -> None:
         """Starts on them, in order, in other threads."""
-        for kernel in kernels:
-            if kernel.source not in self._cubins and self._target.precompiled is None:
-                self._cubins[kernel.source] = self._compilers.submit(
-                    compiler.cubin_for, kernel.source, self._target
-                )
+        self._cubins.start(self._to_compile(kernels))
 
     def await_compiler(self, kernels: Iterable[Kernel], seconds: float) -> bool:
         """Whether they compile, or fail to, in that time."""
-        pending = [self._cubins[kernel.source] for kernel in kernels if kernel.source in self._cubins]
-        return seconds > 0 and not futures.wait(pending, None if math.isinf(seconds) else seconds).not_done
+        return seconds > 0 and self._cubins.wait(self._to_compile(kernels), seconds)
+
+    def _to_compile(self, kernels: Iterable[Kernel]) -> list[str]:
+        return [kernel.source for kernel in kernels if self._target.precompiled is None]
 
     def check(self, trial: Trial) -> TuningResult:
         """The first candidate that agrees with the general variant."""
@@ -166,7 +161,5 @@ class Testbed:
 
     def _load_kernels(self, kernels: dict[Kernel, int]) -> None:
         self.compile(kernels)
-        built = {
-            each.source: self._cubins[each.source].result() for each in kernels if each.source in self._cubins
-        }
+        built = {source: self._cubins.result(source) for source in self._to_compile(kernels)}
         self._functions.update(modules.load(kernels, self._allocator.device_id, self._target, built))
