@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import os
+import pickle
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from gpurt.api.background import Background, RunCallback
 from gpurt.api.binding import IOBinding
 from gpurt.api.choosing import ProviderList, ProviderOptions, choose
 from gpurt.api.compiler import CONTEXT_ENABLE, compile_for_session
+from gpurt.api.fingerprint import Fingerprint
 from gpurt.api.loaded import LoadedModel
 from gpurt.api.metadata import ModelMetadata, NodeArg
 from gpurt.api.opening import Opened, as_source, open_model
@@ -62,8 +65,9 @@ class InferenceSession:
         if unknown:
             options.warn(f"InferenceSession ignores the arguments {', '.join(unknown)}")
         _stop_if_cancelled(given)
-        if path_or_bytes and not isinstance(source, bytes) and os.path.isdir(source):
-            self._packaged = only_component(source, options, providers, provider_options)
+        folder = source if path_or_bytes and isinstance(source, Path) and os.path.isdir(source) else None
+        if folder:
+            self._packaged = only_component(folder, options, providers, provider_options)
         if self._packaged:
             source, options = self._packaged.path, self._packaged.options
             providers = provider_options = None
@@ -76,6 +80,7 @@ class InferenceSession:
             opened, choices = open_model(source, options, providers, provider_options)
         if self._packaged:  # again, since an asset may have changed before it was read
             self._packaged.variant.verify_assets()
+        self._fingerprint = Fingerprint(opened, self._packaged, folder)
         _stop_if_cancelled(given)
         if options.config.get(CONTEXT_ENABLE) == "1":
             compile_for_session(source, options, choices)
@@ -85,11 +90,17 @@ class InferenceSession:
 
     def __getstate__(self) -> dict[str, Any]:
         added = {name: value for name, value in vars(self).items() if name not in self._own_attributes}
-        return added | {"_recipe": self._recipe}
+        try:
+            return added | {"_recipe": self._recipe, "_digests": self.fingerprint()}
+        except errors.Fail as error:
+            raise pickle.PicklingError(f"{error}; make it from bytes to pickle it without them") from None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         recipe = state["_recipe"]
         InferenceSession.__init__(self, recipe.source, recipe.options, recipe.providers)
+        expected = state.pop("_digests", {})
+        if any(expected.get(part, found) != found for part, found in self.fingerprint().items()):
+            raise errors.Fail(f"the files of {self._model.opened.label} are not those of the pickled session")
         vars(self).update(state)
 
     def run(
@@ -267,6 +278,10 @@ class InferenceSession:
     def explain(self) -> Explanation:
         """Where each node runs and why, and the plans that runs have made so far."""
         return self._model.executor.explain()
+
+    def fingerprint(self) -> dict[str, list[str]]:
+        """Hashes of the files that it read. Sessions of one model agree on each key that both have."""
+        return self._fingerprint.digests()
 
     def _place(self, opened: Opened, choices: Sequence[Choice]) -> LoadedModel:
         is_for_compiling = "1" in map(self._options.config.get, (CONTEXT_ENABLE, COMPILE_ONLY))

@@ -30,6 +30,7 @@ class Origin:
 
     model_file: Path | None
     weight_files: set[Path]
+    versions: tuple[SourceFile, ...] = ()  # of the model and of the weights files that it names
 
 
 def origin_of(model: ir.Model) -> Origin:
@@ -47,12 +48,13 @@ def read_model(source: Path | bytes, options: Settings) -> ir.Model:
     try:
         on_disk = weight_files(path, options)
         load_external_weights(model, supplied.from_memory(options, on_disk.load))
+        versions = tuple(filter(None, (model.meta.get(_FILE), *on_disk.located())))
         if on_disk.located():  # or a deployment in progress could pair two versions' files
-            for file in filter(None, (model.meta.get(_FILE), *on_disk.located())):
+            for file in versions:
                 file.require_unchanged()
     except OSError as error:
         raise errors.Fail(f"cannot read a weights file: {error}") from None
-    model.meta[_ORIGIN] = Origin(path and path.resolve(), {file.path for file in on_disk.located()})
+    model.meta[_ORIGIN] = Origin(path and path.resolve(), {file.path for file in on_disk.located()}, versions)
     return model
 
 
@@ -73,7 +75,7 @@ def read_graph(source: Path | bytes) -> ir.Model:
     if isinstance(source, bytes):
         return parse_bytes(source, "the bytes are")
     try:
-        file = SourceFile(source)
+        file = SourceFile(source.absolute())
         with file.open() as data:
             model = _parse(data, f"{source} is", lambda at: file.read(*at))
     except (FileNotFoundError, NotADirectoryError):

@@ -4,6 +4,7 @@ A mapping would follow the file: `cp` over it changes the weights, and a shorter
 """
 
 import contextlib
+import hashlib
 import mmap
 import os
 from collections.abc import Iterator
@@ -34,6 +35,7 @@ class SourceFile:
         status = path.stat()
         self.size, self._version = status.st_size, _version(status)
         self._mapping: NDArray | None = None
+        self._digest = ""
         if is_mapped and self.size:
             with self.open() as file:
                 self._mapping = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
@@ -76,6 +78,17 @@ class SourceFile:
         parallel_map(fill, range(0, length, _CHUNK_BYTES))
         data.flags.writeable = False
         return data
+
+    def digest(self) -> str:
+        """Of the contents, so it is the same for a copy on another machine. It reads them once."""
+
+        def hash_chunk(start: int) -> bytes:
+            return hashlib.sha256(self.read(start, min(_CHUNK_BYTES, self.size - start)).data).digest()
+
+        if not self._digest:
+            chunks = parallel_map(hash_chunk, range(0, self.size, _CHUNK_BYTES))
+            self._digest = hashlib.sha256(b"".join(chunks)).hexdigest()
+        return self._digest
 
 
 def _version(status: os.stat_result) -> tuple[int, ...]:

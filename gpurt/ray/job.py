@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import logging
 import os
 import re
@@ -53,6 +54,7 @@ def map_parquet(
     )
     names = [each if isinstance(each, str) else each[0] for each in providers or ()]
     counts: Counter[str] = Counter()
+    loaded: dict[str, list[str]] = {}  # each worker loads the model for itself, and one may start much later
     with cluster.connected(address):
         most, resources = _resources(options.intra_op_num_threads or 1, names)
         work, total = shards.cut(files, batch_size, workers or most)
@@ -67,6 +69,9 @@ def map_parquet(
             for result in results:
                 if result["error"]:
                     raise BatchError(result["error"])
+                fingerprint = json.loads(result["model"])
+                if any(loaded.setdefault(part, found) != found for part, found in fingerprint.items()):
+                    raise BatchError(f"{os.fspath(model)} changed during the job, or differs between nodes")
                 counts[result["provider"]] += result["rows"]
                 bar.update(result["rows"])
             if counts.total() != total:

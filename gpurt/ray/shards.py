@@ -89,10 +89,12 @@ class Worker:
     def __call__(self, shard: Mapping[str, Any]) -> dict[str, list[Any]]:
         try:
             rows = self.write_part(Shard(*(shard[field].tolist()[0] for field in Shard._fields)))
+            assert self._predictor is not None
+            session = self._predictor.session
+            model = json.dumps(session.fingerprint())
         except Exception as error:
-            return {"rows": [0], "provider": [""], "error": [str(error) or repr(error)]}
-        assert self._predictor is not None
-        return {"rows": [rows], "provider": self._predictor.session.get_providers()[:1], "error": [""]}
+            return {"rows": [0], "provider": [""], "model": [""], "error": [str(error) or repr(error)]}
+        return {"rows": [rows], "provider": session.get_providers()[:1], "model": [model], "error": [""]}
 
     def write_part(self, shard: Shard) -> int:
         start = shard.group_start + shard.first_batch * self._batch_size

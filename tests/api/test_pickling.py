@@ -63,6 +63,32 @@ def test_a_package_pickles_as_its_folder_or_as_the_selected_variant(tmp_path):
     assert selected.get_providers() == [CUDA, CPU] and CUDA in selected._model_path
 
 
+def save_adder(folder, addend, form):
+    """The path to load. The weight is large enough to be kept outside the model."""
+    model = parse_model("g (float[n] x) => (float[n] y) { t = ReduceMax(w) y = Add(x, t) }")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.full(512, addend, np.float32), "w"))
+    (folder / "weights").unlink(missing_ok=True)
+    onnx.save(model, folder / "m.onnx", save_as_external_data=form == "external", location="weights")
+    if form != "package":
+        return folder / "m.onnx"
+    gpurt.build_package(folder / "m.onnx", folder / "package")
+    return folder / "package"
+
+
+@pytest.mark.parametrize("form", ["embedded", "external", "package"])
+def test_a_copy_never_holds_another_model(tmp_path, form):
+    path = save_adder(tmp_path, 1, form)
+    pickled, unpickled = (gpurt.InferenceSession(path, providers=[CPU]) for _ in range(2))
+    data = pickle.dumps(pickled)
+    save_adder(tmp_path, 2, form)
+    with pytest.raises(gpurt.Fail, match="not those of the pickled session"):
+        pickle.loads(data)
+    with pytest.raises(pickle.PicklingError, match="changed since the session was made"):
+        pickle.dumps(unpickled)
+    save_adder(tmp_path, 1, form)  # as on another machine: the same bytes in other files
+    assert_same(pickle.loads(data).run(None, {"x": X}), [X + 1])
+
+
 def test_a_subclass_keeps_its_attributes():
     loaded = copy.deepcopy(Labelled("mine"))
     assert (type(loaded), loaded.before, loaded._after) == (Labelled, "mine", "mine")

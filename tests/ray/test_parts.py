@@ -7,6 +7,7 @@ import types
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -69,6 +70,22 @@ def test_a_bad_row_fails_with_its_place(run, tmp_path, bad, cause):
     with pytest.raises(BatchError, match=rf"in\.parquet, row 234 .*{cause}"):
         run(source, tmp_path / "out")
     assert {path.name for path in tmp_path.iterdir()} == {"in.parquet", "m.onnx"}
+
+
+def test_workers_that_load_different_models_end_the_job(run, model, tmp_path, monkeypatch):
+    one_worker = job._results
+
+    def results(work, *arguments):
+        yield from one_worker(work[:1], *arguments)
+        retrained = onnx.load(model)
+        retrained.graph.initializer[0].raw_data = (2 * TABLE).tobytes()
+        onnx.save(retrained, model)
+        yield from one_worker(work[1:], *arguments)
+
+    monkeypatch.setattr(job, "_results", results)
+    with pytest.raises(BatchError, match="changed during the job"):
+        run(write_rows(tmp_path / "in.parquet", random_ids(30)), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize("target", ["out.parquet", "out"])
