@@ -1,7 +1,7 @@
 // Applies a bias or a fill to a warp's scores, which are in base 2. gpurt/prims/attention/dense.py defines
 // both. They are mostly masks, so most of their tiles change nothing, and cost only their loads.
 //
-// Needs: IS_STRICT.
+// Needs: IS_STRICT, and MaskElement, which is T or float.
 #pragma once
 
 #include "attention/fragment.cuh"
@@ -18,11 +18,13 @@ __device__ inline float to_base_2(float x) {
   return fmaf(fminf(fmaxf(x, -HUGE_SCORE), HUGE_SCORE), LOG2_E_LESS_1, x);
 }
 
+using MaskRows = Rows<i64, MaskElement>;
+
 // Each of these is given the bits that are set in any and in all of a lane's words of the mask.
 struct Bias {
-  __device__ static const Rows<i64>& of(const Operands<i64>& x) { return x.bias; }
+  __device__ static const MaskRows& of(const Operands<i64>& x) { return x.bias; }
   __device__ static bool changes_nothing(u32 any, u32) {
-    return (any & (is_half<T> ? 0x7fff7fff : 0x7fffffff)) == 0;
+    return (any & (is_half<MaskElement> ? 0x7fff7fff : 0x7fffffff)) == 0;
   }
   __device__ static float apply(float score, float bias) {
     // A large bias rounds the score away, and must do so in the graph's own units.
@@ -33,9 +35,11 @@ struct Bias {
 };
 
 struct Fill {
-  __device__ static const Rows<i64>& of(const Operands<i64>& x) { return x.fill; }
+  __device__ static const MaskRows& of(const Operands<i64>& x) { return x.fill; }
   __device__ static bool changes_nothing(u32, u32 all) {
-    constexpr u32 QUIET_NANS = is_same<T, f16> ? 0x7e007e00 : is_same<T, bf16> ? 0x7fc07fc0 : 0x7fc00000;
+    constexpr u32 QUIET_NANS = is_same<MaskElement, f16>    ? 0x7e007e00
+                               : is_same<MaskElement, bf16> ? 0x7fc07fc0
+                                                            : 0x7fc00000;
     return (all & QUIET_NANS) == QUIET_NANS;
   }
   __device__ static float apply(float score, float fill) { return fill == fill ? to_base_2(fill) : score; }
@@ -45,9 +49,9 @@ struct Fill {
 template <class Mask, int READ, int COPIES, class Scores>
 __device__ inline void apply_to_rows(Scores& scores, const HeadContext& ctx, int first_row, int lane_key,
                                      int first_down) {
-  using Pair = Bits<2>;
+  using Pair = Bits<2, MaskElement>;
   const int live = ctx.end - lane_key;
-  const T* lines[READ];
+  const MaskElement* lines[READ];
   bool is_regular = live >= 8 * Scores::ACROSS - 6;
 #pragma unroll
   for (int i = 0; i < READ; ++i) {
@@ -66,8 +70,9 @@ __device__ inline void apply_to_rows(Scores& scores, const HeadContext& ctx, int
 #pragma unroll
     for (int i = 0; i < PAIRS; ++i) {
       const int offset = i / READ * 8;
-      const T* source = lines[i % READ] + offset;
-      const Pack<T, 2> pair = {offset < live ? source[0] : T{}, offset + 1 < live ? source[1] : T{}};
+      const MaskElement* source = lines[i % READ] + offset;
+      const Pack<MaskElement, 2> pair = {offset < live ? source[0] : MaskElement{},
+                                         offset + 1 < live ? source[1] : MaskElement{}};
       memcpy(&pairs[i], &pair, sizeof pair);
     }
   }
@@ -93,9 +98,10 @@ __device__ inline void apply_to_rows(Scores& scores, const HeadContext& ctx, int
 // `Mask` is Bias or Fill. `lane_key` is the key of this lane's first column.
 template <class Mask, class Scores>
 __device__ inline void apply(Scores& scores, const HeadContext& ctx, int first_row, int lane_key) {
+  constexpr bool IS_WIDE = sizeof(MaskElement) > sizeof(T);
   constexpr int AT_ONCE =
-      Scores::DOWN < 2 || Scores::ACROSS * PADDED_DIM > 1024 ? 1 : 2;  // as registers allow
-  const Rows<i64>& mask = Mask::of(ctx.x);
+      Scores::DOWN < 2 || IS_WIDE || Scores::ACROSS * PADDED_DIM > 1024 ? 1 : 2;  // as registers allow
+  const MaskRows& mask = Mask::of(ctx.x);
   const bool heads_share_it = mask.strides[1] == 0 || ctx.params.group_size.value == 1;
   constexpr bool IS_LARGE = Scores::DOWN > AT_ONCE || Scores::ACROSS > 8;
   if (IS_LARGE && uniformly(heads_share_it && mask.strides[2] == 0)) {

@@ -6,7 +6,8 @@
 // - Otherwise the last of them computes the head again over every key, a warp to a row. That is slow, and
 //   only a run whose numbers have blown up gets there.
 //
-// Needs: T, HEAD_DIM, WARPS, ZEROES_NAN_ROWS, and CHECKS_QUERIES and CHECKS_KEYS where those can matter.
+// Needs: T, MaskElement, HEAD_DIM, WARPS, ZEROES_NAN_ROWS, and CHECKS_QUERIES and CHECKS_KEYS where those can
+// matter.
 
 #include "merging.cuh"
 
@@ -14,8 +15,8 @@ constexpr int THREADS = WARPS * WARP;
 constexpr int SLICE = 8, TEAM = 8;  // a lane's channels at a time, and the lanes that share a row
 
 struct Operands {
-  Strided<const T, 4> query, key, value;  // [B, rows, heads, H]
-  Strided<const T, 4> bias, fill;         // [B, N, S, T]
+  Strided<const T, 4> query, key, value;     // [B, rows, heads, H]
+  Strided<const MaskElement, 4> bias, fill;  // [B, N, S, T]
   Strided<T, 4> output;
   Size batch, width, keys, diagonal;
   Value<i32> kv_heads, group_size;
@@ -63,7 +64,7 @@ __device__ inline float largest_norm(const Matrix<const T>& heads, int rows) {
 __device__ inline void attend(const Operands& x, int entry, int head, int row) {
   const int lane = threadIdx.x % WARP, kv_head = head / x.group_size.value, count = i64(x.keys);
   const Matrix<const T> queries(x.query, entry, head), keys(x.key, entry, kv_head);
-  const Matrix<const T> bias(x.bias, entry, head, 2), fill(x.fill, entry, head, 2);
+  const Matrix<const MaskElement> bias(x.bias, entry, head, 2), fill(x.fill, entry, head, 2);
   const auto filled = [](float score, float fill) { return fill == fill ? fill : score; };
   const auto logit = [&](int key) {
     float score = 0;

@@ -30,11 +30,11 @@ struct Address {
 };
 
 // A tensor of rank 4 whose last axis is contiguous.
-template <class Number>
+template <class Number, class Element = T>
 struct Rows {
-  Address<Number, const T> data;
+  Address<Number, const Element> data;
   Number strides[3];
-  __device__ const T* at(int i, int j, int k) const {
+  __device__ const Element* at(int i, int j, int k) const {
     return data + (i * strides[0] + j * strides[1] + k * strides[2]);
   }
 };
@@ -52,7 +52,8 @@ struct Scales {
 // All that may change between replays. `Number` is `Size` as the host passes it, and `i64` once resolved.
 template <class Number>
 struct Operands {
-  Rows<Number> query, key, value, bias, fill;
+  Rows<Number> query, key, value;
+  Rows<Number, MaskElement> bias, fill;
   Scales<Number> key_scales, value_scales;
   Address<Number, const Stored> past_key, past_value;
   Address<Number, T> output;

@@ -102,11 +102,13 @@ def test_every_prefill_kernel(dtype):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("size", [64, 128])
-@pytest.mark.parametrize("dtype", [FLOAT16, FLOAT32], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "mask_dtype"), [(FLOAT16,) * 2, (FLOAT16, FLOAT32), (FLOAT32,) * 2], ids=str
+)
 @pytest.mark.parametrize(("has_bias", "has_fill"), [(True, False), (False, True), (True, True)])
-def test_the_first_choices_have_no_spills(has_bias, has_fill, dtype, size):
+def test_the_first_choices_have_no_spills(has_bias, has_fill, dtype, mask_dtype, size):
     flags = {"has_fill": has_fill, "is_strict": True, "zeroes_nan_rows": not has_fill}
-    heads = HeadFormat(dtype, size, has_bias=has_bias, **flags)
+    heads = HeadFormat(dtype, size, has_bias=has_bias, has_float32_masks=mask_dtype != dtype, **flags)
     for batch, tokens in ((32, 128), (1, 4096)):
         best = FAMILY.candidates(AttentionProblem(heads, 12, 1, batch, tokens, tokens, 49152), H100)[0]
         is_wgmma = best.variant.name == "wgmma"
@@ -128,6 +130,40 @@ def test_keys_in_tiles_that_would_be_skipped(mask, provider, length):
 @pytest.mark.parametrize("mask", ["where -10000", "where -inf", "causal and padding"])
 def test_half_precision(mask, provider):
     assert_exact(mask, provider, is_guarded=True, lengths=[19], dtype=np.float16)
+
+
+TWO_MASKS = {
+    "added in turn": lambda g: g.scores() + upper_triangle(g, -65504.0) + padding(g, -65504.0),
+    "summed first": lambda g: g.scores() + (upper_triangle(g, -65504.0) + padding(g, -65504.0)),
+    "a bias and a mask": lambda g: g.scores() + (g.input("bias", "S") * 20.0 + padding(g, -65504.0)),
+    "where, then a bias": lambda g: g.Where(g.causal(), g.scores(), -65504.0) + padding(g, -65504.0),
+    "beside a causal one": lambda g: (lambda mask: g.scores() + mask + mask + upper_triangle(g))(
+        padding(g, -65504.0)
+    ),
+}
+
+
+def assert_finite(mask, provider, length=19, size=16):
+    g = Layer(np.float16, 4, size)
+    layer = Checked(g.model(g.attend(TWO_MASKS[mask](g))), provider, 2e-2)  # float32 is coarse at 2^17
+    feeds = feeds_for(layer.model, B=2, S=length)
+    feeds["keep"][0], feeds["keep"][1, ..., :3] = False, False
+    layer.run(feeds)
+    assert layer.attentions == 1 and np.isfinite(layer.outputs[0]).all()
+
+
+@pytest.mark.parametrize("provider", [CPU, SWEPT_CUDA])
+@pytest.mark.parametrize("mask", TWO_MASKS)
+def test_a_row_that_is_masked_twice_in_float16(mask, provider):
+    assert_finite(mask, provider)
+
+
+@pytest.mark.sweep
+@pytest.mark.emulated
+def test_float32_masks_on_every_float16_kernel():
+    assert (
+        len(for_every_candidate("attention", lambda: assert_finite("where, then a bias", CUDA, 70, 64))) > 3
+    )
 
 
 @pytest.mark.sweep

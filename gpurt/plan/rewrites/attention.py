@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gpurt import dims
 from gpurt import prims as p
 from gpurt.dims import Dim, Shape
-from gpurt.dtypes import FLOAT32, FLOAT64, DType
+from gpurt.dtypes import FLOAT32, FLOAT64, DType, widened
 from gpurt.plan.rewrites import masks
 from gpurt.plan.rewrites.graph import Graph, NearMiss
 from gpurt.plan.rewrites.masks import Choice
@@ -65,7 +65,8 @@ def _attend(graph: Graph, node: Node, scores: Scores, *, is_guarded: bool) -> Te
         raise NearMiss("the size of its heads changes from run to run")
 
     frame = _Frame.around(scores)
-    masking = masks.combine([frame.of_mask(*each) for each in scores.masks], width, total)
+    applied = [frame.of_mask(masks.unrounded(mask), shape) for mask, shape in scores.masks]
+    masking = masks.combine(applied, width, total)
     (query, query_scale), (key, key_scale) = _unscaled(query), _unscaled(key)
     query, key = (frame.of(each, product.shape) for each in (query, p.swap_axes(key)))
     key, value = _grouped(key, frame.of(unwidened(value), result.shape), frame)
@@ -74,9 +75,11 @@ def _attend(graph: Graph, node: Node, scores: Scores, *, is_guarded: bool) -> Te
     dtype, given = result.dtype, [each for each in (masking.bias, masking.fill) if each is not None]
     if any(each.outputs[0].dtype == FLOAT64 for each in between):
         dtype = FLOAT64
-    elif {query.dtype, key.dtype} != {dtype} or any(masks.narrowed(each, dtype) is None for each in given):
+    elif {query.dtype, key.dtype} != {dtype}:
         dtype = FLOAT32
-    bias, fill = (_as_operand(each, dtype, total) for each in (masking.bias, masking.fill))
+    is_narrow = all(masks.narrowed(each, dtype) is not None for each in given)
+    mask_dtype = dtype if is_narrow else widened(dtype)
+    bias, fill = (_as_operand(each, mask_dtype, total) for each in (masking.bias, masking.fill))
     scoring = Scoring(
         scale=scores.scale * query_scale * key_scale,
         softcap=scores.softcap,

@@ -8,7 +8,7 @@ from gpurt.plan.rewrites import masks
 from gpurt.plan.rewrites.graph import Graph
 from gpurt.plan.rewrites.matching import number
 from gpurt.prims import Node, Tensor
-from gpurt.prims.attention.dense import DenseAttention, Scoring
+from gpurt.prims.attention.dense import DenseAttention, Scoring, masks_of
 
 
 def simplify_mask(node: Node, graph: Graph) -> Tensor | None:
@@ -31,8 +31,8 @@ def simplify_mask(node: Node, graph: Graph) -> Tensor | None:
 
 def share_masks(node: Node, graph: Graph) -> Tensor | None:
     """Each layer of an export works out the same bias, or the same fill, again."""
-    for mask in (node.inputs[3], node.inputs[5]):
-        if mask is not None and mask.node is not None:
+    for mask in masks_of(node):
+        if mask.node is not None:
             first = graph.first_alike(mask)
             if first is not mask and graph.readers(mask) == [node]:
                 graph.replace(mask, first)

@@ -3,6 +3,7 @@
 Any series of additions and `Where`s comes to one bias, which is added, and one fill, which replaces.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,12 +13,14 @@ from gpurt import prims as p
 from gpurt.dims import Dim
 from gpurt.dtypes import DType
 from gpurt.plan.rewrites.cases import as_cases
-from gpurt.plan.rewrites.matching import MAX_DEPTH, number, operands, unwidened
+from gpurt.plan.rewrites.matching import MAX_DEPTH, kind_of, number, operands, unwidened
 from gpurt.plan.rewrites.ramps import Ramps
 from gpurt.prims import Tensor
+from gpurt.prims.tape import apply
 
 # Ordinary scores are far smaller than a fill of float16's lowest number, so its keys can usually be skipped.
 _HIGHEST_SKIPPED = -65504.0
+_AFTER_A_SUM = (p.MAP, p.WHERE, p.RESHAPE, p.PERMUTE, p.SLICE, p.BROADCAST)
 
 
 class Choice(NamedTuple):
@@ -84,6 +87,25 @@ def _overwritten(earlier: Choice | None, keep: Tensor, fill: Tensor) -> Choice:
     if earlier is None:
         return Choice(keep, True, fill)
     return Choice(earlier.condition & keep, True, p.where(keep, *_promoted([earlier.fill, fill])))
+
+
+def unrounded(mask: Tensor | Choice) -> Tensor | Choice:
+    """A float16 bias in float32, if the graph has summed it from several: see `_total`."""
+
+    @functools.cache
+    def in_float32(x: Tensor, depth: int) -> Tensor:
+        maker = x.node or x.constant
+        if x.dtype != dtypes.FLOAT16 or not depth or maker is None or maker.primitive not in _AFTER_A_SUM:
+            return x
+        sources = [each for each in maker.inputs if each is not None]
+        wide = [in_float32(each, depth - 1) for each in sources]
+        is_sum = kind_of(maker) in ("add", "subtract") and all(number(each) is None for each in sources)
+        if not is_sum and all(each.dtype != dtypes.FLOAT32 for each in wide):
+            return x
+        wide = [p.widen(each) if each.dtype == dtypes.FLOAT16 else each for each in wide]
+        return apply(maker.primitive, wide, (dtypes.FLOAT32, x.shape), **maker.attributes)
+
+    return mask if isinstance(mask, Choice) else in_float32(mask, MAX_DEPTH)
 
 
 def narrowed(mask: Tensor, dtype: DType) -> Tensor | None:
@@ -177,5 +199,8 @@ def _promoted(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _total(biases: Sequence[Tensor]) -> Tensor:
+    """Two masks of float16's lowest number add up to more than it holds."""
+    if len(biases) > 1:
+        biases = [p.widen(each) if each.dtype == dtypes.FLOAT16 else each for each in biases]
     first, *others = _promoted(biases)
     return sum(others, first)

@@ -31,7 +31,7 @@ from gpurt.prims.maps import cast, equal, exp, full, maximum, tanh, where, widen
 from gpurt.prims.products import matmul
 from gpurt.prims.row_arrays import row_sums
 from gpurt.prims.tape import record
-from gpurt.prims.tensor import Primitive, Tensor
+from gpurt.prims.tensor import Node, Primitive, Tensor
 from gpurt.prims.views import permute, reshape, swap_axes
 
 _ROWS_AT_ONCE = 256  # of the query, which keeps the scores linear in the length
@@ -143,6 +143,11 @@ class DenseAttention:
         if self.lengths is not None:
             value = where(iota(value.shape[2], 2, 4) < _per_entry(self.lengths), value, 0)
         return cast(swap_axes(_grouped_product(weights, value), 1, 2), self.query.dtype)
+
+
+def masks_of(node: Node) -> list[Tensor]:
+    """The bias and the fill of a node of dense attention, where it has them."""
+    return [mask for mask in (node.inputs[3], node.inputs[5]) if mask is not None]
 
 
 def _per_entry(lengths: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from gpurt.backends.cuda.select import select
 from gpurt.backends.cuda.target import CudaTarget
 from gpurt.backends.cuda.variants import Family
 from gpurt.prims import Node
-from gpurt.prims.attention.dense import DENSE_ATTENTION
+from gpurt.prims.attention.dense import DENSE_ATTENTION, masks_of
 
 MAX_HEAD_DIM = 256
 
@@ -49,8 +49,8 @@ def _declines_dense(node: Node, target: CudaTarget) -> str | None:
     _, width, heads, head_dim = query.shape
     if query.dtype == dtypes.FLOAT64:
         return "the fused kernels have no float64"
-    if any(mask is not None and mask.dtype != query.dtype for mask in (node.inputs[3], node.inputs[5])):
-        return "its mask is of another type than its query"
+    if any(mask.dtype != HeadFormat.of(node).mask_dtype for mask in masks_of(node)):
+        return "its mask is neither float32 nor of its query's type"
     if value.shape[3] != head_dim:
         return "its keys and its values have heads of different sizes"
     if dims.upper_bound(key.shape[1] + width * heads) > MAX_ROWS:

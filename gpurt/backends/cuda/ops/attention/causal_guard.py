@@ -7,6 +7,7 @@ import numpy as np
 from gpurt import dims, dtypes
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.kernel import WARP, Kernel
+from gpurt.backends.cuda.ops.attention.problem import HeadFormat
 from gpurt.backends.cuda.steps import Argument, reads, writes
 from gpurt.prims import Node, Tensor
 from gpurt.prims.attention.dense import Scoring
@@ -31,6 +32,7 @@ def guard_causal_mask(builder: StepBuilder, node: Node) -> None:
         "attention/causal_guard.cu",
         "causal_guard",
         T=query.dtype,
+        MaskElement=HeadFormat.of(node).mask_dtype,
         HEAD_DIM=int(head_dim),
         WARPS=_WARPS,
         ZEROES_NAN_ROWS=scoring.zeroes_nan_rows,

@@ -11,7 +11,7 @@ from gpurt.backends.cuda.variants import Problem
 from gpurt.dims import Dim
 from gpurt.dtypes import DType
 from gpurt.prims import AttentionInputs, AttentionSettings, Node, Tensor
-from gpurt.prims.attention.dense import Scoring
+from gpurt.prims.attention.dense import Scoring, masks_of
 
 WARPS = 4  # of a block, or of a warpgroup where a block has several
 # With more than these, a call runs on the fastest tensor-core instructions even if it has few blocks.
@@ -42,6 +42,7 @@ class HeadFormat:
     has_fill: bool = False  # these three are as in gpurt/prims/attention/dense.py
     is_strict: bool = False
     zeroes_nan_rows: bool = False
+    has_float32_masks: bool = False  # beside heads in half precision
 
     @classmethod
     def of(cls, node: Node) -> "HeadFormat":
@@ -57,6 +58,7 @@ class HeadFormat:
                 has_fill=node.inputs[5] is not None,
                 is_strict=scoring.is_strict,
                 zeroes_nan_rows=scoring.zeroes_nan_rows,
+                has_float32_masks=any(mask.dtype != dtype for mask in masks_of(node)),
             )
         x = cached_inputs(node)
         settings: AttentionSettings = node.attributes["settings"]
@@ -93,10 +95,15 @@ class HeadFormat:
         """The kernels take any quantized cache as bytes."""
         return self.dtype if self.quantized is None else dtypes.UINT8
 
+    @property
+    def mask_dtype(self) -> DType:
+        return dtypes.FLOAT32 if self.has_float32_masks else self.dtype
+
     def kernel(self, name: str, **constants: int) -> Kernel:
         shared: dict[str, DType | int] = {
             "T": self.dtype,
             "Stored": self.stored,
+            "MaskElement": self.mask_dtype,
             "IS_INT4": self.is_int4,
             "IS_FLOAT8": self.quantized is not None and self.quantized == dtypes.FLOAT8_E4M3,
             "HAS_CACHE": self.cache != KvCache.NONE,
