@@ -33,6 +33,20 @@ def test_an_output_that_its_data_sizes(length, inferred, registry, provider):
         assert_same(ours.run(None, {"x": x}), [-2 * abs(x[:count]), np.array([count])])
 
 
+def test_outputs_of_other_types_than_the_input(registry, provider):
+    inferrers = {
+        "shape_inferrer": lambda node: [(None,), (None,), node.input_shapes[0]],
+        "type_inferrer": lambda node: [node.input_types[0], np.int64, np.bool_],
+    }
+
+    @registry.operator(DOMAIN, "Positive", cuda=True, outputs=3, **inferrers)
+    def positive(x):
+        return x[x > 0], (x > 0).nonzero()[0], x > 0
+
+    ours = session(registry, "g (float[n] x) => (y, at, m) { y, at, m = my.Positive(x) }", provider)
+    assert_same(ours.run(None, {"x": X}), [X[::2], np.array([0, 2, 4]), X > 0])
+
+
 def test_results_are_copied_and_checked_against_the_sizes_that_are_known(registry):
     reused = np.zeros((4, 2), np.float32)
 

@@ -62,7 +62,9 @@ class CustomRegistry:
         """
 
         def register(function: Function) -> Function:
-            schema, info_keywords = _read_signature(function, name, version, outputs)
+            # The first input's type is T0. A type inferrer is free to give each output another.
+            results = [Parameter(f"R{index}" if type_inferrer else "T0") for index in range(outputs)]
+            schema, info_keywords = _read_signature(function, name, version, results)
             parameters = inspect.signature(function).parameters.values()
             defaults = {
                 index: each.default for index, each in enumerate(parameters) if each.default is not each.empty
@@ -254,7 +256,7 @@ def _attribute_type(annotation: Any) -> Any:
 
 
 def _read_signature(
-    function: Callable[..., Any], name: str, version: int, outputs: int
+    function: Callable[..., Any], name: str, version: int, outputs: Sequence[Parameter]
 ) -> tuple[OperatorSchema, list[str]]:
     """The schema, and the keywords that want the `KernelInfo`."""
     inputs: list[Parameter] = []
@@ -276,6 +278,4 @@ def _read_signature(
             )
             attributes.append(Attribute(parameter.name, kind, required=not has_default))
             defaults |= {parameter.name: parameter.default} if has_default else {}
-    return OperatorSchema(
-        name, version, inputs, [Parameter("T0")] * outputs, {}, attributes, defaults
-    ), info_keywords
+    return OperatorSchema(name, version, inputs, outputs, {}, attributes, defaults), info_keywords
