@@ -74,7 +74,9 @@ class Scope:
         corners = [a // max(b, 1) for a in _range(dividend) for b in _range(divisor)]
         return self.derive(_Quotient(_terms(dividend), _terms(divisor)), (min(corners), max(corners)))
 
-    def derive(self, derivation: Derivation, limits: tuple[int, int] | None = None) -> Sym:
+    def derive(
+        self, derivation: Derivation, limits: tuple[int, int] | None = None, *, is_size: bool = True
+    ) -> Sym:
         """The atom for a function of the others, which lies within `limits` if those are known."""
         if derivation not in self.derived:
             value = derivation(self.traced_values)
@@ -82,7 +84,7 @@ class Scope:
             most = 2 * next_power_of_two(value)
             low, high = limits or (-2 * next_power_of_two(-value) if value < 0 else 0, most)
             self.derived[derivation] = len(self.ranges)
-            self._atom(value, (low, min(high, most)))
+            self._atom(value, (low, min(high, most) if is_size else high))
         return Sym(self, (((self.derived[derivation],), 1),))
 
     def atoms(self, symbols: list[int]) -> list[int]:

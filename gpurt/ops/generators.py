@@ -8,6 +8,7 @@ from gpurt import dims, dtypes
 from gpurt import prims as p
 from gpurt.ops.registry import operator
 from gpurt.prims import Tensor
+from gpurt.prims.formulas import derived_numbers
 
 _LONGEST_SYMBOLIC_RANGE = 2**22
 
@@ -27,17 +28,28 @@ def range_(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
     dtype = p.common_type([start, limit, delta])
     p.expect_type("start", start, dtypes.NUMBERS)
     start, limit, delta = (p.reshape(x, ()) for x in (start, limit, delta))
+    steps = p.cast(p.iota(max(_range_length(start, limit, delta), 0)), dtypes.widened(dtype))
+    return p.cast(p.widen(start) + steps * p.widen(delta), dtype)
+
+
+def _range_length(start: Tensor, limit: Tensor, delta: Tensor) -> dims.Dim:
+    """It stays symbolic if it comes from sizes, even through floats, as in `arange(n, dtype=float)`."""
+    if start.dtype in dtypes.FLOATS:
+        low, high, stride = (p.cast(x, dtypes.FLOAT64) for x in (start, limit, delta))
+        if (derived := derived_numbers((high - low) / stride, _ceiling)) and derived[0] > 0:
+            return derived[0]
     first, end, step = (p.known_value(x).item() for x in (start, limit, delta))
     p.expect(step != 0, "delta is zero")
-    if dtype in dtypes.INTEGERS:
-        count = -((first - end) // step)
-        # The bounds of two large numbers say nothing of their difference, and memory is sized by bounds.
-        count = int(count) if dims.upper_bound(count) > _LONGEST_SYMBOLIC_RANGE else count
-    else:
+    if start.dtype in dtypes.FLOATS:
         p.expect(math.isfinite((end - first) / step), f"there is no range from {first} to {end} by {step}")
-        count = math.ceil((end - first) / step)
-    steps = p.cast(p.iota(max(count, 0)), dtypes.widened(dtype))
-    return p.cast(p.widen(start) + steps * p.widen(delta), dtype)
+        return math.ceil(float(end - first) / float(step))
+    count: dims.Dim = -((first - end) // step)
+    # The bounds of two large numbers say nothing of their difference, and memory is sized by bounds.
+    return int(count) if dims.upper_bound(count) > _LONGEST_SYMBOLIC_RANGE else count
+
+
+def _ceiling(steps: float) -> int:
+    return math.ceil(steps) if 0 < steps < _LONGEST_SYMBOLIC_RANGE else 0
 
 
 @operator("EyeLike", since=9)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -98,6 +98,24 @@ def derived_floats(tensor: Tensor) -> NDArray | None:
         return None
     bits = np.array([int(formula.dim()) for formula in formulas.flat], f"i{tensor.dtype.itemsize}")
     return bits.view(tensor.dtype).reshape(formulas.shape)
+
+
+def derived_numbers(
+    tensor: Tensor, function: Callable[[float], int], limits: tuple[int, int] | None = None
+) -> list[Dim] | None:
+    """`function` of each float, if they come only from sizes. It must not raise, as any run may call it.
+
+    The results are bounded as sizes are, unless they size no memory and have `limits` of their own.
+    """
+    formulas = _Reader(takes_tables=True).read(tensor)
+    if formulas is None:
+        return None
+    numbers: list[Dim] = []
+    for each in formulas.flat:
+        text = f"{function.__name__.lstrip('_')}({each})"
+        number = _Formula(text, dtypes.INT64, each.scope, function, (each,))
+        numbers.append(each.scope.derive(number, limits, is_size=not limits) if each.scope else number(()))
+    return numbers
 
 
 class _Reader:

@@ -83,6 +83,11 @@ def sampled_by_hand(g, x):
     return g.Gather(x, g.Floor(positions).to(np.int64), axis=2)
 
 
+def resized_by_scales(g, x):
+    """As tf2onnx and PyTorch before opset 11 write a resize to a given size."""
+    return g.Resize(x, None, g.Div(np.float32([1, 1, 12, 31]), g.Shape(x).to(np.float32)), mode="linear")
+
+
 TABLES = {
     **{
         f"{mode} {size}": resized(size, mode=mode)
@@ -107,6 +112,25 @@ def test_a_table_of_positions_costs_no_guards(name, provider):
     plans = ours.session.explain().plans
     assert len(plans) == 2
     assert len(plans[0].guards) <= 7  # the shape, and each axis's range and direction
+
+
+FLOAT_SIZES = {
+    "scales from the shape": resized_by_scales,
+    "a scale that is not exact": lambda g, x: g.Resize(
+        x, None, np.float32([1, 1, 0.7, 31 / 41]), mode="linear"
+    ),
+    "a range of floats": lambda g, x: x + g.Range(0.5, x.size(3).to(np.float32), 1.0),
+}
+
+
+@pytest.mark.parametrize("provider", [CPU, pytest.param(CUDA, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("name", FLOAT_SIZES)
+def test_a_size_that_comes_through_floats_stays_symbolic(name, provider):
+    g = Graph()
+    ours = Checked(g.model(FLOAT_SIZES[name](g, g.input("x", 1, 1, "H", "W"))), provider, tolerance=1e-4)
+    for height, width in ((51, 61), (53, 63), *((size + 1, size) for size in range(33, 56))):
+        ours.run(H=height, W=width)
+    assert len(ours.session.explain().plans) <= 3
 
 
 def test_a_table_that_is_read_as_sizes_splits_no_plan():

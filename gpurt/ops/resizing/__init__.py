@@ -1,5 +1,6 @@
 """Resize, and Upsample before it. Both work one axis at a time."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,29 +14,66 @@ from gpurt.dims import Dim
 from gpurt.ops.registry import operator
 from gpurt.ops.resizing.axis import CROP, MODES, ROUNDINGS, TRANSFORMS, Resampling, Stretch
 from gpurt.prims import Tensor
+from gpurt.prims.formulas import derived_numbers
 
 _POLICIES = ("stretch", "not_larger", "not_smaller")
 _LARGEST_DENOMINATOR = 4096
+_LARGEST_TERM = 2**36  # of a symbolic ratio, which holds any float32 scale from 1/4096 up
 
 
 def _expect_choice(name: str, value: str, choices: Sequence[str]) -> None:
     p.expect(value in choices, f"{name} must be one of {', '.join(choices)}, not {value!r}")
 
 
-def _as_fraction(scale: float) -> Fraction:
-    """The simple fraction that a float32 stands for: 10 elements by 0.7 are 7, and not 6.9999999."""
-    p.expect(0 < scale < 2**31, f"a scale must be above 0 and below 2^31, not {scale}")
+@functools.lru_cache(1024)
+def _as_ratio(scale: float) -> tuple[int, int]:
+    """The simple fraction that a float32 stands for, such as 7 / 10, so that coordinates are exact.
+
+    It is 0 / 0 for a scale that is out of range.
+    """
+    if not 0 < scale < 2**31:
+        return 0, 0
     simple = Fraction(scale).limit_denominator(_LARGEST_DENOMINATOR)
-    return simple if np.float32(simple) == np.float32(scale) else Fraction(scale)
+    return (simple if np.float32(simple) == np.float32(scale) else Fraction(scale)).as_integer_ratio()
 
 
-def _by_scales(x: Tensor, axes: Sequence[int], scales: Sequence[float]) -> list[Stretch]:
-    p.expect(len(scales) == len(axes), f"{len(axes)} axes need as many scales, not {len(scales)}")
-    ratios = (_as_fraction(scale).as_integer_ratio() for scale in scales)
+def _numerator(scale: float) -> int:
+    return _as_ratio(float(scale))[0]
+
+
+def _denominator(scale: float) -> int:
+    return _as_ratio(float(scale))[1]
+
+
+def _checked_ratio(scale: float) -> tuple[int, int]:
+    p.expect(_numerator(scale) > 0, f"a scale must be above 0 and below 2^31, not {scale}")
+    return _as_ratio(scale)
+
+
+def _ratios(scales: Tensor) -> Sequence[tuple[Dim, Dim]]:
+    """Scales that are computed from the shape, as `size / shape`, stay symbolic."""
+    p.expect_type("scales", scales, dtypes.FLOATS)
+    new, old = (derived_numbers(scales, part, (1, _LARGEST_TERM)) for part in (_numerator, _denominator))
+    if new and old and all(0 < dims.traced_value(term) <= _LARGEST_TERM for term in new + old):
+        return list(zip(new, old, strict=True))
+    return [_checked_ratio(float(scale)) for scale in p.known_value(scales).flat]
+
+
+def _by_scales(x: Tensor, axes: Sequence[int], ratios: Sequence[tuple[Dim, Dim]]) -> list[Stretch]:
+    p.expect(len(ratios) == len(axes), f"{len(axes)} axes need as many scales, not {len(ratios)}")
     return [
-        Stretch(axis, x.shape[axis] * new // old, new, old)
+        Stretch(axis, _scaled_size(x.shape[axis], new, old), new, old)
         for axis, (new, old) in zip(axes, ratios, strict=True)
     ]
+
+
+def _scaled_size(length: Dim, new: Dim, old: Dim) -> Dim:
+    """The product is rounded to float32, as in onnxruntime: 28 elements by 31 / 28 are 30."""
+    if isinstance(new, int) and isinstance(old, int) and _LARGEST_DENOMINATOR % old == 0:  # so it is exact
+        return length * new // old
+    scale = p.cast(p.scalar(new, dtypes.FLOAT64) / p.scalar(old, dtypes.FLOAT64), dtypes.FLOAT32)
+    (size,) = p.known_dims(p.cast(p.scalar(length, dtypes.FLOAT32) * scale, dtypes.INT64))
+    return size
 
 
 def _by_sizes(x: Tensor, axes: Sequence[int], sizes: Sequence[Dim], policy: str) -> list[Stretch]:
@@ -96,24 +134,23 @@ def _to_integers(x: Tensor, dtype: dtypes.DType) -> Tensor:
     return p.cast(p.clip(p.elementwise("round", x), lowest, highest), dtype)
 
 
-def _floats(name: str, tensor: Tensor) -> list[float]:
-    p.expect_type(name, tensor, dtypes.FLOATS)
-    return [float(value) for value in p.known_value(tensor).flat]
+def _upsample(x: Tensor, ratios: Sequence[tuple[Dim, Dim]], mode: str) -> Tensor:
+    steps = [
+        (Resampling(mode, "asymmetric", "ceil" if stretch.new < stretch.old else "floor"), stretch)
+        for stretch in _by_scales(x, range(x.rank), ratios)
+    ]
+    return _resize(x, steps, mode)
 
 
 @operator("Upsample", since=7)
 def upsample_by_attribute(x: Tensor, *, scales: Sequence[float], mode: str = "nearest") -> Tensor:
-    steps = [
-        (Resampling(mode, "asymmetric", "ceil" if stretch.new < stretch.old else "floor"), stretch)
-        for stretch in _by_scales(x, range(x.rank), scales)
-    ]
-    return _resize(x, steps, mode)
+    return _upsample(x, list(map(_checked_ratio, scales)), mode)
 
 
 @operator("Upsample", since=9)
 @operator("Resize", since=10)
 def upsample(x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Tensor:
-    return upsample_by_attribute(x, scales=_floats("scales", scales), mode=mode)
+    return _upsample(x, _ratios(scales), mode)
 
 
 @operator("Resize", since=11)
@@ -135,13 +172,14 @@ def resize(
 ) -> Tensor:
     transform = coordinate_transformation_mode
     _expect_choice("coordinate_transformation_mode", transform, TRANSFORMS)
-    _expect_choice("nearest_mode", nearest_mode, ROUNDINGS)
+    if mode == "nearest":
+        _expect_choice("nearest_mode", nearest_mode, ROUNDINGS)
     _expect_choice("keep_aspect_ratio_policy", keep_aspect_ratio_policy, _POLICIES)
     axes = p.normal_axes(axes or range(x.rank), x.rank)
     scales, sizes = (None if given is None or given.size == 0 else given for given in (scales, sizes))
     p.expect((scales is None) != (sizes is None), "exactly one of scales and sizes must be given")
     if scales is not None:
-        stretches = _by_scales(x, axes, _floats("scales", scales))
+        stretches = _by_scales(x, axes, _ratios(scales))
     else:
         assert sizes is not None
         p.expect_type("sizes", sizes, dtypes.INDICES)
