@@ -4,7 +4,7 @@
 // A row that is too long for that is cut into pieces, which also spreads a few long rows over the GPU. A
 // first launch then leaves each piece's maximum and sum, and a second one merges those and writes the result.
 //
-// Needs: T, MOST_THREADS, and the VECTORS_HELD or ELEMENTS_HELD of a thread.
+// Needs: T, Result, MOST_THREADS, and the VECTORS_HELD or ELEMENTS_HELD of a thread.
 
 #include "peel.cuh"
 #include "rows.cuh"
@@ -32,14 +32,14 @@ __device__ inline Summary merge(Team<>& team, const Summary* pieces, i64 count) 
 
 struct Softmax {
   Ptr<const T> x;
-  Ptr<T> result;           // absent in the first of two launches
+  Ptr<Result> result;      // absent in the first of two launches
   Ptr<Summary> summaries;  // absent if there is only one
   Size rows, length;
 
   template <int WIDTH, int PACKS>
   __device__ void run() const {
     const T* source = x;
-    T* target = result;
+    Result* target = result;
     Summary* of_pieces = summaries;
     Team<> team;
     const int step = team.size() * WIDTH, first = team.member() * WIDTH;
@@ -82,11 +82,11 @@ struct Softmax {
       scale /= sum;
 #pragma unroll
       for (int k = 0; k < PACKS; ++k) {
-        Pack<T, WIDTH> pack;
+        Pack<Result, WIDTH> pack;
 #pragma unroll
-        for (int i = 0; i < WIDTH; ++i) pack[i] = narrow<T>(terms[k][i] * scale);
+        for (int i = 0; i < WIDTH; ++i) pack[i] = narrow<Result>(terms[k][i] * scale);
         const int offset = first + k * step;
-        if (is_own && offset < count) *reinterpret_cast<Pack<T, WIDTH>*>(target + start + offset) = pack;
+        if (is_own && offset < count) *reinterpret_cast<decltype(pack)*>(target + start + offset) = pack;
       }
     });
   }

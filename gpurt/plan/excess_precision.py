@@ -38,7 +38,8 @@ def widenable(
         # A norm's result may stand for a Cast that was folded into it.
         is_exact = node.attributes.get("rounds", False) or node.primitive is p.NORMALIZE
         is_flexible = node.primitive in (*_ELEMENTWISE, *MOVEMENTS, *_REDUCTIONS)
-        if result.dtype == FLOAT16 and is_flexible and not is_exact and result not in stored:
+        can_widen = (is_flexible and not is_exact) or multiplies_activations(node)
+        if result.dtype == FLOAT16 and can_widen and result not in stored:
             values.add(result)
         if not (is_flexible and takes_float32(node)) or (
             node.primitive in MOVEMENTS and result not in values
@@ -47,6 +48,11 @@ def widenable(
         elif node.primitive in _REDUCTIONS:
             stored.update(node.operands[1:])
     return values
+
+
+def multiplies_activations(node: Node) -> bool:
+    """Such a matmul grows like a square. It can give float32, though its operands stay as they are."""
+    return node.primitive is p.MATMUL and all(x.constant is None for x in node.operands)
 
 
 def computed_halves(node: Node) -> list[Tensor]:
@@ -99,9 +105,11 @@ class _Widening:
         (result,), x = node.outputs, node.operands[0]
         if node.primitive is p.CAST:
             return p.round_to(self._unrounded[x], result.dtype)
+        if node.primitive is p.MATMUL:
+            return record(p.MATMUL, node.inputs, [(FLOAT32, result.shape)], widens=True)[0]
         dtype = FLOAT32 if result.dtype == FLOAT16 else result.dtype
         attributes, inputs = dict(node.attributes), list(node.inputs)
-        if "dtype" in attributes:  # a scan or a norm converts as it loads and stores
+        if "dtype" in attributes:  # a scan, a softmax or a norm converts as it loads and stores
             attributes["dtype"] = dtype = FLOAT32 if result in self._values else result.dtype
             inputs[0] = self._widened(x) if x in self._unrounded else x
         else:

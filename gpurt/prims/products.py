@@ -15,8 +15,10 @@ from gpurt.prims.tensor import Primitive, Tensor
 from gpurt.prims.views import broadcast_shapes, narrow, reshape, swap_axes, unsqueeze
 
 
-def _matmul(a: NDArray, b: NDArray) -> Any:
-    dtype, wide = a.dtype, dtypes.widened(a.dtype)
+def _matmul(a: NDArray, b: NDArray, *, widens: bool = False) -> Any:
+    """With `widens`, which only a backend's own pass sets, the sums stay in float32."""
+    wide = dtypes.widened(a.dtype)
+    dtype = wide if widens else a.dtype
     a, b = a.astype(wide, copy=False), b.astype(wide, copy=False)
     if b.ndim > 2 or a.size == 0:
         return np.matmul(a, b).astype(dtype, copy=False)
@@ -25,8 +27,9 @@ def _matmul(a: NDArray, b: NDArray) -> Any:
     return rows.reshape(*a.shape[:-1], b.shape[1]).astype(dtype, copy=False)
 
 
-def _widened_matmul(a: Tensor, b: Tensor) -> Tensor:
-    return cast(matmul(widen(a), widen(b)), a.dtype)
+def _widened_matmul(a: Tensor, b: Tensor, *, widens: bool = False) -> Tensor:
+    sums = matmul(widen(a), widen(b))
+    return sums if widens else cast(sums, a.dtype)
 
 
 MATMUL = Primitive("matmul", _matmul, decomposition=_widened_matmul)

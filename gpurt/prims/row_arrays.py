@@ -69,5 +69,5 @@ def _softmax(rows: NDArray, out: NDArray | None) -> NDArray:
     return result
 
 
-def softmax_array(x: NDArray) -> NDArray:
-    return _by_blocks(_softmax, x, x.dtype)
+def softmax_array(x: NDArray, *, dtype: DType) -> NDArray:
+    return _by_blocks(_softmax, x, dtype)

@@ -25,9 +25,9 @@ def _normalize_in_steps(
     return cast(y if bias is None else y + cast(bias, y.dtype), dtype)
 
 
-def _softmax_in_steps(x: Tensor) -> Tensor:
+def _softmax_in_steps(x: Tensor, *, dtype: DType) -> Tensor:
     weights = exp(widen(x) - reduce("max", x, [-1]))
-    return cast(weights / reduce("sum", weights, [-1]), x.dtype)
+    return cast(weights / reduce("sum", weights, [-1]), dtype)
 
 
 NORMALIZE = Primitive("normalize", normalize_array, decomposition=_normalize_in_steps)
@@ -44,4 +44,4 @@ def normalize(
 
 def softmax(x: Tensor) -> Tensor:
     expect_type("the input", x, dtypes.FLOATS)
-    return apply(SOFTMAX, [x], (x.dtype, x.shape))
+    return apply(SOFTMAX, [x], (x.dtype, x.shape), dtype=x.dtype)

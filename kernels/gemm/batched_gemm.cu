@@ -6,7 +6,7 @@
 // its operand does, K-major or not, and ldmatrix transposes it if need be. The sums then pass through shared
 // memory, so that the epilogue moves 16 bytes at a time. float32 is multiplied as 3xTF32.
 //
-// Needs: T, TILE, THREADS, A_IS_K_MAJOR, B_IS_K_MAJOR, Chain.
+// Needs: T, Sum (which is T or float), TILE, THREADS, A_IS_K_MAJOR, B_IS_K_MAJOR, Chain.
 
 #include "mma.cuh"
 
@@ -95,7 +95,7 @@ struct Stages {
 
 union Storage {
   Stages stages[2];
-  alignas(16) T results[TILE][TILE + 8];
+  alignas(16) Sum results[TILE][TILE + 8];
 };
 
 // A warp's sums, as 8x8 matrices in the tensor cores' layout.
@@ -205,7 +205,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS
       if (__syncthreads_or(!is_finite)) accumulators = multiply<false>(shared.stages, a, b, sizes, tile);
     }
     accumulators.each_pair([&](float(&pair)[2], int row, int column) {
-      *reinterpret_cast<Pack<T, 2>*>(&shared.results[row][column]) = {narrow<T>(pair[0]), narrow<T>(pair[1])};
+      const Pack<Sum, 2> sums = {narrow<Sum>(pair[0]), narrow<Sum>(pair[1])};
+      *reinterpret_cast<Pack<Sum, 2>*>(&shared.results[row][column]) = sums;
     });
     __syncthreads();
 
@@ -213,7 +214,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS
     const int count = min(sizes.n - tile.column - column, i64(WIDTH));
 #pragma unroll 1
     for (int row = threadIdx.x / (TILE / WIDTH); row < rows && count > 0; row += THREADS / (TILE / WIDTH)) {
-      const Vector sums = *reinterpret_cast<const Vector*>(&shared.results[row][column]);
+      const auto sums = *reinterpret_cast<const Pack<Sum, WIDTH>*>(&shared.results[row][column]);
       epilogue.run(Position<4, WIDTH>{{tile.outer, tile.inner, tile.row + row, tile.column + column}, count},
                    sums.elements);
     }

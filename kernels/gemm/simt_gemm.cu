@@ -3,7 +3,7 @@
 // A block computes one square tile of the result at a time, one element a thread, and walks K in
 // tiles that it stages in shared memory.
 //
-// Constants: T, TILE.
+// Constants: T, Result, TILE.
 
 // Unsigned, so that an integer sum wraps around as it does in numpy.
 __device__ inline auto summand(T x) {
@@ -32,12 +32,12 @@ struct Matrices {
 };
 
 extern "C" __global__ void __launch_bounds__(TILE* TILE)
-    simt_gemm(Strided<const T, 3> a_, Strided<const T, 3> b_, Strided<T, 3> result_, Size batch,
+    simt_gemm(Strided<const T, 3> a_, Strided<const T, 3> b_, Strided<Result, 3> result_, Size batch,
               Size rows_, Size columns_, Size k_size) {
   __shared__ Sum a_tile[TILE][TILE], b_tile[TILE][TILE];
   await_previous_kernel();
   const Matrices<const T> a(a_), b(b_);
-  const Matrices<T> result(result_);
+  const Matrices<Result> result(result_);
   const i64 rows = rows_, columns = columns_, k_count = k_size;
   const i64 tiles_down = ceil_div<i64>(rows, TILE), tiles_across = ceil_div<i64>(columns, TILE);
   const i64 tiles = batch * tiles_down * tiles_across;
@@ -55,6 +55,6 @@ extern "C" __global__ void __launch_bounds__(TILE* TILE)
       for (int i = 0; i < TILE; ++i) sum += a_tile[y][i] * b_tile[i][x];
       __syncthreads();
     }
-    if (row < rows && column < columns) result(matrix, row, column) = narrow<T>(sum);
+    if (row < rows && column < columns) result(matrix, row, column) = narrow<Result>(sum);
   }
 }

@@ -179,3 +179,32 @@ def test_a_prologue_in_every_layout(axes, weights):
             expected = np.sqrt(terms.sum(tuple(axes), keepdims=True) / np.prod([shape[a] for a in axes]))
         for each in (ours, session(model, CUDA)):
             assert_same(each.run(None, {"x": x, "w": w}), [expected.astype(np.float16)], rtol=2e-3)
+
+
+def gram(x):
+    rows = x.reshape(0, 0, -1)
+    return rows @ rows.transpose(0, 2, 1)
+
+
+GEMMS_AND_LOGITS = {
+    "scaled_gram": lambda g, x: gram(x) / 1024.0,
+    "cosines": lambda g, x: gram(x) / g.ReduceSumSquare(x.reshape(0, 0, -1), axes=[2]),
+    "einsum_norm": lambda g, x: g.Sqrt(g.Einsum(x, x, equation="bchw,bchw->bc")),
+    "softmax_of_scores": lambda g, x: g.Softmax(gram(x) * 1e-6),
+    "temperature": lambda g, x: g.Softmax(x / 0.005, axis=1),
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.sweep] * (name != "scaled_gram")) for name in GEMMS_AND_LOGITS],
+)
+def test_gemms_of_activations_and_logits_keep_it_at_every_shape(provider, name):
+    """The first shape goes to cuBLASLt, and the second to gpurt's own GEMM."""
+    model = model_of(GEMMS_AND_LOGITS[name], ["b", "c", 5, 3])
+    ours = session(model, provider)
+    for channels in (24, 17):
+        feeds = {"x": (NOISE[:, :channels] * 350).astype(np.float16)}
+        expected = oracle_session(model).run(None, feeds)
+        assert np.isfinite(expected[0]).all()
+        assert_same(ours.run(None, feeds), expected, rtol=2e-3, atol=1e-3)

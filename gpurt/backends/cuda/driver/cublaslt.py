@@ -39,6 +39,13 @@ class Formula(NamedTuple):
     alpha: float = 1.0
     beta: float = 0.0
     gelu: bool = False
+    widens: bool = False  # the residual and the result are float32, and `a` and `b` half precision
+
+    @property
+    def matrix_types(self) -> tuple[DType, ...]:
+        """Those of the two factors, the residual and the result."""
+        stored = dtypes.FLOAT32 if self.widens else self.dtype
+        return self.dtype, self.dtype, stored, stored
 
 
 class Matrices(NamedTuple):
@@ -106,11 +113,12 @@ def matmul(
     operands = [Matrices(*each) for each in (b, a, residual or result, result)]
     operation = describe_operation(formula, operands[0].transposed, operands[1].transposed, bias or 0)
     bias_alignment = math.gcd(bias, _BEST_ALIGNMENT) if bias else 0
+    typed = list(zip(formula.matrix_types, operands, strict=True))
     for start in range(0, batch, _MAX_BATCH):
-        addresses = [each.address + start * each.batch_stride * dtype.itemsize for each in operands]
+        addresses = [each.address + start * each.batch_stride * kind.itemsize for kind, each in typed]
         forms = tuple(
-            each._replace(address=_alignment(dtype, each, address))
-            for each, address in zip(operands, addresses, strict=True)
+            each._replace(address=_alignment(kind, each, address))
+            for (kind, each), address in zip(typed, addresses, strict=True)
         )
         sizes = (min(batch - start, _MAX_BATCH), columns, rows, k)
         layouts, ranked = _prepare(device_id, formula, sizes, forms, bias_alignment, workspace[1])
@@ -178,7 +186,8 @@ def _prepare(
     (batch, m, n, k), dtype = sizes, formula.dtype
     operation = describe_operation(formula, forms[0].transposed, forms[1].transposed, bias)
     shapes = ((m, k), (k, n), (m, n), (m, n))
-    layouts = [describe_layout(dtype, batch, *shape, form) for shape, form in zip(shapes, forms, strict=True)]
+    matrices = zip(formula.matrix_types, shapes, forms, strict=True)
+    layouts = [describe_layout(kind, batch, *shape, form) for kind, shape, form in matrices]
     preference = describe_preference(workspace, [form.address for form in forms])
     ranked, found = (HeuristicResult * ALGORITHMS)(), c_int32()
     _call(

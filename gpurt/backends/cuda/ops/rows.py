@@ -37,8 +37,12 @@ def lower_softmax(builder: StepBuilder, node: Node) -> None:
     vector = ALIGNMENT // x.dtype.itemsize
     width = vector if dims.always_multiple(length, vector) else 1
     has_vectors, held = np.bool_(width > 1), _VECTORS_HELD if width > 1 else _ELEMENTS_HELD
-    constants = {"VECTORS_HELD": _VECTORS_HELD, "ELEMENTS_HELD": _ELEMENTS_HELD}
-    kernel = Kernel.of("softmax.cu", "softmax", T=x.dtype, MOST_THREADS=_MOST_THREADS, **constants)
+    constants = {
+        "VECTORS_HELD": _VECTORS_HELD,
+        "ELEMENTS_HELD": _ELEMENTS_HELD,
+        "MOST_THREADS": _MOST_THREADS,
+    }
+    kernel = Kernel.of("softmax.cu", "softmax", T=x.dtype, Result=result.dtype, **constants)
     loads = dims.upper_bound(length) // width
     team, pieces, summaries = team_size(loads, held), 1, None
     if team > _MOST_THREADS:

@@ -14,7 +14,7 @@ _Sum: TypeAlias = dict[Tensor, float]  # the factor of each term
 
 @dataclass(frozen=True)
 class Affine:
-    """The tensors have the matmul's type."""
+    """The tensors have the type of the chain's result."""
 
     alpha: float = 1.0
     beta: float = 0.0
@@ -27,22 +27,24 @@ def read(chain: Chain, matmul: Tensor) -> Affine | str:
     """The same up to rounding, or why there is no such form."""
     if chain.extra_results:
         return "it has several results"
-    if chain.result.dtype != matmul.dtype:
+    assert matmul.node is not None
+    dtype = chain.result.dtype
+    if dtype not in (matmul.dtype, matmul.node.operands[0].dtype):
         return "it changes the type"
-    sums = _sums(chain, matmul)
+    sums = _sums(chain)
     if chain.result in sums:
-        return _sorted(sums[chain.result], matmul, gelu=False)
+        return _sorted(sums[chain.result], matmul, dtype, gelu=False)
     last = chain.nodes[-1]
     if last.primitive is prims.CAST and (widened := last.operands[0].node) in chain.nodes:
         last = widened
     if _operation(last) == "gelu_tanh" and last.operands[0] in sums:
-        return _sorted(sums[last.operands[0]], matmul, gelu=True)
+        return _sorted(sums[last.operands[0]], matmul, dtype, gelu=True)
     return "it is more than a scale, a bias, a residual and GELU's tanh form"
 
 
-def _sums(chain: Chain, matmul: Tensor) -> dict[Tensor, _Sum]:
+def _sums(chain: Chain) -> dict[Tensor, _Sum]:
     """Those values in the chain that are weighted sums of its operands, with each operand at most once."""
-    exact = (matmul.dtype, dtypes.widened(matmul.dtype))
+    exact = (chain.result.dtype, dtypes.widened(chain.result.dtype))
     sums = {each: {each: 1.0} for each in chain.operands if each.dtype in exact and not is_immediate(each)}
     for node in chain.nodes:
         terms = _combined(node, [sums.get(operand) for operand in node.operands])
@@ -76,16 +78,16 @@ def _combined(node: Node, operands: list[_Sum | None]) -> _Sum | None:
     return None
 
 
-def _sorted(terms: _Sum, matmul: Tensor, *, gelu: bool) -> Affine | str:
+def _sorted(terms: _Sum, matmul: Tensor, dtype: dtypes.DType, *, gelu: bool) -> Affine | str:
     """Tells the bias from the residual."""
     beta, residual, bias = 0.0, None, None
     for term, factor in terms.items():
         if term is matmul:
             continue
         widening = term.made_by(prims.CAST) if term.constant is not None else None
-        if term.dtype != matmul.dtype and widening:
+        if term.dtype != dtype and widening:
             term = widening[0]
-        if term.dtype != matmul.dtype:
+        if term.dtype != dtype:
             return "it adds a tensor of another type"
         is_row = term.rank and dims.same(term.size, term.shape[-1]) and dims.same(term.size, matmul.shape[-1])
         # A larger factor could overflow the bias, and not the sum.

@@ -1,8 +1,8 @@
 """Chooses the float16 values that stay in float32 on CUDA, where a wider tensor costs bandwidth.
 
 Three kinds do. Values inside an elementwise chain are in registers. The results of reductions, and what is
-computed from them alone, are small. Squares, exponentials and running sums could not be trusted to float16;
-reduction fusion then computes most of those again in each reader, instead of storing them.
+computed from them alone, are small. Products of activations, exponentials, running sums and scaled or masked
+logits could not be trusted to float16; reduction fusion computes most of those again in each reader.
 """
 
 import functools
@@ -11,7 +11,13 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from gpurt import prims as p
 from gpurt.dtypes import FLOAT16, FLOATS
-from gpurt.plan.excess_precision import MOVEMENTS, computed_halves, keep_in_float32, widenable
+from gpurt.plan.excess_precision import (
+    MOVEMENTS,
+    computed_halves,
+    keep_in_float32,
+    multiplies_activations,
+    widenable,
+)
 from gpurt.plan.fusion import CHAIN, Chain, fuse_chains
 from gpurt.plan.plan import Plan, count_readers
 from gpurt.plan.rewrites.matching import kind_of, number
@@ -30,14 +36,13 @@ def keep_range(plan: Plan, declines: Callable[[Node], str | None]) -> None:
         return
     small, degrees = _reduced(plan.nodes), _degrees(plan.nodes, candidates)
     steep = {tensor for tensor, degree in degrees.items() if degree > 1}
+    steep.update(_adjusted_logits(plan.nodes))
     readers = count_readers(plan.nodes, plan.outputs)
 
     def takes_float32(node: Node) -> bool:
         x = node.inputs[0] if node.inputs else None
         if node.primitive is p.NORMALIZE:  # its kernel computes the chain before it
             return x in small or (x in steep and readers[x] == 1)
-        if node.primitive is p.SOFTMAX:  # a cast would follow it, as a kernel of its own
-            return x in small and x in steep
         return node.primitive is not POOL or node.attributes["op"] == "sum"
 
     inside = set(_in_registers(plan, small))
@@ -45,13 +50,26 @@ def keep_range(plan: Plan, declines: Callable[[Node], str | None]) -> None:
     values: set[Tensor] = set()
     for node in (node for node in plan.nodes if node.outputs[0] in candidates):
         (result,) = node.outputs
-        if node.primitive in MOVEMENTS or node.primitive is p.SOFTMAX:
+        if node.primitive in MOVEMENTS:
             is_kept = bool(sources := computed_halves(node)) and values.issuperset(sources)
+        elif node.primitive is p.SOFTMAX:
+            is_kept = result in small and node.operands[0] in values
         else:
             is_kept = result in inside or result in small or result in steep
         if is_kept:
             values.add(result)
     keep_in_float32(plan, values, declines)
+
+
+def _adjusted_logits(nodes: Sequence[Node]) -> Iterator[Tensor]:
+    """What a softmax reads after a temperature or a mask. A layer's bias is too small to count."""
+    for maker in (node.operands[0].node for node in nodes if node.primitive is p.SOFTMAX):
+        while maker is not None and maker.primitive.is_view:
+            maker = maker.operands[0].node
+        if maker is not None and maker.primitive in (p.MAP, p.WHERE):
+            has_vector = any(x.constant is not None and x.rank == 1 for x in maker.operands)
+            if not (kind_of(maker) == "add" and has_vector):
+                yield maker.outputs[0]
 
 
 def _in_registers(plan: Plan, small: Collection[Tensor]) -> Iterator[Tensor]:
@@ -119,6 +137,8 @@ def _degree_of(degrees: Mapping[Tensor, float], x: Tensor) -> float:
 
 
 def _degree(node: Node, degree_of: Callable[[Tensor], float]) -> float:
+    if multiplies_activations(node):
+        return max(sum(map(degree_of, node.operands)), 1)
     if node.primitive not in (*p.ELEMENTWISE, *MOVEMENTS, p.REDUCE, POOL, p.SCAN):
         return 0 if node.primitive is p.SOFTMAX else 1
     degrees = list(map(degree_of, node.operands))

@@ -12,13 +12,14 @@ from gpurt.backends.cuda.passes.gemm_fusion import FusedGemm
 from gpurt.backends.cuda.steps import reads
 from gpurt.backends.cuda.target import CudaTarget, Feature
 from gpurt.backends.cuda.variants import Variant
-from gpurt.dtypes import FLOAT32, HALVES
+from gpurt.dtypes import FLOAT32, HALVES, DType
 from gpurt.plan.views import View
 from gpurt.prims import Node
 
 TYPES = (*HALVES, FLOAT32)
 _MAX_K = 2**31 - 1
 _LEAST_FLOAT32_FLOP = 10**9
+_FLOAT32_TILE = 64  # a larger tile of float32 sums does not fit static shared memory
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class BatchedGemm(Variant[GemmProblem, BatchedGemmConfig]):
         return None
 
     def configs(self, problem: GemmProblem, target: CudaTarget) -> list[BatchedGemmConfig]:
-        small, large = BatchedGemmConfig(64), BatchedGemmConfig(128)
+        small, large = BatchedGemmConfig(_FLOAT32_TILE), BatchedGemmConfig(128)
         if problem.dtype == FLOAT32 or min(problem.m, problem.n) <= small.tile:
             return [small]
         # The sizes are bounds, and a run may have half of each.
@@ -55,12 +56,18 @@ class BatchedGemm(Variant[GemmProblem, BatchedGemmConfig]):
         a, b = (_with_two_batch_axes(builder, view, batch) for view in (a, b))
         shape = (*a.shape[:2], rows, columns)
         epilogue = elementwise.epilogue(builder, gemm.epilogue, [sums], shape)
-        tiles = dims.product(dims.ceil_div(dims.upper_bound(size), config.tile) for size in (rows, columns))
-        threads = 2 * config.tile
-        constants = {"TILE": config.tile, "THREADS": threads}
+        tile = min(config.tile, _FLOAT32_TILE) if sums.dtype == FLOAT32 else config.tile
+        tiles = dims.product(dims.ceil_div(dims.upper_bound(size), tile) for size in (rows, columns))
+        threads = 2 * tile
+        constants: dict[str, DType | int] = {
+            "T": a.dtype,
+            "Sum": sums.dtype,
+            "TILE": tile,
+            "THREADS": threads,
+        }
         constants |= {"A_IS_K_MAJOR": _is_k_major(a), "B_IS_K_MAJOR": _is_k_major(b)}
         builder.launch(
-            Kernel.of("gemm/batched_gemm.cu", "batched_gemm", epilogue.source, T=sums.dtype, **constants),
+            Kernel.of("gemm/batched_gemm.cu", "batched_gemm", epilogue.source, **constants),
             builder.grid_for(dims.product(batch) * tiles, 1),
             threads,
             *((reads(a), a.strides), (reads(b), b.strides), (*shape, a.shape[-1]), epilogue.argument),

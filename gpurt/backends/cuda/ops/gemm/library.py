@@ -95,7 +95,7 @@ def library_epilogue(gemm: FusedGemm, target: CudaTarget) -> Affine | str:
     if gemm.matmuls[0].primitive is not prims.MATMUL:
         return "the weights are dequantized a piece at a time"
     (a, b), (result,) = gemm.matmuls[0].operands, gemm.sums
-    if not _multiplies(result.dtype, target) or a.shape[-1] == 0:
+    if not _multiplies(a.dtype, target) or a.shape[-1] == 0:
         return "cuBLASLt does not compute that"
     form = affine.read(gemm.epilogue, result)
     if isinstance(form, str) or (form.bias is None and not form.gelu):

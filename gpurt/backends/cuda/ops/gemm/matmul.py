@@ -39,7 +39,7 @@ def with_cuda_cores(builder: StepBuilder, a: View, b: View, result: View) -> Non
     batch, rows, columns = map(dims.upper_bound, result.shape)
     tiles = batch * dims.ceil_div(rows, _TILE) * dims.ceil_div(columns, _TILE)
     builder.launch(
-        Kernel.of("gemm/simt_gemm.cu", "simt_gemm", T=result.dtype, TILE=_TILE),
+        Kernel.of("gemm/simt_gemm.cu", "simt_gemm", T=a.dtype, Result=result.dtype, TILE=_TILE),
         builder.grid_for(tiles, 1),
         (_TILE, _TILE),
         *((reads(a), a.strides), (reads(b), b.strides), (writes(result), result.strides)),
@@ -88,7 +88,8 @@ def _call_cublaslt(
     residual = residual and builder.reshaped(residual, result.shape)
     bias = None if epilogue.bias is None else builder.dense(epilogue.bias)
     workspace = builder.scratch(UINT8, (_workspace_bytes(target),))
-    formula = cublaslt.Formula(result.dtype, target.use_tf32, epilogue.alpha, epilogue.beta, epilogue.gelu)
+    terms = epilogue.alpha, epilogue.beta, epilogue.gelu
+    formula = cublaslt.Formula(a.dtype, target.use_tf32, *terms, widens=result.dtype != a.dtype)
     by_row = [view for view in (a, residual, result) if view is not None]
     takes_more = dims.same(batch, 1) and all(map(buckets.ends_its_buffer, by_row))
     builder.call(

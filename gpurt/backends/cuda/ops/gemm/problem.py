@@ -86,7 +86,7 @@ def is_dynamic(matmul: Node) -> bool:
     if matmul.primitive is not prims.MATMUL or dims.is_static((b.shape, () if is_one_matrix else a.shape)):
         return False
     flop = 2 * dims.upper_bound(result.size * a.shape[-1])
-    return flop <= _MOST_DYNAMIC_FLOP.get(result.dtype.itemsize, 0)
+    return flop <= _MOST_DYNAMIC_FLOP.get(a.dtype.itemsize, 0)
 
 
 def _bucket(size: Dim) -> int:
