@@ -17,6 +17,7 @@ from gpurt.prims.tape import record
 
 MOVEMENTS = (p.RESHAPE, p.PERMUTE, p.SLICE, p.BROADCAST, p.CONCAT, p.GATHER)
 _ELEMENTWISE = (p.MAP, p.CAST, p.WHERE)
+_GEMMS = (p.MATMUL, p.QUANTIZED_MATMUL)
 # These take their first operand in either type.
 _REDUCTIONS = (p.REDUCE, POOL, p.SCAN, p.SOFTMAX, p.NORMALIZE)
 
@@ -62,9 +63,16 @@ def computed_halves(node: Node) -> list[Tensor]:
 
 def keep_in_float32(plan: Plan, values: Collection[Tensor], declines: Callable[[Node], str | None]) -> None:
     """Rewrites the plan in place. `values` are some of those that are `widenable`."""
-    if values:
+    if values or any(map(_scales_sums, plan.nodes)):
         rule = _Widening(values).rewrite
         rewrite_plan(plan, {kind_of(node): [rule] for node in plan.nodes}, declines)
+
+
+def _scales_sums(node: Node) -> bool:
+    """As an epilogue in float32, it can bring a GEMM's sums back into range."""
+    if kind_of(node) not in ("multiply", "divide"):
+        return False
+    return any(x.node is not None and x.node.primitive in _GEMMS for x in computed_halves(node))
 
 
 class _Widening:
@@ -99,7 +107,7 @@ class _Widening:
         if node.primitive is p.MAP and result.dtype == BOOL:
             # What was rounded must equal its own source, as the k-th largest does in top-k filtering.
             return any(is_wide) and all(is_wide)
-        return any(is_wide) or result in self._values
+        return any(is_wide) or result in self._values or _scales_sums(node)
 
     def _in_float32(self, node: Node) -> Tensor:
         (result,), x = node.outputs, node.operands[0]

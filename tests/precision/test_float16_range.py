@@ -122,6 +122,15 @@ def test_an_output_overflows_and_its_readers_do_not(provider):
     assert [y.ravel().tolist() for y in ours] == [[np.inf, np.inf], [500]]
 
 
+@pytest.mark.parametrize("rows", [1, *(pytest.param(rows, marks=pytest.mark.sweep) for rows in (8, 100))])
+def test_an_epilogue_scales_unrounded_sums(rows):
+    g, shape = Graph(np.float16), (rows, 64)
+    x, weights = g.input("x", *shape), g.weight(64, 64, scale=100.0)
+    model = g.model(x @ weights * 0.01)
+    feeds = {"x": np.random.default_rng(0).normal(0, 300, shape).astype(np.float16)}
+    assert_same(run(model, feeds, CUDA), oracle_session(model).run(None, feeds), rtol=2e-3, atol=0.01)
+
+
 def test_a_cast_rounds(provider):
     model = model_of(lambda g, x: ((x * x).to(np.float32).to(np.float16) * 0.25).to(np.float32), [3])
     (y,) = run(model, {"x": np.float16([300, 47, 1e-5])}, provider)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from gpurt import dims, prims
+from gpurt import dims, dtypes, prims
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.kernel import c_type
 from gpurt.backends.cuda.steps import Argument, reads, writes
@@ -38,6 +38,14 @@ def epilogue(
     result = builder.reshaped(builder.result(chain.result, builder.formats.of_gemm(chain.result)), matrix)
     strides = [view.strides for view in (*views.values(), result)]
     return generate(builder, chain, views, result, strides, accumulated)
+
+
+def _widens_sums(node: prims.Node, accumulated: Sequence[Tensor]) -> bool:
+    """Such a cast takes the sums unrounded. A norm's result may stand for a Cast, so it does not count."""
+    x = node.operands[0]
+    types = x.dtype, node.outputs[0].dtype
+    is_widening = node.primitive is prims.CAST and types == (dtypes.FLOAT16, dtypes.FLOAT32)
+    return is_widening and x in accumulated and x.made_by(prims.NORMALIZE) is None
 
 
 def summary(chain: Chain) -> str:
@@ -97,6 +105,8 @@ def generate(
             define(tensor, f"x{index}.value")
     for node in chain.nodes:
         operands = [names[tensor] for tensor in node.operands]
+        if _widens_sums(node, accumulated):
+            operands = [f"sums[{accumulated.index(node.operands[0])} * W + i]"]
         if node.primitive is prims.REQUIRE:
             check = f"check{len(fields)}"
             fields.append(f"Check {check};")

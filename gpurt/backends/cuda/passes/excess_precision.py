@@ -32,8 +32,9 @@ _BOUNDED = frozenset({"sigmoid", "tanh", "erf", "sin", "cos", "sign", "asin", "a
 
 
 def keep_range(plan: Plan, declines: Callable[[Node], str | None]) -> None:
-    if not (candidates := widenable(plan)):
+    if not any(x.dtype == FLOAT16 for node in plan.nodes for x in node.outputs):
         return
+    candidates = widenable(plan)
     small, degrees = _reduced(plan.nodes), _degrees(plan.nodes, candidates)
     steep = {tensor for tensor, degree in degrees.items() if degree > 1}
     steep.update(_adjusted_logits(plan.nodes))
