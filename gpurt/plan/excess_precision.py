@@ -91,7 +91,11 @@ class _Widening:
             return None
         if not self._changes(node):
             return None
+        for skipped in (x.node for x in node.operands if x in self._unrounded and x.node is not None):
+            skipped.replaced = ()  # or each node would inherit the names of all before it
         wide = self._in_float32(node)
+        if wide.node is not None and not wide.node.replaced:
+            wide.node.replaced = node.replaced
         if result.dtype != FLOAT16 or wide.dtype == FLOAT16:
             return wide
         rounded = p.round_to(wide, FLOAT16)

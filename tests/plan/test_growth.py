@@ -52,11 +52,19 @@ def derived_constants(g, count):
     return [x]
 
 
+def float16_chain(g, count):
+    x = y = g.input("x", 4, dtype=np.float16)
+    for _ in range(3 * count):
+        y = g.Tanh(y * y + x)
+    return [y]
+
+
 MODELS = {
     "own biases": stacked(lambda g, x, bias: attention(g, x, lambda s: s + bias)),
     "own fills": stacked(lambda g, x, bias: attention(g, x, lambda s: g.Where(g.Less(bias, 1.0), s, -1e9))),
     "gated scores": stacked(lambda g, x, bias: attention(g, x, lambda s: s * (x.mean() + bias.mean()))),
     "joined slices": joined_slices,
+    "a float16 chain": float16_chain,
     "derived constants": derived_constants,
 }
 
