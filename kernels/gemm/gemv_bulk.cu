@@ -220,7 +220,7 @@ extern "C" __global__ void __launch_bounds__(THREADS + WARP, 2)
   } else {
     if (is_elected()) produce(shared, weights, tiles, watchdog);
     __syncwarp();
-    await_previous_grid();
+    await_previous_kernel();
     warm_epilogue(epilogue, tiles, input.row_count());
   }
   __syncthreads();

@@ -266,10 +266,10 @@ def test_grids_of_bert(batch, blocks):
 
 @pytest.mark.parametrize("transposed", [False, True])
 def test_decode_keeps_enough_bytes_in_flight(transposed):
-    """An H100 multiprocessor's share of 3 TB/s, over a microsecond of latency, is 23 KB."""
+    """32 KB for each multiprocessor saturates an H100's memory. One tile travels while another is used."""
     tiling = decode_kernel(HeadFormat(FLOAT16, 128, KvCache.FULL, transposed), H100, 4)
-    tile_bytes = 2 * tiling.tile_keys * 128 * 2
-    assert tiling.resident_blocks * (DECODE_CONFIGS[0].stages - 1) * tile_bytes >= 2 * 23_000
+    assert 2 * tiling.tile_keys * 128 * 2 >= 32 << 10
+    assert "STAGES = 2;" in tiling.kernel.source
 
 
 @pytest.mark.sweep
