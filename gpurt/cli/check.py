@@ -99,8 +99,11 @@ def _compare(
         errors = {name: differences.error_between(actual[name], expected[name]) for name in actual}
         if max(errors.values(), default=0) > tolerance:
             note("The outputs differ. Looking for the cause...")
-            stepped = SteppedComparison(arguments, source, reference, feeds)
-            if (synced := stepped.errors(actual)) and max(synced.values()) <= tolerance:
+            compare = functools.partial(SteppedComparison, arguments, source, reference, feeds)
+            stepped = compare()
+            is_nested = bool(model.functions) or any(node.op_type == "If" for node in model.graph.node)
+            synced = (compare(inlines=True) if is_nested else stepped).errors(actual)
+            if synced and max(synced.values()) <= tolerance:
                 errors, verdict.synchronized = {name: synced[name] for name in actual}, True
             else:
                 verdict.agrees, verdict.first_difference = False, stepped.first_difference(tolerance)

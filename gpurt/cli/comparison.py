@@ -13,7 +13,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+import gpurt
 from gpurt.cli.differences import error_between
+from gpurt.cli.inlining import inline_taken_paths
 from gpurt.cli.model_files import SourceModel
 from gpurt.cli.reference import Reference
 from gpurt.cli.sessions import open_session, session_options
@@ -33,9 +35,21 @@ class SteppedComparison:
         source: SourceModel,
         reference: Reference,
         feeds: Mapping[str, Any],
+        *,
+        inlines: bool = False,
     ) -> None:
+        """With `inlines` it sees into functions and branches, and no longer has the model's own nodes."""
         self._reference, self._feeds = reference, feeds
-        model = source.read()
+        options = session_options(arguments, config=source.config_for_bytes)
+
+        def open_ours(edited: onnx.ModelProto) -> gpurt.InferenceSession:
+            return open_session(arguments, options, edited.SerializeToString())
+
+        model, self._conditions = source.read(), dict[str, Any]()
+        if inlines:
+            model, self._conditions = inline_taken_paths(
+                model, lambda m, names: open_ours(m).run(names, feeds)
+            )
         graph = model.graph
         self._order = _running_order(graph)
         self._nodes = [copy.deepcopy(graph.node[index]) for index in self._order]
@@ -43,8 +57,7 @@ class SteppedComparison:
         self._last_read = {name: i for i, node in enumerate(self._nodes) for name in _reads(node)}
         self._last_read |= {output.name: len(self._nodes) for output in graph.output}
         _expose(graph, [name for name in self._made_at if name in self._last_read])
-        options = session_options(arguments, config=source.config_for_bytes)
-        self._ours = open_session(arguments, options, model.SerializeToString())
+        self._ours = open_ours(model)
 
         found = {name: point for name, point in find_sync_points(graph).items() if name in self._last_read}
         values = self._run_ours(found)
@@ -61,7 +74,8 @@ class SteppedComparison:
         """
         if not self._points:
             return None
-        return self._errors([*outputs, *self._points], {} if self._is_random else outputs)
+        known = self._conditions if self._is_random else {**outputs, **self._conditions}
+        return self._errors([*outputs, *self._conditions, *self._points], known)
 
     def first_difference(self, tolerance: float) -> dict[str, Any] | None:
         """Bisects the nodes. Only the values that cross a cut are fetched, so the fusions before it stay."""

@@ -69,6 +69,49 @@ def test_a_tie_is_told_from_a_fault(check, skew, nodes, error, culprit):
     assert (report["first_difference"] or {}).get("op_type") == culprit
 
 
+QUANTIZED_ERF = f"a = Erf(x)  {DISCONTINUITIES['quantize']}"
+NESTED = {
+    "If": f"""g (float[40000] x) => (y) {{
+        m = ReduceMax(x)  c = Greater(m, scale)
+        y = If(c) <then_branch = t () => (r) <bool no = {{0}}> {{
+            r = If(no) <then_branch = u () => (a) {{ a = Neg(x) }},
+                        else_branch = v () => (b) {{ {QUANTIZED_ERF} }}>
+        }}, else_branch = e () => (a) {{ a = Abs(x) }}>
+    }}""",
+    "layer": f"""g (float[40000] x) => (y) {{ y = local.layer(x, scale, zero) }}
+        <domain: "local", opset_import: ["": 21]>
+        layer (x, scale, zero) => (b) {{ {QUANTIZED_ERF} }}""",
+}
+
+
+@pytest.mark.parametrize("holder", NESTED)
+@pytest.mark.parametrize(("error", "is_fault"), [(2e-4, False), (0.02, True)])
+def test_a_tie_inside_a_branch_or_a_function_is_told_from_a_fault(check, skew, holder, error, is_fault):
+    header = '<ir_version: 10, opset_import: ["": 21, "local": 1]>'
+    model = onnx.parser.parse_model(header + NESTED[holder])
+    weights = {"scale": np.float32(0.01), "zero": np.int8(3)}
+    model.graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in weights.items())
+    onnx.save(model, "m.onnx")
+    np.save("x.npy", np.linspace(-0.1, 0.3, 40000, dtype=np.float32))
+    skew("erf", 1 - error)
+    report = check("m.onnx -i x.npy", status=int(is_fault))
+    assert report["synchronized"] != is_fault
+    assert (report["first_difference"] or {}).get("op_type") == (holder if is_fault else None)
+
+
+def test_a_wrong_branch_is_a_fault(check, skew):
+    branches = (
+        "then_branch = t () => (r) { a = Sin(x)  r = Floor(a) }, else_branch = e () => (r) { r = Abs(x) }"
+    )
+    save(
+        f"g (float[1] x) => (y) {{ e = Erf(x)  c = Less(e, half)  y = If(c) <{branches}> }}",
+        half=np.float32(0.5),
+    )
+    np.save("x.npy", np.float32([1]))
+    skew("erf", 0.1)
+    assert check("m.onnx -i x.npy", status=1)["first_difference"]["op_type"] == "Erf"
+
+
 def test_a_fault_after_a_tie_is_found(check, skew):
     text = f"g (float[40000] x) => (y) {{ a = Erf(x)  {DISCONTINUITIES['quantize']}  y = Sin(b) }}"
     save(text, scale=np.float32(0.01), zero=np.int8(3))
