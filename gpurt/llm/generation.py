@@ -78,6 +78,8 @@ class ReplyBuilder:
             text = ""
         elif token in self._special_tokens:
             text = self._stops.push(self._special_tokens[token], shown=False)
+            if self._stops.stopped:
+                text += self._detokenizer.remainder()
         else:
             text = self._stops.push(self._detokenizer.push(token))
         if reason:

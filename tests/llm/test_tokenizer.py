@@ -2,6 +2,8 @@ import pytest
 
 from gpurt.llm import ModelError
 from gpurt.llm.files import ModelFiles
+from gpurt.llm.generation import ReplyBuilder
+from gpurt.llm.settings import Settings
 from gpurt.llm.tokenizer import Tokenizer
 from tests.llm.checkpoints import END, START, byte_tokenizer, edit_json, write_tokenizer
 
@@ -149,3 +151,10 @@ def test_which_file_names_and_adds_tokens(tmp_path):
 def test_a_bad_token_is_named(tmp_path, settings):
     with pytest.raises(ModelError, match=next(iter(settings))):
         load(tmp_path, **settings)
+
+
+def test_a_special_stop_string_keeps_the_character_that_it_cuts_short(tmp_path):
+    builder = ReplyBuilder([START], False, Settings(stop="<|start|>"), load(tmp_path), context_length=9)
+    for token in [*spelled("a€")[:-1], START]:
+        builder.advance(token)
+    assert (builder.reply.text, builder.reply.finish_reason) == ("a\ufffd", "stop")
