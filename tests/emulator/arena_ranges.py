@@ -10,7 +10,7 @@ from . import confine, poison
 
 def confine_steps(module) -> None:
     from gpurt import dims
-    from gpurt.backends.cuda.steps import CountersBuffer, LibraryCall, pointers
+    from gpurt.backends.cuda.steps import CountersBuffer, LibraryCall, TensorMap, pointers
 
     executable = module.CudaExecutable
     enqueue, enqueue_step = executable._enqueue, executable._enqueue_step
@@ -41,9 +41,11 @@ def confine_steps(module) -> None:
             buffer = pointer.buffer
             if buffer in layout.offsets:
                 writable = pointer.writes or isinstance(buffer, CountersBuffer)
-                ranges.append(
-                    (context.arena + layout.offsets[buffer], size_of(extent(step, buffer)), writable)
+                # A tensor map spans the plan's bounds, so a last tile reads rows past the real ones.
+                nbytes = (dims.upper_bound if isinstance(pointer, TensorMap) else size_of)(
+                    extent(step, buffer)
                 )
+                ranges.append((context.arena + layout.offsets[buffer], nbytes, writable))
         confine(context.arena, context.arena_bytes, ranges)
         enqueue_step(self, step, context, stream, addresses, atoms)
 

@@ -170,12 +170,15 @@ class StepBuilder:
         *arguments: Argument,
         shared_bytes: int = 0,
         may_spread: bool = False,
+        in_place: tuple[Buffer, Buffer] | None = None,
     ) -> None:
         """`may_spread` is for a kernel that is faster with no two of its blocks on one multiprocessor."""
         grid, block = (each if isinstance(each, tuple) else (each,) for each in (grid, block))
         is_spread = may_spread and math.prod(grid) <= self.target.multiprocessors
         exclusive = max(self.target.exclusive_shared_bytes, shared_bytes) if is_spread else 0
-        self.steps.append(Launch(kernel, grid, block, shared_bytes, arguments, self.source, exclusive))
+        self.steps.append(
+            Launch(kernel, grid, block, shared_bytes, arguments, self.source, exclusive, in_place=in_place)
+        )
 
     def call(
         self, name: str, function: Callable[..., None], *arguments: Argument, rows: Rows | None = None

@@ -5,7 +5,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -40,6 +40,31 @@ class Pointer:
     offset: Dim  # in bytes
     writes: bool
     is_read_early: bool = False  # before the kernel waits for the previous one
+
+
+class WindowRange(NamedTuple):
+    """Where the windows of a convolution start along one axis."""
+
+    first: int
+    last: int  # counted from the input's last element
+    stride: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TensorMap(Pointer):
+    """An array that the copy engine reads a box at a time. Outside it are zeros.
+
+    A graph freezes the map. So the array is never in a caller's memory, and where its first size changes,
+    the map spans that size's bound.
+    """
+
+    itemsize: int
+    shape: tuple[Dim, ...]
+    row_strides: tuple[int, ...]  # in bytes, of all axes but the last
+    box: tuple[int, ...]  # with `windows`, the pixels and the channels
+    windows: tuple[WindowRange, ...] = ()  # for an im2col map of [images, ..., channels]
+    rounds_to_tf32: bool = False
+    is_swizzled: bool = True  # for rows of 128 bytes
 
 
 @dataclass(frozen=True)
@@ -99,6 +124,7 @@ class Launch:
     # For a grid of one block to a multiprocessor: so much shared memory keeps two of them apart.
     exclusive_shared_bytes: int = 0
     is_dependent: bool = False  # it may start before the kernel before it has ended
+    in_place: tuple[Buffer, Buffer] | None = None  # a result that may overwrite that operand
 
     @property
     def name(self) -> str:

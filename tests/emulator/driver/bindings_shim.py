@@ -11,6 +11,7 @@ from .driver_api import FIRST_CONTEXT
 from .errors import Refusal, Status, Violation
 from .launches import launch
 from .streams import Event
+from .tensor_maps import cuTensorMapEncodeIm2col, cuTensorMapEncodeTiled
 
 _EXTERNAL = 1
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
@@ -49,11 +50,11 @@ def cuLaunchKernelEx(config, f, kernelParams, extra):
 def rebind(driver: ModuleType) -> None:
     for function in (cuDeviceGet, cuDevicePrimaryCtxRetain, cuEventRecordWithFlags, cuLaunchKernelEx):
         setattr(driver, function.__name__, _entry_point(function, driver.CUresult))
+    for function in (cuTensorMapEncodeIm2col, cuTensorMapEncodeTiled):
+        setattr(driver, function.__name__, _entry_point(function, driver.CUresult, results=1))
 
 
-def _entry_point(function, result_type):
-    success = (result_type.CUDA_SUCCESS,)
-
+def _entry_point(function, result_type, results=0):
     @functools.wraps(function)
     def call(*args, **kwargs):
         try:
@@ -62,9 +63,9 @@ def _entry_point(function, result_type):
             with gpu:
                 result = function(*args, **kwargs)
         except Refusal as refusal:
-            return (result_type(refusal.status),)
+            return (result_type(refusal.status), *[None] * results)
         except Violation as violation:
             raise faults.record(str(violation)) from None
-        return success if result is None else (*success, result)
+        return (result_type.CUDA_SUCCESS,) if result is None else (result_type.CUDA_SUCCESS, result)
 
     return call

@@ -6,9 +6,12 @@ from ..core.abi import Space
 from .emitter import Emitter, Register, Symbol
 from .lowering import rule, take
 from .memory_access import take_qualifiers
-from .parser import Unmodelled
+from .parser import Unmodelled, elements
 
 _BULK_COPY = re.compile(r"shared::(cta|cluster)\.global\.mbarrier::complete_tx::bytes")
+_TENSOR_COPY = re.compile(
+    r"tensor\.([1-5])d\.shared::(?:cta|cluster)\.global(?:\.(tile|im2col))?\.mbarrier::complete_tx::bytes"
+)
 
 
 @rule("cp")
@@ -39,8 +42,18 @@ def _copy_bulk(out: Emitter, parts: list[str], operands: list[str]) -> None:
         operands = operands[:-1]
     if parts[3:] == ["prefetch", "L2", "global"]:
         out.emit("_cp.async.bulk.prefetch", *operands)
+    elif re.fullmatch(r"prefetch\.tensor\.[1-5]d\.L2\.global(\.tile)?", ".".join(parts[3:])):
+        pass  # a map keeps it within bounds
     elif _BULK_COPY.fullmatch(".".join(parts[3:])):
         out.emit("_cp.async.bulk", *operands[:3], _shared_address(out, operands[3]))
+    elif form := _TENSOR_COPY.fullmatch(".".join(parts[3:])):
+        target, tensor_map, coordinates, _, barrier, *offsets = operands  # the parser splits `[map, {...}]`
+        out.emit(
+            f"_cp.async.bulk.tensor.{form[2] or 'tile'}",
+            *(target, tensor_map, int(form[1]), _shared_address(out, barrier)),
+            *[*elements(coordinates), 0, 0, 0, 0][:5],
+            *[*elements("".join(offsets)), 0, 0, 0][:3],
+        )
     else:
         raise Unmodelled("the instruction form is not modelled")
 

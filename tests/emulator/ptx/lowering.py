@@ -169,5 +169,7 @@ def _barrier(out, parts, operands):
 
 @rule("nanosleep", "prefetch")
 def _hint(out, parts, operands):
-    if not re.fullmatch(r"nanosleep\.u32|prefetch(\.global)?\.L[12](::evict_\w+)?", ".".join(parts)):
+    if not re.fullmatch(
+        r"nanosleep\.u32|prefetch((\.global)?\.L[12](::evict_\w+)?|\.tensormap)", ".".join(parts)
+    ):
         raise Unmodelled("the instruction form is not modelled")

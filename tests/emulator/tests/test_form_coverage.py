@@ -18,6 +18,7 @@ from . import (
     test_mbarrier_forms,
     test_memory_forms,
     test_pipelines,
+    test_tensor_maps,
     test_warp_forms,
     test_wgmma_forms,
 )
@@ -38,7 +39,7 @@ def test_every_form_has_a_test():
     sources = [test_lanewise_forms.SOURCE, *(source for module in modules for source in module.SOURCES)]
     for_hopper = [
         source
-        for module in (test_mbarrier_forms, test_pipelines, test_wgmma_forms)
+        for module in (test_mbarrier_forms, test_pipelines, test_tensor_maps, test_wgmma_forms)
         for source in module.SOURCES
     ]
     tested = handlers_used(test_command.WIDE_MOVE, "sm_100").union(*map(handlers_used, sources))

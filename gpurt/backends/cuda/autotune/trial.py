@@ -9,7 +9,7 @@ from gpurt.backends.cuda.autotune.tolerance import Tolerance
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.kernel import Kernel
 from gpurt.backends.cuda.select import Selection
-from gpurt.backends.cuda.steps import Argument, Launch, Pointer, Step, WeightBuffer, weight_buffers
+from gpurt.backends.cuda.steps import Argument, Launch, Pointer, Step, TensorMap, WeightBuffer, weight_buffers
 from gpurt.backends.cuda.variants import Candidate
 from gpurt.dtypes import NDArray
 from gpurt.plan.views import Buffer, View
@@ -114,6 +114,8 @@ def _frozen_step(step: Step, atoms: Sequence[int], swapped: Mapping[Any, Buffer]
     def frozen(argument: Argument) -> Argument:
         if isinstance(argument, tuple):
             return tuple(map(frozen, argument))
+        if isinstance(argument, TensorMap):
+            argument = replace(argument, shape=dims.evaluate_shape(argument.shape, atoms))
         if isinstance(argument, Pointer):
             buffer = swapped.get(argument.buffer, argument.buffer)
             return replace(argument, buffer=buffer, offset=dims.evaluate(argument.offset, atoms))

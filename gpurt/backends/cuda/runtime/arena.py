@@ -1,7 +1,7 @@
 """Places a plan's temporary buffers in one allocation. Buffers that are never live together overlap."""
 
 import bisect
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from gpurt import dims
 from gpurt.plan.views import Buffer
@@ -9,15 +9,26 @@ from gpurt.plan.views import Buffer
 GRANULE = 256  # cuBLASLt's fastest kernels want this alignment
 
 
-def pack(steps: Sequence[Iterable[Buffer]], start: int) -> tuple[dict[Buffer, int], int]:
-    """An offset from `start` on for each buffer that a step uses, and the end of the arena."""
+def pack(
+    steps: Sequence[Iterable[Buffer]], start: int, in_place: Mapping[Buffer, Buffer] | None = None
+) -> tuple[dict[Buffer, int], int]:
+    """An offset from `start` on for each buffer that a step uses, and the end of the arena.
+
+    A result in `in_place` takes over its operand's memory, if no later step uses that.
+    """
     last_use = {buffer: index for index, step in enumerate(steps) for buffer in step}
     offsets: dict[Buffer, int] = {}
     space = _Space(dims.round_up(start, GRANULE))
     for index, step in enumerate(steps):
         sizes = {buffer: dims.round_up(max(dims.upper_bound(buffer.nbytes), 1), GRANULE) for buffer in step}
-        for buffer, size in sizes.items():
-            if buffer not in offsets:
+        for buffer, size in list(sizes.items()):
+            if buffer in offsets:
+                continue
+            operand = in_place and in_place.get(buffer)
+            if operand and operand in offsets and last_use[operand] == index and sizes.get(operand) == size:
+                offsets[buffer] = offsets[operand]
+                del sizes[operand]
+            else:
                 offsets[buffer] = space.take(size)
         for buffer, size in sizes.items():
             if last_use[buffer] == index:

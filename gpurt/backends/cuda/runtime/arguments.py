@@ -7,11 +7,21 @@ from typing import Protocol
 import numpy as np
 
 from gpurt import dims
+from gpurt.backends.cuda.driver import tensor_maps
 from gpurt.backends.cuda.driver.launch import launch
 from gpurt.backends.cuda.kernel import Kernel
 from gpurt.backends.cuda.runtime.context import Context
 from gpurt.backends.cuda.runtime.weights import Weight
-from gpurt.backends.cuda.steps import Argument, Check, LibraryCall, Pointer, Step, WeightBuffer, flatten
+from gpurt.backends.cuda.steps import (
+    Argument,
+    Check,
+    LibraryCall,
+    Pointer,
+    Step,
+    TensorMap,
+    WeightBuffer,
+    flatten,
+)
 from gpurt.dims import Dim, Sym
 from gpurt.plan.views import Buffer
 
@@ -70,8 +80,10 @@ class Arguments:
         return b"".join(self._cell(member, context) for member in flatten(argument))
 
     def _cell(self, member: Argument, context: Context) -> bytes:
-        """A constant, and the address of a slot whose content is added to it."""
+        """A constant, and the address of a slot whose content is added to it. Or else a tensor map."""
         layout = self._layout
+        if isinstance(member, TensorMap):
+            return tensor_maps.encode(member, self._address(member, context) + int(member.offset))
         if isinstance(member, Pointer):
             is_callers = member.buffer in layout.address_slots
             constant = 0 if is_callers else self._address(member, context)

@@ -16,7 +16,16 @@ from typing import NamedTuple
 from gpurt import dims
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.runtime import arena
-from gpurt.backends.cuda.steps import CountersBuffer, Pointer, SizesBuffer, WeightBuffer, flatten, pointers
+from gpurt.backends.cuda.steps import (
+    CountersBuffer,
+    Launch,
+    Pointer,
+    SizesBuffer,
+    TensorMap,
+    WeightBuffer,
+    flatten,
+    pointers,
+)
 from gpurt.dims import Dim, Sym
 from gpurt.plan.views import Buffer
 from gpurt.plan.wiring import ALIGNMENT
@@ -49,11 +58,12 @@ class Layout:
         inputs = {index: view.buffer for index, view in enumerate(builder.inputs) if view.buffer in touched}
         in_place = set(inputs.values()) & set(outputs.values())
 
-        # Kernels use the caller's memory itself, unless it is elsewhere, unaligned, or unsafe to write yet.
-        self.direct_inputs = [
-            i for i in inputs if wiring.inputs[i] == place and i not in wiring.unaligned_inputs
-        ]
-        unsafe = wiring.unaligned_outputs | wiring.overlapping
+        # Kernels use the caller's memory itself, unless it is elsewhere, unaligned, unsafe to write yet, or
+        # read through a tensor map.
+        mapped = {each.buffer for step in builder.steps for each in pointers(step) if type(each) is TensorMap}
+        unfit = wiring.unaligned_inputs | {i for i in inputs if inputs[i] in mapped}
+        self.direct_inputs = [i for i in inputs if wiring.inputs[i] == place and i not in unfit]
+        unsafe = wiring.unaligned_outputs | wiring.overlapping | {i for i in outputs if outputs[i] in mapped}
         self.direct_outputs = [i for i in outputs if wiring.outputs[i] == place and i not in unsafe]
         direct = [*(inputs[i] for i in self.direct_inputs), *(outputs[i] for i in self.direct_outputs)]
         self.address_slots = {buffer: slot for slot, buffer in enumerate(direct)}
@@ -93,7 +103,10 @@ class Layout:
         copied_in = {index: buffer for index, buffer in inputs.items() if temporary(buffer)}
         copied_out = {index: buffer for index, buffer in outputs.items() if temporary(buffer)}
         uses = [list(filter(temporary, step)) for step in (copied_in.values(), *used, copied_out.values())]
-        offsets, self.arena_bytes = arena.pack(uses, start=end)
+        overwriting = dict(
+            step.in_place for step in builder.steps if isinstance(step, Launch) and step.in_place
+        )
+        offsets, self.arena_bytes = arena.pack(uses, start=end, in_place=overwriting)
         self.offsets.update(offsets)
         self.copied_inputs = [Transfer(index, offsets[buffer]) for index, buffer in copied_in.items()]
 
