@@ -92,6 +92,17 @@ constexpr bool is_same = false;
 template <class A>
 constexpr bool is_same<A, A> = true;
 
+template <bool CONDITION, class Yes, class No>
+struct Choice {
+  using Type = No;
+};
+template <class Yes, class No>
+struct Choice<true, Yes, No> {
+  using Type = Yes;
+};
+template <bool CONDITION, class Yes, class No>
+using Conditional = typename Choice<CONDITION, Yes, No>::Type;
+
 template <class T>
 constexpr bool is_half = is_same<T, f16> || is_same<T, bf16>;
 

@@ -7,7 +7,8 @@
 //
 // `run` loads each operand at a position, computes, and stores the result there. map.cu runs a chain over
 // a whole tensor. A GEMM kernel runs one as its epilogue, with its own sums among the operands:
-// W of them for each matmul. Any class with the same `load`, `store` and `count` can be the position.
+// W of them for each matmul. `run` is `load` and then `apply`, for a kernel that has work to put between
+// them. Any class with the same `load`, `store` and `count` can be the position.
 #pragma once
 
 #include "common.cuh"

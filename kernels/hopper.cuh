@@ -10,8 +10,14 @@
 
 constexpr int WARPGROUP = 4 * WARP;
 
-// Through a shuffle, so that the compiler knows it to be the same across the warp.
-__device__ inline int warpgroup_index() { return __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0); }
+// For a value that is the same across the warp. After a shuffle the assembler knows that, and cannot compute
+// it again in every turn of a loop.
+template <class Integer>
+__device__ inline Integer in_register(Integer uniform) {
+  return __shfl_sync(ALL_LANES, uniform, 0);
+}
+
+__device__ inline int warpgroup_index() { return in_register(threadIdx.x / WARPGROUP); }
 
 // Moves registers between a block's warpgroups. It takes `__launch_bounds__(threads, 1)`, and each role in a
 // branch of its own.
@@ -32,11 +38,11 @@ constexpr int SWIZZLE_BYTES = 128, SWIZZLE_PERIOD = 8 * SWIZZLE_BYTES;
 // A chunk's offset in its tile, in bytes.
 __device__ inline u32 swizzled(u32 row, u32 chunk) { return row * SWIZZLE_BYTES + (chunk ^ row % 8) * 16; }
 
-// Dynamic shared memory from the first such boundary. The launch must ask for SWIZZLE_PERIOD bytes to spare.
+// Dynamic shared memory, which starts on such a boundary.
 template <class Storage>
 __device__ inline Storage& swizzle_aligned_shared() {
-  extern __shared__ __align__(16) char unaligned_shared[];
-  return *reinterpret_cast<Storage*>(unaligned_shared + -shared_address(unaligned_shared) % SWIZZLE_PERIOD);
+  extern __shared__ __align__(SWIZZLE_PERIOD) char aligned_shared[];
+  return *static_cast<Storage*>(__cvta_shared_to_generic(in_register(shared_address(aligned_shared))));
 }
 
 // Describes a swizzled tile to wgmma. Its rows run along K, and the next 32 bytes of K are `+ 32`. The rows
@@ -119,10 +125,13 @@ WGMMA_SYNTAX(float, false, "k8.f32.tf32.tf32", "", "")
 #define WGMMA_D8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define WGMMA_D16(i) WGMMA_D8(i), WGMMA_D8(i + 4)
 #define WGMMA_D32(i) WGMMA_D16(i), WGMMA_D16(i + 8)
+#define WGMMA_D48(i) WGMMA_D32(i), WGMMA_D16(i + 16)
 #define WGMMA_D64(i) WGMMA_D32(i), WGMMA_D32(i + 16)
 #define WGMMA_D96(i) WGMMA_D64(i), WGMMA_D32(i + 32)
+#define WGMMA_D112(i) WGMMA_D64(i), WGMMA_D48(i + 32)
 #define WGMMA_D128(i) WGMMA_D64(i), WGMMA_D64(i + 32)
 #define WGMMA_D192(i) WGMMA_D128(i), WGMMA_D64(i + 64)
+#define WGMMA_D224(i) WGMMA_D128(i), WGMMA_D96(i + 64)
 #define WGMMA_D256(i) WGMMA_D128(i), WGMMA_D128(i + 64)
 
 #define WGMMA_TEN(t) \
@@ -130,20 +139,26 @@ WGMMA_SYNTAX(float, false, "k8.f32.tf32.tf32", "", "")
 #define WGMMA_R8 "%0, %1, %2, %3"
 #define WGMMA_R16 WGMMA_R8 ", %4, %5, %6, %7"
 #define WGMMA_R32 WGMMA_R16 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define WGMMA_R64 WGMMA_R32 ", %16, %17, %18, %19" WGMMA_TEN(2) ", %30, %31"
+#define WGMMA_R48 WGMMA_R32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define WGMMA_R64 WGMMA_R48 ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define WGMMA_R96 WGMMA_R64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
-#define WGMMA_R128 WGMMA_R96 ", %48, %49" WGMMA_TEN(5) ", %60, %61, %62, %63"
+#define WGMMA_R112 WGMMA_R96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define WGMMA_R128 WGMMA_R112 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define WGMMA_R192 \
   WGMMA_R128 ", %64, %65, %66, %67, %68, %69" WGMMA_TEN(7) WGMMA_TEN(8) ", %90, %91, %92, %93, %94, %95"
+#define WGMMA_R224 WGMMA_R192 ", %96, %97, %98, %99" WGMMA_TEN(10) ", %110, %111"
 #define WGMMA_R256 \
-  WGMMA_R192 ", %96, %97, %98, %99" WGMMA_TEN(10) WGMMA_TEN(11) \
+  WGMMA_R224 ", %112, %113, %114, %115, %116, %117, %118, %119" \
   ", %120, %121, %122, %123, %124, %125, %126, %127"
 
 WGMMA(8, 4, 5, 6, 7, 8, 9, 10, 11)
 WGMMA(16, 8, 9, 10, 11, 12, 13, 14, 15)
 WGMMA(32, 16, 17, 18, 19, 20, 21, 22, 23)
+WGMMA(48, 24, 25, 26, 27, 28, 29, 30, 31)
 WGMMA(64, 32, 33, 34, 35, 36, 37, 38, 39)
 WGMMA(96, 48, 49, 50, 51, 52, 53, 54, 55)
+WGMMA(112, 56, 57, 58, 59, 60, 61, 62, 63)
 WGMMA(128, 64, 65, 66, 67, 68, 69, 70, 71)
 WGMMA(192, 96, 97, 98, 99, 100, 101, 102, 103)
+WGMMA(224, 112, 113, 114, 115, 116, 117, 118, 119)
 WGMMA(256, 128, 129, 130, 131, 132, 133, 134, 135)

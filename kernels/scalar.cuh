@@ -66,6 +66,18 @@ __device__ inline T minimum(T a, T b) {
   return a < b || a != a ? a : b;
 }
 
+#if __CUDA_ARCH__ >= 800
+__device__ inline float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+__device__ inline float minimum(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
+
 template <class T>
 __device__ inline T absolute(T x) {
   if constexpr (is_real<T>) {
@@ -88,8 +100,31 @@ __device__ inline T binade(T x) {
 }
 
 template <class T>
+__device__ inline T sigmoid(T x) {
+  T result = 1 + exp(-x);
+  if constexpr (is_same<T, float>) {
+    asm("rcp.approx.f32 %0, %0;" : "+f"(result));  // within an ulp, and a division would branch
+    return result;
+  } else {
+    return 1 / result;
+  }
+}
+
+template <class T>
 __device__ inline T gelu(T x) {
   return T(0.5) * x * (1 + erf(x * T(0.7071067811865476)));
+}
+
+// Half the instructions of `erf`, and no cancellation in the negative tail. The polynomial is a minimax fit
+// of the normal tail's binary logarithm, which leaves an error of 3e-8, and it falls for ever.
+__device__ inline float gelu(float x) {
+  constexpr float COEFFICIENTS[] = {-1.76163348e-6f, 2.72809775e-5f, -1.32735964e-4f, -2.55003426e-4f,
+                                    7.20116077e-3f,  -5.257833e-2f,  -0.459186137f,   -1.15110707f, -1};
+  float tail = COEFFICIENTS[0];
+#pragma unroll
+  for (int i = 1; i < 9; ++i) tail = fmaf(tail, fabsf(x), COEFFICIENTS[i]);
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(tail));
+  return __fmul_rn(x, x < 0 ? tail : 1 - tail);
 }
 
 template <class T>

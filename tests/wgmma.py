@@ -8,16 +8,15 @@ from unittest import mock
 import pytest
 
 from gpurt.backends.cuda.driver import compiler
+from gpurt.backends.cuda.ops.gemm import wgmma_estimates
 from gpurt.backends.cuda.ops.gemm.weights import WeightFormat
-from gpurt.backends.cuda.ops.gemm.wgmma_tiles import COOPERATIVE_TILES, PING_PONG_TILES, WgmmaTiling
+from gpurt.backends.cuda.ops.gemm.wgmma_tiles import TILES, WgmmaTiling
 from gpurt.backends.cuda.target import Feature, describe
 from gpurt.backends.cuda.variants import describe as describe_config
 from gpurt.dtypes import FLOAT16, FLOAT32
 from tests.builds import target_of
 from tests.emulator.ptxas import objections
 from tests.variants import forcing
-
-TILES = COOPERATIVE_TILES + PING_PONG_TILES
 
 
 def _tiles_for(dtype, quantized=None, use_tf32=False):
@@ -42,16 +41,16 @@ def skip_without_wgmma():
 @contextlib.contextmanager
 def on_wgmma(family, config=None, blocks=None):
     """With few `blocks`, each takes several tiles."""
-    launch = WgmmaTiling.launch
+    init = WgmmaTiling.__init__
 
-    def narrowed(tiling, *arguments, **keywords):
-        launch(replace(tiling, target=replace(tiling.target, multiprocessors=blocks)), *arguments, **keywords)
+    def narrowed(tiling, target, *arguments, **keywords):
+        init(tiling, replace(target, multiprocessors=blocks), *arguments, **keywords)
 
     with contextlib.ExitStack() as stack:
         if config:
-            stack.enter_context(mock.patch.object(WgmmaTiling, "configs", lambda _, fills_gpu: [config]))
+            stack.enter_context(mock.patch.object(wgmma_estimates, "best_configs", lambda _: [config]))
         if blocks:
-            stack.enter_context(mock.patch.object(WgmmaTiling, "launch", narrowed))
+            stack.enter_context(mock.patch.object(WgmmaTiling, "__init__", narrowed))
         taken = stack.enter_context(forcing(family, lambda each: each.variant.name.startswith("wgmma")))
         yield
     assert taken

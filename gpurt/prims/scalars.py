@@ -83,7 +83,7 @@ SCALARS: dict[str, Scalar] = {
     "erf": Scalar(curves.erf, "erf({0})"),
     "gelu": Scalar(curves.gelu, "scalar::gelu({0})"),
     "gelu_tanh": Scalar(curves.gelu_tanh, "scalar::gelu_tanh({0})"),
-    "sigmoid": Scalar(curves.sigmoid, "1 / (1 + exp(-{0}))"),
+    "sigmoid": Scalar(curves.sigmoid, "scalar::sigmoid({0})"),
     "sin": Scalar(np.sin, "sin({0})"),
     "cos": Scalar(np.cos, "cos({0})"),
     "tan": Scalar(np.tan, "tan({0})"),

@@ -1,14 +1,19 @@
 // Convolution as an implicit GEMM on the wgmma main loop. The input's channels lie last, in whole vectors.
 //
 // The rows of the GEMM are the output pixels of the whole batch, and its K is the taps times a group's input
-// channels. The producer copies the im2col matrix straight from the input, 16 bytes at a time, and a copy of
-// no bytes makes the padding. Each group, and each phase of a transposed convolution, has column tiles of its
-// own. Every size is an argument, so a few kernels serve all the layers of a network.
+// channels. Each group, and each phase of a transposed convolution, has column tiles of its own. The im2col
+// matrix comes straight from the input: through a tensor map, or else gathered 16 bytes at a time, where a
+// copy of no bytes makes the padding. Every size is an argument, so a few kernels serve a whole network.
 //
 // Constants: RANK, TRANSPOSED, and those of wgmma_mainloop.cuh.
 #include "conv/phase.cuh"
 #include "gemm/wgmma_dense.cuh"
 #include "gemm/wgmma_mainloop.cuh"
+
+// Whether a stage may hold several taps. Otherwise each tap's channels are filled to whole stages.
+constexpr bool PACKS_TAPS = GATHERS && !TRANSPOSED;
+constexpr int STAGE_VECTORS = PANELS * PANEL_VECTORS;
+static_assert(PANELS == 1 || !GATHERS);
 
 // Takes the last digit off a number.
 __device__ inline u32 take_digit(u32& number, u32 base) {
@@ -18,12 +23,11 @@ __device__ inline u32 take_digit(u32& number, u32 base) {
 }
 
 struct Conv {
-  Strided<const T, 2 + RANK> x;
-  Ptr<const Vector> weights;  // [groups, outputs, taps..., inputs]
   Ptr<const T> biases;
   Window window;
   Size images;
   Fixed groups, outputs, inputs;  // the last two are those of one group
+  Fixed weights_are_constant;
 
   // Of the longest phase.
   __device__ int rows() const {
@@ -40,10 +44,16 @@ struct Conv {
     return tiles;
   }
 
-  __device__ u32 tap_vectors() const { return u32(inputs) / VECTOR_K; }
+  __device__ bool has_constant_weights() const { return weights_are_constant; }
+
+  // That a tap takes of K.
+  __device__ u32 tap_vectors() const {
+    return PACKS_TAPS ? u32(inputs) / VECTOR_K : ceil_div<u32>(inputs, STAGE_K) * STAGE_VECTORS;
+  }
 
   struct Tile;
-  class Loader;
+  class TapCursor;
+  using Cursor = Conditional<PACKS_TAPS, FlatCursor, TapCursor>;
 };
 
 struct Conv::Tile : TileExtent {
@@ -56,8 +66,9 @@ struct Conv::Tile : TileExtent {
   u32 group, k_vectors;
 
   __device__ Tile(const Conv& conv, int row, u32 column_tile) : conv(conv), k_vectors(conv.tap_vectors()) {
-    const int first_output = take_digit(column_tile, ceil_div<u32>(conv.outputs, TILE_N)) * TILE_N;
-    group = TRANSPOSED ? take_digit(column_tile, conv.groups) : column_tile;
+    const bool is_plain = !TRANSPOSED && conv.groups == 1;
+    const u32 within = is_plain ? column_tile : take_digit(column_tile, ceil_div<u32>(conv.outputs, TILE_N));
+    group = is_plain ? 0 : TRANSPOSED ? take_digit(column_tile, conv.groups) : column_tile;
 #pragma unroll
     for (int axis = LAST; axis >= 0; --axis) {
       const Axis& along = conv.window.axes[axis];
@@ -68,15 +79,27 @@ struct Conv::Tile : TileExtent {
     }
     first_row = row;
     rows = min(int(conv.images * plane) - first_row, TILE_M);  // none at all, in a short phase
-    first_column = group * conv.outputs + first_output;
-    columns = min(conv.outputs - first_output, TILE_N);
-    stages = ceil_div<u32>(k_vectors, PANEL_VECTORS);
+    first_column = group * conv.outputs + within * TILE_N;
+    columns = min(conv.outputs - int(within * TILE_N), TILE_N);
+    stages = ceil_div<u32>(k_vectors, STAGE_VECTORS);
+  }
+
+  // Where a row's window starts. It gives the image.
+  __device__ u32 find_window(int (&origins)[RANK], int row) const {
+    u32 rest = first_row + row;
+#pragma unroll
+    for (int axis = LAST; axis >= 0; --axis) {
+      origins[axis] = phases[axis].origin + take_digit(rest, counts[axis]) * phases[axis].stride;
+    }
+    return rest;
   }
 
   __device__ void locate(i64 (&coordinates)[AXES], int row, int column) const {
     u32 rest = first_row + row;
     i64 pixel = 0;
-    if constexpr (TRANSPOSED) {
+    if constexpr (HAS_EVEN_ROWS) {  // the images follow each other, and count as one
+      pixel = rest, rest = 0;
+    } else if constexpr (TRANSPOSED) {
       i64 stride = 1;
 #pragma unroll
       for (int axis = LAST; axis >= 0; --axis) {
@@ -98,42 +121,113 @@ struct Conv::Tile : TileExtent {
   }
 };
 
-class Conv::Loader {
+// A place in K, where each tap has whole stages.
+class Conv::TapCursor {
  public:
-  const WeightLoader weights;
+  int stage;
+  int taps[RANK] = {};  // of the phase
 
-  __device__ Loader(const Conv& conv, const Tile& tile)
-      : weights(conv.weights, weight_vectors(conv), tile), conv(conv), tile(tile) {
+  __device__ TapCursor(const Tile& tile, int stage) : stage(stage), tile(tile) {
+    const u32 tap_stages = tile.conv.tap_vectors() / STAGE_VECTORS;
+    if (stage >= tile.stages) {  // past the end, where all is zero
+      first_channel = tap_stages * STAGE_K;
+    } else if (stage > 0) {
+      u32 rest = stage;
+      first_channel = take_digit(rest, tap_stages) * STAGE_K;
+#pragma unroll
+      for (int axis = LAST; axis >= 0; --axis) taps[axis] = take_digit(rest, tile.phases[axis].taps);
+    }
+  }
+
+  __device__ void advance() {
+    ++stage;
+    if ((first_channel += STAGE_K) < tile.conv.inputs) return;
+    first_channel = 0;
+    bool carries = true;
+#pragma unroll
+    for (int axis = LAST; axis >= 0; --axis) {
+      taps[axis] += carries;
+      carries = taps[axis] == tile.phases[axis].taps;
+      if (carries) taps[axis] = 0;
+    }
+  }
+
+  __device__ int channel() const { return first_channel; }
+
+  // Among all the weights' taps.
+  __device__ int tap() const {
+    int index = 0;
 #pragma unroll
     for (int axis = 0; axis < RANK; ++axis) {
-      lengths[axis] = conv.window.axes[axis].input;
-      strides[axis] = conv.x.strides[2 + axis];
+      const AxisPhase& phase = tile.phases[axis];
+      index = index * tile.conv.window.axes[axis].taps + phase.first_tap + taps[axis] * phase.period;
+    }
+    return index;
+  }
+
+ private:
+  const Tile& tile;
+  int first_channel = 0;
+};
+
+class MappedWindows {
+ public:
+  using Argument = TensorMap;
+
+  __device__ MappedWindows(const TensorMap& x, const Conv::Tile& tile)
+      : x(x), tile(tile), first_channel(tile.group * tile.conv.inputs), stages(in_register(tile.stages)) {
+    image = tile.find_window(origins, 0);
+  }
+
+  __device__ void load(Panel<TILE_M>* target, const Conv::TapCursor& k, Mbarrier& full) const {
+    u16 offsets[RANK];
+#pragma unroll
+    for (int axis = 0; axis < RANK; ++axis) offsets[axis] = k.taps[axis] * tile.phases[axis].step;
+    const int channel = SPLITS_K && k.stage >= stages ? -STAGE_K : first_channel + k.channel();
+#pragma unroll
+    for (int i = 0; i < PANELS; ++i) {
+      copy_im2col(target + i, x, full, channel + i * PANEL_K, origins, image, offsets);
+    }
+  }
+
+ private:
+  const TensorMap& x;
+  const Conv::Tile& tile;
+  const int first_channel, stages;
+  int origins[RANK], image;
+};
+
+class GatheredWindows {
+ public:
+  using Argument = Strided<const T, 2 + RANK>;
+
+  __device__ GatheredWindows(const Argument& x, const Conv::Tile& tile) : tile(tile) {
+#pragma unroll
+    for (int axis = 0; axis < RANK; ++axis) {
+      lengths[axis] = tile.conv.window.axes[axis].input;
+      strides[axis] = x.strides[2 + axis];
     }
     // Eight threads have the same rows, so they share out the divisions.
 #pragma unroll
     for (int first = 0; first < ROWS; first += PANEL_VECTORS) {
-      const Patch own = patch_of(first_copied_row() + (first + copied_vector()) * COPIED_ROWS);
+      const Patch own = patch_of(x, first_copied_row() + (first + copied_vector()) * COPIED_ROWS);
 #pragma unroll
       for (int i = 0; i < PANEL_VECTORS && first + i < ROWS; ++i) patches[first + i] = own.of_lane(i);
     }
   }
 
-  __device__ void load(Stage& target, int stage, Mbarrier& /*full*/) const {
-    const u32 vector = stage * PANEL_VECTORS + copied_vector();
+  __device__ void load(Panel<TILE_M>* target, const Conv::Cursor& k, Mbarrier& /*full*/) const {
+    const u32 vector = k.stage * PANEL_VECTORS + copied_vector();
     u32 rest = vector, distances[RANK];  // from a patch's first tap
-    u32 weight_vector = take_digit(rest, conv.tap_vectors()), weight_stride = conv.tap_vectors();
-    i64 offset = weight_vector * VECTOR_K;
+    const u32 channel = take_digit(rest, tile.conv.tap_vectors()) * VECTOR_K;
+    i64 offset = channel;
 #pragma unroll
     for (int axis = LAST; axis >= 0; --axis) {
       const AxisPhase& phase = tile.phases[axis];
-      const u32 tap = axis ? take_digit(rest, max(phase.taps, 1)) : rest;
-      distances[axis] = tap * phase.step;
+      distances[axis] = (axis ? take_digit(rest, max(phase.taps, 1)) : rest) * phase.step;
       offset += int(distances[axis]) * strides[axis];
-      weight_vector += (phase.first_tap + tap * phase.period) * weight_stride;
-      weight_stride *= conv.window.axes[axis].taps;
     }
-    const bool is_in_k = vector < tile.k_vectors;
-    weights.load_vector(target.weights, !TRANSPOSED ? vector : is_in_k ? weight_vector : weight_stride);
+    const bool is_in_k = vector < tile.k_vectors && (PACKS_TAPS || channel < tile.conv.inputs);
 #pragma unroll
     for (int i = 0; i < ROWS; ++i) {
       bool exists = is_in_k;
@@ -141,7 +235,7 @@ class Conv::Loader {
       for (int axis = 0; axis < RANK; ++axis) {
         exists &= is_within(patches[i].origins[axis] + distances[axis], lengths[axis]);
       }
-      copy_row(target.x[0], i, global_pointer<const Vector>(patches[i].corner + offset * sizeof(T)), exists);
+      copy_row(*target, i, global_pointer<const Vector>(patches[i].corner + offset * sizeof(T)), exists);
     }
   }
 
@@ -163,36 +257,27 @@ class Conv::Loader {
     }
   };
 
-  const Conv& conv;
-  const Tile& tile;
+  const Conv::Tile& tile;
   int lengths[RANK];
   i64 strides[RANK];
   Patch patches[ROWS];
 
-  __device__ static int weight_vectors(const Conv& conv) {
-    int vectors = conv.tap_vectors();
-#pragma unroll
-    for (int axis = 0; axis < RANK; ++axis) vectors *= conv.window.axes[axis].taps;
-    return vectors;
-  }
-
   // A row past the last repeats that.
-  __device__ Patch patch_of(int row) const {
-    u32 rest = tile.first_row + min(row, tile.rows - 1);
+  __device__ Patch patch_of(const Argument& x, int row) const {
     Patch patch;
-    i64 offset = i64(tile.group) * conv.inputs;
+    i64 offset = tile.find_window(patch.origins, min(row, tile.rows - 1)) * x.strides[0];
 #pragma unroll
-    for (int axis = LAST; axis >= 0; --axis) {
-      const AxisPhase& phase = tile.phases[axis];
-      patch.origins[axis] = phase.origin + take_digit(rest, tile.counts[axis]) * phase.stride;
-      offset += patch.origins[axis] * strides[axis];
-    }
-    patch.corner = conv.x.data.address + (offset + rest * conv.x.strides[0]) * sizeof(T);
+    for (int axis = 0; axis < RANK; ++axis) offset += patch.origins[axis] * strides[axis];
+    patch.corner = x.data.address + (offset + i64(tile.group) * tile.conv.inputs) * sizeof(T);
     return patch;
   }
 };
 
+using InputLoader = Conditional<GATHERS, GatheredWindows, MappedWindows>;
+
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    wgmma_conv(const Conv conv, const Chain epilogue, const TileSplitK split_k, const Check stalled) {
-  run_tiles(conv, epilogue, split_k, stalled);
+    wgmma_conv(const __grid_constant__ InputLoader::Argument x, const __grid_constant__ WeightMaps weights,
+               const Conv conv, const Chain epilogue, const TileSplitK split_k, const u32 is_reversed,
+               const Check stalled) {
+  run_tiles<InputLoader>(x, weights, conv, epilogue, split_k, is_reversed, stalled);
 }

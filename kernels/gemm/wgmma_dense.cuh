@@ -1,39 +1,28 @@
-// Dense [N, K] weights in the wgmma main loop, which are copied as the activations are.
+// Dense weights in the wgmma main loop. They come through tensor maps of [N, taps, channels], where a GEMM
+// has one tap.
 //
 // This header and wgmma_quantized.cuh define the same names, and a kernel is built on either.
 #pragma once
 
 #include "gemm/wgmma_tiles.cuh"
 
-static_assert(PANELS == 1);
+constexpr bool WEIGHTS_PASS_REGISTERS = SPLITS_OPERANDS;
+constexpr bool OVERLAPS_STAGES = !SPLITS_OPERANDS;  // whether `start_stage` serves
 
-constexpr int WEIGHT_ARRIVALS = 0;  // at a full stage, besides those of the producers' `cp.async`
+using WeightTile = Panel<TILE_N>[PANELS];
 
-using WeightTile = Panel<TILE_N>;
-
-class WeightLoader {
- public:
-  // The matrix that this thread copies from.
-  __device__ static int matrix() { return first_copied_row() / 8 % MATRICES; }
-
-  __device__ WeightLoader(const void* weights, int row_vectors, const TileExtent& tile)
-      : copier(static_cast<const Vector*>(weights) + i64(tile.first_column) * row_vectors, row_vectors,
-               tile.columns, first_copied_row() % STEP) {}
-
-  __device__ void load(WeightTile& target, int stage, Mbarrier& /*full*/) const {
-    load_vector(target, stage * PANEL_VECTORS + copied_vector());
+// Calls `visit(target, matrix, coordinates...)` for each of a stage's boxes.
+template <class Cursor, class Visit>
+__device__ inline void for_each_box(WeightTile& target, const TileExtent& tile, const Cursor& k,
+                                    Visit visit) {
+  constexpr int BOX = MATRICES > 1 ? FRAGMENT_COLUMNS : TILE_N, BOXES = TILE_N / BOX;
+#pragma unroll
+  for (int i = 0; i < PANELS * BOXES; ++i) {
+    const int panel = i / BOXES, box = i % BOXES;
+    visit(target[panel].bytes + box * sizeof(Panel<BOX>), box % MATRICES, k.channel() + panel * PANEL_K,
+          k.tap(), tile.first_column + box / MATRICES * BOX);
   }
-
-  __device__ void load_vector(WeightTile& target, int vector) const { copier.copy(target, vector); }
-
-  __device__ void prefetch(int first_stage, int end_stage) const {
-    copier.prefetch<TILE_N>(first_stage, end_stage);
-  }
-
- private:
-  static constexpr int STEP = COPIED_ROWS / MATRICES;
-  PanelCopier<STEP> copier;
-};
+}
 
 // This lane's part of a fragment of float32 weights, as wgmma's A operands for a stage.
 __device__ inline void load_floats(u32 (&a)[SLICES][4], const WeightTile& weights, int /*stage*/,
@@ -41,22 +30,23 @@ __device__ inline void load_floats(u32 (&a)[SLICES][4], const WeightTile& weight
   const u32 lane = threadIdx.x % WARP, row = fragment * FRAGMENT_N + thread_in_warpgroup() / WARP * 16;
 #pragma unroll
   for (int i = 0; i < SLICES; ++i) {
-    load_matrices(a[i], weights.bytes + swizzled(row + lane % 16, 2 * i + lane / 16));
+    load_matrices(a[i], weights[0].bytes + swizzled(row + lane % 16, 2 * i + lane / 16));
   }
 }
 
-// In half precision, starts a stage's wgmmas, and calls `release` once those of the stage before
-// have ended.
+// Starts a stage's wgmmas, and calls `release` once those of the stage before have ended.
 template <class Release>
-__device__ inline void multiply_halves(Sums& sums, const Panel<TILE_M>* x, const WeightTile& weights,
-                                       int /*stage*/, int consumer, Release release) {
+__device__ inline void start_stage(Sums& sums, const Panel<TILE_M>* x, const WeightTile& weights,
+                                   int /*stage*/, int consumer, Release release) {
   const Descriptor a = Descriptor(&weights) + first_fragment(consumer) * sizeof(Panel<FRAGMENT_N>), b(x);
   wgmma_fence();
 #pragma unroll
-  for (int offset = 0; offset < SWIZZLE_BYTES; offset += SLICE_BYTES) {
+  for (int step = 0; step < PANELS * USED_SLICES; ++step) {
+    const int panel = step / USED_SLICES, offset = step % USED_SLICES * SLICE_BYTES;
 #pragma unroll
     for (int i = 0; i < FRAGMENTS; ++i) {
-      wgmma<T>(sums[i], a + (i * sizeof(Panel<FRAGMENT_N>) + offset), b + offset);
+      wgmma<T>(sums[i], a + (panel * sizeof weights[0] + i * sizeof(Panel<FRAGMENT_N>) + offset),
+               b + (panel * sizeof x[0] + offset));
     }
   }
   wgmma_commit();

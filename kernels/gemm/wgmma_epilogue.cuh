@@ -2,16 +2,17 @@
 //
 // A lane's sums lie along the rows of the result. They get their bias, are rounded, and are transposed into
 // shared memory, one fragment and ROUND_ROWS rows at a time. A thread then takes 16 bytes of a row's
-// columns, and runs the generated `Chain` on them.
+// columns, and runs the generated `Chain` on them. One warp to a scheduler hides no latency, so it takes a
+// batch of rows at once, and loads their operands before the transposition.
 //
-// Constants: ROUND_ROWS, and EPILOGUE_LAYOUT with its values.
+// Constants: ROUND_ROWS, BATCH_ROWS (the most that a thread takes at once), HAS_EVEN_ROWS (each operand has
+// one stride between any two rows), and IS_VECTORIZED and IS_PLANAR (as `EpilogueLayout` has them).
 #pragma once
 
 #include "elementwise.cuh"
 #include "gemm/wgmma_tiles.cuh"
 
 constexpr int WIDTH = sizeof(Vector) / sizeof(T);
-constexpr int FRAGMENT_COLUMNS = FRAGMENT_N / MATRICES;  // of the result
 constexpr int ROW_VECTORS = FRAGMENT_COLUMNS / WIDTH;
 
 // ROUND_ROWS rows of a fragment's sums. A row of floats takes two rows of the panel.
@@ -21,9 +22,11 @@ class ResultPanel {
 
   // `words` are in the order of wgmma's sums.
   __device__ void fill(const u32* words) {
-    const u32 lane = threadIdx.x % WARP, strip = thread_in_warpgroup() / WARP * 2;
+    // The strips of two matrices take turns in the panel.
+    const u32 lane = threadIdx.x % WARP, warp = thread_in_warpgroup() / WARP;
+    const u32 strip = MATRICES == 1 ? 2 * warp : warp % 2 * 4 + warp / 2;
     if constexpr (is_half<T>) {
-      const u32 first = shared_address(&at(lane / 16 * 8 + lane % 8, strip + lane / 8 % 2));
+      const u32 first = shared_address(&at(lane / 16 * 8 + lane % 8, strip + lane / 8 % 2 * MATRICES));
 #pragma unroll
       for (int i = 0; i < WORDS; i += 4) {
         asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
@@ -35,7 +38,7 @@ class ResultPanel {
     } else {
 #pragma unroll
       for (int i = 0; i < WORDS; ++i) {
-        Vector& first = at(lane % 4 * 2 + i % 2, (strip + i / 2 % 2) * STRIP_VECTORS + lane / 16);
+        Vector& first = at(lane % 4 * 2 + i % 2, (strip + i / 2 % 2 * MATRICES) * STRIP_VECTORS + lane / 16);
         reinterpret_cast<u32*>(&first + i / 4 * 8 * PANEL_VECTORS)[lane / 4 % 4] = words[i];
       }
     }
@@ -62,18 +65,59 @@ class ResultPanel {
   }
 };
 
-// The same WIDTH columns of several rows, as a `Position`, for operands that lie in whole aligned vectors.
-// A chain then has all their loads in flight at once.
+// WIDTH elements. As words, half-precision ones stay in pairs.
+template <class Type>
+using WordsOf = Pack<u32, WIDTH * sizeof(Type) / sizeof(u32)>;
+
+// What IS_READ_ONCE should not push a bias out of L1, which is tiny beside these kernels' shared memory.
+template <bool IS_READ_ONCE, class Type>
+__device__ inline WordsOf<Type> load_if(bool condition, const Type* address) {
+  WordsOf<Type> words = {};
+  if constexpr (IS_READ_ONCE && sizeof words == sizeof(Vector)) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0;"
+                 "@p ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+                 : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+                 : "l"(address), "r"(u32(condition)));
+  } else if (condition) {
+    words = *reinterpret_cast<const WordsOf<Type>*>(address);
+  }
+  return words;
+}
+
+// The compiler would split a conditional store into its words.
+template <class Type>
+__device__ inline void store_if(bool condition, Type* address, const WordsOf<Type>& words) {
+  if constexpr (sizeof words < sizeof(Vector)) {
+    if (condition) *reinterpret_cast<WordsOf<Type>*>(address) = words;
+  } else {
+#pragma unroll
+    for (int i = 0; i < sizeof words / sizeof(u32); i += 4) {
+      asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%4], {%0, %1, %2, %3}; }"
+                   :
+                   : "r"(words[i]), "r"(words[i + 1]), "r"(words[i + 2]), "r"(words[i + 3]),
+                     "l"(reinterpret_cast<u32*>(address) + i), "r"(u32(condition)));
+    }
+  }
+}
+
+constexpr int ROWS_APART = WARPGROUP / ROW_VECTORS;  // a thread's rows
+
+// The same WIDTH columns of a thread's rows, as a `Position`, for operands that lie in whole aligned vectors.
 template <int AXES, int ELEMENTS>
 struct RowVectors {
   static constexpr int ROWS = ELEMENTS / WIDTH, count = ELEMENTS;
-  Position<AXES, WIDTH> rows[ROWS];
+  Position<AXES, WIDTH> starts[HAS_EVEN_ROWS ? 1 : ROWS];
+  int rows_left;  // in the tile, from the first of these
+
+  __device__ bool exists(int row) const { return row * ROWS_APART < rows_left; }
 
   template <class Type, int OWN_AXES>
   __device__ Pack<Type, ELEMENTS> load(const Strided<const Type, OWN_AXES>& operand) const {
     Pack<Type, ELEMENTS> all;
+    WordsOf<Type> words = {};
     for_each_row(operand, [&](int row, const Type* address) {
-      reinterpret_cast<Pack<Type, WIDTH>*>(&all)[row] = *reinterpret_cast<const Pack<Type, WIDTH>*>(address);
+      if (OWN_AXES > 1 || row == 0) words = load_if<(OWN_AXES > 1)>(exists(row), address);
+      memcpy(&all[row * WIDTH], &words, sizeof words);
     });
     return all;
   }
@@ -81,33 +125,36 @@ struct RowVectors {
   template <class Type>
   __device__ void store(const Strided<Type, AXES>& operand, const Pack<Type, ELEMENTS>& all) const {
     for_each_row(operand, [&](int row, Type* address) {
-      Pack<Type, WIDTH> vector;
-#pragma unroll
-      for (int i = 0; i < WIDTH; ++i) vector[i] = all[row * WIDTH + i];
-      if (rows[row].count) *reinterpret_cast<Pack<Type, WIDTH>*>(address) = vector;
+      WordsOf<Type> words;
+      memcpy(&words, &all[row * WIDTH], sizeof words);
+      store_if(exists(row), address, words);
     });
   }
 
   template <class Type, int OWN_AXES, class Visit>
   __device__ void for_each_row(const Strided<Type, OWN_AXES>& operand, Visit visit) const {
-    Type* const first = operand.data + rows[0].coordinates[AXES - 1];
+    Type* const first = operand.data + starts[0].coordinates[AXES - 1];
     i64 strides[AXES - 1] = {};
 #pragma unroll
     for (int axis = 0; axis < OWN_AXES - 1; ++axis) strides[AXES - OWN_AXES + axis] = operand.strides[axis];
+    Type* address;
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) {
-      Type* address = first;
+      if (HAS_EVEN_ROWS && row > 0) {
+        address += ROWS_APART * strides[AXES - 2];
+      } else {
+        address = first;
 #pragma unroll
-      for (int axis = 0; axis < AXES - 1; ++axis) address += rows[row].coordinates[axis] * strides[axis];
+        for (int axis = 0; axis < AXES - 1; ++axis) address += starts[row].coordinates[axis] * strides[axis];
+      }
       visit(row, address);
     }
   }
 };
 
-// A `Position` at which a chain computes nothing, and only asks L2 for its operands.
+// A `Position` at which a chain only asks L2 for its operands.
 template <int AXES, int ELEMENTS>
 struct Prefetching {
-  static constexpr int count = 0;
   Position<AXES, WIDTH> at;
 
   template <class Type, int OWN_AXES>
@@ -115,9 +162,6 @@ struct Prefetching {
     prefetch_to_l2(at.locate(operand));
     return {};
   }
-
-  template <class Type>
-  __device__ void store(const Strided<Type, AXES>&, const Pack<Type, ELEMENTS>&) const {}
 };
 
 // `Tile` is a `TileExtent` with `locate(coordinates, row, column)`, which gives the AXES coordinates that
@@ -133,13 +177,12 @@ class TileEpilogue {
 #pragma unroll
       for (int i = 0; i < 2 * FRAGMENTS; ++i) biases[i] = tile.bias(column + i / 2 * FRAGMENT_N + i % 2 * 8);
     }
-    if constexpr (EPILOGUE_LAYOUT == VECTORIZED) {
+    if constexpr (IS_VECTORIZED) {
       constexpr int LINE = 128 / sizeof(T), LINES = ceil_div(FRAGMENTS * FRAGMENT_COLUMNS, LINE);
 #pragma unroll 1
       for (int i = thread_in_warpgroup(); i < TILE_M * LINES; i += WARPGROUP) {
         const int row = i / LINES, column = first_column + i % LINES * LINE;
-        const float sums[MATRICES] = {};
-        if (row < tile.rows && column < tile.columns) chain.run(Prefetching<AXES, 1>{at(row, column)}, sums);
+        if (row < tile.rows && column < tile.columns) chain.load(Prefetching<AXES, 1>{at(row, column)});
       }
     }
   }
@@ -159,17 +202,24 @@ class TileEpilogue {
     }
 #pragma unroll 1
     for (int round = 0; round < ROUNDS; ++round) {
-      warpgroup.sync();
-      panel.fill(words);
-      warpgroup.sync();
+      const int row = round % FRAGMENT_ROUNDS * ROUND_ROWS;
+      const int column = first_column + round / FRAGMENT_ROUNDS * FRAGMENT_COLUMNS;
+      const auto transpose = [&] {
+        warpgroup.sync();
+        panel.fill(words);
+        warpgroup.sync();
+      };
+      if (row < tile.rows && column < tile.columns) {
+        if (IS_VECTORIZED) {
+          run_vectorized(panel, row, column, transpose);
+        } else {
+          transpose();
+          run_strided(panel, row, column);
+        }
+      }
       // The next round's words move to the front, so that one copy of the chain serves all rounds.
 #pragma unroll
       for (int i = ResultPanel::WORDS; i < WORDS; ++i) words[i - ResultPanel::WORDS] = words[i];
-      const int row = round % FRAGMENT_ROUNDS * ROUND_ROWS;
-      const int column = first_column + round / FRAGMENT_ROUNDS * FRAGMENT_COLUMNS;
-      if (EPILOGUE_LAYOUT == VECTORIZED) run_vectorized(panel, row, column);
-      if (EPILOGUE_LAYOUT == CHANNELS_LAST) run_strided<false>(panel, row, column);
-      if (EPILOGUE_LAYOUT == SOME_PLANAR) run_strided<true>(panel, row, column);
     }
   }
 
@@ -189,35 +239,42 @@ class TileEpilogue {
     return position;
   }
 
-  __device__ void run_vectorized(ResultPanel& panel, int first_row, int first_column) const {
-    // The size of a chain tells how many operands it has, and so how many rows of them fit in registers.
-    constexpr int MOST = (sizeof(Chain) <= 5 * sizeof(Strided<T, AXES>) ? 4 : 2) / MATRICES;
-    constexpr int APART = WARPGROUP / ROW_VECTORS, PASSES = ceil_div(ROUND_ROWS, APART);
-    constexpr int AT_ONCE = PASSES < MOST ? PASSES : MOST;
+  __device__ static constexpr int largest_divisor(int number, int most) {
+    return number % most ? largest_divisor(number, most - 1) : most;
+  }
+
+  template <class Transpose>
+  __device__ void run_vectorized(ResultPanel& panel, int first_row, int first_column,
+                                 Transpose transpose) const {
+    constexpr int PASSES = ceil_div(ROUND_ROWS, ROWS_APART), BATCH = largest_divisor(PASSES, BATCH_ROWS);
     const int vector = thread_in_warpgroup() % ROW_VECTORS, column = first_column + vector * WIDTH;
-    const int rows = column < tile.columns ? min(tile.rows - first_row, ROUND_ROWS) : 0;
+    const int rows = min(tile.rows - first_row, ROUND_ROWS);
 #pragma unroll 1
-    for (int first = thread_in_warpgroup() / ROW_VECTORS; first < rows; first += AT_ONCE * APART) {
-      RowVectors<AXES, AT_ONCE * WIDTH> vectors;
-      T sums[MATRICES * AT_ONCE * WIDTH];
+    for (int batch = 0; batch < PASSES / BATCH; ++batch) {
+      const int first = batch * BATCH * ROWS_APART + thread_in_warpgroup() / ROW_VECTORS;
+      RowVectors<AXES, BATCH * WIDTH> vectors;
+      vectors.rows_left = column < tile.columns ? rows - first : 0;
 #pragma unroll
-      for (int i = 0; i < AT_ONCE; ++i) {
-        const bool exists = first + i * APART < rows;
-        const int row = exists ? first + i * APART : first;  // a stand-in, which is not stored
-        vectors.rows[i] = at(first_row + row, column);
-        vectors.rows[i].count = exists ? WIDTH : 0;
-        panel.read(sums + i * WIDTH, AT_ONCE * WIDTH, row, vector);
+      for (int i = 0; i < (HAS_EVEN_ROWS ? 1 : BATCH); ++i) {
+        vectors.starts[i] = at(first_row + first + i * ROWS_APART, column);
       }
-      chain.run(vectors, sums);
+      const auto operands = chain.load(vectors);
+      if (batch == 0) transpose();
+      alignas(Vector) T sums[MATRICES * BATCH * WIDTH];
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) {
+        const int row = first + i * ROWS_APART;
+        panel.read(sums + i * WIDTH, BATCH * WIDTH, ROUND_ROWS % ROWS_APART ? row % ROUND_ROWS : row, vector);
+      }
+      chain.apply(vectors, operands, sums);
     }
   }
 
-  template <bool ALONG_ROWS>
   __device__ void run_strided(ResultPanel& panel, int first_row, int first_column) const {
 #pragma unroll 1
     for (u32 i = thread_in_warpgroup(); i < ROUND_ROWS * ROW_VECTORS; i += WARPGROUP) {
-      const int row = ALONG_ROWS ? i % ROUND_ROWS : i / ROW_VECTORS;
-      const int vector = ALONG_ROWS ? i / ROUND_ROWS : i % ROW_VECTORS;
+      const int row = IS_PLANAR ? i % ROUND_ROWS : i / ROW_VECTORS;
+      const int vector = IS_PLANAR ? i / ROUND_ROWS : i % ROW_VECTORS;
       const int column = first_column + vector * WIDTH;
       if (first_row + row >= tile.rows || column >= tile.columns) continue;
       T sums[MATRICES * WIDTH];

@@ -1,13 +1,14 @@
 // float32 in the wgmma main loop: as TF32, or with SPLITS_OPERANDS at float32's accuracy (3xTF32, mma.cuh).
 //
-// Tensor cores would cut an operand's last 13 bits off. So the consumers take the weights through registers,
-// and the producer rewrites the activations in shared memory, each thread the vectors that it copied.
+// Tensor cores would cut an operand's last 13 bits off. A tensor map rounds to TF32 as it copies. Otherwise
+// the consumers take the weights through registers, and the producer rewrites the activations in shared
+// memory, each thread the vectors that it gathered.
 //
 // Tensor cores also truncate their sums. So in 3xTF32 each stage starts from zero and adds its small terms
 // first, and CUDA cores keep the totals. They also redo a stage whose sums are not finite, so that infinities
 // and NaNs are those of float32.
 //
-// Constants: SPLITS_OPERANDS. wgmma_dense.cuh or wgmma_quantized.cuh comes before this file.
+// wgmma_dense.cuh or wgmma_quantized.cuh comes before this file.
 #pragma once
 
 #include "gemm/wgmma_tiles.cuh"

@@ -6,15 +6,12 @@
 #include "gemm/wgmma_mainloop.cuh"
 
 struct Gemm {
-  static constexpr int K_VECTORS = ceil_div(K, VECTOR_K);
-
-  Ptr<const Vector> x;
   Size all_rows;
-  WeightsArgument weights[MATRICES];
   Value<int> all_columns;  // of one matrix
 
   __device__ int rows() const { return i64(all_rows); }
-  __device__ int column_tiles() const { return ceil_div(all_columns.value, TILE_COLUMNS); }
+  __device__ int column_tiles() const { return ceil_div<u32>(all_columns.value, TILE_COLUMNS); }
+  __device__ static bool has_constant_weights() { return true; }
 
   struct Tile : TileExtent {
     static constexpr int AXES = 2;
@@ -34,26 +31,56 @@ struct Gemm {
     }
   };
 
-  struct Loader {
-    const PanelCopier<> x;
-    const WeightLoader weights;
-
-    __device__ Loader(const Gemm& gemm, const Tile& tile)
-        : x(gemm.x + i64(tile.first_row) * K_VECTORS, K_VECTORS, tile.rows),
-          weights(WeightLoader::matrix() ? &gemm.weights[MATRICES - 1][0] : &gemm.weights[0][0], K_VECTORS,
-                  tile) {}
-
-    __device__ void load(Stage& target, int stage, Mbarrier& full) const {
-      weights.load(target.weights, stage, full);
-#pragma unroll
-      for (int i = 0; i < PANELS; ++i) {
-        x.copy(target.x[i], (stage * PANELS + i) * PANEL_VECTORS + copied_vector());
-      }
-    }
-  };
+  using Cursor = FlatCursor;
 };
 
+class MappedRows {
+ public:
+  using Argument = TensorMap;
+
+  __device__ MappedRows(const TensorMap& x, const TileExtent& tile) : x(x), first_row(tile.first_row) {}
+
+  __device__ void load(Panel<TILE_M>* target, const FlatCursor& k, Mbarrier& full) const {
+#pragma unroll
+    for (int i = 0; i < PANELS; ++i) copy_box(target + i, x, full, k.channel() + i * PANEL_K, first_row);
+  }
+
+ private:
+  const TensorMap& x;
+  const int first_row;
+};
+
+class GatheredRows {
+ public:
+  using Argument = Ptr<const Vector>;
+
+  __device__ GatheredRows(const Argument& x, const TileExtent& tile)
+      : source(x + i64(tile.first_row + first_copied_row()) * K_VECTORS + copied_vector()),
+        rows_left(tile.rows - first_copied_row()) {}
+
+  __device__ void load(Panel<TILE_M>* target, const FlatCursor& k, Mbarrier& /*full*/) const {
+#pragma unroll
+    for (int panel = 0; panel < PANELS; ++panel) {
+      const int first = (k.stage * PANELS + panel) * PANEL_VECTORS;
+      const int rows = first + copied_vector() < K_VECTORS ? rows_left : 0;
+#pragma unroll
+      for (int i = 0; i < TILE_M / COPIED_ROWS; ++i) {
+        copy_row(target[panel], i, source + first + i * COPIED_ROWS * K_VECTORS, i * COPIED_ROWS < rows);
+      }
+    }
+  }
+
+ private:
+  static constexpr int K_VECTORS = ceil_div(K, VECTOR_K);
+  const Vector* const source;
+  const int rows_left;
+};
+
+using InputLoader = Conditional<GATHERS, GatheredRows, MappedRows>;
+
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    wgmma_gemm(const Gemm gemm, const Chain epilogue, const TileSplitK split_k, const Check stalled) {
-  run_tiles(gemm, epilogue, split_k, stalled);
+    wgmma_gemm(const __grid_constant__ InputLoader::Argument x, const __grid_constant__ WeightMaps weights,
+               const Gemm gemm, const Chain epilogue, const TileSplitK split_k, const u32 is_reversed,
+               const Check stalled) {
+  run_tiles<InputLoader>(x, weights, gemm, epilogue, split_k, is_reversed, stalled);
 }

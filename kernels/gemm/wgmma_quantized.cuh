@@ -9,42 +9,23 @@
 #include "gemm/quantized_weights.cuh"
 #include "gemm/wgmma_tiles.cuh"
 
-constexpr int TILE_STRIPS = TILE_N / STRIP;
-constexpr int WEIGHT_ARRIVALS = TILE_STRIPS;
+constexpr int TILE_STRIPS = TILE_COLUMNS / STRIP;  // of one matrix
+constexpr bool WEIGHTS_PASS_REGISTERS = true;
+constexpr bool OVERLAPS_STAGES = is_half<T>;  // whether `start_stage` serves
 constexpr int STEP_STAGES = STEP_K / STAGE_K;  // a stage that is shorter than a step still holds all of it
 static_assert(STEP_STAGES * STAGE_K == STEP_K);
 
-using WeightTile = PackedStep[TILE_STRIPS];
+using WeightTile = PackedStep[MATRICES][TILE_STRIPS];
 
-// One bulk copy for each strip, from threads in all four warps.
-class WeightLoader {
- public:
-  __device__ static int matrix() { return strip() % MATRICES; }
-
-  // A strip past the last repeats that.
-  __device__ WeightLoader(const PackedStep* weights, int /*row_vectors*/, const TileExtent& tile) {
-    const u32 column = tile.first_column + min(strip() / MATRICES * STRIP, tile.columns - 1);
-    steps = weights + u64(column / STRIP) * ALL_STEPS;
+// Calls `visit(target, matrix, coordinates...)` for each of a stage's boxes of [strips, steps, a step].
+template <class Visit>
+__device__ inline void for_each_box(WeightTile& target, const TileExtent& tile, const FlatCursor& k,
+                                    Visit visit) {
+#pragma unroll
+  for (int i = 0; i < MATRICES; ++i) {
+    visit(target[i], i, 0, k.stage / STEP_STAGES, u32(tile.first_column) / STRIP);
   }
-
-  __device__ void load(WeightTile& target, int stage, Mbarrier& full) const {
-    if (thread_in_warpgroup() % THREADS_APART) return;
-    full.arrive_expecting(sizeof(PackedStep));
-    copy_bulk(&target[strip()], steps + stage / STEP_STAGES, sizeof(PackedStep), full);
-  }
-
-  // Asks L2 for the first few steps of those stages.
-  __device__ void prefetch(int first_stage, int end_stage) const {
-    const int first = first_stage / STEP_STAGES, count = min(ceil_div(end_stage, STEP_STAGES) - first, 8);
-    if (thread_in_warpgroup() % THREADS_APART == 0) prefetch_bulk_to_l2(steps + first, count * STEP_BYTES);
-  }
-
- private:
-  static constexpr int THREADS_APART = WARPGROUP / TILE_STRIPS;
-  const PackedStep* steps;
-
-  __device__ static int strip() { return thread_in_warpgroup() / THREADS_APART; }
-};
+}
 
 // A run of the weights of this lane's column, just as they were loaded.
 class PackedRun {
@@ -103,7 +84,9 @@ class PackedRun {
 
 // This warp's two strips of a fragment.
 __device__ inline const PackedStep* strips_of(const WeightTile& weights, int fragment) {
-  return weights + (fragment * FRAGMENT_N / STRIP + thread_in_warpgroup() / WARP * 2);
+  constexpr int STRIPS = FRAGMENT_COLUMNS / STRIP;
+  const u32 strip = thread_in_warpgroup() / WARP * 2;
+  return &weights[strip / STRIPS][fragment * STRIPS + strip % STRIPS];
 }
 
 // This lane's part of a fragment of float32 weights, as wgmma's A operands for a stage.
@@ -118,11 +101,10 @@ __device__ inline void load_floats(u32 (&a)[SLICES][4], const WeightTile& weight
   }
 }
 
-// In half precision, starts a stage's wgmmas, and calls `release` once those of the stage before
-// have ended.
+// Starts a stage's wgmmas, and calls `release` once those of the stage before have ended.
 template <class Release>
-__device__ inline void multiply_halves(Sums& sums, const Panel<TILE_M>* x, const WeightTile& weights,
-                                       int stage, int consumer, Release release) {
+__device__ inline void start_stage(Sums& sums, const Panel<TILE_M>* x, const WeightTile& weights, int stage,
+                                   int consumer, Release release) {
   constexpr int RUNS = STAGE_K / PackedRun::LENGTH;
   PackedRun packed[2 * FRAGMENTS];
   const auto load = [&](int run) {

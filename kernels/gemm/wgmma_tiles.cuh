@@ -2,25 +2,28 @@
 //
 // A tile is TILE_M rows of activations by TILE_N columns of weights. The weights are wgmma's A operand, in
 // fragments of 64 columns, and the activations are its B. So quantized weights can come from registers, and a
-// tile can be as short as 16 rows. With two matrices of weights, the tile has eight columns of each in turn.
+// tile can have any multiple of 16 rows. With two matrices of weights, each fills half of every fragment.
 //
-// Constants: T, MATRICES, TILE_M, TILE_N, PANELS, PING_PONG.
+// Constants: T, MATRICES, TILE_M, TILE_N, PANELS, PING_PONG, USED_SLICES, GATHERS, SPLITS_K,
+// SPLITS_OPERANDS, KEEPS_WEIGHTS.
 #pragma once
 
 #include "hopper.cuh"
+#include "tensor_map.cuh"
 
 constexpr int CONSUMERS = 2;                     // warpgroups
 constexpr int TEAM = PING_PONG ? 1 : CONSUMERS;  // those that share a tile
 constexpr int FRAGMENT_N = 64;
 constexpr int FRAGMENTS = TILE_N / TEAM / FRAGMENT_N;  // of one consumer
-constexpr int TILE_COLUMNS = TILE_N / MATRICES;        // of the result
+constexpr int TILE_COLUMNS = TILE_N / MATRICES, FRAGMENT_COLUMNS = FRAGMENT_N / MATRICES;  // of the result
 
 using Vector = uint4;
 constexpr int VECTOR_K = sizeof(Vector) / sizeof(T);
 constexpr int PANEL_VECTORS = SWIZZLE_BYTES / sizeof(Vector);
-constexpr int STAGE_K = PANELS * PANEL_VECTORS * VECTOR_K;
+constexpr int PANEL_K = PANEL_VECTORS * VECTOR_K, STAGE_K = PANELS * PANEL_K;
 constexpr int SLICE_BYTES = 32;  // of K, in one wgmma
 constexpr int SLICES = SWIZZLE_BYTES / SLICE_BYTES;
+static_assert(USED_SLICES <= SLICES);  // after those, a panel has only zeros
 
 using Sums = float[FRAGMENTS][TILE_M / 2];
 
@@ -39,7 +42,7 @@ struct alignas(SWIZZLE_PERIOD) Panel {
   }
 };
 
-// A producer thread copies the same vector of every 16th row of a panel.
+// With GATHERS, a producer thread copies the same vector of every 16th row of a panel.
 constexpr int COPIED_ROWS = WARPGROUP / PANEL_VECTORS;
 __device__ inline u32 copied_vector() { return thread_in_warpgroup() % PANEL_VECTORS; }
 __device__ inline u32 first_copied_row() { return thread_in_warpgroup() / PANEL_VECTORS; }
@@ -54,40 +57,8 @@ __device__ inline void copy_row(Panel<ROWS>& panel, int i, const Vector* source,
                : "memory");
 }
 
-// Fills panels from `rows` rows of a matrix. This thread starts at row `first`, and steps by STEP.
-template <int STEP = COPIED_ROWS>
-class PanelCopier {
- public:
-  __device__ PanelCopier(const void* matrix, int row_vectors, int rows, int first = first_copied_row())
-      : source(global_pointer<const Vector>(i64(matrix) + i64(first) * row_vectors * sizeof(Vector))),
-        row_vectors(row_vectors),
-        rows_left(rows - first) {}
-
-  // `vector` is this thread's place in the row. Past the row's end, it gives zeros.
-  template <int ROWS>
-  __device__ void copy(Panel<ROWS>& panel, int vector) const {
-    const int rows = vector < row_vectors ? rows_left : 0;
-    const Vector* row = source + vector;
-#pragma unroll
-    for (int i = 0; i < ROWS / COPIED_ROWS; ++i, row += i64(STEP) * row_vectors) {
-      copy_row(panel, i, row, i * STEP < rows);
-    }
-  }
-
-  // Asks L2 for the panels of up to eight stages.
-  template <int ROWS>
-  __device__ void prefetch(int first_stage, int end_stage) const {
-    const int stage = first_stage + copied_vector(), vector = stage * PANEL_VECTORS;
-    const int rows = stage < end_stage && vector < row_vectors ? rows_left : 0;
-#pragma unroll
-    for (int row = 0; row < ROWS / COPIED_ROWS * STEP; row += STEP) {
-      if (row < rows) prefetch_to_l2(source + i64(row) * row_vectors + vector);
-    }
-  }
-
- private:
-  const Vector* source;
-  int row_vectors, rows_left;
+struct WeightMaps {
+  TensorMap of_matrix[MATRICES];
 };
 
 // The part of the result that a tile holds. An operation derives its own tile from this.
@@ -97,29 +68,45 @@ struct TileExtent {
   int stages;  // that cover K
 };
 
+// A place in a K that is one run of channels.
+struct FlatCursor {
+  int stage;
+
+  __device__ FlatCursor(const TileExtent&, int stage) : stage(stage) {}
+
+  __device__ void advance() { ++stage; }
+  __device__ int channel() const { return stage * STAGE_K; }
+  __device__ int tap() const { return 0; }
+};
+
 // A unit of work is one split of one tile's K. Blocks take units in turn, and tiles are numbered down and
 // then across bands of rows. So the tiles in flight form a rough square, whose operands stay in L2.
+// Every other kernel goes in reverse, and so starts on the rows that the one before it has left in L2.
 class TileSchedule {
  public:
   const u32 row_tiles, column_tiles, splits;
+  const bool is_reversed;
 
   struct Unit {
     u32 tile, split;
     int first_row, column_tile;
   };
 
-  __device__ TileSchedule(u32 rows, u32 column_tiles, u32 least_splits, u32 most_splits)
+  __device__ TileSchedule(u32 rows, u32 column_tiles, u32 least_splits, u32 most_splits, bool is_reversed)
       : row_tiles(ceil_div<u32>(rows, TILE_M)),
         column_tiles(column_tiles),
-        splits(max(least_splits, min(gridDim.x / max(row_tiles * column_tiles, 1u), most_splits))) {}
+        splits(!SPLITS_K ? 1
+                         : max(least_splits, min(gridDim.x / max(row_tiles * column_tiles, 1u), most_splits))),
+        is_reversed(is_reversed) {}
 
   __device__ u32 units() const { return row_tiles * column_tiles * splits; }
 
   __device__ Unit operator[](u32 index) const {
+    if (is_reversed) index = units() - 1 - index;
     const u32 tile = index / splits, band_tiles = BAND * column_tiles;
     const u32 band = tile / band_tiles, within = tile % band_tiles;
     const u32 height = min(row_tiles - band * BAND, BAND);
-    return {tile, index % splits, int(band * BAND + within % height) * TILE_M, int(within / height)};
+    return {tile, index - tile * splits, int(band * BAND + within % height) * TILE_M, int(within / height)};
   }
 
   // The first stage of a split. Each has at least one, if need be past the end of K.
@@ -128,5 +115,5 @@ class TileSchedule {
   }
 
  private:
-  static constexpr u32 BAND = TILE_M > TILE_N ? 8 : 16;  // row tiles
+  static constexpr u32 BAND = KEEPS_WEIGHTS ? 1 : TILE_M > TILE_N ? 8 : 16;  // row tiles
 };

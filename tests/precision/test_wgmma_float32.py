@@ -68,6 +68,8 @@ def test_use_tf32_rounds_the_operands_to_nearest(config):
     rng = np.random.default_rng(0)
     x, weights = rng.random((config.m + 3, 200), np.float32), rng.random((config.n + 4, 200), np.float32)
 
+    x, weights = ((each.view(np.uint32) | 1).view(np.float32) for each in (x, weights))  # no ties
+
     def to_tf32(array):
         return ((array.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
 

@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+import gpurt
 from gpurt.backends.cuda.ops.gemm import FAMILY
 from gpurt.backends.cuda.ops.gemm.problem import GemmProblem
 from gpurt.backends.cuda.ops.gemm.weights import WeightFormat
@@ -115,6 +116,27 @@ def test_every_format(layer, rows):
 
 
 @SWEEP
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("layer", "config"),
+    [
+        pytest.param(Layer(F16, 136, 72, residual=True), WgmmaConfig(96, 64, ping_pong=True), marks=SAMPLE),
+        (Layer(F16, 256, 136, 4), WgmmaConfig(128, 128)),
+        (Layer(F32, 40, 136), WgmmaConfig(64, 128)),
+    ],
+    ids=name_of,
+)
+def test_a_short_k_keeps_its_weights_in_shared_memory(layer, config):
+    loaded = []
+    for tiles in (7, 14):
+        with emulator.measure() as measured:
+            check(layer, tiles * config.m, config, blocks=2)
+        loaded.append(measured.launches[-1].bytes_loaded)
+    row_bytes = (2 * layer.k + layer.residual * layer.columns) * layer.dtype.itemsize
+    assert loaded[1] - loaded[0] == 7 * config.m * row_bytes
+
+
+@SWEEP
 def test_tiles_in_several_bands():
     check(Layer(F16, 64, 136), 16 * 19 + 1, WgmmaConfig(16, 128), blocks=7)
 
@@ -143,7 +165,7 @@ def test_one_graph_serves_changing_rows_and_repeats_exactly():
 @pytest.mark.emulated
 def test_a_run_with_few_rows_splits_k_among_the_idle_blocks():
     skip_without_wgmma()
-    layer, written = Layer(F16, 2048, 8, gated=True), {}
+    layer, written = Layer(F16, 8192, 8, gated=True), {}
     with on_wgmma("gemm", WgmmaConfig(32, 64, ping_pong=True), blocks=8):
         ours = session(layer.model(), CUDA)
         for rows in (256, 250, 100, 40):
@@ -159,7 +181,7 @@ def test_a_run_with_few_rows_splits_k_among_the_idle_blocks():
 def test_a_stalled_pipeline_fails_the_run():
     skip_without_wgmma()
     layer = Layer(F16, 128, 8)
-    ring_init = "shared.ring.init(WARPGROUP + WEIGHT_ARRIVALS"
+    ring_init = "shared.ring.init((GATHERS ? WARPGROUP : 1) + 1"
     kernel = WeightFormat.kernel
 
     def short_of_an_arrival(*arguments, **constants):
@@ -236,3 +258,23 @@ def test_no_tile_spills_or_serialises(tile):
         assert built
         for launch in built:
             assert_builds_cleanly(launch)
+
+
+@SWEEP
+@SAMPLE
+@pytest.mark.emulated
+@pytest.mark.parametrize(("rows", "gathers"), [(32, True), (192, False)])
+def test_one_graph_serves_any_of_the_callers_buffers(rows, gathers):
+    """A tile that is too large to gather has the input copied to where its tensor map points."""
+    skip_without_wgmma()
+    layer = Layer(F16, 136, 72, gated=True)
+    with on_wgmma("gemm", WgmmaConfig(rows, 128, ping_pong=True)), emulator.measure() as measured:
+        ours, held = session(layer.model(), CUDA), []
+        for seed in range(5):
+            feeds = layer.feeds(40, seed)
+            held.append(gpurt.OrtValue.ortvalue_from_numpy(feeds["x"], "cuda", 0))
+            (y,) = ours.run_with_ort_values(None, {"x": held[-1]})
+            assert_close(y.numpy(), layer.expected(feeds), F16)
+    assert measured.graph_captures == 1
+    (step,) = ours.explain().plans[0].steps
+    assert f"GATHERS = {str(gathers).lower()}" in step.source

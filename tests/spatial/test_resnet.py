@@ -47,7 +47,7 @@ def test_norms_activations_and_residuals_cost_no_kernel(dtype, is_folded):
 def test_the_real_one_fills_an_h100(batch, use_float16):
     feeds = {"pixel_values": images(batch, np.float32)["x"]}
     lowering = lowered(zoo.resnet(), feeds, options={"use_float16": use_float16})
-    repackings = len(launches(lowering, "pad_rows"))  # wgmma has the image repacked, in place of gathering
+    repackings = len(launches(lowering, "pad_rows") + launches(lowering, "fold_windows"))  # for wgmma
     assert len(lowering.steps) <= MOST_KERNELS
     assert (gathering(lowering), repackings) in [([0], 0), ([], 1)]
     assert_fills_an_h100(lowering)

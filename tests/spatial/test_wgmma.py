@@ -41,7 +41,9 @@ def correlate_transposed(x, weights, bias, *, group, strides, dilations, pads):
 class ConvLayer:
     """`relu(conv(x) + bias) * scale`, where x and the result each have their channels last or are planar."""
 
-    def __init__(self, dtype, inputs, outputs, kernel, op_type="Conv", planar=(False, False), **attributes):
+    def __init__(
+        self, dtype, inputs, outputs, kernel, op_type="Conv", planar=(False, False), plane=None, **attributes
+    ):
         net, rank, group = Net(dtype), len(kernel), attributes.get("group", 1)
         channels = (group * outputs, inputs) if op_type == "Conv" else (group * inputs, outputs)
         weights = net.normal(*channels, *kernel, deviation=(inputs * np.prod(kernel)) ** -0.5)
@@ -49,7 +51,9 @@ class ConvLayer:
         x = "x" if planar[0] else net("Transpose", "x", perm=[0, rank + 1, *range(1, rank + 1)])
         y = net("Mul", net("Relu", net(op_type, x, weights, bias, **attributes)), scale)
         y = y if planar[1] else net("Transpose", y, perm=[0, *range(2, rank + 2), 1])
-        self.model = net.model([None] * (rank + 2), y)
+        sizes = plane or [None] * rank
+        shape = [None, group * inputs, *sizes] if planar[0] else [None, *sizes, group * inputs]
+        self.model = net.model(shape, y)
         self.dtype, self.channels, self.planar = dtype, group * inputs, planar
         oracle = correlate if op_type == "Conv" else correlate_transposed
         self.expected = lambda x: np.maximum(oracle(x, weights, bias, **attributes), 0) * scale.astype(float)
@@ -112,7 +116,7 @@ def test_any_window_in_any_memory_format(seed):
 def test_every_large_layer_of_a_resnet_is_on_wgmma(dtype):
     model = resnet(dtype, is_folded=True, stages=(1, 1, 1, 1))
     names = [step.name for step in lowered(model, {"x": np.zeros((16, 3, 224, 224), dtype)}).steps]
-    assert names[0] == "pad_rows" and names.count("wgmma_conv") == 17
+    assert names[0] == ("fold_windows" if dtype == F16 else "pad_rows") and names.count("wgmma_conv") == 17
     assert "implicit_gemm" not in names
 
 
@@ -150,3 +154,55 @@ def test_groups_of_four_channels_as_in_resnext():
     layer = ConvLayer(F16, 4, 4, (3, 3), group=3, pads=[1] * 4)
     tried = for_every_candidate("conv", lambda: layer.check(session(layer.model, CUDA), 2, 5, 7))
     assert any(candidate.variant.name == "wgmma_conv" for candidate in tried)
+
+
+@SWEEP
+@pytest.mark.parametrize("split_k", [1, 5])
+@pytest.mark.parametrize(
+    ("dtype", "inputs", "kernel", "attributes"),
+    [
+        pytest.param(
+            F16, 72, (3, 2), {"strides": [2, 3], "dilations": [1, 2], "pads": [2, 0, 0, 3]}, marks=SAMPLE
+        ),
+        (BF16, 64, (2,), {"group": 2, "dilations": [3], "pads": [1, 0]}),
+        (F16, 32, (2, 1, 2), {"strides": [1, 2, 1], "pads": [1, 0, 0, 0, 1, 1]}),
+        (F16, 8, (1, 1), {"strides": [2, 2]}),
+    ],
+    ids=str,
+)
+def test_one_tensor_map_serves_changing_batches(dtype, inputs, kernel, attributes, split_k):
+    skip_without_wgmma()
+    plane = (5, 6, 4)[: len(kernel)]
+    layer = ConvLayer(dtype, inputs, 72, kernel, plane=plane, **attributes)
+    with on_wgmma("conv", WgmmaConfig(48, 128, split_k=split_k), blocks=3):
+        ours = session(layer.model, CUDA)
+        for images in (7, 4, 3):
+            layer.check(ours, images, *plane)
+    assert all("GATHERS = false" in step.source for plan in ours.explain().plans for step in plan.steps)
+
+
+@SWEEP
+@pytest.mark.parametrize(
+    ("inputs", "kernel", "stride", "planar"),
+    [
+        pytest.param(3, (7, 7), 2, True, marks=SAMPLE),
+        (3, (3, 3), 1, False),
+        (3, (8, 8), 8, True),
+        (1, (10,), 5, True),
+        (2, (2, 3, 3), 2, True),
+    ],
+)
+def test_few_channels_fold_and_a_nan_stays_in_its_windows(inputs, kernel, stride, planar):
+    skip_without_wgmma()
+    rank, plane = len(kernel), (3, 17, 26)[-len(kernel) :]
+    attributes = {"strides": [stride] * rank, "pads": [2] * rank + [1] * rank}
+    layer = ConvLayer(F16, inputs, 16, kernel, planar=(planar, False), plane=plane, **attributes)
+    with on_wgmma("conv"):
+        ours = session(layer.model, CUDA)
+        for images in (1, 3):
+            layer.check(ours, images, *plane)
+        x = np.zeros((3, inputs, *plane), F16)
+        x[1, 0, ..., 13] = np.nan
+        (y,) = ours.run(None, {"x": x if planar else np.moveaxis(x, 1, -1).copy()})
+    np.testing.assert_array_equal(np.isnan(np.moveaxis(y, -1, 1)), np.isnan(layer.expected(x)))
+    assert "fold_windows" in str(ours.explain())

@@ -8,10 +8,13 @@ from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.kernel import c_type
 from gpurt.backends.cuda.steps import Argument, reads, writes
 from gpurt.dims import Shape
+from gpurt.dtypes import HALVES, DType
 from gpurt.plan.fusion import Chain, is_immediate
 from gpurt.plan.views import Buffer, View
 from gpurt.prims import Tensor
 from gpurt.prims.scalars import SCALARS
+
+_PAIRED_OPS = ("add", "subtract", "multiply", "maximum", "minimum")  # of half_pairs.cuh
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,11 @@ def epilogue(
         if tensor not in accumulated and not is_immediate(tensor)
     }
     result = builder.reshaped(builder.result(chain.result, builder.formats.of_gemm(chain.result)), matrix)
-    strides = [view.strides for view in (*views.values(), result)]
-    return generate(builder, chain, views, result, strides, accumulated)
+    # A bias has only the last axis, so that a kernel reads it once for several rows.
+    strides = [
+        view.strides[-1:] if x.rank == 1 and not indexed else view.strides for x, view in views.items()
+    ]
+    return generate(builder, chain, views, result, [*strides, result.strides], accumulated)
 
 
 def _widens_sums(node: prims.Node, accumulated: Sequence[Tensor]) -> bool:
@@ -63,6 +69,12 @@ def extra_results(builder: StepBuilder, chain: Chain, result: View) -> list[View
     return views
 
 
+def _is_all_of_one_half_type(chain: Chain, dtype: DType) -> bool:
+    tensors = (*chain.operands, *(node.outputs[0] for node in chain.nodes))
+    is_arithmetic = all(node.primitive is prims.MAP for node in chain.nodes)
+    return dtype in HALVES and is_arithmetic and all(tensor.dtype == dtype for tensor in tensors)
+
+
 def generate(
     builder: StepBuilder,
     chain: Chain,
@@ -81,28 +93,37 @@ def generate(
     strides_of = dict(zip(views, strides, strict=False))
     classes = classes or ["Strided"] * len(strides)
     class_of = dict(zip(views, classes, strict=False))
-    fields, loads, statements = [], [], []
+    fields, statements = [], []
+    loaded: dict[str, str] = {}  # the operands' types
+    # An epilogue of one half-precision type computes two elements at once.
+    half = c_type(result.dtype) if accumulated and _is_all_of_one_half_type(chain, result.dtype) else None
     arguments: list[Argument] = []
     names: dict[Tensor, str] = {}
 
     def define(tensor: Tensor, expression: str) -> None:
         # Each value is rounded to its own type, so that fusing never changes a result.
         names[tensor] = f"v{len(names)}"
-        statements.append(f"const auto {names[tensor]} = scalar::as<{c_type(tensor.dtype)}>({expression});")
+        statements.append(f"const auto {names[tensor]}_exact = {expression};")
+        statements.append(
+            f"const auto {names[tensor]} = scalar::as<{c_type(tensor.dtype)}>({names[tensor]}_exact);"
+        )
+
+    def take(element: str, step: int = 1) -> str:
+        return f"scalar::take<{half}, LANES>(&{element}, {step})" if half else element
 
     for index, tensor in enumerate(chain.operands):
         if tensor in accumulated:
-            define(tensor, f"sums[{accumulated.index(tensor)} * W + i]")
+            define(tensor, take(f"sums[{accumulated.index(tensor)} * W + i]"))
         elif tensor in views:
             axes = len(strides_of[tensor])
             fields.append(f"{class_of[tensor]}<const {c_type(tensor.dtype)}, {axes}> x{index};")
             arguments.append((reads(views[tensor]), strides_of[tensor]))
-            loads.append(f"const auto pack{index} = at.load(x{index});")
-            define(tensor, f"pack{index}[i]")
+            loaded[f"x{index}"] = c_type(tensor.dtype)
+            define(tensor, take(f"operands.x{index}[i]"))
         else:
             fields.append(f"Value<{c_type(tensor.dtype)}> x{index};")
             arguments.append(prims.known_value(tensor).flat[0])
-            define(tensor, f"x{index}.value")
+            define(tensor, take(f"x{index}.value", 0))
     for node in chain.nodes:
         operands = [names[tensor] for tensor in node.operands]
         if _widens_sums(node, accumulated):
@@ -114,23 +135,49 @@ def generate(
             template = f"{check}.require({{0}}, {{1}})"
         elif node.primitive is prims.MAP:
             template = SCALARS[node.attributes["op"]].cuda
+            if half and node.attributes["op"] not in _PAIRED_OPS:
+                parameters = [f"a{index}" for index in range(len(operands))]
+                head, body = ", ".join(f"float {name}" for name in parameters), template.format(*parameters)
+                template = (
+                    f"scalar::in_floats([]({head}) -> float {{{{ return {body}; }}}}, {', '.join(operands)})"
+                )
         else:
             template = "{0} ? {1} : {2}" if node.primitive is prims.WHERE else "{0}"
         define(node.outputs[0], template.format(*operands))
 
     stored = {f"result{index or ''}": tensor for index, tensor in enumerate(chain.results)}
     types = {name: c_type(tensor.dtype) for name, tensor in stored.items()} | {"result": c_type(result.dtype)}
+
+    def store(name: str, tensor: Tensor) -> str:
+        if half:
+            return f"scalar::put(&{name}_pack[i], {names[tensor]});"
+        # The compiler would not fold a rounding to half precision into the next.
+        rounds_again = tensor.dtype in HALVES and types[name] == c_type(tensor.dtype)
+        value = f"widen({names[tensor]}_exact)" if rounds_again else names[tensor]
+        return f"{name}_pack[i] = narrow<{types[name]}>({value});"
+
     lines = [
         '#include "elementwise.cuh"',
+        *(['#include "half_pairs.cuh"'] if half else []),
         "struct Chain {",
         *(f"  {field}" for field in fields),
         *(f"  {classes[-1]}<{types[name]}, {rank}> {name};" for name in stored),
+        "  template <int W>",
+        "  struct Operands {",
+        *(f"    Pack<{type_name}, W> {name};" for name, type_name in loaded.items()),
+        "  };",
+        "  template <template <int, int> class At, int W>",
+        f"  __device__ Operands<W> load(const At<{rank}, W>& at) const {{",
+        f"    return {{{', '.join(f'at.load({name})' for name in loaded)}}};",
+        "  }",
+        "  template <class At, class Sums>",
+        "  __device__ void run(const At& at, Sums sums) const { apply(at, load(at), sums); }",
         "  template <template <int, int> class At, int W, class Sums>",
-        f"  __device__ void run(const At<{rank}, W>& at, Sums sums) const {{",
-        *(f"    {load}" for load in loads),
+        f"  __device__ void apply(const At<{rank}, W>& at, const Operands<W>& operands, Sums sums) const {{",
+        f"    constexpr int LANES = {'scalar::LANES<W>' if half else 1};",
         *(f"    Pack<{types[name]}, W> {name}_pack;" for name in stored),
         "    #pragma unroll",
-        "    for (int i = 0; i < W; ++i) {",
+        "    for (int i = 0; i < W; i += LANES) {",
         # The spare lanes of a short pack hold zeros, which must not fail a check.
         *(
             ["      if (i >= at.count) break;"]
@@ -138,7 +185,7 @@ def generate(
             else []
         ),
         *(f"      {statement}" for statement in statements),
-        *(f"      {name}_pack[i] = narrow<{types[name]}>({names[x]});" for name, x in stored.items()),
+        *(f"      {store(name, tensor)}" for name, tensor in stored.items()),
         "    }",
         *(f"    at.store({name}, {name}_pack);" for name in stored),
         "  }",

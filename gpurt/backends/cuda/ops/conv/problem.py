@@ -8,6 +8,7 @@ from gpurt import dims, dtypes
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.ops import elementwise
 from gpurt.backends.cuda.ops.conv.operands import conv_and_epilogue, window_of
+from gpurt.backends.cuda.ops.tensor_maps import window_ranges
 from gpurt.backends.cuda.variants import Problem
 from gpurt.dtypes import DType
 from gpurt.plan.views import channels_last
@@ -33,6 +34,7 @@ class ConvProblem(Problem):
     phases: int = 1
     is_channels_last: bool = True  # each of the input's pixels is contiguous, from a 16-byte boundary
     has_constant_weights: bool = True
+    has_fixed_windows: bool = True  # an im2col tensor map can describe them for every run
     use_tf32: bool = False
     epilogue: str = ""
 
@@ -56,6 +58,7 @@ class ConvProblem(Problem):
             phases=math.prod(phases),
             is_channels_last=builder.view(x).permute(channels_last(x.rank)).has_aligned_rows,
             has_constant_weights=weights.constant is not None,
+            has_fixed_windows=window_ranges(window, x.shape[2:]) is not None,
             use_tf32=builder.target.use_tf32 and x.dtype == dtypes.FLOAT32,
             epilogue=elementwise.summary(epilogue),
         )

@@ -5,22 +5,31 @@ from dataclasses import replace
 
 from gpurt import dims
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.ops.conv import weights
-from gpurt.backends.cuda.ops.conv.operands import ConvOperands
+from gpurt.backends.cuda.ops import tensor_maps
+from gpurt.backends.cuda.ops.conv import folding, weights
+from gpurt.backends.cuda.ops.conv.operands import ConvOperands, conv_and_epilogue
 from gpurt.backends.cuda.ops.conv.problem import ConvProblem
-from gpurt.backends.cuda.ops.gemm import wgmma_tiles
+from gpurt.backends.cuda.ops.gemm import wgmma_estimates, wgmma_tiles
 from gpurt.backends.cuda.ops.gemm.pad_rows import padded_rows
-from gpurt.backends.cuda.ops.gemm.wgmma_tiles import LARGE_FLOP, MAX_SIDE, WgmmaConfig, WgmmaTiling
+from gpurt.backends.cuda.ops.gemm.wgmma_tiles import (
+    FRAGMENT_N,
+    LARGE_FLOP,
+    MAX_SIDE,
+    WgmmaConfig,
+    WgmmaTiling,
+)
+from gpurt.backends.cuda.steps import reads
 from gpurt.backends.cuda.target import CudaTarget
 from gpurt.backends.cuda.variants import Variant
-from gpurt.plan.views import channels_last
+from gpurt.plan.views import View, channels_last
 from gpurt.prims import Node
 
 _MAX_RANK = 3
 _MAX_K = 1 << 26  # so that its stages times their splits fit in 32 bits
-_FRAGMENT_CHANNELS = 64
 _FEWEST_GROUP_CHANNELS = 4  # as in ResNeXt
-_LEAST_FLOP = 1 << 28  # of a layer that fills its tiles; with less, the launch takes longer than the work
+_FEWEST_OUTPUTS = 16
+# Below these `mma.sync` is as fast, or the launch takes longer than the work.
+_LEAST_MAPPED_FLOP, _LEAST_COPIED_FLOP, _LEAST_GATHERED_FLOP = 1 << 24, 1 << 27, 1 << 28
 
 
 class WgmmaConv(Variant[ConvProblem, WgmmaConfig]):
@@ -38,41 +47,91 @@ class WgmmaConv(Variant[ConvProblem, WgmmaConfig]):
         return None if 0 < k <= _MAX_K else f"it takes a K from 1 to {_MAX_K}"
 
     def is_preferred(self, problem: ConvProblem, target: CudaTarget) -> bool:
-        fills_tiles = problem.has_vector_channels and problem.n >= _FRAGMENT_CHANNELS
-        return problem.flop >= (_LEAST_FLOP if fills_tiles else LARGE_FLOP)
+        tiling = _tiling(problem, target)
+        if not tiling.gathers and problem.n >= _FEWEST_OUTPUTS:
+            return problem.flop >= (_LEAST_MAPPED_FLOP if problem.has_vector_channels else _LEAST_COPIED_FLOP)
+        fills_tiles = problem.has_vector_channels and problem.n >= FRAGMENT_N
+        return problem.flop >= (_LEAST_GATHERED_FLOP if fills_tiles else LARGE_FLOP)
 
     def configs(self, problem: ConvProblem, target: CudaTarget) -> list[WgmmaConfig]:
-        return _tiling(problem, target).configs(fills_gpu=True)
+        return wgmma_estimates.best_configs(_tiling(problem, target))
 
     def emit(self, problem: ConvProblem, config: WgmmaConfig, builder: StepBuilder, node: Node) -> None:
         conv, tiling = ConvOperands.of(builder, node), _tiling(problem, builder.target)
+        is_folded = _folded_tiling(problem, builder.target) is not None
+        if is_folded:
+            conv = folding.fold_windows(builder, problem, conv)
         packed = weights.for_implicit_gemm(builder, conv)
-        if not problem.has_vector_channels:
+        if not is_folded and not problem.has_vector_channels:
             conv = _with_vector_channels(builder, conv)
-        constants = tiling.constants(config, conv.epilogue_layout, _producer_registers(config))
-        kernel = conv.kernel("wgmma_conv.cu", "wgmma_conv", **constants)
-        arguments = conv.argument(packed), conv.epilogue.argument
-        tiling.launch(builder, config, kernel, *arguments, rows_change=not dims.is_static(conv.x.shape))
+        pixels = conv.x.permute(channels_last(len(conv.x.shape)))
+        gathering, (x, *_) = replace(tiling, is_mapped=False), conv_and_epilogue(node)[0].operands
+        if tensor_maps.would_be_copied(builder, x, pixels) and gathering.fits(config):
+            tiling = replace(gathering, channels=None)
+        elif not tiling.gathers and not tensor_maps.is_mappable(pixels):
+            pixels = builder.copied(pixels)
+        if not dims.is_static(conv.x.shape):
+            tiling = wgmma_estimates.for_changing_rows(tiling, config)
+
+        # Only a gathering kernel packs several taps into a stage, and only where it needs them all.
+        taps = 1 if tiling.gathers and not conv.transposed else math.prod(conv.window.kernel)
+        columns = conv.groups * conv.outputs
+        packed = builder.reshaped(packed, (columns, taps, packed.size // (columns * taps)))
+        if not tensor_maps.is_mappable(packed):
+            packed = builder.copied(packed)
+        ranges = tensor_maps.window_ranges(conv.window, conv.x.shape[2:]) or ()
+        has_even_rows = not conv.transposed and all(map(_has_even_rows, conv.epilogue_views))
+        constants = tiling.constants(config, conv.epilogue_layout, conv.epilogue_views, has_even_rows)
+        tiling.launch(
+            *(builder, config, conv.kernel("wgmma_conv.cu", "wgmma_conv", **constants)),
+            (reads(conv.x), conv.x.strides)
+            if tiling.gathers
+            else tensor_maps.mapped(builder, pixels, (config.m, tiling.panel_k), ranges),
+            tiling.weight_map(builder, config, packed),
+            (
+                reads(conv.bias),
+                *conv.sizes,
+                conv.groups,
+                conv.outputs,
+                conv.inputs,
+                int(problem.has_constant_weights),
+            ),
+            epilogue=conv.epilogue,
+        )
 
 
 def _tiling(problem: ConvProblem, target: CudaTarget) -> WgmmaTiling:
-    k = dims.round_up(problem.inputs, problem.vector) * math.prod(problem.taps)
-    # The producer keeps each of its rows' windows in registers.
-    most_rows = 128 if len(problem.kernel) == _MAX_RANK else 256
-    return WgmmaTiling(
-        target,
-        problem.dtype,
-        problem.m,
-        problem.n,
-        k,
-        problem.epilogue,
+    return _folded_tiling(problem, target) or _plain_tiling(problem, target)
+
+
+def _folded_tiling(problem: ConvProblem, target: CudaTarget) -> WgmmaTiling | None:
+    """Where the alternative is to gather."""
+    channels, plain = folding.folded_channels(problem), _plain_tiling(problem, target)
+    if channels is None or plain.splits_operands or not plain.gathers:
+        return None
+    return replace(plain, k=dims.round_up(channels, plain.panel_k), is_mapped=True, channels=channels)
+
+
+def _plain_tiling(problem: ConvProblem, target: CudaTarget) -> WgmmaTiling:
+    tiling = WgmmaTiling(
+        *(target, problem.dtype, problem.m, problem.n, problem.k, problem.epilogue),
         gemms=problem.gemms,
-        most_rows=most_rows,
+        spatial_axes=len(problem.kernel),
     )
+    inputs, taps = dims.round_up(problem.inputs, problem.vector), math.prod(problem.taps)
+    # Through a tensor map each tap takes whole stages, which must not reach into the next group.
+    filled = dims.round_up(inputs, tiling.panel_k)
+    is_full = filled == inputs or (problem.groups == 1 and (taps == 1 or filled <= 2 * inputs))
+    tiling = replace(tiling, is_mapped=problem.has_fixed_windows and not problem.transposed and is_full)
+    if tiling.gathers and not problem.transposed:
+        return replace(tiling, k=taps * inputs)
+    return replace(tiling, k=taps * filled, channels=inputs)
 
 
-def _producer_registers(config: WgmmaConfig) -> int:
-    return 120 if config.m > 128 else 104
+def _has_even_rows(view: View) -> bool:
+    """Whether each image's pixels go on where the last one's ended."""
+    (images, pixels, _), (image_stride, pixel_stride, _) = view.shape, view.strides
+    return dims.same(images, 1) or dims.same(image_stride, pixels * pixel_stride)
 
 
 def _with_vector_channels(builder: StepBuilder, conv: ConvOperands) -> ConvOperands:

@@ -97,6 +97,8 @@ def _row_bucket(rows: Dim, weights: WeightFormat | None) -> int:
     bound = dims.next_power_of_two(dims.upper_bound(rows))
     if weights is None:
         return bound
+    if isinstance(rows, int) and rows > 2 * _HALF_ROWS[-1]:
+        return rows  # the best tile is one whose last wave is full
     limits = (
         GEMV_ROWS if weights.dtype not in HALVES else _QUANTIZED_ROWS if weights.block_size else _HALF_ROWS
     )

@@ -126,6 +126,10 @@ def argument(builder: StepBuilder, matmul: Node, form: WeightFormat) -> Argument
 
 
 def packed_argument(builder: StepBuilder, tensors: Sequence[Tensor | None], form: WeightFormat) -> Argument:
+    return reads(packed(builder, tensors, form))
+
+
+def packed(builder: StepBuilder, tensors: Sequence[Tensor | None], form: WeightFormat) -> View:
     values, scales, zeros = tensors
     assert values is not None and scales is not None
-    return reads(builder.dense(packing.pack(values, scales, zeros, bits=form.bits, k=form.k)))
+    return builder.dense(packing.pack(values, scales, zeros, bits=form.bits, k=form.k))

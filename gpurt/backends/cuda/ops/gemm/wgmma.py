@@ -1,28 +1,31 @@
 """GEMMs of more than eight rows on Hopper: the host's side of `kernels/gemm/wgmma_gemm.cu`."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from gpurt import dims
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.ops import elementwise
+from gpurt.backends.cuda.ops import elementwise, tensor_maps
 from gpurt.backends.cuda.ops.epilogue_layout import EpilogueLayout
-from gpurt.backends.cuda.ops.gemm import weights, wgmma_tiles
+from gpurt.backends.cuda.ops.gemm import weights, wgmma_estimates, wgmma_tiles
+from gpurt.backends.cuda.ops.gemm.matmul import as_matrix
 from gpurt.backends.cuda.ops.gemm.pad_rows import padded_rows
 from gpurt.backends.cuda.ops.gemm.problem import GEMV_ROWS, NO_WEIGHTS, GemmProblem
 from gpurt.backends.cuda.ops.gemm.wgmma_tiles import LARGE_FLOP, MAX_SIDE, WgmmaConfig, WgmmaTiling
 from gpurt.backends.cuda.passes.gemm_fusion import FusedGemm
-from gpurt.backends.cuda.steps import reads
+from gpurt.backends.cuda.steps import Argument, reads
 from gpurt.backends.cuda.target import CudaTarget
 from gpurt.backends.cuda.variants import Variant
 from gpurt.dtypes import FLOAT32
 from gpurt.plan.wiring import ALIGNMENT
 from gpurt.prims import Node
 
-_PRODUCER_REGISTERS = 56
 # With no more rows than these, reading the weights sets the pace, and `mma_gemm` starts sooner.
 _FEW_DENSE_ROWS, _FEW_QUANTIZED_ROWS = 32, 64
 _TINY_FLOP = 1 << 26  # less does not repay filling the pipeline
 _LEAST_FLOAT32_FLOP = 1 << 28  # less takes cuBLASLt a few microseconds on CUDA cores
+# In microseconds: cuBLASLt's latency, its half-precision rate on a multiprocessor, and the memory's.
+_LIBRARY_START, _LIBRARY_FLOP, _MEMORY_BYTES = 5, 5.5e6, 2.5e6
 
 
 class WgmmaGemm(Variant[GemmProblem, WgmmaConfig]):
@@ -44,17 +47,16 @@ class WgmmaGemm(Variant[GemmProblem, WgmmaConfig]):
         flop = 2 * problem.m * problem.columns * problem.k
         is_quantized = problem.weights is not None and problem.weights.block_size > 0
         has_many_rows = problem.m > (_FEW_QUANTIZED_ROWS if is_quantized else _FEW_DENSE_ROWS)
-        if problem.dtype != FLOAT32:
-            if is_quantized:
-                return flop >= LARGE_FLOP or has_many_rows
-            return not problem.is_affine and has_many_rows and flop >= _TINY_FLOP
-        # cuBLASLt has float32 on tensor cores only with `use_tf32`.
-        least = _LEAST_FLOAT32_FLOP if has_many_rows else LARGE_FLOP
-        return flop >= least and (is_quantized or not target.use_tf32)
+        if problem.dtype == FLOAT32 and (is_quantized or not target.use_tf32):
+            return flop >= (_LEAST_FLOAT32_FLOP if has_many_rows else LARGE_FLOP)
+        if is_quantized:
+            return flop >= LARGE_FLOP or has_many_rows
+        if not has_many_rows or flop < _TINY_FLOP:
+            return False
+        return not problem.is_affine or _keeps_up_with_library(problem, target)
 
     def configs(self, problem: GemmProblem, target: CudaTarget) -> list[WgmmaConfig]:
-        # With few rows every multiprocessor should stream weights. With many, a second wave costs more.
-        return _tiling(problem, target).configs(fills_gpu=problem.m <= _FEW_DENSE_ROWS)
+        return wgmma_estimates.best_configs(_tiling(problem, target))
 
     def emit(self, problem: GemmProblem, config: WgmmaConfig, builder: StepBuilder, node: Node) -> None:
         gemm: FusedGemm = node.attributes["gemm"]
@@ -65,19 +67,45 @@ class WgmmaGemm(Variant[GemmProblem, WgmmaConfig]):
             if problem.k % _vector(problem)
             else builder.dense(gemm.x)
         )
-        matrices = tuple(weights.argument(builder, matmul, form) for matmul in gemm.matmuls)
+        x = as_matrix(builder, x)
+        gathering = replace(tiling, is_mapped=False)
+        if tensor_maps.would_be_copied(builder, gemm.x, x) and gathering.fits(config):
+            tiling = gathering
+        elif not tiling.gathers and not tensor_maps.is_mappable(x):
+            x = builder.copied(x)
+
+        rows = x.shape[0]
+        if not isinstance(rows, int):
+            tiling = wgmma_estimates.for_changing_rows(tiling, config)
+
+        def matrix(matmul: Node) -> Argument:
+            if form.block_size:
+                return tiling.weight_map(builder, config, weights.packed(builder, matmul.inputs[1:], form))
+            by_column = weights.by_column(builder, matmul.operands[1])
+            return tiling.weight_map(builder, config, builder.reshaped(by_column, (problem.n, 1, problem.k)))
+
         epilogue = elementwise.epilogue(builder, gemm.epilogue, gemm.sums)
         layout = EpilogueLayout.of(epilogue.views, problem.n % _vector(problem) == 0)
         header = "wgmma_quantized.cuh" if form.block_size else "wgmma_dense.cuh"
         kernel = form.kernel(
             *("wgmma_gemm.cu", "wgmma_gemm", f'{epilogue.source}\n#include "gemm/{header}"'),
-            **tiling.constants(config, layout, _PRODUCER_REGISTERS),
+            **tiling.constants(config, layout, epilogue.views, has_even_rows=True),
         )
-        rows = dims.product(x.shape[:-1])
-        operation = reads(x), rows, matrices, np.int32(problem.n)
         tiling.launch(
-            builder, config, kernel, operation, epilogue.argument, rows_change=not isinstance(rows, int)
+            *(builder, config, kernel),
+            reads(x) if tiling.gathers else tensor_maps.mapped(builder, x, (config.m, tiling.panel_k)),
+            *(tuple(map(matrix, gemm.matmuls)), (rows, np.int32(problem.n))),
+            epilogue=epilogue,
         )
+
+
+def _keeps_up_with_library(problem: GemmProblem, target: CudaTarget) -> bool:
+    """cuBLASLt has more shapes of tile, and multicast. It starts later, and so does the kernel after it."""
+    tiling, (m, n, k) = _tiling(problem, target), (problem.m, problem.columns, problem.k)
+    arithmetic = m * n * k * problem.dtype.itemsize / (_LIBRARY_FLOP * target.multiprocessors)
+    memory = (m * k + k * n + m * n) * problem.dtype.itemsize / _MEMORY_BYTES
+    ours = wgmma_estimates.microseconds(tiling, wgmma_estimates.best_configs(tiling)[0])
+    return ours <= _LIBRARY_START + max(arithmetic, memory)
 
 
 def _vector(problem: GemmProblem) -> int:
@@ -87,5 +115,9 @@ def _vector(problem: GemmProblem) -> int:
 
 def _tiling(problem: GemmProblem, target: CudaTarget) -> WgmmaTiling:
     quantized = problem.weights if problem.weights and problem.weights.block_size else None
-    sizes = problem.m, problem.n, problem.k
-    return WgmmaTiling(target, problem.dtype, *sizes, problem.epilogue, problem.matrices, quantized=quantized)
+    return WgmmaTiling(
+        *(target, problem.dtype, problem.m, problem.n, problem.k, problem.epilogue),
+        matrices=problem.matrices,
+        quantized=quantized,
+        channels=None if quantized else problem.k,
+    )

@@ -1,7 +1,6 @@
-"""The host's side of `kernels/gemm/wgmma_mainloop.cuh`: its tiles, their estimated times, and its launch."""
+"""The host's side of `kernels/gemm/wgmma_mainloop.cuh`: its tiles, their resources, and its launch."""
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,29 +8,29 @@ import numpy as np
 from gpurt import dims
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.kernel import Kernel
+from gpurt.backends.cuda.ops import tensor_maps
+from gpurt.backends.cuda.ops.elementwise import Generated
 from gpurt.backends.cuda.ops.epilogue_layout import EpilogueLayout
 from gpurt.backends.cuda.ops.gemm.packing import STRIP
 from gpurt.backends.cuda.ops.gemm.weights import WeightFormat
-from gpurt.backends.cuda.steps import Argument, writes
+from gpurt.backends.cuda.steps import Argument, Pointer, TensorMap, flatten, writes
 from gpurt.backends.cuda.target import CudaTarget, Feature
-from gpurt.dtypes import FLOAT32, HALVES, DType
+from gpurt.dtypes import FLOAT32, HALVES, UINT64, DType
+from gpurt.plan.views import Buffer, View
 
 TYPES = (*HALVES, FLOAT32)
 NEEDS = (Feature.WGMMA, Feature.BULK_COPY)
 MAX_SIDE = 1 << 30  # the kernel counts rows and columns in 32 bits
 LARGE_FLOP = 10**9  # from here on, `mma.sync` cannot keep up
+ROW_BYTES, SLICE_BYTES, FRAGMENT_N = 128, 32, 64
+TRANSCENDENTAL = frozenset({"erf", "exp", "gelu", "gelu_tanh", "log", "power", "sigmoid", "tanh"})
 
 _WARPGROUP, _CONSUMERS = 128, 2
-_ROW_BYTES, _SWIZZLE_PERIOD, _FRAGMENT_N = 128, 1024, 64
-_MOST_STAGES, _MOST_SPLITS, _MOST_TILES = 8, 16, 4
-_MOST_ROUND_BYTES = 16 << 10  # of results that a consumer stages at once
-
-# What a multiprocessor of an H100 does in a cycle, on paper.
-_MULTIPLY_ADDS, _SHARED_BYTES, _L2_BYTES, _UNPACKED_WEIGHTS, _INSTRUCTIONS = 2048, 128, 40, 36, 100
-_STAGE_CYCLES, _EPILOGUE_CYCLES, _MERGE_CYCLES = 120, 500, 2000  # latencies
-# Instructions for an element of the result: to move it, and for an operation of the epilogue.
-_MOVE_COST, _USUAL_COST, _TRANSCENDENTAL_COST = 5, 3, 20
-_TRANSCENDENTAL = frozenset({"erf", "exp", "gelu", "gelu_tanh", "log", "power", "sigmoid", "tanh"})
+_SWIZZLE_PERIOD, _ROW_STEP = 1024, 16
+_LEAST_STAGES, _MOST_STAGES = 3, 12
+_MOST_ROUND_BYTES = 24 << 10  # of results that a consumer stages at once
+_MOST_SMALL_SIDES = 160  # a tile's rows and columns together
+_SHORT_CHAIN_VECTORS, _LONG_CHAIN_VECTORS = 12, 4  # that a thread of the epilogue has in flight
 
 
 @dataclass(frozen=True)
@@ -46,16 +45,28 @@ class WgmmaConfig:
         """The consumer warpgroups that share a tile."""
         return 1 if self.ping_pong else _CONSUMERS
 
+    @property
+    def fragments(self) -> int:
+        """Of one consumer."""
+        return self.n // (self.team * FRAGMENT_N)
 
-COOPERATIVE_TILES = [
-    WgmmaConfig(m, n) for m, n in [(256, 128), *itertools.product((128, 64, 32, 16), (256, 128))]
+    @property
+    def can_split(self) -> bool:
+        """Whether the sums leave registers for adding up the parts of K."""
+        return self.fragments * self.m <= 256
+
+
+TILES = [
+    *(WgmmaConfig(m, 128) for m in (256, 224, 192, 128, 112, 96, 64, 48, 32, 16)),
+    *(WgmmaConfig(m, 256) for m in (192, 128, 96, 64, 32, 16)),
+    *(WgmmaConfig(m, 128, ping_pong=True) for m in (192, 128, 96, 64)),
+    *(WgmmaConfig(m, 64, ping_pong=True) for m in (256, 192, 96, 64, 32)),
 ]
-PING_PONG_TILES = [WgmmaConfig(m, n, True) for m, n in [(128, 128), *((m, 64) for m in (256, 128, 64, 32))]]
 
 
 @dataclass(frozen=True)
 class WgmmaTiling:
-    """Ranks and launches the tilings of `gemms` GEMMs of `[m, k] @ [k, n]`."""
+    """What a tile takes in `gemms` GEMMs of `[m, k] @ [k, n]`."""
 
     target: CudaTarget
     dtype: DType
@@ -66,44 +77,117 @@ class WgmmaTiling:
     matrices: int = 1
     gemms: int = 1
     quantized: WeightFormat | None = None
-    most_rows: int = 256  # of a tile
+    spatial_axes: int = 0
+    channels: int | None = None  # of a tap, where each is filled to whole stages
+    most_splits: int = 1  # of K, in a run with fewer rows
+    is_mapped: bool = True  # a tensor map can describe the activations
 
-    def configs(self, fills_gpu: bool) -> list[WgmmaConfig]:
-        """The best split of each of the best tiles, and then the first one's next best.
+    @property
+    def splits_operands(self) -> bool:
+        return self.dtype == FLOAT32 and not self.target.use_tf32
 
-        With `fills_gpu`, the best that leaves no multiprocessor idle comes before them all.
-        """
-        tiles = self._fitting_tiles()
-        best = sorted(map(self._best_split, tiles), key=self._cycles)[:_MOST_TILES]
-        ranked = sorted((each for tile in tiles for each in self._splits(tile)), key=self._cycles)
-        filling = [each for each in ranked if self._tiles(each) * each.split_k >= self.target.multiprocessors]
-        next_split = sorted(self._splits(best[0]), key=self._cycles)[1:2]
-        return list(dict.fromkeys([*(filling[:1] if fills_gpu else []), *best, *next_split]))
+    @property
+    def gathers(self) -> bool:
+        """Whether the producer copies the activations itself, as it does to split them for 3xTF32."""
+        return self.splits_operands or not self.is_mapped
+
+    @property
+    def operations(self) -> list[str]:
+        return [name for name in self.epilogue.split("+") if name]
+
+    @property
+    def panel_k(self) -> int:
+        return ROW_BYTES // self.dtype.itemsize
+
+    @property
+    def used_slices(self) -> int:
+        """The wgmmas along a panel that meet more than zeros."""
+        return dims.ceil_div(
+            min(self.channels or self.panel_k, self.panel_k) * self.dtype.itemsize, SLICE_BYTES
+        )
 
     def fits(self, tile: WgmmaConfig) -> bool:
         if self.quantized and tile.ping_pong:
             return False  # one warpgroup alone would not unpack fast enough
-        fragments = tile.n // (tile.team * _FRAGMENT_N)
+        if self.gathers and self.spatial_axes > 2 and tile.m > 128:
+            return False  # the producer keeps each of its rows' windows in registers
         # 3xTF32's second set of sums leaves no room for a large tile, nor do two fragments in registers.
-        is_in_registers = self.quantized is not None or self.dtype == FLOAT32
-        is_tight = self._splits_operands or (is_in_registers and fragments > 1)
-        return fragments * tile.m <= (128 if is_tight else 256) and self._stages(tile) > 2
+        is_tight = self.splits_operands or (self.quantized is not None and tile.fragments > 1)
+        is_roomy = not self.gathers and self.dtype in HALVES
+        most_rows = 128 if is_tight else 384 if is_roomy else 256
+        return tile.fragments * tile.m <= most_rows and self._most_stages(tile) >= _LEAST_STAGES
+
+    def tiles(self, config: WgmmaConfig) -> int:
+        across = dims.ceil_div(self.n * self.matrices, config.n)
+        return self.gemms * across * dims.ceil_div(max(self.m, 1), config.m)
+
+    def stage_k(self, config: WgmmaConfig) -> int:
+        return self._panels(config) * self.panel_k
+
+    def x_bytes(self, config: WgmmaConfig) -> int:
+        """That a stage copies."""
+        return self._panels(config) * config.m * ROW_BYTES
+
+    def weight_bytes(self, config: WgmmaConfig) -> int:
+        if self.quantized:
+            return config.n // STRIP * self.quantized.step_bytes
+        return self._panels(config) * config.n * ROW_BYTES
+
+    def k_stages(self, config: WgmmaConfig) -> int:
+        return dims.ceil_div(self.k, self.stage_k(config))
+
+    def stages(self, config: WgmmaConfig) -> int:
+        """Of the ring."""
+        most = self._most_stages(config)
+        return most - most % self.k_stages(config) if self.keeps_weights(config) else most
+
+    def keeps_weights(self, config: WgmmaConfig) -> bool:
+        """Whether each block stays in one column of tiles, with all of its weights in the ring."""
+        blocks, across = self.target.multiprocessors, dims.ceil_div(self.n * self.matrices, config.n)
+        is_whole = self.gemms == config.split_k == self.most_splits == 1
+        laps = self._most_stages(config) // self.k_stages(config)  # the tiles that the ring holds
+        is_deep = laps * self.k_stages(config) >= _LEAST_STAGES
+        return is_whole and is_deep and blocks % across == 0 and self.tiles(config) > laps * blocks
+
+    def weight_map(self, builder: StepBuilder, config: WgmmaConfig, weights: View) -> TensorMap:
+        """For dense weights of [N, taps, channels], or packed ones of [strips, steps, bytes]."""
+        if self.quantized:
+            words = self.quantized.step_bytes // UINT64.itemsize  # a box has up to 256 elements to a side
+            packed = View.whole(weights.buffer, UINT64, (*weights.shape[:2], words))
+            box = config.n // (self.matrices * STRIP), 1, words
+            return replace(tensor_maps.mapped(builder, packed, box), is_swizzled=False)
+        columns = config.n if self.matrices == 1 else FRAGMENT_N // self.matrices
+        return tensor_maps.mapped(builder, weights, (columns, 1, self.panel_k))
 
     def constants(
-        self, config: WgmmaConfig, layout: EpilogueLayout, producer_registers: int
+        self, config: WgmmaConfig, layout: EpilogueLayout, views: Sequence[View], has_even_rows: bool
     ) -> dict[str, int]:
+        """`views` are the epilogue's operands and result."""
+        if "require" in self.operations:  # whole vectors would bring it the sums of rows that do not exist
+            layout = max(layout, EpilogueLayout.CHANNELS_LAST)
+        # A long chain takes few rows at once, which keeps its code small.
+        is_short = has_even_rows and TRANSCENDENTAL.isdisjoint(self.operations)
+        loaded = sum(view.dtype.itemsize for view in views[:-1] if not dims.same(view.strides[-2], 0))
+        vectors = dims.ceil_div(max(loaded, 1), self.dtype.itemsize) * self.matrices  # for each row
+        batch_rows = (_SHORT_CHAIN_VECTORS if is_short else _LONG_CHAIN_VECTORS) // vectors
         return {
-            **EpilogueLayout.__members__,
-            "EPILOGUE_LAYOUT": layout,
+            "IS_VECTORIZED": layout == EpilogueLayout.VECTORIZED,
+            "IS_PLANAR": layout == EpilogueLayout.SOME_PLANAR,
+            "HAS_EVEN_ROWS": has_even_rows,
+            "BATCH_ROWS": max(batch_rows, 1),
+            "ROUND_ROWS": self._round_rows(config),
             "MATRICES": self.matrices,
             "TILE_M": config.m,
             "TILE_N": config.n,
             "PANELS": self._panels(config),
             "PING_PONG": config.ping_pong,
-            "STAGES": self._stages(config),
-            "ROUND_ROWS": self._round_rows(config),
-            "SPLITS_OPERANDS": self._splits_operands,
-            "PRODUCER_REGISTERS": producer_registers,
+            "USED_SLICES": self.used_slices,
+            "STAGES": self.stages(config),
+            "GATHERS": self.gathers,
+            "SPLITS_K": max(config.split_k, self.most_splits) > 1,
+            "SPLITS_OPERANDS": self.splits_operands,
+            "KEEPS_WEIGHTS": self.keeps_weights(config),
+            "PRODUCER_REGISTERS": self._producer_registers(config),
             "SHARED_BYTES": self._shared_bytes(config),
         }
 
@@ -113,12 +197,9 @@ class WgmmaTiling:
         config: WgmmaConfig,
         kernel: Kernel,
         *arguments: Argument,
-        rows_change: bool,
+        epilogue: Generated,
     ) -> None:
-        """`arguments` are the operation and its epilogue. A run with fewer rows may split K further."""
-        tiles, least, most = self._tiles(config), config.split_k, config.split_k
-        if rows_change and self.m > config.m:
-            most = max(least, replace(self, m=config.m)._best_split(config).split_k)
+        tiles, least, most = self.tiles(config), config.split_k, max(config.split_k, self.most_splits)
         blocks = min(tiles * most, self.target.multiprocessors)
         partials = counters = None
         if most > 1:
@@ -130,103 +211,58 @@ class WgmmaTiling:
             blocks,
             (1 + _CONSUMERS) * _WARPGROUP,
             *arguments,
+            epilogue.argument,
             (writes(partials), writes(counters), np.uint32(least), np.uint32(most)),
+            np.uint32(len(builder.steps) % 2),
             builder.check("a kernel timed out waiting for its pipeline"),
             shared_bytes=self._shared_bytes(config),
+            in_place=_over_residual(arguments, epilogue),
         )
 
-    @property
-    def _splits_operands(self) -> bool:
-        return self.dtype == FLOAT32 and not self.target.use_tf32
-
-    @property
-    def _panel_k(self) -> int:
-        return _ROW_BYTES // self.dtype.itemsize
+    def _producer_registers(self, config: WgmmaConfig) -> int:
+        if self.gathers and self.spatial_axes:
+            return 120 if config.m > 128 else 104
+        return 40 if config.fragments * config.m > 256 else 56
 
     def _round_rows(self, config: WgmmaConfig) -> int:
-        return min(config.m, _MOST_ROUND_BYTES // (_FRAGMENT_N * self.dtype.itemsize))
-
-    def _tiles(self, config: WgmmaConfig) -> int:
-        across = dims.ceil_div(self.n * self.matrices, config.n)
-        return self.gemms * across * dims.ceil_div(max(self.m, 1), config.m)
-
-    def _fitting_tiles(self) -> list[WgmmaConfig]:
-        most_rows = min(max(dims.next_power_of_two(self.m), 16), self.most_rows)
-        tiles = COOPERATIVE_TILES + PING_PONG_TILES
-        return [tile for tile in tiles if tile.m <= most_rows and self.fits(tile)]
-
-    def _best_split(self, tile: WgmmaConfig) -> WgmmaConfig:
-        return min(self._splits(tile), key=self._cycles)
-
-    def _splits(self, tile: WgmmaConfig) -> Iterator[WgmmaConfig]:
-        """Up to two waves of them, with two stages or more in each."""
-        room = 2 * self.target.multiprocessors // self._tiles(tile)
-        most = min(room, self.k // (2 * self._stage_k(tile)), _MOST_SPLITS)
-        return (replace(tile, split_k=splits) for splits in range(1, max(most, 1) + 1))
+        most = _MOST_ROUND_BYTES // (FRAGMENT_N * self.dtype.itemsize)
+        return max(rows for rows in range(_ROW_STEP, most + 1, _ROW_STEP) if config.m % rows == 0)
 
     def _panels(self, config: WgmmaConfig) -> int:
-        """A stage has a whole step of packed weights, unless the rows for that would leave too few stages."""
-        if self.quantized is None or self.dtype == FLOAT32:
+        """Of a stage. A small tile takes two, since waiting for a stage would take longer than its work."""
+        if self.quantized is None:
+            has_pairs = (self.channels or self.k) % (2 * self.panel_k) == 0
+            return 2 if config.m + config.n <= _MOST_SMALL_SIDES and has_pairs and not self.gathers else 1
+        if self.dtype == FLOAT32:
             return 1
-        return min(self.quantized.step_k // self._panel_k, 256 // config.m)
+        # A whole step of packed weights, unless the rows for that would leave too few stages.
+        return min(self.quantized.step_k // self.panel_k, 256 // dims.next_power_of_two(config.m))
 
-    def _stage_k(self, config: WgmmaConfig) -> int:
-        return self._panels(config) * self._panel_k
-
-    def _stage_bytes(self, config: WgmmaConfig) -> int:
-        panels = 2 if self._splits_operands else self._panels(config)
-        return panels * config.m * _ROW_BYTES + dims.round_up(self._weight_bytes(config), _SWIZZLE_PERIOD)
-
-    def _weight_bytes(self, config: WgmmaConfig) -> int:
-        return config.n // STRIP * self.quantized.step_bytes if self.quantized else config.n * _ROW_BYTES
-
-    def _other_bytes(self, config: WgmmaConfig) -> int:
-        """For the epilogue, the mbarriers and alignment."""
-        return _CONSUMERS * self._round_rows(config) * _FRAGMENT_N * self.dtype.itemsize + 2 * _SWIZZLE_PERIOD
-
-    def _stages(self, config: WgmmaConfig) -> int:
+    def _most_stages(self, config: WgmmaConfig) -> int:
         room = self.target.max_shared_bytes - self._other_bytes(config)
         return min(room // self._stage_bytes(config), _MOST_STAGES)
 
+    def _stage_bytes(self, config: WgmmaConfig) -> int:
+        x_bytes = self.x_bytes(config) * (1 + self.splits_operands)
+        return x_bytes + dims.round_up(self.weight_bytes(config), _SWIZZLE_PERIOD)
+
+    def _other_bytes(self, config: WgmmaConfig) -> int:
+        """For the epilogue and the mbarriers."""
+        return _CONSUMERS * self._round_rows(config) * FRAGMENT_N * self.dtype.itemsize + _SWIZZLE_PERIOD
+
     def _shared_bytes(self, config: WgmmaConfig) -> int:
-        return self._stages(config) * self._stage_bytes(config) + self._other_bytes(config)
+        return self.stages(config) * self._stage_bytes(config) + self._other_bytes(config)
 
-    def _cycles(self, config: WgmmaConfig) -> float:
-        """An estimate for the busiest multiprocessor."""
-        stages = dims.ceil_div(dims.ceil_div(self.k, self._stage_k(config)), config.split_k)
-        main, epilogue = stages * self._stage_cycles(config), self._epilogue_cycles(config)
-        waves = dims.ceil_div(self._tiles(config) * config.split_k, self.target.multiprocessors)
-        period = max(main, (main + epilogue) / 2) if config.ping_pong else main + epilogue
-        return main + epilogue + (waves - 1) * period
 
-    def _stage_cycles(self, config: WgmmaConfig) -> float:
-        weights, products = config.n * self._stage_k(config), 3 if self._splits_operands else 1
-        x_bytes = self._panels(config) * config.m * _ROW_BYTES
-        copied = x_bytes + self._weight_bytes(config)
-        tensor_cores = products * config.m * weights * self.dtype.itemsize / (2 * _MULTIPLY_ADDS)
-        # Each fragment reads the activations from shared memory again.
-        shared = copied / 2 + self._weight_bytes(config) + products * x_bytes * config.n / _FRAGMENT_N
-        latency, in_registers = _STAGE_CYCLES, weights / _UNPACKED_WEIGHTS if self.quantized else 0
-        if self.dtype == FLOAT32:
-            shared += x_bytes * (2 + self._splits_operands)  # the producer's conversion
-            in_registers += (4 * weights + 2 * config.m * config.n * self._splits_operands) / _INSTRUCTIONS
-            # A consumer waits for its wgmmas, so only another one can keep the tensor cores busy.
-            latency += int(tensor_cores / config.team)
-        return max(
-            tensor_cores + in_registers / 4,  # most of that is hidden
-            shared / _SHARED_BYTES,
-            copied / _L2_BYTES,
-            latency + in_registers,
-        )
+def _over_residual(arguments: Argument, epilogue: Generated) -> tuple[Buffer, Buffer] | None:
+    """The result's buffer, and that of an operand that lies alike and is read only where it is written.
 
-    def _epilogue_cycles(self, config: WgmmaConfig) -> float:
-        operations = filter(None, self.epilogue.split("+"))
-        cost = _MOVE_COST + sum(
-            _TRANSCENDENTAL_COST if op in _TRANSCENDENTAL else _USUAL_COST for op in operations
-        )
-        elements = config.m * config.n // self.matrices
-        # One warpgroup has a single warp for each scheduler, which cannot issue in every cycle.
-        cycles = _EPILOGUE_CYCLES + elements * cost / _INSTRUCTIONS * (1.4 if config.ping_pong else 1)
-        if config.split_k > 1:
-            cycles += _MERGE_CYCLES + (config.split_k + 1) * 4 * config.m * config.n / _L2_BYTES
-        return cycles
+    Writing over it halves the room that the two take in L2.
+    """
+    *operands, result = epilogue.views
+    read = [each.buffer for each in flatten((arguments, epilogue.argument)) if isinstance(each, Pointer)]
+    for view in operands:
+        is_alike = view.dtype == result.dtype and replace(view, buffer=result.buffer).is_same_memory(result)
+        if is_alike and read.count(view.buffer) == 1:
+            return result.buffer, view.buffer
+    return None

@@ -1,0 +1,115 @@
+"""Ranks the tiles of the wgmma main loop by their estimated times.
+
+The constants are a least-squares fit to an H100's times for layers inside whole networks, in microseconds.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache, partial
+
+from gpurt import dims
+from gpurt.backends.cuda.ops.gemm.wgmma_tiles import TILES, TRANSCENDENTAL, WgmmaConfig, WgmmaTiling
+
+_MOST_SPLITS, _MOST_TILES = 16, 4
+
+# A multiprocessor's rates.
+_MULTIPLY_ADDS = 3.1e6  # of half precision
+_COPIED_BYTES = 150e3
+_UNPACKED_WEIGHTS = 36e3
+_SPLIT_FLOATS = 21e3
+_MERGED_BYTES = 70e3
+# L2's, while all multiprocessors read. It serves the same line to several of them at a discount.
+_L2_BYTES = 67e3
+_SHARED_DISCOUNT = 0.035
+_WEIGHTS_DISCOUNT = 0.33
+# Latencies.
+_START = 0.6
+_CROWDED_START = 1.2  # more, if there is no room to start beside the previous kernel
+_STAGE = 0.2
+_LOAD = 0.61
+_EPILOGUE = 0.31
+_MERGE = 1.3
+# For a warpgroup and an element of the result.
+_MOVE = 84e-6
+_OPERATION = 14e-6
+_TRANSCENDENTAL = 82e-6
+_OVERLAP = 0.17
+_TEAM = 1.6
+
+
+def best_configs(tiling: WgmmaTiling) -> list[WgmmaConfig]:
+    """The best split of each of the best tiles, and then the first one's next best.
+
+    A compiled model holds only some tiles, so it is offered them all.
+    """
+    best, *others = _ranked(tiling)
+    if tiling.target.precompiled is None:
+        del others[_MOST_TILES - 1 :]
+    return [best[0], *(splits[0] for splits in others), *best[1:2]]
+
+
+def for_changing_rows(tiling: WgmmaTiling, config: WgmmaConfig) -> WgmmaTiling:
+    """With the split of K that suits a run of only one tile's rows."""
+    if tiling.m <= config.m:
+        return tiling
+    short = replace(tiling, m=config.m)
+    return replace(tiling, most_splits=min(_splits(short, config), key=partial(microseconds, short)).split_k)
+
+
+def microseconds(tiling: WgmmaTiling, config: WgmmaConfig) -> float:
+    """What it adds to a chain of dependent launches."""
+    units, multiprocessors = tiling.tiles(config) * config.split_k, tiling.target.multiprocessors
+    waves, occupancy = dims.ceil_div(units, multiprocessors), min(units / multiprocessors, 1)
+    stages = dims.ceil_div(tiling.k_stages(config), config.split_k)
+    main, epilogue = stages * _stage(tiling, config, occupancy), _epilogue(tiling, config)
+    period = max(main + _OVERLAP * epilogue, (main + epilogue) / 2) if config.ping_pong else main + epilogue
+    return _START + _CROWDED_START * occupancy + main + epilogue + (waves - 1) * period
+
+
+@lru_cache(maxsize=1024)
+def _ranked(tiling: WgmmaTiling) -> list[list[WgmmaConfig]]:
+    """The splits of each tile."""
+    time = partial(microseconds, tiling)
+    most_rows = max(dims.next_power_of_two(tiling.m), 16)
+    tiles = [tile for tile in TILES if tile.m <= most_rows and tiling.fits(tile)]
+    by_tile = (sorted(_splits(tiling, tile), key=time) for tile in tiles)
+    return sorted(by_tile, key=lambda splits: time(splits[0]))
+
+
+def _splits(tiling: WgmmaTiling, tile: WgmmaConfig) -> Iterator[WgmmaConfig]:
+    """One wave of them, with two stages or more in each."""
+    room = tiling.target.multiprocessors // tiling.tiles(tile) if tile.can_split else 1
+    most = min(room, tiling.k // (2 * tiling.stage_k(tile)), _MOST_SPLITS)
+    return (replace(tile, split_k=splits) for splits in range(1, max(most, 1) + 1))
+
+
+def _stage(tiling: WgmmaTiling, config: WgmmaConfig, occupancy: float) -> float:
+    """Its slowest resource, and a little of those that come close."""
+    weights = config.n * tiling.stage_k(config)
+    rows = max(config.m, 32 + config.m / 2)  # a short wgmma waits for its weights from shared memory
+    arithmetic = weights * rows * tiling.used_slices / 4 * tiling.dtype.itemsize / 2 / _MULTIPLY_ADDS
+    if tiling.splits_operands:
+        arithmetic = 3 * arithmetic * (2 if config.ping_pong else 1) ** 0.5 + weights / _SPLIT_FLOATS
+    unpacking = weights / _UNPACKED_WEIGHTS if tiling.quantized else 0
+    x_bytes, weight_bytes = tiling.x_bytes(config), tiling.weight_bytes(config)
+    weight_bytes *= not tiling.keeps_weights(config)
+    readers = dims.ceil_div(tiling.n * tiling.matrices, config.n)
+    l2_bytes = x_bytes * (1 - _SHARED_DISCOUNT * (1 - 1 / readers)) + weight_bytes * (1 - _WEIGHTS_DISCOUNT)
+    times = (
+        max(arithmetic + unpacking / 4, _STAGE + unpacking),
+        (x_bytes + weight_bytes) / _COPIED_BYTES,
+        l2_bytes * occupancy / _L2_BYTES,
+        _LOAD / (tiling.stages(config) - 1),
+    )
+    return float(sum(each**6 for each in times) ** (1 / 6))
+
+
+def _epilogue(tiling: WgmmaTiling, config: WgmmaConfig) -> float:
+    operations = (name for name in tiling.operations if name != "cast")
+    cost = _MOVE * tiling.dtype.itemsize / 2 + sum(
+        _TRANSCENDENTAL if name in TRANSCENDENTAL else _OPERATION for name in operations
+    )
+    time = _EPILOGUE + config.m * config.n / tiling.matrices * cost / (1 if config.ping_pong else _TEAM)
+    if config.split_k > 1:
+        time += _MERGE + (config.split_k + 1) * 4 * config.m * config.n / _MERGED_BYTES
+    return time

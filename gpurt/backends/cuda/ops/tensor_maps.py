@@ -1,0 +1,74 @@
+"""Describes operands to the copy engine: the host's side of `kernels/tensor_map.cuh`."""
+
+from collections.abc import Sequence
+
+from gpurt import dims
+from gpurt.backends.cuda.builder import StepBuilder
+from gpurt.backends.cuda.passes import buckets
+from gpurt.backends.cuda.steps import TensorMap, WindowRange
+from gpurt.dims import Dim
+from gpurt.dtypes import FLOAT32
+from gpurt.plan.views import View
+from gpurt.plan.wiring import ALIGNMENT
+from gpurt.prims import Tensor
+from gpurt.prims.windows import Window
+
+_POSITION_BITS = {1: 16, 2: 8, 3: 5}  # of an im2col map's corners and offsets, by the spatial axes
+_MOST_STRIDE = 8
+
+
+def is_mappable(view: View) -> bool:
+    """Whether one map serves every run: only the first size changes, and its bound lies within the buffer."""
+    if not dims.is_static((view.shape[1:], view.strides, view.offset)) or not view.has_aligned_rows:
+        return False
+    axes = [(dims.upper_bound(size), int(step)) for size, step in zip(view.shape, view.strides, strict=True)]
+    end = (int(view.offset) + sum((size - 1) * stride for size, stride in axes) + 1) * view.dtype.itemsize
+    is_forward = all(size == 1 or (size > 1 and stride > 0) for size, stride in axes)
+    return is_forward and end <= dims.upper_bound(view.buffer.nbytes)
+
+
+def would_be_copied(builder: StepBuilder, tensor: Tensor, view: View) -> bool:
+    """Whether a map would cost each run a copy of the caller's memory that another kernel can spare it.
+
+    A compiled model holds no such kernel.
+    """
+    is_callers = view.buffer in buckets.callers_inputs(builder)
+    is_callers |= view.buffer is builder.view(tensor).buffer and buckets.is_callers_output(
+        builder.plan, tensor
+    )
+    return is_callers and builder.target.precompiled is None
+
+
+def window_ranges(window: Window[Dim], lengths: Sequence[Dim]) -> list[WindowRange] | None:
+    """None if an im2col map cannot describe the window."""
+    if window.rank not in _POSITION_BITS or not dims.is_static((tuple(lengths), window.sizes, window.pads)):
+        return None
+    ranges = [
+        WindowRange(-int(pad), int((size - 1) * stride - pad - (length - 1)), stride)
+        for length, size, stride, pad in zip(lengths, window.sizes, window.strides, window.pads, strict=True)
+    ]
+    limit = 1 << (_POSITION_BITS[window.rank] - 1)
+    reaches = [(taps - 1) * step for taps, step in zip(window.kernel, window.dilations, strict=True)]
+    corners = [corner for each in ranges for corner in (each.first, each.last)]
+    fits = all(-limit <= corner < limit for corner in corners) and max(reaches) < 2 * limit
+    return ranges if fits and max(window.strides) <= _MOST_STRIDE else None
+
+
+def mapped(
+    builder: StepBuilder, view: View, box: Sequence[int], windows: Sequence[WindowRange] = ()
+) -> TensorMap:
+    """With `use_tf32`, the copy rounds floats."""
+    itemsize = view.dtype.itemsize
+    axes = zip(view.shape[:-1], view.strides[:-1], strict=True)
+    strides = tuple(ALIGNMENT if dims.same(size, 1) else int(stride) * itemsize for size, stride in axes)
+    return TensorMap(
+        view.buffer,
+        view.offset * itemsize,
+        writes=False,
+        itemsize=itemsize,
+        shape=view.shape,
+        row_strides=strides,
+        box=tuple(box),
+        windows=tuple(windows),
+        rounds_to_tf32=view.dtype == FLOAT32 and builder.target.use_tf32,
+    )
