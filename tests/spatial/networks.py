@@ -11,9 +11,7 @@ from onnx import helper
 import gpurt
 from gpurt.backends.cuda import lowering as cuda_lowering
 from gpurt.backends.cuda.steps import Launch
-from gpurt.backends.cuda.target import CudaTarget
-from tests import emulator
-from tests.builds import Lowered
+from tests.builds import Lowered, target_of
 from tests.support import CUDA, make_model
 
 COPIED = "0"  # the IM2COL of a convolution whose input arrives by asynchronous copies
@@ -90,11 +88,7 @@ def mobilenet(dtype):
 
 
 def played(architecture, /, **fields):
-    hardware = emulator.ARCHITECTURES[f"sm_{architecture}"]
-    device = CudaTarget(
-        hardware.name, architecture, hardware.multiprocessors, hardware.shared_bytes_per_block
-    )
-    return replace(device, **fields)
+    return replace(target_of(architecture), **fields)
 
 
 def lowered(model, feeds, device=None, options=None):

@@ -29,7 +29,7 @@ from gpurt.backends.cuda.target import CudaTarget
 from gpurt.backends.cuda.variants import Candidate, Family, Problem
 from gpurt.dims import Dim
 from gpurt.dtypes import DType
-from gpurt.plan.plan import Plan
+from gpurt.plan.plan import KernelChoice, Plan
 from gpurt.plan.views import Buffer, Order, View, dense_strides
 from gpurt.prims import Node, Tensor
 
@@ -48,6 +48,7 @@ class StepBuilder:
         self.node: Node | None = None  # the one being lowered
         self.source = Source(("",))
         self.rankings: dict[tuple[Family[Any], Problem], list[Candidate]] = {}
+        self.reports: dict[tuple[Problem, Candidate], KernelChoice] = {}
         self.inputs = [self.scratch(tensor.dtype, tensor.shape) for tensor in plan.inputs]
         self.outputs: list[View | None] = []  # each one the whole of its buffer
         self.messages: list[str] = []  # of checks, by index

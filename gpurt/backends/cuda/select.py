@@ -65,7 +65,9 @@ def select(builder: StepBuilder, family: Family[ProblemT], problem: ProblemT, op
     selection = Selection(family, problem, operation, builder.node, candidate)
     builder.selections.append(selection)
     if family.is_tuned:
-        builder.source.choice = selection.report(builder.target)
+        if (problem, candidate) not in builder.reports:
+            builder.reports[problem, candidate] = selection.report(builder.target)
+        builder.source.choice = replace(builder.reports[problem, candidate])  # plans count them by identity
 
 
 def ranking(family: Family[ProblemT], problem: ProblemT, target: CudaTarget) -> list[Candidate]:
