@@ -47,6 +47,7 @@ def gated_add(x: Tensor, y: Tensor, gate: Tensor, gate_weight: Tensor | None = N
         p.expect_shape("gate_weight", gate_weight, (*gate.shape[-1:], 1))
         p.common_type([gate, gate_weight])
         projection = p.reduce("sum", p.widen(gate) * p.widen(p.reshape(gate_weight, gate.shape[-1:])), [-1])
-        gate = p.sigmoid(p.cast(projection, gate.dtype))
+        gate = p.round_to(p.sigmoid(p.widen(p.round_to(projection, gate.dtype))), gate.dtype)
     p.expect_shape("gate", gate, (*x.shape[:-1], 1))
-    return x + y * gate
+    p.common_type([x, y, gate])
+    return x + p.round_to(p.widen(y) * p.widen(gate), x.dtype)  # its schema names each rounding

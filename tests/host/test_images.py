@@ -50,5 +50,5 @@ def test_a_header_that_claims_billions_of_pixels_is_refused():
 
 def test_without_pillow_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL", None)
-    with pytest.raises(gpurt.errors.NotImplemented, match="`images` extra"):
+    with pytest.raises(gpurt.errors.NotImplemented, match=r'pip install "\.\[images\]"'):
         run("ImageDecoder", noise(4), domain="")
