@@ -190,6 +190,10 @@ __device__ inline void prefetch_to_l2(const void* source) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(source)));
 }
 
+__device__ inline void prefetch_to_l1(const void* source) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(source)));
+}
+
 // Every lane gets the result for its aligned group of LANES lanes.
 template <int LANES = WARP, class T, class Combine>
 __device__ inline T warp_reduce(T value, Combine combine) {

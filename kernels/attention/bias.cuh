@@ -14,6 +14,7 @@ constexpr float LOWEST = -3.4028234663852886e38f;
 // Masks are often made of the lowest finite number, which must stay finite. Numbers that large need only keep
 // their order, since the exponential of any difference between them is 0.
 __device__ inline float to_base_2(float x) {
+  if constexpr (is_same<MaskElement, f16>) return x * LOG2_E;  // which has none that large
   constexpr float HUGE_SCORE = 0x1p100f, LOG2_E_LESS_1 = 0.4426950408889634f;
   return fmaf(fminf(fmaxf(x, -HUGE_SCORE), HUGE_SCORE), LOG2_E_LESS_1, x);
 }

@@ -6,8 +6,8 @@
 // - Otherwise the last of them computes the head again over every key, a warp to a row. That is slow, and
 //   only a run whose numbers have blown up gets there.
 //
-// Needs: T, MaskElement, HEAD_DIM, WARPS, ZEROES_NAN_ROWS, and CHECKS_QUERIES and CHECKS_KEYS where those can
-// matter.
+// Needs: T, MaskElement, HEAD_DIM, WARPS, ZEROES_NAN_ROWS.
+// The grid leaves out keys and queries that cannot matter.
 
 #include "merging.cuh"
 
@@ -117,19 +117,20 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     causal_guard(const __grid_constant__ Operands x, Ptr<float4> partials_at, Ptr<u32> counters_at) {
   const int entry = blockIdx.x / x.kv_heads.value, kv_head = blockIdx.x % x.kv_heads.value;
   const int group_size = x.group_size.value, width = i64(x.width), keys = i64(x.keys);
-  const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, warps = gridDim.y * WARPS;
+  const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, warps = gridDim.y * gridDim.z * WARPS;
   await_previous_kernel();
   if (entry >= x.batch) return;
 
-  Norms norms{!CHECKS_QUERIES, 0, largest_norm({x.value, entry, kv_head}, keys)};
-  if (CHECKS_KEYS) norms.key = largest_norm({x.key, entry, kv_head}, keys);
-  for (int i = 0; CHECKS_QUERIES && i < group_size; ++i) {
-    norms.query = larger(norms.query, largest_norm({x.query, entry, kv_head * group_size + i}, width));
-  }
+  // Along z come the values, the keys, and each head of the queries.
+  const int tensor = blockIdx.z, block = blockIdx.y * gridDim.z + tensor;
+  const Matrix<const T> heads(tensor > 1 ? x.query : tensor ? x.key : x.value, entry,
+                              tensor > 1 ? kv_head * group_size + tensor - 2 : kv_head);
+  const float largest = largest_norm(heads, tensor > 1 ? width : keys);
+  Norms norms{tensor > 1 ? largest : gridDim.z <= 2, tensor == 1 ? largest : 0, tensor == 0 ? largest : 0};
   norms = norms.of_warp();
   float4* partials = partials_at + i64(blockIdx.x) * warps;
-  if (lane == 0) partials[blockIdx.y * WARPS + warp] = {norms.query, norms.key, norms.value};
-  if (!finishes_last(counters_at + blockIdx.x, gridDim.y)) return;
+  if (lane == 0) partials[block * WARPS + warp] = {norms.query, norms.key, norms.value};
+  if (!finishes_last(counters_at + blockIdx.x, gridDim.y * gridDim.z)) return;
 
   for (int other = lane; other < warps; other += WARP) {
     const float4 partial = __ldcg(partials + other);

@@ -81,9 +81,12 @@ class Producer {
       int first_row;
       schedule.locate(index, head, first_row);
       const u32 kv_heads = params.kv_heads.value;
-      supply(HeadContext(x, params, head / kv_heads, head % kv_heads), first_row, slot);
+      u32 next = 0;
+      supply(HeadContext(x, params, head / kv_heads, head % kv_heads), first_row, slot, [&] {
+        if (threadIdx.x == 0) next = atomicInc(counter, schedule.tasks() - 1);
+      });
       slot ^= 1;
-      if (threadIdx.x == 0) shared.task_indices[slot] = gridDim.x + atomicInc(counter, schedule.tasks() - 1);
+      if (threadIdx.x == 0) shared.task_indices[slot] = gridDim.x + next;
       task_started().sync();
     }
     if (threadIdx.x == 0) shared.tasks[slot].exists = false;
@@ -93,12 +96,15 @@ class Producer {
   }
 
  private:
-  __device__ void supply(const HeadContext& ctx, int first_row, u32 slot) {
+  // It calls `claim_next` near the end, so that the answer has come by then.
+  template <class Claim>
+  __device__ void supply(const HeadContext& ctx, int first_row, u32 slot, Claim claim_next) {
     const KeyRange keys = ctx.visible_keys(first_row, BLOCK_ROWS);
     Task& task = shared.tasks[slot];
     if (threadIdx.x == 0) task.exists = true, task.extent = ctx, task.first_row = first_row, task.keys = keys;
     if (threadIdx.x < CONSUMERS * WARPS) task.bounds[threadIdx.x] = {ctx, int(first_row + 16 * threadIdx.x)};
     announce();
+    if (keys.tiles() <= 2) claim_next();
     if (keys.tiles() <= 0) return;
 
     fetch_queries<BLOCK_ROWS>(ctx, first_row, shared.queries[slot]);  // they come with the first keys
@@ -106,8 +112,28 @@ class Producer {
 #pragma unroll 1
     for (int first = keys.first; first < keys.end + TILE_KEYS; first += TILE_KEYS) {
       if (first < keys.end) fill(shared.keys, shared.key_ring, key_cursor, all_keys, first, keys.end);
-      if (first == keys.first) continue;
+      if (first == keys.first) {
+        prefetch_for_consumers(ctx, first_row);
+        continue;
+      }
+      if (first + TILE_KEYS < keys.end && first + 2 * TILE_KEYS >= keys.end) claim_next();
       fill(shared.values, shared.value_ring, value_cursor, all_values, first - TILE_KEYS, keys.end);
+    }
+  }
+
+  // What they read from global memory as they start a task. A thread takes a row.
+  __device__ static void prefetch_for_consumers(const HeadContext& ctx, int first_row) {
+    const QueryRow row = ctx.query_row(first_row + threadIdx.x * BLOCK_ROWS / THREADS);
+    if (row.token >= ctx.count) return;
+    if (HAS_CACHE && ctx.params.rotary_pairs.value && !ctx.x.positions.exists()) {
+      const u64 start = u64(u32(ctx.origin + ctx.start() + row.token)) * u32(ctx.params.rotary_pairs.value);
+      prefetch_to_l1(ctx.x.cos + start), prefetch_to_l1(ctx.x.sin + start);
+    }
+    if (MAY_HAVE_BIAS && !HAS_CACHE) {
+      constexpr int LINE = 128 / sizeof(MaskElement);
+      const MaskElement* line = ctx.x.bias.at(ctx.entry, row.head, row.token);
+      const int key = ctx.x.bias.strides[2] ? 0 : threadIdx.x * LINE;  // a padding mask has one row
+      if (key < ctx.end) prefetch_to_l1(line + key);
     }
   }
 
@@ -220,12 +246,13 @@ class Consumer {
   // Normalises and rotates this warpgroup's rows where they lie.
   __device__ void prepare_queries(const HeadContext& ctx, int first_row, QueryTile& tile) const {
     const int own = index * WARPGROUP_ROWS;
-    const auto head_of = [&](int row) {
+    const auto head_of = [&](int row, const int* channels) {
       const int token = ctx.query_row(first_row + own + row).token;
-      return HeadSource{token < ctx.count, &tile.at(own + row, HeadSlice::channel()), token};
+      return HeadSource{
+          token < ctx.count, {&tile.at(own + row, channels[0]), &tile.at(own + row, channels[1])}, token};
     };
     const auto put = [&](int row, int channel, Slice slice) { tile.put(own + row, channel, slice); };
-    prepare_heads<WARPGROUP_ROWS, 8>(ctx, x.query_weight, params.query_epsilon.value, head_of, put);
+    prepare_heads<WARPGROUP_ROWS, 4>(ctx, x.query_weight, params.query_epsilon.value, head_of, put);
     within_warpgroup(index).sync();
   }
 

@@ -4,15 +4,44 @@
 #include "attention/heads.cuh"
 #include "attention/online_softmax.cuh"
 
+// Steps through a tensor's stacked rows, STEP at a time, with no division or multiplication.
+template <int STEP, class Element>
+class StackedRows {
+ public:
+  Element* address;
+
+  __device__ StackedRows(const HeadContext& ctx, Element* entry, int row, i64 token_stride, i64 head_stride)
+      : group(ctx.params.group_size.value) {
+    const QueryRow first = ctx.query_row(row);
+    const u32 tokens = ctx.query_row(STEP).token;
+    address = entry + u32(first.token) * token_stride + u32(first.head) * head_stride;
+    heads_left = (ctx.kv_head + 1) * group - first.head, heads = STEP - tokens * group;
+    step = tokens * token_stride + u32(heads) * head_stride, carry = token_stride - u32(group) * head_stride;
+  }
+
+  __device__ void advance() {
+    address += step, heads_left -= heads;
+    if (heads_left <= 0) address += carry, heads_left += group;
+  }
+
+ private:
+  int group, heads, heads_left;
+  i64 step, carry;
+};
+
 // Starts copying the rows from `first_row` on, as they are. Padding becomes zeros.
 template <int ROWS, class Tile>
 __device__ inline void fetch_queries(const HeadContext& ctx, int first_row, Tile& tile) {
-  const T* entry = ctx.x.query.at(ctx.entry, 0, 0);
-  const i64 token_stride = ctx.x.query.strides[1], head_stride = ctx.x.query.strides[2];
-  each_chunk<ROWS, PADDED_DIM, CHUNK_OF<T>, false>([&](int row, int channel) {
-    const QueryRow query = ctx.query_row(first_row + row);
-    const T* source = entry + channel + u32(query.token) * token_stride + u32(query.head) * head_stride;
-    copy_async(&tile.at(row, channel), source, query.token < ctx.count && exists<HEAD_DIM>(channel) ? 16 : 0);
+  using Own = ThreadChunks<PADDED_DIM, CHUNK_OF<T>>;
+  static_assert(Own::STEP % decltype(tile.lines)::PERIOD == 0);
+  const Rows<i64>& query = ctx.x.query;
+  StackedRows<Own::STEP, const T> rows(ctx, query.at(ctx.entry, 0, 0) + Own::offset(),
+                                       first_row + Own::first_line(), query.strides[1], query.strides[2]);
+  const int live = exists<HEAD_DIM>(Own::offset()) ? ctx.real_rows() - first_row : 0;
+  T* target = &tile.at(Own::first_line(), Own::offset());
+  each_chunk<ROWS, PADDED_DIM, CHUNK_OF<T>>([&](int row, int) {
+    copy_async(target, rows.address, row < live ? 16 : 0);
+    target += Own::STEP * tile.lines.PITCH, rows.advance();
   });
 }
 
@@ -39,16 +68,26 @@ __device__ inline void store_output(const HeadContext& ctx, const Softmax& softm
     }
   }
   __syncwarp();
-  const int width = ctx.x.width, heads = ctx.params.kv_heads.value * ctx.params.group_size.value;
-  T* entry = ctx.output({0, 0});
-#pragma unroll 4
-  for (u32 step = 0; step < 8 * Softmax::DOWN * HEAD_DIM; step += WARP * CHUNK) {
-    const u32 index = step + threadIdx.x % WARP * CHUNK;
-    if (8 * Softmax::DOWN * HEAD_DIM % (WARP * CHUNK) && index >= 8 * Softmax::DOWN * HEAD_DIM) break;
-    const int row = warp_row + index / HEAD_DIM, channel = index % HEAD_DIM;
-    const QueryRow query = ctx.query_row(first_row + row);
-    const Bits<CHUNK> results = bits_at<CHUNK>(&tile.at(row, channel));
-    T* target = entry + u64(u32(query.token * heads + query.head)) * HEAD_DIM + channel;
-    if (query.token < width) bits_at<CHUNK>(target) = query.token < ctx.count ? results : Bits<CHUNK>{};
+
+  // A step takes 128 bytes of each of a few rows. Every tile repeats its layout after so many, and 8 rows.
+  constexpr int LANES = HEAD_DIM / CHUNK > 4 ? 8 : 4, STEP = WARP / LANES, WIDTH = LANES * CHUNK;
+  constexpr int STEPS = 8 * Softmax::DOWN / STEP, PANELS = ceil_div(HEAD_DIM, WIDTH);
+  const int channel = threadIdx.x % LANES * CHUNK, own = warp_row + threadIdx.x % WARP / LANES;
+  const int group = ctx.params.group_size.value, first = first_row + own;
+  const int stored = int(ctx.x.width) * group - first, live = ctx.real_rows() - first;
+  const i64 token_stride = ctx.params.kv_heads.value * group * i64(HEAD_DIM);
+  StackedRows<STEP, T> rows(ctx, ctx.output({0, 0}) + channel, first, token_stride, HEAD_DIM);
+#pragma unroll
+  for (int row = 0; row < STEPS * STEP; row += STEP, rows.advance()) {
+    const T* source = &tile.at(own + row % 8, channel);
+#pragma unroll
+    for (int offset = 0; offset < PANELS * WIDTH; offset += WIDTH) {
+      const bool exists = offset + WIDTH <= HEAD_DIM || offset + channel < HEAD_DIM;
+      Bits<CHUNK> results = {};
+      if (exists && (!HAS_CACHE || row < live)) {
+        results = bits_at<CHUNK>(source + (&tile.at(row / 8 * 8, offset) - &tile.at(0, 0)));
+      }
+      if (exists && row < stored) bits_at<CHUNK>(rows.address + offset) = results;
+    }
   }
 }

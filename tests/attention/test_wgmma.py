@@ -226,9 +226,10 @@ def every_kernel(heads):
     return [wgmma_kernel(heads, config) for config in WgmmaPrefill().configs(problem, H100)]
 
 
-def test_the_tuner_soon_tries_one_wave_of_larger_blocks():
-    problem = AttentionProblem(HeadFormat(FLOAT16, 128, KvCache.FULL), 8, 4, 1, 512, 512, 512 * 32)
-    assert [config.consumers for config in WgmmaPrefill().configs(problem, H100)[:2]] == [1, 2]
+@pytest.mark.parametrize(("tokens", "consumers"), [(256, 1), (512, 2)])
+def test_the_estimate_is_the_smallest_blocks_that_run_in_one_wave(tokens, consumers):
+    problem = AttentionProblem(HeadFormat(FLOAT16, 128, KvCache.FULL), 8, 4, 1, tokens, tokens, tokens * 32)
+    assert WgmmaPrefill().configs(problem, H100)[0].consumers == consumers
 
 
 def assert_builds(tiled):

@@ -13,7 +13,7 @@ from gpurt.prims import Node, Tensor
 from gpurt.prims.attention.dense import Scoring
 
 _WARPS = 8
-_BLOCK_ROWS = 128  # the fewest that are worth a block
+_BLOCK_ROWS = 64  # the fewest that are worth a block
 
 
 def guard_causal_mask(builder: StepBuilder, node: Node) -> None:
@@ -36,8 +36,6 @@ def guard_causal_mask(builder: StepBuilder, node: Node) -> None:
         HEAD_DIM=int(head_dim),
         WARPS=_WARPS,
         ZEROES_NAN_ROWS=scoring.zeroes_nan_rows,
-        CHECKS_QUERIES=checks_queries,
-        CHECKS_KEYS=checks_keys,
     )
     output = builder.view(node.outputs[0])
     numbers = scoring.scale, scoring.softcap, scoring.future_bias, scoring.future_fill, scoring.skipping_limit
@@ -49,10 +47,17 @@ def guard_causal_mask(builder: StepBuilder, node: Node) -> None:
         *map(np.float32, numbers),
     )
     tasks = dims.upper_bound(batch) * int(kv_heads)
-    parts = min(builder.grid_for(keys, _BLOCK_ROWS), dims.ceil_div(8 * builder.target.multiprocessors, tasks))
-    partials = builder.scratch(dtypes.FLOAT32, (tasks, parts * _WARPS, 4))
+    tensors = 1 + checks_keys + checks_queries * int(heads) // int(kv_heads)
+    most_parts = dims.ceil_div(4 * builder.target.multiprocessors, tasks * tensors)
+    parts = min(builder.grid_for(keys, _BLOCK_ROWS), most_parts)
+    partials = builder.scratch(dtypes.FLOAT32, (tasks, parts * tensors * _WARPS, 4))
     builder.launch(
-        kernel, (tasks, parts), _WARPS * WARP, operands, writes(partials), writes(builder.counters(tasks))
+        kernel,
+        (tasks, parts, tensors),
+        _WARPS * WARP,
+        operands,
+        writes(partials),
+        writes(builder.counters(tasks)),
     )
 
 

@@ -48,6 +48,9 @@ class WarpPrefill(PrefillVariant[WarpPrefillConfig]):
     def warp_tile(self, heads: HeadFormat, config: WarpPrefillConfig) -> tuple[int, int]:
         """A warp's rows, and the most keys, for which its scores and its output fit its registers."""
 
+    def resident_blocks(self, heads: HeadFormat, config: WarpPrefillConfig) -> int:
+        return _RESIDENT_BLOCKS
+
     def declines(self, problem: AttentionProblem, target: CudaTarget) -> str | None:
         if DecodeAttention().declines(problem, target) is None:
             return "it is for several new tokens"
@@ -56,7 +59,7 @@ class WarpPrefill(PrefillVariant[WarpPrefillConfig]):
         return None
 
     def configs(self, problem: AttentionProblem, target: CudaTarget) -> list[WarpPrefillConfig]:
-        """First come the largest blocks that leave no multiprocessor idle."""
+        """First come the largest blocks that a head fills, and that leave no multiprocessor idle."""
         configs = [LARGE, MEDIUM, LARGE_SPLIT]
         if problem.heads.cache == KvCache.NONE and self.kernel(problem.heads, target, SMALL):
             configs.append(SMALL)
@@ -64,7 +67,8 @@ class WarpPrefill(PrefillVariant[WarpPrefillConfig]):
         def blocks(config: WarpPrefillConfig) -> float:
             return problem.query_rows / (WARPS * self.warp_tile(problem.heads, config)[0])
 
-        if blocks(LARGE) > target.multiprocessors:
+        medium_rows = WARPS * self.warp_tile(problem.heads, MEDIUM)[0]
+        if problem.tokens * problem.group_size > medium_rows and blocks(LARGE) > target.multiprocessors:
             best = LARGE
         elif SMALL in configs and problem.keys <= _MOST_SMALL_KEYS:
             best = SMALL if blocks(MEDIUM) <= target.multiprocessors // 2 else MEDIUM
@@ -107,6 +111,7 @@ class WarpPrefill(PrefillVariant[WarpPrefillConfig]):
     ) -> Iterator[TiledKernel]:
         warp_rows, most_keys = self.warp_tile(heads, config)
         rows, step = WARPS // config.key_warps * warp_rows, min(warp_rows, self.warp_tile(heads, SMALL)[0])
+        most_resident = self.resident_blocks(heads, config)
         if config.key_warps > 1:
             most_keys = config.key_warps * step * (2 if heads.head_dim <= 64 else 1)
         for keys in tiles.halvings(most_keys, max(step, tiles.fewest_keys(heads, target)) * config.key_warps):
@@ -122,9 +127,9 @@ class WarpPrefill(PrefillVariant[WarpPrefillConfig]):
                 KEY_WARPS=config.key_warps,
                 FEWEST_TILES_TO_SPLIT=_FEWEST_TILES_TO_SPLIT,
                 SHARED_BYTES=shared,
-                RESIDENT_BLOCKS=_RESIDENT_BLOCKS,
+                RESIDENT_BLOCKS=most_resident,
             )
-            resident = min(tiles.blocks_that_fit(shared, target), _RESIDENT_BLOCKS)
+            resident = min(tiles.blocks_that_fit(shared, target), most_resident)
             yield TiledKernel(kernel, rows, keys, shared, resident)
 
 
@@ -147,7 +152,17 @@ class MmaPrefill(WarpPrefill):
     def warp_tile(self, heads: HeadFormat, config: WarpPrefillConfig) -> tuple[int, int]:
         rows = 16 * (config.warp_steps if heads.head_dim * heads.dtype.itemsize <= 256 else 1)
         is_lean = not heads.adjusts_scores and heads.quantized is None
-        return rows, 64 if rows * heads.padded_dim <= (4096 if is_lean else 2048) else 32
+        has_room = rows * heads.padded_dim <= (4096 if is_lean else 2048)
+        return rows, 64 if has_room and not _is_masked_encoder(heads, config) else 32
+
+    def resident_blocks(self, heads: HeadFormat, config: WarpPrefillConfig) -> int:
+        return _RESIDENT_BLOCKS + _is_masked_encoder(heads, config)
+
+
+def _is_masked_encoder(heads: HeadFormat, config: WarpPrefillConfig) -> bool:
+    """In large blocks, which then wait for their masks. A third block hides that better than longer tiles."""
+    is_narrow = heads.dtype in dtypes.HALVES and heads.head_dim <= 64
+    return is_narrow and heads.cache == KvCache.NONE and heads.adjusts_scores and config.warp_steps > 1
 
 
 class SplitTf32Prefill(WarpPrefill):

@@ -42,10 +42,10 @@ class WgmmaPrefill(PrefillVariant[WgmmaPrefillConfig]):
         return None
 
     def is_preferred(self, problem: AttentionProblem, target: CudaTarget) -> bool:
-        """It has no split-KV, and its pipeline takes a few KV tiles to pay for itself."""
+        """It has no split-KV, and its blocks take longer to start than those on `mma.sync`."""
         fills_device = problem.query_rows >= _CONSUMER_ROWS * target.multiprocessors // 2
         fills_blocks = problem.tokens * problem.group_size >= 2 * _CONSUMER_ROWS
-        return problem.tokens > FEW_TOKENS or (fills_device and fills_blocks and problem.keys >= 256)
+        return problem.tokens > FEW_TOKENS or (fills_device and fills_blocks and problem.keys >= 128)
 
     def configs(self, problem: AttentionProblem, target: CudaTarget) -> list[WgmmaPrefillConfig]:
         heads, device_rows = problem.heads, _CONSUMER_ROWS * target.multiprocessors
@@ -59,7 +59,7 @@ class WgmmaPrefill(PrefillVariant[WgmmaPrefillConfig]):
             # Narrow heads wait for the exponentials, of which a third warpgroup keeps more in flight.
             is_long = problem.tokens * problem.group_size >= 2048 and problem.query_rows >= 6 * device_rows
             configs.insert(0 if is_long else 1, replace(usual, consumers=3))
-        if problem.query_rows < usual.consumers * device_rows:  # larger blocks would leave some idle
+        if problem.query_rows <= device_rows:  # the smallest blocks all run at once
             configs.insert(0, single)
         return list(dict.fromkeys(configs))
 
