@@ -3,16 +3,12 @@
 // Needs: WARPS, of a block.
 #pragma once
 
-#include "common.cuh"
+#include "keys.cuh"
 
 // Larger for a larger value, and then for a lower index. NaN comes before everything, and 0 after.
 using Rank = u64;
 
-__device__ inline Rank rank_of(float value, u32 index) {
-  const u32 bits = __float_as_uint(value == 0 ? 0 : value);
-  const u32 order = value != value ? ~0u : bits ^ (i32(bits) >> 31 | 1u << 31);
-  return Rank(order) << 32 | ~index;
-}
+__device__ inline Rank rank_of(float value, u32 index) { return Rank(key_of(value)) << 32 | ~index; }
 
 __device__ inline float value_of(Rank rank) {
   const u32 order = rank >> 32;

@@ -1,48 +1,45 @@
-// One level of the merge sort: every `ways` neighbouring runs become one.
+// One level of the merge sort: every blockDim.x neighbouring runs become one.
 //
-// A thread takes one entry, and finds its place by counting, with a binary search of each other run, the
-// entries that precede it. It gives up once that place is past what is wanted, so the top few of a long row
-// cost little more than its tiles.
+// A team takes one entry, and finds its place by counting the entries that precede it. Each member does that
+// for one run, by a binary search.
 
+#include "peel.cuh"
+#include "rows.cuh"
 #include "sorting/runs.cuh"
 
 // `merged_keys` is absent at the last level.
 extern "C" __global__ void __launch_bounds__(256)
     merge_runs(Ptr<const u64> keys_at, Ptr<const i64> positions_at, Ptr<u64> merged_keys_at,
-               Ptr<i64> merged_positions_at, Size rows, Size length, Size wanted, Size span, Size way_count) {
-  await_previous_kernel();
+               Ptr<i64> merged_positions_at, Size rows, Size length, Size wanted, Size span) {
   const u64* keys = keys_at;
   const i64* positions = positions_at;
   u64* merged_keys = merged_keys_at;
   i64* merged_positions = merged_positions_at;
-  const i64 ways = way_count;
-  const Runs runs{length, span, wanted}, merged{length, span * ways, wanted};
-  const i64 count = runs.count(), stride = runs.stride(), slots = rows * count * stride;
+  Team<> team;
+  const Runs runs{length, span, wanted}, merged{length, span * team.size(), wanted};
+  const i64 count = runs.count(), merged_count = merged.count(), stride = runs.stride();
+  await_previous_kernel();
 
-  for (i64 slot = thread_index(); slot < slots; slot += thread_count()) {
-    const i64 row = slot / stride / count, run = slot / stride % count, group = run / ways;
-    i64 place = slot % stride;
-    if (place >= runs.size_of(run)) continue;
-    const u64 key = keys[slot];
-
-    for (i64 other = group * ways; other < min((group + 1) * ways, count) && place < runs.wanted; ++other) {
-      if (other == run) continue;
-      const u64* others = keys + (row * count + other) * stride;
-      i64 low = 0, high = runs.size_of(other);
-      while (low < high) {
-        const i64 middle = (low + high) / 2;
-        if (other < run ? others[middle] <= key : others[middle] < key) {
-          low = middle + 1;
-        } else {
-          high = middle;
-        }
+  each_row(rows * count * stride, [&](i64 slot, bool is_own) {
+    i64 row = slot;
+    const i64 place = peel(row, stride), run = peel(row, count);
+    i64 group = run;
+    const i64 other = run - peel(group, team.size()) + team.member();
+    const bool exists = is_own && place < runs.size_of(run);
+    const u64 key = exists ? keys[slot] : 0;
+    const u64* others = keys + (row * count + other) * stride;
+    i64 low = other == run ? place : 0, high = exists && other != run ? runs.size_of(other) : 0;
+    while (low < high) {
+      const i64 middle = (low + high) / 2;
+      if (other < run ? others[middle] <= key : others[middle] < key) {
+        low = middle + 1;
+      } else {
+        high = middle;
       }
-      place += low;
     }
-
-    if (place < runs.wanted) {
-      if (merged_keys_at.address) merged_keys[merged.start_of(row, group) + place] = key;
-      merged_positions[merged.start_of(row, group) + place] = positions[slot];
-    }
-  }
+    const i64 before = team.sum(low), target = (row * merged_count + group) * merged.stride() + before;
+    if (!exists || before >= runs.wanted || team.member() > 0) return;
+    if (merged_keys) merged_keys[target] = key;
+    merged_positions[target] = positions[slot];
+  });
 }

@@ -14,5 +14,4 @@ struct Runs {
   __device__ i64 count() const { return ceil_div(length, span); }
   __device__ i64 stride() const { return min(min(span, length), wanted); }
   __device__ i64 size_of(i64 run) const { return min(stride(), length - run * span); }
-  __device__ i64 start_of(i64 row, i64 run) const { return (row * count() + run) * stride(); }
 };

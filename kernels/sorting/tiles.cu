@@ -1,37 +1,45 @@
 // The first step of the merge sort: each tile of a row becomes a sorted run.
 //
 // A tile is 2 * blockDim.x elements, which a bitonic network sorts in shared memory, one comparison a thread
-// in each stage. Short rows have small tiles, and blockDim.y of them share a block.
+// in each stage. Short rows have small tiles, and blockDim.y of them share a block. Where few entries are
+// wanted, it sorts runs of that many, and then keeps the better half of each two until one is left.
 //
 // Needs: T, MAX_TILE.
 
+#include "keys.cuh"
+#include "peel.cuh"
 #include "sorting/runs.cuh"
 
-constexpr u64 SIGN = 1ull << 63;
+using Key = decltype(key_of(widen(T())));
 
-struct Entry {
-  u64 key;
-  i64 position;
+// A position counts from the start of the tile.
+struct alignas(2 * sizeof(Key)) Entry {
+  Key position, key;
+
   __device__ bool operator<(const Entry& other) const {
+    if constexpr (sizeof(Key) == 4) {
+      return (u64(key) << 32 | position) < (u64(other.key) << 32 | other.position);
+    }
     return key < other.key || (key == other.key && position < other.position);
   }
 };
 
-template <class Number>
-__device__ inline u64 key_of(Number x) {
-  if constexpr (is_same<Number, float> || is_same<Number, double>) {
-    if (x != x) return ~0ull;
-    const u64 bits = x == 0 ? 0 : __double_as_longlong(x);
-    return bits & SIGN ? ~bits : bits | SIGN;
-  } else {
-    return is_same<Number, u64> ? u64(x) : u64(i64(x)) ^ SIGN;
+// Sorts a bitonic run of `length` entries, with its `member`-th pair in each stage. Every thread calls it.
+__device__ inline void merge(Entry* run, int length, int member, bool ascends, bool has_work = true) {
+  for (int distance = length / 2; distance > 0; distance /= 2) {
+    const int low = 2 * member - (member & (distance - 1)), high = low + distance;
+    if (has_work) {
+      const Entry a = run[low], b = run[high];
+      if ((b < a) == ascends) run[low] = b, run[high] = a;
+    }
+    __syncthreads();
   }
 }
 
 // `keys` is absent if no merge follows.
 extern "C" __global__ void __launch_bounds__(MAX_TILE / 2)
-    sort_tiles(Ptr<const T> x_at, Ptr<u64> keys_at, Ptr<i64> positions_at, Size rows, Size length, Size wanted,
-               u64 inversion) {
+    sort_tiles(Ptr<const T> x_at, Ptr<u64> keys_at, Ptr<i64> positions_at, Size rows, Size length,
+               Size wanted, bool descends) {
   __shared__ Entry entries[MAX_TILE];
   await_previous_kernel();
   const T* x = x_at;
@@ -39,34 +47,37 @@ extern "C" __global__ void __launch_bounds__(MAX_TILE / 2)
   i64* positions = positions_at;
   const int size = 2 * blockDim.x;
   const Runs runs{length, size, wanted};
-  const i64 tiles = rows * runs.count();
+  const i64 per_row = runs.count(), tiles = rows * per_row;
+  const int kept = 2 << (31 - __clz(max(int(runs.stride()) - 1, 1)));  // a power of two
   Entry* tile = entries + threadIdx.y * size;
 
   for (i64 first = i64(blockIdx.x) * blockDim.y; first < tiles; first += i64(gridDim.x) * blockDim.y) {
-    const bool present = first + threadIdx.y < tiles;
-    const i64 row = (first + threadIdx.y) / runs.count(), run = (first + threadIdx.y) % runs.count();
-    for (int i = threadIdx.x; i < size; i += blockDim.x) {
-      const i64 position = run * size + i;
-      const bool inside = present && position < runs.length;
-      tile[i] = {inside ? key_of(widen(x[row * runs.length + position])) ^ inversion : ~0ull, position};
+    i64 row = min(first + threadIdx.y, tiles - 1);
+    const i64 run = peel(row, per_row), start = run * size;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int i = half * blockDim.x + threadIdx.x;
+      const Key key = key_of(widen(x[row * runs.length + min(start + i, runs.length - 1)]));
+      tile[i] = {Key(i), start + i >= runs.length ? ~Key(0) : descends ? ~key : key};
     }
     __syncthreads();
 
-    for (int sorted = 2; sorted <= size; sorted *= 2) {
-      for (int distance = sorted / 2; distance > 0; distance /= 2) {
-        const int low = 2 * threadIdx.x - (threadIdx.x & (distance - 1)), high = low + distance;
-        const Entry a = tile[low], b = tile[high];
-        if ((b < a) == ((low & sorted) == 0)) {
-          tile[low] = b;
-          tile[high] = a;
-        }
-        __syncthreads();
-      }
+    // Neighbouring runs go opposite ways, so that each two are bitonic.
+    for (int length = 2; length <= kept; length *= 2) {
+      const int member = threadIdx.x & (length / 2 - 1), base = 2 * (threadIdx.x - member);
+      merge(tile + base, length, member, (base & length) == 0);
+    }
+    for (int gap = kept, spread = 2; gap < size; gap *= 2, spread *= 2) {
+      const int place = threadIdx.x & (kept - 1), low = (threadIdx.x - place) * spread + place;
+      if (low < size && tile[low + gap] < tile[low]) tile[low] = tile[low + gap];
+      __syncthreads();
+      const int member = threadIdx.x & (kept / 2 - 1), base = 2 * (threadIdx.x - member) * spread;
+      merge(tile + base, kept, member, (base & 2 * gap) == 0, base < size);
     }
 
-    for (int i = threadIdx.x; present && i < runs.size_of(run); i += blockDim.x) {
-      if (keys_at.address) keys[runs.start_of(row, run) + i] = tile[i].key;
-      positions[runs.start_of(row, run) + i] = tile[i].position;
+    for (int i = threadIdx.x; first + threadIdx.y < tiles && i < runs.size_of(run); i += blockDim.x) {
+      if (keys) keys[(row * per_row + run) * runs.stride() + i] = tile[i].key;
+      positions[(row * per_row + run) * runs.stride() + i] = start + tile[i].position;
     }
   }
 }

@@ -48,7 +48,7 @@ def sort(builder: StepBuilder, x: View, result: View, *, descending: bool = Fals
         builder.grid_for(rows * dims.ceil_div(longest, span), tiles_per_block),
         (span // 2, tiles_per_block),
         *(reads(x), writes(keys), writes(positions), rows, length, wanted),
-        ~np.uint64(0) if descending else np.uint64(0),
+        np.bool_(descending),
     )
     # Short runs are quick to search, so more of them merge at once.
     ways = 16 if most_wanted < _MAX_TILE else 4
@@ -56,8 +56,8 @@ def sort(builder: StepBuilder, x: View, result: View, *, descending: bool = Fals
         merged = runs_of(span * ways)
         builder.launch(
             replace(tiles, name="merge_runs"),
-            builder.grid_for(positions.size, _THREADS),
-            _THREADS,
-            *(reads(keys), reads(positions), *map(writes, merged), rows, length, wanted, span, ways),
+            builder.grid_for(positions.size, _THREADS // ways),
+            (ways, _THREADS // ways),
+            *(reads(keys), reads(positions), *map(writes, merged), rows, length, wanted, span),
         )
         (keys, positions), span = merged, span * ways
