@@ -1,10 +1,10 @@
 // Gathers rows: result[o, i, :] = table[o, indices[i], :].
 //
 // Rows are copied as raw units of up to 16 bytes, so neighbouring threads read and write neighbouring memory.
-// A thread looks its index up once for LINES values of o. An index out of range fails the run, and its row
-// is zeroed instead of read.
+// A thread looks its index up once for LINES units: at so many values of o, or where there is only one, in
+// so many parts of the row. An index out of range fails the run, and its row is zeroed instead of read.
 //
-// Needs: Index, LINES.
+// Needs: Index, LINES, CUTS_ROWS.
 
 #include "peel.cuh"
 #include "units.cuh"
@@ -21,27 +21,31 @@ struct Gather {
     const Index* indices = indices_at;
     Unit* result = global_pointer<Unit>(result_at);
     const i64 groups = outer, rows = table_rows, count = index_count, width = row_units;
-    const i64 tasks = ceil_div<i64>(groups, LINES) * count * width;
-    const Divisor by_width = width, by_count = count;
+    const i64 across = CUTS_ROWS ? ceil_div<i64>(width, LINES) : width;
+    const i64 tasks = (CUTS_ROWS ? 1 : ceil_div<i64>(groups, LINES)) * count * across;
+    const Divisor by_across = across, by_count = count;
     await_previous_kernel();
 
     for (i64 task = thread_index(); task < tasks; task += thread_count()) {
       i64 band = task;
-      const i64 column = by_width.peel(band), place = by_count.peel(band), group = band * LINES;
+      const i64 column = by_across.peel(band), place = CUTS_ROWS ? band : by_count.peel(band);
+      const i64 group = CUTS_ROWS ? 0 : band * LINES;
       const i64 index = indices[place], row = index < 0 ? index + rows : index;
       const bool exists = u64(row) < rows;
       if (!exists) in_range.fail(index);
-      const int lines = min(groups - group, i64(LINES));
+      const auto has = [&](int line) {
+        return CUTS_ROWS ? column + line * across < width : group + line < groups;
+      };
       const Unit* source = table + (group * rows + row) * width + column;
       Unit* target = result + (group * count + place) * width + column;
       Unit values[LINES] = {};
 #pragma unroll
-      for (int line = 0; line < LINES; ++line, source += rows * width) {
-        if (exists && line < lines) values[line] = *source;
+      for (int line = 0; line < LINES; ++line, source += CUTS_ROWS ? across : rows * width) {
+        if (exists && has(line)) values[line] = *source;
       }
 #pragma unroll
-      for (int line = 0; line < LINES; ++line, target += count * width) {
-        if (line < lines) *target = values[line];
+      for (int line = 0; line < LINES; ++line, target += CUTS_ROWS ? across : count * width) {
+        if (has(line)) *target = values[line];
       }
     }
   }

@@ -82,11 +82,12 @@ def lower_gather(builder: StepBuilder, node: Node) -> None:
     indices = builder.dense(node.operands[1])
     outer = dims.product(table.shape[:axis])
     units, unit_bytes = row_units(table, axis + 1)
-    lines = _GATHERED_LINES if axis else 1
     sizes = outer, table.shape[axis], indices.size, units
+    cut, whole = (units, outer) if axis == 0 else (outer, units)
+    tasks = dims.ceil_div(dims.upper_bound(cut), _GATHERED_LINES) * whole * indices.size
     builder.launch(
-        Kernel.of("gather.cu", "gather", Index=indices.dtype, LINES=lines),
-        builder.grid_for(dims.ceil_div(dims.upper_bound(outer), lines) * indices.size * units, _THREADS),
+        Kernel.of("gather.cu", "gather", Index=indices.dtype, LINES=_GATHERED_LINES, CUTS_ROWS=axis == 0),
+        builder.grid_for(tasks, _THREADS),
         _THREADS,
         (reads(table), reads(indices), writes(result), *sizes, builder.check(INDEX_OUT_OF_RANGE)),
         unit_bytes,

@@ -60,7 +60,7 @@ class DepthwiseConv(Variant[ConvProblem, DepthwiseConfig]):
         kernel = conv.kernel(
             *("depthwise.cu", self.name),
             THREADS=_THREADS,
-            RESIDENT_BLOCKS=3 if config.sums > 8 else 5,
+            RESIDENT_BLOCKS=_resident_blocks(problem, config),
             WIDTH=config.channels,
             GROUP=problem.inputs,
             RUN=config.pixels,
@@ -74,6 +74,14 @@ class DepthwiseConv(Variant[ConvProblem, DepthwiseConfig]):
             reads(conv.padding),
             *(*conv.sizes, conv.groups * conv.outputs, conv.epilogue.argument),
         )
+
+
+def _resident_blocks(problem: ConvProblem, config: DepthwiseConfig) -> int:
+    """As many as leave a thread the registers for its sums and for a row of its loads."""
+    if config.sums <= 8:
+        return 5
+    is_short = problem.kernel[-1] * problem.inputs <= 3 and problem.strides[-1] * problem.dilations[-1] == 1
+    return 4 if is_short else 3
 
 
 class DirectConv(Variant[ConvProblem, None]):
