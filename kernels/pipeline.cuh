@@ -134,7 +134,8 @@ __device__ inline bool is_elected() {
 }
 
 // Starts copying contiguous bytes from global to shared memory. Size and addresses are multiples of 16, and
-// an arrival at the barrier must announce the bytes. With `shared::cluster`, sm_120 would call into the driver.
+// an arrival at the barrier must announce the bytes. With `shared::cluster`, sm_120 would call into the
+// driver.
 __device__ inline void copy_bulk(void* target, const void* source, u32 bytes, Mbarrier& barrier) {
   asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                :

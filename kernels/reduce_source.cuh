@@ -1,10 +1,12 @@
-// What reduce.cu reads: a dense tensor, or the values of a chain that it computes as it goes.
+// What reduce.cu reads: a dense tensor, the ranks of its elements, or the values of a chain that it computes
+// as it goes.
 //
-// Either is [outer, length, inner], and gives lines along its middle axis. A line's `load<W>(k)` has W
+// Each is [outer, length, inner], and gives lines along its middle axis. A line's `load<W>(k)` has W
 // neighbours, which lie along the line if inner = 1, and otherwise across it.
 #pragma once
 
 #include "elementwise.cuh"
+#include "keys.cuh"
 #include "peel.cuh"
 
 template <class Element>
@@ -23,6 +25,35 @@ struct Stored {
 
   __device__ Line line(i64 outer, i64 start, i64 column, i64 length, i64 inner) const {
     return {data.once() + (outer * length + start) * inner + column, inner};
+  }
+};
+
+// Each element's key above its position, so that reducing these finds the position of an extreme. The least
+// is that of the first extreme, or with LAST the greatest is that of the last.
+template <class Element, bool SEEKS_MAX, bool LAST>
+struct Ranked {
+  Stored<Element> stored;
+
+  struct Line {
+    typename Stored<Element>::Line elements;
+    u32 start;
+
+    template <int W>
+    __device__ Pack<u64, W> load(i64 k) const {
+      const Pack<Element, W> pack = elements.template load<W>(k);
+      Pack<u64, W> ranks;
+#pragma unroll
+      for (int i = 0; i < W; ++i) {
+        const auto value = widen(pack[i]);
+        const u32 merit = SEEKS_MAX || value != value ? key_of(value) : ~key_of(value);
+        ranks[i] = u64(LAST ? merit : ~merit) << 32 | (start + u32(k) + (elements.stride == 1 ? i : 0));
+      }
+      return ranks;
+    }
+  };
+
+  __device__ Line line(i64 outer, i64 start, i64 column, i64 length, i64 inner) const {
+    return {stored.line(outer, start, column, length, inner), u32(start)};
   }
 };
 

@@ -7,9 +7,9 @@ from typing import Any
 from gpurt import dims, dtypes
 from gpurt import prims as p
 from gpurt.ops import integers
-from gpurt.ops.reductions import position_of
 from gpurt.ops.registry import MICROSOFT, operator
-from gpurt.prims import Tensor
+from gpurt.prims import Tensor, rows
+from gpurt.prims.positions import position_of
 
 
 def rounded_once(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -188,19 +188,16 @@ def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
 
 
 @operator("LogSoftmax", since=13)
-@rounded_once
 def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
-    shifted = x - p.reduce("max", x, [axis])
-    # The peak's own 1 is kept out of the sum, where it would swallow the small terms.
-    is_peak = p.equal(shifted, 0)
-    others = p.reduce("sum", p.where(is_peak, 0, p.exp(shifted)), [axis])
-    ties = p.reduce("sum", p.cast(is_peak, x.dtype), [axis]) - 1
-    return shifted - p.elementwise("log1p", others + ties)
+    axis = p.normal_axis(axis, x.rank)
+    return p.swap_axes(rows.log_softmax(p.swap_axes(x, axis)), axis)
 
 
 @operator("Hardmax", since=13)
 def hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
     axis = p.normal_axis(axis, x.rank)
+    if x.shape[axis] == 0:
+        return x
     return p.cast(p.equal(p.iota(x.shape[axis], axis, x.rank), position_of("max", x, axis)), x.dtype)
 
 

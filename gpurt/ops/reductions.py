@@ -11,6 +11,7 @@ from gpurt.ops import integers
 from gpurt.ops.registry import operator
 from gpurt.prims import Tensor
 from gpurt.prims.generic import reduction_start, scan
+from gpurt.prims.positions import position_of
 
 Reduction: TypeAlias = Callable[[Tensor, Sequence[int]], Tensor]
 
@@ -73,16 +74,7 @@ _reduction("ReduceLogSum", lambda x, axes: p.log(p.reduce("sum", _real(x), axes)
 _reduction("ReduceLogSumExp", _log_sum_exp)
 
 
-def position_of(extreme: str, x: Tensor, axis: int, *, last: bool = False) -> Tensor:
-    """Where the first or the last "max" or "min" lies along `axis`, which stays."""
-    length = x.shape[axis]
-    # A NaN is the extreme of its row, and equals nothing.
-    found = p.equal(p.widen(x), p.reduce(extreme, x, [axis])) | ~p.equal(x, x)
-    candidates = p.where(found, p.iota(length, axis, x.rank), -1 if last else length)
-    return p.reduce("max" if last else "min", candidates, [axis])
-
-
-def _position(name: str, extreme: str) -> None:
+def _position(name: str, extreme: Literal["max", "min"]) -> None:
     @operator(name)
     def position(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
         axis = p.normal_axis(axis, x.rank)

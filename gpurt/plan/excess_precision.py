@@ -13,13 +13,15 @@ from gpurt.plan.rewrites.graph import Graph, rewrite_plan
 from gpurt.plan.rewrites.matching import kind_of
 from gpurt.prims import Node, Tensor
 from gpurt.prims.pools import POOL
+from gpurt.prims.positions import POSITION
+from gpurt.prims.rows import LOG_SOFTMAX
 from gpurt.prims.tape import record
 
 MOVEMENTS = (p.RESHAPE, p.PERMUTE, p.SLICE, p.BROADCAST, p.CONCAT, p.GATHER)
 _ELEMENTWISE = (p.MAP, p.CAST, p.WHERE)
 _GEMMS = (p.MATMUL, p.QUANTIZED_MATMUL)
 # These take their first operand in either type.
-_REDUCTIONS = (p.REDUCE, POOL, p.SCAN, p.SOFTMAX, p.NORMALIZE)
+_REDUCTIONS = (p.REDUCE, POOL, POSITION, p.SCAN, p.SOFTMAX, LOG_SOFTMAX, p.NORMALIZE)
 
 
 def widenable(

@@ -4,7 +4,7 @@ from gpurt import dtypes
 from gpurt.dtypes import DType
 from gpurt.prims.checks import expect_type
 from gpurt.prims.generic import mean, reduce
-from gpurt.prims.maps import cast, exp, sqrt, widen
+from gpurt.prims.maps import cast, elementwise, equal, exp, sqrt, where, widen
 from gpurt.prims.row_arrays import normalize_array, softmax_array
 from gpurt.prims.tape import apply
 from gpurt.prims.tensor import Primitive, Tensor
@@ -30,8 +30,18 @@ def _softmax_in_steps(x: Tensor, *, dtype: DType) -> Tensor:
     return cast(weights / reduce("sum", weights, [-1]), dtype)
 
 
+def _log_softmax_in_steps(x: Tensor, *, dtype: DType) -> Tensor:
+    shifted = widen(x) - reduce("max", x, [-1])
+    # The peak's own 1 is kept out of the sum, where it would swallow the small terms.
+    is_peak = equal(shifted, 0)
+    others = reduce("sum", where(is_peak, 0, exp(shifted)), [-1])
+    ties = reduce("sum", cast(is_peak, shifted.dtype), [-1]) - 1
+    return cast(shifted - elementwise("log1p", others + ties), dtype)
+
+
 NORMALIZE = Primitive("normalize", normalize_array, decomposition=_normalize_in_steps)
 SOFTMAX = Primitive("softmax", softmax_array, decomposition=_softmax_in_steps)
+LOG_SOFTMAX = Primitive("log_softmax", None, decomposition=_log_softmax_in_steps)
 
 
 def normalize(
@@ -45,3 +55,8 @@ def normalize(
 def softmax(x: Tensor) -> Tensor:
     expect_type("the input", x, dtypes.FLOATS)
     return apply(SOFTMAX, [x], (x.dtype, x.shape), dtype=x.dtype)
+
+
+def log_softmax(x: Tensor) -> Tensor:
+    expect_type("the input", x, dtypes.FLOATS)
+    return apply(LOG_SOFTMAX, [x], (x.dtype, x.shape), dtype=x.dtype)

@@ -60,14 +60,38 @@ def test_a_reversed_slice_and_an_unaligned_concat():
     assert_same(run_packed("Concat", *parts, axis=1), [np.hstack(parts)], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("length", [9001, 17000])
-def test_softmax_in_pieces(length):
-    x = normal((4, length), np.float32) * 5
-    x[1, :5000], x[2, 7000], x[3] = -np.inf, np.nan, -np.inf
+@pytest.mark.parametrize("shape", [(37, 49, 1), (3, 40000, 1), (300, 5, 3), (2, 5001, 8)])
+@pytest.mark.parametrize(
+    ("op_type", "last", "dtype"),
+    [
+        ("ArgMax", 0, np.float16),
+        pytest.param("ArgMin", 0, np.float32, marks=sweep),
+        pytest.param("ArgMax", 1, np.int8, marks=sweep),
+        pytest.param("ArgMin", 1, np.float16, marks=sweep),
+        pytest.param("ArgMin", 0, np.uint32, marks=sweep),
+    ],
+)
+def test_positions_of_extremes_that_tie(shape, op_type, last, dtype):
+    x = np.round(normal(shape, np.float32) * 2).astype(np.int32).astype(dtype)
+    if x.dtype.kind == "f":
+        x[0, ::4], x[1] = -0.0, np.where(x[1] == 3, np.nan, x[1])
+    found = (np.argmax if op_type == "ArgMax" else np.argmin)(x[:, ::-1] if last else x, 1)
+    node = single_node(op_type, x, axis=1, keepdims=0, select_last_index=last)
+    assert_same(run(*node, CUDA), [shape[1] - 1 - found if last else found])
+
+
+@pytest.mark.parametrize("op_type", ["Softmax", "LogSoftmax"])
+@pytest.mark.parametrize("shape", [(7, 9001), (7, 17000), (7, 21), (7, 21, 33)])
+def test_softmax_in_pieces_and_across_memory(op_type, shape):
+    x, half = normal(shape, np.float32) * 5, shape[1] // 2
+    x[1, :half], x[2, half], x[3], x[4, half] = -np.inf, np.nan, -np.inf, np.inf
+    x[5, half], x[6, [0, -1]] = 42, 30  # one peak that dwarfs the rest, and two that tie
     with np.errstate(invalid="ignore"):
-        terms = np.exp(x.astype(np.float64) - x.max(1, keepdims=True))
-    (y,) = run(*single_node("Softmax", x), CUDA)
-    np.testing.assert_allclose(y, terms / terms.sum(1, keepdims=True), rtol=1e-5)
+        shifted = x.astype(np.float64) - x.max(1, keepdims=True)
+        others = np.where(shifted == 0, 0, np.exp(shifted)).sum(1, keepdims=True)
+        logs = shifted - np.log1p(others + ((shifted == 0).sum(1, keepdims=True) - 1))
+    (y,) = run(*single_node(op_type, x, axis=1), CUDA)
+    np.testing.assert_allclose(y, logs if op_type == "LogSoftmax" else np.exp(logs), rtol=1e-5)
 
 
 @pytest.mark.parametrize("shape", [(37, 49, 1), (3, 40000, 1), (300, 5, 3), (3, 49, 72), (2, 5001, 8)])

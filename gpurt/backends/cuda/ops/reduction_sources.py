@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from gpurt import dims, dtypes
 from gpurt.backends.cuda.builder import StepBuilder
+from gpurt.backends.cuda.kernel import c_type
 from gpurt.backends.cuda.ops import elementwise
 from gpurt.backends.cuda.steps import Argument, reads
 from gpurt.dims import Shape
-from gpurt.dtypes import FLOAT16, FLOAT32, DType
+from gpurt.dtypes import FLOAT16, FLOAT32, UINT64, DType
 from gpurt.plan.fusion import Chain, is_immediate
 from gpurt.plan.views import View
 from gpurt.plan.wiring import ALIGNMENT
@@ -16,6 +17,7 @@ from gpurt.prims import Node, Tensor
 from gpurt.prims.views import is_broadcast
 
 _HEADER = '#include "reduce_source.cuh"'
+_WIDEST_RANKS = 4  # of one load; each takes two registers
 
 
 class SourceType(NamedTuple):
@@ -53,6 +55,14 @@ def source_of(builder: StepBuilder, node: Node) -> ReductionSource:
     if "prologue" in node.attributes:
         return _computed(builder, node.attributes["prologue"], node.attributes["axes"])
     return _stored(builder, node.operands[0], node.attributes["axes"])
+
+
+def ranks_of(builder: StepBuilder, node: Node) -> ReductionSource:
+    """For a node that seeks the position of an extreme."""
+    x = _stored(builder, node.operands[0], node.attributes["axes"])
+    flags = ", ".join(str(each).lower() for each in (node.attributes["op"] == "max", node.attributes["last"]))
+    code = f"{_HEADER}\nusing Source = Ranked<{c_type(x.type.dtype)}, {flags}>;"
+    return x._replace(type=SourceType(code, UINT64, min(x.type.vector, _WIDEST_RANKS)))
 
 
 def _stored(builder: StepBuilder, tensor: Tensor, reduced: Sequence[int]) -> ReductionSource:

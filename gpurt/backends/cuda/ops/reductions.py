@@ -2,17 +2,19 @@
 
 import numpy as np
 
-from gpurt import dims, prims
+from gpurt import dims, dtypes, prims
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.kernel import Kernel
 from gpurt.backends.cuda.ops.generic import combining
-from gpurt.backends.cuda.ops.reduction_sources import ReductionSource, SourceType, source_of
+from gpurt.backends.cuda.ops.reduction_sources import ReductionSource, SourceType, ranks_of, source_of
 from gpurt.backends.cuda.ops.registry import lowers
 from gpurt.backends.cuda.ops.rows import team_size, teams
 from gpurt.backends.cuda.steps import reads, writes
+from gpurt.backends.cuda.target import CudaTarget
 from gpurt.plan.views import View
 from gpurt.prims import Node
 from gpurt.prims.generic import reduction_start
+from gpurt.prims.positions import POSITION
 
 _THREADS, _MOST_MEMBERS = 256, 512
 _VECTORS_AT_ONCE, _ELEMENTS_AT_ONCE = 4, 8  # loads of a thread
@@ -39,8 +41,26 @@ def _loads(x: ReductionSource) -> tuple[int, int]:
 
 @lowers(prims.REDUCE)
 def lower_reduce(builder: StepBuilder, node: Node) -> None:
-    op, result = node.attributes["op"], builder.result(node.outputs[0])
-    x = source_of(builder, node)
+    result = builder.result(node.outputs[0])
+    _reduce(builder, node.attributes["op"], source_of(builder, node), result)
+
+
+def _declines_position(node: Node, target: CudaTarget) -> str | None:
+    x, (axis,) = node.operands[0], node.attributes["axes"]
+    fits = x.dtype.itemsize <= 4 and dims.upper_bound(x.shape[axis]) <= 1 << 32
+    return None if fits else "an element and its position do not fit in 64 bits"
+
+
+@lowers(POSITION, declines=_declines_position)
+def lower_position(builder: StepBuilder, node: Node) -> None:
+    result = builder.result(node.outputs[0])
+    ranks = builder.scratch(dtypes.UINT64, result.shape)
+    _reduce(builder, "max" if node.attributes["last"] else "min", ranks_of(builder, node), ranks)
+    low_words = View(ranks.buffer, dtypes.UINT32, ranks.shape, tuple(2 * each for each in ranks.strides))
+    builder.copy(result, low_words)
+
+
+def _reduce(builder: StepBuilder, op: str, x: ReductionSource, result: View) -> None:
     (_reduce_rows if dims.same(x.shape[2], 1) else _reduce_columns)(builder, op, x, result)
 
 

@@ -24,6 +24,7 @@ from gpurt.plan.rewrites.matching import kind_of, number
 from gpurt.prims import Node, Tensor
 from gpurt.prims.convolutions import CONVOLVE
 from gpurt.prims.pools import POOL
+from gpurt.prims.rows import LOG_SOFTMAX
 from gpurt.prims.views import is_broadcast
 
 _TAKE_EPILOGUES = (p.MATMUL, p.QUANTIZED_MATMUL, CONVOLVE, p.NORMALIZE)
@@ -64,7 +65,7 @@ def keep_range(plan: Plan, declines: Callable[[Node], str | None]) -> None:
 
 def _adjusted_logits(nodes: Sequence[Node]) -> Iterator[Tensor]:
     """What a softmax reads after a temperature or a mask. A layer's bias is too small to count."""
-    for maker in (node.operands[0].node for node in nodes if node.primitive is p.SOFTMAX):
+    for maker in (node.operands[0].node for node in nodes if node.primitive in (p.SOFTMAX, LOG_SOFTMAX)):
         while maker is not None and maker.primitive.is_view:
             maker = maker.operands[0].node
         if maker is not None and maker.primitive in (p.MAP, p.WHERE):
@@ -114,7 +115,7 @@ def _reduced(nodes: Sequence[Node]) -> set[Tensor]:
         result = node.outputs[0]
         if node.primitive in (*p.ELEMENTWISE, p.BROADCAST):
             is_small = any(x in small and not is_broadcast(x, result) for x in node.operands)
-        elif node.primitive in (*MOVEMENTS, p.SOFTMAX, p.SCAN):
+        elif node.primitive in (*MOVEMENTS, p.SOFTMAX, LOG_SOFTMAX, p.SCAN):
             sources = [x for x in node.operands if x.constant is None and x.dtype in FLOATS]
             is_small = bool(sources) and small.issuperset(sources)
         else:

@@ -20,6 +20,7 @@ from gpurt.prims import Node, Tensor
 from gpurt.prims.convolutions import CONVOLVE
 from gpurt.prims.group_norm import GROUP_STATISTICS
 from gpurt.prims.pools import POOL
+from gpurt.prims.positions import POSITION
 from gpurt.prims.sampling import BLEND
 
 # Each of these reads any format, and writes the same one.
@@ -139,7 +140,7 @@ def _keeps_format(node: Node) -> bool:
 
 def _reduces_in_any_format(node: Node) -> bool:
     """Over the channels, or over all the pixels of an image."""
-    if node.primitive is not prims.REDUCE:
+    if node.primitive not in (prims.REDUCE, POSITION):
         return node.primitive is GROUP_STATISTICS
     axes = node.attributes["axes"]
     return axes == (1,) or set(axes) >= set(range(2, node.outputs[0].rank))
