@@ -19,12 +19,13 @@ from tests.emulator.ptxas import objections
 from tests.variants import forcing
 
 
-def _tiles_for(dtype, quantized=None, use_tf32=False):
-    tiling = WgmmaTiling(replace(target_of(90), use_tf32=use_tf32), dtype, 1, 1, 1, "", quantized=quantized)
-    return list(filter(tiling.fits, TILES))
+def _tiles_for(dtype, quantized=None, use_tf32=False, **facts):
+    target = replace(target_of(90), use_tf32=use_tf32)
+    return list(filter(WgmmaTiling(target, dtype, 1, 1, 1, "", quantized=quantized, **facts).fits, TILES))
 
 
 FLOAT32_TILES, TF32_TILES = _tiles_for(FLOAT32), _tiles_for(FLOAT32, use_tf32=True)
+GATHERING_TILES = _tiles_for(FLOAT16, is_mapped=False)
 QUANTIZED_TILES = _tiles_for(FLOAT16, WeightFormat(FLOAT16, 128, 4, 32))
 
 

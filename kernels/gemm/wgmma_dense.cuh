@@ -1,4 +1,4 @@
-// Dense weights in the wgmma main loop. They come through tensor maps of [N, taps, channels], where a GEMM
+// Dense weights in the wgmma main loop. They come through tensor maps of [taps, N, channels], where a GEMM
 // has one tap.
 //
 // This header and wgmma_quantized.cuh define the same names, and a kernel is built on either.
@@ -20,7 +20,7 @@ __device__ inline void for_each_box(WeightTile& target, const TileExtent& tile, 
   for (int i = 0; i < PANELS * BOXES; ++i) {
     const int panel = i / BOXES, box = i % BOXES;
     visit(target[panel].bytes + box * sizeof(Panel<BOX>), box % MATRICES, k.channel() + panel * PANEL_K,
-          k.tap(), tile.first_column + box / MATRICES * BOX);
+          tile.first_column + box / MATRICES * BOX, k.tap());
   }
 }
 

@@ -17,13 +17,13 @@ static_assert(STEP_STAGES * STAGE_K == STEP_K);
 
 using WeightTile = PackedStep[MATRICES][TILE_STRIPS];
 
-// Calls `visit(target, matrix, coordinates...)` for each of a stage's boxes of [strips, steps, a step].
+// Calls `visit(target, matrix, coordinates...)` for each of a stage's boxes of [steps, strips, a step].
 template <class Visit>
 __device__ inline void for_each_box(WeightTile& target, const TileExtent& tile, const FlatCursor& k,
                                     Visit visit) {
 #pragma unroll
   for (int i = 0; i < MATRICES; ++i) {
-    visit(target[i], i, 0, k.stage / STEP_STAGES, u32(tile.first_column) / STRIP);
+    visit(target[i], i, 0, u32(tile.first_column) / STRIP, k.stage / STEP_STAGES);
   }
 }
 

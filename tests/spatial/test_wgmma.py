@@ -14,6 +14,7 @@ from tests.support import CUDA, session
 from tests.variants import for_every_candidate
 from tests.wgmma import (
     FLOAT32_TILES,
+    GATHERING_TILES,
     TF32_TILES,
     TILES,
     assert_builds_cleanly,
@@ -75,10 +76,15 @@ def test_a_layer_is_one_kernel_with_no_bank_conflict():
 
 
 @SWEEP
-@pytest.mark.parametrize("tile", TILES, ids=name_of)
-def test_every_tile(tile):
+@pytest.mark.parametrize(
+    ("tile", "inputs"),
+    [*((tile, 128) for tile in TILES), *((tile, 24) for tile in GATHERING_TILES)],
+    ids=name_of,
+)
+def test_every_tile(tile, inputs):
+    """So few channels as 24 are gathered."""
     skip_without_wgmma()
-    layer = ConvLayer(F16, 24, tile.n + 8, (3, 3), pads=[1, 0, 1, 2], strides=[2, 1])
+    layer = ConvLayer(F16, inputs, tile.n + 8, (3, 3), pads=[1, 0, 1, 2], strides=[2, 1])
     with on_wgmma("conv", tile, blocks=1):
         layer.check(session(layer.model, CUDA), tile.m // 15 + 1, 5, 5)
 
@@ -126,10 +132,12 @@ def test_every_large_layer_of_a_resnet_is_on_wgmma(dtype):
 )
 def test_no_tile_spills_or_serialises(tile):
     """The epilogue has a batch norm, a residual and an activation."""
-    cases = [(F16, 2, "Conv"), (F16, 2, "ConvTranspose"), (BF16, 1, "Conv")]
+    cases = [(F16, 2, "Conv"), (BF16, 1, "Conv")]
+    if tile in GATHERING_TILES:
+        cases += [(F16, 2, "ConvTranspose")]
     if tile in TF32_TILES:
         cases += [(TF32, 2, "Conv")]
-    if tile.m <= 128:
+    if tile in GATHERING_TILES and tile.m <= 128:
         cases += [(F16, 3, "ConvTranspose"), (F16, 3, "Conv")]
     if tile in FLOAT32_TILES:
         cases += [(F32, 2, "Conv"), (F32, 3, "ConvTranspose")]

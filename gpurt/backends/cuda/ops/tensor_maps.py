@@ -17,7 +17,12 @@ _POSITION_BITS = {1: 16, 2: 8, 3: 5}  # of an im2col map's corners and offsets, 
 _MOST_STRIDE = 8
 
 
-def is_mappable(view: View) -> bool:
+def mappable(builder: StepBuilder, view: View) -> View:
+    """The view, or a copy if no one map could describe it. Only its first size may change."""
+    return view if _is_mappable(view) else builder.copied(view)
+
+
+def _is_mappable(view: View) -> bool:
     """Whether one map serves every run: only the first size changes, and its bound lies within the buffer."""
     if not dims.is_static((view.shape[1:], view.strides, view.offset)) or not view.has_aligned_rows:
         return False

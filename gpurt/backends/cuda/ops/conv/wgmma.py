@@ -18,7 +18,7 @@ from gpurt.backends.cuda.ops.gemm.wgmma_tiles import (
     WgmmaConfig,
     WgmmaTiling,
 )
-from gpurt.backends.cuda.steps import reads
+from gpurt.backends.cuda.steps import TensorMap, reads
 from gpurt.backends.cuda.target import CudaTarget
 from gpurt.backends.cuda.variants import Variant
 from gpurt.plan.views import View, channels_last
@@ -58,46 +58,43 @@ class WgmmaConv(Variant[ConvProblem, WgmmaConfig]):
 
     def emit(self, problem: ConvProblem, config: WgmmaConfig, builder: StepBuilder, node: Node) -> None:
         conv, tiling = ConvOperands.of(builder, node), _tiling(problem, builder.target)
-        is_folded = _folded_tiling(problem, builder.target) is not None
-        if is_folded:
+        if is_folded := _folded_tiling(problem, builder.target) is not None:
             conv = folding.fold_windows(builder, problem, conv)
         packed = weights.for_implicit_gemm(builder, conv)
         if not is_folded and not problem.has_vector_channels:
             conv = _with_vector_channels(builder, conv)
-        pixels = conv.x.permute(channels_last(len(conv.x.shape)))
-        gathering, (x, *_) = replace(tiling, is_mapped=False), conv_and_epilogue(node)[0].operands
-        if tensor_maps.would_be_copied(builder, x, pixels) and gathering.fits(config):
-            tiling = replace(gathering, channels=None)
-        elif not tiling.gathers and not tensor_maps.is_mappable(pixels):
-            pixels = builder.copied(pixels)
+        gathering, (x, *_) = (
+            replace(tiling, is_mapped=False, channels=None),
+            conv_and_epilogue(node)[0].operands,
+        )
+        if not tiling.gathers and tensor_maps.would_be_copied(builder, x, conv.x) and gathering.fits(config):
+            tiling = replace(gathering, k=conv.inputs * math.prod(conv.window.kernel))
         if not dims.is_static(conv.x.shape):
             tiling = wgmma_estimates.for_changing_rows(tiling, config)
 
         # Only a gathering kernel packs several taps into a stage, and only where it needs them all.
         taps = 1 if tiling.gathers and not conv.transposed else math.prod(conv.window.kernel)
         columns = conv.groups * conv.outputs
-        packed = builder.reshaped(packed, (columns, taps, packed.size // (columns * taps)))
-        if not tensor_maps.is_mappable(packed):
-            packed = builder.copied(packed)
-        ranges = tensor_maps.window_ranges(conv.window, conv.x.shape[2:]) or ()
+        by_tap = builder.reshaped(packed, (columns, taps, packed.size // (columns * taps)))
         has_even_rows = not conv.transposed and all(map(_has_even_rows, conv.epilogue_views))
         constants = tiling.constants(config, conv.epilogue_layout, conv.epilogue_views, has_even_rows)
+        channels = conv.groups, conv.outputs, conv.inputs
         tiling.launch(
             *(builder, config, conv.kernel("wgmma_conv.cu", "wgmma_conv", **constants)),
-            (reads(conv.x), conv.x.strides)
-            if tiling.gathers
-            else tensor_maps.mapped(builder, pixels, (config.m, tiling.panel_k), ranges),
-            tiling.weight_map(builder, config, packed),
-            (
-                reads(conv.bias),
-                *conv.sizes,
-                conv.groups,
-                conv.outputs,
-                conv.inputs,
-                int(problem.has_constant_weights),
-            ),
+            (reads(conv.x), conv.x.strides) if tiling.gathers else _im2col_map(builder, tiling, config, conv),
+            tiling.weight_map(builder, config, tensor_maps.mappable(builder, by_tap)),
+            (reads(conv.bias), *conv.sizes, *channels, int(problem.has_constant_weights)),
             epilogue=conv.epilogue,
         )
+
+
+def _im2col_map(
+    builder: StepBuilder, tiling: WgmmaTiling, config: WgmmaConfig, conv: ConvOperands
+) -> TensorMap:
+    pixels = tensor_maps.mappable(builder, conv.x.permute(channels_last(len(conv.x.shape))))
+    ranges = tensor_maps.window_ranges(conv.window, conv.x.shape[2:])
+    assert ranges is not None
+    return tensor_maps.mapped(builder, pixels, (config.m, tiling.panel_k), ranges)
 
 
 def _tiling(problem: ConvProblem, target: CudaTarget) -> WgmmaTiling:
@@ -117,6 +114,7 @@ def _plain_tiling(problem: ConvProblem, target: CudaTarget) -> WgmmaTiling:
         *(target, problem.dtype, problem.m, problem.n, problem.k, problem.epilogue),
         gemms=problem.gemms,
         spatial_axes=len(problem.kernel),
+        has_phases=problem.transposed,
     )
     inputs, taps = dims.round_up(problem.inputs, problem.vector), math.prod(problem.taps)
     # Through a tensor map each tap takes whole stages, which must not reach into the next group.

@@ -71,8 +71,8 @@ class WgmmaGemm(Variant[GemmProblem, WgmmaConfig]):
         gathering = replace(tiling, is_mapped=False)
         if tensor_maps.would_be_copied(builder, gemm.x, x) and gathering.fits(config):
             tiling = gathering
-        elif not tiling.gathers and not tensor_maps.is_mappable(x):
-            x = builder.copied(x)
+        if not tiling.gathers:
+            x = tensor_maps.mappable(builder, x)
 
         rows = x.shape[0]
         if not isinstance(rows, int):

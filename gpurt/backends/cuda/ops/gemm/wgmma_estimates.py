@@ -12,29 +12,30 @@ from gpurt.backends.cuda.ops.gemm.wgmma_tiles import TILES, TRANSCENDENTAL, Wgmm
 
 _MOST_SPLITS, _MOST_TILES = 16, 4
 
-# A multiprocessor's rates.
+# What a multiprocessor does in a microsecond.
 _MULTIPLY_ADDS = 3.1e6  # of half precision
 _COPIED_BYTES = 150e3
-_UNPACKED_WEIGHTS = 36e3
-_SPLIT_FLOATS = 21e3
+_L2_BYTES = 67e3  # while all the others read too
 _MERGED_BYTES = 70e3
-# L2's, while all multiprocessors read. It serves the same line to several of them at a discount.
-_L2_BYTES = 67e3
-_SHARED_DISCOUNT = 0.035
-_WEIGHTS_DISCOUNT = 0.33
+_UNPACKED_WEIGHTS = 36e3
+_SPLIT_WEIGHTS = 21e3  # for 3xTF32
+
 # Latencies.
 _START = 0.6
-_CROWDED_START = 1.2  # more, if there is no room to start beside the previous kernel
+_CROWDED_START = 1.2  # more, if no multiprocessor is left for the next kernel to start on
 _STAGE = 0.2
 _LOAD = 0.61
 _EPILOGUE = 0.31
 _MERGE = 1.3
-# For a warpgroup and an element of the result.
+
+# What one warpgroup spends on an element of the result.
 _MOVE = 84e-6
 _OPERATION = 14e-6
 _TRANSCENDENTAL = 82e-6
-_OVERLAP = 0.17
-_TEAM = 1.6
+
+_TEAM_SPEEDUP = 1.6  # of an epilogue that two warpgroups share
+_UNHIDDEN_SHARE = 0.17  # of an epilogue in ping-pong
+_WEIGHTS_SHARE = 0.67  # of their bytes that cost L2 time, since many blocks read them at once
 
 
 def best_configs(tiling: WgmmaTiling) -> list[WgmmaConfig]:
@@ -62,7 +63,9 @@ def microseconds(tiling: WgmmaTiling, config: WgmmaConfig) -> float:
     waves, occupancy = dims.ceil_div(units, multiprocessors), min(units / multiprocessors, 1)
     stages = dims.ceil_div(tiling.k_stages(config), config.split_k)
     main, epilogue = stages * _stage(tiling, config, occupancy), _epilogue(tiling, config)
-    period = max(main + _OVERLAP * epilogue, (main + epilogue) / 2) if config.ping_pong else main + epilogue
+    period = (
+        max(main + _UNHIDDEN_SHARE * epilogue, (main + epilogue) / 2) if config.ping_pong else main + epilogue
+    )
     return _START + _CROWDED_START * occupancy + main + epilogue + (waves - 1) * period
 
 
@@ -89,16 +92,15 @@ def _stage(tiling: WgmmaTiling, config: WgmmaConfig, occupancy: float) -> float:
     rows = max(config.m, 32 + config.m / 2)  # a short wgmma waits for its weights from shared memory
     arithmetic = weights * rows * tiling.used_slices / 4 * tiling.dtype.itemsize / 2 / _MULTIPLY_ADDS
     if tiling.splits_operands:
-        arithmetic = 3 * arithmetic * (2 if config.ping_pong else 1) ** 0.5 + weights / _SPLIT_FLOATS
+        arithmetic = 3 * arithmetic * (2 if config.ping_pong else 1) ** 0.5 + weights / _SPLIT_WEIGHTS
     unpacking = weights / _UNPACKED_WEIGHTS if tiling.quantized else 0
     x_bytes, weight_bytes = tiling.x_bytes(config), tiling.weight_bytes(config)
-    weight_bytes *= not tiling.keeps_weights(config)
-    readers = dims.ceil_div(tiling.n * tiling.matrices, config.n)
-    l2_bytes = x_bytes * (1 - _SHARED_DISCOUNT * (1 - 1 / readers)) + weight_bytes * (1 - _WEIGHTS_DISCOUNT)
+    if tiling.keeps_weights(config):  # the first lap still loads them
+        weight_bytes = int(weight_bytes * min(2 * tiling.target.multiprocessors / tiling.tiles(config), 1))
     times = (
         max(arithmetic + unpacking / 4, _STAGE + unpacking),
         (x_bytes + weight_bytes) / _COPIED_BYTES,
-        l2_bytes * occupancy / _L2_BYTES,
+        (x_bytes + _WEIGHTS_SHARE * weight_bytes) * occupancy / _L2_BYTES,
         _LOAD / (tiling.stages(config) - 1),
     )
     return float(sum(each**6 for each in times) ** (1 / 6))
@@ -109,7 +111,9 @@ def _epilogue(tiling: WgmmaTiling, config: WgmmaConfig) -> float:
     cost = _MOVE * tiling.dtype.itemsize / 2 + sum(
         _TRANSCENDENTAL if name in TRANSCENDENTAL else _OPERATION for name in operations
     )
-    time = _EPILOGUE + config.m * config.n / tiling.matrices * cost / (1 if config.ping_pong else _TEAM)
+    time = _EPILOGUE + config.m * config.n / tiling.matrices * cost / (
+        1 if config.ping_pong else _TEAM_SPEEDUP
+    )
     if config.split_k > 1:
         time += _MERGE + (config.split_k + 1) * 4 * config.m * config.n / _MERGED_BYTES
     return time

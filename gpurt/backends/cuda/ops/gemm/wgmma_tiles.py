@@ -80,6 +80,7 @@ class WgmmaTiling:
     spatial_axes: int = 0
     channels: int | None = None  # of a tap, where each is filled to whole stages
     most_splits: int = 1  # of K, in a run with fewer rows
+    has_phases: bool = False  # as a transposed convolution does, whose K is only the longest one's
     is_mapped: bool = True  # a tensor map can describe the activations
 
     @property
@@ -144,20 +145,23 @@ class WgmmaTiling:
     def keeps_weights(self, config: WgmmaConfig) -> bool:
         """Whether each block stays in one column of tiles, with all of its weights in the ring."""
         blocks, across = self.target.multiprocessors, dims.ceil_div(self.n * self.matrices, config.n)
-        is_whole = self.gemms == config.split_k == self.most_splits == 1
+        is_whole = self.gemms == config.split_k == self.most_splits == 1 and not self.has_phases
         laps = self._most_stages(config) // self.k_stages(config)  # the tiles that the ring holds
         is_deep = laps * self.k_stages(config) >= _LEAST_STAGES
         return is_whole and is_deep and blocks % across == 0 and self.tiles(config) > laps * blocks
 
     def weight_map(self, builder: StepBuilder, config: WgmmaConfig, weights: View) -> TensorMap:
-        """For dense weights of [N, taps, channels], or packed ones of [strips, steps, bytes]."""
+        """For dense weights of [N, taps, channels], or packed ones of [strips, steps, bytes].
+
+        The map has the first two axes swapped, so that a box is one plane, and not a row from each of many.
+        """
         if self.quantized:
             words = self.quantized.step_bytes // UINT64.itemsize  # a box has up to 256 elements to a side
             packed = View.whole(weights.buffer, UINT64, (*weights.shape[:2], words))
-            box = config.n // (self.matrices * STRIP), 1, words
-            return replace(tensor_maps.mapped(builder, packed, box), is_swizzled=False)
+            box = 1, config.n // (self.matrices * STRIP), words
+            return replace(tensor_maps.mapped(builder, packed.permute((1, 0, 2)), box), is_swizzled=False)
         columns = config.n if self.matrices == 1 else FRAGMENT_N // self.matrices
-        return tensor_maps.mapped(builder, weights, (columns, 1, self.panel_k))
+        return tensor_maps.mapped(builder, weights.permute((1, 0, 2)), (1, columns, self.panel_k))
 
     def constants(
         self, config: WgmmaConfig, layout: EpilogueLayout, views: Sequence[View], has_even_rows: bool
