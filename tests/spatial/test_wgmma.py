@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from gpurt.backends.cuda.ops.gemm.wgmma_tiles import WgmmaConfig
+from gpurt.backends.cuda.runtime.layout import Layout
 from tests import emulator
 from tests.products.layers import BF16, F16, F32, assert_close
 from tests.spatial.networks import Net, launches, lowered, played, resnet
@@ -214,3 +215,18 @@ def test_few_channels_fold_and_a_nan_stays_in_its_windows(inputs, kernel, stride
         (y,) = ours.run(None, {"x": x if planar else np.moveaxis(x, 1, -1).copy()})
     np.testing.assert_array_equal(np.isnan(np.moveaxis(y, -1, 1)), np.isnan(layer.expected(x)))
     assert "fold_windows" in str(ours.explain())
+
+
+@pytest.mark.parametrize(
+    ("reader", "overwrites"), [(None, True), ("the convolution", False), ("a later one", False)]
+)
+def test_a_result_overwrites_its_residual_unless_that_is_still_read(reader, overwrites):
+    net = Net(F16)
+    residual = net.conv("x", 64, 64)
+    hidden = residual if reader == "the convolution" else net.conv(residual, 64, 64)
+    y = net.conv(net("Relu", net("Add", net.conv(hidden, 64, 64, 3), residual)), 64, 64)
+    y = net("Add", y, residual) if reader == "a later one" else y
+    with on_wgmma("conv"):
+        plan = lowered(net.model([2, 64, 8, 8], y), {"x": np.zeros((2, 64, 8, 8), F16)})
+    offsets, step = Layout(plan, "cuda:0").offsets, launches(plan, "wgmma_conv")[-2]
+    assert bool(step.in_place and len({offsets[buffer] for buffer in step.in_place}) == 1) == overwrites
