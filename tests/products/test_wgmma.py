@@ -56,7 +56,7 @@ def test_a_layer_is_one_kernel_with_no_bank_conflict(layer, config):
 @SWEEP
 @pytest.mark.parametrize(
     ("tile", "split_k"),
-    [(tile, splits) for tile in TILES for splits in (1, 3)[: 1 + tile.can_split]],
+    [(tile, splits) for tile in TILES for splits in (1, 3)[: 1 + tile.has_spare_registers]],
     ids=name_of,
 )
 def test_every_tile_of_dense_weights(tile, split_k):

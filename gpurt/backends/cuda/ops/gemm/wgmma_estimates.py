@@ -81,7 +81,7 @@ def _ranked(tiling: WgmmaTiling) -> list[list[WgmmaConfig]]:
 
 def _splits(tiling: WgmmaTiling, tile: WgmmaConfig) -> Iterator[WgmmaConfig]:
     """One wave of them, with two stages or more in each."""
-    room = tiling.target.multiprocessors // tiling.tiles(tile) if tile.can_split else 1
+    room = tiling.target.multiprocessors // tiling.tiles(tile) if tile.has_spare_registers else 1
     most = min(room, tiling.k // (2 * tiling.stage_k(tile)), _MOST_SPLITS)
     return (replace(tile, split_k=splits) for splits in range(1, max(most, 1) + 1))
 

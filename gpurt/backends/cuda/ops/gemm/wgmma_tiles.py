@@ -51,8 +51,8 @@ class WgmmaConfig:
         return self.n // (self.team * FRAGMENT_N)
 
     @property
-    def can_split(self) -> bool:
-        """Whether the sums leave registers for adding up the parts of K."""
+    def has_spare_registers(self) -> bool:
+        """Whether the sums leave registers for more than the plainest loop, such as for split-K."""
         return self.fragments * self.m <= 256
 
 
@@ -148,7 +148,13 @@ class WgmmaTiling:
         is_whole = self.gemms == config.split_k == self.most_splits == 1 and not self.has_phases
         laps = self._most_stages(config) // self.k_stages(config)  # the tiles that the ring holds
         is_deep = laps * self.k_stages(config) >= _LEAST_STAGES
-        return is_whole and is_deep and blocks % across == 0 and self.tiles(config) > laps * blocks
+        return (
+            config.has_spare_registers
+            and is_whole
+            and is_deep
+            and blocks % across == 0
+            and self.tiles(config) > laps * blocks
+        )
 
     def weight_map(self, builder: StepBuilder, config: WgmmaConfig, weights: View) -> TensorMap:
         """For dense weights of [N, taps, channels], or packed ones of [strips, steps, bytes].
@@ -226,7 +232,7 @@ class WgmmaTiling:
     def _producer_registers(self, config: WgmmaConfig) -> int:
         if self.gathers and self.spatial_axes:
             return 120 if config.m > 128 else 104
-        return 40 if config.fragments * config.m > 256 else 56
+        return 56 if config.has_spare_registers else 40
 
     def _round_rows(self, config: WgmmaConfig) -> int:
         most = _MOST_ROUND_BYTES // (FRAGMENT_N * self.dtype.itemsize)
