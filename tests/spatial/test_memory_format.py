@@ -195,3 +195,21 @@ def test_a_mobile_network_is_right(dtype, tolerance):
     """At the last size, several blocks share each of the global pool's sums."""
     shapes = [(1, 3, 9, 22), (2, 3, 12, 7), (1, 3, 90, 70)]
     assert_matches(mobilenet(dtype), shapes, dtype, tolerance)
+
+
+def test_a_chain_and_the_padding_of_two_axes_are_written_once():
+    net = Net()
+    model = net.model(IMAGES, net("Pad", net("Relu", "x"), np.int64([0, 0, 1, 2, 0, 0, 0, 1])))
+    assert_matches(model, SHAPES[:2])
+    assert len(lowered(model, {"x": np.zeros(SHAPES[1], np.float32)}).steps) == 1 + 3  # and the three borders
+
+
+@pytest.mark.sweep
+def test_a_dense_block_copies_nothing():
+    net = Net()
+    x = net.conv("x", 8, 8)
+    for channels in (8, 16, 24):
+        x = net("Concat", x, net.conv(x, channels, 8, 3), axis=1)
+    model = net.model(IMAGES, net.conv(x, 32, 8))
+    assert_matches(model, SHAPES)
+    assert len(lowered(model, {"x": np.zeros(SHAPES[1], np.float32)}).steps) == 5

@@ -36,7 +36,7 @@ def lower(plan: Plan, target: CudaTarget) -> StepBuilder:
     builder = StepBuilder(plan, target, maps.copy)
     nodes = _fuse(plan, target, builder.notes)
     builder.formats = MemoryFormats(nodes, plan.outputs)
-    builder.destinations = concat_destinations(nodes, builder.formats)
+    builder.destinations = concat_destinations(nodes, plan.outputs, builder.formats)
     for node in nodes:
         _lower_whole_or_in_parts(builder, node)
     builder.begin(None, ("an output",))
