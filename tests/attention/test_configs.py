@@ -221,7 +221,7 @@ def test_encoders_have_no_bank_conflicts_in_their_loops(force, config, dtype, si
 @pytest.mark.parametrize(("width", "config"), [(1, None), (40, LARGE), (40, MEDIUM)], ids=repr)
 def test_decoders_have_no_bank_conflicts_in_their_loops(force, layout, width, config):
     """A block's first and last steps have a few. More tiles for each block add none."""
-    force(config or DECODE_CONFIGS[1])
+    force(config or DECODE_CONFIGS[0])
 
     def conflicts(held):
         case = make_case([held] * (9 if width == 1 else 1), width, capacity=512, shared=BOTH,
