@@ -156,10 +156,11 @@ def test_no_tile_spills_or_serialises(tile):
 
 
 @SWEEP
-def test_groups_of_four_channels_as_in_resnext():
+def test_groups_of_few_channels_as_in_resnext():
+    """The depthwise kernel takes the narrowest by default."""
     skip_without_wgmma()
-    large = ConvLayer(F16, 4, 4, (3, 3), group=32, pads=[1] * 4)
-    assert launches(lowered(large.model, {"x": np.zeros((64, 56, 56, 128), F16)}), "wgmma_conv")
+    large = ConvLayer(F16, 16, 16, (3, 3), group=32, pads=[1] * 4)
+    assert launches(lowered(large.model, {"x": np.zeros((64, 14, 14, 512), F16)}), "wgmma_conv")
     layer = ConvLayer(F16, 4, 4, (3, 3), group=3, pads=[1] * 4)
     tried = for_every_candidate("conv", lambda: layer.check(session(layer.model, CUDA), 2, 5, 7))
     assert any(candidate.variant.name == "wgmma_conv" for candidate in tried)

@@ -27,6 +27,7 @@ _STAGE = 0.2
 _LOAD = 0.61
 _EPILOGUE = 0.31
 _MERGE = 1.3
+_ZERO_FILL = 3e-3  # of a stage's dense weights, for each column past the last
 
 # What one warpgroup spends on an element of the result.
 _MOVE = 84e-6
@@ -103,7 +104,9 @@ def _stage(tiling: WgmmaTiling, config: WgmmaConfig, occupancy: float) -> float:
         (x_bytes + _WEIGHTS_SHARE * weight_bytes) * occupancy / _L2_BYTES,
         _LOAD / (tiling.stages(config) - 1),
     )
-    return float(sum(each**6 for each in times) ** (1 / 6))
+    is_filled = not tiling.quantized and not tiling.keeps_weights(config)
+    absent = -tiling.n * tiling.matrices % config.n * is_filled
+    return float(sum(each**6 for each in times) ** (1 / 6)) + absent * _ZERO_FILL
 
 
 def _epilogue(tiling: WgmmaTiling, config: WgmmaConfig) -> float:
