@@ -8,6 +8,7 @@ from types import GenericAlias, NoneType, UnionType
 from typing import Any, TypeVar, Union, get_args, get_origin
 
 import numpy as np
+import numpy.typing as npt
 
 from gpurt import errors
 from gpurt.protocol.custom import events
@@ -252,7 +253,8 @@ def _attribute_type(annotation: Any) -> Any:
         return _attribute_type(*arguments)
     if origin in (list, tuple, Sequence) and len(arguments) == 1:
         return GenericAlias(list, _attribute_type(*arguments))
-    return np.ndarray if origin is np.ndarray else annotation
+    # From numpy 2.5 on, `NDArray` is an alias in its own right.
+    return np.ndarray if (origin or annotation) in (np.ndarray, npt.NDArray) else annotation
 
 
 def _read_signature(

@@ -100,6 +100,11 @@ class HeadFormat:
         return dtypes.FLOAT32 if self.has_float32_masks else self.dtype
 
     def kernel(self, name: str, **constants: int) -> Kernel:
+        masking = {
+            "HAS_FILL": self.has_fill,
+            "IS_STRICT": self.is_strict and self.has_bias,
+            "ZEROES_NAN_ROWS": self.zeroes_nan_rows,
+        }
         shared: dict[str, DType | int] = {
             "T": self.dtype,
             "Stored": self.stored,
@@ -109,9 +114,7 @@ class HeadFormat:
             "HAS_CACHE": self.cache != KvCache.NONE,
             "SLIDES": self.cache == KvCache.SLIDING,
             "TRANSPOSED_VALUES": self.transposed_values,
-            "HAS_FILL": self.has_fill,
-            "IS_STRICT": self.is_strict and self.has_bias,
-            "ZEROES_NAN_ROWS": self.zeroes_nan_rows,
+            **(masking if name != "append" else {}),  # which computes no scores
             "HEAD_DIM": self.head_dim,
             "PADDED_DIM": self.padded_dim,
             "WARPS": WARPS,
