@@ -103,7 +103,8 @@ def test_every_gemm_fills_the_gpu(hollow, precision, batch):
     step = one_layer(hollow, precision, batch)
     assert len(gemms(step)) == 5
     assert len(step.steps) <= (5 + 6 if batch <= 8 else 7 + 6)  # with more rows the norms are kernels
-    assert all(math.prod(launch.grid) >= MULTIPROCESSORS for launch in gemms(step))
+    for launch in gemms(step):  # for wgmma, one wave that is nearly full beats two
+        assert math.prod(launch.grid) >= MULTIPROCESSORS * (0.7 if launch.name == "wgmma_gemm" else 1)
 
 
 @pytest.mark.parametrize(("architecture", "kernel"), [(80, "gemv"), (100, "gemv_bulk"), (120, "gemv_bulk")])

@@ -56,7 +56,9 @@ def select(builder: StepBuilder, family: Family[ProblemT], problem: ProblemT, op
     if (family, problem) not in builder.rankings:
         builder.rankings[family, problem] = ranking(family, problem, builder.target)
     candidates = builder.rankings[family, problem]
-    for candidate in candidates:
+    # Another configuration of the best variant is likelier to be fast than the next variant.
+    variants = [candidate.variant for candidate in candidates]
+    for candidate in sorted(candidates, key=lambda each: variants.index(each.variant)):
         if builder.emit_if_precompiled(functools.partial(candidate.emit, problem, operation)):
             break
     else:

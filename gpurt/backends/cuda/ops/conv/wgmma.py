@@ -29,7 +29,7 @@ _MAX_K = 1 << 26  # so that its stages times their splits fit in 32 bits
 _FEWEST_GROUP_CHANNELS = 4  # as in ResNeXt
 _FEWEST_OUTPUTS = 16
 # Below these `mma.sync` is as fast, or the launch takes longer than the work.
-_LEAST_MAPPED_FLOP, _LEAST_COPIED_FLOP, _LEAST_GATHERED_FLOP = 1 << 24, 1 << 27, 1 << 28
+_LEAST_MAPPED_FLOP, _LEAST_FOLDED_FLOP, _LEAST_GATHERED_FLOP = 1 << 24, 1 << 27, 1 << 28
 
 
 class WgmmaConv(Variant[ConvProblem, WgmmaConfig]):
@@ -47,9 +47,11 @@ class WgmmaConv(Variant[ConvProblem, WgmmaConfig]):
         return None if 0 < k <= _MAX_K else f"it takes a K from 1 to {_MAX_K}"
 
     def is_preferred(self, problem: ConvProblem, target: CudaTarget) -> bool:
-        tiling = _tiling(problem, target)
-        if not tiling.gathers and problem.n >= _FEWEST_OUTPUTS:
-            return problem.flop >= (_LEAST_MAPPED_FLOP if problem.has_vector_channels else _LEAST_COPIED_FLOP)
+        if problem.n >= _FEWEST_OUTPUTS:
+            if _folded_tiling(problem, target) is not None:
+                return problem.flop >= _LEAST_FOLDED_FLOP
+            if problem.has_vector_channels and not _plain_tiling(problem, target).gathers:
+                return problem.flop >= _LEAST_MAPPED_FLOP
         fills_tiles = problem.has_vector_channels and problem.n >= FRAGMENT_N
         return problem.flop >= (_LEAST_GATHERED_FLOP if fills_tiles else LARGE_FLOP)
 
