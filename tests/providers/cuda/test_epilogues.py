@@ -36,7 +36,7 @@ DECLINED = {
     "z = Add(p, r)  y = Sub(z, r)": "more than a scale",
     "y = Mul(p, bias)": "more than a scale",
     "y = Add(p, column)": "adds more than a constant row",
-    "z = Add(p, bias)  y = Mul(z, three)": "adds more than a constant row",
+    "z = Add(p, bias)  y = Mul(z, three)": "more than a scale",
     "z = Add(p, bias)  s = Softmax(p)  y = Concat<axis=0>(z, s)": "several results",
     "s = Softmax(p)  y = Add(p, s)": "something else reads",
 }
