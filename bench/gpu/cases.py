@@ -47,6 +47,7 @@ def all_cases(sizes: Sizes, scratch: Path, peers: Container[str]) -> list[Case]:
         for name in sorted(workloads, key=lambda name: "/llama" not in name)
     ]
     needed = {(target.case, runtime) for target in TARGETS for runtime in (OURS, *target.rivals)}
+    needed |= {(target.rivals_case, OURS) for target in TARGETS if target.rivals_case}
     for name, workload in workloads.items():
         if "torch" in peers and (name, TORCH_COMPILE) in needed:
             compiling = partial(precompile, workload, _RUNNERS[TORCH_COMPILE])

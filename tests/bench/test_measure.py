@@ -80,6 +80,7 @@ def test_the_full_size_cases(tmp_path):
     assert list(tmp_path.iterdir()) == []
     assert len(set(map(str, cases))) == len(cases)
     needed = {f"{target.case} {runtime}" for target in TARGETS for runtime in ("gpurt", *target.rivals)}
+    needed.add("prompt/llama-float16 gpurt")  # which int4's is measured against
     timed = [str(case) for case in cases if case.alone]
     assert set(timed[: len(needed) + 1]) == {"copy gpurt", *needed}
     ours = {case.name: case.function.args[0] for case in cases if case.runtime == "gpurt"}
