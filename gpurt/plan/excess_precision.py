@@ -12,6 +12,7 @@ from gpurt.plan.plan import Plan, count_readers
 from gpurt.plan.rewrites.graph import Graph, rewrite_plan
 from gpurt.plan.rewrites.matching import kind_of
 from gpurt.prims import Node, Tensor
+from gpurt.prims.convolutions import CONVOLVE
 from gpurt.prims.pools import POOL
 from gpurt.prims.positions import POSITION
 from gpurt.prims.rows import LOG_SOFTMAX
@@ -19,7 +20,7 @@ from gpurt.prims.tape import record
 
 MOVEMENTS = (p.RESHAPE, p.PERMUTE, p.SLICE, p.BROADCAST, p.CONCAT, p.GATHER)
 _ELEMENTWISE = (p.MAP, p.CAST, p.WHERE)
-_GEMMS = (p.MATMUL, p.QUANTIZED_MATMUL)
+GEMMS = (p.MATMUL, p.QUANTIZED_MATMUL, CONVOLVE)
 # These take their first operand in either type.
 _REDUCTIONS = (p.REDUCE, POOL, POSITION, p.SCAN, p.SOFTMAX, LOG_SOFTMAX, p.NORMALIZE)
 
@@ -74,7 +75,7 @@ def _scales_sums(node: Node) -> bool:
     """As an epilogue in float32, it can bring a GEMM's sums back into range."""
     if kind_of(node) not in ("multiply", "divide"):
         return False
-    return any(x.node is not None and x.node.primitive in _GEMMS for x in computed_halves(node))
+    return any(x.node is not None and x.node.primitive in GEMMS for x in computed_halves(node))
 
 
 class _Widening:

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "conv/accumulators.cuh"
+#include "staged_sums.cuh"
 
 constexpr int WIDTH = 16 / sizeof(Result), ROW_VECTORS = TILE_N / WIDTH;
 
@@ -32,7 +33,7 @@ class Biases {
 
 class ResultTile {
  public:
-  __device__ void fill(const Accumulators& tile, const Biases& biases) {
+  __device__ void fill(const Accumulators& tile, const Biases& biases, const Chain& epilogue) {
     using Pair = Pack<Result, 2>;
 #pragma unroll
     for (int j = 0; j < Accumulators::FRAGMENTS_N; ++j) {
@@ -43,7 +44,8 @@ class ResultTile {
       for (int i = 0; i < Accumulators::FRAGMENTS_M; ++i) {
         const Accumulator* sums = tile.sums[i][j];
         *reinterpret_cast<Pair*>(first + 8 * i * TILE_N) =
-            Pair{narrow<Result>(sums[0] + even), narrow<Result>(sums[1] + odd)};
+            Pair{narrow<Result>(to_stage(epilogue, sums[0] + even)),
+                 narrow<Result>(to_stage(epilogue, sums[1] + odd))};
       }
     }
   }

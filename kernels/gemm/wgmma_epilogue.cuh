@@ -11,6 +11,7 @@
 
 #include "elementwise.cuh"
 #include "gemm/wgmma_tiles.cuh"
+#include "staged_sums.cuh"
 
 constexpr int WIDTH = sizeof(Vector) / sizeof(T);
 constexpr int ROW_VECTORS = FRAGMENT_COLUMNS / WIDTH;
@@ -192,7 +193,7 @@ class TileEpilogue {
     const auto sum = [&](int i) {
       const int fragment = i / (TILE_M / 2);
       const float own = sums[fragment][i % (TILE_M / 2)];
-      return Tile::HAS_BIAS ? own + widen(biases[2 * fragment + i / 2 % 2]) : own;
+      return to_stage(chain, Tile::HAS_BIAS ? own + widen(biases[2 * fragment + i / 2 % 2]) : own);
     };
     u32 words[WORDS];
 #pragma unroll

@@ -8,6 +8,7 @@ import pytest
 
 from tests.exports.graphs import Graph
 from tests.support import CPU, CUDA, assert_same, oracle_session, run, session
+from tests.variants import forcing
 
 SHAPE = (2, 24, 5, 3)
 NOISE = np.random.default_rng(0).standard_normal(SHAPE)
@@ -129,6 +130,36 @@ def test_an_epilogue_scales_unrounded_sums(rows):
     model = g.model(x @ weights * 0.01)
     feeds = {"x": np.random.default_rng(0).normal(0, 300, shape).astype(np.float16)}
     assert_same(run(model, feeds, CUDA), oracle_session(model).run(None, feeds), rtol=2e-3, atol=0.01)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("layer", "variant"),
+    [
+        ("conv", "implicit_gemm"),
+        pytest.param("conv", "wgmma_conv", marks=pytest.mark.sweep),
+        pytest.param("depthwise", "direct_conv", marks=pytest.mark.sweep),
+        pytest.param("gemm", "wgmma_gemm", marks=pytest.mark.sweep),
+    ],
+)
+@pytest.mark.parametrize("scaled", [lambda x: 0.01 * x, lambda x: (x + 3.0) / 90.0], ids=["times", "over"])
+def test_a_kernel_that_stages_its_sums_in_float16_scales_them_first(layer, variant, scaled):
+    g, shape = Graph(np.float16), (1, 64, 8, 64)
+    x = g.input("x", *shape)
+    if layer == "gemm":
+        sums = x @ g.weight(64, 64, scale=100.0)
+    else:
+        groups = 64 if layer == "depthwise" else 1
+        sums = g.Conv(x, g.weight(64, 64 // groups, 3, 3, scale=100.0), group=groups)
+    model, feeds = (
+        g.model(scaled(sums)),
+        {"x": np.random.default_rng(0).normal(0, 300, shape).astype(np.float16)},
+    )
+    (expected,) = oracle_session(model).run(None, feeds)
+    assert 1000 < abs(expected).max() < np.inf  # so some sums are past 65,504
+    with forcing("gemm" if layer == "gemm" else "conv", lambda each: variant in each.variant.name) as taken:
+        assert_same(run(model, feeds, CUDA), [expected], rtol=2e-3, atol=0.05)
+    assert taken
 
 
 def test_a_cast_rounds(provider):

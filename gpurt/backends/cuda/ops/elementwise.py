@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from gpurt import dims, dtypes, prims
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.kernel import c_type
+from gpurt.backends.cuda.ops import staged_sums
 from gpurt.backends.cuda.steps import Argument, reads, writes
 from gpurt.dims import Shape
 from gpurt.dtypes import HALVES, DType
@@ -93,12 +96,16 @@ def generate(
     strides_of = dict(zip(views, strides, strict=False))
     classes = classes or ["Strided"] * len(strides)
     class_of = dict(zip(views, classes, strict=False))
-    fields, statements = [], []
+    fields: list[str] = []
+    statements = []
     loaded: dict[str, str] = {}  # the operands' types
     # An epilogue of one half-precision type computes two elements at once.
     half = c_type(result.dtype) if accumulated and _is_all_of_one_half_type(chain, result.dtype) else None
     arguments: list[Argument] = []
     names: dict[Tensor, str] = {}
+    if shrink := staged_sums.shrink_factor(chain, accumulated):
+        fields += staged_sums.MEMBERS
+        arguments += map(np.float32, (shrink, 1 / shrink))
 
     def define(tensor: Tensor, expression: str) -> None:
         # Each value is rounded to its own type, so that fusing never changes a result.
@@ -128,6 +135,7 @@ def generate(
         operands = [names[tensor] for tensor in node.operands]
         if _widens_sums(node, accumulated):
             operands = [f"sums[{accumulated.index(node.operands[0])} * W + i]"]
+            operands = [f"unstaged({operands[0]})"] if shrink else operands
         if node.primitive is prims.REQUIRE:
             check = f"check{len(fields)}"
             fields.append(f"Check {check};")
@@ -190,6 +198,7 @@ def generate(
         *(f"    at.store({name}, {name}_pack);" for name in stored),
         "  }",
         "};",
+        *([staged_sums.OVERLOAD] if shrink else []),
     ]
     arguments += [(writes(view), strides[-1]) for view in (result, *extra_results(builder, chain, result))]
     return Generated("\n".join(lines), tuple(arguments), (*views.values(), result))
