@@ -83,43 +83,36 @@ class FmaAccumulators {
   float sums[ROWS][2] = {};
 };
 
-// Quantized weights with few rows. Scaling each weight would cost more time than reading it, so the tensor
+// Quantized weights and one row. Scaling each weight would cost more time than reading it, so the tensor
 // cores multiply the integers, and each chunk's sum is scaled once. The four lanes of a quad have chunks with
-// different scales, so their sums must stay apart: lane t's activations go into columns 2t and 2t + 1 of the
-// right operand, for a pair of rows, and the rest is zero. Those are the columns that lane t gets back.
+// different scales, so their sums must stay apart: lane t's activations go into column 2t of the right
+// operand, and the rest is zero. That is a column that lane t gets back.
 template <class Half, class QuantizedChunk>
 class ChunkAccumulators {
  public:
   __device__ void add(const QuantizedChunk& low, const QuantizedChunk& high, const Words* staged) {
+    const bool has_activations = quad_in_warp() == 2 * lane_in_quad();
+    float even[2][2] = {}, odd[2][2] = {};
 #pragma unroll
-    for (int pair = 0; pair < EVEN_ROWS; ++pair) {
-      const u32 row = 2 * pair + quad_in_warp() % 2;
-      const bool has_activations = quad_in_warp() / 2 == lane_in_quad() && row < ROWS;
-      float even[2][2] = {}, odd[2][2] = {};
-#pragma unroll
-      for (int group = 0; group < GROUPS_PER_CHUNK; ++group) {
-        Words& x = activations[pair][group];
-        if (has_activations) x = staged[row * STAGED_ROW_GROUPS + group * QUAD];
-        const Words a = low.integers(group), b = high.integers(group);
-        mma<Half>(even[0], even[1], {a[0], b[0], a[1], b[1]}, x[0], x[1]);
-        mma<Half>(odd[0], odd[1], {a[2], b[2], a[3], b[3]}, x[2], x[3]);
-      }
-#pragma unroll
-      for (int i = 0; i < (ROWS == 1 ? 1 : 2); ++i) {
-        sums[2 * pair + i][0] += (even[0][i] + odd[0][i]) * widen(low.scales[0]);
-        sums[2 * pair + i][1] += (even[1][i] + odd[1][i]) * widen(high.scales[0]);
-      }
+    for (int group = 0; group < GROUPS_PER_CHUNK; ++group) {
+      Words& x = activations[group];
+      if (has_activations) x = staged[group * QUAD];
+      const Words a = low.integers(group), b = high.integers(group);
+      mma<Half>(even[0], even[1], {a[0], b[0], a[1], b[1]}, x[0], x[1]);
+      mma<Half>(odd[0], odd[1], {a[2], b[2], a[3], b[3]}, x[2], x[3]);
     }
+    sums[0][0] += (even[0][0] + odd[0][0]) * widen(low.scales[0]);
+    sums[0][1] += (even[1][0] + odd[1][0]) * widen(high.scales[0]);
   }
 
   __device__ void store(float* low, float* high) const { store_quad_sums(sums, low, high); }
 
  private:
-  Words activations[EVEN_ROWS][GROUPS_PER_CHUNK] = {};  // members, so that the zeros are written only once
+  Words activations[GROUPS_PER_CHUNK] = {};  // a member, so that the zeros are written only once
   float sums[ROWS][2] = {};
 };
 
-constexpr bool SCALES_CHUNKS = has_tensor_cores<T> && HAS_ONE_SCALE_PER_CHUNK && ROWS <= 4;
+constexpr bool SCALES_CHUNKS = has_tensor_cores<T> && HAS_ONE_SCALE_PER_CHUNK && ROWS == 1;
 
 template <class Type>
 __device__ inline auto zero_accumulators() {
