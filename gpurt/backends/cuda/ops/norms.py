@@ -118,11 +118,12 @@ def _launch(builder: StepBuilder, parts: ChainedNorm) -> None:
         "beside": _NO_CHAIN if kept is None else generate(kept, held, builder.result(kept.result)),
     }
     source = "\n".join(f"namespace {name} {{\n{chain.source}\n}}" for name, chain in chains.items())
+    includes = dict.fromkeys(line for line in source.splitlines() if line.startswith("#include"))
     kernel = functools.partial(
         Kernel.of,
         "normalize.cu",
         "normalize",
-        f'#include "elementwise.cuh"\n{source}',
+        "\n".join([*includes, source]),  # first, so that no header lands inside a namespace
         T=x.dtype,
         Weight=(weight or rows).dtype,
         Bias=(bias or rows).dtype,
