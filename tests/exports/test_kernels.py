@@ -114,6 +114,7 @@ def heads_of_a_wider_row(g, x):
         heads_of_a_wider_row,
     ],
 )
+@pytest.mark.sample
 def test_a_norm_and_its_chains_are_one_kernel(formula, dtype):
     for steps in checked(formula, dtype).run_each(SIZES):
         assert steps == {"normalize": 1}

@@ -51,7 +51,8 @@ class WgmmaPrefill(PrefillVariant[WgmmaPrefillConfig]):
         heads, device_rows = problem.heads, _CONSUMER_ROWS * target.multiprocessors
         is_narrow = heads.head_dim <= _PANEL_CHANNELS
         short_tiles = WgmmaPrefillConfig(tile_keys=64, stages=4)
-        is_short_of_registers = heads.has_softcap and not is_narrow
+        is_heavy = heads.has_softcap or (heads.has_bias and heads.transposed_values)
+        is_short_of_registers = is_heavy and not is_narrow
         usual = short_tiles if is_short_of_registers else WgmmaPrefillConfig(stages=3 if is_narrow else 2)
         single = replace(usual, consumers=1, ping_pong=False)
         configs = [usual, replace(usual, ping_pong=False), short_tiles, single]
