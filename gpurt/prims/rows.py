@@ -59,4 +59,6 @@ def softmax(x: Tensor) -> Tensor:
 
 def log_softmax(x: Tensor) -> Tensor:
     expect_type("the input", x, dtypes.FLOATS)
+    if x.constant is not None:  # only its steps can be folded
+        return _log_softmax_in_steps(x, dtype=x.dtype)
     return apply(LOG_SOFTMAX, [x], (x.dtype, x.shape), dtype=x.dtype)

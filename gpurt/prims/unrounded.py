@@ -10,9 +10,7 @@ from gpurt import prims
 from gpurt.dtypes import FLOAT16, FLOAT32
 from gpurt.prims.tensor import Primitive, Tensor, TensorType
 
-_COMPUTING = frozenset(
-    {"map", "cast", "where", "reduce", "pool", "position", "scan", "softmax", "log_softmax"}
-)
+_COMPUTING = frozenset({"map", "cast", "where", "reduce", "pool", "position", "scan", "softmax"})
 _AMPLIFYING = frozenset({"multiply", "divide", "power", "exp", "sinh", "cosh"})
 _MAX_MOVEMENTS = 8  # between two steps
 

@@ -30,7 +30,7 @@ def test_running_out_of_gpu_memory_at_each_stage():
         with emulator.limit_memory(room), pytest.raises(gpurt.Fail, match=f"out of GPU memory .* {purpose}"):
             ours.run(None, feeds)
     with emulator.limit_memory(1 << 20), pytest.raises(gpurt.Fail, match=r"out of GPU memory .* a tensor"):
-        gpurt.OrtValue.ortvalue_from_numpy(table, "cuda")
+        gpurt.OrtValue.ortvalue_from_numpy(np.zeros(1 << 30, np.uint8), "cuda")  # past any pooled block
     assert_same(ours.run(None, feeds), [-table])
 
 
