@@ -36,11 +36,14 @@ struct Taps {
 };
 
 __device__ inline Pack<T, WIDTH> load_channels(const T* source, int count, i64 stride) {
-  if constexpr (VECTORIZED) return *reinterpret_cast<const Pack<T, WIDTH>*>(source);
-  Pack<T, WIDTH> pack;
+  if constexpr (VECTORIZED) {
+    return *reinterpret_cast<const Pack<T, WIDTH>*>(source);
+  } else {
+    Pack<T, WIDTH> pack;
 #pragma unroll
-  for (int i = 0; i < WIDTH; ++i) pack[i] = source[min(i, count - 1) * stride];
-  return pack;
+    for (int i = 0; i < WIDTH; ++i) pack[i] = source[min(i, count - 1) * stride];
+    return pack;
+  }
 }
 
 // The epilogue takes [images, pixels, channels]. `start` is the result of a window that holds only padding.

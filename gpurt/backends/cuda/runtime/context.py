@@ -133,13 +133,13 @@ class Context:
                     _thread.is_capturing = True
                     stream.begin_capture()
                     enqueue(stream)
+                    return Graph(stream)
                 except BaseException:
                     with contextlib.suppress(*CUDA_ERRORS):  # it fails too, and would hide the cause
                         stream.end_capture()
                     raise
                 finally:
                     _thread.is_capturing = False
-                return Graph(stream)
         except Exception as error:
             warnings.warn(f"this run is not captured as a graph, and is slower for it: {error}", stacklevel=2)
             return None
