@@ -156,11 +156,6 @@ __device__ inline void stream_bulk(void* target, const void* source, u32 bytes, 
                : "memory");
 }
 
-__device__ inline void prefetch_bulk_to_l2(const void* source, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(source)),
-               "r"(bytes));
-}
-
 // Goes between completed ordinary writes to shared memory, `copy_async` among them, and the use of that
 // memory by wgmma or a bulk copy.
 __device__ inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
