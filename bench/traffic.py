@@ -21,7 +21,7 @@ from gpurt.backends.cuda import lowering, ops
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.steps import Launch, Step, pointers
 from gpurt.backends.cuda.target import CudaTarget
-from gpurt.engine.rehearsal import Rehearsal
+from gpurt.ep import Group
 from gpurt.graph import prepare_model
 from gpurt.options import Settings
 from gpurt.plan.plan import Plan
@@ -30,7 +30,7 @@ from gpurt.prims import Node, Tensor
 from gpurt.prims.attention.dense import DENSE_ATTENTION
 from gpurt.prims.convolutions import CONVOLVE
 from gpurt.prims.quantization import INTEGER_MATMUL
-from gpurt.protocol import Group
+from gpurt.runtime.rehearsal import Rehearsal
 
 H100 = CudaTarget("H100", architecture=90, multiprocessors=132, max_shared_bytes=227 << 10)
 _BYTES_PER_US, _CUDA_CORE_FLOP_PER_US, _TENSOR_CORE_FLOP_PER_US = 3e6, 60e6, 800e6

@@ -45,39 +45,17 @@ from gpurt.api.packages import ModelPackageComponentContext, ModelPackageContext
 from gpurt.api.session import InferenceSession
 from gpurt.api.sparse import OrtSparseFormat, SparseTensor
 from gpurt.api.value import OrtValue
-from gpurt.errors import (
-    EPFail,
-    Fail,
-    InvalidArgument,
-    InvalidGraph,
-    InvalidProtobuf,
-    ModelLoadCanceled,
-    ModelRequiresCompilation,
-    NoSuchFile,
-    RuntimeException,
-)
-from gpurt.executor import OrtEpAssignedSubgraph
-from gpurt.executor import Placement as OrtEpAssignedNode
-from gpurt.options import (
-    ExecutionMode,
-    ExecutionOrder,
-    GraphOptimizationLevel,
-    RunOptions,
-    set_default_logger_severity,
-    set_seed,
-)
-from gpurt.package.authoring import ModelPackage, ModelPackageWriteMode
-from gpurt.package.errors import PackageError
-from gpurt.protocol.callbacks import OrtEpContextData, OrtEpContextDataBuffer
-from gpurt.protocol.compiled import OrtCompiledModelCompatibility
-from gpurt.protocol.custom import CustomRegistry, KernelInfo
-from gpurt.protocol.custom.events import (
+from gpurt.ep.callbacks import OrtEpContextData, OrtEpContextDataBuffer
+from gpurt.ep.compiled import OrtCompiledModelCompatibility
+from gpurt.ep.custom_events import (
     add_telemetry_listener,
     disable_telemetry_events,
     enable_telemetry_events,
     remove_telemetry_listener,
 )
-from gpurt.protocol.devices import (
+from gpurt.ep.custom_kernels import KernelInfo
+from gpurt.ep.custom_registry import CustomRegistry
+from gpurt.ep.devices import (
     OrtAllocatorType,
     OrtDeviceEpIncompatibilityReason,
     OrtDeviceMemoryType,
@@ -89,8 +67,31 @@ from gpurt.protocol.devices import (
     OrtMemoryInfoDeviceType,
     OrtMemType,
 )
-from gpurt.protocol.memory import OrtSyncStream
+from gpurt.errors import (
+    EPFail,
+    Fail,
+    InvalidArgument,
+    InvalidGraph,
+    InvalidProtobuf,
+    ModelLoadCanceled,
+    ModelRequiresCompilation,
+    NoSuchFile,
+    RuntimeException,
+)
+from gpurt.options import (
+    ExecutionMode,
+    ExecutionOrder,
+    GraphOptimizationLevel,
+    RunOptions,
+    set_default_logger_severity,
+    set_seed,
+)
+from gpurt.package.authoring import ModelPackage, ModelPackageWriteMode
+from gpurt.package.errors import PackageError
+from gpurt.providers.memory import OrtSyncStream
 from gpurt.providers.selection import OrtExecutionProviderDevicePolicy
+from gpurt.session import OrtEpAssignedSubgraph
+from gpurt.session import Placement as OrtEpAssignedNode
 from gpurt.standin import install_as_onnxruntime
 from gpurt.version import __version__
 

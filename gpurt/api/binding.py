@@ -9,9 +9,9 @@ from gpurt import errors
 from gpurt.api import dlpack
 from gpurt.api.value import OrtValue, array_at
 from gpurt.dtypes import NDArray
+from gpurt.ep import HOST, Array, Memory, Target, deliver, to_host
 from gpurt.options import RunOptions
-from gpurt.protocol import HOST, Array, Memory, Target, deliver, to_host
-from gpurt.protocol.standing import Standing
+from gpurt.runtime.bound_arrays import Standing
 
 if TYPE_CHECKING:
     from gpurt.api.session import InferenceSession

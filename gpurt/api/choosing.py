@@ -9,10 +9,10 @@ import onnx_ir as ir
 from gpurt import errors
 from gpurt.api.metadata import ModelMetadata
 from gpurt.api.options import SessionOptions, as_strings
-from gpurt.executor.partition import DISABLE_CPU_FALLBACK
-from gpurt.protocol.devices import CPU, CUDA
+from gpurt.ep.devices import CPU, CUDA
 from gpurt.providers import selection
 from gpurt.providers.selection import Choice, OrtExecutionProviderDevicePolicy
+from gpurt.session.partition import DISABLE_CPU_FALLBACK
 
 ProviderList: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]]
 ProviderOptions: TypeAlias = Sequence[Mapping[str, Any]]

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from gpurt import errors
 from gpurt.api.options import SessionOptions
-from gpurt.executor.restoring import stored_contexts
+from gpurt.ep.compiled import COMPATIBILITY_KEY, OrtCompiledModelCompatibility
+from gpurt.ep.devices import OrtEpDevice
 from gpurt.graph import files
-from gpurt.protocol.compiled import COMPATIBILITY_KEY, OrtCompiledModelCompatibility
-from gpurt.protocol.devices import OrtEpDevice
 from gpurt.providers import registry
+from gpurt.session.restoring import stored_contexts
 
 
 def get_compatibility_info_from_model(model_path: str | os.PathLike[str], ep_type: str) -> str | None:

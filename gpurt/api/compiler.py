@@ -15,9 +15,8 @@ from gpurt.api.opening import Opened, as_source, open_model, start_providers
 from gpurt.api.options import SessionOptions
 from gpurt.api.value import OrtValue
 from gpurt.dtypes import NDArray
-from gpurt.executor.partition import DISABLE_CPU_FALLBACK, Partition
-from gpurt.executor.restoring import DISABLE_COMPILE
-from gpurt.executor.saving import CompiledModel
+from gpurt.ep.callbacks import OrtEpContextData, writing_with
+from gpurt.ep.devices import CPU
 from gpurt.graph import ModelSource, files, serializing, value_layout, weights
 from gpurt.graph.sources import CONTEXT_FILE
 from gpurt.options import (
@@ -27,9 +26,10 @@ from gpurt.options import (
     GraphOptimizationLevel,
     WeightlessMode,
 )
-from gpurt.protocol.callbacks import OrtEpContextData, writing_with
-from gpurt.protocol.devices import CPU
 from gpurt.providers.selection import Choice
+from gpurt.session.partition import DISABLE_CPU_FALLBACK, Partition
+from gpurt.session.restoring import DISABLE_COMPILE
+from gpurt.session.saving import CompiledModel
 
 CONTEXT_ENABLE = "ep.context_enable"
 _EMBED_MODE = "ep.context_embed_mode"

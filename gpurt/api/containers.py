@@ -12,10 +12,10 @@ from gpurt import dtypes, errors
 from gpurt.api.metadata import Declaration, NodeArg
 from gpurt.api.sparse import SparseTensor
 from gpurt.api.value import OrtValue
+from gpurt.ep import HOST, Array, deliver, to_host
 from gpurt.graph import maps
 from gpurt.prims.containers import CONTAINERS, NOTHING, SEQUENCE, box, unbox
 from gpurt.prims.numpy_only import Map
-from gpurt.protocol import HOST, Array, deliver, to_host
 
 
 def declare(value: ir.Value) -> Declaration:

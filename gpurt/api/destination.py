@@ -12,9 +12,9 @@ import onnx_ir as ir
 from gpurt import errors
 from gpurt.drafts import Draft, drafting
 from gpurt.dtypes import NDArray
+from gpurt.ep.callbacks import EpContextConfig
+from gpurt.ep.compiled import Bytes
 from gpurt.graph import detached, serializing, weights
-from gpurt.protocol.callbacks import EpContextConfig
-from gpurt.protocol.compiled import Bytes
 
 
 class Destination:

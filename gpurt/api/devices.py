@@ -7,7 +7,7 @@ from gpurt.backends.cuda.autotune import self_test
 from gpurt.backends.cuda.autotune.settings import wants_self_test
 from gpurt.backends.cuda.driver.hardware import used_memory
 from gpurt.backends.cuda.target import describe
-from gpurt.protocol.devices import CUDA, Incompatibility, OrtEpDevice, OrtHardwareDevice
+from gpurt.ep.devices import CUDA, Incompatibility, OrtEpDevice, OrtHardwareDevice
 from gpurt.providers import libraries, registry, selection
 from gpurt.providers.hardware import hardware_devices
 

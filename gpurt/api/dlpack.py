@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from gpurt import errors
+from gpurt.api import dlpack_capsules
+from gpurt.api.dlpack_capsules import Shared
 from gpurt.backends.cuda.driver import readers
-from gpurt.protocol import HOST, Array, DeviceArray, DeviceMemory, capsules, deliver, span_of, to_host
-from gpurt.protocol.capsules import Shared
+from gpurt.ep import HOST, Array, DeviceArray, DeviceMemory, deliver, span_of, to_host
 from gpurt.providers import registry
 
 _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13  # DLPack's types of device
@@ -30,7 +31,7 @@ def as_feed(source: Any, label: str) -> Any:
 def borrow(source: Any, label: str, *, strided: bool = False, is_bool: bool = False) -> Array:
     """From a producer or its capsule. `strided` admits host arrays of any strides and alignment."""
     try:
-        shared = capsules.unpack(_capsule_of(source) if hasattr(source, "__dlpack__") else source)
+        shared = dlpack_capsules.unpack(_capsule_of(source) if hasattr(source, "__dlpack__") else source)
     except _REFUSALS as error:
         raise errors.InvalidArgument(f"{label} cannot be shared through DLPack: {error}") from None
     if is_bool and shared.dtype == np.uint8:
@@ -71,7 +72,7 @@ def lend(
     address, (kind, device_id) = span_of(array).address, device_of(array)
     is_tracked = kind == _CUDA and stream != _UNSYNCHRONIZED
     owner = readers.Loan(array, device_id, stream or readers.LEGACY_STREAM) if is_tracked else array
-    return capsules.pack(
+    return dlpack_capsules.pack(
         Shared((kind, device_id), address, array.shape, None, array.dtype, is_read_only, owner), max_version
     )
 
@@ -87,7 +88,7 @@ def device_of(array: Array) -> tuple[int, int]:
 def _capsule_of(source: Any) -> Any:
     def export(**arguments: Any) -> Any:
         try:
-            return source.__dlpack__(max_version=capsules.VERSION, **arguments)
+            return source.__dlpack__(max_version=dlpack_capsules.VERSION, **arguments)
         except TypeError:  # a producer from before DLPack 1.0
             return source.__dlpack__(**arguments)
 

@@ -8,9 +8,9 @@ import numpy as np
 from gpurt import errors
 from gpurt.api.devices import get_available_providers
 from gpurt.api.value import OrtValue
+from gpurt.ep.devices import OrtMemoryInfo
 from gpurt.options import set_default_logger_severity
-from gpurt.protocol.devices import OrtMemoryInfo
-from gpurt.protocol.memory import OrtSyncStream
+from gpurt.providers.memory import OrtSyncStream
 from gpurt.version import __version__
 
 # (severity, category, log id, code location, message)

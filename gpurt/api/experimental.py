@@ -7,7 +7,7 @@ that is removed, or promoted to the stable API, goes into `RETIRED` and is never
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from gpurt.protocol.roles import API_VERSION
+from gpurt.ep.versioning import API_VERSION
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

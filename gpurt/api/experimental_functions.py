@@ -10,9 +10,9 @@ from gpurt.api.handles import Handle
 from gpurt.api.options import SessionOptions
 from gpurt.api.packages import ModelPackageComponentContext, ModelPackageContext, ModelPackageOptions
 from gpurt.api.session import InferenceSession
+from gpurt.ep.callbacks import Callback, EpContextConfig
+from gpurt.ep.provider import EpInfo
 from gpurt.package.authoring import StrPath
-from gpurt.protocol.callbacks import Callback, EpContextConfig
-from gpurt.protocol.roles import EpInfo
 
 __all__ = ["get_experimental_function", "get_experimental_function_names"]
 

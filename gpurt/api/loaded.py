@@ -9,16 +9,16 @@ from gpurt.api.containers import ContainerDeclaration, declare
 from gpurt.api.opening import Opened, start_providers
 from gpurt.api.options import SessionOptions
 from gpurt.api.running import RunHooks
-from gpurt.engine.host import run_options
-from gpurt.executor import Executor
-from gpurt.executor.partition import Partition
+from gpurt.ep import Array, Memory, Target
+from gpurt.finalizers import Stage, when_dropped
 from gpurt.forking import fork_safe_lock
 from gpurt.graph import describe_node
 from gpurt.options import RunOptions
-from gpurt.protocol import Array, Memory, Target
-from gpurt.protocol.finalizers import Stage, when_dropped
 from gpurt.providers import registry
 from gpurt.providers.selection import Choice
+from gpurt.runtime.host import run_options
+from gpurt.session import Executor
+from gpurt.session.partition import Partition
 
 
 class MissingInput(errors.InvalidArgument, ValueError):

@@ -9,8 +9,8 @@ import onnx_ir as ir
 from gpurt import dtypes, errors
 from gpurt.api import dlpack
 from gpurt.dtypes import DType
+from gpurt.ep import Array, DeviceArray
 from gpurt.graph import declared_shape
-from gpurt.protocol import Array, DeviceArray
 
 
 @dataclass(frozen=True)

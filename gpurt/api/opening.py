@@ -8,17 +8,17 @@ from pathlib import Path
 
 from gpurt.api.choosing import ProviderList, ProviderOptions, choose
 from gpurt.api.options import SessionOptions
-from gpurt.executor import restoring
-from gpurt.executor.inference import complete_types
+from gpurt.ep.devices import CPU
+from gpurt.ep.provider import EpInfo
 from gpurt.graph import Model, ModelSource, describe_node, files, prepare_model, sources
 from gpurt.graph.decoding import apply_decoding
 from gpurt.options import COMPILE_ONLY, WEIGHTLESS_SWITCH, WeightlessMode
-from gpurt.protocol.custom.catalog import Catalog
-from gpurt.protocol.devices import CPU
-from gpurt.protocol.roles import EpInfo
 from gpurt.providers import registry, weightless
 from gpurt.providers.instance import Provider
 from gpurt.providers.selection import Choice, options_in
+from gpurt.runtime.custom_catalog import Catalog
+from gpurt.session import restoring
+from gpurt.session.inference import complete_types
 from gpurt.trace import unknown_attributes
 
 

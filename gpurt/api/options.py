@@ -10,10 +10,10 @@ import numpy as np
 from gpurt import errors
 from gpurt.api.value import OrtValue
 from gpurt.dtypes import NDArray
+from gpurt.ep.callbacks import EpContextConfig, OrtEpContextDataBuffer, reading_with
+from gpurt.ep.custom_registry import CustomRegistry
+from gpurt.ep.devices import OrtEpDevice
 from gpurt.options import Settings
-from gpurt.protocol.callbacks import EpContextConfig, OrtEpContextDataBuffer, reading_with
-from gpurt.protocol.custom import CustomRegistry
-from gpurt.protocol.devices import OrtEpDevice
 from gpurt.providers import registry, selection
 from gpurt.providers.selection import Choice, Delegate, OrtExecutionProviderDevicePolicy
 

@@ -15,13 +15,13 @@ from gpurt.api.compatibility import get_compatibility_info_from_model
 from gpurt.api.compiler import ModelCompiler
 from gpurt.api.devices import get_virtual_device
 from gpurt.api.options import SessionOptions
+from gpurt.ep.devices import CPU, CUDA
 from gpurt.graph.files import WEIGHTS_FOLDER
 from gpurt.graph.source_file import MAP_WEIGHTS
 from gpurt.package import built, progress, reading, schema, weights, writing
 from gpurt.package.authoring import StrPath
 from gpurt.package.references import SCHEME, asset_folder
 from gpurt.package.schema import Json
-from gpurt.protocol.devices import CPU, CUDA
 
 _MODEL_FILE = "model.onnx"
 _PLAIN_NAME = re.compile(r"\w[\w.+-]{0,99}", re.ASCII)

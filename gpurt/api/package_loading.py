@@ -8,11 +8,11 @@ from pathlib import Path
 from gpurt import errors
 from gpurt.api.choosing import ProviderList, ProviderOptions, asked_for
 from gpurt.api.options import SessionOptions
+from gpurt.ep.devices import CPU
 from gpurt.package import schema
 from gpurt.package.errors import NoMatchingVariant, PackageError
 from gpurt.package.reading import Package, Variant, read_package
 from gpurt.package.selection import VariantSelection, select
-from gpurt.protocol.devices import CPU
 from gpurt.providers import selection
 from gpurt.providers.selection import Choice
 

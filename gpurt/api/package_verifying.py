@@ -7,13 +7,13 @@ from gpurt.api.compatibility import get_compatibility_info_from_model, verify_co
 from gpurt.api.options import SessionOptions
 from gpurt.api.package_loading import Selected
 from gpurt.api.session import InferenceSession
+from gpurt.ep.devices import CPU
 from gpurt.package import assets, built, progress, schema
 from gpurt.package.authoring import StrPath
 from gpurt.package.errors import UnusableVariant
 from gpurt.package.reading import Package, Variant, read_package
 from gpurt.package.schema import Place
 from gpurt.package.selection import VariantSelection
-from gpurt.protocol.devices import CPU
 from gpurt.providers import selection
 
 

@@ -12,13 +12,13 @@ from gpurt.api.handles import Handle
 from gpurt.api.options import SessionOptions
 from gpurt.api.package_loading import Selected
 from gpurt.api.session import InferenceSession
+from gpurt.ep.devices import CPU, CUDA
+from gpurt.ep.provider import EpInfo
 from gpurt.package import reading
 from gpurt.package.authoring import StrPath
 from gpurt.package.errors import IncompleteVariant
 from gpurt.package.reading import Package
 from gpurt.package.selection import VariantSelection, select
-from gpurt.protocol.devices import CPU, CUDA
-from gpurt.protocol.roles import EpInfo
 from gpurt.providers import registry
 from gpurt.providers.instance import Provider
 from gpurt.providers.selection import Choice

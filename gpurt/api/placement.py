@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from gpurt.api.loaded import LoadedModel
-from gpurt.protocol.devices import CPU
+from gpurt.ep.devices import CPU
 from gpurt.providers.instance import Provider
 
 

@@ -25,15 +25,15 @@ from gpurt.api.placement import input_homes, output_homes
 from gpurt.api.recipe import Recipe
 from gpurt.api.value import OrtValue
 from gpurt.api.warming import warm_up
-from gpurt.engine.warming import Name, NotWarm
-from gpurt.executor import Explanation, OrtEpAssignedSubgraph
-from gpurt.executor.restoring import check_compatibility
+from gpurt.ep import HOST, Target
+from gpurt.ep.devices import OrtEpDevice, OrtMemoryInfo
+from gpurt.finalizers import Stage, when_dropped
 from gpurt.graph import ModelSource
 from gpurt.options import COMPILE_ONLY, RunOptions
-from gpurt.protocol import HOST, Target
-from gpurt.protocol.devices import OrtEpDevice, OrtMemoryInfo
-from gpurt.protocol.finalizers import Stage, when_dropped
 from gpurt.providers.selection import Choice
+from gpurt.runtime.warming import Name, NotWarm
+from gpurt.session import Explanation, OrtEpAssignedSubgraph
+from gpurt.session.restoring import check_compatibility
 
 _RECORD_ASSIGNMENT = "session.record_ep_graph_assignment_info"
 

@@ -11,8 +11,8 @@ import numpy as np
 from gpurt import dtypes, errors
 from gpurt.api import dlpack
 from gpurt.dtypes import DType, NDArray
-from gpurt.protocol import HOST, Array, DeviceArray, DeviceMemory, copy, deliver, span_of, to_host
-from gpurt.protocol.devices import OrtMemoryInfo
+from gpurt.ep import HOST, Array, DeviceArray, DeviceMemory, copy, deliver, span_of, to_host
+from gpurt.ep.devices import OrtMemoryInfo
 from gpurt.providers import registry
 
 

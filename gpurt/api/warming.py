@@ -9,10 +9,10 @@ from gpurt import errors
 from gpurt.api.containers import ContainerDeclaration
 from gpurt.api.loaded import LoadedModel
 from gpurt.api.metadata import Declaration
-from gpurt.engine.program import Program
-from gpurt.engine.warming import Blank, Name, NotWarm, Ranges
+from gpurt.ep import HOST
 from gpurt.graph import declared_shape
-from gpurt.protocol import HOST
+from gpurt.runtime.program import Program
+from gpurt.runtime.warming import Blank, Name, NotWarm, Ranges
 
 _MAX_SIZE = 2**31 - 1
 

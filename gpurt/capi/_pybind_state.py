@@ -6,8 +6,8 @@ from gpurt.api.compatibility import (
     get_model_compatibility_for_ep_devices,
 )
 from gpurt.api.devices import get_hardware_device_ep_incompatibility_details, get_hardware_devices
-from gpurt.protocol.compiled import OrtCompiledModelCompatibility
-from gpurt.protocol.devices import OrtDeviceEpIncompatibilityReason
+from gpurt.ep.compiled import OrtCompiledModelCompatibility
+from gpurt.ep.devices import OrtDeviceEpIncompatibilityReason
 
 __all__ = [
     "OrtCompiledModelCompatibility",

@@ -4,8 +4,8 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from gpurt.ep.compiled import OrtCompiledModelCompatibility as Compatibility
 from gpurt.package.reading import Component, Variant
-from gpurt.protocol.compiled import OrtCompiledModelCompatibility as Compatibility
 from gpurt.providers import registry
 from gpurt.providers.selection import Choice
 

@@ -8,12 +8,13 @@ from contextlib import ExitStack
 from typing import Any
 
 from gpurt import errors
-from gpurt.protocol.compiled import OrtCompiledModelCompatibility, Verdict
-from gpurt.protocol.devices import Incompatibility, OrtEpDevice, OrtHardwareDevice, OrtMemoryInfo
-from gpurt.protocol.finalizers import Stage, when_dropped
-from gpurt.protocol.hooks import Hooks
-from gpurt.protocol.memory import Lease, OrtSyncStream, PluginMemory
-from gpurt.protocol.roles import Allocator, DataTransfer, EpFactory, SyncStream
+from gpurt.ep.compiled import OrtCompiledModelCompatibility, Verdict
+from gpurt.ep.devices import Incompatibility, OrtEpDevice, OrtHardwareDevice, OrtMemoryInfo
+from gpurt.ep.provider import EpFactory
+from gpurt.ep.resources import Allocator, DataTransfer, SyncStream
+from gpurt.finalizers import Stage, when_dropped
+from gpurt.providers.hooks import Hooks
+from gpurt.providers.memory import Lease, OrtSyncStream, PluginMemory
 
 MAX_DEVICES = 8  # of a plugin; CUDA has one for each GPU
 

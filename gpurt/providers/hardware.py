@@ -6,7 +6,7 @@ import platform
 from pathlib import Path
 
 from gpurt.backends.cuda import gpu_devices
-from gpurt.protocol.devices import OrtHardwareDevice, OrtHardwareDeviceType
+from gpurt.ep.devices import OrtHardwareDevice, OrtHardwareDeviceType
 
 _CPU_VENDORS = {"GenuineIntel": (0x8086, "Intel"), "AuthenticAMD": (0x1022, "AMD"), "0x41": (0x13B5, "ARM")}
 

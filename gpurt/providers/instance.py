@@ -10,16 +10,18 @@ import numpy as np
 
 from gpurt import errors
 from gpurt.dtypes import DType, NDArray
-from gpurt.protocol import HOST, Array, Memory, deliver, to_host
-from gpurt.protocol.compiled import CallbackSupport
-from gpurt.protocol.custom import CustomRegistry
-from gpurt.protocol.custom.kernels import NARROWED
-from gpurt.protocol.custom.schemas import tensor_types
-from gpurt.protocol.devices import OrtMemoryInfo
-from gpurt.protocol.hooks import Hooks, blaming
-from gpurt.protocol.memory import Lease, OrtSyncStream, PluginMemory
-from gpurt.protocol.roles import OLDEST_EP_VERSION, Ep, EpInfo
+from gpurt.ep import HOST, Array, Memory, deliver, to_host
+from gpurt.ep.blame import blaming
+from gpurt.ep.compiled import CallbackSupport
+from gpurt.ep.custom_kernels import NARROWED
+from gpurt.ep.custom_registry import CustomRegistry
+from gpurt.ep.custom_schemas import tensor_types
+from gpurt.ep.devices import OrtMemoryInfo
+from gpurt.ep.provider import Ep, EpInfo
+from gpurt.ep.versioning import OLDEST_EP_VERSION
 from gpurt.providers import registry
+from gpurt.providers.hooks import Hooks
+from gpurt.providers.memory import Lease, OrtSyncStream, PluginMemory
 from gpurt.providers.selection import Choice
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from gpurt import errors
 from gpurt.backends import cpu, cuda
-from gpurt.forking import fork_safe_lock
-from gpurt.protocol import HOST, Memory
-from gpurt.protocol.devices import (
+from gpurt.ep import HOST, Memory
+from gpurt.ep.blame import blaming
+from gpurt.ep.devices import (
     CPU,
     CUDA,
     OrtDeviceMemoryType,
@@ -18,8 +18,8 @@ from gpurt.protocol.devices import (
     OrtHardwareDevice,
     OrtMemoryInfo,
 )
-from gpurt.protocol.finalizers import Stage, when_dropped
-from gpurt.protocol.hooks import blaming
+from gpurt.finalizers import Stage, when_dropped
+from gpurt.forking import fork_safe_lock
 from gpurt.providers import libraries
 from gpurt.providers.factories import Factory
 from gpurt.providers.hardware import cpu_device, hardware_devices

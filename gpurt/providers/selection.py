@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from gpurt import errors
-from gpurt.protocol.devices import CPU, CUDA, OrtEpDevice, OrtHardwareDeviceType
-from gpurt.protocol.hooks import blaming
+from gpurt.ep.blame import blaming
+from gpurt.ep.devices import CPU, CUDA, OrtEpDevice, OrtHardwareDeviceType
 from gpurt.providers import registry
 from gpurt.providers.hardware import hardware_devices
 

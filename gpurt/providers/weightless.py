@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from gpurt import errors
+from gpurt.ep.devices import OrtEpDevice
 from gpurt.options import WeightlessMode
-from gpurt.protocol.devices import OrtEpDevice
 from gpurt.providers.instance import Provider
 
 _EITHER = "all_or_external_only"

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.compiled.support import embedded, load
-from tests.products.layers import F16, Layer
+from tests.gemm.layers import F16, Layer
 
 
 @pytest.mark.sweep

@@ -8,7 +8,7 @@ import pytest
 
 import gpurt
 from gpurt import errors
-from gpurt.engine.host import EngineHost
+from gpurt.runtime.host import EngineHost
 from tests import emulator
 from tests.control.support import check, normal
 from tests.support import CPU, CUDA, assert_same, parse_model, session

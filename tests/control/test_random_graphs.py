@@ -8,7 +8,7 @@ import pytest
 from onnx import helper
 
 from tests.control.support import check, normal
-from tests.engine.random_graphs import Builder
+from tests.runtime.random_graphs import Builder
 from tests.support import CPU, CUDA, declare, make_model
 
 SHAPES = [(2, 3, 4), (2, 3, 4), (3, 2, 5), (1, 4, 2), (4, 4, 4), (3, 5, 2)]

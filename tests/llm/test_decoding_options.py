@@ -56,14 +56,14 @@ def test_a_decoder_gives_its_last_logits_and_their_token(tmp_path, provider, pre
 
 def test_only_the_last_position_passes_the_last_attention(tmp_path, monkeypatch):
     rows = []
-    plan_of = gpurt.engine.routes.make_plan
+    plan_of = gpurt.runtime.routes.make_plan
 
     def watched(*arguments):
         plan = plan_of(*arguments)
         rows.extend(node.outputs[0].shape[-2] for node in plan.nodes if "matmul" in node.primitive.name)
         return plan
 
-    monkeypatch.setattr("gpurt.engine.routes.make_plan", watched)
+    monkeypatch.setattr("gpurt.runtime.routes.make_plan", watched)
     session = support.session(write_seeded_model(tmp_path, TINY, "float32"), CPU, {SAMPLED: "logits"})
     session.run(["next_tokens"], prompt(1, 9, np.float32) | GREEDY)
     assert rows == [9] * 6 + [1] * 5

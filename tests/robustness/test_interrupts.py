@@ -11,13 +11,13 @@ from threadpoolctl import OpenBLASController, ThreadpoolController
 import gpurt
 from gpurt import concurrency
 from gpurt.concurrency import Prefetcher, parallel_map
-from gpurt.engine.host import run_options
+from gpurt.runtime.host import run_options
 from tests.robustness.interrupts import in_another_thread, interrupted
 from tests.support import CPU, CUDA, assert_same, parse_model, session
 
 MODEL = parse_model("g (float[n, 2] x) => (y) <float[2] w = {2, 3}> { y = Mul(x, w) }")
 # The code that borrows, holds or sets something.
-HOLDERS = ("engine/cache", "engine/backend", "api/", "concurrency", "runtime/context", "runtime/weights")
+HOLDERS = ("runtime/cache", "runtime/backend", "api/", "concurrency", "runtime/context", "runtime/weights")
 
 
 def check(ours, rows):

@@ -8,7 +8,7 @@ import pytest
 from gpurt.backends.cuda.ops.gemm.wgmma_tiles import WgmmaConfig
 from gpurt.backends.cuda.runtime.layout import Layout
 from tests import emulator
-from tests.products.layers import BF16, F16, F32, assert_close
+from tests.gemm.layers import BF16, F16, F32, assert_close
 from tests.spatial.networks import Net, launches, lowered, played, resnet
 from tests.spatial.support import Dice, correlate
 from tests.support import CUDA, session

@@ -5,7 +5,7 @@ from gpurt.backends.cuda.kernel import Kernel
 from gpurt.backends.cuda.ops import gemm
 from gpurt.backends.cuda.steps import writes
 from gpurt.backends.cuda.variants import Variant
-from tests.products.layers import F16, Layer
+from tests.gemm.layers import F16, Layer
 from tests.support import CUDA
 
 LAYER, ROWS = Layer(F16, 64, 24, bias=True), 3

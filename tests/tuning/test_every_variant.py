@@ -6,7 +6,7 @@ import pytest
 from gpurt.backends.cuda.ops import attention, conv, gemm
 from gpurt.backends.cuda.ops.gemm import int8
 from tests.attention.cases import make_case
-from tests.products.layers import F16, F32, Layer
+from tests.gemm.layers import F16, F32, Layer
 from tests.spatial.test_wgmma import ConvLayer
 from tests.support import CUDA, session, single_node
 from tests.variants import for_every_candidate

@@ -11,7 +11,7 @@ from gpurt.backends.cuda.ops import attention, conv, gemm
 from gpurt.backends.cuda.variants import Candidate
 from tests import emulator
 from tests.emulator import processes
-from tests.products.layers import F16, Layer
+from tests.gemm.layers import F16, Layer
 from tests.robustness.damage import DAMAGE, damage_all
 from tests.spatial.networks import played
 from tests.support import CUDA, session

@@ -13,7 +13,7 @@ from gpurt.backends.cuda.autotune import sandbox, store, testbed, tuner
 from gpurt.backends.cuda.runtime.overlap import OverlapTrial
 from gpurt.backends.cuda.steps import weight_buffers
 from tests import emulator
-from tests.products.layers import F16, Layer
+from tests.gemm.layers import F16, Layer
 from tests.robustness.damage import DAMAGE, damage_all
 from tests.support import assert_same, make_model, oracle_session, parse_model
 from tests.tuning.support import ESTIMATE, LAYER, LIBRARY, ROWS, Planted, open_session, tuned_choice

@@ -12,12 +12,12 @@ from gpurt.backends.cpu.chains import fuse_large_chains
 from gpurt.backends.cpu.steps import bind_step
 from gpurt.backends.cpu.threads import call_with_threads
 from gpurt.dtypes import NDArray
+from gpurt.ep import HOST, Array, Target, deliver, to_host
+from gpurt.ep.devices import CPU
 from gpurt.plan.plan import Plan, describe_nodes, origins_of
 from gpurt.prims import Node, Tensor
 from gpurt.prims.blame import FAULTS, blame
 from gpurt.prims.buffers import BufferPool, current_pool
-from gpurt.protocol import HOST, Array, Target, deliver, to_host
-from gpurt.protocol.devices import CPU
 
 
 class _Step(NamedTuple):

@@ -4,14 +4,14 @@ from gpurt import dtypes, prims
 from gpurt.backends.cpu.executable import NumpyExecutable
 from gpurt.backends.cpu.threads import call_with_threads
 from gpurt.backends.cpu.weights import Weights
-from gpurt.engine import EngineEp, Executable
+from gpurt.ep.devices import CPU, OrtEpDevice
+from gpurt.ep.provider import EpFactory, EpInfo
 from gpurt.plan.excess_precision import keep_in_float32, widenable
 from gpurt.plan.plan import Plan
 from gpurt.prims import Node
 from gpurt.prims.buffers import BufferPool
 from gpurt.prims.convolutions import CONVOLVE
-from gpurt.protocol.devices import CPU, OrtEpDevice
-from gpurt.protocol.roles import EpFactory, EpInfo
+from gpurt.runtime import EngineEp, Executable
 from gpurt.version import __version__
 
 

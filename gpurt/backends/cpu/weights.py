@@ -4,10 +4,10 @@ import numpy as np
 
 from gpurt import prims
 from gpurt.dtypes import NDArray
-from gpurt.engine import WeightStore
 from gpurt.plan.plan import Plan
 from gpurt.prims import Recipe, Tensor
 from gpurt.prims.convolutions import CONVOLVE
+from gpurt.runtime import WeightStore
 
 
 class Weights:

@@ -9,8 +9,8 @@ from gpurt.backends.cuda.aot import architectures, restoring
 from gpurt.backends.cuda.driver import forks
 from gpurt.backends.cuda.driver.availability import missing_compiler, problem_with
 from gpurt.backends.cuda.driver.hardware import NVIDIA_ID, Gpu, cuda_report, driver_version, gpus
-from gpurt.protocol.compiled import Restored, StoredContext, Verdict
-from gpurt.protocol.devices import (
+from gpurt.ep.compiled import Restored, StoredContext, Verdict
+from gpurt.ep.devices import (
     CUDA,
     Incompatibility,
     OrtDeviceEpIncompatibilityReason,
@@ -19,7 +19,8 @@ from gpurt.protocol.devices import (
     OrtHardwareDeviceType,
     OrtMemoryInfo,
 )
-from gpurt.protocol.roles import Allocator, DataTransfer, Ep, EpFactory, EpInfo, SyncStream
+from gpurt.ep.provider import Ep, EpFactory, EpInfo
+from gpurt.ep.resources import Allocator, DataTransfer, SyncStream
 from gpurt.version import __version__
 
 # The allocator of values that belong to no session lasts for good, so it keeps only small ones for reuse.

@@ -23,13 +23,14 @@ from gpurt.backends.cuda.runtime.context import ContextPool
 from gpurt.backends.cuda.runtime.executable import CudaExecutable
 from gpurt.backends.cuda.runtime.weights import Weights
 from gpurt.backends.cuda.target import SELF_TESTED, describe
-from gpurt.engine import Executable
-from gpurt.engine.warming import Runs
+from gpurt.ep import Array, DeviceArray
+from gpurt.ep.devices import OrtMemoryInfo
+from gpurt.ep.provider import EpInfo
+from gpurt.ep.resources import Allocator, SyncStream
 from gpurt.options import RunOptions
 from gpurt.plan.plan import Plan
-from gpurt.protocol import Array, DeviceArray
-from gpurt.protocol.devices import OrtMemoryInfo
-from gpurt.protocol.roles import Allocator, EpInfo, SyncStream
+from gpurt.runtime import Executable
+from gpurt.runtime.warming import Runs
 
 _LEGACY_DEFAULT_STREAM = (0, 1)  # it has two handles
 _SELF_TESTED_NAMES = "wgmma, bulk copies and dependent launch"

@@ -8,8 +8,7 @@ import onnx_ir as ir
 
 from gpurt import profiling
 from gpurt.dtypes import DType
-from gpurt.graph import describe_node
-from gpurt.protocol import (
+from gpurt.ep import (
     HOST,
     Array,
     DeviceArray,
@@ -21,9 +20,11 @@ from gpurt.protocol import (
     span_of,
     to_host,
 )
-from gpurt.protocol.chain import check_bound_output
-from gpurt.protocol.views import element_type, read_only
+from gpurt.ep.arrays import read_only
+from gpurt.ep.views import element_type
+from gpurt.graph import describe_node
 from gpurt.providers.instance import Provider
+from gpurt.runtime.chain import check_bound_output
 
 
 class Boundary:

@@ -9,19 +9,19 @@ import onnx_ir as ir
 
 from gpurt import dtypes, errors
 from gpurt.dtypes import DType
-from gpurt.graph import declared_shape, inference
-from gpurt.protocol import (
+from gpurt.ep import (
     Array,
     Group,
     PlanReport,
 )
-from gpurt.protocol.custom.bound import check_result
-from gpurt.protocol.custom.catalog import NodeFacts
-from gpurt.protocol.hooks import Hooks
-from gpurt.protocol.roles import NodeComputeInfo
-from gpurt.protocol.views import element_type
+from gpurt.ep.provider import NodeComputeInfo
+from gpurt.ep.views import element_type
+from gpurt.graph import declared_shape, inference
 from gpurt.providers.computes.boundary import Boundary
+from gpurt.providers.hooks import Hooks
 from gpurt.providers.instance import Provider
+from gpurt.runtime.custom_catalog import NodeFacts
+from gpurt.runtime.custom_kernel import check_result
 
 
 class _Function:

@@ -5,14 +5,14 @@ from typing import Any
 
 import onnx_ir as ir
 
-from gpurt.protocol import (
+from gpurt.ep import (
     Array,
     Group,
     PlanReport,
     deliver,
     to_host,
 )
-from gpurt.protocol.views import read_only
+from gpurt.ep.arrays import read_only
 from gpurt.providers.computes.boundary import Boundary
 from gpurt.providers.instance import Provider
 

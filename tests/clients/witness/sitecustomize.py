@@ -4,7 +4,7 @@ import os
 import sys
 
 # Modules that only the runtime itself imports.
-MARKS = {"gpurt.engine": "gpurt", "onnxruntime.capi._ld_preload": "onnxruntime"}
+MARKS = {"gpurt.runtime": "gpurt", "onnxruntime.capi._ld_preload": "onnxruntime"}
 FOLDER = os.getcwd()
 
 

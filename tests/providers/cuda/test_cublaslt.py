@@ -8,7 +8,7 @@ import numpy as np
 from cuda import pathfinder
 
 from gpurt.backends.cuda.driver import cublaslt
-from tests.products.layers import BF16, F16, F32
+from tests.gemm.layers import BF16, F16, F32
 
 
 def header_numbers():

@@ -7,7 +7,7 @@ from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import gpurt
-from tests.products.layers import BF16, F16, F32, F64, assert_close
+from tests.gemm.layers import BF16, F16, F32, F64, assert_close
 from tests.support import CUDA, parse_model
 
 ROWS, K, COLUMNS = 40, 24, 16

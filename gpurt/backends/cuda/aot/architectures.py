@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from gpurt import errors
 from gpurt.backends.cuda.target import CudaTarget
-from gpurt.protocol.compiled import OrtCompiledModelCompatibility as Compatibility
-from gpurt.protocol.compiled import Verdict
-from gpurt.protocol.devices import OrtEpDevice
+from gpurt.ep.compiled import OrtCompiledModelCompatibility as Compatibility
+from gpurt.ep.compiled import Verdict
+from gpurt.ep.devices import OrtEpDevice
 
 FORMAT_VERSION = 1  # of a payload
 NEWEST_CUDA = 13000

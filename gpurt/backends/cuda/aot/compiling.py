@@ -11,15 +11,15 @@ from gpurt.backends.cuda.autotune.settings import TuningMode, TuningSettings
 from gpurt.backends.cuda.autotune.store import TuningStore, latest_results
 from gpurt.backends.cuda.driver.availability import missing_compiler
 from gpurt.backends.cuda.target import CudaTarget
-from gpurt.engine import EngineEp, Executable
+from gpurt.ep.compiled import EpContext
+from gpurt.ep.devices import CUDA
+from gpurt.ep.provider import EpInfo
+from gpurt.ep.views import GraphView, NodeView
 from gpurt.graph.detached import Detached
 from gpurt.options import COMPILE_ONLY, WeightlessMode
 from gpurt.plan.plan import Plan
 from gpurt.prims import Node
-from gpurt.protocol.compiled import EpContext
-from gpurt.protocol.devices import CUDA
-from gpurt.protocol.roles import EpInfo
-from gpurt.protocol.views import GraphView, NodeView
+from gpurt.runtime import EngineEp, Executable
 from gpurt.version import __version__
 
 

@@ -15,12 +15,12 @@ from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.select import Selection, ranking, tuned_buckets
 from gpurt.backends.cuda.target import CudaTarget, Feature
 from gpurt.backends.cuda.variants import Variant
-from gpurt.engine.rehearsal import Rehearsal
+from gpurt.ep import Group
 from gpurt.graph import Model, decoding, prepare_model, value_layout
 from gpurt.graph.detached import Detached
 from gpurt.options import Settings
 from gpurt.plan.plan import Plan
-from gpurt.protocol import Group
+from gpurt.runtime.rehearsal import Rehearsal
 
 _SILENT = 4
 _LOGITS = "logits"  # the output that every exporter gives a decoder

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from gpurt import errors
 from gpurt.backends.cuda.aot.architectures import FORMAT_VERSION, Needs, newer_format
 from gpurt.backends.cuda.versions import build_digest
+from gpurt.ep.compiled import Bytes
 from gpurt.graph.detached import WEIGHT_ALIGNMENT
-from gpurt.protocol.compiled import Bytes
 
 _MAGIC = b"GPURTCTX"
 _PREFIX = struct.Struct("<8sI32s")  # the magic, the format version, and the SHA-256 of all that follows

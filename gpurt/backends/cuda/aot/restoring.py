@@ -7,9 +7,9 @@ from typing import NamedTuple
 from gpurt import errors
 from gpurt.backends.cuda.aot import architectures, payload
 from gpurt.backends.cuda.target import CudaTarget, TuningResult
+from gpurt.ep.compiled import OrtCompiledModelCompatibility, Restored, StoredContext
+from gpurt.ep.devices import OrtEpDevice
 from gpurt.graph.detached import open_subgraph
-from gpurt.protocol.compiled import OrtCompiledModelCompatibility, Restored, StoredContext
-from gpurt.protocol.devices import OrtEpDevice
 
 
 class PayloadKernels(NamedTuple):

@@ -31,8 +31,8 @@ from gpurt.backends.cuda.runtime.weights import Weight
 from gpurt.backends.cuda.steps import CountersBuffer, SizesBuffer, Step, WeightBuffer, pointers
 from gpurt.dims import Dim
 from gpurt.dtypes import DType, NDArray
+from gpurt.ep import span_of
 from gpurt.plan.views import Buffer, View
-from gpurt.protocol import span_of
 
 _GUARD_BYTES, _UNWRITTEN = 4 * GRANULE, 0xFF  # which is NaN in every float type
 _PATTERN_ELEMENTS = 65521  # a prime, so that no two rows of an input are alike

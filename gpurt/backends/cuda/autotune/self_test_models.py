@@ -17,15 +17,15 @@ from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.select import Selection
 from gpurt.backends.cuda.target import CudaTarget, TuningResult
 from gpurt.dtypes import NDArray
-from gpurt.engine import Executable
-from gpurt.engine.backend import Backend
-from gpurt.engine.program import Program
+from gpurt.ep import HOST, Group
 from gpurt.graph import prepare_model
 from gpurt.graph.files import parse_bytes
 from gpurt.options import Settings
 from gpurt.plan.plan import Plan
 from gpurt.prims import Node
-from gpurt.protocol import HOST, Group
+from gpurt.runtime import Executable
+from gpurt.runtime.backend import Backend
+from gpurt.runtime.program import Program
 
 _PERIOD = 10007  # of the weights, a prime
 _RUNS = 3  # directly, while capturing, and as a replayed graph

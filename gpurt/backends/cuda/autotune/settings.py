@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpurt import errors
-from gpurt.protocol.roles import EpInfo
+from gpurt.ep.provider import EpInfo
 
 TUNING_VARIABLE, SELF_TEST_VARIABLE = "GPURT_TUNING", "GPURT_SELF_TEST"
 

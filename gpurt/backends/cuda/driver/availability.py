@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from gpurt.backends.cuda.aot import architectures
 from gpurt.backends.cuda.driver import forks, hardware
 from gpurt.backends.cuda.driver.hardware import VISIBLE_DEVICES, Gpu
-from gpurt.protocol.devices import OrtDeviceEpIncompatibilityReason as Reason
+from gpurt.ep.devices import OrtDeviceEpIncompatibilityReason as Reason
 
 _OLDEST_ARCHITECTURE = 75  # CUDA 13 dropped the GPUs before Turing
 _INSTALL_DRIVER = "install NVIDIA's driver 580 or later (on Ubuntu, `sudo apt install nvidia-driver-580`)"

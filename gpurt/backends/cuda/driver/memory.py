@@ -14,7 +14,7 @@ from gpurt import dims, errors
 from gpurt.backends.cuda.driver import forks, readers
 from gpurt.backends.cuda.driver.device_guard import Memory, PinnedMemory, device_guard, release_on
 from gpurt.dtypes import DType
-from gpurt.protocol.roles import Allocator
+from gpurt.ep.resources import Allocator
 
 _OUT_OF_MEMORY = 2  # in the runtime's and the driver's numbering
 

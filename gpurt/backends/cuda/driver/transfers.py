@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 from gpurt.backends.cuda.driver.device_guard import Event, Stream
 from gpurt.backends.cuda.driver.memory import copy_bytes, working
 from gpurt.backends.cuda.driver.staging import borrow_lane
-from gpurt.protocol import Array, DeviceArray, span_of
-from gpurt.protocol.roles import DataTransfer, SyncNotification, SyncStream
+from gpurt.ep import Array, DeviceArray, span_of
+from gpurt.ep.resources import DataTransfer, SyncNotification, SyncStream
 
 Result = TypeVar("Result")
 

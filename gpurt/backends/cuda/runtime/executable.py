@@ -31,11 +31,11 @@ from gpurt.backends.cuda.steps import (
     without_overlap,
 )
 from gpurt.dims import Sym
-from gpurt.engine import PlanTooLarge
+from gpurt.ep import Array, Memory, Target, span_of
 from gpurt.prims.blame import blame
 from gpurt.prims.calls import CALL
-from gpurt.protocol import Array, Memory, Target, span_of
-from gpurt.protocol.standing import Standing
+from gpurt.runtime import PlanTooLarge
+from gpurt.runtime.bound_arrays import Standing
 
 
 class _Slots(NamedTuple):

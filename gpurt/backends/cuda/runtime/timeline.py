@@ -14,7 +14,7 @@ from gpurt import profiling
 from gpurt.backends.cuda.driver.device_guard import Event
 from gpurt.backends.cuda.driver.launch import record_event
 from gpurt.backends.cuda.steps import Launch, Step
-from gpurt.protocol.devices import CUDA
+from gpurt.ep.devices import CUDA
 
 
 class Timeline:

@@ -4,7 +4,7 @@ from gpurt.backends.cuda.driver import cublaslt
 from gpurt.backends.cuda.driver.memory import working
 from gpurt.backends.cuda.runtime.context import MAX_GRAPHS, Context, ContextPool
 from gpurt.backends.cuda.runtime.executable import CudaExecutable
-from gpurt.engine.warming import NotWarm, Runs
+from gpurt.runtime.warming import NotWarm, Runs
 
 
 def capture_ahead(runs: Runs, contexts: ContextPool, threads: int, device_id: int) -> None:

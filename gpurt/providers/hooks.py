@@ -1,0 +1,76 @@
+"""Every call into a plugin passes through here: for the version handshake, the defaults and the blame."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from gpurt import errors
+from gpurt.ep.blame import blamed, blaming
+
+
+class Hooks:
+    """One object of a plugin, in the `role` that it plays."""
+
+    def __init__(self, target: Any, role: type, plugin: str) -> None:
+        self.target, self._role, self.plugin = target, role, plugin
+
+    @functools.cached_property
+    def version(self) -> int:
+        version: int = self.attribute("ort_version_supported", int)
+        return version
+
+    def child(self, target: Any, role: type) -> "Hooks":
+        return Hooks(target, role, self.plugin)
+
+    def culprit(self, name: str) -> str:
+        return f"{self.plugin}'s {self._role.__name__}.{name}"
+
+    def attribute(self, name: str, kind: Any) -> Any:
+        with blaming(self.culprit(name)):
+            value = getattr(self.target, name, getattr(self._role, name, None))
+        self.expect(name, isinstance(value, kind), f"is {value!r}, which is of the wrong type")
+        return value
+
+    def offers(self, name: str) -> bool:
+        """Whether the plugin has its own `name`, and declares a version that knew of it."""
+        default, member = getattr(self._role, name), getattr(self.target, name, None)
+        is_known = not hasattr(default, "since") or self.version >= default.since
+        return is_known and member is not None and getattr(member, "__func__", None) is not default
+
+    def call(self, name: str, *arguments: Any) -> Any:
+        return self.bound(name)(*arguments)
+
+    def bound(self, name: str) -> Callable[..., Any]:
+        is_offered = self.offers(name)
+        member, first = (
+            (getattr(self.target, name), ()) if is_offered else (getattr(self._role, name), (self.target,))
+        )
+        culprit = self.culprit(name)
+
+        def call(*arguments: Any) -> Any:
+            try:
+                return member(*first, *arguments)
+            except Exception as error:
+                if isinstance(error, NotImplementedError) and not is_offered:
+                    raise errors.Fail(f"{culprit} is needed, but is not defined") from None
+                raise blamed(error, culprit) from error
+
+        return call
+
+    def call_for_list(self, name: str, kind: Any, *arguments: Any) -> list[Any]:
+        result = self.call(name, *arguments)
+        fits = isinstance(result, list | tuple) and all(isinstance(item, kind) for item in result)
+        self.expect(name, fits, f"gave {result!r}, and not a list of {kind.__name__}")
+        return list(result)
+
+    def release(self, name: str, *arguments: Any) -> None:
+        """A failure to let go must not keep anything else from being released."""
+        try:
+            self.call(name, *arguments)
+        except Exception as error:
+            warnings.warn(str(error), stacklevel=2)
+
+    def expect(self, name: str, condition: bool, problem: str) -> None:
+        if not condition:
+            raise errors.Fail(f"{self.culprit(name)} {problem}")

@@ -1,0 +1,70 @@
+"""The arrays of a binding, of which few are replaced from one run to the next."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from gpurt.ep.arrays import Array, Memory, Target, span_of
+from gpurt.plan.wiring import ALIGNMENT, Span
+
+
+class Reach:
+    """Tells by bisection whether a span overlaps any of many."""
+
+    def __init__(self, spans: Iterable[Span]) -> None:
+        self._spans = sorted(span for span in spans if span.nbytes)
+        self._ends = list(itertools.accumulate(((s.place, s.address + s.nbytes) for s in self._spans), max))
+
+    def overlaps(self, span: Span) -> bool:
+        place, address, nbytes = span
+        before = bisect.bisect_left(self._spans, (place, address + nbytes))
+        return before > 0 and self._ends[before - 1] > (place, address)
+
+
+class Standing(list[Array]):
+    """Inputs that come with the same `targets` on every run, so that each layer examines them only once.
+
+    Its maker may put other arrays at the loose positions. The rest are settled: they keep their address,
+    type and shape for as long as this object is used, and `memos` keeps what was learnt of them, by learner.
+    """
+
+    def __init__(
+        self,
+        inputs: Iterable[Array],
+        targets: Sequence[Target],
+        loose_inputs: tuple[int, ...] = (),
+        loose_targets: tuple[int, ...] = (),
+    ) -> None:
+        super().__init__(inputs)
+        self.targets: Sequence[Any] = targets
+        self.loose_inputs, self.loose_targets = loose_inputs, loose_targets
+        self.memos: dict[object, Any] = {}
+
+    def outline(self) -> list[object] | None:
+        """All that a plan assumes of the loose arrays besides their shapes. None if one is in an overlap."""
+        read, written = self._settled
+        outline: list[object] = []
+        loose_written: list[Span] = []
+        for index in self.loose_targets:
+            span = span_of(self.targets[index])
+            if read.overlaps(span) or written.overlaps(span) or any(map(span.overlaps, loose_written)):
+                return None
+            loose_written.append(span)
+            outline += span.place, span.place == "cpu" or not span.address % ALIGNMENT
+            outline.append(self.targets[index].dtype)
+        for index in self.loose_inputs:
+            span = span_of(self[index])
+            if written.overlaps(span) or (loose_written and any(map(span.overlaps, loose_written))):
+                return None
+            outline += span.place, span.place == "cpu" or not span.address % ALIGNMENT, self[index].dtype
+        return outline
+
+    @functools.cached_property
+    def _settled(self) -> tuple[Reach, Reach]:
+        def reach(items: Sequence[Target], loose: tuple[int, ...]) -> Reach:
+            kept = (each for index, each in enumerate(items) if index not in loose)
+            return Reach(span_of(each) for each in kept if not (each is None or isinstance(each, Memory)))
+
+        return reach(self, self.loose_inputs), reach(self.targets, self.loose_targets)

@@ -1,0 +1,173 @@
+"""A kernel that has been chosen for a node."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gpurt import errors
+from gpurt.dtypes import DType, NDArray
+from gpurt.ep.arrays import HOST, Array, DeviceArray, Memory, deliver, read_only, to_host
+from gpurt.ep.blame import blamed, blaming
+from gpurt.ep.custom_kernels import CallKernel, Kernel, KernelInfo
+from gpurt.ep.custom_schemas import Definition, InferredShape
+from gpurt.runtime.custom_catalog import NodeFacts
+
+Shapes: TypeAlias = tuple[tuple[int, ...] | None, ...]
+InferredShapes: TypeAlias = tuple[InferredShape, ...]
+
+_KERNELS_KEPT = 64  # for one node, where each is tied to its shapes
+
+
+class BoundKernel:
+    def __init__(
+        self,
+        kernel: Kernel,
+        definition: Definition,
+        facts: NodeFacts,
+        info: KernelInfo,
+        scope: Callable[[], Any],
+        call_kernel: CallKernel,
+        memory: Memory,
+    ) -> None:
+        self.facts = facts
+        self._call_kernel, self._memory = call_kernel, memory
+        self.overwrites_first_input = kernel.can_alias_first_input
+        self.takes_64_bits_anywhere = kernel.supports_64bit_tensors_via_emulation
+        self.host_inputs = {
+            index for index in kernel.required_constant_cpu_inputs if 0 <= index < len(facts.inputs)
+        }
+        self.shape_inferrer = kernel.shape_inferrer or definition.shape_inferrer
+        self.culprit = f"the custom kernel of the {facts.label}"
+        self._most_results = max(len(facts.outputs), len(definition.schema.outputs))
+        self._is_dynamic = kernel.description.allow_dynamic_input_shapes
+        self._make = functools.lru_cache(_KERNELS_KEPT)(
+            functools.partial(_make, kernel, info, self.culprit, scope)
+        )
+
+    def make_early(self) -> None:
+        """Makes the kernel while the session is created, if enough is known by then."""
+        facts = self.facts
+        has_values = all(facts.inputs[i] is None or facts.constants[i] is not None for i in self.host_inputs)
+        if self._is_dynamic:
+            self._make(None, None)
+        elif facts.has_fixed_shapes and has_values:
+            self.prepare(tuple(facts.fixed_shapes), facts.constants)
+
+    def prepare(
+        self, shapes: Shapes, values: Sequence[NDArray | None]
+    ) -> tuple[Callable[..., Any], InferredShapes | None]:
+        """The kernel for these input shapes, and its output shapes if they can be known beforehand.
+
+        `values` holds at least the host inputs.
+        """
+        outputs = None
+        if self.shape_inferrer is not None:
+            known = [
+                values[i] if i in self.host_inputs else each for i, each in enumerate(self.facts.constants)
+            ]
+            outputs = tuple(self.facts.infer_shapes(self.shape_inferrer, shapes, known))
+        return self._make(*((None, None) if self._is_dynamic else (shapes, outputs))), outputs
+
+    def call_now(
+        self, kernel: Callable[..., Any], inputs: Sequence[Array | None], shapes: InferredShapes
+    ) -> list[Array]:
+        """Runs it between two plans, and gives a copy of each output that the node has."""
+        memory = self._memory
+
+        def placed(index: int, array: Array) -> Array:
+            if index in self.host_inputs:
+                return array
+            if index == 0 and self.overwrites_first_input:
+                return deliver(array, memory)
+            if memory is HOST:
+                return read_only(to_host(array))
+            is_there = isinstance(array, DeviceArray) and array.memory.place == memory.place
+            return array if is_there else deliver(array, memory)
+
+        operands = [None if array is None else placed(index, array) for index, array in enumerate(inputs)]
+        kinds = (np.ndarray, np.generic) if memory is HOST else (DeviceArray,)
+        results = self.check_results(
+            self._call_kernel(kernel, operands), kinds, self.facts.output_types, shapes
+        )
+        return [deliver(each, memory) for each in results if each is not None]
+
+    def check_results(
+        self,
+        results: Any,
+        kinds: tuple[type, ...],
+        types: Sequence[DType | None],
+        shapes: InferredShapes | None,
+    ) -> list[Any]:
+        """One array for each output of the node, with None for an omitted one."""
+        arrays = list(results) if isinstance(results, list | tuple) else [results]
+        outputs = self.facts.outputs
+        if len(arrays) > self._most_results:
+            raise errors.Fail(f"{self.culprit} gave {len(arrays)} outputs, and not {len(outputs)}")
+        arrays += [None] * (len(outputs) - len(arrays))
+        for index, (array, output) in enumerate(zip(arrays, outputs, strict=False)):
+            if output is not None:
+                check_result(
+                    self.culprit,
+                    output.name,
+                    array,
+                    kinds,
+                    types[index],
+                    shapes[index] if shapes else output.shape,
+                )
+        return [None if output is None else array for array, output in zip(arrays, outputs, strict=False)]
+
+
+def check_result(
+    culprit: str,
+    name: str,
+    array: Any,
+    kinds: tuple[type, ...],
+    dtype: DType | None,
+    shape: Sequence[Any] | None,
+) -> None:
+    if not isinstance(array, kinds):
+        raise errors.Fail(
+            f"{culprit} gave {type(array)} for {name!r}, and not an array in the provider's memory"
+        )
+    actual_type, actual_shape = array.dtype, array.shape  # type: ignore[attr-defined]
+    if dtype is not None and actual_type != dtype:
+        raise errors.Fail(f"{culprit} gave the type {actual_type} for {name!r}, which must be {dtype}")
+    if not fits(actual_shape, shape):
+        raise errors.Fail(
+            f"{culprit} gave the shape {list(actual_shape)} for {name!r}, which must be {list(shape or ())}"
+        )
+
+
+def fits(shape: Sequence[int | None], expected: Sequence[Any] | None) -> bool:
+    """Sizes that are not integers are unknown."""
+    if expected is None:
+        return True
+    sizes = zip(shape, expected, strict=False)
+    return len(shape) == len(expected) and not any(
+        isinstance(b, int) and a not in (b, None) for a, b in sizes
+    )
+
+
+def _make(
+    kernel: Kernel,
+    info: KernelInfo,
+    culprit: str,
+    scope: Callable[[], Any],
+    inputs: Shapes | None,
+    outputs: Any,
+) -> Callable[..., Any]:
+    with blaming(f"the factory of {culprit}"), scope():
+        made = kernel.factory(dataclasses.replace(info, _input_shapes=inputs, _output_shapes=outputs))
+        if not callable(made):
+            raise errors.Fail(f"it gave {made!r}, which cannot be called")
+
+    def call(*arrays: Any) -> Any:
+        try:
+            return made(*arrays)
+        except Exception as error:
+            raise blamed(error, culprit) from error
+
+    return call

@@ -1,0 +1,54 @@
+"""Puts a custom kernel into a plan. The plan is then tied to the exact shapes of the kernel's inputs.
+
+If the data decides the shape of an output, the plan splits there, and the kernel runs between its parts.
+"""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import onnx_ir as ir
+
+from gpurt import prims
+from gpurt.ep import Array
+from gpurt.ep.arrays import read_only
+from gpurt.prims import Tensor, host
+from gpurt.prims.calls import Opaque, call
+from gpurt.prims.tensor import TensorType
+from gpurt.runtime.custom_kernel import BoundKernel
+from gpurt.trace import Call
+
+
+def bind_custom(node: ir.Node, bound: BoundKernel) -> Call:
+    facts = bound.facts
+
+    def operator(*tensors: Tensor | None) -> tuple[Tensor, ...]:
+        shapes = tuple(None if tensor is None else tuple(map(int, tensor.shape)) for tensor in tensors)
+        on_host = {
+            index: read_only(prims.known_value(tensor))
+            for index, tensor in enumerate(tensors)
+            if tensor is not None and index in bound.host_inputs
+        }
+        kernel, output_shapes = bound.prepare(shapes, [on_host.get(index) for index in range(len(tensors))])
+        assert output_shapes is not None, "a kernel with no shape inferrer is never fused"
+        operands = [None if index in on_host else tensor for index, tensor in enumerate(tensors)]
+        wanted = [(each, shape) for each, shape in zip(facts.outputs, output_shapes, strict=True) if each]
+        if any(shape is None or None in shape for _, shape in wanted):
+            given = [index for index, tensor in enumerate(operands) if tensor is not None]
+
+            def task(_: host.Host, *arrays: Any) -> Sequence[Array]:
+                inputs = on_host | dict(zip(given, arrays, strict=True))
+                return bound.call_now(kernel, list(map(inputs.get, range(len(shapes)))), output_shapes)
+
+            return host.on_host(task, [tensor for tensor in operands if tensor is not None])
+
+        def function(arrays: Sequence[Any], kinds: tuple[type, ...]) -> list[Any]:
+            results = kernel(*(on_host.get(index, array) for index, array in enumerate(arrays)))
+            checked = bound.check_results(results, kinds, facts.output_types, output_shapes)
+            return [array for array in checked if array is not None]
+
+        results = [cast(TensorType, (output.dtype, shape)) for output, shape in wanted]
+        return call(Opaque(facts.op_type, function, bound.overwrites_first_input), operands, results)
+
+    return Call(
+        facts.label, operator, tuple(node.inputs), tuple(value for value in node.outputs if value.name), {}
+    )

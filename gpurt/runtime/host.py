@@ -1,0 +1,71 @@
+"""Runs the tasks of operators, between two plans."""
+
+import math
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from gpurt import errors
+from gpurt.dtypes import NDArray
+from gpurt.ep import Array, Compute, DeviceArray, PlanReport, copy, deliver, to_host
+from gpurt.ep.arrays import ANYWHERE, HOST
+from gpurt.options import RunOptions
+from gpurt.prims.host import Body
+from gpurt.runtime.shared import Shared
+from gpurt.trace import Routine
+
+# Those of the run that this thread is in. Another thread may set their terminate flag.
+run_options: ContextVar[RunOptions | None] = ContextVar("run_options", default=None)
+
+# A smaller array may be a size that a plan reads, and costs next to nothing to send with each launch.
+_RESIDENT_BYTES = 1024
+
+
+class EngineHost:
+    """`prims.host.Host`, for the task of one plan."""
+
+    def __init__(self, shared: Shared) -> None:
+        self._shared, self._memory = shared, shared.memory
+        self._programs: dict[Body, Compute] = {}
+
+    def reports(self) -> list[PlanReport]:
+        return [report for program in list(self._programs.values()) for report in program.reports()]
+
+    def run(self, body: Body, arrays: Sequence[Array]) -> list[Any]:
+        options = run_options.get()
+        if options is not None and options.terminate:
+            raise errors.Fail("the run is stopped, because its terminate flag is set")
+        if body not in self._programs:
+            self._programs.setdefault(body, self._shared.compile(Routine.of(body), self._shared))
+        return self._programs[body](arrays, [ANYWHERE] * body.output_count)
+
+    def read(self, array: Array) -> NDArray:
+        return to_host(array)
+
+    def resident(self, array: Array) -> Array:
+        if self._memory is HOST:
+            return to_host(array)
+        if isinstance(array, DeviceArray):
+            stays = array.memory.place == self._memory.place
+        else:
+            stays = array.dtype.hasobject or array.nbytes <= _RESIDENT_BYTES
+        return array if stays else deliver(array, self._memory)
+
+    def part(self, array: Array, start: int, shape: Sequence[int]) -> Array:
+        end = start + math.prod(shape)
+        assert 0 <= start <= end <= math.prod(array.shape)
+        if not isinstance(array, DeviceArray):
+            return array.reshape(-1)[start:end].reshape(shape)
+        address = array.span.address + start * array.dtype.itemsize
+        return DeviceArray(array.memory, address, tuple(shape), array.dtype, owner=array)
+
+    def join(self, arrays: Sequence[Array], shape: Sequence[int]) -> Array:
+        if len(arrays) == 1:
+            return self.part(self.resident(arrays[0]), 0, shape)
+        is_on_host = not any(isinstance(array, DeviceArray) for array in arrays)
+        whole = (HOST if is_on_host else self._memory).allocate(tuple(shape), arrays[0].dtype)
+        start = 0
+        for array in arrays:
+            copy(self.part(whole, start, array.shape), array)
+            start += math.prod(array.shape)
+        return whole

@@ -1,0 +1,34 @@
+"""Finds the wiring of a run from its arrays. Most runs pass through here, so it is written for speed."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpurt.ep import Array, DeviceArray, Target, span_of
+from gpurt.plan.wiring import Location, Span, Wiring, wire
+from gpurt.runtime.bound_arrays import Reach
+
+
+def find_wiring(inputs: Sequence[Array], targets: Sequence[Target]) -> Wiring:
+    written: list[Span] = []  # the caller's host memory that the run writes
+
+    def locate_target(target: Target) -> Location:
+        if isinstance(target, np.ndarray):
+            written.append(span_of(target))
+            return written[-1]
+        return None if target is None else target.place  # type: ignore[union-attr]
+
+    outputs = tuple([each.span if type(each) is DeviceArray else locate_target(each) for each in targets])
+    if not written:
+        return wire(tuple([each.span if type(each) is DeviceArray else "cpu" for each in inputs]), outputs)
+
+    reach = Reach(written)
+
+    def locate_input(array: Array) -> Span | str:
+        """An address that overlaps nothing is left out, so that a new feed finds the cached wiring."""
+        span = span_of(array)
+        return span if reach.overlaps(span) else "cpu"
+
+    return wire(
+        tuple([each.span if type(each) is DeviceArray else locate_input(each) for each in inputs]), outputs
+    )

@@ -1,0 +1,76 @@
+"""A group of nodes, or a subgraph, on a backend. It is one cache of plans until the host has to step in."""
+
+from collections.abc import Iterable, Sequence
+
+import onnx_ir as ir
+
+from gpurt.ep import Array, Group, Memory, PlanReport, Target
+from gpurt.plan.signature import History
+from gpurt.runtime.backend import Backend
+from gpurt.runtime.cache import PlanCache
+from gpurt.runtime.custom_tracing import bind_custom
+from gpurt.runtime.shared import Shared
+from gpurt.runtime.stages import Stages
+from gpurt.runtime.warming import Capturing, NotWarm, Ranges
+from gpurt.trace import HostWanted, Routine, bind
+
+_MAX_SELECTIONS = 16  # of outputs, each with stages of its own
+
+
+class Program:
+    def __init__(
+        self,
+        routine: Routine,
+        shared: Shared,
+        typed: Iterable[int] | None = None,
+        history: History | None = None,
+    ) -> None:
+        """`typed` are the inputs whose type may change from run to run; by default, all."""
+        self._routine, self._shared = routine, shared
+        self._history = history or History()
+        typed = range(len(routine.inputs)) if typed is None else typed
+        self._whole: PlanCache | None = PlanCache(routine, shared, self._history, typed)
+        self._staged: dict[
+            tuple[bool, ...], Stages
+        ] = {}  # by the outputs that are wanted; replaced, never changed
+
+    @classmethod
+    def of(cls, group: Group, backend: Backend, memory: Memory, history: History | None = None) -> "Program":
+        calls = tuple(
+            bind_custom(node, group.kernels[node]) if node in group.kernels else bind(node, group.opsets)
+            for node in group.nodes
+        )
+        # A session checks the type of each tensor that it is fed.
+        typed = [
+            index
+            for index, value in enumerate(group.inputs)
+            if not (value.is_graph_input() and isinstance(value.type, ir.TensorType))
+        ]
+        routine = Routine(calls, group.inputs, group.outputs, group.constants)
+        return cls(routine, Shared(backend, memory, cls), typed, history)
+
+    def __call__(self, inputs: Sequence[Array], targets: Sequence[Target]) -> list[Array | None]:
+        whole = self._whole
+        if whole is not None:
+            try:
+                return whole(inputs, targets)
+            except HostWanted:
+                self._whole = None
+        wanted = tuple([target is not None for target in targets])
+        stages = self._staged.get(wanted)
+        if stages is None:
+            stages = Stages(self._routine, wanted, self._shared, self._history)
+            self._staged = dict([(wanted, stages), *self._staged.items()][:_MAX_SELECTIONS])
+        return stages(inputs, targets)
+
+    def warm_up(self, ranges: Ranges, targets: Sequence[Target], threads: int) -> None:
+        whole, backend = self._whole, self._shared.backend
+        if whole is None:
+            raise NotWarm("its plans depend on data")
+        runs = whole.plan_ahead(ranges, targets)
+        if isinstance(backend, Capturing):
+            backend.capture_ahead(runs, threads)
+
+    def reports(self) -> list[PlanReport]:
+        runners = [self._whole] if self._whole else self._staged.values()
+        return [report for runner in runners for report in runner.reports()]

@@ -1,0 +1,66 @@
+"""The provider's side of the engine, which the CPU and CUDA providers share."""
+
+import abc
+from collections.abc import Container, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from gpurt import ops
+from gpurt.ep.provider import Ep
+from gpurt.ep.views import GraphSupportInfo, GraphView, NodeView
+from gpurt.graph import describe_node
+from gpurt.graph.nodes import is_constant
+from gpurt.ops.functions import implements
+from gpurt.plan.plan import Plan
+from gpurt.prims import Node
+from gpurt.runtime.backend import Executable
+from gpurt.runtime.program import Program
+
+
+class EngineEp(Ep, abc.ABC):
+    name: str
+    runs_host_operators = False
+
+    def get_capability(self, graph: GraphView, support: GraphSupportInfo) -> None:
+        redefined = graph.group.redefined
+        for node in graph.nodes:
+            if support.add_single_node(node) or node.onnx in redefined:
+                continue
+            if reason := self._why_not(node) or self._why_not_inside(node, redefined):
+                support.decline(node, reason)
+            else:
+                support.add_nodes([node], drop_constant_initializers=True)
+
+    def compile(self, graphs: Sequence[GraphView]) -> list[Any]:
+        return [Program.of(graph.group, self, graph.context.memory) for graph in graphs]
+
+    def compiles_kernels(self) -> bool:
+        return True
+
+    def _why_not(self, node: NodeView) -> str | None:
+        if not implements(node.domain, node.op_type, node.opset):
+            return "it has no such operator"
+        operator = ops.find(node.domain, node.op_type, node.opset)
+        if operator is not None and operator.host_only and not self.runs_host_operators:
+            return "it runs only on the host"
+        return self.declines(node)
+
+    def _why_not_inside(self, node: NodeView, redefined: Container[ir.Node]) -> str | None:
+        """A node and its subgraphs run on one provider."""
+        for inner in node.nested_nodes:
+            if inner.onnx in redefined:
+                return f"the {describe_node(inner.onnx)} is custom, and those run only in the main graph"
+            if not is_constant(inner.onnx) and (reason := self._why_not(inner)):
+                return f"of the {describe_node(inner.onnx)} inside it, {reason}"
+        return None
+
+    def declines(self, node: NodeView) -> str | None:
+        """Why the backend leaves a node of a known operator to another provider."""
+        return None
+
+    @abc.abstractmethod
+    def declines_fused(self, node: Node) -> str | None: ...
+
+    @abc.abstractmethod
+    def prepare(self, plan: Plan) -> Executable: ...

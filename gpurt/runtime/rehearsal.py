@@ -1,0 +1,242 @@
+"""Finds the plans that a group can need, with no inputs and no device.
+
+Each size that the inputs leave open becomes a symbol, and the group is planned for some values of them. The
+guards then say which other values would take another path, so the next trials cross one guard each. A trial
+that fails is mended the same way, by crossing its last guards: that is how a head size that the model
+declares only by name is found. The search goes on from trials that showed something new.
+"""
+
+import bisect
+import contextlib
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from gpurt import dims, errors
+from gpurt.dims import Guard, Scope
+from gpurt.ep import HOST, Array, Group, Target
+from gpurt.ep.views import element_type
+from gpurt.graph import declared_shape
+from gpurt.plan.plan import Plan
+from gpurt.plan.signature import Fact, History
+from gpurt.prims import Node
+from gpurt.runtime.program import Program
+
+_FIRST_SIZES = (2, 64)  # small enough for few-row kernels; large enough to survive a network's pooling
+_FILLS = ((True, 1), (False, 1), (False, 0), (True, 2))
+_BOUND = 1 << 14
+_MAX_TRIALS = 256
+_MAX_RUNS = 4096  # in one trial, whose loops see made-up conditions
+_GUARDS_TO_MEND = 3
+_REFUSALS = (
+    errors.InvalidArgument,
+    errors.InvalidGraph,
+    errors.NotImplemented,
+    errors.RuntimeException,
+    errors.Fail,
+)
+
+
+class _Trial(NamedTuple):
+    sizes: tuple[int, ...]
+    fill: tuple[bool, int]  # stand for every flag and every number that the host reads
+
+
+class _Open(NamedTuple):
+    position: int  # among a trial's sizes
+
+
+def _fill_in(shape: Sequence[int | _Open], sizes: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(sizes[each.position] if isinstance(each, _Open) else each for each in shape)
+
+
+class _Endless(Exception):
+    pass
+
+
+class Rehearsal:
+    """`examine` is shown each plan, and says whether it held anything new."""
+
+    name = "rehearsal"
+
+    def __init__(
+        self, group: Group, declines_fused: Callable[[Node], str | None], examine: Callable[[Plan], bool]
+    ) -> None:
+        self._group, self.declines_fused, self._examine = group, declines_fused, examine
+        self._axes: dict[Hashable, int] = {}  # the first axis on which each open size appears
+        self._shapes = {value: self._open_sizes(value) for value in group.inputs}
+        self._is_new, self._fill, self._runs = False, _FILLS[0], 0
+        self.failure: str | None = None  # until a trial succeeds, why the last one did not
+
+    def explore(self) -> None:
+        for value in self._group.inputs:
+            if declared_shape(value) is None or element_type(value) is None:
+                self.failure = f"{value.name!r} is not a tensor of a declared rank"
+                return
+        pending = deque(_Trial((size,) * len(self._axes), fill) for fill in _FILLS for size in _FIRST_SIZES)
+        tried: set[_Trial] = set()
+        seen: set[Hashable] = set()
+        planned: list[_Symbols] = []
+        while pending and len(tried) < _MAX_TRIALS:
+            trial = pending.popleft()
+            if trial in tried or any(each.serve(trial.sizes) for each in planned):
+                continue
+            tried.add(trial)
+            symbols = _Symbols(self._shapes, trial.sizes)
+            error = self._plan(trial, symbols)
+            guards = list(symbols.scope.guards)
+            following: list[tuple[int, ...]] = []
+            if error is None:
+                planned.append(symbols)
+                self.failure = None
+                following += symbols.crossings(guard for guard in guards if guard not in seen)
+                seen.update(guards)
+                if (ones := tuple(size == 1 for size in trial.sizes)) not in seen and 0 not in trial.sizes:
+                    seen.add(ones)
+                    following += self._plainer(trial.sizes, 1)
+                if self._is_new:
+                    following += (*self._plainer(trial.sizes, 1), *self._plainer(trial.sizes, 0))
+                    self._vary(trial)
+            elif (refusal := (error.partition(": ")[0], *guards[-1:])) not in seen and 0 not in trial.sizes:
+                seen.add(refusal)
+                following += symbols.crossings(guards[-_GUARDS_TO_MEND:])
+                if not planned:
+                    self.failure = error
+                    following += self._plainer(trial.sizes, 1)
+            pending += (trial._replace(sizes=sizes) for sizes in following)
+
+    def prepare(self, plan: Plan) -> "_Pretence":
+        self._is_new |= self._examine(plan)
+        return _Pretence(plan, self._pretend)
+
+    def _open_sizes(self, value: ir.Value) -> list[int | _Open]:
+        sizes: list[int | _Open] = []
+        for axis, size in enumerate(declared_shape(value) or ()):
+            if isinstance(size, int):
+                sizes.append(size)
+                continue
+            name = size if size and any(map(str.isalpha, size)) else (value, axis)
+            self._axes.setdefault(name, axis)
+            sizes.append(_Open(list(self._axes).index(name)))
+        return sizes
+
+    def _plainer(self, sizes: tuple[int, ...], plain: int) -> Iterator[tuple[int, ...]]:
+        """Sizes of 0 and 1 are never symbols, so no guard leads to them. Unnamed sizes move by axis."""
+        moves: dict[Hashable, set[int]] = {}
+        for index, (name, axis) in enumerate(self._axes.items()):
+            moves.setdefault(name if isinstance(name, str) else axis, set()).add(index)
+        for moved in moves.values():
+            yield tuple(plain if index in moved else size for index, size in enumerate(sizes))
+
+    def _vary(self, trial: _Trial) -> None:
+        """A session's first plan has no symbols, and a caller may want only some outputs."""
+        self._plan(trial, History())
+        count = len(self._group.outputs)
+        for wanted in (range(1), range(1, count)) if count > 1 else ():
+            self._plan(trial, _Symbols(self._shapes, trial.sizes), wanted)
+
+    def _plan(self, trial: _Trial, history: History, wanted: range | None = None) -> str | None:
+        """Why the group refuses these sizes, if it does."""
+        self._is_new, self._fill, self._runs = False, trial.fill, 0
+        inputs = [
+            self._pretend(_fill_in(shape, trial.sizes), element_type(value))
+            for value, shape in self._shapes.items()
+        ]
+        targets = [
+            HOST if wanted is None or index in wanted else None for index in range(len(self._group.outputs))
+        ]
+        try:
+            with contextlib.suppress(_Endless):
+                Program.of(self._group, self, HOST, history)(inputs, targets)
+        except _REFUSALS as error:
+            return str(error)
+        return None
+
+    def _pretend(self, shape: Sequence[int], dtype: np.dtype | None) -> Array:
+        self._runs += 1
+        if self._runs > _MAX_RUNS:
+            raise _Endless
+        return np.broadcast_to(np.array(self._fill[dtype != np.bool_], dtype), shape)
+
+
+class _Pretence(NamedTuple):
+    """Gives outputs of the right shapes, which take no memory."""
+
+    plan: Plan
+    pretend: Callable[[Sequence[int], np.dtype], Array]
+
+    def run(
+        self, inputs: Sequence[Array], targets: Sequence[Target], atoms: Sequence[int]
+    ) -> list[Array | None]:
+        return [
+            None if tensor is None else self.pretend(dims.evaluate_shape(tensor.shape, atoms), tensor.dtype)
+            for tensor in self.plan.outputs
+        ]
+
+    def describe(self) -> Iterable[str]:
+        return ()
+
+
+class _Symbols(History):
+    """Gives each open size a symbol of its own from the start."""
+
+    def __init__(self, shapes: Mapping[ir.Value, Sequence[int | _Open]], sizes: tuple[int, ...]) -> None:
+        super().__init__()
+        self._shapes: dict[Hashable, Any] = {("shape", value): shape for value, shape in shapes.items()}
+        self._sizes = sizes
+        self._symbolic = [index for index, size in enumerate(sizes) if size > 1]
+        self._reads_data = False
+        self.scope = Scope()  # of the trace from the group's inputs
+
+    def generalise(self, facts: Mapping[Hashable, Fact], scope: Scope) -> list[Fact]:
+        if {name for name in facts if name[0] == "shape"} != self._shapes.keys() or scope.symbols:  # type: ignore[index]
+            self._reads_data = True
+            # What follows a read is planned for any size, and `_vary` plans it for fixed ones.
+            self._changing.update(
+                (name, len(fact), axis)
+                for name, fact in facts.items()
+                for axis in self._open_axes(name, fact)
+            )
+            return super().generalise(facts, scope)
+        self.scope = scope
+        self._reads_data |= len(facts) > len(self._shapes)
+        sizes = [scope.symbol(size, _BOUND) if size > 1 else size for size in self._sizes]
+        return [
+            _fill_in(self._shapes[name], sizes) if name in self._shapes else facts[name] for name in facts
+        ]
+
+    def _open_axes(self, name: Any, fact: Fact) -> list[int]:
+        if name in self._shapes:
+            return [axis for axis, size in enumerate(self._shapes[name]) if isinstance(size, _Open)]
+        return list(range(len(fact))) if name[0] == "value" else []
+
+    def serve(self, sizes: tuple[int, ...]) -> bool:
+        """Whether the plan that was made with these symbols holds for other sizes too."""
+        if self._reads_data or any(min(a, 2) != min(b, 2) for a, b in zip(sizes, self._sizes, strict=True)):
+            return False
+        atoms = self.scope.atoms([sizes[index] for index in self._symbolic])
+        return all(guard.holds(atoms) for guard in self.scope.guards)
+
+    def crossings(self, guards: Iterable[Guard]) -> list[tuple[int, ...]]:
+        return [sizes for guard in guards for sizes in self._across(guard)]
+
+    def _across(self, guard: Guard) -> Iterator[tuple[int, ...]]:
+        """The nearest sizes on the guard's other side, one for each size that can reach it alone."""
+        for index in self._symbolic:
+
+            def moved(size: int, index: int = index) -> tuple[int, ...]:
+                return (*self._sizes[:index], size, *self._sizes[index + 1 :])
+
+            def value(size: int) -> int:
+                return guard.value(self.scope.atoms([moved(size)[each] for each in self._symbolic]))
+
+            sign = 1 if value(_BOUND) >= value(1) else -1
+            root = bisect.bisect_left(range(_BOUND), 0, 1, key=lambda size: sign * value(size))
+            nearby = (root, root - 1, root + 1, self._sizes[index] + 1)
+            for size in (each for each in nearby if 1 <= each <= _BOUND):
+                if not guard.holds(self.scope.atoms([moved(size)[each] for each in self._symbolic])):
+                    yield moved(size)
+                    break

@@ -1,0 +1,104 @@
+"""A whole model, compiled for a list of providers."""
+
+from collections.abc import Collection, Sequence
+
+import onnx_ir as ir
+
+from gpurt import errors
+from gpurt.ep import Array, Compute, Group, PlanReport, Target
+from gpurt.ep.compiled import CallbackSupport, is_ep_context
+from gpurt.ep.devices import CPU
+from gpurt.graph import Model, decoding, describe_node, value_layout
+from gpurt.options import COMPILE_ONLY, Settings
+from gpurt.providers.computes import FusedCompute, KernelsCompute
+from gpurt.providers.instance import Provider
+from gpurt.runtime.chain import Chain, Link
+from gpurt.session.explanation import Explanation, OrtEpAssignedSubgraph
+from gpurt.session.partition import Partition
+from gpurt.session.restoring import DISABLE_COMPILE
+
+
+class Executor:
+    def __init__(
+        self,
+        model: Model,
+        partition: Partition,
+        providers: Sequence[Provider],
+        restored: Collection[ir.Node],
+        options: Settings,
+    ) -> None:
+        self.placements = placements = partition.placements
+        self.pieces = [
+            OrtEpAssignedSubgraph(unit.provider.name, tuple(placements[node] for node in group.nodes))
+            for unit, group in partition.pieces
+        ]
+        for node, cache in value_layout.unfused_transposes(model.onnx.graph):
+            options.warn(
+                f"{placements[node].provider} transposes the whole of {cache.name!r} on every run, "
+                "because the other side of its GroupQueryAttention is not BNHS"
+            )
+        _check_compiled_nodes(partition, restored, options)
+        self.compute: Compute
+        if options.config.get(COMPILE_ONLY) == "1":
+            self.compute = _Refusal(f"{COMPILE_ONLY} is set")
+        elif virtual := [provider.name for provider in providers if provider.is_virtual]:
+            self.compute = _Refusal(f"the device of {virtual[0]} is virtual")
+        else:
+            self.compute = _compile(partition, providers)
+
+    def explain(self) -> Explanation:
+        return Explanation(tuple(self.placements.values()), tuple(self.compute.reports()))
+
+
+class _Refusal:
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def __call__(self, inputs: Sequence[Array], targets: Sequence[Target]) -> list[Array | None]:
+        raise RuntimeError(f"this session only compiles, and cannot run, because {self._reason}")
+
+    def reports(self) -> list[PlanReport]:
+        return []
+
+
+def _check_compiled_nodes(partition: Partition, restored: Collection[ir.Node], options: Settings) -> None:
+    for node, claim in partition.claims.items():
+        provider = claim.unit.provider
+        if is_ep_context(node):
+            if not node.attributes.get_int("embed_mode", 1):
+                provider.require_callback_support(CallbackSupport.READ)
+        elif options.config.get(DISABLE_COMPILE) == "1":
+            is_added = value_layout.is_added(node) or decoding.is_added(node)
+            is_ready = node in restored or claim.kernel or is_added
+            if provider.name != CPU and claim.unit.is_compiled and not is_ready:
+                raise errors.ModelRequiresCompilation(
+                    f"{provider.name} would have to compile the {describe_node(node)}, "
+                    f"and {DISABLE_COMPILE} is set"
+                )
+
+
+def _compile(partition: Partition, providers: Sequence[Provider]) -> Compute:
+    for kernel in partition.whole.kernels.values():
+        kernel.make_early()
+    computes: dict[Group, Compute] = {}
+    for provider in providers:
+        for unit, group in partition.pieces:
+            if unit.provider is provider and not unit.is_compiled:
+                computes[group] = KernelsCompute(group, provider, _why_alone(partition, group))
+        with partition.compiling(provider) as compiled:
+            results = [(piece, info) for piece, _, info in compiled]
+        for piece, info in results:
+            group = piece.group
+            # A `Compute` makes its own copies and checks, as the engine's programs do.
+            computes[group] = (
+                info
+                if isinstance(info, Compute)
+                else FusedCompute(group, provider, info, piece.operands, group.results())
+            )
+    links = [Link(group, computes[group], unit.provider.resources.memory) for unit, group in partition.pieces]
+    return links[0].compute if len(links) == 1 else Chain(partition.whole, links)
+
+
+def _why_alone(partition: Partition, group: Group) -> list[str]:
+    notes = {node: partition.claims[node].note for node in group.nodes}
+    return [f"{describe_node(node)}: runs on its own, because {note}" for node, note in notes.items() if note]

@@ -1,0 +1,124 @@
+"""Whether one of a provider's custom kernels takes a node, and whether that node can be fused."""
+
+from collections.abc import Container
+
+import onnx_ir as ir
+
+from gpurt import dtypes
+from gpurt.ep import Group
+from gpurt.ep.blame import blaming
+from gpurt.ep.custom_kernels import NARROWED, Kernel, KernelInfo
+from gpurt.ep.custom_schemas import Definition, tensor_types
+from gpurt.ep.views import NodeView, Scope
+from gpurt.providers.instance import Provider
+from gpurt.runtime.custom_catalog import Catalog, NodeFacts
+from gpurt.runtime.custom_kernel import BoundKernel
+
+
+class KernelChooser:
+    def __init__(self, provider: Provider, whole: Group, catalog: Catalog) -> None:
+        self._provider, self._whole, self._catalog = provider, whole, catalog
+        own = provider.kernel_registry.kernels if provider.kernel_registry else []
+        self._kernels: dict[tuple[str, str], list[Kernel]] = {}
+        for kernel in sorted(
+            [*own, *catalog.kernels_for(provider.name)], key=lambda k: -k.description.minimum_version
+        ):
+            self._kernels.setdefault((kernel.description.domain, kernel.description.name), []).append(kernel)
+
+    def has_any_for(self, node: ir.Node) -> bool:
+        return (node.domain, node.op_type) in self._kernels
+
+    def choose(
+        self, node: ir.Node, made_here: Container[ir.Node | None]
+    ) -> tuple[BoundKernel, str | None] | str:
+        """The kernel, with the reason if it cannot be fused; or else why no kernel takes the node."""
+        definition = self._catalog.definition(node, self._whole.opsets)
+        if definition is None:
+            return "its kernel has no schema in this opset"
+        reasons = []
+        for kernel in self._kernels[node.domain, node.op_type]:
+            defaults = kernel.description.default_attributes
+            facts = NodeFacts.of(node, self._whole.constants, definition.schema, defaults)
+            reason = (
+                self._mismatch(kernel, definition, node, facts)
+                or self._unwanted(kernel, node, facts)
+                or self._wrong_types(kernel, node, facts, made_here)
+            )
+            if reason is None:
+                bound = BoundKernel(
+                    kernel,
+                    definition,
+                    facts,
+                    self._info(node, facts),
+                    self._provider.ep.bound("making_kernels"),
+                    self._provider.call_kernel,
+                    self._provider.resources.memory,
+                )
+                return bound, self._why_not_fused(kernel, bound)
+            reasons.append(reason)
+        return "; ".join(dict.fromkeys(reasons))
+
+    def _mismatch(
+        self, kernel: Kernel, definition: Definition, node: ir.Node, facts: NodeFacts
+    ) -> str | None:
+        opset, description = self._whole.opsets.get(node.domain, 0), kernel.description
+        if not definition.schema.since_version <= description.minimum_version <= opset:
+            return f"its kernel from version {description.minimum_version} does not serve opset {opset}"
+        for label, dtype in definition.schema.labelled(facts.input_types, facts.output_types):
+            if label in description.type_constraints and dtype not in tensor_types(
+                description.type_constraints[label]
+            ):
+                return f"its kernel does not take {dtypes.type_name(dtype)} for {label!r}"
+        return None
+
+    def _unwanted(self, kernel: Kernel, node: ir.Node, facts: NodeFacts) -> str | None:
+        if kernel.support_query is None:
+            return None
+        culprit = f"the support query of {self._provider.name}'s kernel for the {facts.label}"
+        with Scope.during(self._whole, "the support query") as scope, blaming(culprit):
+            is_wanted = kernel.support_query(NodeView(node, scope, facts.attributes))
+        return None if is_wanted else "its kernel's support query declines it"
+
+    def _wrong_types(
+        self, kernel: Kernel, node: ir.Node, facts: NodeFacts, made_here: Container[ir.Node | None]
+    ) -> str | None:
+        for index, info in enumerate([*facts.inputs, *facts.outputs]):
+            if info is None:
+                continue
+            if info.dtype is None:
+                return f"{info.name!r} is not a tensor of a known type"
+            source = node.inputs[index] if index < len(node.inputs) else None
+            if source is not None and index in kernel.required_constant_cpu_inputs:
+                continue
+            is_from_elsewhere = source is not None and source.producer() not in made_here
+            if not kernel.takes_type(
+                info.dtype, self._provider.resources.has_type, is_from_elsewhere=is_from_elsewhere
+            ):
+                return f"its kernel cannot have {info.name!r} as {dtypes.type_name(info.dtype)}"
+        return None
+
+    def _why_not_fused(self, kernel: Kernel, bound: BoundKernel) -> str | None:
+        facts, provider = bound.facts, self._provider
+        on_device = [dtype for index, dtype in enumerate(facts.input_types) if index not in bound.host_inputs]
+        has_64_bits = all(map(provider.resources.has_type, NARROWED)) or bound.takes_64_bits_anywhere
+        count = kernel.required_input_count_for_graph
+        if not kernel.supports_graph:
+            return "it does not declare supports_graph"
+        if not has_64_bits and any(dtype in NARROWED for dtype in (*on_device, *facts.output_types)):
+            return "it has 64-bit integers, and the device does not"
+        if any(
+            facts.inputs[index] is not None and facts.constants[index] is None for index in bound.host_inputs
+        ):
+            return "one of its constant CPU inputs is not a weight"
+        if count is not None and count != len(facts.inputs):
+            return f"it has {len(facts.inputs)} inputs, and supports graphs only with {count}"
+        if bound.shape_inferrer is None and provider.ep.call("compiles_kernels"):
+            return "it has no shape inferrer, so no plan can hold its outputs"
+        return None
+
+    def _info(self, node: ir.Node, facts: NodeFacts) -> KernelInfo:
+        provider = self._provider
+        return KernelInfo(
+            node.name or "", node.op_type, facts.attributes, facts.input_types, facts.output_types,
+            facts.constants, provider.logger, provider.resources, provider.config, provider.call_kernel,
+        )  # fmt: skip

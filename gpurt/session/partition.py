@@ -1,0 +1,138 @@
+"""Shares a model's nodes among providers, in groups that can run one after another."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+
+from gpurt import errors
+from gpurt.ep import Group
+from gpurt.ep.compiled import is_ep_context
+from gpurt.ep.devices import CPU
+from gpurt.ep.views import GraphView, Scope
+from gpurt.graph import Model, describe_node, scopes
+from gpurt.options import Settings
+from gpurt.providers.instance import Provider
+from gpurt.runtime.custom_catalog import Catalog
+from gpurt.session.claims import Claim, Offer, Unit
+from gpurt.session.explanation import Placement
+from gpurt.session.schedule import gather_parts
+from gpurt.trace import bind
+
+DISABLE_CPU_FALLBACK = "session.disable_cpu_ep_fallback"
+
+
+class Piece(NamedTuple):
+    unit: Unit
+    group: Group
+
+    @property
+    def operands(self) -> list[ir.Value]:
+        """What its provider's compiled form takes."""
+        return self.group.operands(with_constants=not self.unit.drops_constants)
+
+
+class Partition:
+    """Takes `inputs` and gives `outputs`, in those orders. Every other weight of the model is a constant."""
+
+    def __init__(
+        self,
+        model: Model,
+        inputs: Sequence[ir.Value],
+        outputs: Sequence[ir.Value],
+        providers: Sequence[Provider],
+        catalog: Catalog,
+        options: Settings,
+    ) -> None:
+        constants, opsets = dict(model.constants), model.onnx.opset_imports
+        for value in inputs:
+            constants.pop(value, None)
+        everywhere = model.onnx.graph.all_nodes()
+        redefined = {node: found for node in everywhere if (found := catalog.custom_definition(node, opsets))}
+        whole = Group(model.nodes, tuple(inputs), tuple(outputs), constants, opsets, redefined)
+        self.claims, self.placements = _place(whole, providers, catalog)
+        if options.config.get(DISABLE_CPU_FALLBACK) == "1":
+            self._refuse_cpu_nodes()
+
+        kernels = {node: claim.kernel for node, claim in self.claims.items() if claim.kernel}
+        self.whole = whole = dataclasses.replace(whole, kernels=kernels)
+        units = {node: self.claims[node].unit for node in whole.nodes}
+        parts = gather_parts(units, {unit for unit in units.values() if unit.fixed})
+        parts = parts or [
+            (Unit(next(each for each in providers if each.name == CPU), is_compiled=True), set())
+        ]
+        groups = [whole] if len(parts) == 1 else whole.split([nodes for _, nodes in parts])
+        self.pieces = [Piece(unit, group) for (unit, _), group in zip(parts, groups, strict=True)]
+
+    @contextmanager
+    def compiling(self, provider: Provider) -> Iterator[list[tuple[Piece, GraphView, Any]]]:
+        """Each piece that the provider compiles, with a view that lasts for the body, and the result."""
+        pieces = [
+            piece for piece in self.pieces if piece.unit.provider is provider and piece.unit.is_compiled
+        ]
+        if not pieces:
+            yield []
+            return
+        with ExitStack() as call:
+            views = []
+            for piece in pieces:
+                group = piece.group
+                scope = call.enter_context(Scope.during(group, provider.ep.culprit("compile")))
+                views.append(
+                    GraphView(scope, group.nodes, piece.operands, group.results(), provider.resources)
+                )
+            infos = provider.ep.call_for_list("compile", object, views)
+            provider.releases.callback(provider.ep.release, "release_node_compute_infos", infos)
+            provider.ep.expect(
+                "compile", len(infos) == len(views), f"gave {len(infos)} results for {len(views)} groups"
+            )
+            yield list(zip(pieces, views, infos, strict=True))
+
+    def _refuse_cpu_nodes(self) -> None:
+        for node, placement in self.placements.items():
+            if placement.provider == CPU:
+                raise errors.Fail(
+                    f"the {describe_node(node)} falls to the CPU, which {DISABLE_CPU_FALLBACK} forbids "
+                    f"({_list_reasons(placement.declined) or 'there is no other provider'})"
+                )
+
+
+def _place(
+    whole: Group, providers: Sequence[Provider], catalog: Catalog
+) -> tuple[dict[ir.Node, Claim], dict[ir.Node, Placement]]:
+    """Gives each node to the first provider that claims it."""
+    claims: dict[ir.Node, Claim] = {}
+    declined: dict[ir.Node, dict[str, str]] = {node: {} for node in whole.nodes}
+    for provider in providers:
+        offer = Offer(provider, whole, catalog, claims)
+        offer.make()
+        claims |= offer.claims
+        for node in whole.nodes:
+            if node not in claims:
+                declined[node][provider.name] = offer.reasons.get(node, "it does not claim it")
+    for node in whole.nodes:
+        if node not in claims:
+            if is_ep_context(node):
+                maker = node.attributes.get_string("source", "an unnamed provider")
+                raise errors.NotImplemented(
+                    f"the {describe_node(node)} was compiled by {maker!r}, and no provider of this session "
+                    f"takes it ({_list_reasons(declined[node])})"
+                )
+            is_redefined = not whole.redefined.keys().isdisjoint([node, *scopes.nested_nodes(node)])
+            if not is_redefined and not catalog.kernels_of(node):
+                bind(node, whole.opsets)  # says best what is wrong with an unknown operator
+            raise errors.NotImplemented(
+                f"no provider takes the {describe_node(node)} ({_list_reasons(declined[node])})"
+            )
+    return claims, {
+        node: Placement(
+            node.name or "", node.domain, node.op_type, claims[node].unit.provider.name, declined[node]
+        )
+        for node in whole.nodes
+    }
+
+
+def _list_reasons(declined: Mapping[str, str]) -> str:
+    return "; ".join(f"{name} declines it: {reason}" for name, reason in declined.items())
