@@ -96,6 +96,13 @@ def assert_matches_onnxruntime(model, feeds, provider, **tolerances):
     assert_same(run(model, feeds, provider), oracle_session(model).run(None, feeds), **tolerances)
 
 
+def note_kinds(session):
+    """The kinds of note on the plans that the session's runs have made."""
+    plans = session.explain().plans
+    assert plans
+    return {note.kind for plan in plans for note in plan.notes}
+
+
 def _source(model):
     return model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
 

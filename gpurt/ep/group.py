@@ -11,6 +11,7 @@ from gpurt.ep.arrays import Array, Target
 from gpurt.ep.custom_schemas import Definition
 from gpurt.graph import Model, scopes
 from gpurt.plan.plan import KernelChoice
+from gpurt.prims.notes import Note
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +71,7 @@ class PlanReport:
     provider: str
     guards: tuple[str, ...]  # what the plan assumes
     steps: tuple[str, ...]  # its numpy calls, or its kernels
-    notes: tuple[str, ...]  # the fusions that were declined, and why
+    notes: tuple[Note, ...]  # the fusions that were declined, and why
     choices: tuple[KernelChoice, ...] = ()  # one for each distinct problem
 
 

@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from gpurt.dims import Scope
+from gpurt.dims import Dim, Scope
 from gpurt.plan.cuts import move_cuts_back
 from gpurt.plan.wiring import Wiring
 from gpurt.prims import Node, Tensor
+from gpurt.prims.notes import Note, NoteKind
 from gpurt.prims.tape import RUN_NUMBER
 from gpurt.prims.tensor import unlink
 from gpurt.trace import Trace
@@ -23,7 +24,7 @@ class Plan:
     outputs: tuple[Tensor | None, ...]  # None where the caller does not want one
     # The outputs that are made by updating an input in place, each with the index of that input.
     in_place: dict[Tensor, int]
-    notes: list[str]  # the reasons for decisions that cost speed
+    notes: list[Note]  # the reasons for decisions that cost speed
 
 
 def make_plan(scope: Scope, wiring: Wiring, inputs: tuple[Tensor, ...], trace: Trace) -> Plan:
@@ -50,7 +51,10 @@ def make_plan(scope: Scope, wiring: Wiring, inputs: tuple[Tensor, ...], trace: T
             plan.in_place[result] = input_index
             continue
         plan.notes.append(
-            f"{node.origin}: output {output_index} is copied over input {input_index}, because {reason}"
+            Note.of(
+                NoteKind.NOT_IN_PLACE,
+                f"{node.origin}: output {output_index} is copied over input {input_index}, because {reason}",
+            )
         )
     return plan
 
@@ -93,6 +97,7 @@ class StepLine(str):
 
     origins: tuple[str, ...] = ()
     source: str = ""  # if it is a CUDA kernel
+    output_shapes: tuple[tuple[Dim, ...], ...] = ()  # if it is a numpy call
     choice: KernelChoice | None = None  # if its node has variants
 
     @classmethod
@@ -106,7 +111,9 @@ def describe_nodes(nodes: Iterable[Node]) -> Iterator[str]:
     for node in nodes:
         name = node.attributes.get("op", node.primitive.name)
         operands, results = (", ".join(map(repr, tensors)) for tensors in (node.operands, node.outputs))
-        yield StepLine.of(f"{name}({operands}) -> {results}", origins_of(node))
+        line = StepLine.of(f"{name}({operands}) -> {results}", origins_of(node))
+        line.output_shapes = tuple(tensor.shape for tensor in node.outputs)
+        yield line
 
 
 def origins_of(node: Node) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ from gpurt.dtypes import FLOAT32, DType
 from gpurt.prims import convolutions, products
 from gpurt.prims.generic import CONCAT, GATHER, concat
 from gpurt.prims.maps import CAST, MAP, cast
+from gpurt.prims.notes import Note, NoteKind
 from gpurt.prims.pools import POOL
 from gpurt.prims.quantization import BYTES, integer_convolve, integer_matmul, to_quantized
 from gpurt.prims.tape import apply, current_tape, known_value
@@ -104,7 +105,12 @@ def _sums_exactly(left: _Quantized, right: _Quantized, is_uniform: bool, k: Dim)
     else:
         return True
     tape = current_tape()
-    tape.notes.append(f"{tape.origin}: its operands are dequantized to float32, because {reason}")
+    tape.notes.append(
+        Note.of(
+            NoteKind.KEPT_IN_FLOAT32,
+            f"{tape.origin}: its operands are dequantized to float32, because {reason}",
+        )
+    )
     return False
 
 

@@ -14,6 +14,7 @@ from gpurt.dtypes import DType, NDArray
 from gpurt.graph import limits
 from gpurt.prims.checks import expect
 from gpurt.prims.formulas import derived_floats, derived_sizes, makes_table
+from gpurt.prims.notes import Note, NoteKind
 from gpurt.prims.tensor import SMALL, Node, Primitive, Recipe, Tensor, TensorType, unlink
 from gpurt.prims.unrounded import fold_unrounded
 
@@ -30,7 +31,7 @@ class Tape:
     declines: Callable[[Node], str | None]
     origin: str = ""
     nodes: list[Node] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
     # What the host gave for the interruptions of earlier traces, by their number.
     answers: Mapping[int, tuple[Tensor, ...]] = field(default_factory=dict)
     interruptions: int = 0
@@ -169,7 +170,11 @@ def record(
     node = Node(primitive, tuple(inputs), attributes, tape.origin)
     node.outputs = tuple(Tensor(dtype, shape, node=node) for dtype, shape in results)
     if primitive.decomposition is not None and (reason := tape.declines(node)):
-        tape.notes.append(f"{tape.origin}: {primitive} runs as its decomposition, because {reason}")
+        tape.notes.append(
+            Note.of(
+                NoteKind.DECOMPOSED, f"{tape.origin}: {primitive} runs as its decomposition, because {reason}"
+            )
+        )
         unlink([node])
         outputs = primitive.decomposition(*inputs, **attributes)
         return outputs if isinstance(outputs, tuple) else (outputs,)

@@ -17,6 +17,7 @@ from gpurt.plan.plan import distinct_choices
 from gpurt.plan.signature import Fact, History, Signature
 from gpurt.plan.wiring import Wiring, wire
 from gpurt.prims.containers import CONTAINERS
+from gpurt.prims.notes import Note
 from gpurt.prims.tensor import unlink
 from gpurt.runtime import routes
 from gpurt.runtime.backend import Executable, PlanTooLarge
@@ -39,7 +40,7 @@ class _Entry(NamedTuple):
     signature: Signature
     executable: Executable
     frame: Frame
-    notes: list[str]
+    notes: list[Note]
 
 
 class PlanCache:

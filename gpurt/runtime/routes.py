@@ -18,6 +18,7 @@ from gpurt.plan.plan import make_plan
 from gpurt.plan.rewrites import rewrite
 from gpurt.plan.wiring import Wiring
 from gpurt.prims import Tensor, containers
+from gpurt.prims.notes import Note
 from gpurt.prims.tape import MAX_HOST_SIZE, RUN_NUMBER
 from gpurt.prims.tensor import unlink
 from gpurt.runtime.backend import Executable
@@ -31,7 +32,7 @@ _Route: TypeAlias = Callable[[Sequence[Array], Sequence[Array | None], Sequence[
 
 def prepare(
     shared: Shared, scope: Scope, wiring: Wiring, inputs: tuple[Tensor, ...], traced: Trace
-) -> tuple[Executable, list[str]]:
+) -> tuple[Executable, list[Note]]:
     """The executable for a trace, and its notes."""
     for node in traced.nodes:
         if node.primitive is not containers.PACK and any(

@@ -10,6 +10,7 @@ from gpurt.ep.compiled import CallbackSupport, is_ep_context
 from gpurt.ep.devices import CPU
 from gpurt.graph import Model, decoding, describe_node, value_layout
 from gpurt.options import COMPILE_ONLY, Settings
+from gpurt.prims.notes import Note, NoteKind
 from gpurt.providers.computes import FusedCompute, KernelsCompute
 from gpurt.providers.instance import Provider
 from gpurt.runtime.chain import Chain, Link
@@ -99,6 +100,10 @@ def _compile(partition: Partition, providers: Sequence[Provider]) -> Compute:
     return links[0].compute if len(links) == 1 else Chain(partition.whole, links)
 
 
-def _why_alone(partition: Partition, group: Group) -> list[str]:
+def _why_alone(partition: Partition, group: Group) -> list[Note]:
     notes = {node: partition.claims[node].note for node in group.nodes}
-    return [f"{describe_node(node)}: runs on its own, because {note}" for node, note in notes.items() if note]
+    return [
+        Note.of(NoteKind.NOT_FUSED, f"{describe_node(node)}: runs on its own, because {note}")
+        for node, note in notes.items()
+        if note
+    ]

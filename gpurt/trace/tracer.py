@@ -11,6 +11,7 @@ from gpurt.dtypes import NDArray
 from gpurt.prims import Node, Tensor
 from gpurt.prims.containers import PACK
 from gpurt.prims.host import Task
+from gpurt.prims.notes import Note
 from gpurt.prims.tape import Interruption, Tape, recording
 from gpurt.prims.tensor import unlink
 from gpurt.trace.calls import Call, Constants, Walk, needed_calls
@@ -40,7 +41,7 @@ class Stop:
 class Trace:
     nodes: list[Node]
     outputs: tuple[Tensor | None, ...]
-    notes: list[str]
+    notes: list[Note]
     reused: tuple[Tensor, ...] = ()  # the results of `Progress.done`, which are now inputs
     stop: Stop | None = None
 

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 from gpurt import errors
+from gpurt.prims.notes import NoteKind
 from tests import support
 from tests.attention.caches import FLOAT8, INT4, INT8, quantized, random_cache_case, sliding
 from tests.attention.cases import BFLOAT16, BOTH, FLOAT16, FLOAT32, make_case
 from tests.attention.reference import dequantized, group_query_attention, resident_rows
+from tests.support import note_kinds
 
 PLAIN = {"bias": None, "softcap": 0.0}
 SWEEP = pytest.mark.sweep
@@ -45,7 +47,7 @@ def test_random_cases(provider, codes, slides, dtype, size, layout, features):
         print(seed, case)
         session = case.session(provider)
         case.check(case.run(session))
-        assert "decomposition" not in str(session.explain())
+        assert NoteKind.DECOMPOSED not in note_kinds(session)
 
 
 @SWEEP

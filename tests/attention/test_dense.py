@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 from gpurt.errors import InvalidArgument
+from gpurt.prims.notes import NoteKind
 from tests import emulator, support
 from tests.attention.cases import BFLOAT16, FLOAT16, FLOAT32, TOLERANCES
+from tests.support import note_kinds
 
 
 def reference(query, key, value, mask=None, past_key=None, past_value=None, lengths=None, **attributes):
@@ -104,7 +106,7 @@ def test_random_calls(provider, dtype, size):
         inputs, attributes = random_call(seed, dtype, size)
         print(seed, attributes)  # shown if it fails
         session = verify(provider, *inputs, **attributes)
-        assert "decomposition" not in str(session.explain())
+        assert NoteKind.DECOMPOSED not in note_kinds(session)
 
 
 @pytest.mark.sweep

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from gpurt.prims.notes import NoteKind
 from tests import support
 from tests.attention.cases import BFLOAT16, BOTH, FLOAT16, FLOAT32, LAYOUTS, make_case, random_case
 
@@ -200,7 +201,7 @@ def test_the_decomposition_agrees_with_the_kernels(layout, decompose):
     for case, expected in zip(cases, fused, strict=True):
         session = case.session(support.CUDA)
         results = case.run(session)
-        assert "the test wants the decomposition" in str(session.explain())
+        assert NoteKind.DECOMPOSED in support.note_kinds(session)
         support.assert_same(results, expected, rtol=3e-3, atol=3e-3)
 
 

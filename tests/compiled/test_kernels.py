@@ -8,6 +8,7 @@ import gpurt
 from gpurt import dtypes
 from gpurt.backends.cuda.aot import compiling
 from gpurt.llm.writer import Architecture, write_seeded_model
+from gpurt.prims.notes import NoteKind
 from gpurt.prims.scalars import SCALARS
 from tests.compiled.support import MATRIX, compiler_for, embedded, launches, layer, load
 from tests.models import zoo
@@ -55,7 +56,7 @@ def test_a_fused_kernel_that_was_not_listed_runs_in_parts(only_general_kernels, 
     ours = load(compiled)
     assert_same(ours.run(None, feeds), oracle_session(model).run(None, feeds), atol=1e-5)
     assert [choice.chosen for choice in ours.explain().plans[0].choices] == ["cublaslt(algorithm=0)"]
-    assert any("interpreted" in note for note in notes(ours))
+    assert NoteKind.NOT_PRECOMPILED in {note.kind for note in notes(ours)}
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,9 @@ from onnx import helper
 
 import gpurt
 from gpurt.backends.cuda.passes.buckets import bucket
+from gpurt.prims.notes import NoteKind
 from tests import emulator
-from tests.support import CUDA, assert_same, make_model, oracle_session, session
+from tests.support import CUDA, assert_same, make_model, note_kinds, oracle_session, session
 from tests.variants import forcing
 
 RNG = np.random.default_rng(0)
@@ -71,7 +72,7 @@ def test_a_callers_buffer_needs_no_graph_for_each_size(on_device, uses_library):
         for length in (17, 35, 35):
             check(length)
         assert [check(length) for length in (33, 40, 37)] == [(0, 1)] * 3
-    assert "a graph serves one size only" not in str(ours.explain())
+    assert NoteKind.GRAPH_PER_SIZE not in note_kinds(ours)
 
 
 @pytest.mark.sweep

@@ -9,12 +9,13 @@ from gpurt import errors
 from gpurt.llm import Model, ModelError
 from gpurt.llm.packaging import package_source
 from gpurt.llm.writer import Architecture, write_seeded_model
+from gpurt.prims.notes import NoteKind
 from tests import emulator, support
 from tests.compiled.conftest import forbid_nvrtc  # noqa: F401
 from tests.compiled.support import compiler_for, present_architecture
 from tests.llm.checkpoints import write_checkpoint
 from tests.llm.reference import Reference
-from tests.support import CPU, CUDA
+from tests.support import CPU, CUDA, note_kinds
 
 LAST, SAMPLED = "session.last_position_outputs", "session.sampled_output"
 BOTH = {LAST: "logits", SAMPLED: "logits"}
@@ -149,7 +150,7 @@ def test_a_compiled_package_samples_without_nvrtc(tmp_path, forbid_nvrtc):  # no
     model = Model(tmp_path / "package")
     replies = model.generate_batch(["Once upon a time", "A"], max_tokens=4, temperature=5, top_k=1)
     assert max(map(Reference(checkpoint).regret, replies)) < 0.02
-    assert "in parts" not in str(model._decoder.session.explain())
+    assert NoteKind.NOT_PRECOMPILED not in note_kinds(model._decoder.session)
 
 
 @pytest.mark.emulated

@@ -48,7 +48,8 @@ def test_einsum_multiplies_the_vector_first():
     model, feeds = single_node("Einsum", matrix, matrix, vector, equation="ij,jk,k->i")
     ours = session(model, CPU)
     assert_same(ours.run(None, feeds), [2500 * vector])
-    assert "-> float32[50, 50]" not in str(ours.explain())
+    sizes = {np.prod(shape) for step in ours.explain().plans[0].steps for shape in step.output_shapes}
+    assert sizes == {50}
 
 
 @pytest.mark.parametrize(

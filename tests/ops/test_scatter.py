@@ -5,8 +5,9 @@ import pytest
 
 import gpurt
 from gpurt.errors import InvalidArgument
+from gpurt.prims.notes import NoteKind
 from tests.ops.single_nodes import assert_runs_match, normal, swept
-from tests.support import CPU, assert_same, run, session, single_node
+from tests.support import CPU, assert_same, note_kinds, run, session, single_node
 
 
 def nd_runs(rng):
@@ -98,4 +99,15 @@ def test_tensor_scatter_updates_a_bound_cache_in_place(provider, device):
     with pytest.raises(InvalidArgument, match="outside the cache"):
         write(4)
     assert_same([value.numpy()], [cache])
-    assert "is copied over" not in str(model.explain())
+    assert NoteKind.NOT_IN_PLACE not in note_kinds(model)
+
+
+def test_an_output_that_is_no_update_of_its_buffer_is_copied_over_it(provider, device):
+    x = np.arange(9, dtype=np.float32).reshape(3, 3)
+    model = session(single_node("Transpose", x)[0], provider)
+    value, binding = gpurt.OrtValue.ortvalue_from_numpy(x.copy(), device), model.io_binding()
+    binding.bind_ortvalue_input("x0", value)
+    binding.bind_ortvalue_output("y0", value)
+    model.run_with_iobinding(binding)
+    assert_same([value.numpy()], [x.T])
+    assert NoteKind.NOT_IN_PLACE in note_kinds(model)

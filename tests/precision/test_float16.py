@@ -6,11 +6,12 @@ from onnx import numpy_helper
 
 import gpurt
 from gpurt.backends.cuda.steps import weight_buffers
+from gpurt.prims.notes import NoteKind
 from tests import emulator
 from tests.compiled.conftest import forbid_nvrtc  # noqa: F401
 from tests.compiled.support import present_architecture
 from tests.spatial.networks import lowered, played
-from tests.support import CUDA, assert_same, oracle_session, parse_model
+from tests.support import CUDA, assert_same, note_kinds, oracle_session, parse_model
 
 SWEEP = pytest.mark.sweep
 RNG = np.random.default_rng(0)
@@ -181,7 +182,7 @@ def test_state_is_still_updated_in_place_and_keeps_every_bit():
     ours.run_with_iobinding(binding)
     assert_same([state.numpy()], oracle_session(model).run(None, feeds), rtol=0, atol=0.03)
     np.testing.assert_array_equal(state.numpy()[40:], feeds["state"][40:])
-    assert not any("copied over" in note for note in ours.explain().plans[0].notes)
+    assert NoteKind.NOT_IN_PLACE not in note_kinds(ours)
 
 
 @SWEEP

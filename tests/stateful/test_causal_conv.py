@@ -5,8 +5,17 @@ import numpy as np
 import pytest
 
 import gpurt
+from gpurt.prims.notes import NoteKind
 from tests.stateful.support import CarriedState, as_type, contrib, normal, on_both_providers
-from tests.support import CPU, assert_matches_onnxruntime, assert_same, oracle_session, run, session
+from tests.support import (
+    CPU,
+    assert_matches_onnxruntime,
+    assert_same,
+    note_kinds,
+    oracle_session,
+    run,
+    session,
+)
 
 CHANNELS = 6
 
@@ -76,7 +85,7 @@ def test_a_shared_buffer_advances_in_place_once_a_run(provider):
     pieces = [state.run({"x0": piece}) for piece in np.split(x, [1, 2, 3, 4, 6, 6, 30, 38], 2)]
     wanted = expected(x, weight, None, past, dilation=3)
     assert_same([np.concatenate(pieces, 2), state.buffer.numpy()], wanted, atol=1e-5)
-    assert "is copied over" not in str(ours.explain())
+    assert NoteKind.NOT_IN_PLACE not in note_kinds(ours)
 
 
 @pytest.mark.parametrize(

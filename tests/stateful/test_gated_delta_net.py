@@ -4,8 +4,17 @@ import numpy as np
 import pytest
 
 import gpurt
+from gpurt.prims.notes import NoteKind
 from tests.stateful.support import CarriedState, contrib, normal, on_both_providers, uniform, unit
-from tests.support import CPU, assert_matches_onnxruntime, assert_same, oracle_session, run, session
+from tests.support import (
+    CPU,
+    assert_matches_onnxruntime,
+    assert_same,
+    note_kinds,
+    oracle_session,
+    run,
+    session,
+)
 
 KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE = 2, 4, 12, 5
 TOLERANCES = {"rtol": 1e-4, "atol": 2e-5}
@@ -110,4 +119,4 @@ def test_a_shared_buffer_advances_in_place_once_a_run(provider):
         _, feeds = delta_net(operands((2, length), 2))
         wanted, wanted_state = oracle.run(None, feeds | {"x6": wanted_state})
         assert_same([state.run(feeds), state.buffer.numpy()], [wanted, wanted_state], **TOLERANCES)
-    assert "is copied over" not in str(ours.explain())
+    assert NoteKind.NOT_IN_PLACE not in note_kinds(ours)

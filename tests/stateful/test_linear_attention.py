@@ -5,9 +5,19 @@ import numpy as np
 import pytest
 
 import gpurt
+from gpurt.prims.notes import NoteKind
 from tests import emulator
 from tests.stateful.support import CarriedState, as_type, contrib, normal, on_both_providers, uniform, unit
-from tests.support import CPU, CUDA, assert_matches_onnxruntime, assert_same, oracle_session, run, session
+from tests.support import (
+    CPU,
+    CUDA,
+    assert_matches_onnxruntime,
+    assert_same,
+    note_kinds,
+    oracle_session,
+    run,
+    session,
+)
 
 HEADS = (2, 2, 4)  # of queries, keys and values
 TOLERANCES = {"rtol": 1e-4, "atol": 2e-5}
@@ -135,7 +145,7 @@ def test_a_shared_buffer_advances_in_place_once_a_run(provider, dtype):
     wanted = as_type(expected(as_type(inputs, np.float32)), dtype)
     tolerances = TOLERANCES if dtype == np.float32 else {"rtol": 0, "atol": 5e-3}
     assert_same([np.concatenate(pieces, 1), state.buffer.numpy()], wanted, **tolerances)
-    assert "is copied over" not in str(ours.explain())
+    assert NoteKind.NOT_IN_PLACE not in note_kinds(ours)
 
 
 @pytest.mark.parametrize(

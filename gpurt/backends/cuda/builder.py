@@ -32,6 +32,7 @@ from gpurt.dtypes import DType
 from gpurt.plan.plan import KernelChoice, Plan
 from gpurt.plan.views import Buffer, Order, View, dense_strides
 from gpurt.prims import Node, Tensor
+from gpurt.prims.notes import Note
 
 # A kernel with a grid-stride loop gains nothing from more waves than this.
 _BLOCKS_PER_MULTIPROCESSOR = 16
@@ -54,7 +55,7 @@ class StepBuilder:
         self.messages: list[str] = []  # of checks, by index
         self.steps: list[Step] = []
         self.selections: list[Selection] = []
-        self.notes: list[str] = []  # the reasons for decisions that cost speed
+        self.notes: list[Note] = []  # the reasons for decisions that cost speed
         self._copier = copier
         fed = (pair for pair in zip(plan.inputs, self.inputs, strict=True) if pair[0].constant is None)
         self._views = ChainMap({tensor: view for tensor, view in fed if tensor.host is None})

@@ -29,6 +29,7 @@ from gpurt.plan.plan import Plan, origins_of
 from gpurt.plan.views import Buffer, View
 from gpurt.prims import NORMALIZE, Node, Tensor
 from gpurt.prims.blame import FAULTS, blame
+from gpurt.prims.notes import Note, NoteKind
 
 
 def lower(plan: Plan, target: CudaTarget) -> StepBuilder:
@@ -47,7 +48,7 @@ def lower(plan: Plan, target: CudaTarget) -> StepBuilder:
     return builder
 
 
-def _fuse(plan: Plan, target: CudaTarget, notes: list[str]) -> Sequence[Node]:
+def _fuse(plan: Plan, target: CudaTarget, notes: list[Note]) -> Sequence[Node]:
     declines = functools.partial(declines_fused, target=target)
     fuse_horizontally(plan, declines)
     split_gates(plan, declines)
@@ -70,7 +71,12 @@ def _lower_whole_or_in_parts(builder: StepBuilder, node: Node) -> None:
     if builder.emit_if_precompiled(functools.partial(_lower, node=node)):
         return
     if parts := unfuse_epilogue(node) or unfuse_norm(node) or unfuse_reduction(node):
-        builder.notes.append(f"{node.origin}: it runs in parts, because no fused kernel came for it")
+        builder.notes.append(
+            Note.of(
+                NoteKind.NOT_PRECOMPILED,
+                f"{node.origin}: it runs in parts, because no fused kernel came for it",
+            )
+        )
     for part in parts or [node]:
         _lower(builder, part)
 

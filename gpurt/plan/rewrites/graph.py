@@ -10,6 +10,7 @@ from typing import TypeAlias
 from gpurt.plan.plan import Plan
 from gpurt.plan.rewrites.matching import ValueNumbers, kind_of
 from gpurt.prims import RESHAPE, Node, Primitive, Tensor
+from gpurt.prims.notes import Note, NoteKind
 from gpurt.prims.tape import Tape, recording
 from gpurt.prims.tensor import unlink
 
@@ -29,7 +30,7 @@ class Graph:
     ) -> None:
         self.outputs = list(outputs)
         self._output_positions: dict[Tensor, list[int]] = defaultdict(list)
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
         self.visited: list[Node] = []  # in order, with those that have been replaced since
         self.pending = deque(nodes)  # from the node that the rules are looking at
         self._tape = Tape(declines, notes=self.notes)
@@ -134,7 +135,7 @@ class Graph:
             try:
                 result = rule(node, self)
             except NearMiss as miss:
-                self.notes.append(f"{node.origin}: {miss}")
+                self.notes.append(Note.of(NoteKind.NOT_FUSED, f"{node.origin}: {miss}"))
                 continue
             if result is not None:
                 self.replace(node.outputs[0], result)

@@ -13,6 +13,7 @@ from gpurt.ep import (
     to_host,
 )
 from gpurt.ep.arrays import read_only
+from gpurt.prims.notes import Note
 from gpurt.providers.computes.boundary import Boundary
 from gpurt.providers.instance import Provider
 
@@ -20,7 +21,7 @@ from gpurt.providers.instance import Provider
 class KernelsCompute(Boundary):
     """Calls each node's kernel in turn, outside any plan."""
 
-    def __init__(self, group: Group, provider: Provider, notes: Sequence[str]) -> None:
+    def __init__(self, group: Group, provider: Provider, notes: Sequence[Note]) -> None:
         super().__init__(group, provider)
         self._call_kernel = provider.ep.bound("call_kernel")
         self._notes = tuple(notes)

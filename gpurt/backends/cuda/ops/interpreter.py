@@ -12,6 +12,7 @@ from gpurt.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, DType
 from gpurt.plan.fusion import Chain
 from gpurt.plan.views import View
 from gpurt.prims import Node, Tensor
+from gpurt.prims.notes import Note, NoteKind
 from gpurt.prims.scalars import SCALARS
 
 _THREADS = 256
@@ -90,7 +91,11 @@ def launch(
     operands: list[Argument] = [*zip(map(reads, views.values()), in_bytes, strict=False)]
     operands += [(None, (0,) * _RANK)] * (_MAX_OPERANDS - len(views))
     origin = builder.source.origins[0]
-    builder.notes.append(f"{origin}: its chain is interpreted, because no kernel came for it")
+    builder.notes.append(
+        Note.of(
+            NoteKind.NOT_PRECOMPILED, f"{origin}: its chain is interpreted, because no kernel came for it"
+        )
+    )
     first_check = len(builder.messages)
     program = _assemble(builder, chain, list(views))
     argument: Argument = (

@@ -14,6 +14,7 @@ from gpurt.dims import Sym
 from gpurt.plan.plan import Plan
 from gpurt.plan.views import Buffer, View
 from gpurt.prims import Tensor
+from gpurt.prims.notes import Note, NoteKind
 
 _BUCKETS_PER_OCTAVE = 8  # so that, from 64 rows on, a GEMM does at most an eighth more than it must
 _LEAST_STEP = 8
@@ -91,7 +92,7 @@ def round_rows(builder: StepBuilder) -> None:
                 changing[index] = step
             elif symbols:
                 reason = f"a graph serves one size only, because {step.name} needs its exact sizes here"
-                builder.notes.append(f"{step.source.origins[0]}: {reason}")
+                builder.notes.append(Note.of(NoteKind.GRAPH_PER_SIZE, f"{step.source.origins[0]}: {reason}"))
                 return
     for index, step in changing.items():
         assert step.rows is not None

@@ -7,6 +7,7 @@ from gpurt.plan.fusion import CHAIN, Chain, chain_node
 from gpurt.plan.plan import count_readers
 from gpurt.prims import Node, Primitive, Tensor
 from gpurt.prims.convolutions import CONVOLVE
+from gpurt.prims.notes import Note, NoteKind
 from gpurt.prims.pools import POOL
 from gpurt.prims.quantization import INTEGER_MATMUL
 
@@ -17,7 +18,7 @@ FUSED_INT8_GEMM = Primitive("fused_int8_gemm", None)
 _WITH_EPILOGUE = {CONVOLVE: FUSED_CONV, POOL: FUSED_POOL, INTEGER_MATMUL: FUSED_INT8_GEMM}
 
 
-def fuse_epilogues(nodes: Sequence[Node], outputs: Sequence[Tensor | None], notes: list[str]) -> list[Node]:
+def fuse_epilogues(nodes: Sequence[Node], outputs: Sequence[Tensor | None], notes: list[Note]) -> list[Node]:
     """Chains are fused already."""
     readers = count_readers(nodes, outputs)
     fused: dict[Node, Node] = {}
@@ -30,7 +31,7 @@ def fuse_epilogues(nodes: Sequence[Node], outputs: Sequence[Tensor | None], note
             reason = why_not_epilogue(chain, producer, readers)
             if reason or fused[node] is not node:
                 reason = reason or "it is folded into another node"
-                notes.append(f"{not_folded(node, producer)}, because {reason}")
+                notes.append(Note.of(NoteKind.NOT_FUSED, f"{not_folded(node, producer)}, because {reason}"))
                 continue
             del fused[producer]
             fused[node] = with_epilogue(producer, chain)

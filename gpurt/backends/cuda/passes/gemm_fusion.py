@@ -8,6 +8,7 @@ from gpurt.backends.cuda.passes import epilogue_fusion
 from gpurt.plan.fusion import CHAIN, Chain
 from gpurt.plan.plan import count_readers
 from gpurt.prims import Node, Primitive, Tensor
+from gpurt.prims.notes import Note, NoteKind
 
 GEMM = Primitive("gemm", None)  # attribute `gemm`
 
@@ -52,7 +53,7 @@ def fuse_gemms(
     outputs: Sequence[Tensor | None],
     why_not_epilogue: Callable[[FusedGemm], str | None],
     why_not_prologue: Callable[[FusedGemm], str | None],
-    notes: list[str],
+    notes: list[Note],
 ) -> list[Node]:
     """Chains are fused already. The two functions say why no variant would take such a GEMM in one step."""
     readers = count_readers(nodes, outputs)
@@ -70,7 +71,11 @@ def fuse_gemms(
             else:
                 reason = epilogue_fusion.why_not_epilogue(chain, matmul, readers) or why_not_epilogue(fused)
             if reason:
-                notes.append(f"{epilogue_fusion.not_folded(node, matmul)}, because {reason}")
+                notes.append(
+                    Note.of(
+                        NoteKind.NOT_FUSED, f"{epilogue_fusion.not_folded(node, matmul)}, because {reason}"
+                    )
+                )
             else:
                 gemms[node], taken = fused, fused.matmuls
                 del gemms[matmul]
@@ -85,7 +90,12 @@ def fuse_gemms(
         if sum(len(gemm.matmuls) for gemm in normed.values()) < readers[norm.outputs[0]]:
             reasons.append("something other than a matmul reads it")
         if reason := next(filter(None, reasons), None):
-            notes.append(f"{norm.origin}: the norm is not folded into its matmuls, because {reason}")
+            notes.append(
+                Note.of(
+                    NoteKind.NOT_FUSED,
+                    f"{norm.origin}: the norm is not folded into its matmuls, because {reason}",
+                )
+            )
         else:
             absorbed.add(norm)
             gemms.update(normed)

@@ -13,12 +13,13 @@ from gpurt.backends.cuda.passes.gemm_fusion import GEMM, FusedGemm
 from gpurt.plan.fusion import CHAIN, Chain, fits_one_kernel
 from gpurt.prims import Node, Tensor
 from gpurt.prims.convolutions import CONVOLVE
+from gpurt.prims.notes import Note
 
 _MAX_RESULTS = 4
 
 
 def fuse_extra_outputs(
-    nodes: Sequence[Node], takes_any_epilogue: Callable[[FusedGemm], bool], notes: list[str]
+    nodes: Sequence[Node], takes_any_epilogue: Callable[[FusedGemm], bool], notes: list[Note]
 ) -> list[Node]:
     """It comes after all other fusion, and takes only the chains that would be kernels of their own."""
     fused: list[Node] = []

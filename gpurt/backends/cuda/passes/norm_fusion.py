@@ -8,6 +8,7 @@ from typing import TypeAlias
 from gpurt import dims, prims
 from gpurt.plan.fusion import CHAIN, Chain, is_immediate
 from gpurt.prims import Node, Primitive, Tensor
+from gpurt.prims.notes import Note, NoteKind
 
 CHAINED_NORM = Primitive("chained_norm", None)  # attribute `parts`, a `ChainedNorm`
 
@@ -57,7 +58,7 @@ def fuse_norms(
     nodes: Sequence[Node],
     outputs: Sequence[Tensor | None],
     why_not: Callable[[Node], str | None],
-    notes: list[str],
+    notes: list[Note],
 ) -> list[Node]:
     """Chains are fused already, and GEMMs have taken those that they can."""
     place: dict[Node | None, int] = {node: index for index, node in enumerate([*nodes, None])}
@@ -79,7 +80,7 @@ def fuse_norms(
                     del fused[node]
             fused[parts.last] = parts.as_node()
             break
-        notes.extend(reasons[:1])
+        notes.extend(Note.of(NoteKind.NOT_FUSED, reason) for reason in reasons[:1])
     return list(fused.values())
 
 

@@ -21,6 +21,7 @@ from gpurt.dtypes import DType
 from gpurt.plan.fusion import chain_node
 from gpurt.plan.wiring import ALIGNMENT
 from gpurt.prims import Node
+from gpurt.prims.notes import Note, NoteKind
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,12 @@ class CublasLtGemm(Variant[GemmProblem, CublasLtConfig]):
         is_callers = any(buckets.is_callers_output(builder.plan, tensor) for tensor in written)
         multiply = functools.partial(matmul.with_cublaslt, algorithm=config.algorithm, is_callers=is_callers)
         if isinstance(epilogue, str):
-            builder.notes.append(f"{node.origin}: its epilogue is a kernel of its own, because {epilogue}")
+            builder.notes.append(
+                Note.of(
+                    NoteKind.NOT_FUSED,
+                    f"{node.origin}: its epilogue is a kernel of its own, because {epilogue}",
+                )
+            )
         if isinstance(epilogue, str) or not gemm.epilogue.nodes:
             _emit_in_parts(builder, node, multiply)
             return

@@ -10,6 +10,7 @@ from gpurt.plan.plan import Plan
 from gpurt.prims import Node, Tensor
 from gpurt.prims.attention.dense import DENSE_ATTENTION
 from gpurt.prims.convolutions import CONVOLVE
+from gpurt.prims.notes import Note, NoteKind
 from gpurt.prims.pools import POOL
 
 LARGEST = float(np.finfo(FLOAT16).max)
@@ -41,7 +42,9 @@ class Choice:
         self.nodes: set[Node] = set()
         for node in filter(_is_costly, plan.nodes):
             if reason := self._why_not(node):
-                plan.notes.append(f"{node.origin}: it stays in float32, because {reason}")
+                plan.notes.append(
+                    Note.of(NoteKind.KEPT_IN_FLOAT32, f"{node.origin}: it stays in float32, because {reason}")
+                )
             else:
                 self.nodes.add(node)
         self.values = self._stored_narrow(plan)
