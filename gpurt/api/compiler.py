@@ -1,8 +1,9 @@
 """ModelCompiler, and the config entries through which a session does the same."""
 
 import enum
+import gc
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,13 +11,13 @@ from pathlib import Path
 import onnx_ir as ir
 
 from gpurt import errors
+from gpurt.api.choosing import ProviderList, ProviderOptions
 from gpurt.api.destination import Destination
 from gpurt.api.opening import Opened, as_source, open_model, start_providers
 from gpurt.api.options import SessionOptions
 from gpurt.api.value import OrtValue
 from gpurt.dtypes import NDArray
 from gpurt.ep.callbacks import OrtEpContextData, writing_with
-from gpurt.ep.devices import CPU
 from gpurt.graph import ModelSource, files, serializing, value_layout, weights
 from gpurt.graph.sources import CONTEXT_FILE
 from gpurt.options import (
@@ -26,8 +27,7 @@ from gpurt.options import (
     GraphOptimizationLevel,
     WeightlessMode,
 )
-from gpurt.providers.selection import Choice
-from gpurt.session.partition import DISABLE_CPU_FALLBACK, Partition
+from gpurt.session.partition import Partition
 from gpurt.session.restoring import DISABLE_COMPILE
 from gpurt.session.saving import CompiledModel
 
@@ -50,6 +50,7 @@ class OrtExternalInitializerInfo:
 
 
 LocateWeight = Callable[[str, OrtValue, OrtExternalInitializerInfo | None], OrtExternalInitializerInfo | None]
+_Deliver = Callable[[Destination, bytes], None]
 
 
 class ModelCompiler:
@@ -85,6 +86,8 @@ class ModelCompiler:
         self._locate_weight = get_initializer_location_func
         self._binary_place: Path | None = None
         self._writes_plain_models = True
+        self._providers: ProviderList | None = None
+        self._provider_options: ProviderOptions | None = None
 
     def set_ep_context_binary_information(
         self, output_directory: str | os.PathLike[str], model_name: str
@@ -125,7 +128,7 @@ class ModelCompiler:
 
     def compile_to_bytes(self) -> bytes:
         results: list[bytes] = []
-        self._compile(self._place_without_output(), lambda _, model: results.append(model))
+        self._compile_without_output(lambda _, model: results.append(model))
         return results[0]
 
     def compile_to_stream(self, write_function: Callable[[bytes], None]) -> None:
@@ -136,7 +139,7 @@ class ModelCompiler:
             except Exception as error:
                 raise errors.Fail(f"the stream's write function failed: {error}") from error
 
-        self._compile(self._place_without_output(), deliver)
+        self._compile_without_output(deliver)
 
     def _default_output(self) -> Path:
         if given := self.options.config.get(CONTEXT_FILE):
@@ -145,23 +148,27 @@ class ModelCompiler:
             raise errors.InvalidArgument(f"a model given as bytes needs an output path, or {CONTEXT_FILE}")
         return self._source.with_name(f"{self._source.stem}_ctx.onnx")
 
-    def _place_without_output(self) -> Path | None:
-        has_default = isinstance(self._source, Path) or self.options.config.get(CONTEXT_FILE)
-        return self._binary_place or (self._default_output() if has_default else None)
+    def _compile_without_output(self, deliver: _Deliver) -> None:
+        if self._binary_place or self.options.config.get(CONTEXT_FILE):
+            self._compile(self._binary_place or self._default_output(), deliver)
+        else:  # the default output is not being replaced, so its payloads must stay
+            place = self._default_output() if isinstance(self._source, Path) else None
+            self._compile(place, deliver, names_by_content=True)
 
-    def _compile(self, place: Path | None, deliver: Callable[[Destination, bytes], None]) -> None:
+    def _compile(self, place: Path | None, deliver: _Deliver, *, names_by_content: bool = False) -> None:
         source, options = self._source, self.options.snapshot()
         if isinstance(source, Path) and not source.exists():
             raise errors.InvalidArgument(f"the model file {source} does not exist")
-        opened, choices = open_model(source, options)
+        opened, choices = open_model(source, options, self._providers, self._provider_options)
         model, graph = opened.model, opened.model.onnx.graph
         if place is not None:
             options.config[CONTEXT_FILE] = str(place)
         destination = Destination(
             place and place.parent,
-            place.stem if place else "model",
+            place.name.removesuffix(".onnx") if place else "model",  # m.sm80 and m.sm90 share a stem
             options.ep_context_config,
             self._inputs(opened),
+            names_by_content=names_by_content,
         )
         store_payload = None if options.config[_EMBED_MODE] == "1" else destination.store_payload
         compiled = CompiledModel(
@@ -208,8 +215,15 @@ class ModelCompiler:
         )
 
 
-def compile_for_session(source: Path | bytes, options: SessionOptions, choices: Sequence[Choice]) -> None:
-    """What `ep.context_enable` asks for."""
+def compile_for_session(
+    source: Path | bytes,
+    options: SessionOptions,
+    providers: ProviderList | None,
+    provider_options: ProviderOptions | None,
+) -> None:
+    """What `ep.context_enable` asks for. It runs before the session reads its own copy of the weights."""
+    if not (os.path.isfile(source) if isinstance(source, Path) else source):
+        return  # the session's own error is the one to raise
     config = options.config
     compiler = ModelCompiler(
         options,
@@ -220,11 +234,10 @@ def compile_for_session(source: Path | bytes, options: SessionOptions, choices: 
         flags=OrtCompileApiFlags.ERROR_IF_OUTPUT_FILE_EXISTS,
         graph_optimization_level=options.graph_optimization_level,
     )
-    compiler.options.choices, compiler.options.policy = list(choices), None
-    if config.get(DISABLE_CPU_FALLBACK) == "1":  # the CPU is added last again, and not asked for
-        compiler.options.choices = [choice for choice in choices if choice.name != CPU]
+    compiler._providers, compiler._provider_options = providers, provider_options
     compiler._writes_plain_models = False
     compiler.compile_to_file()
+    gc.collect()  # the graph is full of cycles, which hold the compiler's copy
 
 
 def _checked_output(given: str | os.PathLike[str]) -> Path:

@@ -1,5 +1,6 @@
 """Where the files of a compiled model go. None takes its place until all are written."""
 
+import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,8 +22,16 @@ class Destination:
     """The payloads, the weights and the model, as drafts in the folders that they are for."""
 
     def __init__(
-        self, folder: Path | None, stem: str, callbacks: EpContextConfig, inputs: Iterable[Path]
+        self,
+        folder: Path | None,
+        stem: str,
+        callbacks: EpContextConfig,
+        inputs: Iterable[Path],
+        *,
+        names_by_content: bool,
     ) -> None:
+        """With `names_by_content` a payload file's name has its hash, so it replaces no other model's."""
+        self._names_by_content = names_by_content
         self._folder, self._stem, self._callbacks = folder, stem, callbacks
         self._inputs = {path.resolve() for path in inputs}
         self._drafts: dict[Path, Draft] = {}  # by folder
@@ -54,7 +63,10 @@ class Destination:
 
     def store_payload(self, provider: str, pieces: Sequence[Bytes]) -> str:
         maker = re.sub(r"\W", "_", provider.removesuffix("ExecutionProvider").lower())
-        name = f"{self._stem}_{maker}_{self._payloads}.bin"
+        name = f"{self._stem}_{maker}_{self._payloads}"
+        if self._names_by_content and self._callbacks.write is None:
+            name += f"_{_digest(pieces)}"
+        name += ".bin"
         self._payloads += 1
         if self._callbacks.write is not None:
             self._callbacks.write_payload(name, b"".join(pieces))
@@ -86,3 +98,10 @@ class Destination:
         if not path.is_relative_to(folder):
             raise errors.InvalidArgument(f"{name} is outside the compiled model's folder, {folder}")
         return path
+
+
+def _digest(pieces: Sequence[Bytes]) -> str:
+    digest = hashlib.sha256()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest()[:16]

@@ -76,14 +76,14 @@ class InferenceSession:
         self._is_profiling = options.enable_profiling
         if self._profile:
             self._write_profile = when_dropped(self, Stage.USERS, self._profile.write)
+        if options.config.get(CONTEXT_ENABLE) == "1":
+            compile_for_session(source, options, providers, provider_options)
         with self._phase("model_loading_array" if isinstance(source, bytes) else "model_loading_uri"):
             opened, choices = open_model(source, options, providers, provider_options)
         if self._packaged:  # again, since an asset may have changed before it was read
             self._packaged.variant.verify_assets()
         self._fingerprint = Fingerprint(opened, self._packaged, folder)
         _stop_if_cancelled(given)
-        if options.config.get(CONTEXT_ENABLE) == "1":
-            compile_for_session(source, options, choices)
         self._model = self._place(opened, choices)
         _stop_if_cancelled(given)
         self._own_attributes = {*vars(self), "_own_attributes"} - of_subclass

@@ -84,6 +84,23 @@ def test_files_bytes_and_streams_hold_the_same_model(source, tmp_path):
     assert_is_the_layer(load(b"".join(chunks)))
 
 
+def test_no_output_takes_the_payload_of_another(source, tmp_path):
+    here, other = (
+        compiler_for(source),
+        compiler_for(source, "sm_75" if present_architecture() != "sm_75" else "sm_90"),
+    )
+    data = here.compile_to_bytes()
+    other.compile_to_file()
+    other.compile_to_file(tmp_path / "model.other")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert here.compile_to_bytes() == data
+    assert set(tmp_path.iterdir()) == before.keys()
+    here.compile_to_file(tmp_path / "model.here")
+    other.compile_to_stream(lambda _: None)
+    assert {path: path.read_bytes() for path in before} == before
+    assert_is_the_layer(load(data, {"ep.context_file_path": source}))
+
+
 def test_onnxruntime_reads_the_node_and_the_compatibility_string():
     compiled, state = embedded(layer()), import_onnxruntime().capi._pybind_state
     ours = gpurt.get_compatibility_info_from_model_bytes(compiled, CUDA)
@@ -139,6 +156,11 @@ def test_a_session_writes_a_compiled_model_and_still_runs(source, tmp_path, embe
         load(source, config)
     with pytest.raises(gpurt.InvalidArgument, match=r"ep\.context_file_path"):
         load(source.read_bytes(), config)
+
+
+def test_a_session_that_compiles_still_names_a_missing_model(tmp_path):
+    with pytest.raises(gpurt.errors.NoSuchFile):
+        load(tmp_path / "absent.onnx", {"ep.context_enable": 1})
 
 
 def test_a_session_that_compiles_nothing_writes_nothing(ort, source, tmp_path):
