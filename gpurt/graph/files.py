@@ -104,7 +104,7 @@ def _parse(data: BinaryIO, subject: str, read: Callable[[wire.Extent], NDArray])
         notes = repairs.repair_nodes(nodes)
         repairs.repair_declarations(proto)
         sparse.densify(proto.graph, nodes)
-        kept, redefinitions = repairs.drop_redefined_constants(proto.graph)
+        notes += repairs.drop_redefined_constants(proto.graph)
         maps.disguise(proto.graph)
         payloads = _take_payloads(proto.graph)
         model = ir.serde.deserialize_model(proto)
@@ -114,11 +114,14 @@ def _parse(data: BinaryIO, subject: str, read: Callable[[wire.Extent], NDArray])
         raise errors.InvalidGraph(f"{subject} not a valid model: {error}") from None
     for index, payload in payloads.items():
         model.graph[index].meta[PAYLOAD] = payload
-    for index, initializer in zip(kept, proto.graph.initializer, strict=False):
-        value = model.graph.initializers.get(initializer.name)
-        if index in extents and value is not None and value.const_value is not None:
-            value.const_value = weights.from_bytes(read(extents[index]), value.const_value)
-    model.meta[_REPAIRS] = notes + redefinitions
+
+    def load_embedded(_: ir.Value, tensor: ir.ExternalTensor) -> ir.TensorProtocol:
+        extent = extents.get(str(tensor.location))
+        return tensor if extent is None else weights.from_bytes(read(extent), tensor)
+
+    if extents:
+        load_external_weights(model, load_embedded)
+    model.meta[_REPAIRS] = notes
     return model
 
 

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from google.protobuf.message import Error as ProtobufError
 
 from gpurt.dtypes import NDArray
+from gpurt.graph import scopes, serializing, weights
 
 Known: TypeAlias = MutableMapping[ir.Value, onnx.TypeProto]
 
@@ -42,7 +43,7 @@ def infer_outputs(
     try:
         inferred = onnx.shape_inference.infer_node_outputs(
             onnx.defs.get_schema(node.op_type, opset, node.domain),
-            ir.serde.serialize_node(node),
+            _without_weights(node),
             types,
             {name: onnx.numpy_helper.from_array(a) for name, a in small.items() if a.size <= _SHAPE_SIZED},
             opset_imports=[onnx.helper.make_opsetid(*each) for each in opsets.items()],
@@ -50,6 +51,18 @@ def infer_outputs(
     except REFUSALS:
         return  # whoever runs the node says what is wrong with it
     known.update({value: inferred[value.name] for value in node.outputs if value.name in inferred})
+
+
+def _without_weights(node: ir.Node) -> onnx.NodeProto:
+    """Inference needs only the types of the weights in a node's subgraphs, which may be most of the model."""
+    if not list(scopes.subgraphs(node)):
+        return ir.serde.serialize_node(node)
+
+    def leave_out(_: ir.Value, array: NDArray) -> weights.Place | None:
+        return weights.Place("", 0, 0) if array.size > _SHAPE_SIZED else None
+
+    proto: onnx.NodeProto = serializing.serialize([node], [], [], {}, {}, leave_out).graph.node[0]
+    return proto
 
 
 def shape_of(known: Known, value: ir.Value) -> tuple[int | None, ...] | None:

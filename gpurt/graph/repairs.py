@@ -41,14 +41,11 @@ def repair_declarations(model: onnx.ModelProto) -> None:
             output.type.CopyFrom(types[output.name])
 
 
-def drop_redefined_constants(graph: onnx.GraphProto) -> tuple[list[int], list[str]]:
-    """Keeps the last definition of each weight, counting Constant nodes after the initializers.
-
-    It gives the former index of each initializer that stays, and its notes.
-    """
+def drop_redefined_constants(graph: onnx.GraphProto) -> list[str]:
+    """Keeps the last definition of each weight, counting Constant nodes after the initializers."""
     constants = {node.output[0]: index for index, node in enumerate(graph.node) if _is_constant(node)}
     weights = {each.name: index for index, each in enumerate(graph.initializer) if each.name not in constants}
-    kept, names = sorted(weights.values()), []
+    names = []
     for index in reversed(range(len(graph.initializer))):
         if weights.get(graph.initializer[index].name) != index:
             names.append(graph.initializer.pop(index).name)
@@ -64,7 +61,7 @@ def drop_redefined_constants(graph: onnx.GraphProto) -> tuple[list[int], list[st
             graph.initializer.append(node.attribute[0].t)
             graph.initializer[-1].name = name
             del graph.node[index]
-    return kept, [f"{name!r} is defined more than once, and the last is used" for name in sorted({*names})]
+    return [f"{name!r} is defined more than once, and the last is used" for name in sorted({*names})]
 
 
 def import_missing_domains(model: ir.Model) -> list[str]:

@@ -3,15 +3,34 @@
 Parsing a whole model and reading its tensors would take three times its size in memory.
 """
 
+import itertools
 import os
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
 from google.protobuf.message import DecodeError
+from onnx import TensorProto
 
-# Field numbers on the way from ModelProto to a weight's bytes: graph, initializer, raw_data.
-_PATH_TO_WEIGHTS = (7, 5, 9)
-_LARGE = 1 << 16
+# The fields of each message that lead to tensors, by their numbers in onnx.proto.
+_CHILDREN = {
+    "model": {7: "graph", 25: "function"},
+    "function": {7: "node"},
+    "graph": {1: "node", 5: "tensor"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph", 11: "graph"},
+}
+_DATA_TYPE, _FLOAT_DATA, _RAW_DATA, _DOUBLE_DATA = 2, 4, 9, 10  # of TensorProto
+# A packed list of floats has the same bytes as raw_data. Integers are varints, and do not.
+_PACKED_DATA: dict[int, int] = {
+    TensorProto.FLOAT: _FLOAT_DATA,
+    TensorProto.COMPLEX64: _FLOAT_DATA,
+    TensorProto.DOUBLE: _DOUBLE_DATA,
+    TensorProto.COMPLEX128: _DOUBLE_DATA,
+}
+_LARGE = 1 << 13
+_MAX_DEPTH = 100  # protobuf refuses what is nested deeper
+_MAX_FIELDS = 64  # an attribute or a tensor with more is an unpacked list, which is too slow to walk here
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 
 
@@ -20,32 +39,71 @@ class Extent(NamedTuple):
     length: int
 
 
-def split_weights(data: BinaryIO) -> tuple[bytes, dict[int, Extent]]:
-    """The model without its large weights, and where in `data` each of those lies, by initializer index."""
-    initializers: list[Extent | None] = []
-    skeleton = _strip(data, 0, data.seek(0, os.SEEK_END), 0, initializers)
-    return skeleton, {index: extent for index, extent in enumerate(initializers) if extent}
+class _Field(NamedTuple):
+    number: int
+    wire_type: int
+    start: int
+    payload: int
+    end: int
+
+    @property
+    def is_large(self) -> bool:
+        return self.end - self.payload >= _LARGE
 
 
-def _strip(data: BinaryIO, start: int, end: int, depth: int, initializers: list[Extent | None]) -> bytes:
-    kept = []
-    for tag, field_start, payload_start, field_end in _fields(data, start, end):
-        is_on_path = tag == _PATH_TO_WEIGHTS[depth] << 3 | _DELIMITED
-        if is_on_path and depth == 1:
-            initializers.append(None)
-        if not is_on_path or (depth > 0 and field_end - payload_start < _LARGE):
-            data.seek(field_start)
-            kept.append(data.read(field_end - field_start))
-        elif depth == 2:
-            initializers[-1] = Extent(payload_start, field_end - payload_start)
-        else:
-            payload = _strip(data, payload_start, field_end, depth + 1, initializers)
-            kept += [_encode(tag), _encode(len(payload)), payload]
-    return b"".join(kept)
+def split_weights(data: BinaryIO) -> tuple[bytes, dict[str, Extent]]:
+    """The model with its large tensors made external, and where in `data` each of their locations lies."""
+    splitter = _Splitter(data)
+    return splitter.strip("model", 0, data.seek(0, os.SEEK_END), 0), splitter.extents
 
 
-def _fields(data: BinaryIO, position: int, end: int) -> Iterator[tuple[int, int, int, int]]:
-    """Each field's tag, start, payload start and end."""
+class _Splitter:
+    def __init__(self, data: BinaryIO) -> None:
+        self._data = data
+        self._prefix = uuid.uuid4().hex  # so that no location of the model's own is taken for one of these
+        self.extents: dict[str, Extent] = {}
+
+    def strip(self, message: str, start: int, end: int, depth: int) -> bytes:
+        fields = _fields(self._data, start, end)
+        if message in ("attribute", "tensor"):
+            first = list(itertools.islice(fields, _MAX_FIELDS))
+            if first[-1].end < end:
+                return self._read(start, end)
+            if message == "tensor":
+                return self._strip_tensor(first)
+            fields = iter(first)
+        pieces, position = [], start
+        for field in fields:
+            child = _CHILDREN[message].get(field.number)
+            if child and field.is_large and depth < _MAX_DEPTH:
+                payload = self.strip(child, field.payload, field.end, depth + 1)
+                tag = _encode(field.number << 3 | _DELIMITED)
+                pieces += [self._read(position, field.start), tag, _encode(len(payload)), payload]
+                position = field.end
+        return b"".join([*pieces, self._read(position, end)])
+
+    def _strip_tensor(self, fields: Sequence[_Field]) -> bytes:
+        start, end = fields[0].start, fields[-1].end
+        data_type = 0
+        for field in fields:
+            if (field.number, field.wire_type) == (_DATA_TYPE, _VARINT):
+                data_type, _ = _decode(self._data, field.payload, field.end)
+        match [field for field in fields if field.number in (_RAW_DATA, _PACKED_DATA.get(data_type))]:
+            case [values] if values.is_large:
+                location = f"{self._prefix}-{len(self.extents)}"
+                self.extents[location] = Extent(values.payload, values.end - values.payload)
+                reference = TensorProto(data_location=TensorProto.EXTERNAL)
+                reference.external_data.add(key="location", value=location)
+                rest = self._read(start, values.start) + self._read(values.end, end)
+                return b"".join([rest, reference.SerializeToString()])
+        return self._read(start, end)
+
+    def _read(self, start: int, end: int) -> bytes:
+        self._data.seek(start)
+        return self._data.read(end - start)
+
+
+def _fields(data: BinaryIO, position: int, end: int) -> Iterator[_Field]:
     while position < end:
         start = position
         tag, payload = _decode(data, position, end)
@@ -61,7 +119,7 @@ def _fields(data: BinaryIO, position: int, end: int) -> Iterator[tuple[int, int,
             position = payload + (8 if wire_type == _FIXED64 else 4)
         if position > end:
             raise DecodeError(f"the field at byte {start} is cut short, as in a truncated file")
-        yield tag, start, payload, position
+        yield _Field(tag >> 3, wire_type, start, payload, position)
 
 
 def _decode(data: BinaryIO, position: int, end: int) -> tuple[int, int]:

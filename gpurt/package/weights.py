@@ -25,10 +25,9 @@ def separate_weights(source: Path, data: BinaryIO, advance: Advance) -> onnx.Mod
     model_file = SourceFile(source)
     model, extents = _read_skeleton(model_file)
     files = weights.ExternalFiles(source.parent, source)
-    embedded = [(model.graph.initializer[index], extent) for index, extent in extents.items()]
-    others = [tensor for index, tensor in enumerate(model.graph.initializer) if index not in extents]
+    tensors = list(model.graph.initializer)
     for nodes in (model.graph.node, *(function.node for function in model.functions)):
-        others += _tensors_in(nodes)
+        tensors += _tensors_in(nodes)
 
     def store(tensor: onnx.TensorProto, size: int, pieces: Iterable[bytes]) -> None:
         for field in ("raw_data", "external_data", "data_location", *_TYPED_FIELDS):
@@ -43,14 +42,16 @@ def separate_weights(source: Path, data: BinaryIO, advance: Advance) -> onnx.Mod
         for piece in pieces:
             advance(data.write(piece))
 
-    for tensor, extent in embedded:
-        store(tensor, extent.length, _pieces(model_file, extent))
-    for tensor in others:
+    for tensor in tensors:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             external = ir.serde.deserialize_tensor(tensor)
             assert isinstance(external, ir.ExternalTensor)
-            file = files.locate(str(external.location), f"the weight {tensor.name!r}")
-            extent = wire.Extent(external.offset or 0, external.length or external.nbytes)
+            location = str(external.location)
+            if location in extents:
+                file, extent = model_file, extents[location]
+            else:
+                file = files.locate(location, f"the weight {tensor.name!r}")
+                extent = wire.Extent(external.offset or 0, external.length or external.nbytes)
             store(tensor, extent.length, _pieces(file, extent))
         elif tensor.data_type != onnx.TensorProto.STRING and tensor.ByteSize() >= _SMALL_BYTES:
             raw = ir.serde.deserialize_tensor(tensor).tobytes()
@@ -60,7 +61,7 @@ def separate_weights(source: Path, data: BinaryIO, advance: Advance) -> onnx.Mod
     return model
 
 
-def _read_skeleton(file: SourceFile) -> tuple[onnx.ModelProto, dict[int, wire.Extent]]:
+def _read_skeleton(file: SourceFile) -> tuple[onnx.ModelProto, dict[str, wire.Extent]]:
     source = file.path
     try:
         with file.open() as data:

@@ -89,9 +89,9 @@ def literal(value: Any, dtype: DType | None = None) -> Tensor:
 
 def identified_by_content(array: NDArray) -> Tensor:
     """A literal that keeps `array` itself."""
-    content = repr(array.tolist()).encode() if array.dtype == dtypes.STRING else array.tobytes()
-    identity = f"literal {array.dtype} {array.shape} ".encode() + content
-    return Tensor(array.dtype, array.shape, Recipe(identity, array))
+    content = repr(array.tolist()).encode() if array.dtype.hasobject else array.ravel().view(np.uint8).data
+    identity = f"literal {array.dtype} {array.shape} ".encode()
+    return Tensor(array.dtype, array.shape, Recipe(identity, array, content=content))
 
 
 def sizes(values: Any, dtype: DType = dtypes.INT64) -> Tensor:

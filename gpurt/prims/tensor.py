@@ -56,9 +56,11 @@ class Recipe:
         primitive: Primitive | None = None,
         inputs: tuple[Tensor | None, ...] = (),
         attributes: Mapping[str, Any] | None = None,
+        content: bytes | memoryview = b"",  # the rest of the identity, which is hashed without a copy
     ) -> None:
-        # Equal keys mean equal values, so plans share weights by key.
-        self.key = hashlib.blake2b(identity, digest_size=16).digest()
+        digest = hashlib.blake2b(identity, digest_size=16)
+        digest.update(content)
+        self.key = digest.digest()  # equal keys mean equal values, so plans share weights by key
         self.value = value
         self.primitive = primitive
         self.inputs = inputs
