@@ -16,6 +16,7 @@ import gpurt
 from gpurt.cli import differences
 from gpurt.cli.comparison import SteppedComparison
 from gpurt.cli.feeds import add_feed_arguments, make_feeds, shapes_of, showing_shapes
+from gpurt.cli.inlining import CONTROL_FLOW
 from gpurt.cli.model_files import SourceModel, all_graphs, source_model
 from gpurt.cli.reference import Reference, ReferenceFailure
 from gpurt.cli.sessions import add_model_arguments, chief_provider, open_session
@@ -30,6 +31,7 @@ from gpurt.cli.terminal import (
     print_table,
     printable,
 )
+from gpurt.cli.unrolling import MAX_ITERATIONS
 from gpurt.dtypes import BFLOAT16, FLOAT16, DType
 
 Values = dict[str, Any]
@@ -101,7 +103,9 @@ def _compare(
             note("The outputs differ. Looking for the cause...")
             compare = functools.partial(SteppedComparison, arguments, source, reference, feeds)
             stepped = compare()
-            is_nested = bool(model.functions) or any(node.op_type == "If" for node in model.graph.node)
+            is_nested = bool(model.functions) or any(
+                node.op_type in CONTROL_FLOW for node in model.graph.node
+            )
             synced = (compare(inlines=True) if is_nested else stepped).errors(actual)
             if synced and max(synced.values()) <= tolerance:
                 errors, verdict.synchronized = {name: synced[name] for name in actual}, True
@@ -161,6 +165,8 @@ def _print_verdict(provider: str, verdict: _Verdict) -> None:
     if node := verdict.first_difference:
         where = "{op_type} {name!r} (number {index} in the graph), which makes {outputs}".format(**node)
         print(printable(f"The first node that differs is {where}"))
+        if node["op_type"] in ("Loop", "Scan"):
+            print(f"The difference lies inside that loop. Past {MAX_ITERATIONS} iterations, it may be a tie.")
     else:
         print("No node is found at fault.")
 

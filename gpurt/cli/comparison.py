@@ -38,7 +38,7 @@ class SteppedComparison:
         *,
         inlines: bool = False,
     ) -> None:
-        """With `inlines` it sees into functions and branches, and no longer has the model's own nodes."""
+        """With `inlines` it sees into functions, branches and loops, and loses the model's own nodes."""
         self._reference, self._feeds = reference, feeds
         options = session_options(arguments, config=source.config_for_bytes)
 

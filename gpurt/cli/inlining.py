@@ -1,43 +1,77 @@
 """Brings the nodes that one run executes into the main graph, where `gpurt check` can see their values."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, NameFixPass
 
+from gpurt.cli.unrolling import MAX_ITERATIONS, Evaluate, count_iterations, unroll
 
-def inline_taken_paths(
-    source: onnx.ModelProto, evaluate: Callable[[onnx.ModelProto, list[str]], list[Any]]
-) -> tuple[onnx.ModelProto, dict[str, Any]]:
-    """The model without functions, and with each If replaced by the branch that it takes.
+CONTROL_FLOW = ("If", "Loop", "Scan")
+
+
+def inline_taken_paths(source: onnx.ModelProto, evaluate: Evaluate) -> tuple[onnx.ModelProto, dict[str, Any]]:
+    """The model without functions, with each If replaced by the branch that it takes, and loops unrolled.
 
     The conditions become outputs, and come back with the values that `evaluate` gave them.
     """
     model, conditions = InlinePass()(ir.from_proto(source)).model, dict[str, Any]()
-    graph = model.graph
+    graph, seen, iterations = model.graph, set[ir.Node](), 0
     graph.sort()
-    while node := next((each for each in graph if (each.domain, each.op_type) == ("", "If")), None):
-        condition = ir.node("Identity", node.inputs, name=f"condition {len(conditions)}")
-        condition.outputs[0].name = name = f"{node.outputs[0].name}/condition"
-        graph.insert_before(node, condition)
-        graph.outputs.append(condition.outputs[0])
-        (conditions[name],) = evaluate(ir.to_proto(model), [name])
-        _inline(graph, node, node.attributes["then_branch" if conditions[name] else "else_branch"].as_graph())
+
+    def is_pending(node: ir.Node) -> bool:
+        is_batched = node.op_type == "Scan" and graph.opset_imports[""] < 9
+        return node.domain == "" and node.op_type in CONTROL_FLOW and not is_batched and node not in seen
+
+    def expose(node: ir.Node, condition: ir.Value | None) -> str:
+        graph.insert_before(node, copy := ir.node("Identity", [condition]))
+        copy.outputs[0].name = name = f"{node.outputs[0].name}/condition {len(conditions)}"
+        graph.outputs.append(copy.outputs[0])
+        return name
+
+    while node := next(filter(is_pending, graph), None):
+        seen.add(node)
+        if node.op_type == "If":
+            name = expose(node, node.inputs[0])
+            (conditions[name],) = evaluate(ir.to_proto(model), [name])
+            branch = node.attributes["then_branch" if conditions[name] else "else_branch"].as_graph()
+            results = list(branch.outputs)
+            branch.outputs.clear()
+            _hoist(graph, node, branch, list(branch))
+        else:
+            count, body = count_iterations(model, node, evaluate), node.attributes["body"].as_graph()
+            if not 0 < count <= MAX_ITERATIONS - iterations:
+                continue
+            iterations += count
+            _hoist_weights(graph, node, body)
+            results, goes_on = unroll(graph, node, count)
+            for step, condition in enumerate(goes_on):
+                conditions[expose(node, condition)] = np.array(step < count)
+        copies = [ir.node("Identity", [result]) for result in results]
+        ir.convenience.replace_nodes_and_values(
+            graph, node, [node], copies, node.outputs, [each.outputs[0] for each in copies]
+        )
         NameFixPass()(model)
     return ir.to_proto(model), conditions
 
 
-def _inline(graph: ir.Graph, node: ir.Node, branch: ir.Graph) -> None:
-    nodes, results, weights = list(branch), list(branch.outputs), list(branch.initializers.values())
-    branch.outputs.clear()
-    branch.initializers.clear()
-    branch.remove(nodes)
+def _hoist_weights(graph: ir.Graph, node: ir.Node, body: ir.Graph) -> None:
+    """So that the iterations share one copy of each."""
+    for index, value in enumerate(body.outputs):
+        body.append(copy := ir.node("Identity", [value]))
+        body.outputs[index] = copy.outputs[0]
+    _hoist(graph, node, body, [each for each in body if each.op_type == "Constant"])
+
+
+def _hoist(graph: ir.Graph, node: ir.Node, subgraph: ir.Graph, nodes: Sequence[ir.Node]) -> None:
+    """Moves these nodes, and all initializers, out of the node's subgraph."""
+    weights = list(subgraph.initializers.values())
+    subgraph.initializers.clear()
+    subgraph.remove(nodes)
+    graph.insert_before(node, nodes)
     for weight in weights:
         weight.name = f"{node.outputs[0].name}/{weight.name}"
         graph.register_initializer(weight)
-    copies = [ir.node("Identity", [result]) for result in results]
-    ir.convenience.replace_nodes_and_values(
-        graph, node, [node], [*nodes, *copies], node.outputs, [each.outputs[0] for each in copies]
-    )

@@ -78,6 +78,19 @@ NESTED = {
                         else_branch = v () => (b) {{ {QUANTIZED_ERF} }}>
         }}, else_branch = e () => (a) {{ a = Abs(x) }}>
     }}""",
+    "Loop": f"""g (float[40000] x) => (y, all) <int64 three = {{3}}> {{
+        y, all = Loop(three, "", x) <body = b (int64 i, bool go, float[40000] x) => (go, b, a) {{
+            scale_ = Constant<value = float {{0.01}}>()  {QUANTIZED_ERF.replace("scale", "scale_")}
+        }}>
+    }}""",
+    "Scan": f"""g (float[40000] x) => (y, all) <int64[2] shape = {{-1, 4}}, float start = {{0}}> {{
+        columns = Reshape(x, shape)
+        y, all = Scan(start, columns) <num_scan_inputs = 1, scan_input_axes = [1], scan_output_axes = [-1],
+            scan_input_directions = [1], scan_output_directions = [1],
+            body = b (float n, float[10000] x) => (next, r) <float one = {{1}}> {{
+                {QUANTIZED_ERF}  next = Add(n, one)  r = Mul(b, next)
+            }}>
+    }}""",
     "layer": f"""g (float[40000] x) => (y) {{ y = local.layer(x, scale, zero) }}
         <domain: "local", opset_import: ["": 21]>
         layer (x, scale, zero) => (b) {{ {QUANTIZED_ERF} }}""",
@@ -86,7 +99,7 @@ NESTED = {
 
 @pytest.mark.parametrize("holder", NESTED)
 @pytest.mark.parametrize(("error", "is_fault"), [(2e-4, False), (0.02, True)])
-def test_a_tie_inside_a_branch_or_a_function_is_told_from_a_fault(check, skew, holder, error, is_fault):
+def test_a_tie_inside_a_subgraph_or_a_function_is_told_from_a_fault(check, skew, holder, error, is_fault):
     header = '<ir_version: 10, opset_import: ["": 21, "local": 1]>'
     model = onnx.parser.parse_model(header + NESTED[holder])
     weights = {"scale": np.float32(0.01), "zero": np.int8(3)}
@@ -110,6 +123,26 @@ def test_a_wrong_branch_is_a_fault(check, skew):
     np.save("x.npy", np.float32([1]))
     skew("erf", 0.1)
     assert check("m.onnx -i x.npy", status=1)["first_difference"]["op_type"] == "Erf"
+
+
+def save_sum_of_erf(limit):
+    """Each iteration adds 0.025046."""
+    body = "b (int64 i, bool go, float s) => (on, t) { e = Erf(x)  t = Add(s, e)  on = Less(t, limit) }"
+    text = f'g (float x) => (y) {{ y = Loop("", yes, zero) <body = {body}> }}'
+    save(text, yes=True, zero=np.float32(0), limit=np.float32(limit))
+    np.save("x.npy", np.float32(0.0222))
+
+
+def test_a_tie_may_end_a_loop_one_iteration_later(check, skew):
+    save_sum_of_erf(0.5008)
+    skew("erf", 0.9995)
+    assert check("m.onnx -i x.npy")["synchronized"]
+
+
+def test_a_loop_that_is_too_long_to_unroll_is_named(gpurt_says, skew):
+    save_sum_of_erf(7.0128)
+    skew("erf", 0.9995)
+    assert "Past 256 iterations, it may be a tie" in gpurt_says("check m.onnx -i x.npy --provider cpu", 1)[0]
 
 
 def test_a_fault_after_a_tie_is_found(check, skew):
