@@ -18,12 +18,13 @@ from gpurt.ray import columns
 from gpurt.ray.errors import BadRow, BatchError
 from gpurt.ray.predictor import Predictor
 from gpurt.ray.source import partition
+from gpurt.ray.tables import refuse_table_file
 
 _SHARDS_PER_WORKER = 8  # so that they finish together
 _MOST_SHARD_BYTES = 64 << 20
 _MOST_ATTEMPTS = 4  # Ray would go on restarting the workers that a shard kills
 # Their readers would trust these over the file's own schema, and see no outputs.
-_WHOLE_ROW_SCHEMAS = (b"org.apache.spark.sql.parquet.row.metadata", b"parquet.avro.schema", b"iceberg.schema")
+_WHOLE_ROW_SCHEMAS = (b"org.apache.spark.sql.parquet.row.metadata", b"parquet.avro.schema")
 
 
 class Shard(NamedTuple):
@@ -45,6 +46,7 @@ def cut(files: Sequence[Path], batch_size: int, workers: int) -> tuple[list[Shar
             raise BatchError(f"{file} is not a Parquet file: {error}") from None
         except OSError as error:
             raise BatchError(f"{file} cannot be read: {error}") from None
+        refuse_table_file(file, metadata.metadata or {})
         own_schema = metadata.schema.to_arrow_schema()
         schema = schema or own_schema
         if not schema.equals(own_schema):

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from gpurt.ray.errors import BatchError
@@ -27,6 +27,12 @@ def refuse_tables(files: Sequence[Path]) -> None:
     for path in paths:
         if _DUCKLAKE_FILE.fullmatch(path.name):
             raise _refusal(path.parent, "a DuckLake table")
+
+
+def refuse_table_file(file: Path, footer: Mapping[bytes, bytes]) -> None:
+    """Iceberg's data files may lie far from its log. Its Java library, as in Spark and Flink, marks them."""
+    if b"iceberg.schema" in footer:
+        raise _refusal(file.parent, "an Iceberg table")
 
 
 def _up_from(folder: Path) -> list[Path]:

@@ -1,8 +1,11 @@
 """Table formats keep stale rows in their files, so no part of one is read as plain Parquet."""
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from gpurt.ray import BatchError
+from gpurt.ray.shards import cut
 from gpurt.ray.source import parquet_files
 
 MARKERS = {
@@ -34,6 +37,17 @@ def test_no_way_into_a_table_is_taken(tmp_path, marker, kind):
     for source in (table.parent, table, file.parent, file, tmp_path / "folder-link", tmp_path / "links"):
         with pytest.raises(BatchError, match=f"{kind}.*export the current rows"):
             parquet_files(source)
+
+
+def test_an_iceberg_data_file_away_from_its_log_is_refused(tmp_path):
+    rows, files = pa.table({"x": [1, 2]}), [tmp_path / "a.parquet", tmp_path / "b.parquet"]
+    pq.write_table(rows, files[0], store_schema=False)
+    with pq.ParquetWriter(files[1], rows.schema, store_schema=False) as writer:
+        writer.write_table(rows)
+        writer.add_key_value_metadata({"iceberg.schema": '{"type": "struct"}'})
+    assert cut(files[:1], batch_size=1, workers=1)[1] == 2
+    with pytest.raises(BatchError, match=r"Iceberg.*export the current rows"):
+        cut(files, batch_size=1, workers=1)
 
 
 def test_other_metadata_and_a_table_next_door_are_no_obstacle(tmp_path):
