@@ -8,11 +8,15 @@ from gpurt.llm.files import Config, ModelFiles
 from gpurt.llm.messages import Message, map_strings, plain_messages, with_reasoning_aliases
 from gpurt.llm.template import read_template
 from gpurt.llm.tokenizer_files import load_tokenizer, special_tokens
+from gpurt.llm.tokenizer_infilling import FILL, InfillingEncoder
 
 
 class Tokenizer:
     def __init__(self, files: ModelFiles) -> None:
-        self._tokenizer, named_tokens = load_tokenizer(files)
+        self._tokenizer, named_tokens, kind = load_tokenizer(files)
+        self._infilling: InfillingEncoder | None = None
+        if kind and kind.infills and "fill_token" in named_tokens:
+            self._infilling = InfillingEncoder(self._tokenizer, named_tokens)
         added = self._tokenizer.get_added_tokens_decoder()
         self.special_tokens = {index: token.content for index, token in added.items() if token.special}
         self.template = read_template(files, named_tokens)
@@ -42,7 +46,10 @@ class Tokenizer:
         """A raw prompt, in which the spelling of a special token means that token."""
         if not prompt:
             raise ValueError("the prompt is empty")
-        return list(self._tokenizer.encode(_require_unicode(prompt)).ids)
+        _require_unicode(prompt)
+        if self._infilling and FILL in prompt:
+            return self._infilling.encode(prompt)
+        return list(self._tokenizer.encode(prompt).ids)
 
     def encode_chat(self, messages: Iterable[Message]) -> list[int]:
         """Only the template can write special tokens. In a message, their spellings are ordinary text."""

@@ -1,16 +1,18 @@
 """The tokenizer classes for which transformers 5 replaces the pipeline that `tokenizer.json` describes.
 
-Such a class keeps the file's vocabulary, merges and post-processor, and brings the rest itself.
+Such a class keeps the file's vocabulary and merges, and brings the rest itself: either byte-level BPE or
+SentencePiece's BPE, each with a few options.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Literal
 
 from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 
-from gpurt.llm.files import Config, ModelFiles
+from gpurt.llm.files import Config
+from gpurt.llm.tokenizer_infilling import INFILLING_TOKENS
 
 _SPACE = "▁"  # SentencePiece's
 
@@ -19,19 +21,11 @@ _SPACE = "▁"  # SentencePiece's
 class TokenizerClass:
     set_pipeline: Callable[[Tokenizer, Config], None]
     default_tokens: Mapping[str, str]
-    resets_special_tokens: bool = False
-    """Whether its special tokens lose the files' flags, such as `lstrip`."""
-
-
-def tokenizer_class(files: ModelFiles, is_byte_level: bool) -> TokenizerClass | None:
-    """The class that `AutoTokenizer` would choose, or None if it would take the file as it stands."""
-    model = files.config("config.json")
-    model_type = model.get("model_type", str, "")
-    model_type = model_type or files.config("genai_config.json").section("model").get("type", str, "")
-    declared = files.config("tokenizer_config.json").get("tokenizer_class", str, "")
-    declared = (declared or model.get("tokenizer_class", str, "")).removesuffix("Fast")
-    name = _IMPOSED_CLASSES.get(model_type, declared or _DEFAULT_CLASSES.get(model_type))
-    return None if name == "LlamaTokenizer" and is_byte_level else _CLASSES.get(name or "")
+    leading_tokens: tuple[str, ...] | None = None
+    """The names of the tokens that it puts before a prompt. None keeps the file's post-processor."""
+    resets: Literal["all", "unnamed"] | None = None
+    """Which special tokens it adds afresh, so that they lose the files' flags, such as `lstrip`."""
+    infills: bool = False
 
 
 def _set_bpe(tokenizer: Tokenizer, *, byte_fallback: bool, unk_token: str | None = None) -> None:
@@ -40,34 +34,24 @@ def _set_bpe(tokenizer: Tokenizer, *, byte_fallback: bool, unk_token: str | None
     model.unk_token, model.dropout, model.ignore_merges = unk_token, None, False
 
 
-def _sentencepiece_decoder(*last_steps: Any) -> Any:
-    return decoders.Sequence(
-        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *last_steps]
-    )
-
-
-def _llama(tokenizer: Tokenizer, config: Config, *, honours_legacy: bool = True) -> None:
-    has_prefix = config.get("add_prefix_space", bool, True)
-    is_legacy = honours_legacy and config.get("legacy", bool, False)
-    scheme = "never" if not has_prefix else "always" if is_legacy else "first"
-    _set_bpe(tokenizer, byte_fallback=True)
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme=scheme, split=False)
-    tokenizer.decoder = _sentencepiece_decoder(*[decoders.Strip(" ", left=1)] * has_prefix)
-
-
-def _gemma(tokenizer: Tokenizer, config: Config) -> None:
-    _set_bpe(tokenizer, byte_fallback=True, unk_token=tokenizer.model.unk_token)
-    tokenizer.normalizer = normalizers.Replace(" ", _SPACE)
-    tokenizer.decoder = _sentencepiece_decoder()
-
-
-def _gpt2(tokenizer: Tokenizer, config: Config) -> None:
+def _byte_level(
+    tokenizer: Tokenizer, config: Config, *, nfc: bool = True, digits: bool = False, words: str | None = None
+) -> None:
+    """`digits` isolates each digit, and `words` is a pattern to split by in place of GPT-2's."""
     _set_bpe(tokenizer, byte_fallback=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(config.get("add_prefix_space", bool, False))
+    if nfc:
+        tokenizer.normalizer = normalizers.NFC()
+    steps: list[pre_tokenizers.PreTokenizer] = []
+    if digits:
+        steps.append(pre_tokenizers.Digits(individual_digits=True))
+    if words:
+        steps.append(pre_tokenizers.Split(Regex(words), "isolated"))
+    to_bytes = pre_tokenizers.ByteLevel(config.get("add_prefix_space", bool, False), use_regex=not words)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
 
 
-def _qwen(tokenizer: Tokenizer, config: Config, *, letters: str) -> None:
+def _qwen_words(letters: str) -> str:
     words = (
         r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",
         rf"[^\r\n\p{{L}}\p{{N}}]?[{letters}]+",
@@ -77,39 +61,65 @@ def _qwen(tokenizer: Tokenizer, config: Config, *, letters: str) -> None:
         r"\s+(?!\S)",
         r"\s+",
     )
-    _set_bpe(tokenizer, byte_fallback=False)
-    tokenizer.normalizer = normalizers.NFC()
-    to_bytes = pre_tokenizers.ByteLevel(config.get("add_prefix_space", bool, False), use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [pre_tokenizers.Split(Regex("|".join(words)), "isolated"), to_bytes]
-    )
-    tokenizer.decoder = decoders.ByteLevel()
+    return "|".join(words)
 
 
-_LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
-_GEMMA_TOKENS = {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")}
-_GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
-_QWEN_TOKENS = dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>")
-_CLASSES = {
-    "LlamaTokenizer": TokenizerClass(_llama, _LLAMA_TOKENS),
-    "CodeLlamaTokenizer": TokenizerClass(partial(_llama, honours_legacy=False), _LLAMA_TOKENS),
-    "GemmaTokenizer": TokenizerClass(_gemma, _GEMMA_TOKENS),
-    "GPT2Tokenizer": TokenizerClass(_gpt2, _GPT2_TOKENS),
-    "CodeGenTokenizer": TokenizerClass(_gpt2, _GPT2_TOKENS),
-    "Qwen2Tokenizer": TokenizerClass(partial(_qwen, letters=r"\p{L}"), _QWEN_TOKENS, True),
-    "Qwen3_5Tokenizer": TokenizerClass(partial(_qwen, letters=r"\p{L}\p{M}"), _QWEN_TOKENS),
-}
+def _sentencepiece(tokenizer: Tokenizer, *, unk_token: str | None, strips_space: bool) -> None:
+    _set_bpe(tokenizer, byte_fallback=True, unk_token=unk_token)
+    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence(steps + [decoders.Strip(" ", left=1)] * strips_space)
 
-# By model type: the class for files that name none, and the class that overrules the one they name.
-_DEFAULT_CLASSES = {
-    **dict.fromkeys(("gemma", "gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
-    **dict.fromkeys(("qwen2_moe", "qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
-    "qwen3_5_text": "Qwen3_5Tokenizer",
-    "phi": "GPT2Tokenizer",
-}
-_IMPOSED_CLASSES = {
-    **dict.fromkeys(("ernie4_5", "granite", "granitemoe", "granitemoehybrid", "internlm2"), None),
-    **dict.fromkeys(("mistral", "nemotron", "olmo2", "olmo3", "phi3", "phimoe"), None),
-    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
-    "qwen2": "Qwen2Tokenizer",
+
+def _llama(tokenizer: Tokenizer, config: Config) -> None:
+    has_prefix = config.get("add_prefix_space", bool, True)
+    scheme = "never" if not has_prefix else "always" if config.get("legacy", bool, False) else "first"
+    _sentencepiece(tokenizer, unk_token=None, strips_space=has_prefix)
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme=scheme, split=False)
+
+
+def _code_llama(tokenizer: Tokenizer, config: Config) -> None:
+    scheme = "first" if config.get("add_prefix_space", bool, True) else "never"
+    _sentencepiece(tokenizer, unk_token=tokenizer.model.unk_token, strips_space=True)
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme=scheme, split=False)
+
+
+def _gemma(tokenizer: Tokenizer, config: Config) -> None:
+    _sentencepiece(tokenizer, unk_token=tokenizer.model.unk_token, strips_space=False)
+    tokenizer.normalizer = normalizers.Replace(" ", _SPACE)
+
+
+def _named(**spellings: str) -> dict[str, str]:
+    return {f"{name}_token": spelling for name, spelling in spellings.items()}
+
+
+_END = "<|endoftext|>"
+_LLAMA_TOKENS = _named(bos="<s>", eos="</s>", unk="<unk>")
+_GEMMA_TOKENS = _named(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>")
+_GPT2_TOKENS = _named(bos=_END, eos=_END, unk=_END)
+_QWEN_TOKENS = _named(eos=_END, unk=_END, pad=_END)
+_COHERE_TOKENS = _named(
+    bos="<BOS_TOKEN>",
+    eos="<|END_OF_TURN_TOKEN|>",
+    unk="<UNK>",
+    sep="<SEP>",
+    pad="<PAD>",
+    cls="<CLS>",
+    mask="<MASK_TOKEN>",
+)
+_GPT2 = TokenizerClass(partial(_byte_level, nfc=False), _GPT2_TOKENS)
+
+# By name, without `Tokenizer` or `TokenizerFast`.
+CLASSES = {
+    "Llama": TokenizerClass(_llama, _LLAMA_TOKENS),
+    "CodeLlama": TokenizerClass(
+        _code_llama, _LLAMA_TOKENS | INFILLING_TOKENS, leading_tokens=("bos_token",), infills=True
+    ),
+    "Gemma": TokenizerClass(_gemma, _GEMMA_TOKENS | _named(mask="<mask>")),
+    "Ergo": TokenizerClass(_gemma, _GEMMA_TOKENS | _named(eos="<ctrl100>"), leading_tokens=()),
+    "GPT2": _GPT2,
+    "CodeGen": _GPT2,
+    "GPTNeoX": TokenizerClass(_byte_level, _GPT2_TOKENS | _named(pad="<|padding|>"), leading_tokens=()),
+    "Cohere": TokenizerClass(partial(_byte_level, digits=True), _COHERE_TOKENS, resets="unnamed"),
+    "Qwen2": TokenizerClass(partial(_byte_level, words=_qwen_words(r"\p{L}")), _QWEN_TOKENS, resets="all"),
+    "Qwen3_5": TokenizerClass(partial(_byte_level, words=_qwen_words(r"\p{L}\p{M}")), _QWEN_TOKENS),
 }

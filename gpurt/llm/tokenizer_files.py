@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken
+from tokenizers import AddedToken, processors
 
 from gpurt.llm.errors import ModelError
 from gpurt.llm.files import ADDED_TOKENS, Config, ModelFiles
-from gpurt.llm.tokenizer_classes import tokenizer_class
+from gpurt.llm.tokenizer_choice import tokenizer_class
+from gpurt.llm.tokenizer_classes import TokenizerClass
 
 # In the order in which they get new ids.
 _STANDARD_NAMES = tuple(f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
@@ -16,8 +17,8 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _DECODER, _EXTRA, _ADDITIONAL = "added_tokens_decoder", "extra_special_tokens", "additional_special_tokens"
 
 
-def load_tokenizer(files: ModelFiles) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
-    """The tokenizer, and its named tokens such as `bos_token`, which a chat template may use."""
+def load_tokenizer(files: ModelFiles) -> tuple[tokenizers.Tokenizer, dict[str, str], TokenizerClass | None]:
+    """The tokenizer, its named tokens such as `bos_token`, and the class that gave it its pipeline."""
     path, config = files.fetch("tokenizer.json"), files.config("tokenizer_config.json")
     try:
         text = path.read_text("utf-8-sig")
@@ -26,10 +27,16 @@ def load_tokenizer(files: ModelFiles) -> tuple[tokenizers.Tokenizer, dict[str, s
         raise ModelError(f"{path} is truncated or is not a tokenizer: {error}") from error
     defaults = {"pad_token": stored.padding["pad_token"]} if stored.padding else {}
     kind = tokenizer_class(files, is_byte_level='"ByteLevel"' in text)
-    if kind and isinstance(stored.model, tokenizers.models.BPE):
+    if not isinstance(stored.model, tokenizers.models.BPE):
+        kind = None  # transformers would read its vocabulary as BPE without merges, and spell out every word
+    if kind:
         tokenizer = tokenizers.Tokenizer(stored.model)
         tokenizer.post_processor = stored.post_processor  # `add_bos_token` in the config does not count
         kind.set_pipeline(tokenizer, config)
+        if tokenizer.model.byte_fallback and stored.token_to_id("▁") is None:  # it would drop every space
+            raise ModelError(
+                f"{path} does not hold the SentencePiece vocabulary that its tokenizer_class needs"
+            )
         defaults |= kind.default_tokens
     tokenizer.no_truncation()  # a file saved in training may ask for either
     tokenizer.no_padding()
@@ -44,10 +51,15 @@ def load_tokenizer(files: ModelFiles) -> tuple[tokenizers.Tokenizer, dict[str, s
     present = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     specials = [*named.values(), *unnamed]
     tokenizer.add_tokens([token for token in specials if token.content not in present])
-    if kind and kind.resets_special_tokens:
-        tokenizer.add_tokens([AddedToken(token.content, special=True) for token in specials])
+    if kind and kind.resets:
+        reset = specials if kind.resets == "all" else unnamed
+        tokenizer.add_tokens([AddedToken(token.content, special=True) for token in reset])
+    if kind and kind.leading_tokens is not None:
+        leading = [name for name in kind.leading_tokens if name in named]
+        ids = [(name, tokenizer.token_to_id(named[name].content)) for name in leading]
+        tokenizer.post_processor = processors.TemplateProcessing([*leading, "$A"], special_tokens=ids)
     tokenizer.encode_special_tokens = config.get("split_special_tokens", bool, False)
-    return tokenizer, {name: token.content for name, token in named.items()}
+    return tokenizer, {name: token.content for name, token in named.items()}, kind
 
 
 def special_tokens(

@@ -2,6 +2,7 @@
 
 import pytest
 
+from gpurt.llm import ModelError
 from gpurt.llm.files import ModelFiles
 from gpurt.llm.tokenizer import Tokenizer
 from tests.llm.checkpoints import edit_json
@@ -10,7 +11,6 @@ from tests.llm.tokenizer_families import FAMILIES, TEXTS, write_family
 pytestmark = pytest.mark.oracles
 
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 2.5, "b": ["é", None, True]}}}
-INFILLING = ("▁<PRE>", "▁<MID>", "▁<SUF>", "▁<EOT>", "<FILL_ME>")  # Code Llama's, which gpurt does not add
 CHATS = [[{"role": "system", "content": text}, {"role": "user", "content": text}] for text in TEXTS]
 TOOL_CHAT = [
     {"role": "user", "content": [{"type": "text", "text": text} for text in TEXTS[:3]]},
@@ -31,7 +31,7 @@ def chat_ids(oracle, messages, **options):
 
 def assert_same_ids(ours, oracle, chats):
     added = [token.content for token in oracle.added_tokens_decoder.values()]
-    spelled = [f"a {text} b{text}\n{text}" for text in added if text not in INFILLING]
+    spelled = [f"a {text} b{text}\n{text}" for text in added if text != "<FILL_ME>"]
     for text in [*TEXTS, *spelled]:
         ids = oracle(text)["input_ids"]
         assert ours.encode(text) == ids, text
@@ -45,8 +45,8 @@ def assert_same_ids(ours, oracle, chats):
 def test_each_family(tmp_path, family, version):
     write_family(tmp_path, family, version)
     ours, oracle = load_both(tmp_path)
-    # Here `<think>` is special, and so is text in a message.
-    assert_same_ids(ours, oracle, [*(CHATS[:-1] if family == "gemma2" else CHATS), TOOL_CHAT])
+    # In these, a tag of the last text is special, and so is text in a message.
+    assert_same_ids(ours, oracle, [*(CHATS[:-1] if family in ("gemma2", "cohere") else CHATS), TOOL_CHAT])
 
 
 @pytest.mark.parametrize("controls", [None, [], ["</tool_call>"]])
@@ -76,8 +76,63 @@ def test_settings(tmp_path, family, settings):
     assert_same_ids(*load_both(tmp_path), CHATS[:-1])
 
 
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family.startswith("code-llama")])
+@pytest.mark.parametrize("normalized", [False, True])
+def test_infilling(tmp_path, family, normalized):
+    write_family(tmp_path, family, 4)
+    listed = {"900": {"content": "▁<MID>", "normalized": normalized, "special": True}}
+    edit_json(tmp_path / "tokenizer_config.json", added_tokens_decoder=listed)
+    ours, _ = load_both(tmp_path)
+    for prefix, suffix in [TEXTS[:2], TEXTS[2:4], ("", " a"), (" a ", ""), ("a <MID>", "</s>b▁<MID>")]:
+        prompt = f"{prefix}<FILL_ME>{suffix}"
+        _, oracle = load_both(tmp_path)  # afresh, since infilling leaves it with another normalizer
+        assert ours.encode(prompt) == oracle(prompt)["input_ids"], prompt
+    assert_same_ids(ours, load_both(tmp_path)[1], [])
+
+
+def decoder_only_model_types():
+    from transformers.models.auto import modeling_auto as auto
+
+    with_encoder = {
+        *auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+        *auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+        *("bert-generation", "git", "musicgen", "musicgen_melody", "trocr", "whisper", "xlnet"),
+    }
+    not_loadable = {"gemma4_assistant", "gpt-sw3"}  # without more settings, and without sentencepiece
+    return sorted(set(auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) - with_encoder - not_loadable)
+
+
+@pytest.mark.parametrize("declared", [None, "CodeGenTokenizer"])
+def test_each_model_type_gets_the_class_that_transformers_gives_it(tmp_path, declared):
+    write_family(tmp_path, "llama2", 5)
+    edit_json(tmp_path / "tokenizer_config.json", tokenizer_class=declared)
+    differing, refused = [], []
+    for model_type in decoder_only_model_types():
+        edit_json(tmp_path / "config.json", model_type=model_type)
+        try:
+            ours, oracle = load_both(tmp_path)
+        except ModelError:
+            refused.append(model_type)
+            continue
+        prompt = "".join([*TEXTS, *oracle.all_special_tokens])
+        if ours.encode(prompt) != oracle(prompt)["input_ids"]:
+            differing.append(model_type)
+    assert not differing
+    assert refused == (
+        [] if declared else ["biogpt", "cpmant", "ctrl", "gpt_neox_japanese", "openai-gpt", "xglm"]
+    )
+
+
 @pytest.mark.models
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "openai-community/gpt2",
+        "EleutherAI/pythia-70m",
+        "microsoft/phi-1_5",
+    ],
+)
 def test_published_tokenizers(name):
     ours, oracle = load_both(name)
     assert_same_ids(ours, oracle, CHATS if oracle.chat_template else [])

@@ -6,6 +6,7 @@ from gpurt.llm.generation import ReplyBuilder
 from gpurt.llm.settings import Settings
 from gpurt.llm.tokenizer import Tokenizer
 from tests.llm.checkpoints import END, START, byte_tokenizer, edit_json, write_tokenizer
+from tests.llm.tokenizer_families import write_family
 
 HELLO = [{"role": "user", "content": "hi"}]
 TRIMMING = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
@@ -151,6 +152,32 @@ def test_which_file_names_and_adds_tokens(tmp_path):
 def test_a_bad_token_is_named(tmp_path, settings):
     with pytest.raises(ModelError, match=next(iter(settings))):
         load(tmp_path, **settings)
+
+
+@pytest.mark.parametrize(
+    ("declared", "cause"), [("T5TokenizerFast", "uses T5Tokenizer"), ("GemmaTokenizer", "SentencePiece")]
+)
+def test_a_class_that_would_give_other_ids_is_refused(tmp_path, declared, cause):
+    with pytest.raises(ModelError, match=cause):
+        load(tmp_path, tokenizer_class=declared)
+    assert load(tmp_path, tokenizer_class="TokenizersBackend").encode("a b") == spelled("a b")
+
+
+def test_a_gap_that_cannot_be_filled_is_refused(tmp_path):
+    write_family(tmp_path, "code-llama", 4)
+    with pytest.raises(ValueError, match="2 times"):
+        Tokenizer(ModelFiles(tmp_path)).encode("a<FILL_ME>b<FILL_ME>c")
+    edit_json(tmp_path / "tokenizer_config.json", suffix_token=None)
+    with pytest.raises(ValueError, match="suffix_token is None"):
+        Tokenizer(ModelFiles(tmp_path)).encode("a<FILL_ME>b")
+
+
+def test_a_gap_in_a_message_stays_text(tmp_path):
+    write_family(tmp_path, "code-llama", 4)
+    tokenizer = Tokenizer(ModelFiles(tmp_path))
+    assert "a<FILL_ME>b" in tokenizer.decode(
+        tokenizer.encode_chat([{"role": "user", "content": "a<FILL_ME>b"}])
+    )
 
 
 def test_a_special_stop_string_keeps_the_character_that_it_cuts_short(tmp_path):

@@ -94,6 +94,14 @@ FAMILIES = {
     "llama2-legacy": ("llama", "LlamaTokenizerFast", _LLAMA2, {"legacy": True, "add_prefix_space": None}),
     "llama2-unprefixed": ("llama", "LlamaTokenizer", _LLAMA2, {"add_prefix_space": False}),
     "code-llama": ("llama", "CodeLlamaTokenizer", _LLAMA2, {"legacy": None}),
+    "code-llama-unprefixed": ("llama", "CodeLlamaTokenizerFast", _LLAMA2, {"add_prefix_space": False}),
+    "code-llama-without-bos": ("llama", "CodeLlamaTokenizer", ("llama2", None, "[INST]", "</s>"), {}),
+    "code-llama-unstored-bos": (
+        "llama",
+        "CodeLlamaTokenizer",
+        ("llama2", None, "[INST]", "</s>"),
+        {"bos_token": "<s>", "add_bos_token": False},
+    ),
     "llama3": ("llama", _GENERIC, _LLAMA3, {"add_bos_token": False, "add_eos_token": True}),
     "llama3-misnamed": ("llama", "LlamaTokenizerFast", _LLAMA3, {"legacy": True}),
     "smollm2": ("llama", "GPT2Tokenizer", _QWEN, {}),
@@ -106,10 +114,22 @@ FAMILIES = {
     "gemma": ("gemma", "GemmaTokenizer", _GEMMA, {"add_bos_token": True}),
     "gemma2": ("gemma2", None, _GEMMA, {"additional_special_tokens": ["<think>", "<new>"]}),
     "gemma3": ("gemma3_text", "GemmaTokenizer", _GEMMA, {"image_token": "<image_soft_token>"}),
+    "gemma3n": ("gemma3n", None, _LLAMA2, {}),
     "gemma4": ("gemma4", "GemmaTokenizer", _GEMMA, {"extra_special_tokens": ["<|video|>"]}),
     "phi3": ("phi3", "LlamaTokenizer", _LLAMA2, {"legacy": False}),
     "phi4": ("phi3", "GPT2Tokenizer", _LLAMA3, {}),
     "phi4-mini": ("phi3", "GPT2Tokenizer", ("cased", None, "<|user|>", "<|end|>"), {}),
+    "phi-own-code": ("phi3", "GPT2Tokenizer", _LLAMA3, {"auto_map": {"AutoTokenizer": ["own.Own", None]}}),
+    "pythia": ("gpt_neox", "GPTNeoXTokenizer", _QWEN, {}),
+    "olmo": ("olmo", None, _LLAMA3, {"add_bos_token": True, "add_prefix_space": True}),
+    "cohere": (
+        "cohere2",
+        "CohereTokenizerFast",
+        _LLAMA3,
+        {"additional_special_tokens": ["</think>", "<new>"]},
+    ),
+    "ergo": ("ergo", None, _LLAMA2, {}),
+    "unknown-class": ("llama", "NovelTokenizer", _LLAMA2, {}),
 }
 
 
