@@ -1,17 +1,18 @@
-// Makes the present cache for several new tokens, ahead of prefill.cu.
+// KV cache append for several new tokens: writes the present cache before the prefill kernel reads it.
 //
-// Each block assembles one tile in shared memory, from the past and from the new rows, and writes it out
-// along the cache's own lines, whichever way those run. Where a sliding cache may evict rows that the first
-// queries still see, it runs twice: into a longer, staged cache, and after the attention into the present.
+// Each thread block assembles one KV tile in shared memory, from past rows and from new ones (normalised,
+// rotated and quantized on the way), and stores it coalesced in either layout, BNSH or BNHS. If a sliding
+// window may evict rows that the first queries still see, the kernel runs twice: into a longer scratch cache,
+// and after the attention from there into the present. One new token is appended by decode.cu itself.
 //
-// Needs: those of context.cuh, TRANSPOSED_VALUES, TILE_KEYS, SHARED_BYTES.
+// Constants: those of context.cuh, TRANSPOSED_VALUES, TILE_KEYS, SHARED_BYTES.
 
 #include "attention/heads.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     attention_append(const __grid_constant__ Operands<Size> operands,
                      const __grid_constant__ Params params) {
-  const Operands<i64>& x = resolve(operands);
+  const Operands<i64>& x = resolve_operands(operands);
   await_previous_kernel();
   const u32 kv_heads = params.kv_heads.value, tasks = u32(x.batch) * kv_heads, task = blockIdx.x % tasks;
   const HeadContext ctx(x, params, task / kv_heads, task % kv_heads);

@@ -1,7 +1,7 @@
-// Applies a bias or a fill to a warp's scores, which are in base 2. gpurt/prims/attention/dense.py defines
-// both. They are mostly masks, so most of their tiles change nothing, and cost only their loads.
+// Applies an additive bias or a masked fill to a warp's scores, which are in base 2. They are defined in
+// gpurt/prims/attention/dense.py. Both are usually masks, whose tiles mostly cost only their loads.
 //
-// Needs: IS_STRICT, and MaskElement, which is T or float.
+// Constants: IS_STRICT, and MaskElement, which is T or float.
 #pragma once
 
 #include "attention/fragment.cuh"
@@ -19,9 +19,9 @@ __device__ inline float to_base_2(float x) {
   return fmaf(fminf(fmaxf(x, -HUGE_SCORE), HUGE_SCORE), LOG2_E_LESS_1, x);
 }
 
-using MaskRows = Rows<i64, MaskElement>;
+using MaskRows = StridedRows<i64, MaskElement>;
 
-// Each of these is given the bits that are set in any and in all of a lane's words of the mask.
+// The two kinds of mask. `changes_nothing` takes the OR and the AND of a lane's words of the mask.
 struct Bias {
   __device__ static const MaskRows& of(const Operands<i64>& x) { return x.bias; }
   __device__ static bool changes_nothing(u32 any, u32) {
@@ -48,8 +48,8 @@ struct Fill {
 
 // Reads the mask for READ of this lane's rows, from `first_down` on, and applies each to COPIES rows.
 template <class Mask, int READ, int COPIES, class Scores>
-__device__ inline void apply_to_rows(Scores& scores, const HeadContext& ctx, int first_row, int lane_key,
-                                     int first_down) {
+__device__ inline void apply_mask_to_rows(Scores& scores, const HeadContext& ctx, int first_row, int lane_key,
+                                          int first_down) {
   using Pair = Bits<2, MaskElement>;
   const int live = ctx.end - lane_key;
   const MaskElement* lines[READ];
@@ -64,7 +64,7 @@ __device__ inline void apply_to_rows(Scores& scores, const HeadContext& ctx, int
 
   constexpr int PAIRS = READ * Scores::ACROSS;
   Pair pairs[PAIRS];
-  if (uniformly(is_regular)) {
+  if (warp_uniform(is_regular)) {
 #pragma unroll
     for (int i = 0; i < PAIRS; ++i) pairs[i] = bits_at<2>(lines[i % READ] + i / READ * 8);
   } else {
@@ -83,7 +83,7 @@ __device__ inline void apply_to_rows(Scores& scores, const HeadContext& ctx, int
     const u32 first = pair.words[0], last = pair.words[sizeof(Pair) / 4 - 1];
     any |= first | last, all &= first & last;
   }
-  if (uniformly(Mask::changes_nothing(any, all))) return;
+  if (warp_uniform(Mask::changes_nothing(any, all))) return;
 
 #pragma unroll
   for (int i = 0; i < 2 * PAIRS; ++i) {
@@ -96,21 +96,21 @@ __device__ inline void apply_to_rows(Scores& scores, const HeadContext& ctx, int
   }
 }
 
-// `Mask` is Bias or Fill. `lane_key` is the key of this lane's first column.
+// Applies `Mask`, which is Bias or Fill, to a tile of scores. `lane_key` is this lane's first key.
 template <class Mask, class Scores>
-__device__ inline void apply(Scores& scores, const HeadContext& ctx, int first_row, int lane_key) {
+__device__ inline void apply_mask(Scores& scores, const HeadContext& ctx, int first_row, int lane_key) {
   constexpr bool IS_WIDE = sizeof(MaskElement) > sizeof(T);
   constexpr int AT_ONCE =
       Scores::DOWN < 2 || IS_WIDE || Scores::ACROSS * PADDED_DIM > 1024 ? 1 : 2;  // as registers allow
   const MaskRows& mask = Mask::of(ctx.x);
   const bool heads_share_it = mask.strides[1] == 0 || ctx.params.group_size.value == 1;
   constexpr bool IS_LARGE = Scores::DOWN > AT_ONCE || Scores::ACROSS > 8;
-  if (IS_LARGE && uniformly(heads_share_it && mask.strides[2] == 0)) {
-    apply_to_rows<Mask, 1, Scores::DOWN>(scores, ctx, first_row, lane_key, 0);
+  if (IS_LARGE && warp_uniform(heads_share_it && mask.strides[2] == 0)) {
+    apply_mask_to_rows<Mask, 1, Scores::DOWN>(scores, ctx, first_row, lane_key, 0);
     return;
   }
 #pragma unroll
   for (int down = 0; down < Scores::DOWN; down += AT_ONCE) {
-    apply_to_rows<Mask, AT_ONCE, 1>(scores, ctx, first_row, lane_key, down);
+    apply_mask_to_rows<Mask, AT_ONCE, 1>(scores, ctx, first_row, lane_key, down);
   }
 }

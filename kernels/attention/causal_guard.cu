@@ -1,12 +1,12 @@
-// Runs after strict attention with a causal mask, which gpurt/prims/attention/dense.py defines. That kernel
-// skipped the masked keys, which is right unless a number is not finite or a score rivals the mask's fill.
+// Repairs strict causal attention (gpurt/prims/attention/dense.py) after the fused kernel. That kernel skips
+// masked keys, which is exact unless an input is not finite or a score rivals the mask's fill value.
 //
 // - The blocks of a key/value head share out its rows, and find the largest norm of a query, of a key and of
 //   a value. No score exceeds the product of the first two. For ordinary numbers that is all there is to do.
 // - Otherwise the last of them computes the head again over every key, a warp to a row. That is slow, and
 //   only a run whose numbers have blown up gets there.
 //
-// Needs: T, MaskElement, HEAD_DIM, WARPS, ZEROES_NAN_ROWS.
+// Constants: T, MaskElement, HEAD_DIM, WARPS, ZEROES_NAN_ROWS.
 // The grid leaves out keys and queries that cannot matter.
 
 #include "merging.cuh"
@@ -38,7 +38,7 @@ struct Matrix {
 
 __device__ inline float larger(float a, float b) { return fmaxf(a, b); }
 
-// Of this lane's share of the rows, squared. It is infinite if one of them holds a NaN.
+// Returns the largest squared norm among this lane's rows, or infinity if one of them holds a NaN.
 __device__ inline float largest_norm(const Matrix<const T>& heads, int rows) {
   constexpr int TEAMS = THREADS / TEAM;
   float largest = 0;
@@ -60,8 +60,8 @@ __device__ inline float largest_norm(const Matrix<const T>& heads, int rows) {
   return largest;
 }
 
-// One query row, as the graph computes it. A lane takes every WARP-th key, and every WARP-th channel.
-__device__ inline void attend(const Operands& x, int entry, int head, int row) {
+// Recomputes one query row over all keys, as the ONNX graph does. A warp's lanes share keys and channels.
+__device__ inline void recompute_row(const Operands& x, int entry, int head, int row) {
   const int lane = threadIdx.x % WARP, kv_head = head / x.group_size.value, count = i64(x.keys);
   const Matrix<const T> queries(x.query, entry, head), keys(x.key, entry, kv_head);
   const Matrix<const MaskElement> bias(x.bias, entry, head, 2), fill(x.fill, entry, head, 2);
@@ -140,6 +140,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const float largest_score = sqrtf(norms.query) * sqrtf(norms.key) * larger(fabsf(x.scale.value), 1);
   if (largest_score < x.limit.value && norms.value < infinity()) return;
   for (int row = warp; row < width * group_size; row += WARPS) {
-    attend(x, entry, kv_head * group_size + row % group_size, row / group_size);
+    recompute_row(x, entry, kv_head * group_size + row % group_size, row / group_size);
   }
 }

@@ -1,14 +1,14 @@
-// The arguments of the attention kernels, and their view from one KV head. The letters and the meaning of the
-// lengths are those of gpurt/prims/attention/definition.py.
+// The attention kernels' arguments, and `HeadContext`: the lengths, causal and window mask, and addresses of
+// one KV head. gpurt/prims/attention/definition.py defines the letters and the lengths.
 //
-// The query heads that share a key/value head are stacked into one matrix, token by token, so that they share
-// every read of the cache: row r is head r % group_size of token r / group_size.
+// Grouped-query attention packs the query heads of a KV head into one matrix, token by token, so that they
+// share every read of the KV cache: row r is head r % group_size of token r / group_size.
 //
 // A KV cache holds every token unless it SLIDES. Then it holds the latest, so rows and positions here count
 // from its first row before the call. Without HAS_CACHE, as in gpurt/prims/attention/dense.py, the keys and
-// values are read where they lie and nothing is appended.
+// values are read directly from the inputs and nothing is appended.
 //
-// Needs: T, WARPS, TILE_KEYS, HAS_CACHE, SLIDES; HEAD_DIM, and PADDED_DIM, to which zeros pad a head in
+// Constants: T, WARPS, TILE_KEYS, HAS_CACHE, SLIDES; HEAD_DIM, and PADDED_DIM, to which zeros pad a head in
 // shared memory and registers; Stored, IS_INT4 and IS_FLOAT8 for the elements of the cache.
 #pragma once
 
@@ -20,8 +20,9 @@ constexpr int STORED_DIM = HEAD_DIM / CHANNELS_PER_ELEMENT;
 
 // The shuffle and the vote show the compiler that branches on their results do not divide a warp.
 __device__ inline int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0); }
-__device__ inline bool uniformly(bool condition) { return __all_sync(ALL_LANES, condition); }
+__device__ inline bool warp_uniform(bool condition) { return __all_sync(ALL_LANES, condition); }
 
+// A pointer, as the host passes it or once resolved.
 template <class Number, class Element>
 struct Address {
   Number bits;  // 0 for an absent operand
@@ -31,7 +32,7 @@ struct Address {
 
 // A tensor of rank 4 whose last axis is contiguous.
 template <class Number, class Element = T>
-struct Rows {
+struct StridedRows {
   Address<Number, const Element> data;
   Number strides[3];
   __device__ const Element* at(int i, int j, int k) const {
@@ -49,11 +50,12 @@ struct Scales {
   }
 };
 
-// All that may change between replays. `Number` is `Size` as the host passes it, and `i64` once resolved.
+// Pointers, strides and sizes, which may change between CUDA graph replays. `Number` is `Size` as the host
+// passes it, and `i64` once resolved.
 template <class Number>
 struct Operands {
-  Rows<Number> query, key, value;
-  Rows<Number, MaskElement> bias, fill;
+  StridedRows<Number> query, key, value;
+  StridedRows<Number, MaskElement> bias, fill;
   Scales<Number> key_scales, value_scales;
   Address<Number, const Stored> past_key, past_value;
   Address<Number, T> output;
@@ -65,6 +67,7 @@ struct Operands {
   Number capacity;  // of a sliding cache, whose present may be a longer, staged one
 };
 
+// The scalars that are fixed for a node.
 struct Params {
   Value<i32> kv_heads, group_size;
   Value<u32> group_multiplier, group_shift;  // divide by the group size
@@ -72,13 +75,13 @@ struct Params {
   Value<i32> rotary_pairs, interleaved;
   Value<i32> copies_keys, copies_values;  // the present cache is another buffer than the past
   Value<float> scale, softcap, query_epsilon, key_epsilon;
-  Value<float> masked_row;  // what a row that sees no key gives
+  Value<float> masked_row;  // the output of a fully masked row
   Check bad_lengths, bad_counts;
 };
 
-// One thread looks up each operand, so that a block waits for the parameter block once. That may be before
-// the previous kernel has ended.
-__device__ inline const Operands<i64>& resolve(const Operands<Size>& operands) {
+// Reads this run's operands into shared memory, one thread each, so that a block waits for the parameter
+// block only once. It is safe before the previous kernel has ended.
+__device__ inline const Operands<i64>& resolve_operands(const Operands<Size>& operands) {
   __shared__ Operands<i64> resolved;
   if (threadIdx.x < sizeof(resolved) / sizeof(i64)) {
     reinterpret_cast<i64*>(&resolved)[threadIdx.x] = reinterpret_cast<const Size*>(&operands)[threadIdx.x];
@@ -87,9 +90,9 @@ __device__ inline const Operands<i64>& resolve(const Operands<Size>& operands) {
   return resolved;
 }
 
-// One head of one batch entry's cache: [rows, H], or [H, rows] where it is transposed.
+// The KV cache of one head of one batch entry: [rows, H], or [H, rows] if it is transposed.
 template <class Element>
-struct Cache {
+struct HeadCache {
   Element* data;
   int rows;
   i64 stride = STORED_DIM;  // of the rows, unless it is transposed
@@ -105,7 +108,7 @@ struct KeyRange {
   __device__ int tiles() const { return ceil_div(end - first, TILE_KEYS); }  // none if it is negative
 };
 
-// One key/value head of one batch entry.
+// Which KV head of which batch entry a block works on, and its sequence lengths.
 struct HeadExtent {
   int entry, kv_head;
   int end, count;   // T and Q
@@ -113,7 +116,7 @@ struct HeadExtent {
   int evicted = 0;  // how many rows the present drops from the front
 };
 
-// Such a head's lengths, mask and addresses.
+// A KV head's lengths, with its mask and its addresses.
 struct HeadContext : HeadExtent {
   const Operands<i64>& x;
   const Params& params;
@@ -137,21 +140,24 @@ struct HeadContext : HeadExtent {
     }
   }
 
-  // Every block checks every entry, so that one bad length leaves all the caches as they were.
-  // It may come before the wait for the previous kernel, whose own failure would be the likelier cause.
+  // Checks the lengths of every batch entry, so that one bad length leaves all the KV caches unchanged.
+  // A failure is reported only after the previous kernel has ended, whose own would be the likelier cause.
   __device__ bool lengths_are_valid() const {
     bool is_valid = true;
 #pragma unroll 1
-    for (int other = threadIdx.x; other < x.batch; other += blockDim.x) is_valid &= check<false>(other);
+    for (int other = threadIdx.x; other < x.batch; other += blockDim.x) {
+      is_valid &= check_lengths<false>(other);
+    }
     if (__syncthreads_and(is_valid)) return true;
     await_previous_grid();
     if (blockIdx.x == 0 && threadIdx.x == 0) {  // a single reporter, so that the message and its value agree
 #pragma unroll 1
-      for (int other = 0; check<true>(other);) ++other;
+      for (int other = 0; check_lengths<true>(other);) ++other;
     }
     return false;
   }
 
+  // The position of the first new token.
   __device__ int start() const { return HAS_CACHE || x.lengths.exists() ? end - count : int(x.offset); }
   // The present cache takes the rows below kept() from the past, and new rows from there to filled().
   __device__ int kept() const { return appends() ? start() : end; }
@@ -166,20 +172,22 @@ struct HeadContext : HeadExtent {
     return evicted && !(params.copies_keys.value && params.copies_values.value);
   }
 
-  __device__ Cache<const Stored> past_keys() const { return source(x.past_key, x.past_rows, x.key); }
-  __device__ Cache<const Stored> past_values() const { return source(x.past_value, x.past_rows, x.value); }
-  __device__ Cache<Stored> present_keys() const { return cache<Stored>(x.present_key, x.rows); }
-  __device__ Cache<Stored> present_values() const { return cache<Stored>(x.present_value, x.rows); }
+  __device__ HeadCache<const Stored> past_keys() const { return source(x.past_key, x.past_rows, x.key); }
+  __device__ HeadCache<const Stored> past_values() const {
+    return source(x.past_value, x.past_rows, x.value);
+  }
+  __device__ HeadCache<Stored> present_keys() const { return cache<Stored>(x.present_key, x.rows); }
+  __device__ HeadCache<Stored> present_values() const { return cache<Stored>(x.present_value, x.rows); }
   // All the keys and values, once the new ones have been appended.
-  __device__ Cache<const Stored> all_keys() const { return source(x.present_key, x.rows, x.key); }
-  __device__ Cache<const Stored> all_values() const { return source(x.present_value, x.rows, x.value); }
+  __device__ HeadCache<const Stored> all_keys() const { return source(x.present_key, x.rows, x.key); }
+  __device__ HeadCache<const Stored> all_values() const { return source(x.present_value, x.rows, x.value); }
 
   __device__ int real_rows() const { return count * params.group_size.value; }
   __device__ QueryRow query_row(u32 row) const {
     const int token = __umulhi(2 * row, params.group_multiplier.value) >> params.group_shift.value;
     return {token, (kv_head - token) * params.group_size.value + int(row)};
   }
-  // Padding takes the last real token's place, so that it reads nothing that real rows do not.
+  // A query row's position. Padding rows take the last real token's, so they read nothing more than it does.
   __device__ int position(int row) const { return start() + min(query_row(row).token, count - 1); }
   __device__ int last_position() const { return start() + count - 1; }
   __device__ int first_visible(int position) const { return max(position - params.window_left.value, 0); }
@@ -187,7 +195,7 @@ struct HeadContext : HeadExtent {
     return min(position + params.window_right.value + 1, end);
   }
 
-  // The KV tiles that any of so many rows sees.
+  // The KV tiles that are not fully masked for `rows` query rows from `first_row` on.
   __device__ KeyRange visible_keys(int first_row, int rows) const {
     return {first_visible(position(first_row)) / TILE_KEYS * TILE_KEYS,
             first_row < real_rows() ? visible_end(position(first_row + rows - 1)) : 0};
@@ -201,14 +209,14 @@ struct HeadContext : HeadExtent {
  private:
   __device__ bool appends() const { return HAS_CACHE && x.key.data.exists(); }
 
-  // Of a sliding cache that has had `tokens`. Rows leave in batches, of 1 more than its spare rows.
+  // The first position in a sliding cache after `tokens`. It evicts (capacity - window) + 1 rows at a time.
   __device__ int oldest_position(int tokens) const {
     const u32 capacity = x.capacity, batch = capacity - params.window_left.value;
     return tokens > int(capacity) ? ((tokens - capacity - 1) / batch + 1) * batch : 0;
   }
 
   template <bool REPORTS>
-  __device__ bool check(int entry) const {
+  __device__ bool check_lengths(int entry) const {
     const i64 held = x.last[entry] + 1ll, most = min(x.width, held);
     const i64 fresh = x.counts.exists() ? x.counts[entry] : most;
     if (held < x.shortest || held > x.longest) {
@@ -221,11 +229,12 @@ struct HeadContext : HeadExtent {
   }
 
   template <class Element>
-  __device__ Cache<Element> cache(Element* whole, i64 rows) const {
+  __device__ HeadCache<Element> cache(Element* whole, i64 rows) const {
     return {whole + (i64(entry) * params.kv_heads.value + kv_head) * rows * STORED_DIM, int(rows)};
   }
 
-  __device__ Cache<const Stored> source(const Stored* whole, i64 rows, const Rows<i64>& uncached) const {
+  __device__ HeadCache<const Stored> source(const Stored* whole, i64 rows,
+                                            const StridedRows<i64>& uncached) const {
     if constexpr (HAS_CACHE) {
       return cache(whole, rows);
     } else {

@@ -1,20 +1,21 @@
-// Attention for one new token, in one launch. It is bound by reading the cache, so it reads it once.
+// Decode attention (flash-decoding): one new token, split-KV, with the KV cache's update in the same launch.
+// It is memory-bound, so it reads the KV cache exactly once.
 //
 // - A block serves all the query heads of a key/value head, as the rows of one small matrix. On tensor cores
 //   the spare rows cost nothing, and the arithmetic is a small fraction of the time that the loads take.
-// - The live tiles are dealt out in turn to as many blocks as are worth merging. That number comes from the
+// - Split-KV: the KV tiles go round-robin to as many blocks as are worth merging. That number comes from the
 //   length on the device, so the cost never follows the capacity. Spare blocks exit.
 // - A block keeps STAGES tiles in flight, and its warps divide the keys of each tile between them.
 // - It reads the lengths and the first tiles of a KV cache while the previous kernel computes the queries.
 // - Only the past's rows are ever read. The block that has the last tile puts the new row into it in shared
-//   memory, and appends it. Where the present is another buffer, every tile is written on from shared memory.
+//   memory, and appends it. Where the present is another buffer, every tile is copied out of shared memory.
 // - A sliding cache that evicts in place must not overwrite what another block has yet to read. Where one row
 //   leaves, as on every step of a cache the size of its window, a tile's first row is saved for the last
 //   block to write. Otherwise one block takes all of a head's tiles, in order.
-// - The last block to finish merges the partial results by their row max and row sum. No block waits.
+// - The last block to store_output merges the partial results by their row max and row sum. No block waits.
 //
-// Needs: those of context.cuh, tiles.cuh, online_softmax.cuh and warp_gemm.cuh, TILE_KEYS, BLOCK_ROWS,
-// WARP_ROWS, KEY_WARPS, STAGES, SHARED_BYTES, RESIDENT_BLOCKS.
+// Constants: those of context.cuh, tiles.cuh, online_softmax.cuh and warp_gemm.cuh, TILE_KEYS, BLOCK_ROWS,
+// WARP_ROWS, KEY_WARPS, STAGES, SHARED_BYTES, RESIDENT_BLOCKS, PARTIAL_ROW_FLOATS.
 
 #include "attention/heads.cuh"
 #include "attention/partials.cuh"
@@ -26,6 +27,7 @@ using Softmax = OnlineSoftmax<WARP_ROWS, WARP_KEYS>;
 
 using NewRow = RowTile<1, Stored, STORED_DIM>;
 
+static_assert(sizeof(PartialRow) == PARTIAL_ROW_FLOATS * sizeof(float));
 constexpr int MERGED_AT_ONCE = 6;
 constexpr int GATHERED_ROWS = STAGES * sizeof(CacheTiles) / sizeof(PartialRow);
 
@@ -39,28 +41,28 @@ struct Shared : Dequantizer<Stored> {
   };
 };
 
-// The first row of a tile, on its way to the end of the tile before.
-struct Edge {
+// A tile's first row, saved while a sliding cache shifts by one: it becomes the previous tile's last row.
+struct BoundaryRow {
   Stored key[STORED_DIM], value[STORED_DIM];
 };
 
-// A head's edges, one for each tile. The address is worked out where it is used, to spare two registers.
-struct Edges {
-  const Ptr<Edge>& all;
+// A head's boundary rows, one per tile. The address is computed where it is used, to save two registers.
+struct BoundaryRows {
+  const Ptr<BoundaryRow>& all;
   bool are_used;
 
-  __device__ Edge* of(const HeadContext& ctx) const {
+  __device__ BoundaryRow* of(const HeadContext& ctx) const {
     const i64 head = i64(ctx.entry) * ctx.params.kv_heads.value + ctx.kv_head;
     return all + head * (u32(ctx.x.rows) / TILE_KEYS + 1);
   }
 };
 
-// Unaligned lines of BNHS are copied with a skew, which reaches back into the tile before.
+// Whether an unaligned BNHS cache shifts in place. Its skewed copies reach back into the previous tile.
 __device__ inline bool shifts_skewed_lines(const HeadContext& ctx) {
   return ctx.shifts_in_place() && !decltype(CacheTiles::values)::is_aligned(ctx.past_values());
 }
 
-// The tiles of one key/value head, by their first rows, and how many blocks share them.
+// The split-KV plan of one KV head: its range of rows, and how many blocks share their tiles.
 struct KvSplit {
   int first, end, blocks;
 
@@ -78,7 +80,7 @@ struct KvSplit {
   }
 };
 
-__device__ inline void fetch(const HeadContext& ctx, int first, CacheTiles& tiles) {
+__device__ inline void fetch_kv_tile(const HeadContext& ctx, int first, CacheTiles& tiles) {
   // Beyond the window, a cache that stays in place is not needed.
   const bool is_visible = first + TILE_KEYS > ctx.first_visible(ctx.last_position());
   const int kept = ctx.kept();
@@ -88,40 +90,40 @@ __device__ inline void fetch(const HeadContext& ctx, int first, CacheTiles& tile
 
 // Puts the new row into the tile that starts at row `first`, and into the cache if this block `appends`.
 template <class Tile>
-__device__ inline void insert(const NewRow& fresh, int row, Tile& tile, int first, Cache<Stored> present,
-                              bool appends) {
+__device__ inline void insert_new_row(const NewRow& fresh, int row, Tile& tile, int first,
+                                      HeadCache<Stored> present, bool appends) {
   for (int channel = threadIdx.x; channel < STORED_DIM; channel += THREADS) {
     tile.at(row - first, channel) = fresh.at(0, channel);
     if (appends) Tile::at(present, row, channel) = fresh.at(0, channel);
   }
 }
 
-__device__ inline void save_edge(const CacheTiles& tiles, Edge& edge) {
+__device__ inline void save_boundary_row(const CacheTiles& tiles, BoundaryRow& saved) {
 #pragma unroll 1
   for (int channel = threadIdx.x; channel < STORED_DIM; channel += THREADS) {
-    edge.key[channel] = tiles.keys.at(0, channel);
-    edge.value[channel] = tiles.values.at(0, channel);
+    saved.key[channel] = tiles.keys.at(0, channel);
+    saved.value[channel] = tiles.values.at(0, channel);
   }
 }
 
-__device__ inline void write_edges(const HeadContext& ctx, const Edge* edges) {
+__device__ inline void write_boundary_rows(const HeadContext& ctx, const BoundaryRow* boundary) {
   const int count = int(ctx.x.rows) / TILE_KEYS * STORED_DIM;
 #pragma unroll 4
   for (int index = threadIdx.x; index < count; index += THREADS) {
     const int tile = 1 + index / STORED_DIM, channel = index % STORED_DIM, row = tile * TILE_KEYS - 1;
-    decltype(CacheTiles::keys)::at(ctx.present_keys(), row, channel) = edges[tile].key[channel];
-    decltype(CacheTiles::values)::at(ctx.present_values(), row, channel) = edges[tile].value[channel];
+    decltype(CacheTiles::keys)::at(ctx.present_keys(), row, channel) = boundary[tile].key[channel];
+    decltype(CacheTiles::values)::at(ctx.present_values(), row, channel) = boundary[tile].value[channel];
   }
 }
 
-// Streams the tiles from `first` on, `step` rows apart. Of the blocks that read a tile, one `writes` it.
-// Where edges are used, it writes only within the tile.
-__device__ inline void stream(const HeadContext& ctx, Shared& shared, Softmax& softmax, int first_row,
-                              int first, int step, int end, bool writes, Edges edges) {
+// Attends to the KV tiles from `first` on, `step` rows apart. Of the blocks that read a tile, one `writes` it
+// to the present. If boundary rows are used, it writes only within the tile.
+__device__ inline void mainloop(const HeadContext& ctx, Shared& shared, Softmax& softmax, int first_row,
+                                int first, int step, int end, bool writes, BoundaryRows boundary) {
   const bool copies_keys = ctx.copies_keys(), copies_values = ctx.copies_values();
 #pragma unroll 1
   for (int stage = 0; stage < STAGES; ++stage) {
-    if (first + stage * step < end) fetch(ctx, first + stage * step, shared.stages[stage]);
+    if (first + stage * step < end) fetch_kv_tile(ctx, first + stage * step, shared.stages[stage]);
     commit_copies();
   }
   const int new_row = ctx.kept();
@@ -132,7 +134,7 @@ __device__ inline void stream(const HeadContext& ctx, Shared& shared, Softmax& s
   const MaskBounds<WARP_ROWS, WARP_KEYS> bounds(ctx, first_row + warp_row);
 
   if (HAS_CACHE) await_previous_kernel();
-  shared.prepare(ctx);
+  shared.load_scales(ctx);
   load_queries(ctx, first_row, shared.queries);
   if (has_new_row) load_new_rows<1>(ctx, new_row, shared.new_key, shared.new_value);
   for (int stage = 0; first < end; first += step, stage = (stage + 1) % STAGES) {
@@ -142,15 +144,15 @@ __device__ inline void stream(const HeadContext& ctx, Shared& shared, Softmax& s
     __syncthreads();
     if (tiles.values.realign(ctx.past_values())) __syncthreads();
     if (has_new_row && u32(new_row - first) < TILE_KEYS) {
-      insert(shared.new_key, new_row, tiles.keys, first, ctx.present_keys(), writes && !copies_keys);
-      insert(shared.new_value, new_row, tiles.values, first, ctx.present_values(),
-             writes && !copies_values);
+      insert_new_row(shared.new_key, new_row, tiles.keys, first, ctx.present_keys(), writes && !copies_keys);
+      insert_new_row(shared.new_value, new_row, tiles.values, first, ctx.present_values(),
+                     writes && !copies_values);
       __syncthreads();
     }
-    const int target = first - ctx.evicted, low = edges.are_used ? first : 0, high = end - ctx.evicted;
+    const int target = first - ctx.evicted, low = boundary.are_used ? first : 0, high = end - ctx.evicted;
     if (writes && copies_keys) tiles.keys.store(ctx.present_keys(), target, low, high);
     if (writes && copies_values) tiles.values.store(ctx.present_values(), target, low, high);
-    if (edges.are_used) save_edge(tiles, edges.of(ctx)[first / TILE_KEYS]);
+    if (boundary.are_used) save_boundary_row(tiles, boundary.of(ctx)[first / TILE_KEYS]);
 
     const KeyTile& keys = shared.keys(tiles);
     const ValueTile& values = shared.values(tiles);
@@ -162,7 +164,7 @@ __device__ inline void stream(const HeadContext& ctx, Shared& shared, Softmax& s
       WarpGemms::pv(softmax.output, scores, values, warp_key);
     }
     __syncthreads();
-    if (first + STAGES * step < end) fetch(ctx, first + STAGES * step, tiles);
+    if (first + STAGES * step < end) fetch_kv_tile(ctx, first + STAGES * step, tiles);
     commit_copies();
   }
 }
@@ -170,8 +172,8 @@ __device__ inline void stream(const HeadContext& ctx, Shared& shared, Softmax& s
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     attention_decode(const __grid_constant__ Operands<Size> operands,
                      const __grid_constant__ Params params, Ptr<PartialRow> partials_at,
-                     Ptr<u32> counters_at, const __grid_constant__ Ptr<Edge> edges_at) {
-  const Operands<i64>& x = resolve(operands);
+                     Ptr<u32> counters_at, const __grid_constant__ Ptr<BoundaryRow> boundary_at) {
+  const Operands<i64>& x = resolve_operands(operands);
   // A task is up to BLOCK_ROWS query heads of one key/value head. Its blocks are `tasks` apart, so the blocks
   // that have work come first and spread over all the multiprocessors.
   const u32 kv_heads = params.kv_heads.value, row_tiles = ceil_div<u32>(params.group_size.value, BLOCK_ROWS);
@@ -189,37 +191,37 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
   Shared& shared = shared_as<Shared>();
   const int warp = warp_index(), warp_row = warp / KEY_WARPS * WARP_ROWS;
   Softmax softmax;
-  const Edges edges{edges_at, ctx.shifts_in_place() && split.blocks > 1};
-  stream(ctx, shared, softmax, first_row, split.first + part * TILE_KEYS, split.blocks * TILE_KEYS,
-         split.end, first_row == 0, edges);
+  const BoundaryRows boundary{boundary_at, ctx.shifts_in_place() && split.blocks > 1};
+  mainloop(ctx, shared, softmax, first_row, split.first + part * TILE_KEYS, split.blocks * TILE_KEYS,
+           split.end, first_row == 0, boundary);
   if (warp_row < heads)
     store_partials(softmax, &shared.partials[warp % KEY_WARPS][warp_row], heads - warp_row);
   __syncthreads();
 
-  const auto finish = [&](int row, int channel, const Partial& sum) {
+  const auto store_output = [&](int row, int channel, const Partial& sum) {
     const QueryRow query = ctx.query_row(first_row + row);
     pack_at<4>(ctx.output(query) + channel) = sum.normalized(ctx, query.head);
   };
   PartialRow* partials = partials_at + i64(task) * most_blocks * BLOCK_ROWS;  // [heads, split.blocks]
-  each_quad(heads, [&](int row, int channel) {
+  for_each_quad(heads, [&](int row, int channel) {
     const auto read = [&](int i) { return shared.partials[i][row].read(channel); };
-    const Partial sum = merge<KEY_WARPS>(KEY_WARPS, read);
+    const Partial sum = merge_partials<KEY_WARPS>(KEY_WARPS, read);
     if (split.blocks == 1) {
-      finish(row, channel, sum);
+      store_output(row, channel, sum);
     } else {
       partials[row * split.blocks + part].write(channel, sum);
     }
   });
   if (split.blocks == 1 || !finishes_last(counters_at + task, split.blocks)) return;
-  if (edges.are_used) write_edges(ctx, edges.of(ctx));
+  if (boundary.are_used) write_boundary_rows(ctx, boundary.of(ctx));
   const int rows_at_once = GATHERED_ROWS / split.blocks;
 #pragma unroll 1
   for (int first = 0; first < heads; first += rows_at_once) {
     const int rows = min(heads - first, rows_at_once);
-    gather(shared.gathered, partials + first * split.blocks, rows * split.blocks);
-    each_quad(rows, [&](int row, int channel) {
+    gather_partials(shared.gathered, partials + first * split.blocks, rows * split.blocks);
+    for_each_quad(rows, [&](int row, int channel) {
       const auto read = [&](int i) { return shared.gathered[row * split.blocks + i].read(channel); };
-      finish(first + row, channel, merge<MERGED_AT_ONCE>(split.blocks, read));
+      store_output(first + row, channel, merge_partials<MERGED_AT_ONCE>(split.blocks, read));
     });
     __syncthreads();
   }

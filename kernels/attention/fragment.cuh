@@ -1,4 +1,4 @@
-// A warp's matrix of floats in registers, in the layout of a tensor-core accumulator.
+// An accumulator fragment: a warp's matrix of floats in registers, in the tensor cores' layout.
 #pragma once
 
 #include "mma.cuh"
@@ -18,13 +18,13 @@ struct Fragment {
     return reinterpret_cast<const Pair*>(cells)[across * DOWN + down];
   }
 
-  // By eight columns.
+  // Moves every cell eight columns to the left.
   __device__ void shift_left() {
 #pragma unroll
     for (int i = 2 * DOWN; i < 2 * DOWN * ACROSS; ++i) cells[i - 2 * DOWN] = cells[i];
   }
 
-  // Of this lane's cells. Zero times any other number is NaN.
+  // Whether this lane's cells are all finite. Zero times an infinity or a NaN is NaN.
   __device__ bool is_finite() const {
     float zero = 0;
 #pragma unroll
@@ -35,7 +35,7 @@ struct Fragment {
   // Calls `visit(offset, cell)` for this lane's cells of `row(down)`. Offsets count from `column(0)`, which
   // makes them constants that take no registers.
   template <class Visit>
-  __device__ void each_in_row(int down, Visit visit) {
+  __device__ void for_each_in_row(int down, Visit visit) {
 #pragma unroll
     for (int across = 0; across < ACROSS; ++across) {
       visit(8 * across, pair(down, across)[0]);

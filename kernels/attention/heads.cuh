@@ -1,4 +1,4 @@
-// Brings new heads into a tile, normalising and rotating queries and keys on the way.
+// Loads new queries, keys and values into a shared-memory tile, fusing RMSNorm and RoPE for queries and keys.
 //
 // A team of lanes shares a head, two slices to a lane. The rotary tables' width is whole slices, so a lane
 // can take the two that hold each other's partners, and rotates them with no shuffle.
@@ -10,10 +10,10 @@ constexpr int TEAM = next_power_of_two(PADDED_DIM / (2 * SLICE));
 constexpr int TEAMS = THREADS / TEAM;
 using Weight = Address<i64, const T>;
 
-// This lane's part of every head, and of the rotary tables.
+// The channels of a head, and of the RoPE tables, that this lane handles.
 struct HeadPart {
   int channels[2];  // the first of each slice. They are past PADDED_DIM in a spare lane.
-  bool turns, has_positions;
+  bool rotates, has_positions;
   u32 pairs, first_position;
   const T *cos, *sin;
   const i64* positions;
@@ -21,10 +21,10 @@ struct HeadPart {
   __device__ explicit HeadPart(const HeadContext& ctx)
       : pairs(HAS_CACHE ? ctx.params.rotary_pairs.value : 0) {
     const int column = threadIdx.x % TEAM * SLICE;
-    turns = column < pairs;
+    rotates = column < pairs;
     if (2 * TEAM * SLICE > PADDED_DIM && 2 * column >= PADDED_DIM) {
       channels[0] = channels[1] = PADDED_DIM;
-    } else if (!turns) {
+    } else if (!rotates) {
       channels[0] = pairs + column, channels[1] = PADDED_DIM / 2 + column;
     } else if (ctx.params.interleaved.value) {
       channels[0] = 2 * column, channels[1] = 2 * column + SLICE;
@@ -43,18 +43,19 @@ struct HeadPart {
   }
 };
 
+// Where a lane reads its two slices of one head.
 struct HeadSource {
   bool exists;  // false for a head of zeros
   const T* slices[2];
   int token;
 };
 
-// What one lane needs of a head. Loading is apart from computing, so that several heads' loads overlap.
+// A lane's slices of a head, with their cosines and sines. Loads are separate so that several overlap.
 struct LoadedHead {
   Bits<SLICE> values[2] = {}, cosines = {}, sines = {};
 
   __device__ void load(const HeadSource& head, const HeadPart& part, u32 position) {
-    if (head.exists && part.turns) {
+    if (head.exists && part.rotates) {
       cosines = bits_at<SLICE>(part.cos + u64(position) * part.pairs);
       sines = bits_at<SLICE>(part.sin + u64(position) * part.pairs);
     }
@@ -64,14 +65,14 @@ struct LoadedHead {
     }
   }
 
-  // Every lane of the warp takes part.
-  __device__ Pack<Slice, 2> prepared(const HeadPart& part, bool is_interleaved, Weight weight,
-                                     float epsilon) const {
+  // Returns the slices after the optional RMSNorm and RoPE. Every lane of the warp must call it.
+  __device__ Pack<Slice, 2> norm_and_rope(const HeadPart& part, bool is_interleaved, Weight weight,
+                                          float epsilon) const {
     float x[2 * SLICE];
 #pragma unroll
     for (int i = 0; i < 2 * SLICE; ++i) x[i] = widen(values[i / SLICE].unpacked()[i % SLICE]);
     if (weight.exists()) normalize(x, part, weight, epsilon);
-    if (part.turns) is_interleaved ? rotate<2, 1>(x) : rotate<1, SLICE>(x);
+    if (part.rotates) is_interleaved ? rotate<2, 1>(x) : rotate<1, SLICE>(x);
     Pack<Slice, 2> slices;
 #pragma unroll
     for (int i = 0; i < 2 * SLICE; ++i) slices[i / SLICE][i % SLICE] = narrow<T>(x[i]);
@@ -107,10 +108,11 @@ struct LoadedHead {
   }
 };
 
-// THREADS threads call `put(row, channel, slice)` with every prepared slice of `head_of(row, channels)`.
+// Loads ROWS heads from `head_of(row, channels)`, applies RMSNorm and RoPE, and calls
+// `put(row, channel, slice)` with each slice. THREADS threads share the work.
 template <int ROWS, int MOST_AT_ONCE = 2, class HeadOf, class Put>
-__device__ inline void prepare_heads(const HeadContext& ctx, Weight weight, float epsilon, HeadOf head_of,
-                                     Put put) {
+__device__ inline void norm_and_rope_heads(const HeadContext& ctx, Weight weight, float epsilon,
+                                           HeadOf head_of, Put put) {
   constexpr int PASSES = ceil_div(ROWS, TEAMS), AT_ONCE = PASSES < MOST_AT_ONCE ? PASSES : MOST_AT_ONCE;
   constexpr bool HAS_SPARE_TEAMS = ROWS % (AT_ONCE * TEAMS) != 0;
 #pragma unroll 1
@@ -123,7 +125,7 @@ __device__ inline void prepare_heads(const HeadContext& ctx, Weight weight, floa
     for (int i = 0; i < AT_ONCE; ++i) {
       heads[i] = head_of(first + i * TEAMS, part.channels);
       heads[i].exists &= !HAS_SPARE_TEAMS || first + i * TEAMS < ROWS;
-      const bool is_listed = heads[i].exists && part.turns && part.has_positions;
+      const bool is_listed = heads[i].exists && part.rotates && part.has_positions;
       positions[i] = is_listed ? u32(part.positions[heads[i].token]) : part.first_position + heads[i].token;
     }
     LoadedHead loaded[AT_ONCE];
@@ -131,7 +133,8 @@ __device__ inline void prepare_heads(const HeadContext& ctx, Weight weight, floa
     for (int i = 0; i < AT_ONCE; ++i) loaded[i].load(heads[i], part, positions[i]);
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) {
-      const Pack<Slice, 2> slices = loaded[i].prepared(part, ctx.params.interleaved.value, weight, epsilon);
+      const Pack<Slice, 2> slices =
+          loaded[i].norm_and_rope(part, ctx.params.interleaved.value, weight, epsilon);
       const int row = first + i * TEAMS;
       if ((HAS_SPARE_TEAMS && row >= ROWS) || !part.has<PADDED_DIM>(0)) continue;
       put(row, part.channels[0], slices[0]), put(row, part.channels[1], slices[1]);
@@ -148,7 +151,7 @@ __device__ inline void load_queries(const HeadContext& ctx, int first_row, RowTi
     return HeadSource{query.token < ctx.count, {head + channels[0], head + channels[1]}, query.token};
   };
   const auto put = [&](int row, int channel, Slice slice) { tile.put(row, channel, slice); };
-  prepare_heads<ROWS>(ctx, ctx.x.query_weight, ctx.params.query_epsilon.value, head_of, put);
+  norm_and_rope_heads<ROWS>(ctx, ctx.x.query_weight, ctx.params.query_epsilon.value, head_of, put);
 }
 
 // Puts the new keys and values that belong in the cache's rows `first` to `first` + ROWS - 1 into the tiles.
@@ -178,7 +181,7 @@ __device__ inline void load_new_rows(const HeadContext& ctx, int first, Keys& ke
     keys.put(row, channel / CHANNELS_PER_ELEMENT,
              quantize_slice(slice, ctx.x.key_scales, ctx.kv_head, channel));
   };
-  prepare_heads<ROWS>(ctx, ctx.x.key_weight, ctx.params.key_epsilon.value, head_of, put);
+  norm_and_rope_heads<ROWS>(ctx, ctx.x.key_weight, ctx.params.key_epsilon.value, head_of, put);
 
 #pragma unroll
   for (int pass = 0; pass < PASSES; ++pass) {

@@ -1,10 +1,10 @@
-// The online softmax of one warp's query rows, fed a KV tile at a time.
+// FlashAttention's online softmax for one warp's query rows, updated one KV tile at a time.
 //
 // A row keeps its sum and its output relative to a row max, which may lag a little behind its largest score
 // so far. When the row max rises, both are rescaled. Scores are in base 2, the hardware's own.
 //
-// Needs: MAY_HAVE_BIAS, MAY_HAVE_SOFTCAP, HAS_FILL and ZEROES_NAN_ROWS. Each is left out otherwise, since it
-// costs registers.
+// Constants: MAY_HAVE_BIAS, MAY_HAVE_SOFTCAP, HAS_FILL and ZEROES_NAN_ROWS. Each is left out otherwise,
+// since it costs registers.
 #pragma once
 
 #include "attention/bias.cuh"
@@ -21,7 +21,7 @@ __device__ inline float fast_exp2(float x) {
   return result;
 }
 
-// What a row's output is multiplied by in the end. The sink is one more logit, which has no value.
+// Returns the factor that normalises a row's output. An attention sink is one more logit, with no value.
 __device__ inline float normalizer(const HeadContext& ctx, int head, float row_max, float row_sum) {
   if (ctx.x.sinks.exists()) row_sum += fast_exp2(widen(ctx.x.sinks[head]) * LOG2_E - row_max);
   // The sum is at least 1, from the largest score, unless every key is masked.
@@ -29,7 +29,7 @@ __device__ inline float normalizer(const HeadContext& ctx, int head, float row_m
   return is_masked ? ctx.params.masked_row.value : __fdividef(1, fmaxf(row_sum, 1));
 }
 
-// What a warp's rows see of the KEYS keys from `first` on, as ranges of `first`.
+// Which tiles of KEYS keys a warp's rows see in part or in whole, as ranges of the tile's first key.
 template <int ROWS, int KEYS>
 struct MaskBounds {
   int first_row;
@@ -54,7 +54,7 @@ class OnlineSoftmax {
   using Bounds = MaskBounds<ROWS, KEYS>;
   static constexpr int DOWN = Scores::DOWN;
 
-  // A warp's registers, laid out for whole lines of memory.
+  // A warp's registers as split-KV saves them, laid out for coalesced access.
   struct State {
     float output[DOWN][PADDED_DIM / 4][WARP], row_max[DOWN][WARP], row_sum[DOWN][WARP];
   };
@@ -89,15 +89,15 @@ class OnlineSoftmax {
     if (!is_plain || !stays_under_row_max(scores, factor)) {
       const int lane_key = first_key + scores.column(0);
       scale(scores, ctx);
-      if (has_bias) apply<Bias>(scores, ctx, bounds.first_row, lane_key);
-      if constexpr (HAS_FILL) apply<Fill>(scores, ctx, bounds.first_row, lane_key);
+      if (has_bias) apply_mask<Bias>(scores, ctx, bounds.first_row, lane_key);
+      if constexpr (HAS_FILL) apply_mask<Fill>(scores, ctx, bounds.first_row, lane_key);
       if (!is_whole) mask(scores, ctx, bounds.first_row, lane_key);
       raise_row_max(scores, on_rise);
       factor = 1;
     }
 #pragma unroll
     for (int down = 0; down < DOWN; ++down) {
-      scores.each_in_row(down, [&](int, float& score) {
+      scores.for_each_in_row(down, [&](int, float& score) {
         score = fast_exp2(fmaf(score, factor, -row_max[down]));
         row_sum[down] += score;
       });
@@ -106,10 +106,10 @@ class OnlineSoftmax {
   }
 
   __device__ void rescale(int down, float factor) {
-    output.each_in_row(down, [&](int, float& sum) { sum *= factor; });
+    output.for_each_in_row(down, [&](int, float& sum) { sum *= factor; });
   }
 
-  // Every lane of the warp takes part.
+  // Reduces a row's sum over its quad. Every lane of the warp must call it.
   __device__ float whole_row_sum(int down) const { return warp_sum<4>(row_sum[down]); }
 
   __device__ void save(State& state) const {
@@ -124,7 +124,7 @@ class OnlineSoftmax {
     }
   }
 
-  // Takes in what a warp with the same rows made of other keys.
+  // Merges the state that another warp computed for the same rows from other keys.
   __device__ void add(const State& state) {
     const int lane = threadIdx.x % WARP;
 #pragma unroll
@@ -148,11 +148,11 @@ class OnlineSoftmax {
     float total = row_sum[0];
 #pragma unroll
     for (int down = 1; down < DOWN; ++down) total += row_sum[down];
-    if (uniformly(total < infinity())) return;
+    if (warp_uniform(total < infinity())) return;
 #pragma unroll
     for (int down = 0; down < DOWN; ++down) {
       const bool is_finite = row_sum[down] < infinity();
-      probabilities.each_in_row(down, [&](int, float& each) { each = is_finite ? each : 0; });
+      probabilities.for_each_in_row(down, [&](int, float& each) { each = is_finite ? each : 0; });
     }
   }
 
@@ -161,7 +161,7 @@ class OnlineSoftmax {
 #pragma unroll
     for (int down = 0; down < DOWN; ++down) {
       float highest = -infinity();
-      scores.each_in_row(down, [&](int, float score) { highest = fmaxf(highest, score); });
+      scores.for_each_in_row(down, [&](int, float score) { highest = fmaxf(highest, score); });
       stays &= fmaf(highest, factor, -row_max[down]) <= HEADROOM && fabsf(row_max[down]) <= LARGEST_FOLDED;
     }
     return __all_sync(ALL_LANES, stays);
@@ -174,13 +174,13 @@ class OnlineSoftmax {
       const float inner = __fdividef(ctx.params.scale.value, cap);
 #pragma unroll
       for (int down = 0; down < DOWN; ++down) {
-        scores.each_in_row(down, [&](int, float& score) { score = tanhf(score * inner); });
+        scores.for_each_in_row(down, [&](int, float& score) { score = tanhf(score * inner); });
       }
       factor = cap * LOG2_E;
     }
 #pragma unroll
     for (int down = 0; down < DOWN; ++down) {
-      scores.each_in_row(down, [&](int, float& score) { score *= factor; });
+      scores.for_each_in_row(down, [&](int, float& score) { score *= factor; });
     }
   }
 
@@ -191,7 +191,7 @@ class OnlineSoftmax {
 #pragma unroll
     for (int down = 0; down < DOWN; ++down) {
       highest[down] = row_max[down];
-      scores.each_in_row(down, [&](int, float score) { highest[down] = fmaxf(highest[down], score); });
+      scores.for_each_in_row(down, [&](int, float score) { highest[down] = fmaxf(highest[down], score); });
       overflows |= highest[down] - row_max[down] > HEADROOM;
     }
     if (!__any_sync(ALL_LANES, overflows)) return;
@@ -211,7 +211,7 @@ class OnlineSoftmax {
     for (int down = 0; down < DOWN; ++down) {
       const int position = ctx.position(first_row + scores.row(down));
       const int low = ctx.first_visible(position) - lane_key, high = ctx.visible_end(position) - lane_key;
-      scores.each_in_row(down, [&](int offset, float& score) {
+      scores.for_each_in_row(down, [&](int offset, float& score) {
         if (offset < low || offset >= high) score = -infinity();
       });
     }

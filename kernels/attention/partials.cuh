@@ -1,4 +1,4 @@
-// Split-KV results and their merging: first of a block's warps, then of a head's blocks.
+// Split-KV partial results of decode.cu, and their log-sum-exp merge: over a block's warps, then over blocks.
 #pragma once
 
 #include "attention/online_softmax.cuh"
@@ -24,6 +24,7 @@ struct Partial {
   }
 };
 
+// One query row's unnormalised output over a part of the keys.
 struct PartialRow {
   float4 output[HEAD_DIM / 4];
   float2 max_and_sum;
@@ -56,8 +57,8 @@ __device__ inline void store_partials(const Softmax& softmax, PartialRow* rows, 
   }
 }
 
-// The block copies other blocks' results to shared memory, all in one round trip.
-__device__ inline void gather(PartialRow* target, const PartialRow* source, int count) {
+// Copies other blocks' partial results into shared memory, in one round trip.
+__device__ inline void gather_partials(PartialRow* target, const PartialRow* source, int count) {
 #pragma unroll 4
   for (u32 i = threadIdx.x; i < count * sizeof(PartialRow) / sizeof(uint4); i += THREADS) {
     copy_async(reinterpret_cast<uint4*>(target) + i, reinterpret_cast<const uint4*>(source) + i);
@@ -67,9 +68,9 @@ __device__ inline void gather(PartialRow* target, const PartialRow* source, int 
   __syncthreads();
 }
 
-// The sum of `read(0)` to `read(count - 1)`, in a fixed order, with AT_ONCE reads in flight.
+// Merges `read(0)` to `read(count - 1)` in a fixed order, with AT_ONCE reads in flight.
 template <int AT_ONCE, class Read>
-__device__ inline Partial merge(int count, Read read) {
+__device__ inline Partial merge_partials(int count, Read read) {
   Partial sum;
 #pragma unroll 1
   for (int first = 0; first < count; first += AT_ONCE) {
@@ -89,9 +90,9 @@ __device__ inline Partial merge(int count, Read read) {
   return sum;
 }
 
-// Shares out `rows` rows among the block, four channels at a time.
+// Calls `visit(row, channel)` for every four channels of `rows` rows, spread over the block's threads.
 template <class Visit>
-__device__ inline void each_quad(int rows, Visit visit) {
+__device__ inline void for_each_quad(int rows, Visit visit) {
 #pragma unroll 1
   for (u32 index = 4 * threadIdx.x; index < rows * HEAD_DIM; index += 4 * THREADS) {
     visit(index / HEAD_DIM, index % HEAD_DIM);

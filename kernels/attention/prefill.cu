@@ -1,5 +1,5 @@
-// Attention for several tokens, to a cache that holds them already or to keys with no cache. It is bound by
-// its two GEMMs, and follows FlashAttention 2 (Dao, 2023).
+// Prefill attention as in FlashAttention-2 (Dao, 2023), for a KV cache that already holds the new tokens, or
+// for no cache. It is compute-bound on its two GEMMs, QK^T and PV, with an online softmax between them.
 //
 // - A block has BLOCK_ROWS stacked query rows, and a warp WARP_ROWS of them. A large call gives a warp 32,
 //   because with 16 the tensor cores would outrun shared memory. Queries stay in registers where they fit.
@@ -10,8 +10,8 @@
 //   Spare blocks divide a long run of tiles by the length on the device (split-KV), and the last one merges.
 // - In 3xTF32, a block that meets an infinity, a NaN or an overflow does its keys again on CUDA cores.
 //
-// Needs: those of context.cuh, tiles.cuh, online_softmax.cuh and warp_gemm.cuh, TILE_KEYS, WARP_ROWS,
-// KEY_WARPS, FEWEST_TILES_TO_SPLIT, SHARED_BYTES, RESIDENT_BLOCKS.
+// Constants: those of context.cuh, tiles.cuh, online_softmax.cuh and warp_gemm.cuh, TILE_KEYS, WARP_ROWS,
+// KEY_WARPS, FEWEST_TILES_TO_SPLIT, MERGES_PER_TILE, STATE_ROW_FLOATS, SHARED_BYTES, RESIDENT_BLOCKS.
 
 #include "attention/query_tile.cuh"
 #include "attention/warp_gemm.cuh"
@@ -21,6 +21,7 @@ constexpr int BLOCK_ROWS = WARPS / KEY_WARPS * WARP_ROWS, WARP_KEYS = TILE_KEYS 
 static_assert(KEY_WARPS == 1 || KEY_WARPS == WARPS);
 
 using Softmax = OnlineSoftmax<WARP_ROWS, WARP_KEYS>;
+static_assert(sizeof(Softmax::State) == WARP_ROWS * STATE_ROW_FLOATS * sizeof(float));
 using WarpBounds = MaskBounds<WARP_ROWS, WARP_KEYS>;
 constexpr int QUERY_REGISTERS = WARP_ROWS * PADDED_DIM * sizeof(T) / (4 * WARP);
 constexpr int SPARE_REGISTERS = (MAY_HAVE_BIAS || MAY_HAVE_SOFTCAP || HAS_FILL) && WARP_ROWS > 16 ? 16 : 32;
@@ -44,7 +45,7 @@ struct Task {
   }
 };
 
-// The keys that this block takes, and how many blocks share its task.
+// The split-KV range of keys that this block takes, and how many blocks share its task.
 struct KvSplit : KeyRange {
   int parts = 1;
 
@@ -52,26 +53,26 @@ struct KvSplit : KeyRange {
       : KeyRange(ctx.visible_keys(task.first_row, BLOCK_ROWS)) {
     const int tiles = this->tiles();
     if (KEY_WARPS > 1 || most_parts < 2 || tiles < FEWEST_TILES_TO_SPLIT) return;
-    // The time is least where a split takes as long as the merging, to which each adds a third of a tile.
-    const int each = ceil_div<u32>(tiles, min(most_parts, u32(__fsqrt_rz(3 * tiles))));
+    // The time is least where a split takes as long as merging all of them.
+    const int each = ceil_div<u32>(tiles, min(most_parts, u32(__fsqrt_rz(MERGES_PER_TILE * tiles))));
     parts = ceil_div<u32>(tiles, each);
     first += task.part * each * TILE_KEYS;
     end = min(end, first + each * TILE_KEYS);
   }
 };
 
-// The GEMMs leave no registers for what a block has worked out, so that is kept here too.
+// Besides the tiles, it holds the block's bookkeeping, for which the GEMMs leave no registers.
 struct Shared : Dequantizer<Stored> {
   RowTile<BLOCK_ROWS> queries;
   CacheTiles tiles;
   Task task;
   KvSplit split;
   HeadExtent extent;
-  Cache<const Stored> keys_at, values_at;
+  HeadCache<const Stored> keys_at, values_at;
   WarpBounds bounds[WARPS];
 };
 
-// Each is a group of copies.
+// Starts copying the first key tile and the first value tile, each as one cp.async group.
 __device__ inline void fetch_first_tiles(const HeadContext& ctx, KeyRange keys, CacheTiles& tiles) {
   tiles.keys.fetch(ctx.all_keys(), keys.first, keys.end);
   commit_copies();
@@ -79,11 +80,12 @@ __device__ inline void fetch_first_tiles(const HeadContext& ctx, KeyRange keys, 
   commit_copies();
 }
 
-// Once it returns, the queries and the first keys have come, and the first values are on their way.
-__device__ inline void begin(const HeadContext& ctx, const Task& task, const KvSplit& split, Shared& shared) {
+// Loads the queries and the first key tile, and starts the copy of the first value tile.
+__device__ inline void prologue(const HeadContext& ctx, const Task& task, const KvSplit& split,
+                                Shared& shared) {
   if (!HAS_CACHE) fetch_queries<BLOCK_ROWS>(ctx, task.first_row, shared.queries);  // no norm or rotation
   fetch_first_tiles(ctx, split, shared.tiles);
-  shared.prepare(ctx);
+  shared.load_scales(ctx);
   if (HAS_CACHE) load_queries(ctx, task.first_row, shared.queries);
   const WarpBounds bounds(ctx, task.first_row + warp_row());
   if (threadIdx.x % WARP == 0) shared.bounds[threadIdx.x / WARP] = bounds;
@@ -95,11 +97,11 @@ __device__ inline void begin(const HeadContext& ctx, const Task& task, const KvS
   __syncthreads();
 }
 
-// It ends with a barrier, and with no copy under way. A split with no key takes one turn for that.
-// In 3xTF32 it says whether this lane's sums can be trusted.
+// Runs QK^T, softmax and PV over the block's KV tiles. In 3xTF32 it returns whether this lane's sums are
+// finite. It ends with a barrier and no copy in flight, for which a split with no keys takes one iteration.
 template <class Gemms>
-__device__ inline bool attend(const Operands<i64>& x, const Params& params, Shared& shared,
-                              Softmax& softmax) {
+__device__ inline bool mainloop(const Operands<i64>& x, const Params& params, Shared& shared,
+                                Softmax& softmax) {
   CacheTiles& tiles = shared.tiles;
   const Queries queries(shared.queries, warp_row());
   const WarpBounds& bounds = shared.bounds[warp_index()];
@@ -109,32 +111,32 @@ __device__ inline bool attend(const Operands<i64>& x, const Params& params, Shar
   do {
     const int first = next;
     next += TILE_KEYS;
-    const bool has_work = uniformly(bounds.sees_any(first + warp_key));
+    const bool has_work = warp_uniform(bounds.sees_any(first + warp_key));
     Softmax::Scores scores;
     const KeyTile& keys = shared.keys(tiles);
     if (has_work) Gemms::qk(scores, queries, keys, warp_key);
     if constexpr (SPLITS_TF32) is_finite &= scores.is_finite();
     await_copies();
     __syncthreads();
-    if (uniformly(next < shared.split.end)) tiles.keys.fetch(shared.keys_at, next, shared.split.end);
+    if (warp_uniform(next < shared.split.end)) tiles.keys.fetch(shared.keys_at, next, shared.split.end);
     commit_copies();
 
     if (tiles.values.realign(shared.values_at)) __syncthreads();
     const ValueTile& values = shared.values(tiles);
     if (has_work) softmax.update(scores, HeadContext(x, params, shared.extent), bounds, first + warp_key);
     // The second vote keeps the two apart. As one, they would hold each probability both rounded and not.
-    if (uniformly(has_work)) Gemms::pv(softmax.output, scores, values, warp_key);
+    if (warp_uniform(has_work)) Gemms::pv(softmax.output, scores, values, warp_key);
     await_copies();
     __syncthreads();
-    if (uniformly(next < shared.split.end)) tiles.values.fetch(shared.values_at, next, shared.split.end);
+    if (warp_uniform(next < shared.split.end)) tiles.values.fetch(shared.values_at, next, shared.split.end);
     commit_copies();
-  } while (uniformly(next < shared.split.end));
+  } while (warp_uniform(next < shared.split.end));
   return is_finite && softmax.output.is_finite();
 }
 
-// Gathers a task's results in one warp for each row, and says whether this is such a warp.
-__device__ inline bool merge(const HeadContext& ctx, const Task& task, int parts, Softmax& softmax,
-                             Softmax::State* partials, u32* counters) {
+// Merges a task's split-KV results into one warp per row, and returns whether this is such a warp.
+__device__ inline bool merge_splits(const HeadContext& ctx, const Task& task, int parts, Softmax& softmax,
+                                    Softmax::State* partials, u32* counters) {
   const int warp = warp_index();
   if constexpr (KEY_WARPS > 1) {
     static_assert(KEY_WARPS == 1 || KEY_WARPS * sizeof(Softmax::State) <= sizeof(CacheTiles));
@@ -161,31 +163,31 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     attention_prefill(const __grid_constant__ Operands<Size> operands,
                       const __grid_constant__ Params params, Ptr<Softmax::State> partials_at,
                       Ptr<u32> counters_at, Value<u32> slots) {
-  const Operands<i64>& x = resolve(operands);
+  const Operands<i64>& x = resolve_operands(operands);
   const Task task(x, params);
   const u32 most_parts = max(slots.value / task.count, 1u);
   await_previous_kernel();
-  if (uniformly(task.part >= most_parts)) return;
+  if (warp_uniform(task.part >= most_parts)) return;
   const HeadContext ctx(x, params, task.entry, task.kv_head);
   if (HAS_CACHE && !ctx.lengths_are_valid()) return;
   const KvSplit split(ctx, task, most_parts);
-  if (uniformly(task.part >= split.parts)) return;
+  if (warp_uniform(task.part >= split.parts)) return;
 
   Shared& shared = shared_as<Shared>();
-  begin(ctx, task, split, shared);
+  prologue(ctx, task, split, shared);
   Softmax softmax;
-  const bool is_finite = attend<WarpGemms>(x, params, shared, softmax);
+  const bool is_finite = mainloop<WarpGemms>(x, params, shared, softmax);
   if constexpr (SPLITS_TF32) {
     if (!__syncthreads_and(is_finite)) {
       fetch_first_tiles(HeadContext(x, params, shared.extent), shared.split, shared.tiles);
       await_copies<1>();
       __syncthreads();
       softmax.clear();
-      attend<WarpGemmsOn<false>>(x, params, shared, softmax);
+      mainloop<WarpGemmsOn<false>>(x, params, shared, softmax);
     }
   }
   const HeadContext final_ctx(x, params, shared.extent);
-  if (merge(final_ctx, shared.task, shared.split.parts, softmax, partials_at, counters_at)) {
+  if (merge_splits(final_ctx, shared.task, shared.split.parts, softmax, partials_at, counters_at)) {
     store_output(final_ctx, softmax, shared.queries, shared.task.first_row, warp_row());
   }
 }

@@ -1,4 +1,4 @@
-// Attention for several tokens on Hopper's wgmma, in the manner of FlashAttention 3 (Shah et al., 2024).
+// Prefill attention as in FlashAttention-3 (Shah et al., 2024): persistent, warp-specialised, on wgmma.
 //
 // - Blocks are persistent. A task is BLOCK_ROWS stacked query rows of one KV head, and a block takes the next
 //   from a counter. The longest come first, within sections of as many heads as L2 holds.
@@ -10,7 +10,8 @@
 // - Tasks are handed over through named barriers, and only tiles through mbarriers. So if a wait expires, all
 //   warpgroups still agree on what there is to do, and finish.
 //
-// Needs: those of context.cuh, tiles.cuh and online_softmax.cuh, CONSUMERS, STAGES, PING_PONG.
+// Constants: those of context.cuh, tiles.cuh and online_softmax.cuh, CONSUMERS, WARPGROUP_ROWS, STAGES,
+// PING_PONG.
 
 #include "attention/query_tile.cuh"
 #include "attention/warpgroup_gemm.cuh"
@@ -47,12 +48,12 @@ __device__ inline NamedBarrier task_ready(u32 consumer) { return {2 + consumer, 
 __device__ inline NamedBarrier turn_of(u32 consumer) { return {2 + CONSUMERS + consumer, 2 * WARPGROUP}; }
 __device__ inline NamedBarrier within_warpgroup(u32 index) { return {2 + 2 * CONSUMERS + index, WARPGROUP}; }
 
-// The order of the tasks. The section that has fewer heads than the others comes first, so that the last one
-// has short tasks enough to even out the end.
-struct Schedule {
+// Maps a task's index to its KV head and query tile. The section that has fewer heads than the others comes
+// first, so that the last one has enough short tasks to balance the tail.
+struct TileScheduler {
   u32 heads, row_tiles, section_heads;  // KV heads of the whole batch
 
-  __device__ Schedule(const Operands<i64>& x, const Params& params) {
+  __device__ TileScheduler(const Operands<i64>& x, const Params& params) {
     heads = u32(x.batch) * params.kv_heads.value;
     row_tiles = ceil_div<u32>(u32(x.width) * params.group_size.value, BLOCK_ROWS);
     const u32 keys = max(HeadContext(x, params, 0, 0).end, TILE_KEYS);
@@ -74,7 +75,7 @@ class Producer {
       : x(x), params(params), shared(shared), watchdog(timed_out) {}
 
   // The counter goes up once for each task, and so wraps around to zero for the next launch.
-  __device__ void run(const Schedule& schedule, const Ptr<u32>& counter) {
+  __device__ void run(const TileScheduler& schedule, const Ptr<u32>& counter) {
     u32 slot = 0;
     for (u32 index = blockIdx.x; index < schedule.tasks(); index = shared.task_indices[slot]) {
       u32 head;
@@ -82,7 +83,7 @@ class Producer {
       schedule.locate(index, head, first_row);
       const u32 kv_heads = params.kv_heads.value;
       u32 next = 0;
-      supply(HeadContext(x, params, head / kv_heads, head % kv_heads), first_row, slot, [&] {
+      produce_task(HeadContext(x, params, head / kv_heads, head % kv_heads), first_row, slot, [&] {
         if (threadIdx.x == 0) next = atomicInc(counter, schedule.tasks() - 1);
       });
       slot ^= 1;
@@ -90,38 +91,38 @@ class Producer {
       task_started().sync();
     }
     if (threadIdx.x == 0) shared.tasks[slot].exists = false;
-    announce();
+    publish_task();
     commit_copies();
     await_copies();
   }
 
  private:
-  // It calls `claim_next` near the end, so that the answer has come by then.
+  // Publishes a task and copies its Q, K and V tiles. It calls `claim_next` near the end, to hide the atomic.
   template <class Claim>
-  __device__ void supply(const HeadContext& ctx, int first_row, u32 slot, Claim claim_next) {
+  __device__ void produce_task(const HeadContext& ctx, int first_row, u32 slot, Claim claim_next) {
     const KeyRange keys = ctx.visible_keys(first_row, BLOCK_ROWS);
     Task& task = shared.tasks[slot];
     if (threadIdx.x == 0) task.exists = true, task.extent = ctx, task.first_row = first_row, task.keys = keys;
     if (threadIdx.x < CONSUMERS * WARPS) task.bounds[threadIdx.x] = {ctx, int(first_row + 16 * threadIdx.x)};
-    announce();
+    publish_task();
     if (keys.tiles() <= 2) claim_next();
     if (keys.tiles() <= 0) return;
 
     fetch_queries<BLOCK_ROWS>(ctx, first_row, shared.queries[slot]);  // they come with the first keys
-    const Cache<const T> all_keys = ctx.all_keys(), all_values = ctx.all_values();
+    const HeadCache<const T> all_keys = ctx.all_keys(), all_values = ctx.all_values();
 #pragma unroll 1
     for (int first = keys.first; first < keys.end + TILE_KEYS; first += TILE_KEYS) {
-      if (first < keys.end) fill(shared.keys, shared.key_ring, key_cursor, all_keys, first, keys.end);
+      if (first < keys.end) fill_stage(shared.keys, shared.key_ring, key_cursor, all_keys, first, keys.end);
       if (first == keys.first) {
         prefetch_for_consumers(ctx, first_row);
         continue;
       }
       if (first + TILE_KEYS < keys.end && first + 2 * TILE_KEYS >= keys.end) claim_next();
-      fill(shared.values, shared.value_ring, value_cursor, all_values, first - TILE_KEYS, keys.end);
+      fill_stage(shared.values, shared.value_ring, value_cursor, all_values, first - TILE_KEYS, keys.end);
     }
   }
 
-  // What they read from global memory as they start a task. A thread takes a row.
+  // Prefetches the RoPE tables and the bias that consumers read as they start a task, one row per thread.
   __device__ static void prefetch_for_consumers(const HeadContext& ctx, int first_row) {
     const QueryRow row = ctx.query_row(first_row + threadIdx.x * BLOCK_ROWS / THREADS);
     if (row.token >= ctx.count) return;
@@ -137,14 +138,14 @@ class Producer {
     }
   }
 
-  __device__ void announce() {
+  __device__ void publish_task() {
 #pragma unroll
     for (int consumer = 0; consumer < CONSUMERS; ++consumer) task_ready(consumer).arrive();
   }
 
   template <class Tile>
-  __device__ void fill(Tile (&stages)[STAGES], Ring<STAGES>& ring, Cursor& cursor, Cache<const T> cache,
-                       int first, int live) {
+  __device__ void fill_stage(Tile (&stages)[STAGES], Ring<STAGES>& ring, Cursor& cursor,
+                             HeadCache<const T> cache, int first, int live) {
     Tile& tile = stages[cursor.stage];
     ring.await_empty(cursor, watchdog);
     tile.fetch(cache, first, live);
@@ -178,10 +179,10 @@ class Consumer {
     for (u32 slot = 0;; slot ^= 1) {
       task_ready(index).sync();
       const Task& task = shared.tasks[slot];
-      if (!uniformly(task.exists)) break;
+      if (!warp_uniform(task.exists)) break;
       task_started().arrive();
       Softmax softmax;
-      if (uniformly(task.keys.tiles() > 0)) attend(task, shared.queries[slot], softmax);
+      if (warp_uniform(task.keys.tiles() > 0)) mainloop(task, shared.queries[slot], softmax);
       store_output(context_of(task), softmax, shared.queries[slot], task.first_row, 16 * warp());
     }
     if (index == 0) await_turn();
@@ -199,13 +200,13 @@ class Consumer {
     if (PING_PONG) turn_of(index + 1 == CONSUMERS ? 0 : index + 1).arrive();
   }
 
-  __device__ void attend(const Task& task, QueryTile& queries, Softmax& softmax) {
+  __device__ void mainloop(const Task& task, QueryTile& queries, Softmax& softmax) {
     const int first_row = index * WARPGROUP_ROWS, end = __shfl_sync(ALL_LANES, task.keys.end, 0);
     const Softmax::Bounds bounds = task.bounds[warp()];
     int first = __shfl_sync(ALL_LANES, task.keys.first, 0);
     shared.key_ring.await_full(key_cursor, watchdog);
-    if (HAS_CACHE && uniformly(params.rotary_pairs.value || x.query_weight.exists())) {
-      prepare_queries(context_of(task), task.first_row, queries);
+    if (HAS_CACHE && warp_uniform(params.rotary_pairs.value || x.query_weight.exists())) {
+      norm_and_rope_queries(context_of(task), task.first_row, queries);
     }
 
     WarpScores scores;
@@ -243,8 +244,8 @@ class Consumer {
     finish_pv(softmax.output, probs);
   }
 
-  // Normalises and rotates this warpgroup's rows where they lie.
-  __device__ void prepare_queries(const HeadContext& ctx, int first_row, QueryTile& tile) const {
+  // Applies RMSNorm and RoPE to this warpgroup's rows of the Q tile, in place.
+  __device__ void norm_and_rope_queries(const HeadContext& ctx, int first_row, QueryTile& tile) const {
     const int own = index * WARPGROUP_ROWS;
     const auto head_of = [&](int row, const int* channels) {
       const int token = ctx.query_row(first_row + own + row).token;
@@ -252,7 +253,7 @@ class Consumer {
           token < ctx.count, {&tile.at(own + row, channels[0]), &tile.at(own + row, channels[1])}, token};
     };
     const auto put = [&](int row, int channel, Slice slice) { tile.put(own + row, channel, slice); };
-    prepare_heads<WARPGROUP_ROWS, 4>(ctx, x.query_weight, params.query_epsilon.value, head_of, put);
+    norm_and_rope_heads<WARPGROUP_ROWS, 4>(ctx, x.query_weight, params.query_epsilon.value, head_of, put);
     within_warpgroup(index).sync();
   }
 
@@ -288,9 +289,9 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
   shared.key_ring.init(WARPGROUP, CONSUMERS * WARPS);
   shared.value_ring.init(WARPGROUP, CONSUMERS * WARPS);
   publish_mbarriers();
-  const Operands<i64>& x = resolve(operands);
+  const Operands<i64>& x = resolve_operands(operands);
   await_previous_kernel();
-  const Schedule schedule(x, params);
+  const TileScheduler schedule(x, params);
   if (HAS_CACHE && !HeadContext(x, params, {}).lengths_are_valid()) return;
 
   const int warpgroup = warpgroup_index();

@@ -1,4 +1,4 @@
-// Quantized KV caches, with a scale for each head and channel.
+// int8, int4 and float8 KV caches, with a scale per head and channel: quantization and dequantization.
 //
 // Tiles move between the cache and shared memory still quantized, so that only their own bytes are ever read
 // or written. A `Dequantizer` expands one tile at a time for the GEMMs. New rows are quantized before they
@@ -26,7 +26,7 @@ __device__ inline float dequantize(u32 bits) {
   return __uint_as_float(size == 0x7f ? 0x7fc00000 : size << 20 | (bits & 0x80) << 24) * 0x1p120f;
 }
 
-// The slice of a head from `channel` on, as the cache stores it.
+// Returns a head's slice from `channel` on, in the KV cache's own type.
 template <class Element = Stored>
 __device__ inline auto quantize_slice(Slice slice, const Scales<i64>& scales, int kv_head, int channel) {
   if constexpr (is_same<Element, T>) {
@@ -43,12 +43,12 @@ __device__ inline auto quantize_slice(Slice slice, const Scales<i64>& scales, in
   }
 }
 
-// Gives the GEMMs their tiles. The whole block calls each function, once it has done with the last result.
+// Dequantizes KV tiles for the GEMMs. The whole block calls each function, once done with its last result.
 template <class Element>
 class Dequantizer {
  public:
   // A barrier must follow.
-  __device__ void prepare(const HeadContext& ctx) {
+  __device__ void load_scales(const HeadContext& ctx) {
     for (int channel = threadIdx.x; channel < HEAD_DIM; channel += THREADS) {
       key_scales[channel] = ctx.x.key_scales.at(ctx.kv_head, channel);
       value_scales[channel] = ctx.x.value_scales.at(ctx.kv_head, channel);
@@ -64,7 +64,7 @@ class Dequantizer {
   template <class Quantized, class Tile>
   __device__ static const Tile& expand(const Quantized& quantized, const float* scales, Tile& tile) {
     if constexpr (Tile::IS_TRANSPOSED) {
-      each_chunk<HEAD_DIM, TILE_KEYS, SLICE>([&](int channel, int row) {
+      for_each_chunk<HEAD_DIM, TILE_KEYS, SLICE>([&](int channel, int row) {
         const float scale = scales[channel];
         pack_at<SLICE>(&tile.at(row, channel)) =
             dequantize_slice(&quantized.at(row, channel), [&](int) { return scale; });
@@ -73,7 +73,7 @@ class Dequantizer {
       // A thread stays in one column, so it takes its scales once.
       const int column = threadIdx.x % next_power_of_two(HEAD_DIM / SLICE) * SLICE;
       const Pack<float, SLICE> own = pack_at<SLICE>(scales + min(column, HEAD_DIM - SLICE));
-      each_chunk<TILE_KEYS, HEAD_DIM, SLICE>([&](int row, int channel) {
+      for_each_chunk<TILE_KEYS, HEAD_DIM, SLICE>([&](int row, int channel) {
         const Element* source = &quantized.at(row, channel / CHANNELS_PER_ELEMENT);
         tile.put(row, channel, dequantize_slice(source, [&](int i) { return own[i]; }));
       });
@@ -104,7 +104,7 @@ class Dequantizer {
 template <>
 class Dequantizer<T> {
  public:
-  __device__ void prepare(const HeadContext&) {}
+  __device__ void load_scales(const HeadContext&) {}
   template <class Tiles>
   __device__ const auto& keys(const Tiles& tiles) {
     return tiles.keys;

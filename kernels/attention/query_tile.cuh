@@ -1,4 +1,4 @@
-// A prefill block's tile of stacked query rows: the way in for the queries, and the way out for the output.
+// The prefill kernels' Q tile: its cp.async load, and the epilogue that stores the output through it.
 #pragma once
 
 #include "attention/heads.cuh"
@@ -29,24 +29,23 @@ class StackedRows {
   i64 step, carry;
 };
 
-// Starts copying the rows from `first_row` on, as they are. Padding becomes zeros.
+// Starts copying the query rows from `first_row` on, with no norm or RoPE. Padding becomes zeros.
 template <int ROWS, class Tile>
 __device__ inline void fetch_queries(const HeadContext& ctx, int first_row, Tile& tile) {
   using Own = ThreadChunks<PADDED_DIM, CHUNK_OF<T>>;
   static_assert(Own::STEP % decltype(tile.lines)::PERIOD == 0);
-  const Rows<i64>& query = ctx.x.query;
+  const StridedRows<i64>& query = ctx.x.query;
   StackedRows<Own::STEP, const T> rows(ctx, query.at(ctx.entry, 0, 0) + Own::offset(),
                                        first_row + Own::first_line(), query.strides[1], query.strides[2]);
-  const int live = exists<HEAD_DIM>(Own::offset()) ? ctx.real_rows() - first_row : 0;
+  const int live = has_channel<HEAD_DIM>(Own::offset()) ? ctx.real_rows() - first_row : 0;
   T* target = &tile.at(Own::first_line(), Own::offset());
-  each_chunk<ROWS, PADDED_DIM, CHUNK_OF<T>>([&](int row, int) {
+  for_each_chunk<ROWS, PADDED_DIM, CHUNK_OF<T>>([&](int row, int) {
     copy_async(target, rows.address, row < live ? 16 : 0);
     target += Own::STEP * tile.lines.PITCH, rows.advance();
   });
 }
 
-// A warp's results leave through its rows of the tile, from `warp_row` on, which makes 16-byte stores of
-// them.
+// The epilogue: normalises a warp's output and stages it in its rows of the Q tile, for 16-byte stores.
 template <class Softmax, class Tile>
 __device__ inline void store_output(const HeadContext& ctx, const Softmax& softmax, Tile& tile, int first_row,
                                     int warp_row) {

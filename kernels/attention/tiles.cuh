@@ -1,10 +1,10 @@
-// Pieces of a cache in shared memory. A tile keeps the layout of its cache, so nothing is ever transposed on
-// the way in or out: only the GEMMs that read a tile know the difference.
+// K and V tiles in shared memory, and their cp.async loads and stores. A tile keeps its KV cache's layout
+// (BNSH or BNHS), so nothing is transposed on the way in or out: only the GEMMs know the difference.
 //
-// Rows that are not live are never read, and arrive as zeros, because a probability of zero would not cancel
-// a NaN. The block's first THREADS threads move a tile.
+// Rows past the sequence's end are never read, and arrive as zeros, because a probability of zero would not
+// cancel a NaN. The block's first THREADS threads move a tile.
 //
-// Needs: TRANSPOSED_VALUES, SHARED_BYTES.
+// Constants: TRANSPOSED_VALUES, LINE_PADDING_BYTES, SHARED_BYTES.
 #pragma once
 
 #include "attention/context.cuh"
@@ -67,7 +67,7 @@ struct ThreadChunks {
 // Calls `visit(line, offset)` for this thread's chunks of LINES lines. Unrolling is for the common cases:
 // elsewhere its addresses would take registers from the GEMMs.
 template <int LINES, int LENGTH, int CHUNK, bool UNROLLS = true, class Visit>
-__device__ inline void each_chunk(Visit visit) {
+__device__ inline void for_each_chunk(Visit visit) {
   using Own = ThreadChunks<LENGTH, CHUNK>;
   const int offset = Own::offset(), first_line = Own::first_line();
   if (Own::LANES * CHUNK > LENGTH && offset >= LENGTH) return;
@@ -87,7 +87,7 @@ __device__ inline void copy_lines(Lines<Element, LINES, LENGTH>& lines, const El
   static_assert(Own::STEP % Lines<Element, LINES, LENGTH>::PERIOD == 0);
   Element* target = &lines.at(Own::first_line(), Own::offset());
   source += Own::first_line() * stride + Own::offset();
-  each_chunk<LINES, LENGTH, CHUNK_OF<Element>, UNROLLS>([&](int line, int offset) {
+  for_each_chunk<LINES, LENGTH, CHUNK_OF<Element>, UNROLLS>([&](int line, int offset) {
     copy_async(target, source, bytes_of(line, offset));
     target += Own::STEP * lines.PITCH, source += Own::STEP * stride;
   });
@@ -97,14 +97,15 @@ template <int SIZE>
 constexpr int PADDED_OF = SIZE == HEAD_DIM ? PADDED_DIM : ceil_div(SIZE, 16) * 16;
 
 template <int SIZE>
-__device__ inline bool exists(int channel) {
+__device__ inline bool has_channel(int channel) {
   return SIZE == PADDED_OF<SIZE> || channel < SIZE;
 }
 
-// A tile's memory. Each line has a spare chunk at LENGTH, which spreads any eight lines over all the banks.
+// A tile's storage. A spare chunk pads each line, which spreads any eight lines over all the banks.
 template <class Element, int LINES, int LENGTH>
 struct alignas(16) PaddedLines {
-  static constexpr int PITCH = LENGTH + CHUNK_OF<Element>, PERIOD = 1;  // lines repeat their layout
+  static constexpr int PITCH = LENGTH + LINE_PADDING_BYTES / sizeof(Element);
+  static constexpr int PERIOD = 1;  // the lines after which the layout repeats
   Element lines[LINES][PITCH];
 
   __device__ Element& at(int line, int offset) { return lines[line][offset]; }
@@ -123,7 +124,7 @@ struct RowTile {
   __device__ const Element& at(int row, int channel) const {
     return const_cast<RowTile*>(this)->at(row, channel);
   }
-  __device__ static Element& at(Cache<Element> cache, int row, int channel) {
+  __device__ static Element& at(HeadCache<Element> cache, int row, int channel) {
     return cache.data[i64(row) * SIZE + channel];
   }
 
@@ -133,26 +134,27 @@ struct RowTile {
   }
 
   // Starts copying the cache's rows from `first` on. Those from `live` on become zeros.
-  __device__ void fetch(Cache<const Element> cache, int first, int live) {
+  __device__ void fetch(HeadCache<const Element> cache, int first, int live) {
     const i64 stride = HAS_CACHE ? SIZE : cache.stride;
     const Element* source = cache.data + first * stride;
     if (live - first >= ROWS) {
-      copy_lines<true>(lines, source, stride, [](int, int channel) { return 16 * exists<SIZE>(channel); });
+      copy_lines<true>(lines, source, stride,
+                       [](int, int channel) { return 16 * has_channel<SIZE>(channel); });
     } else {
       const auto bytes = [&](int row, int channel) {
-        return row < live - first && exists<SIZE>(channel) ? 16 : 0;
+        return row < live - first && has_channel<SIZE>(channel) ? 16 : 0;
       };
       copy_lines<false>(lines, source, stride, bytes);
     }
   }
 
-  __device__ static bool is_aligned(Cache<const Element>) { return true; }
-  __device__ bool realign(Cache<const Element>) { return false; }
+  __device__ static bool is_aligned(HeadCache<const Element>) { return true; }
+  __device__ bool realign(HeadCache<const Element>) { return false; }
 
   // Writes those of its rows that are the cache's rows `low` to `high` - 1.
-  __device__ void store(Cache<Element> cache, int first, int low, int high) const {
+  __device__ void store(HeadCache<Element> cache, int first, int low, int high) const {
     Element* target = cache.data + i64(first) * SIZE;
-    each_chunk<ROWS, SIZE, CHUNK>([&](int row, int channel) {
+    for_each_chunk<ROWS, SIZE, CHUNK>([&](int row, int channel) {
       if (low <= first + row && first + row < high) {
         bits_at<CHUNK>(target + row * SIZE + channel) = bits_at<CHUNK>(&at(row, channel));
       }
@@ -161,7 +163,7 @@ struct RowTile {
 };
 
 // The 16 bytes that begin `bytes` into `low` and go on into `high`. Selecting keeps them in registers.
-__device__ inline uint4 straddle(uint4 low, uint4 high, int bytes) {
+__device__ inline uint4 funnel_shift(uint4 low, uint4 high, int bytes) {
   u32 words[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll
   for (int i = 0; i < 6; ++i) words[i] = bytes & 8 ? words[i + 2] : words[i];
@@ -186,7 +188,7 @@ struct ColumnTile {
   __device__ const Element& at(int row, int channel) const {
     return const_cast<ColumnTile*>(this)->at(row, channel);
   }
-  __device__ static Element& at(Cache<Element> cache, int row, int channel) {
+  __device__ static Element& at(HeadCache<Element> cache, int row, int channel) {
     return cache.data[i64(channel) * cache.rows + row];
   }
 
@@ -196,12 +198,12 @@ struct ColumnTile {
     for (int i = 0; i < N; ++i) at(row, channel + i) = channels[i];
   }
 
-  __device__ void fetch(Cache<const Element> cache, int first, int live) {
+  __device__ void fetch(HeadCache<const Element> cache, int first, int live) {
     const Element* source = cache.data + first;
     const int count = min(live - first, ROWS);
     if (is_aligned(cache) && count == ROWS) {
       copy_lines<true>(lines, source, cache.rows,
-                       [](int channel, int) { return 16 * exists<SIZE>(channel); });
+                       [](int channel, int) { return 16 * has_channel<SIZE>(channel); });
       return;
     }
     // A thread's lines are a multiple of CHUNK apart, so they all have one skew.
@@ -213,18 +215,18 @@ struct ColumnTile {
     if (first + offset >= skew) {
       const int bytes = bytes_before(count, offset - skew);
       copy_lines<false>(lines, source - skew, cache.rows,
-                        [&](int channel, int) { return exists<SIZE>(channel) ? bytes : 0; });
+                        [&](int channel, int) { return has_channel<SIZE>(channel) ? bytes : 0; });
     }
     if (is_aligned(cache)) return;
 #pragma unroll 1
     for (int channel = threadIdx.x; channel < PADDED; channel += THREADS) {
-      fetch_ends(channel, source + i64(channel) * cache.rows, exists<SIZE>(channel) ? count : 0,
+      fetch_ends(channel, source + i64(channel) * cache.rows, has_channel<SIZE>(channel) ? count : 0,
                  skew_of(cache, channel), first == 0);
     }
   }
 
   // All threads call this once the fetched data is visible to them. If it had work, a barrier must follow.
-  __device__ bool realign(Cache<const Element> cache) {
+  __device__ bool realign(HeadCache<const Element> cache) {
     if (is_aligned(cache)) return false;
 #pragma unroll 1
     for (int channel = threadIdx.x; channel < PADDED; channel += THREADS) {
@@ -234,17 +236,17 @@ struct ColumnTile {
 #pragma unroll 2
       for (int row = 0; row < ROWS; row += CHUNK) {
         const uint4 high = chunk(row + CHUNK < ROWS ? at(row + CHUNK, channel) : lines.spare(channel));
-        chunk(at(row, channel)) = straddle(low, high, bytes);
+        chunk(at(row, channel)) = funnel_shift(low, high, bytes);
         low = high;
       }
     }
     return true;
   }
 
-  __device__ void store(Cache<Element> cache, int first, int low, int high) const {
+  __device__ void store(HeadCache<Element> cache, int first, int low, int high) const {
     Element* target = cache.data + first;
     if (is_aligned(cache) && (!SLIDES || first % CHUNK == 0) && low <= first && first + ROWS <= high) {
-      each_chunk<SIZE, ROWS, CHUNK>([&](int channel, int row) {
+      for_each_chunk<SIZE, ROWS, CHUNK>([&](int channel, int row) {
         bits_at<CHUNK>(target + i64(channel) * cache.rows + row) = bits_at<CHUNK>(&at(row, channel));
       });
       return;
@@ -259,13 +261,13 @@ struct ColumnTile {
   }
 
   template <class MaybeConst>
-  __device__ static bool is_aligned(Cache<MaybeConst> cache) {
+  __device__ static bool is_aligned(HeadCache<MaybeConst> cache) {
     return u32(cache.rows) % CHUNK == 0;
   }
 
  private:
   // How many elements past a 16-byte boundary a channel's line starts.
-  __device__ static int skew_of(Cache<const Element> cache, u32 channel) {
+  __device__ static int skew_of(HeadCache<const Element> cache, u32 channel) {
     return channel * cache.rows % CHUNK;
   }
 
@@ -286,18 +288,18 @@ struct ColumnTile {
 };
 
 template <bool TRANSPOSED, class Element, int SIZE, template <class, int, int> class Lines = PaddedLines>
-struct TileOf : RowTile<TILE_KEYS, Element, SIZE, Lines> {};
+struct KvTile : RowTile<TILE_KEYS, Element, SIZE, Lines> {};
 template <class Element, int SIZE, template <class, int, int> class Lines>
-struct TileOf<true, Element, SIZE, Lines> : ColumnTile<TILE_KEYS, Element, SIZE, Lines> {};
+struct KvTile<true, Element, SIZE, Lines> : ColumnTile<TILE_KEYS, Element, SIZE, Lines> {};
 
 // As the GEMMs take them.
-using KeyTile = TileOf<false, T, HEAD_DIM>;
-using ValueTile = TileOf<TRANSPOSED_VALUES, T, HEAD_DIM>;
+using KeyTile = KvTile<false, T, HEAD_DIM>;
+using ValueTile = KvTile<TRANSPOSED_VALUES, T, HEAD_DIM>;
 
 // As the cache holds them, which is the same unless it is quantized.
 struct CacheTiles {
-  TileOf<false, Stored, STORED_DIM> keys;
-  TileOf<TRANSPOSED_VALUES, Stored, STORED_DIM> values;
+  KvTile<false, Stored, STORED_DIM> keys;
+  KvTile<TRANSPOSED_VALUES, Stored, STORED_DIM> values;
 };
 
 // The block's dynamic shared memory, of which the host must have given enough.

@@ -1,9 +1,9 @@
-// A warp's two GEMMs, QK^T and PV, from tiles in shared memory.
+// FlashAttention's two GEMMs for one warp, S = QK^T and O += PV, from tiles in shared memory.
 //
 // Each has a form for tensor cores and one for CUDA cores, for float32 and for bfloat16 on sm_75.
 // Both keep their sums in the layout of a tensor-core accumulator, so the code around them is the same.
 //
-// Needs: USES_TF32, which puts float32 on tensor cores too. It is rounded, unless SPLITS_TF32 makes that
+// Constants: USES_TF32, which puts float32 on tensor cores too. It is rounded, unless SPLITS_TF32 makes that
 // 3xTF32. Then a sum that is not finite may be wrong, and the caller must compute it again on CUDA cores.
 #pragma once
 
@@ -14,13 +14,13 @@ constexpr bool USES_TENSOR_CORES = has_tensor_cores<T> || USES_TF32,
                ROUNDS_TO_TF32 = USES_TF32 && !SPLITS_TF32;
 constexpr int MMA_K = 2 * CHUNK_OF<T>;  // of one instruction
 
-// Where this lane points `load_matrices` within 16 lines of two chunks, to take its matrices in either order.
-struct Corner {
+// The line and offset that this lane passes to ldmatrix, within 16 lines of two chunks, in either order.
+struct LdmatrixLane {
   int line, offset;
-  __device__ static Corner down_then_across() {
+  __device__ static LdmatrixLane down_then_across() {
     return {int(threadIdx.x % 16), int(threadIdx.x / 16 % 2) * CHUNK_OF<T>};
   }
-  __device__ static Corner across_then_down() {
+  __device__ static LdmatrixLane across_then_down() {
     return {int(threadIdx.x % 8 + threadIdx.x / 16 % 2 * 8), int(threadIdx.x / 8 % 2) * CHUNK_OF<T>};
   }
 };
@@ -45,7 +45,7 @@ class WarpQueries {
 
   __device__ const T& at(int row, int channel) const { return tile.at(first_row + row, channel); }
 
-  // The left operands for one step.
+  // The A operands for one step.
   __device__ void fragments(u32 (&left)[FRAGMENTS][4], int channel) const {
     if constexpr (HOLDS) {
       memcpy(left, held[channel / MMA_K], sizeof left);
@@ -56,7 +56,7 @@ class WarpQueries {
 
  private:
   __device__ void load(u32 (&left)[FRAGMENTS][4], int channel) const {
-    const Corner a = Corner::down_then_across();
+    const LdmatrixLane a = LdmatrixLane::down_then_across();
 #pragma unroll
     for (int i = 0; i < FRAGMENTS; ++i) load_operand(left[i], &at(16 * i + a.line, channel + a.offset));
   }
@@ -80,8 +80,8 @@ struct WarpGemmsOn<true> {
   // scores += queries keys[first_key...]'
   template <int ROWS, int KEYS, class Queries>
   __device__ static void qk(Fragment<ROWS, KEYS>& scores, const Queries& queries, const KeyTile& keys,
-                               int first_key) {
-    const Corner b = Corner::across_then_down();
+                            int first_key) {
+    const LdmatrixLane b = LdmatrixLane::across_then_down();
 #pragma unroll(SPLITS_TF32 ? 2 : PADDED_DIM / MMA_K)
     for (int channel = 0; channel < PADDED_DIM; channel += MMA_K) {
       u32 left[ROWS / 16][4];
@@ -98,7 +98,7 @@ struct WarpGemmsOn<true> {
   // output += probabilities values[first_key...]
   template <int ROWS, int KEYS>
   __device__ static void pv(Fragment<ROWS, PADDED_DIM>& output, const Fragment<ROWS, KEYS>& probs,
-                             const ValueTile& values, int first_key) {
+                            const ValueTile& values, int first_key) {
     if constexpr (USES_TF32) {
       pv_tf32(output, probs, values, first_key);
     } else {
@@ -107,7 +107,7 @@ struct WarpGemmsOn<true> {
   }
 
  private:
-  // TF32 wants keys c and c + 4 in the lane that has 2c and 2c + 1. A sum may take its keys in any order, so
+  // TF32 needs keys c and c + 4 in the lane that has 2c and 2c + 1. A sum may take its keys in any order, so
   // the probabilities stay where they are and the values are read to match.
   template <int ROWS, int KEYS>
   __device__ static void pv_tf32(Fragment<ROWS, PADDED_DIM>& output, Fragment<ROWS, KEYS> probs,
@@ -138,7 +138,7 @@ struct WarpGemmsOn<true> {
 
   template <int ROWS, int KEYS>
   __device__ static void pv_half(Fragment<ROWS, PADDED_DIM>& output, const Fragment<ROWS, KEYS>& probs,
-                                    const ValueTile& values, int first_key) {
+                                 const ValueTile& values, int first_key) {
 #pragma unroll
     for (int key = 0; key < KEYS; key += 16) {
       u32 left[ROWS / 16][4], remainders[ROWS / 16][4];
@@ -156,10 +156,10 @@ struct WarpGemmsOn<true> {
       for (int channel = 0; channel < PADDED_DIM; channel += 16) {
         u32 right[4];
         if constexpr (TRANSPOSED_VALUES) {
-          const Corner b = Corner::across_then_down();
+          const LdmatrixLane b = LdmatrixLane::across_then_down();
           load_matrices(right, &values.at(first_key + key + b.offset, channel + b.line));
         } else {
-          const Corner b = Corner::down_then_across();
+          const LdmatrixLane b = LdmatrixLane::down_then_across();
           load_matrices<true>(right, &values.at(first_key + key + b.line, channel + b.offset));
         }
         accumulate(output, channel, left, right);
@@ -191,13 +191,13 @@ template <>
 struct WarpGemmsOn<false> {
   template <int ROWS, int KEYS, class Queries>
   __device__ static void qk(Fragment<ROWS, KEYS>& scores, const Queries& queries, const KeyTile& keys,
-                               int first_key) {
+                            int first_key) {
 #pragma unroll 2
     for (int channel = 0; channel < HEAD_DIM; channel += 4) {
 #pragma unroll
       for (int down = 0; down < ROWS / 8; ++down) {
         const Pack<T, 4> query = pack_at<4>(&queries.at(scores.row(down), channel));
-        scores.each_in_row(down, [&](int offset, float& score) {
+        scores.for_each_in_row(down, [&](int offset, float& score) {
           const Pack<T, 4> key = pack_at<4>(&keys.at(first_key + scores.column(0) + offset, channel));
 #pragma unroll
           for (int i = 0; i < 4; ++i) score += widen(query[i]) * widen(key[i]);
@@ -209,7 +209,7 @@ struct WarpGemmsOn<false> {
   // Takes two keys by two channels at a time, which is two loads in either layout.
   template <int ROWS, int KEYS>
   __device__ static void pv(Fragment<ROWS, PADDED_DIM>& output, const Fragment<ROWS, KEYS>& probs,
-                             const ValueTile& values, int first_key) {
+                            const ValueTile& values, int first_key) {
     constexpr int FLIP = TRANSPOSED_VALUES;
 #pragma unroll
     for (int block = 0; block < KEYS / 8; ++block) {

@@ -1,11 +1,12 @@
-// A warpgroup's two GEMMs on wgmma, QK^T and PV, and the swizzled tiles that they read.
+// FlashAttention's two GEMMs on wgmma, S = QK^T and O += PV, and the swizzled tiles that they read.
 #pragma once
 
 #include "attention/fragment.cuh"
 #include "attention/tiles.cuh"
 #include "hopper.cuh"
 
-constexpr int WARPGROUP_ROWS = 64, WGMMA_K = 16;
+constexpr int WGMMA_K = 16;
+static_assert(WARPGROUP_ROWS == 16 * WARPGROUP / WARP);
 
 // A tile's memory, as PaddedLines. Lines are cut into panels, each as wide as the swizzle.
 template <class Element, int LINES, int LENGTH>
@@ -19,14 +20,14 @@ struct alignas(SWIZZLE_PERIOD) SwizzledLines {
     return reinterpret_cast<Element*>(chunk)[offset % CHUNK];
   }
 
-  // The operand of a step whose K runs along the lines, from line `first` on.
+  // The wgmma descriptor of a K step that runs along the lines (K-major), from line `first` on.
   __device__ Descriptor along(int step, int first = 0) const {
     const u32 k = step * WGMMA_K;
     return Descriptor(panels[0] + first * SWIZZLE_BYTES) +
            (k / WIDTH * PANEL_BYTES + k % WIDTH * sizeof(Element));
   }
 
-  // The transposed operand of a step whose K runs across them.
+  // The wgmma descriptor of a K step that runs across the lines (MN-major).
   __device__ Descriptor across(int step) const {
     return Descriptor(panels, PANEL_BYTES) + step * WGMMA_K * SWIZZLE_BYTES;
   }

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from gpurt.backends.cuda.driver import compiler
-from gpurt.backends.cuda.ops.attention import general_prefill
+from gpurt.backends.cuda.ops.attention import fallback_prefill
 from gpurt.backends.cuda.ops.attention.decode import decode_kernel
 from gpurt.backends.cuda.ops.attention.prefill import append_kernel
 from gpurt.backends.cuda.ops.attention.problem import HeadFormat, KvCache
@@ -165,7 +165,7 @@ def kernels_for(
         hardware.name, architecture, hardware.multiprocessors, hardware.shared_bytes_per_block
     )
     heads = HeadFormat(dtype, size, cache, transposed, adjusts_scores, quantized=quantized)
-    prefill = functools.partial(general_prefill(heads, device).kernel, heads, device)
+    prefill = functools.partial(fallback_prefill(heads, device).kernel, heads, device)
     kernels = [prefill(LARGE), *(decode_kernel(heads, device, each) for each in group_sizes)]
     if every:
         small = prefill(SMALL) if cache == KvCache.NONE else None

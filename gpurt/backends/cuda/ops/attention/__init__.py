@@ -1,9 +1,9 @@
-"""Attention, with a KV cache and without one: the family, and the nodes that it leaves to decomposition."""
+"""Lowers attention, with or without a KV cache, to fused decode and prefill kernels."""
 
 from gpurt import dims, dtypes, prims
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.ops.attention.arguments import MAX_ROWS
-from gpurt.backends.cuda.ops.attention.causal_guard import guard_causal_mask
+from gpurt.backends.cuda.ops.attention.causal_guard import emit_causal_guard
 from gpurt.backends.cuda.ops.attention.decode import DecodeAttention, decode_kernel
 from gpurt.backends.cuda.ops.attention.problem import AttentionProblem, HeadFormat
 from gpurt.backends.cuda.ops.attention.samples import sample_inputs
@@ -32,11 +32,13 @@ FAMILY = Family[AttentionProblem](
 )
 
 
-def general_prefill(heads: HeadFormat, target: CudaTarget) -> WarpPrefill:
+def fallback_prefill(heads: HeadFormat, target: CudaTarget) -> WarpPrefill:
+    """Returns the prefill variant that runs these heads at any batch size and length."""
     return MmaPrefill() if has_half_mma(heads, target) else SimtPrefill()
 
 
 def _declines_cached(node: Node, target: CudaTarget) -> str | None:
+    """Returns why the fused kernels cannot run attention with a KV cache, or None if they can."""
     _, width, heads, _ = node.operands[0].shape
     rows = node.attributes["rows"] + (width if node.attributes["settings"].slides else 0)
     if max(dims.upper_bound(rows), dims.upper_bound(width * heads)) > MAX_ROWS:
@@ -45,6 +47,7 @@ def _declines_cached(node: Node, target: CudaTarget) -> str | None:
 
 
 def _declines_dense(node: Node, target: CudaTarget) -> str | None:
+    """Returns why the fused kernels cannot run attention without a KV cache, or None if they can."""
     query, key, value = node.operands[:3]
     _, width, heads, head_dim = query.shape
     if query.dtype == dtypes.FLOAT64:
@@ -59,13 +62,14 @@ def _declines_dense(node: Node, target: CudaTarget) -> str | None:
 
 
 def _declines_heads(heads: HeadFormat, target: CudaTarget) -> str | None:
+    """Returns why the fused kernels do not support this head size, or None if they do."""
     channels = f"its heads have {heads.head_dim} channels"
     if heads.head_dim > MAX_HEAD_DIM:
         return f"{channels}, and the fused kernels take up to {MAX_HEAD_DIM}"
     multiple = 8 if heads.quantized is None else 32 if heads.is_int4 else 16
     if heads.head_dim == 0 or heads.head_dim % multiple:
         return f"{channels}, and the fused kernels take multiples of {multiple}"
-    if not (general_prefill(heads, target).kernel(heads, target, LARGE) and decode_kernel(heads, target, 1)):
+    if not (fallback_prefill(heads, target).kernel(heads, target, LARGE) and decode_kernel(heads, target, 1)):
         return f"{channels}, for which this device has too little shared memory"
     return None
 
@@ -75,4 +79,4 @@ def _declines_heads(heads: HeadFormat, target: CudaTarget) -> str | None:
 def lower_attention(builder: StepBuilder, node: Node) -> None:
     select(builder, FAMILY, AttentionProblem.of(node), node)
     if node.primitive is DENSE_ATTENTION:
-        guard_causal_mask(builder, node)
+        emit_causal_guard(builder, node)

@@ -1,4 +1,4 @@
-"""The arguments that all attention kernels take, from a node of either primitive."""
+"""Builds the kernel arguments that all attention kernels share, with or without a KV cache."""
 
 import functools
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 
 from gpurt import dims, prims
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.ops.attention.problem import cached_inputs
+from gpurt.backends.cuda.ops.attention.problem import cached_attention_inputs
 from gpurt.backends.cuda.steps import Argument, Check, Pointer, reads, writes
 from gpurt.dims import Dim
 from gpurt.plan.views import View
@@ -19,20 +19,20 @@ from gpurt.prims.attention.dense import Scoring
 # Offsets are 64-bit, but positions are 32-bit, and must have room to add a window or a stride of tiles.
 MAX_ROWS = 2**30 - 1
 
-NO_ROWS = (None, 0, 0, 0)
-_NO_SCALES = (None, 0, 0)
+ABSENT_TENSOR = (None, 0, 0, 0)
+_ABSENT_SCALES = (None, 0, 0)
 
 
 class AttentionOperands(NamedTuple):
-    """`Operands` in context.cuh: all that may change between replays."""
+    """The pointers, strides and sizes that can change between graph replays: `Operands` in context.cuh."""
 
-    query: Argument = NO_ROWS
-    key: Argument = NO_ROWS
-    value: Argument = NO_ROWS
-    bias: Argument = NO_ROWS
-    fill: Argument = NO_ROWS
-    key_scales: Argument = _NO_SCALES
-    value_scales: Argument = _NO_SCALES
+    query: Argument = ABSENT_TENSOR
+    key: Argument = ABSENT_TENSOR
+    value: Argument = ABSENT_TENSOR
+    bias: Argument = ABSENT_TENSOR
+    fill: Argument = ABSENT_TENSOR
+    key_scales: Argument = _ABSENT_SCALES
+    value_scales: Argument = _ABSENT_SCALES
     past_key: Pointer | None = None
     past_value: Pointer | None = None
     output: Pointer | None = None
@@ -59,7 +59,7 @@ class AttentionOperands(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionParams:
-    """`Params` in context.cuh. A window of None has no limit on that side."""
+    """The scalars that are fixed for a node: `Params` in context.cuh. A window of None is unlimited."""
 
     kv_heads: int
     group_size: int
@@ -69,12 +69,13 @@ class AttentionParams:
     softcap: float
     rotary_pairs: int = 0
     interleaved: bool = False
-    copies: tuple[bool, ...] = (False, False)  # of keys and values: the present is another buffer
+    copies: tuple[bool, ...] = (False, False)  # per keys and values: present is not in place
     epsilons: tuple[float, float] = (0, 0)
     checks: tuple[Check, Check] | tuple[None, None] = (None, None)
     masked_row: float = 0
 
     def argument(self) -> Argument:
+        """Returns the fields in the kernel struct's order and types."""
         sides = (self.window_left, self.window_right)
         window = (MAX_ROWS if side is None else min(side, MAX_ROWS) for side in sides)
         # Division by multiplication, which is exact below 2^31 (Granlund and Montgomery, 1994).
@@ -90,44 +91,47 @@ class AttentionParams:
 
 @dataclass(frozen=True)
 class AttentionArguments:
+    """The first two arguments of every attention kernel, and the grid bounds that follow from them."""
+
     operands: AttentionOperands
     params: AttentionParams
 
     @classmethod
     def of(cls, builder: StepBuilder, node: Node) -> "AttentionArguments":
-        """It also gives the node's results their memory."""
+        """Builds the arguments of an attention node, and allocates its outputs."""
         if node.primitive is prims.ATTENTION:
-            return cls(_cached_operands(builder, node), _cached_params(builder, node))
-        return cls(_dense_operands(builder, node), _dense_params(node))
+            return cls(_operands_with_cache(builder, node), _params_with_cache(builder, node))
+        return cls(_operands_without_cache(builder, node), _params_without_cache(node))
 
     @property
     def packed(self) -> tuple[Argument, Argument]:
+        """Both structs, as `StepBuilder.launch` takes them."""
         return tuple(self.operands), self.params.argument()
 
     @property
     def kv_heads(self) -> int:
-        """The most of the whole batch."""
+        """An upper bound on the KV heads of the whole batch."""
         return dims.upper_bound(self.operands.batch) * self.params.kv_heads
 
     def row_tiles(self, block_rows: int) -> int:
-        """The most tiles of stacked query rows, of all KV heads."""
+        """Returns an upper bound on the tiles of stacked query rows, over all KV heads."""
         rows = dims.upper_bound(self.operands.width) * self.params.group_size
         return self.kv_heads * dims.ceil_div(rows, block_rows)
 
     def kv_tiles(self, tile_keys: int) -> int:
-        """The most of one KV head."""
+        """Returns an upper bound on the KV tiles of one KV head."""
         return dims.ceil_div(dims.upper_bound(self.operands.rows), tile_keys)
 
 
-def _dense_operands(builder: StepBuilder, node: Node) -> AttentionOperands:
+def _operands_without_cache(builder: StepBuilder, node: Node) -> AttentionOperands:
     query, key, value = node.operands[:3]
     return AttentionOperands(
-        query=_heads(builder, query),
-        key=_heads(builder, key),
-        value=_heads(builder, value),
-        bias=_bias(builder, node.inputs[3]),
-        fill=_bias(builder, node.inputs[5]),
-        lengths=_dense(builder, node.inputs[4]),
+        query=_qkv_argument(builder, query),
+        key=_qkv_argument(builder, key),
+        value=_qkv_argument(builder, value),
+        bias=_mask_argument(builder, node.inputs[3]),
+        fill=_mask_argument(builder, node.inputs[5]),
+        lengths=_contiguous_pointer(builder, node.inputs[4]),
         output=writes(builder.result(node.outputs[0])),
         batch=query.shape[0],
         width=query.shape[1],
@@ -136,7 +140,7 @@ def _dense_operands(builder: StepBuilder, node: Node) -> AttentionOperands:
     )
 
 
-def _dense_params(node: Node) -> AttentionParams:
+def _params_without_cache(node: Node) -> AttentionParams:
     heads, kv_heads = (int(tensor.shape[2]) for tensor in node.operands[:2])
     scoring: Scoring = node.attributes["scoring"]
     return AttentionParams(
@@ -150,30 +154,30 @@ def _dense_params(node: Node) -> AttentionParams:
     )
 
 
-def _cached_operands(builder: StepBuilder, node: Node) -> AttentionOperands:
-    x = cached_inputs(node)
-    dense = functools.partial(_dense, builder)
+def _operands_with_cache(builder: StepBuilder, node: Node) -> AttentionOperands:
+    x = cached_attention_inputs(node)
+    pointer = functools.partial(_contiguous_pointer, builder)
     output, present_key, present_value = (writes(builder.result(tensor)) for tensor in node.outputs)
     return AttentionOperands(
-        query=_heads(builder, x.query),
-        key=_heads(builder, x.key),
-        value=_heads(builder, x.value),
-        bias=_bias(builder, x.bias),
-        key_scales=_scales(builder, x.key_scales),
-        value_scales=_scales(builder, x.value_scales),
-        past_key=dense(x.past_key),
-        past_value=dense(x.past_value),
+        query=_qkv_argument(builder, x.query),
+        key=_qkv_argument(builder, x.key),
+        value=_qkv_argument(builder, x.value),
+        bias=_mask_argument(builder, x.bias),
+        key_scales=_scales_argument(builder, x.key_scales),
+        value_scales=_scales_argument(builder, x.value_scales),
+        past_key=pointer(x.past_key),
+        past_value=pointer(x.past_value),
         output=output,
         present_key=present_key,
         present_value=present_value,
-        last=dense(x.last),
-        counts=dense(x.counts),
-        positions=dense(x.positions),
-        cos=dense(x.cos),
-        sin=dense(x.sin),
-        sinks=dense(x.sinks),
-        query_weight=dense(x.query_weight),
-        key_weight=dense(x.key_weight),
+        last=pointer(x.last),
+        counts=pointer(x.counts),
+        positions=pointer(x.positions),
+        cos=pointer(x.cos),
+        sin=pointer(x.sin),
+        sinks=pointer(x.sinks),
+        query_weight=pointer(x.query_weight),
+        key_weight=pointer(x.key_weight),
         batch=x.query.shape[0],
         width=x.query.shape[1],
         past_rows=x.past_key.shape[2],
@@ -182,8 +186,8 @@ def _cached_operands(builder: StepBuilder, node: Node) -> AttentionOperands:
     )
 
 
-def _cached_params(builder: StepBuilder, node: Node) -> AttentionParams:
-    x = cached_inputs(node)
+def _params_with_cache(builder: StepBuilder, node: Node) -> AttentionParams:
+    x = cached_attention_inputs(node)
     settings: AttentionSettings = node.attributes["settings"]
     kv_heads = int(x.past_key.shape[1])
     return AttentionParams(
@@ -201,31 +205,33 @@ def _cached_params(builder: StepBuilder, node: Node) -> AttentionParams:
     )
 
 
-def _dense(builder: StepBuilder, tensor: Tensor | None) -> Pointer | None:
+def _contiguous_pointer(builder: StepBuilder, tensor: Tensor | None) -> Pointer | None:
     return None if tensor is None or dims.same(tensor.size, 0) else reads(builder.dense(tensor))
 
 
-def _heads(builder: StepBuilder, tensor: Tensor | None) -> Argument:
+def _qkv_argument(builder: StepBuilder, tensor: Tensor | None) -> Argument:
+    """Returns the pointer and strides of Q, K or V, copying it first if its rows are unaligned."""
     if tensor is None:
-        return NO_ROWS
+        return ABSENT_TENSOR
     view = builder.view(tensor)
-    return _strided(view if view.has_aligned_rows else builder.dense(tensor))
+    return _pointer_and_strides(view if view.has_aligned_rows else builder.dense(tensor))
 
 
-def _bias(builder: StepBuilder, tensor: Tensor | None) -> Argument:
+def _mask_argument(builder: StepBuilder, tensor: Tensor | None) -> Argument:
+    """Returns the pointer and strides of a bias or fill, copying it first if its key axis is strided."""
     if tensor is None:
-        return NO_ROWS
+        return ABSENT_TENSOR
     view = builder.view(tensor)
     view = view if dims.same(view.strides[3], 1) else builder.dense(tensor)
-    return _strided(view.broadcast(view.shape))  # for strides of 0 along the axes of size 1
+    return _pointer_and_strides(view.broadcast(view.shape))  # for strides of 0 along the axes of size 1
 
 
-def _scales(builder: StepBuilder, tensor: Tensor | None) -> Argument:
+def _scales_argument(builder: StepBuilder, tensor: Tensor | None) -> Argument:
     if tensor is None:
-        return _NO_SCALES
+        return _ABSENT_SCALES
     view = builder.view(tensor)
     return reads(view), view.strides[0], view.strides[2]
 
 
-def _strided(view: View) -> Argument:
+def _pointer_and_strides(view: View) -> Argument:
     return reads(view), *view.strides[:3]

@@ -1,4 +1,4 @@
-"""Checks, after strict causal attention, that its kernel was right to skip the masked keys."""
+"""Launches `causal_guard.cu`, which repairs strict causal attention where skipping masked keys was wrong."""
 
 import math
 
@@ -13,11 +13,11 @@ from gpurt.prims import Node, Tensor
 from gpurt.prims.attention.dense import Scoring
 
 _WARPS = 8
-_BLOCK_ROWS = 64  # the fewest that are worth a block
+_BLOCK_ROWS = 64  # the fewest keys that are worth a thread block
 
 
-def guard_causal_mask(builder: StepBuilder, node: Node) -> None:
-    """`node` has been lowered. The guard rewrites the output of any head for which skipping was wrong."""
+def emit_causal_guard(builder: StepBuilder, node: Node) -> None:
+    """Adds a kernel after strict causal attention that recomputes any head whose masked keys mattered."""
     scoring: Scoring = node.attributes["scoring"]
     if not scoring.is_strict or scoring.ahead is None:
         return
@@ -40,7 +40,10 @@ def guard_causal_mask(builder: StepBuilder, node: Node) -> None:
     output = builder.view(node.outputs[0])
     numbers = scoring.scale, scoring.softcap, scoring.future_bias, scoring.future_fill, scoring.skipping_limit
     operands = (
-        *(_strided(builder, each) for each in (query, key, value, node.inputs[3], node.inputs[5])),
+        *(
+            _pointer_and_strides(builder, each)
+            for each in (query, key, value, node.inputs[3], node.inputs[5])
+        ),
         (writes(output), *output.strides),
         *(batch, width, keys, node.attributes["offset"] + scoring.ahead),
         *map(np.int32, (int(kv_heads), int(heads) // int(kv_heads))),
@@ -61,7 +64,7 @@ def guard_causal_mask(builder: StepBuilder, node: Node) -> None:
     )
 
 
-def _strided(builder: StepBuilder, tensor: Tensor | None) -> Argument:
+def _pointer_and_strides(builder: StepBuilder, tensor: Tensor | None) -> Argument:
     if tensor is None:
         return None, 0, 0, 0, 0
     view = builder.view(tensor).broadcast(tensor.shape)  # for strides of 0 along the axes of size 1

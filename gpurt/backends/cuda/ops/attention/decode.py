@@ -1,4 +1,4 @@
-"""Attention for one new token: one split-KV launch, which also appends to the cache."""
+"""Decode attention for one new token: a single split-KV launch that also appends to the KV cache."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -8,25 +8,27 @@ from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.ops.attention import tiles
 from gpurt.backends.cuda.ops.attention.arguments import AttentionArguments
 from gpurt.backends.cuda.ops.attention.problem import WARPS, AttentionProblem, HeadFormat, KvCache
-from gpurt.backends.cuda.ops.attention.tiles import TiledKernel
+from gpurt.backends.cuda.ops.attention.tiles import AttentionKernel
 from gpurt.backends.cuda.steps import early, writes
 from gpurt.backends.cuda.target import CudaTarget, Feature
 from gpurt.backends.cuda.variants import Variant
 from gpurt.prims import Node
 
-# With this much of the cache on its way to each multiprocessor, latency no longer limits bandwidth.
+# With this many bytes of loads in flight per multiprocessor, latency no longer limits bandwidth.
 _BYTES_IN_FLIGHT = 64 * 1024
-_STAGES = 2  # tiles of a block. On an H100, more are slower
+_STAGES = 2  # KV tiles in flight per thread block. On an H100, more are slower
 
 
 @dataclass(frozen=True)
 class DecodeConfig:
-    """How much of the cache is on its way at once."""
+    """How many thread blocks the decode kernel launches."""
 
-    oversubscription: int = 1  # the blocks, over the fewest that saturate memory
+    oversubscription: int = 1  # times the fewest blocks that saturate memory bandwidth
 
 
 class DecodeAttention(Variant[AttentionProblem, DecodeConfig]):
+    """The split-KV (flash-decoding) variant for one new token."""
+
     name = "decode"
 
     def declines(self, problem: AttentionProblem, target: CudaTarget) -> str | None:
@@ -54,10 +56,10 @@ class DecodeAttention(Variant[AttentionProblem, DecodeConfig]):
         wave = builder.target.multiprocessors * saturating * config.oversubscription
         kv_tiles = arguments.kv_tiles(tiled.tile_keys)
         blocks = min(max(wave, tasks), tasks * kv_tiles)
-        partials = builder.scratch(dtypes.FLOAT32, (blocks, tiled.block_rows, _partial_floats(heads)))
-        edges = None
+        partials = builder.scratch(dtypes.FLOAT32, (blocks, tiled.block_rows, _partial_row_floats(heads)))
+        boundary_rows = None
         if heads.cache == KvCache.SLIDING and not all(arguments.params.copies):
-            edges = builder.scratch(heads.stored, (tasks, kv_tiles + 1, 2, heads.head_dim))
+            boundary_rows = builder.scratch(heads.cache_dtype, (tasks, kv_tiles + 1, 2, heads.head_dim))
         x = arguments.operands
         operands = x._replace(
             past_key=early(x.past_key),
@@ -70,48 +72,50 @@ class DecodeAttention(Variant[AttentionProblem, DecodeConfig]):
             blocks,
             tiles.THREADS,
             *replace(arguments, operands=operands).packed,
-            *(writes(partials), writes(builder.counters(tasks)), writes(edges)),
+            *(writes(partials), writes(builder.counters(tasks)), writes(boundary_rows)),
             shared_bytes=tiled.shared_bytes,
             may_spread=True,
         )
 
 
-def decode_kernel(heads: HeadFormat, target: CudaTarget, group_size: int) -> TiledKernel | None:
-    """Its tiles get narrower if shared memory runs out."""
+def decode_kernel(heads: HeadFormat, target: CudaTarget, group_size: int) -> AttentionKernel | None:
+    """Returns the decode kernel with the largest tiles that fit in shared memory, or None."""
     stages = _STAGES if target.has(Feature.ASYNC_COPY) else 1
-    return tiles.first_that_fits(_kernels(heads, target, group_size, stages), target)
+    return tiles.first_that_fits(_decode_kernels(heads, target, group_size, stages), target)
 
 
-def _kernels(heads: HeadFormat, target: CudaTarget, group_size: int, stages: int) -> Iterator[TiledKernel]:
-    step = tiles.warp_step(heads, target)
+def _decode_kernels(
+    heads: HeadFormat, target: CudaTarget, group_size: int, stages: int
+) -> Iterator[AttentionKernel]:
+    """Yields the decode kernel at each tile size, largest first."""
+    step = tiles.warp_gemm_step(heads, target)
     most_resident = 3 if heads.head_dim <= 64 else 2  # one more would leave a thread too few registers
     for rows in tiles.halvings(min(max(dims.next_power_of_two(group_size), step), WARPS * step), step):
-        for keys in tiles.halvings(WARPS * step, tiles.fewest_keys(heads, target)):
+        for keys in tiles.halvings(WARPS * step, tiles.min_tile_keys(heads, target)):
             key_warps = min(WARPS * step // rows, keys // step)
-            stage, partials = (
-                tiles.cache_tiles_bytes(heads, keys),
-                key_warps * rows * _partial_floats(heads) * 4,
-            )
-            shared = tiles.rows_bytes(heads, rows + 2) + tiles.dequantizer_bytes(heads, keys)
+            stage = tiles.cache_tiles_bytes(heads, keys)
+            partials = key_warps * rows * _partial_row_floats(heads) * 4
+            shared = tiles.row_tile_bytes(heads, rows + 2) + tiles.dequantizer_bytes(heads, keys)
             shared += max(stages * stage, partials)
-            room = tiles.blocks_that_fit(shared, target)
+            room = tiles.blocks_per_multiprocessor(shared, target)
             resident = min(room, dims.ceil_div(_BYTES_IN_FLIGHT, stage), most_resident)
             kernel = heads.kernel(
                 "decode",
-                **heads.adjustments,
-                USES_TF32=False,  # one token waits for memory, whatever does its arithmetic
+                **heads.score_constants,
+                USES_TF32=False,  # decode is memory-bound, even on CUDA cores
                 SPLITS_TF32=False,
                 TILE_KEYS=keys,
                 BLOCK_ROWS=rows,
                 WARP_ROWS=step,
                 KEY_WARPS=key_warps,
                 STAGES=stages,
+                PARTIAL_ROW_FLOATS=_partial_row_floats(heads),
                 SHARED_BYTES=shared,
                 RESIDENT_BLOCKS=resident,
             )
-            yield TiledKernel(kernel, rows, keys, shared, resident)
+            yield AttentionKernel(kernel, rows, keys, shared, resident)
 
 
-def _partial_floats(heads: HeadFormat) -> int:
-    """Of one row's result over a part of the keys."""
+def _partial_row_floats(heads: HeadFormat) -> int:
+    """Returns the floats in one query row's split-KV result: its output, row max, row sum and padding."""
     return heads.head_dim + 4

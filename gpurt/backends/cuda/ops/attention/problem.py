@@ -1,4 +1,4 @@
-"""The facts of an attention node that its kernels are chosen by."""
+"""The tuning key of attention: the dtypes, head sizes and length buckets that select its kernel."""
 
 import enum
 import itertools
@@ -13,24 +13,26 @@ from gpurt.dtypes import DType
 from gpurt.prims import AttentionInputs, AttentionSettings, Node, Tensor
 from gpurt.prims.attention.dense import Scoring, masks_of
 
-WARPS = 4  # of a block, or of a warpgroup where a block has several
-# With more than these, a call runs on the fastest tensor-core instructions even if it has few blocks.
+WARPS = 4  # per thread block, or per warpgroup in the wgmma kernel
+# Longer prompts use the fastest tensor-core instructions, even if they launch few thread blocks.
 FEW_TOKENS = 256
 
-# A plan is guarded to one side of each of these sizes of Q's rows times its item size, because the best
-# block changes there: an H100 is half full of medium blocks, and full of large ones.
+# Bucket limits for query rows times item size. The best block size changes at each: an H100 is half
+# full of medium thread blocks at the first, and full of large ones at the second.
 _QUERY_LIMITS = (8192, 32768)
+
+LINE_PADDING_BYTES = 16  # after each line of a shared-memory tile, against bank conflicts
 
 
 class KvCache(enum.Enum):
-    NONE = enum.auto()  # the keys and values are read where they lie
+    NONE = enum.auto()  # keys and values are read directly from the inputs
     FULL = enum.auto()
     SLIDING = enum.auto()
 
 
 @dataclass(frozen=True)
 class HeadFormat:
-    """What specialises every attention kernel, whatever the sizes of the call."""
+    """The compile-time parameters of all attention kernels: dtypes, head size, KV cache and masking."""
 
     dtype: DType
     head_dim: int
@@ -38,14 +40,15 @@ class HeadFormat:
     transposed_values: bool = False  # BNHS
     has_bias: bool = False
     has_softcap: bool = False
-    quantized: DType | None = None  # the type of a quantized cache
+    quantized: DType | None = None  # the dtype of a quantized KV cache
     has_fill: bool = False  # these three are as in gpurt/prims/attention/dense.py
     is_strict: bool = False
     zeroes_nan_rows: bool = False
-    has_float32_masks: bool = False  # beside heads in half precision
+    has_float32_masks: bool = False  # although Q, K and V are in half precision
 
     @classmethod
     def of(cls, node: Node) -> "HeadFormat":
+        """Returns the format of an attention node, with or without a KV cache."""
         query = node.operands[0]
         dtype, head_dim = query.dtype, int(query.shape[3])
         if node.primitive is not prims.ATTENTION:
@@ -60,7 +63,7 @@ class HeadFormat:
                 zeroes_nan_rows=scoring.zeroes_nan_rows,
                 has_float32_masks=any(mask.dtype != dtype for mask in masks_of(node)),
             )
-        x = cached_inputs(node)
+        x = cached_attention_inputs(node)
         settings: AttentionSettings = node.attributes["settings"]
         return cls(
             dtype,
@@ -74,25 +77,31 @@ class HeadFormat:
 
     @property
     def padded_dim(self) -> int:
-        """Whole K steps of an MMA."""
+        """The head size, rounded up to whole K steps of an MMA."""
         return dims.round_up(self.head_dim, 16)
 
     @property
     def adjusts_scores(self) -> bool:
+        """Whether a bias, soft cap or fill mask is applied to the scores before the softmax."""
         return self.has_bias or self.has_softcap or self.has_fill
 
     @property
-    def adjustments(self) -> dict[str, bool]:
-        """The constants of a kernel that serves a bias, a soft cap and both alike."""
-        return dict.fromkeys(("MAY_HAVE_BIAS", "MAY_HAVE_SOFTCAP"), self.has_bias or self.has_softcap)
+    def score_constants(self) -> dict[str, bool]:
+        """The constants of online_softmax.cuh. One kernel serves a bias, a soft cap or both."""
+        return {
+            **dict.fromkeys(("MAY_HAVE_BIAS", "MAY_HAVE_SOFTCAP"), self.has_bias or self.has_softcap),
+            "HAS_FILL": self.has_fill,
+            "IS_STRICT": self.is_strict and self.has_bias,
+            "ZEROES_NAN_ROWS": self.zeroes_nan_rows,
+        }
 
     @property
     def is_int4(self) -> bool:
         return self.quantized is not None and self.quantized == dtypes.UINT8
 
     @property
-    def stored(self) -> DType:
-        """The kernels take any quantized cache as bytes."""
+    def cache_dtype(self) -> DType:
+        """The KV cache's element type in the kernels, which read any quantized cache as bytes."""
         return self.dtype if self.quantized is None else dtypes.UINT8
 
     @property
@@ -100,39 +109,38 @@ class HeadFormat:
         return dtypes.FLOAT32 if self.has_float32_masks else self.dtype
 
     def kernel(self, name: str, **constants: int) -> Kernel:
-        masking = {
-            "HAS_FILL": self.has_fill,
-            "IS_STRICT": self.is_strict and self.has_bias,
-            "ZEROES_NAN_ROWS": self.zeroes_nan_rows,
-        }
+        """Returns `kernels/attention/<name>.cu`, specialised for this format and `constants`."""
         shared: dict[str, DType | int] = {
             "T": self.dtype,
-            "Stored": self.stored,
+            "Stored": self.cache_dtype,
             "MaskElement": self.mask_dtype,
             "IS_INT4": self.is_int4,
             "IS_FLOAT8": self.quantized is not None and self.quantized == dtypes.FLOAT8_E4M3,
             "HAS_CACHE": self.cache != KvCache.NONE,
             "SLIDES": self.cache == KvCache.SLIDING,
             "TRANSPOSED_VALUES": self.transposed_values,
-            **(masking if name != "append" else {}),  # which computes no scores
             "HEAD_DIM": self.head_dim,
             "PADDED_DIM": self.padded_dim,
             "WARPS": WARPS,
+            "LINE_PADDING_BYTES": LINE_PADDING_BYTES,
         }
         return Kernel.of(f"attention/{name}.cu", f"attention_{name}", **shared | constants)
 
 
 @dataclass(frozen=True)
 class AttentionProblem(Problem):
-    """Each size is its bound, rounded up to a power of two. `tokens` is 1 only where it is exactly that."""
+    """The tuning key of an attention node.
+
+    Each size is its upper bound, rounded up to a power of two. `tokens` is 1 only if it is exactly 1.
+    """
 
     heads: HeadFormat
     kv_heads: int
     group_size: int  # the query heads of each KV head
     batch: int
-    tokens: int  # new ones, of one batch entry
+    tokens: int  # new tokens per batch entry
     keys: int
-    query_rows: int  # batch * tokens * query heads, which a guard may hold below that product
+    query_rows: int  # batch * tokens * query heads, which a guard may bound more tightly
     is_causal: bool = False
     window: int | None = None
     is_staged: bool = False  # a sliding cache may evict rows that the first queries still see
@@ -141,6 +149,7 @@ class AttentionProblem(Problem):
 
     @classmethod
     def of(cls, node: Node) -> "AttentionProblem":
+        """Returns the node's tuning key, and guards the plan to its buckets of tokens and query rows."""
         heads, (batch, tokens, query_heads, _) = HeadFormat.of(node), node.operands[0].shape
         if heads.cache == KvCache.NONE:
             scoring: Scoring = node.attributes["scoring"]
@@ -148,7 +157,7 @@ class AttentionProblem(Problem):
             is_causal, window = scoring.ahead == 0, None if scoring.behind is None else scoring.behind + 1
         else:
             settings: AttentionSettings = node.attributes["settings"]
-            keys, kv_heads = node.attributes["rows"], cached_inputs(node).past_key.shape[1]
+            keys, kv_heads = node.attributes["rows"], cached_attention_inputs(node).past_key.shape[1]
             is_causal, window = settings.causal, settings.window or None
         is_decode, rows = tokens == 1, batch * tokens * query_heads
         limits = (limit // heads.dtype.itemsize for limit in _QUERY_LIMITS if not is_decode)
@@ -156,9 +165,9 @@ class AttentionProblem(Problem):
             heads,
             int(kv_heads),
             int(query_heads) // int(kv_heads),
-            _bucket(batch),
+            _power_of_two_bound(batch),
             1 if is_decode else _guarded_bucket(tokens, [FEW_TOKENS]),
-            _bucket(keys),
+            _power_of_two_bound(keys),
             _guarded_bucket(rows, limits),
             is_causal,
             window,
@@ -170,7 +179,7 @@ class AttentionProblem(Problem):
         return self.heads.dtype
 
     def other_buckets(self) -> Iterator["AttentionProblem"]:
-        """The least and the most of each size that the guards let through."""
+        """Yields the problems at the smallest and largest sizes that the plan's guards allow."""
         few, some = (limit // self.dtype.itemsize for limit in _QUERY_LIMITS)
         fewest_rows = 1 if self.query_rows <= few else some if self.query_rows <= some else 2 * some
         fewest_tokens = min(self.tokens, 2) if self.tokens <= FEW_TOKENS else 2 * FEW_TOKENS
@@ -187,20 +196,25 @@ class AttentionProblem(Problem):
 
     def work(self) -> float:
         cached = 2 * self.batch * self.kv_heads * self._visible_keys * self.heads.head_dim
-        return max(self.flop, 300 * cached * self.heads.stored.itemsize)
+        return max(self.flop, 300 * cached * self.heads.cache_dtype.itemsize)
 
     @property
     def _visible_keys(self) -> int:
         return min(self.keys, self.window or self.keys)
 
 
-def cached_inputs(node: Node) -> AttentionInputs[Tensor]:
+def cached_attention_inputs(node: Node) -> AttentionInputs[Tensor]:
+    """Returns the inputs of an attention node that has a KV cache, by name."""
     return AttentionInputs(*node.inputs)  # type: ignore[arg-type]
 
 
 def _guarded_bucket(size: Dim, limits: Iterable[int]) -> int:
-    return min(next((limit for limit in limits if size <= limit), _bucket(size)), _bucket(size))
+    """Returns the size's bucket, and guards the plan to stay under the first limit that holds it."""
+    return min(
+        next((limit for limit in limits if size <= limit), _power_of_two_bound(size)),
+        _power_of_two_bound(size),
+    )
 
 
-def _bucket(size: Dim) -> int:
+def _power_of_two_bound(size: Dim) -> int:
     return dims.next_power_of_two(dims.upper_bound(size))

@@ -1,4 +1,4 @@
-"""Prefill in the manner of FlashAttention 2, in which each warp does its own GEMMs: on `mma.sync` or not."""
+"""FlashAttention-2 prefill, in which each warp runs its own GEMMs on `mma.sync` or on CUDA cores."""
 
 import abc
 import math
@@ -14,11 +14,12 @@ from gpurt.backends.cuda.ops.attention.arguments import AttentionArguments
 from gpurt.backends.cuda.ops.attention.decode import DecodeAttention
 from gpurt.backends.cuda.ops.attention.prefill import PrefillVariant
 from gpurt.backends.cuda.ops.attention.problem import FEW_TOKENS, WARPS, AttentionProblem, HeadFormat, KvCache
-from gpurt.backends.cuda.ops.attention.tiles import TiledKernel
+from gpurt.backends.cuda.ops.attention.tiles import AttentionKernel
 from gpurt.backends.cuda.steps import writes
 from gpurt.backends.cuda.target import CudaTarget, Feature
 
 _FEWEST_TILES_TO_SPLIT = 9
+_MERGES_PER_TILE = 3  # merging this many split-KV results takes as long as one KV tile
 # Unless told that two blocks are enough, the compiler spills a few registers to make room for a third.
 _RESIDENT_BLOCKS = 2
 _BOOKKEEPING_BYTES = 192  # what prefill.cu keeps besides tiles
@@ -28,11 +29,11 @@ _MOST_SMALL_KEYS = 512  # every small block reads all of its head's keys
 
 @dataclass(frozen=True)
 class WarpPrefillConfig:
-    """How the warps of a block, and the blocks, share the work."""
+    """How the prefill kernel divides query rows and keys among warps and thread blocks."""
 
     warp_steps: int  # a warp's rows, in steps of its GEMMs
     key_warps: int = 1  # the warps that share those rows
-    split_kv: bool = False  # among spare blocks
+    split_kv: bool = False  # among thread blocks that would otherwise be idle
 
 
 # In half precision, a block of each has 128, 64 and 16 rows.
@@ -41,12 +42,14 @@ LARGE_SPLIT = WarpPrefillConfig(2, split_kv=True)
 
 
 class WarpPrefill(PrefillVariant[WarpPrefillConfig]):
+    """The base of the variants that launch `prefill.cu`. They differ in arithmetic and warp tile."""
+
     uses_tensor_cores = True
     splits_tf32 = False
 
     @abc.abstractmethod
     def warp_tile(self, heads: HeadFormat, config: WarpPrefillConfig) -> tuple[int, int]:
-        """A warp's rows, and the most keys, for which its scores and its output fit its registers."""
+        """Returns a warp's query rows, and the most keys per tile for which it spills no registers."""
 
     def resident_blocks(self, heads: HeadFormat, config: WarpPrefillConfig) -> int:
         return _RESIDENT_BLOCKS
@@ -59,7 +62,7 @@ class WarpPrefill(PrefillVariant[WarpPrefillConfig]):
         return None
 
     def configs(self, problem: AttentionProblem, target: CudaTarget) -> list[WarpPrefillConfig]:
-        """First come the largest blocks that a head fills, and that leave no multiprocessor idle."""
+        """Returns the configs, led by the largest block that a head fills and that keeps the GPU busy."""
         configs = [LARGE, MEDIUM, LARGE_SPLIT]
         if problem.heads.cache == KvCache.NONE and self.kernel(problem.heads, target, SMALL):
             configs.append(SMALL)
@@ -76,7 +79,7 @@ class WarpPrefill(PrefillVariant[WarpPrefillConfig]):
             best = MEDIUM
         return sorted(configs, key=lambda config: config != best)
 
-    def attend(
+    def emit_attention(
         self,
         problem: AttentionProblem,
         config: WarpPrefillConfig,
@@ -89,12 +92,10 @@ class WarpPrefill(PrefillVariant[WarpPrefillConfig]):
         slots, partials, counters = 0, None, None
         if config.split_kv and kv_tiles >= _FEWEST_TILES_TO_SPLIT:
             wave = builder.target.multiprocessors * tiled.resident_blocks
-            slots = min(wave, blocks * math.isqrt(3 * kv_tiles))  # the kernel uses no more
-            state_floats = tiled.block_rows * (problem.heads.padded_dim + 8)  # of `OnlineSoftmax::State`
-            partials, counters = (
-                builder.scratch(dtypes.FLOAT32, (slots, state_floats)),
-                builder.counters(slots),
-            )
+            slots = min(wave, blocks * math.isqrt(_MERGES_PER_TILE * kv_tiles))  # the kernel uses no more
+            state_floats = tiled.block_rows * _state_row_floats(problem.heads)
+            partials = builder.scratch(dtypes.FLOAT32, (slots, state_floats))
+            counters = builder.counters(slots)
         builder.launch(
             tiled.kernel,
             max(blocks, slots),
@@ -103,38 +104,51 @@ class WarpPrefill(PrefillVariant[WarpPrefillConfig]):
             shared_bytes=tiled.shared_bytes,
         )
 
-    def kernel(self, heads: HeadFormat, target: CudaTarget, config: WarpPrefillConfig) -> TiledKernel | None:
+    def kernel(
+        self, heads: HeadFormat, target: CudaTarget, config: WarpPrefillConfig
+    ) -> AttentionKernel | None:
+        """Returns the prefill kernel with the longest KV tile that fits in shared memory, or None."""
         return tiles.first_that_fits(self._kernels(heads, target, config), target)
 
     def _kernels(
         self, heads: HeadFormat, target: CudaTarget, config: WarpPrefillConfig
-    ) -> Iterator[TiledKernel]:
+    ) -> Iterator[AttentionKernel]:
+        """Yields the prefill kernel at each KV tile length, longest first."""
         warp_rows, most_keys = self.warp_tile(heads, config)
         rows, step = WARPS // config.key_warps * warp_rows, min(warp_rows, self.warp_tile(heads, SMALL)[0])
         most_resident = self.resident_blocks(heads, config)
         if config.key_warps > 1:
             most_keys = config.key_warps * step * (2 if heads.head_dim <= 64 else 1)
-        for keys in tiles.halvings(most_keys, max(step, tiles.fewest_keys(heads, target)) * config.key_warps):
-            shared = tiles.rows_bytes(heads, rows) + tiles.cache_tiles_bytes(heads, keys)
+        for keys in tiles.halvings(
+            most_keys, max(step, tiles.min_tile_keys(heads, target)) * config.key_warps
+        ):
+            shared = tiles.row_tile_bytes(heads, rows) + tiles.cache_tiles_bytes(heads, keys)
             shared += tiles.dequantizer_bytes(heads, keys) + _BOOKKEEPING_BYTES
             kernel = heads.kernel(
                 "prefill",
-                **heads.adjustments,
+                **heads.score_constants,
                 USES_TF32=self.uses_tensor_cores and heads.dtype == dtypes.FLOAT32,
                 SPLITS_TF32=self.splits_tf32,
                 TILE_KEYS=keys,
                 WARP_ROWS=warp_rows,
                 KEY_WARPS=config.key_warps,
                 FEWEST_TILES_TO_SPLIT=_FEWEST_TILES_TO_SPLIT,
+                MERGES_PER_TILE=_MERGES_PER_TILE,
+                STATE_ROW_FLOATS=_state_row_floats(heads),
                 SHARED_BYTES=shared,
                 RESIDENT_BLOCKS=most_resident,
             )
-            resident = min(tiles.blocks_that_fit(shared, target), most_resident)
-            yield TiledKernel(kernel, rows, keys, shared, resident)
+            resident = min(tiles.blocks_per_multiprocessor(shared, target), most_resident)
+            yield AttentionKernel(kernel, rows, keys, shared, resident)
+
+
+def _state_row_floats(heads: HeadFormat) -> int:
+    """Returns the floats per query row of a saved online softmax: output, and four lanes' max and sum."""
+    return heads.padded_dim + 8
 
 
 class MmaPrefill(WarpPrefill):
-    """Half precision, and float32 where the session lets it be rounded to TF32."""
+    """Prefill on `mma.sync`: half precision, and float32 if the session allows TF32."""
 
     name = "mma"
 
@@ -160,13 +174,16 @@ class MmaPrefill(WarpPrefill):
 
 
 def _is_masked_encoder(heads: HeadFormat, config: WarpPrefillConfig) -> bool:
-    """In large blocks, which then wait for their masks. A third block hides that better than longer tiles."""
+    """Whether this is masked attention with small heads and no KV cache, in large thread blocks.
+
+    Those wait for their mask loads. A third resident block hides that better than longer KV tiles.
+    """
     is_narrow = heads.dtype in dtypes.HALVES and heads.head_dim <= 64
     return is_narrow and heads.cache == KvCache.NONE and heads.adjusts_scores and config.warp_steps > 1
 
 
 class SplitTf32Prefill(WarpPrefill):
-    """float32 on tensor cores at float32's accuracy, by 3xTF32."""
+    """float32 prefill on tensor cores at float32 accuracy, by 3xTF32."""
 
     name = "split_tf32"
     needs = (Feature.TF32_MMA,)
@@ -188,7 +205,7 @@ class SplitTf32Prefill(WarpPrefill):
 
 
 class SimtPrefill(WarpPrefill):
-    """On CUDA cores: float32, and bfloat16 where tensor cores do not take it."""
+    """Prefill on CUDA cores: float32, and bfloat16 on GPUs without tensor cores for it."""
 
     name = "simt"
     uses_tensor_cores = False

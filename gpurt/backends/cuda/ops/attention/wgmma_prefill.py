@@ -1,4 +1,4 @@
-"""Prefill on Hopper's wgmma, in the manner of FlashAttention 3: one persistent, warp-specialised launch."""
+"""FlashAttention-3 prefill on Hopper's wgmma: one persistent, warp-specialised launch."""
 
 from dataclasses import dataclass, replace
 
@@ -8,13 +8,13 @@ from gpurt.backends.cuda.ops.attention import tiles
 from gpurt.backends.cuda.ops.attention.arguments import AttentionArguments
 from gpurt.backends.cuda.ops.attention.prefill import PrefillVariant
 from gpurt.backends.cuda.ops.attention.problem import FEW_TOKENS, AttentionProblem, HeadFormat
-from gpurt.backends.cuda.ops.attention.tiles import TiledKernel
+from gpurt.backends.cuda.ops.attention.tiles import AttentionKernel
 from gpurt.backends.cuda.steps import writes
 from gpurt.backends.cuda.target import CudaTarget, Feature
 
-_CONSUMER_ROWS = 64
+_CONSUMER_ROWS = 64  # query rows per consumer warpgroup
 _PANEL_CHANNELS = 64  # as wide as the swizzle
-_SPARE_BYTES = 2048  # for barriers and tasks, and for starting on the swizzle's period
+_SPARE_BYTES = 2048  # for barriers and tasks, and for aligning to the swizzle period
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class WgmmaPrefill(PrefillVariant[WgmmaPrefillConfig]):
         return None
 
     def is_preferred(self, problem: AttentionProblem, target: CudaTarget) -> bool:
-        """It has no split-KV, and its blocks take longer to start than those on `mma.sync`."""
+        """Whether the problem is large: this kernel has no split-KV, and starts slower than `mma.sync`."""
         fills_device = problem.query_rows >= _CONSUMER_ROWS * target.multiprocessors // 2
         fills_blocks = problem.tokens * problem.group_size >= 2 * _CONSUMER_ROWS
         return problem.tokens > FEW_TOKENS or (fills_device and fills_blocks and problem.keys >= 128)
@@ -64,7 +64,7 @@ class WgmmaPrefill(PrefillVariant[WgmmaPrefillConfig]):
             configs.insert(0, single)
         return list(dict.fromkeys(configs))
 
-    def attend(
+    def emit_attention(
         self,
         problem: AttentionProblem,
         config: WgmmaPrefillConfig,
@@ -83,19 +83,20 @@ class WgmmaPrefill(PrefillVariant[WgmmaPrefillConfig]):
         )
 
 
-def wgmma_kernel(heads: HeadFormat, config: WgmmaPrefillConfig) -> TiledKernel:
+def wgmma_kernel(heads: HeadFormat, config: WgmmaPrefillConfig) -> AttentionKernel:
+    """Returns the wgmma prefill kernel for these heads and this config."""
     channels, rows = dims.round_up(heads.head_dim, _PANEL_CHANNELS), config.consumers * _CONSUMER_ROWS
     stage_rows = 2 * config.tile_keys + 8 * heads.transposed_values  # a line of BNHS has a spare chunk
     shared = (2 * rows + config.stages * stage_rows) * channels * heads.dtype.itemsize + _SPARE_BYTES
     kernel = heads.kernel(
         "prefill_wgmma",
+        **heads.score_constants | {"MAY_HAVE_BIAS": heads.has_bias, "MAY_HAVE_SOFTCAP": heads.has_softcap},
         PADDED_DIM=channels,
-        MAY_HAVE_BIAS=heads.has_bias,
-        MAY_HAVE_SOFTCAP=heads.has_softcap,
+        WARPGROUP_ROWS=_CONSUMER_ROWS,
         TILE_KEYS=config.tile_keys,
         CONSUMERS=config.consumers,
         STAGES=config.stages,
         PING_PONG=config.ping_pong,
         SHARED_BYTES=shared,
     )
-    return TiledKernel(kernel, rows, config.tile_keys, shared)
+    return AttentionKernel(kernel, rows, config.tile_keys, shared)
