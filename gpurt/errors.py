@@ -1,4 +1,4 @@
-"""onnxruntime's exception classes. As there, each sits directly under `Exception`."""
+"""The exception classes. Those that onnxruntime has too sit directly under `Exception`, as they do there."""
 
 
 class Fail(Exception):
@@ -7,6 +7,10 @@ class Fail(Exception):
 
 class InvalidArgument(Exception):
     """A bad option, feed or value."""
+
+
+class NonFiniteLogits(InvalidArgument, RuntimeError):
+    """Token sampling met a row whose largest logit is NaN or infinite."""
 
 
 class NoSuchFile(Exception):
