@@ -78,6 +78,12 @@ __device__ inline float minimum(float a, float b) {
 }
 #endif
 
+// For a sum that may have overflowed, and that a gate of zero must still turn into zero.
+template <class T>
+__device__ inline T above_minus_infinity(T x) {
+  return maximum(x, T(-3e38f));
+}
+
 template <class T>
 __device__ inline T absolute(T x) {
   if constexpr (is_real<T>) {

@@ -26,6 +26,7 @@ def _tiles_for(dtype, quantized=None, use_tf32=False, **facts):
 
 FLOAT32_TILES, TF32_TILES = _tiles_for(FLOAT32), _tiles_for(FLOAT32, use_tf32=True)
 GATHERING_TILES = _tiles_for(FLOAT16, is_mapped=False)
+WIDENING_TILES = _tiles_for(FLOAT16, widens=True)
 QUANTIZED_TILES = _tiles_for(FLOAT16, WeightFormat(FLOAT16, 128, 4, 32))
 
 

@@ -16,13 +16,16 @@ from gpurt.prims.convolutions import CONVOLVE
 from gpurt.prims.pools import POOL
 from gpurt.prims.positions import POSITION
 from gpurt.prims.rows import LOG_SOFTMAX
+from gpurt.prims.sampling import BLEND
+from gpurt.prims.sorting import SORT
 from gpurt.prims.tape import record
 
 MOVEMENTS = (p.RESHAPE, p.PERMUTE, p.SLICE, p.BROADCAST, p.CONCAT, p.GATHER)
 _ELEMENTWISE = (p.MAP, p.CAST, p.WHERE)
+# These can give float32, though their factors stay as they are.
 GEMMS = (p.MATMUL, p.QUANTIZED_MATMUL, CONVOLVE)
 # These take their first operand in either type.
-_REDUCTIONS = (p.REDUCE, POOL, POSITION, p.SCAN, p.SOFTMAX, LOG_SOFTMAX, p.NORMALIZE)
+_REDUCTIONS = (p.REDUCE, POOL, POSITION, p.SCAN, p.SOFTMAX, LOG_SOFTMAX, p.NORMALIZE, BLEND, SORT)
 
 
 def widenable(
@@ -42,7 +45,7 @@ def widenable(
         # A norm's result may stand for a Cast that was folded into it.
         is_exact = node.attributes.get("rounds", False) or node.primitive is p.NORMALIZE
         is_flexible = node.primitive in (*_ELEMENTWISE, *MOVEMENTS, *_REDUCTIONS)
-        can_widen = (is_flexible and not is_exact) or multiplies_activations(node)
+        can_widen = (is_flexible and not is_exact) or node.primitive in GEMMS
         if result.dtype == FLOAT16 and can_widen and result not in stored:
             values.add(result)
         if not (is_flexible and takes_float32(node)) or (
@@ -54,11 +57,6 @@ def widenable(
     return values
 
 
-def multiplies_activations(node: Node) -> bool:
-    """Such a matmul grows like a square. It can give float32, though its operands stay as they are."""
-    return node.primitive is p.MATMUL and all(x.constant is None for x in node.operands)
-
-
 def computed_halves(node: Node) -> list[Tensor]:
     """Its float16 operands that are not constants."""
     return [x for x in node.operands if x.constant is None and x.dtype == FLOAT16]
@@ -66,16 +64,9 @@ def computed_halves(node: Node) -> list[Tensor]:
 
 def keep_in_float32(plan: Plan, values: Collection[Tensor], declines: Callable[[Node], str | None]) -> None:
     """Rewrites the plan in place. `values` are some of those that are `widenable`."""
-    if values or any(map(_scales_sums, plan.nodes)):
+    if values:
         rule = _Widening(values).rewrite
         rewrite_plan(plan, {kind_of(node): [rule] for node in plan.nodes}, declines)
-
-
-def _scales_sums(node: Node) -> bool:
-    """As an epilogue in float32, it can bring a GEMM's sums back into range."""
-    if kind_of(node) not in ("multiply", "divide"):
-        return False
-    return any(x.node is not None and x.node.primitive in GEMMS for x in computed_halves(node))
 
 
 class _Widening:
@@ -114,17 +105,19 @@ class _Widening:
         if node.primitive is p.MAP and result.dtype == BOOL:
             # What was rounded must equal its own source, as the k-th largest does in top-k filtering.
             return any(is_wide) and all(is_wide)
-        return any(is_wide) or result in self._values or _scales_sums(node)
+        return any(is_wide) or result in self._values
 
     def _in_float32(self, node: Node) -> Tensor:
         (result,), x = node.outputs, node.operands[0]
         if node.primitive is p.CAST:
             return p.round_to(self._unrounded[x], result.dtype)
-        if node.primitive is p.MATMUL:
-            return record(p.MATMUL, node.inputs, [(FLOAT32, result.shape)], widens=True)[0]
         dtype = FLOAT32 if result.dtype == FLOAT16 else result.dtype
         attributes, inputs = dict(node.attributes), list(node.inputs)
-        if "dtype" in attributes:  # a scan, a softmax or a norm converts as it loads and stores
+        if node.primitive in GEMMS:
+            attributes["widens"] = True
+            if node.primitive is CONVOLVE and (bias := inputs[2]) is not None:
+                inputs[2] = p.widen(bias)
+        elif "dtype" in attributes:  # a scan, a blend, a softmax or a norm converts as it loads and stores
             attributes["dtype"] = dtype = FLOAT32 if result in self._values else result.dtype
             inputs[0] = self._widened(x) if x in self._unrounded else x
         else:

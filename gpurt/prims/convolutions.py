@@ -18,14 +18,21 @@ _BLAS_TYPES = (FLOAT32, FLOAT64)
 
 
 def _convolve(
-    x: NDArray, weights: NDArray, bias: NDArray | None, padding: NDArray | None = None, **attributes: Any
+    x: NDArray,
+    weights: NDArray,
+    bias: NDArray | None,
+    padding: NDArray | None = None,
+    *,
+    widens: bool = False,
+    **attributes: Any,
 ) -> NDArray:
+    """With `widens`, which only a backend's own pass sets, the bias and the sums are float32."""
     if x.dtype in dtypes.INTEGERS:
         return _convolve_bytes(x, weights, 0 if padding is None else int(padding), **attributes)
     if x.dtype in _BLAS_TYPES:
         return _with_blas(x, weights, bias, **attributes)
     operands: list[Any] = [None if each is None else each.astype(FLOAT32) for each in (x, weights, bias)]
-    return _with_blas(*operands, **attributes).astype(x.dtype)
+    return _with_blas(*operands, **attributes).astype(FLOAT32 if widens else x.dtype)
 
 
 def _convolve_bytes(x: NDArray, weights: NDArray, padding: int, **attributes: Any) -> NDArray:
@@ -51,10 +58,11 @@ def _with_blas(
     return result
 
 
-def _widened(x: Tensor, weights: Tensor, bias: Tensor | None, **attributes: Any) -> Tensor:
-    return cast(
-        _apply(widen(x), widen(weights), None if bias is None else widen(bias), **attributes), x.dtype
-    )
+def _widened(
+    x: Tensor, weights: Tensor, bias: Tensor | None, widens: bool = False, **attributes: Any
+) -> Tensor:
+    sums = _apply(widen(x), widen(weights), None if bias is None else widen(bias), **attributes)
+    return sums if widens else cast(sums, x.dtype)
 
 
 CONVOLVE = Primitive("convolve", _convolve, decomposition=_widened)

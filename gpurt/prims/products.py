@@ -86,10 +86,10 @@ def dequantize(
 
 
 def _dequantized_matmul(
-    x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None, *, bits: int
+    x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None, *, bits: int, widens: bool = False
 ) -> Tensor:
     weights = dequantize(codes, scales, zeros, bits=bits, depth=x.shape[-1])
-    return cast(matmul(cast(x, FLOAT32), swap_axes(weights)), x.dtype)
+    return cast(matmul(cast(x, FLOAT32), swap_axes(weights)), FLOAT32 if widens else x.dtype)
 
 
 QUANTIZED_MATMUL = Primitive("quantized_matmul", None, decomposition=_dequantized_matmul)

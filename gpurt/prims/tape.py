@@ -191,7 +191,7 @@ def _fold(
         return None
     size = dims.product(shape)
     if all(tensor.constant is not None for tensor in operands):
-        if (unrounded := fold_unrounded(apply, primitive, operands, result, attributes)) is not None:
+        if (unrounded := fold_unrounded(apply, primitive, inputs, result, attributes)) is not None:
             return unrounded
         if size == 0 or not primitive.is_view:
             _check_bytes(dtype, shape)

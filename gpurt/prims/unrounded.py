@@ -10,7 +10,9 @@ from gpurt import prims
 from gpurt.dtypes import FLOAT16, FLOAT32
 from gpurt.prims.tensor import Primitive, Tensor, TensorType
 
-_COMPUTING = frozenset({"map", "cast", "where", "reduce", "pool", "position", "scan", "softmax"})
+_COMPUTING = frozenset(
+    {"map", "cast", "where", "reduce", "pool", "position", "scan", "softmax", "matmul", "convolve", "sort"}
+)
 _AMPLIFYING = frozenset({"multiply", "divide", "power", "exp", "sinh", "cosh"})
 _MAX_MOVEMENTS = 8  # between two steps
 
@@ -18,18 +20,22 @@ _MAX_MOVEMENTS = 8  # between two steps
 def fold_unrounded(
     apply: Callable[..., Tensor],
     primitive: Primitive,
-    operands: Sequence[Tensor],
+    operands: Sequence[Tensor | None],
     result: TensorType,
     attributes: Mapping[str, Any],
 ) -> Tensor | None:
     """The result of a primitive on constants, from what those were before they were rounded, if any was."""
 
     def in_float32(
-        primitive: Primitive, operands: Sequence[Tensor], result: TensorType, attributes: Mapping[str, Any]
+        primitive: Primitive,
+        operands: Sequence[Tensor | None],
+        result: TensorType,
+        attributes: Mapping[str, Any],
     ) -> Tensor:
         dtype = FLOAT32 if result[0] == FLOAT16 else result[0]
         retyped = {**attributes, "dtype": dtype} if "dtype" in attributes else attributes
-        return apply(primitive, list(map(unrounded, operands)), (dtype, result[1]), **retyped)
+        wide = [None if each is None else unrounded(each) for each in operands]
+        return apply(primitive, wide, (dtype, result[1]), **retyped)
 
     def unrounded(x: Tensor) -> Tensor:
         if x.constant is None or x.constant.primitive is None or not _was_rounded(x):
@@ -39,10 +45,11 @@ def fold_unrounded(
             return prims.cast(sources[0], FLOAT32)
         return in_float32(x.constant.primitive, sources, (x.dtype, x.shape), x.constant.attributes)
 
-    if primitive.name not in _COMPUTING or not any(map(_was_rounded, operands)):
+    given = [each for each in operands if each is not None]
+    if primitive.name not in _COMPUTING or not any(map(_was_rounded, given)):
         return None
     if primitive is prims.CAST:
-        return prims.round_to(unrounded(operands[0]), result[0])
+        return prims.round_to(unrounded(given[0]), result[0])
     return prims.cast(in_float32(primitive, operands, result, attributes), result[0])
 
 

@@ -1,11 +1,10 @@
 // Turns a tile's sums into results, in implicit_gemm.cu.
 //
-// The sums get their bias, are rounded, and pass through shared memory. A thread then holds 16 bytes of one
+// The sums get their bias, and pass through shared memory as `Result`. A thread then holds 16 bytes of one
 // pixel's channels at a time, and runs the epilogue on them, indexed by [images, pixels, channels].
 #pragma once
 
 #include "conv/accumulators.cuh"
-#include "staged_sums.cuh"
 
 constexpr int WIDTH = 16 / sizeof(Result), ROW_VECTORS = TILE_N / WIDTH;
 
@@ -33,7 +32,7 @@ class Biases {
 
 class ResultTile {
  public:
-  __device__ void fill(const Accumulators& tile, const Biases& biases, const Chain& epilogue) {
+  __device__ void fill(const Accumulators& tile, const Biases& biases) {
     using Pair = Pack<Result, 2>;
 #pragma unroll
     for (int j = 0; j < Accumulators::FRAGMENTS_N; ++j) {
@@ -44,8 +43,7 @@ class ResultTile {
       for (int i = 0; i < Accumulators::FRAGMENTS_M; ++i) {
         const Accumulator* sums = tile.sums[i][j];
         *reinterpret_cast<Pair*>(first + 8 * i * TILE_N) =
-            Pair{narrow<Result>(to_stage(epilogue, sums[0] + even)),
-                 narrow<Result>(to_stage(epilogue, sums[1] + odd))};
+            Pair{narrow<Result>(sums[0] + even), narrow<Result>(sums[1] + odd)};
       }
     }
   }

@@ -92,7 +92,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     }
     if (gridDim.z > 1 && !reduce_split_k(sums, split_k)) return;
     __syncthreads();
-    results.fill(sums, biases, epilogue);
+    results.fill(sums, biases);
     __syncthreads();
     if (epilogue_layout == VECTORIZED) {
       run_vectorized(results, rows, block, epilogue);

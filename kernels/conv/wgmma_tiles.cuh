@@ -20,7 +20,7 @@ __device__ inline u32 take_digit(u32& number, u32 base) {
 }
 
 struct Conv {
-  Ptr<const T> biases;
+  Ptr<const Result> biases;
   Window window;
   Size images;
   Fixed groups, outputs, inputs;  // the last two are those of one group
@@ -112,9 +112,9 @@ struct Conv::Tile : TileExtent {
     coordinates[2] = u32(first_column + column);
   }
 
-  __device__ T bias(int column) const {
-    const T* const biases = conv.biases;
-    return biases && column < columns ? biases[first_column + column] : T{};
+  __device__ Result bias(int column) const {
+    const Result* const biases = conv.biases;
+    return biases && column < columns ? biases[first_column + column] : Result{};
   }
 };
 

@@ -1,32 +1,32 @@
 // Turns a consumer's sums into results, in the wgmma main loop.
 //
-// A lane's sums lie along the rows of the result. They get their bias, are rounded, and are transposed into
-// shared memory, one fragment and ROUND_ROWS rows at a time. A thread then takes 16 bytes of a row's
+// A lane's sums lie along the rows of the result. They get their bias, and are transposed into shared memory
+// as `Result`, one fragment and ROUND_ROWS rows at a time. A thread then takes 16 bytes of a row's
 // columns, and runs the generated `Chain` on them. One warp to a scheduler hides no latency, so it takes a
 // batch of rows at once, and loads their operands before the transposition.
 //
-// Constants: ROUND_ROWS, BATCH_ROWS (the most that a thread takes at once), HAS_EVEN_ROWS (each operand has
-// one stride between any two rows), and IS_VECTORIZED and IS_PLANAR (as `EpilogueLayout` has them).
+// Constants: Result (T, or float for a chain that needs its range), ROUND_ROWS, BATCH_ROWS (the most that a
+// thread takes at once), HAS_EVEN_ROWS (each operand has one stride between any two rows), and IS_VECTORIZED
+// and IS_PLANAR (as `EpilogueLayout` has them).
 #pragma once
 
 #include "elementwise.cuh"
 #include "gemm/wgmma_tiles.cuh"
-#include "staged_sums.cuh"
 
-constexpr int WIDTH = sizeof(Vector) / sizeof(T);
+constexpr int WIDTH = sizeof(Vector) / sizeof(Result);
 constexpr int ROW_VECTORS = FRAGMENT_COLUMNS / WIDTH;
 
 // ROUND_ROWS rows of a fragment's sums. A row of floats takes two rows of the panel.
 class ResultPanel {
  public:
-  static constexpr int WORDS = ROUND_ROWS * sizeof(T) / 8;  // that a lane brings
+  static constexpr int WORDS = ROUND_ROWS * sizeof(Result) / 8;  // that a lane brings
 
   // `words` are in the order of wgmma's sums.
   __device__ void fill(const u32* words) {
     // The strips of two matrices take turns in the panel.
     const u32 lane = threadIdx.x % WARP, warp = thread_in_warpgroup() / WARP;
     const u32 strip = MATRICES == 1 ? 2 * warp : warp % 2 * 4 + warp / 2;
-    if constexpr (is_half<T>) {
+    if constexpr (is_half<Result>) {
       const u32 first = shared_address(&at(lane / 16 * 8 + lane % 8, strip + lane / 8 % 2 * MATRICES));
 #pragma unroll
       for (int i = 0; i < WORDS; i += 4) {
@@ -46,7 +46,7 @@ class ResultPanel {
   }
 
   // A vector of each matrix's sums, as the chain takes them: those of one matrix lie `apart` from the next.
-  __device__ void read(T* sums, int apart, u32 row, u32 vector) {
+  __device__ void read(Result* sums, int apart, u32 row, u32 vector) {
 #pragma unroll
     for (int matrix = 0; matrix < MATRICES; ++matrix) {
       const u32 strip = vector / STRIP_VECTORS * MATRICES + matrix;
@@ -61,7 +61,7 @@ class ResultPanel {
 
   // The second half of a row swaps its strips, so that one matrix's cover all the banks.
   __device__ Vector& at(u32 row, u32 vector) {
-    const u32 half = is_half<T> ? 0 : vector / PANEL_VECTORS;
+    const u32 half = is_half<Result> ? 0 : vector / PANEL_VECTORS;
     return panel.at(half * ROUND_ROWS + row, vector % PANEL_VECTORS ^ half * STRIP_VECTORS);
   }
 };
@@ -189,17 +189,17 @@ class TileEpilogue {
   }
 
   __device__ void run(const Sums& sums, ResultPanel& panel, NamedBarrier warpgroup) const {
-    constexpr int WORDS = ROUNDS * ResultPanel::WORDS, WORD_SUMS = sizeof(u32) / sizeof(T);
+    constexpr int WORDS = ROUNDS * ResultPanel::WORDS, WORD_SUMS = sizeof(u32) / sizeof(Result);
     const auto sum = [&](int i) {
       const int fragment = i / (TILE_M / 2);
       const float own = sums[fragment][i % (TILE_M / 2)];
-      return to_stage(chain, Tile::HAS_BIAS ? own + widen(biases[2 * fragment + i / 2 % 2]) : own);
+      return Tile::HAS_BIAS ? own + widen(biases[2 * fragment + i / 2 % 2]) : own;
     };
     u32 words[WORDS];
 #pragma unroll
     for (int i = 0; i < WORDS; ++i) {
       const float first = sum(i * WORD_SUMS);
-      words[i] = is_half<T> ? pack_halves<T>(first, sum(i * WORD_SUMS + 1)) : __float_as_uint(first);
+      words[i] = is_half<Result> ? pack_halves<T>(first, sum(i * WORD_SUMS + 1)) : __float_as_uint(first);
     }
 #pragma unroll 1
     for (int round = 0; round < ROUNDS; ++round) {
@@ -231,7 +231,7 @@ class TileEpilogue {
   const Chain& chain;
   const Tile& tile;
   const int first_column;  // of this consumer, in the tile
-  T biases[2 * FRAGMENTS];  // of this lane's columns
+  Result biases[2 * FRAGMENTS];  // of this lane's columns
 
   __device__ Position<AXES, WIDTH> at(int row, int column) const {
     Position<AXES, WIDTH> position;
@@ -261,7 +261,7 @@ class TileEpilogue {
       }
       const auto operands = chain.load(vectors);
       if (batch == 0) transpose();
-      alignas(Vector) T sums[MATRICES * BATCH * WIDTH];
+      alignas(Vector) Result sums[MATRICES * BATCH * WIDTH];
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         const int row = first + i * ROWS_APART;
@@ -278,7 +278,7 @@ class TileEpilogue {
       const int vector = IS_PLANAR ? i / ROUND_ROWS : i % ROW_VECTORS;
       const int column = first_column + vector * WIDTH;
       if (first_row + row >= tile.rows || column >= tile.columns) continue;
-      T sums[MATRICES * WIDTH];
+      Result sums[MATRICES * WIDTH];
       panel.read(sums, WIDTH, row, vector);
       chain.run(at(first_row + row, column), sums);
     }

@@ -137,6 +137,7 @@ TWO_MASKS = {
     "summed first": lambda g: g.scores() + (upper_triangle(g, -65504.0) + padding(g, -65504.0)),
     "a bias and a mask": lambda g: g.scores() + (g.input("bias", "S") * 20.0 + padding(g, -65504.0)),
     "where, then a bias": lambda g: g.Where(g.causal(), g.scores(), -65504.0) + padding(g, -65504.0),
+    "one that is scaled up": lambda g: g.scores() + padding(g, -65504.0) * 2.0,
     "beside a causal one": lambda g: (lambda mask: g.scores() + mask + mask + upper_triangle(g))(
         padding(g, -65504.0)
     ),

@@ -8,7 +8,6 @@ import pytest
 
 from tests.exports.graphs import Graph
 from tests.support import CPU, CUDA, assert_same, oracle_session, run, session
-from tests.variants import forcing
 
 SHAPE = (2, 24, 5, 3)
 NOISE = np.random.default_rng(0).standard_normal(SHAPE)
@@ -39,6 +38,28 @@ def shared_square(g, x):
     return g.Concat(g.Sqrt(square), square * 1e-3, axis=0)
 
 
+def averaging(g, *shape):
+    return g.constant(np.full(shape, 1 / 9, np.float16))
+
+
+def window_mean(g, x):
+    return g.Conv(x, averaging(g, 24, 1, 3, 3), group=24, pads=[1] * 4)
+
+
+def largest_squares(g, x):
+    return g.TopK(x * x, [3], axis=1, outputs=2)
+
+
+def scaled_mask(g, x):
+    """It hides whole rows too."""
+    return g.Greater(g.Slice(x, [0], [1], [1]), -0.5).to(np.float16) * -256.0 * 512.0
+
+
+def shared_mask(g, x):
+    mask = scaled_mask(g, x)
+    return g.Softmax(g.Softmax(g.Round(x) + mask) * 0.0 + mask)
+
+
 # For each formula, the standard deviation of its input.
 FORMULAS = {
     "layer_norm": (350, lambda g, x: layer_norm(g, x, [1])),
@@ -47,6 +68,7 @@ FORMULAS = {
     "long_l2": (16000, lambda g, x: x / g.Max(g.ReduceL2(x, axes=[1]), 1e-4)),
     "softmax": (12, lambda g, x: softmax(g, x, 1)),
     "chain": (350, lambda g, x: g.Sqrt(x * x + 1.0)),
+    "mean_by_conv": (350, lambda g, x: x / g.Sqrt(window_mean(g, x * x) + 1e-4)),
     "running_mean": (16000, lambda g, x: g.CumSum(g.Abs(x), 1) / 24.0),
 }
 MORE_FORMULAS = {
@@ -81,6 +103,19 @@ MORE_FORMULAS = {
     "lrn_by_hand": (350, torch_lrn),
     "running_squares": (350, lambda g, x: g.Sqrt(g.CumSum(x * x, 1, exclusive=1, reverse=1))),
     "shared_square": (350, shared_square),
+    "mean_by_matmul": (350, lambda g, x: x / g.Sqrt(x**2.0 @ averaging(g, 3, 1))),
+    "mean_by_matmul_on_the_left": (350, lambda g, x: g.Sqrt(averaging(g, 1, 5) @ (x * x)).reshape(2, -1)),
+    "mean_that_fits": (120, lambda g, x: window_mean(g, g.Pad(x * x, [0, 0, 1, 1] * 2))),
+    "filter_bank": (350, lambda g, x: g.Log(g.Max((x * x + x * g.Abs(x)) @ averaging(g, 3, 4), 1e-4))),
+    "summed_exponentials": (12, lambda g, x: (lambda e: e / (e @ averaging(g, 3, 1)))(g.Exp(x))),
+    "pooled_squares": (350, lambda g, x: g.Sqrt(g.MaxPool(x * x, kernel_shape=[2, 2]))),
+    "resized_squares": (350, lambda g, x: g.Sqrt(g.Resize(x * x, None, None, [2, 24, 9, 6], mode="linear"))),
+    "repeated_squares": (350, lambda g, x: g.Sqrt(g.Resize(x * x, None, None, [2, 24, 10, 6]))),
+    "largest_squares": (350, lambda g, x: g.Sqrt(largest_squares(g, x)[0])),
+    "places_of_largest_squares": (350, lambda g, x: largest_squares(g, x)[1]),
+    "scaled_mask": (1, lambda g, x: g.Softmax(g.Round(x) + scaled_mask(g, x))),
+    "shared_mask": (1, shared_mask),
+    "scaled_mask_alone": (1, lambda g, x: g.Softmax(scaled_mask(g, x))),
     "compared_squares": (350, lambda g, x: g.Greater(x * x, (x * x).mean(1))),
 }
 
@@ -121,45 +156,6 @@ def test_an_output_overflows_and_its_readers_do_not(provider):
     squares = x * x
     ours = run(g.model(squares, g.Sqrt(total(g, squares, 0))), {"x": np.float16([[300], [400]])}, provider)
     assert [y.ravel().tolist() for y in ours] == [[np.inf, np.inf], [500]]
-
-
-@pytest.mark.parametrize("rows", [1, *(pytest.param(rows, marks=pytest.mark.sweep) for rows in (8, 100))])
-def test_an_epilogue_scales_unrounded_sums(rows):
-    g, shape = Graph(np.float16), (rows, 64)
-    x, weights = g.input("x", *shape), g.weight(64, 64, scale=100.0)
-    model = g.model(x @ weights * 0.01)
-    feeds = {"x": np.random.default_rng(0).normal(0, 300, shape).astype(np.float16)}
-    assert_same(run(model, feeds, CUDA), oracle_session(model).run(None, feeds), rtol=2e-3, atol=0.01)
-
-
-@pytest.mark.emulated
-@pytest.mark.parametrize(
-    ("layer", "variant"),
-    [
-        ("conv", "implicit_gemm"),
-        pytest.param("conv", "wgmma_conv", marks=pytest.mark.sweep),
-        pytest.param("depthwise", "direct_conv", marks=pytest.mark.sweep),
-        pytest.param("gemm", "wgmma_gemm", marks=pytest.mark.sweep),
-    ],
-)
-@pytest.mark.parametrize("scaled", [lambda x: 0.01 * x, lambda x: (x + 3.0) / 90.0], ids=["times", "over"])
-def test_a_kernel_that_stages_its_sums_in_float16_scales_them_first(layer, variant, scaled):
-    g, shape = Graph(np.float16), (1, 64, 8, 64)
-    x = g.input("x", *shape)
-    if layer == "gemm":
-        sums = x @ g.weight(64, 64, scale=100.0)
-    else:
-        groups = 64 if layer == "depthwise" else 1
-        sums = g.Conv(x, g.weight(64, 64 // groups, 3, 3, scale=100.0), group=groups)
-    model, feeds = (
-        g.model(scaled(sums)),
-        {"x": np.random.default_rng(0).normal(0, 300, shape).astype(np.float16)},
-    )
-    (expected,) = oracle_session(model).run(None, feeds)
-    assert 1000 < abs(expected).max() < np.inf  # so some sums are past 65,504
-    with forcing("gemm" if layer == "gemm" else "conv", lambda each: variant in each.variant.name) as taken:
-        assert_same(run(model, feeds, CUDA), [expected], rtol=2e-3, atol=0.05)
-    assert taken
 
 
 def test_a_cast_rounds(provider):

@@ -13,7 +13,7 @@ from gpurt import prims as p
 from gpurt.dims import Dim
 from gpurt.dtypes import DType
 from gpurt.plan.rewrites.cases import as_cases
-from gpurt.plan.rewrites.matching import MAX_DEPTH, kind_of, number, operands, unwidened
+from gpurt.plan.rewrites.matching import MAX_DEPTH, kind_of, number, operands, scaled, unwidened
 from gpurt.plan.rewrites.ramps import Ramps
 from gpurt.prims import Tensor
 from gpurt.prims.tape import apply
@@ -90,7 +90,7 @@ def _overwritten(earlier: Choice | None, keep: Tensor, fill: Tensor) -> Choice:
 
 
 def unrounded(mask: Tensor | Choice) -> Tensor | Choice:
-    """A float16 bias in float32, if the graph has summed it from several: see `_total`."""
+    """A float16 bias in float32, if the graph has summed it from several (see `_total`) or scaled it up."""
 
     @functools.cache
     def in_float32(x: Tensor, depth: int) -> Tensor:
@@ -100,12 +100,24 @@ def unrounded(mask: Tensor | Choice) -> Tensor | Choice:
         sources = [each for each in maker.inputs if each is not None]
         wide = [in_float32(each, depth - 1) for each in sources]
         is_sum = kind_of(maker) in ("add", "subtract") and all(number(each) is None for each in sources)
-        if not is_sum and all(each.dtype != dtypes.FLOAT32 for each in wide):
+        if not (is_sum or is_scaled_up(x)) and all(each.dtype != dtypes.FLOAT32 for each in wide):
             return x
         wide = [p.widen(each) if each.dtype == dtypes.FLOAT16 else each for each in wide]
         return apply(maker.primitive, wide, (dtypes.FLOAT32, x.shape), **maker.attributes)
 
     return mask if isinstance(mask, Choice) else in_float32(mask, MAX_DEPTH)
+
+
+def is_scaled_up(mask: Tensor) -> bool:
+    """Whether it is a multiple of another mask, which may be at the end of float16's range already."""
+    source, factor = scaled(mask) or (mask, 1)
+    while (maker := source.node or source.constant) is not None and maker.primitive is not None:
+        if maker.primitive is p.CAST or kind_of(maker) == "subtract":
+            return False  # zeros and ones, as in `(1 - keep) * lowest`
+        if not maker.primitive.is_view or maker.inputs[0] is None:
+            break
+        source = maker.inputs[0]
+    return abs(factor) > 1
 
 
 def narrowed(mask: Tensor, dtype: DType) -> Tensor | None:

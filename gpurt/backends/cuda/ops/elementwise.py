@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from gpurt import dims, dtypes, prims
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.kernel import c_type
-from gpurt.backends.cuda.ops import staged_sums
+from gpurt.backends.cuda.passes.epilogue_range import EpilogueRange
 from gpurt.backends.cuda.steps import Argument, reads, writes
 from gpurt.dims import Shape
 from gpurt.dtypes import HALVES, DType
@@ -103,9 +101,7 @@ def generate(
     half = c_type(result.dtype) if accumulated and _is_all_of_one_half_type(chain, result.dtype) else None
     arguments: list[Argument] = []
     names: dict[Tensor, str] = {}
-    if shrink := staged_sums.shrink_factor(chain, accumulated):
-        fields += staged_sums.MEMBERS
-        arguments += map(np.float32, (shrink, 1 / shrink))
+    gated = EpilogueRange(chain).gated
 
     def define(tensor: Tensor, expression: str) -> None:
         # Each value is rounded to its own type, so that fusing never changes a result.
@@ -135,7 +131,6 @@ def generate(
         operands = [names[tensor] for tensor in node.operands]
         if _widens_sums(node, accumulated):
             operands = [f"sums[{accumulated.index(node.operands[0])} * W + i]"]
-            operands = [f"unstaged({operands[0]})"] if shrink else operands
         if node.primitive is prims.REQUIRE:
             check = f"check{len(fields)}"
             fields.append(f"Check {check};")
@@ -143,6 +138,9 @@ def generate(
             template = f"{check}.require({{0}}, {{1}})"
         elif node.primitive is prims.MAP:
             template = SCALARS[node.attributes["op"]].cuda
+            if node in gated:
+                operand = f"{{{gated[node]}}}"
+                template = template.replace(operand, f"scalar::above_minus_infinity({operand})")
             if half and node.attributes["op"] not in _PAIRED_OPS:
                 parameters = [f"a{index}" for index in range(len(operands))]
                 head, body = ", ".join(f"float {name}" for name in parameters), template.format(*parameters)
@@ -198,7 +196,6 @@ def generate(
         *(f"    at.store({name}, {name}_pack);" for name in stored),
         "  }",
         "};",
-        *([staged_sums.OVERLOAD] if shrink else []),
     ]
     arguments += [(writes(view), strides[-1]) for view in (result, *extra_results(builder, chain, result))]
     return Generated("\n".join(lines), tuple(arguments), (*views.values(), result))

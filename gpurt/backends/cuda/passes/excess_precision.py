@@ -1,8 +1,9 @@
 """Chooses the float16 values that stay in float32 on CUDA, where a wider tensor costs bandwidth.
 
-Three kinds do. Values inside an elementwise chain are in registers. The results of reductions, and what is
+Four kinds do. Values inside an elementwise chain are in registers. The results of reductions, and what is
 computed from them alone, are small. Products of activations, exponentials, running sums and scaled or masked
 logits could not be trusted to float16; reduction fusion computes most of those again in each reader.
+Last, a GEMM gives float32 to a chain that can bring its sums back into range.
 """
 
 import functools
@@ -10,21 +11,24 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from gpurt import prims as p
-from gpurt.dtypes import FLOAT16, FLOATS
+from gpurt.backends.cuda.passes.epilogue_range import EpilogueRange
+from gpurt.backends.cuda.passes.steep_gemms import widen_steep_gemms
+from gpurt.dtypes import FLOAT16, FLOAT32, FLOATS
 from gpurt.plan.excess_precision import (
     MOVEMENTS,
     computed_halves,
     keep_in_float32,
-    multiplies_activations,
     widenable,
 )
 from gpurt.plan.fusion import CHAIN, Chain, fuse_chains
 from gpurt.plan.plan import Plan, count_readers
+from gpurt.plan.rewrites.masks import is_scaled_up
 from gpurt.plan.rewrites.matching import kind_of, number
 from gpurt.prims import Node, Tensor
 from gpurt.prims.convolutions import CONVOLVE
 from gpurt.prims.pools import POOL
 from gpurt.prims.rows import LOG_SOFTMAX
+from gpurt.prims.sampling import BLEND
 from gpurt.prims.views import is_broadcast
 
 _TAKE_EPILOGUES = (p.MATMUL, p.QUANTIZED_MATMUL, CONVOLVE, p.NORMALIZE)
@@ -35,9 +39,8 @@ _BOUNDED = frozenset({"sigmoid", "tanh", "erf", "sin", "cos", "sign", "asin", "a
 def keep_range(plan: Plan, declines: Callable[[Node], str | None]) -> None:
     if not any(x.dtype == FLOAT16 for node in plan.nodes for x in node.outputs):
         return
-    candidates = widenable(plan)
-    small, degrees = _reduced(plan.nodes), _degrees(plan.nodes, candidates)
-    steep = {tensor for tensor, degree in degrees.items() if degree > 1}
+    widen_steep_gemms(plan, _steep(plan.nodes, {node.outputs[0] for node in plan.nodes}), declines)
+    small, steep = _reduced(plan.nodes), _steep(plan.nodes, widenable(plan))
     steep.update(_adjusted_logits(plan.nodes))
     readers = count_readers(plan.nodes, plan.outputs)
 
@@ -45,9 +48,12 @@ def keep_range(plan: Plan, declines: Callable[[Node], str | None]) -> None:
         x = node.inputs[0] if node.inputs else None
         if node.primitive is p.NORMALIZE:  # its kernel computes the chain before it
             return x in small or (x in steep and readers[x] == 1)
-        return node.primitive is not POOL or node.attributes["op"] == "sum"
+        if node.primitive is BLEND or (node.primitive is POOL and node.attributes["op"] != "sum"):
+            return node.outputs[0] in steep  # or it would overflow anyway
+        return True
 
-    inside = set(_in_registers(plan, small))
+    fused = fuse_chains(plan.nodes, plan.outputs)
+    inside = set(_in_registers(fused, small))
     candidates = widenable(plan, takes_float32, may_copy=steep.__contains__)
     values: set[Tensor] = set()
     for node in (node for node in plan.nodes if node.outputs[0] in candidates):
@@ -60,6 +66,7 @@ def keep_range(plan: Plan, declines: Callable[[Node], str | None]) -> None:
             is_kept = result in inside or result in small or result in steep
         if is_kept:
             values.add(result)
+    values.update(candidates.intersection(_sums_that_come_back(fused, plan.outputs, values)))
     keep_in_float32(plan, values, declines)
 
 
@@ -72,10 +79,21 @@ def _adjusted_logits(nodes: Sequence[Node]) -> Iterator[Tensor]:
             has_vector = any(x.constant is not None and x.rank == 1 for x in maker.operands)
             if not (kind_of(maker) == "add" and has_vector):
                 yield maker.outputs[0]
+                yield from filter(is_scaled_up, computed_halves(maker))
 
 
-def _in_registers(plan: Plan, small: Collection[Tensor]) -> Iterator[Tensor]:
-    fused = fuse_chains(plan.nodes, plan.outputs)
+def _sums_that_come_back(
+    fused: Sequence[Node], outputs: Sequence[Tensor | None], values: Collection[Tensor]
+) -> Iterator[Tensor]:
+    """The results of GEMMs whose only reader is a chain that needs their range."""
+    readers = count_readers(fused, outputs)
+    for chain in (node.attributes["chain"] for node in fused if node.primitive is CHAIN):
+        epilogue = EpilogueRange(chain)
+        if epilogue.needs_float32(chain.result.dtype == FLOAT16 and chain.result not in values):
+            yield from (x for x in epilogue.sums if readers[x] == 1)
+
+
+def _in_registers(fused: Sequence[Node], small: Collection[Tensor]) -> Iterator[Tensor]:
     readers: dict[Tensor, list[Node]] = defaultdict(list)
     for node in fused:
         for operand in node.operands:
@@ -125,22 +143,31 @@ def _reduced(nodes: Sequence[Node]) -> set[Tensor]:
     return small
 
 
-def _degrees(nodes: Sequence[Node], candidates: Collection[Tensor]) -> dict[Tensor, float]:
-    """How each value grows with the stored ones that it comes from: 0 if it is bounded, 2 for a square."""
-    degrees: dict[Tensor, float] = {}
+def _steep(nodes: Sequence[Node], candidates: Collection[Tensor]) -> set[Tensor]:
+    """The values that grow faster than the stored ones that they come from."""
+    degrees: dict[Tensor, float] = {}  # 0 for a bounded value, and 2 for a square
     for node in nodes:
         result, degree = node.outputs[0], _degree(node, functools.partial(_degree_of, degrees))
         degrees[result] = min(degree, 1) if result.dtype == FLOAT16 and result not in candidates else degree
-    return degrees
+    return {tensor for tensor, degree in degrees.items() if degree > 1}
 
 
 def _degree_of(degrees: Mapping[Tensor, float], x: Tensor) -> float:
     return degrees.get(x, 1) if x.constant is None and x.dtype in FLOATS else 0
 
 
+def _is_unbounded_gemm(node: Node) -> bool:
+    """It multiplies two activations, or takes float32. Any other is a layer, whose result fits its type."""
+    if node.primitive is p.MATMUL and all(x.constant is None for x in node.operands):
+        return True
+    return node.primitive in (p.MATMUL, CONVOLVE) and node.operands[0].dtype == FLOAT32
+
+
 def _degree(node: Node, degree_of: Callable[[Tensor], float]) -> float:
-    if multiplies_activations(node):
-        return max(sum(map(degree_of, node.operands)), 1)
+    if _is_unbounded_gemm(node):
+        return max(sum(map(degree_of, node.operands[:2])), 1)
+    if node.primitive is BLEND:
+        return degree_of(node.operands[0])
     if node.primitive not in (*p.ELEMENTWISE, *MOVEMENTS, p.REDUCE, POOL, p.SCAN):
         return 0 if node.primitive is p.SOFTMAX else 1
     degrees = list(map(degree_of, node.operands))

@@ -37,6 +37,7 @@ class ConvProblem(Problem):
     has_fixed_windows: bool = True  # an im2col tensor map can describe them for every run
     use_tf32: bool = False
     epilogue: str = ""
+    widens: bool = False  # half-precision operands give float32
 
     sizes = ("m",)
 
@@ -61,6 +62,7 @@ class ConvProblem(Problem):
             has_fixed_windows=window_ranges(window, x.shape[2:]) is not None,
             use_tf32=builder.target.use_tf32 and x.dtype == dtypes.FLOAT32,
             epilogue=elementwise.summary(epilogue),
+            widens=conv.attributes.get("widens", False),
         )
 
     @property

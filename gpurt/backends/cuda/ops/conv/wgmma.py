@@ -117,6 +117,7 @@ def _plain_tiling(problem: ConvProblem, target: CudaTarget) -> WgmmaTiling:
         gemms=problem.gemms,
         spatial_axes=len(problem.kernel),
         has_phases=problem.transposed,
+        widens=problem.widens,
     )
     inputs, taps = dims.round_up(problem.inputs, problem.vector), math.prod(problem.taps)
     # Through a tensor map each tap takes whole stages, which must not reach into the next group.

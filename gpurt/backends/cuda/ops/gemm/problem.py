@@ -39,6 +39,7 @@ class GemmProblem(Problem):
     is_affine: bool = True  # cuBLASLt can compute the epilogue
     is_dynamic: bool = False  # with cuBLASLt, each size would need a graph of its own
     is_on_callers_buffer: bool = False  # its rows change, so cuBLASLt would need a copy with room for more
+    widens: bool = False  # half-precision operands give float32
 
     sizes = ("m", "batch")
 
@@ -60,6 +61,7 @@ class GemmProblem(Problem):
             is_affine,
             is_dynamic(matmul),
             is_on_callers_buffer,
+            matmul.attributes.get("widens", False),
         )
 
     @property

@@ -89,6 +89,7 @@ class WgmmaGemm(Variant[GemmProblem, WgmmaConfig]):
         header = "wgmma_quantized.cuh" if form.block_size else "wgmma_dense.cuh"
         kernel = form.kernel(
             *("wgmma_gemm.cu", "wgmma_gemm", f'{epilogue.source}\n#include "gemm/{header}"'),
+            Result=tiling.result_type,
             **tiling.constants(config, layout, epilogue.views, has_even_rows=True),
         )
         tiling.launch(
@@ -120,4 +121,5 @@ def _tiling(problem: GemmProblem, target: CudaTarget) -> WgmmaTiling:
         matrices=problem.matrices,
         quantized=quantized,
         channels=None if quantized else problem.k,
+        widens=problem.widens,
     )

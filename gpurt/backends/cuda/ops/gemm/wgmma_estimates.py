@@ -111,7 +111,7 @@ def _stage(tiling: WgmmaTiling, config: WgmmaConfig, occupancy: float) -> float:
 
 def _epilogue(tiling: WgmmaTiling, config: WgmmaConfig) -> float:
     operations = (name for name in tiling.operations if name != "cast")
-    cost = _MOVE * tiling.dtype.itemsize / 2 + sum(
+    cost = _MOVE * tiling.result_type.itemsize / 2 + sum(
         _TRANSCENDENTAL if name in TRANSCENDENTAL else _OPERATION for name in operations
     )
     time = _EPILOGUE + config.m * config.n / tiling.matrices * cost / (

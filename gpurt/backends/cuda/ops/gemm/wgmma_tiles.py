@@ -82,6 +82,12 @@ class WgmmaTiling:
     most_splits: int = 1  # of K, in a run with fewer rows
     has_phases: bool = False  # as a transposed convolution does, whose K is only the longest one's
     is_mapped: bool = True  # a tensor map can describe the activations
+    widens: bool = False  # half-precision operands give float32 sums to the epilogue
+
+    @property
+    def result_type(self) -> DType:
+        """In which the sums pass through shared memory."""
+        return FLOAT32 if self.widens else self.dtype
 
     @property
     def splits_operands(self) -> bool:
@@ -114,7 +120,7 @@ class WgmmaTiling:
             return False  # the producer keeps each of its rows' windows in registers
         # 3xTF32's second set of sums leaves no room for a large tile, nor do two fragments in registers.
         is_tight = self.splits_operands or (self.quantized is not None and tile.fragments > 1)
-        is_roomy = not self.gathers and self.dtype in HALVES
+        is_roomy = not self.gathers and self.result_type in HALVES
         most_rows = 128 if is_tight else 384 if is_roomy else 256
         return tile.fragments * tile.m <= most_rows and self._most_stages(tile) >= _LEAST_STAGES
 
@@ -178,7 +184,7 @@ class WgmmaTiling:
         # A long chain takes few rows at once, which keeps its code small.
         is_short = has_even_rows and TRANSCENDENTAL.isdisjoint(self.operations)
         loaded = sum(view.dtype.itemsize for view in views[:-1] if not dims.same(view.strides[-2], 0))
-        vectors = dims.ceil_div(max(loaded, 1), self.dtype.itemsize) * self.matrices  # for each row
+        vectors = dims.ceil_div(max(loaded, 1), self.result_type.itemsize) * self.matrices  # for each row
         batch_rows = (_SHORT_CHAIN_VECTORS if is_short else _LONG_CHAIN_VECTORS) // vectors
         return {
             "IS_VECTORIZED": layout == EpilogueLayout.VECTORIZED,
@@ -235,7 +241,7 @@ class WgmmaTiling:
         return 56 if config.has_spare_registers else 40
 
     def _round_rows(self, config: WgmmaConfig) -> int:
-        most = _MOST_ROUND_BYTES // (FRAGMENT_N * self.dtype.itemsize)
+        most = _MOST_ROUND_BYTES // (FRAGMENT_N * self.result_type.itemsize)
         return max(rows for rows in range(_ROW_STEP, most + 1, _ROW_STEP) if config.m % rows == 0)
 
     def _panels(self, config: WgmmaConfig) -> int:
@@ -258,7 +264,8 @@ class WgmmaTiling:
 
     def _other_bytes(self, config: WgmmaConfig) -> int:
         """For the epilogue and the mbarriers."""
-        return _CONSUMERS * self._round_rows(config) * FRAGMENT_N * self.dtype.itemsize + _SWIZZLE_PERIOD
+        panel = self._round_rows(config) * FRAGMENT_N * self.result_type.itemsize
+        return _CONSUMERS * panel + _SWIZZLE_PERIOD
 
     def _shared_bytes(self, config: WgmmaConfig) -> int:
         return self.stages(config) * self._stage_bytes(config) + self._other_bytes(config)

@@ -1,0 +1,69 @@
+"""Runs a float16 GEMM in float32 where it adds up squares or exponentials, which float16 could not hold.
+
+That is a mean written as a convolution, or a power spectrum through a filter bank. The hidden layer of a
+gated or squared-ReLU MLP is a product too, but it was trained to fit its type, and stays as it is.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+
+from gpurt import prims as p
+from gpurt.plan.excess_precision import MOVEMENTS, computed_halves
+from gpurt.plan.plan import Plan
+from gpurt.plan.rewrites.graph import Graph, rewrite_plan
+from gpurt.plan.rewrites.matching import kind_of, number
+from gpurt.prims import Node, Tensor
+from gpurt.prims.convolutions import CONVOLVE
+
+_DENSE_GEMMS = (p.MATMUL, CONVOLVE)
+
+
+def widen_steep_gemms(plan: Plan, steep: Collection[Tensor], declines: Callable[[Node], str | None]) -> None:
+    """`steep` are the values that grow faster than the stored ones that they come from."""
+    compressed = _compressed(plan.nodes)
+    chosen = {
+        node
+        for node in plan.nodes
+        if node.primitive in _DENSE_GEMMS
+        for x in computed_halves(node)
+        if x in steep and (_is_power(x) or node.outputs[0] in compressed)
+    }
+
+    def in_float32(node: Node, graph: Graph) -> Tensor | None:
+        if node not in chosen:
+            return None
+        assert node.primitive.decomposition is not None
+        result: Tensor = node.primitive.decomposition(*node.inputs, **node.attributes)
+        return result
+
+    if chosen:
+        rewrite_plan(plan, dict.fromkeys(_DENSE_GEMMS, (in_float32,)), declines)
+
+
+def _is_power(x: Tensor) -> bool:
+    """Other than a squared ReLU, or an exponential from whose argument a maximum has been taken."""
+    while x.node is not None and x.node.primitive in MOVEMENTS and (sources := computed_halves(x.node)):
+        x = sources[0]
+    if x.node is None:
+        return False
+    kind, (base, *others) = kind_of(x.node), x.node.operands
+    base_kind = base.node and kind_of(base.node)
+    if kind == "exp":
+        return base_kind != "subtract"
+    return (kind == "power" or (kind == "multiply" and others[0] is base)) and base_kind != "maximum"
+
+
+def _compressed(nodes: Sequence[Node]) -> set[Tensor]:
+    """The float16 values that go into a root, a logarithm or a quotient, after any scale, offset or floor."""
+    compressed: set[Tensor] = set()
+    for node in reversed(nodes):
+        kind, is_unary = kind_of(node), sum(x.constant is None for x in node.operands) == 1
+        if kind == "power":
+            compresses = (exponent := number(node.operands[1])) is not None and exponent < 1
+        else:
+            compresses = kind in ("sqrt", "log", "log1p") or (
+                kind == "divide" and node.operands[1].constant is None
+            )
+        passes_on = kind in (*MOVEMENTS, "add", "subtract", "multiply", "divide", "maximum") and is_unary
+        if compresses or (passes_on and node.outputs[0] in compressed):
+            compressed.update(computed_halves(node))
+    return compressed
