@@ -103,6 +103,7 @@ def _parse(data: BinaryIO, subject: str, read: Callable[[wire.Extent], NDArray])
         _check_references(nodes)
         notes = repairs.repair_nodes(nodes)
         repairs.repair_declarations(proto)
+        _check_tensor_types(nodes)
         sparse.densify(proto.graph, nodes)
         notes += repairs.drop_redefined_constants(proto.graph)
         maps.disguise(proto.graph)
@@ -150,6 +151,17 @@ def _check_references(nodes: Iterable[onnx.NodeProto]) -> None:
             raise errors.NotImplemented(
                 f"the {node.op_type} node {node.name!r} takes a subgraph from its function's attributes"
             )
+
+
+def _check_tensor_types(nodes: Iterable[onnx.NodeProto]) -> None:
+    """onnx-ir would fail on these only when the attribute is first used, with an error of its own."""
+    for node in nodes:
+        for each in node.attribute:
+            is_tensor = each.type == onnx.AttributeProto.TENSOR and not each.ref_attr_name
+            if is_tensor and ir.DataType(each.t.data_type) == ir.DataType.UNDEFINED:
+                raise ValueError(
+                    f"the tensor {each.name!r} of the {node.op_type} node {node.name!r} has no type"
+                )
 
 
 def load_external_weights(

@@ -116,6 +116,13 @@ def test_a_weight_that_does_not_fit_its_shape_is_refused(holder):
         session(lookup(holder, table), CPU)
 
 
+@pytest.mark.parametrize("holder", ["Constant in a Loop", "call"])
+@pytest.mark.parametrize(("data_type", "cause"), [(0, "has no type"), (97, "97 is not a valid DataType")])
+def test_a_tensor_of_no_known_type_is_refused(holder, data_type, cause):
+    with pytest.raises(errors.InvalidGraph, match=cause):
+        session(lookup(holder, onnx.TensorProto(data_type=data_type, raw_data=bytes(4))), CPU)
+
+
 def test_subgraphs_nested_without_end_are_refused():
     def field(number, payload):
         return wire._encode(number << 3 | 2) + wire._encode(len(payload)) + payload
