@@ -8,9 +8,9 @@ from unittest import mock
 import pytest
 
 from gpurt.backends.cuda.driver import compiler
-from gpurt.backends.cuda.ops.gemm import wgmma_estimates
 from gpurt.backends.cuda.ops.gemm.weights import WeightFormat
-from gpurt.backends.cuda.ops.gemm.wgmma_tiles import TILES, WgmmaTiling
+from gpurt.backends.cuda.ops.wgmma import estimates
+from gpurt.backends.cuda.ops.wgmma.tiling import TILES, WgmmaTiling
 from gpurt.backends.cuda.target import Feature, describe
 from gpurt.backends.cuda.variants import describe as describe_config
 from gpurt.dtypes import FLOAT16, FLOAT32
@@ -25,7 +25,7 @@ def _tiles_for(dtype, quantized=None, use_tf32=False, **facts):
 
 
 FLOAT32_TILES, TF32_TILES = _tiles_for(FLOAT32), _tiles_for(FLOAT32, use_tf32=True)
-GATHERING_TILES = _tiles_for(FLOAT16, is_mapped=False)
+GATHERING_TILES = _tiles_for(FLOAT16, has_tensor_map=False)
 WIDENING_TILES = _tiles_for(FLOAT16, widens=True)
 QUANTIZED_TILES = _tiles_for(FLOAT16, WeightFormat(FLOAT16, 128, 4, 32))
 
@@ -50,7 +50,7 @@ def on_wgmma(family, config=None, blocks=None):
 
     with contextlib.ExitStack() as stack:
         if config:
-            stack.enter_context(mock.patch.object(wgmma_estimates, "best_configs", lambda _: [config]))
+            stack.enter_context(mock.patch.object(estimates, "best_configs", lambda _: [config]))
         if blocks:
             stack.enter_context(mock.patch.object(WgmmaTiling, "__init__", narrowed))
         taken = stack.enter_context(forcing(family, lambda each: each.variant.name.startswith("wgmma")))

@@ -1,5 +1,5 @@
-// Shares a result out among threads, in boxes of WIDTH channels by RUN pixels of a row. Neighbouring threads
-// follow the input's memory: along a row where its channels are planes, and otherwise across the channels.
+// Maps threads to outputs in the direct, depthwise and pooling kernels, in boxes of WIDTH channels by RUN
+// pixels of a row. Neighbouring threads follow the input: along a row in NCHW, across channels in NHWC.
 #pragma once
 
 #include "conv/window.cuh"

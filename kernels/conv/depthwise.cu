@@ -1,11 +1,11 @@
-// Depthwise convolution of an input with its channels last, in whole aligned vectors. It also takes groups of
-// a few channels, GROUP in and GROUP out.
+// Depthwise convolution on CUDA cores, of a channels-last input in aligned 16-byte vectors. It also runs
+// grouped convolutions of a few channels, GROUP in and GROUP out.
 //
 // A thread sums WIDTH channels for RUN neighbouring pixels, so it reads each weight once for them all. The
 // last axis's window is a constant, so a row of taps unrolls: its loads are in flight together, and those
 // that neighbours share are made once. The cache serves the overlap between rows.
 //
-// Needs: T, Weight, Result, RANK, TRANSPOSED, THREADS, RESIDENT_BLOCKS, WIDTH, GROUP, RUN, ROW_TAPS,
+// Constants: T, Weight, Result, RANK, TRANSPOSED, THREADS, RESIDENT_BLOCKS, WIDTH, GROUP, RUN, ROW_TAPS,
 // ROW_STRIDE, ROW_DILATION, Chain.
 
 #include "conv/boxes.cuh"
@@ -19,7 +19,7 @@ using Channels = Pack<T, WIDTH>;
 using Weights = Pack<Weight, WIDTH>;
 using Biases = Pack<Result, WIDTH>;
 
-// It chooses between words, since unpacking halves in a branch would await each load.
+// Loads a pixel's channels, or padding. It selects whole words: unpacking in a branch would await each load.
 __device__ inline Channels load_if(const T* source, bool exists, Padding padding) {
   using Words = Pack<u32, sizeof(Channels) / 4>;
   Words words;

@@ -1,11 +1,11 @@
-// Convolution by its definition, for layers in which a GEMM tile would be nearly empty: those with tiny
-// groups that depthwise.cu does not take. It serves float64 too.
+// Direct convolution on CUDA cores, for layers in which a GEMM tile would be nearly empty: those with tiny
+// groups that depthwise.cu does not support. It serves float64 too.
 //
 // A thread sums RUN neighbouring pixels of one channel, so it reads each weight once for them all. Where one
 // pixel's next tap is its neighbour's last, the inputs slide through registers and are read once too. The
 // cache serves the rest of the overlap.
 //
-// Needs: T, Weight, Result, RANK, TRANSPOSED, THREADS, RUN, Chain.
+// Constants: T, Weight, Result, RANK, TRANSPOSED, THREADS, RUN, Chain.
 
 #include "conv/boxes.cuh"
 #include "conv/phase.cuh"

@@ -1,4 +1,4 @@
-// Turns a tile's sums into results, in implicit_gemm.cu.
+// The epilogue of implicit_gemm.cu: turns a tile's accumulators into outputs in global memory.
 //
 // The sums get their bias, and pass through shared memory as `Result`. A thread then holds 16 bytes of one
 // pixel's channels at a time, and runs the epilogue on them, indexed by [images, pixels, channels].
@@ -98,7 +98,7 @@ struct Positions {
 };
 
 __device__ inline void run_vectorized(ResultTile& tile, const TileRows& rows, const BlockTile& block,
-                                       const Chain& epilogue) {
+                                      const Chain& epilogue) {
   // The size of a chain tells how many operands it has, and so how many rows of them fit in registers.
   constexpr int MOST_AT_ONCE = sizeof(Chain) <= 6 * sizeof(Strided<T, 3>) ? 4 : 1;
   constexpr int APART = THREADS / ROW_VECTORS;
@@ -130,7 +130,7 @@ __device__ inline void run_vectorized(ResultTile& tile, const TileRows& rows, co
 }
 
 __device__ inline void run_strided(ResultTile& tile, const TileRows& rows, const BlockTile& block,
-                                               const Chain& epilogue, bool is_planar) {
+                                   const Chain& epilogue, bool is_planar) {
 #pragma unroll 1
   for (u32 index = threadIdx.x; index < TILE_M * ROW_VECTORS; index += THREADS) {
     const int row = is_planar ? index % TILE_M : index / ROW_VECTORS;

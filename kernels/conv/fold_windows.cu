@@ -1,4 +1,4 @@
-// Copies an input of few channels so that each window of a convolution becomes one run of memory.
+// Partial im2col: copies an input of few channels so that each window of a convolution is contiguous.
 //
 // The target is dense [images, outputs along the outer axes..., padded input along the last, PIXEL]. A pixel
 // has the channels under every tap of the outer axes, and ends in zeros. A thread gathers a pixel, so that a

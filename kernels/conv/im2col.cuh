@@ -29,7 +29,7 @@ struct Stage {
   SharedTile<TILE_N> weights;
 };
 
-// A place in K, which moves STRIDE vectors at a time. Its digits carry, so a move divides nothing.
+// An iterator over K, which moves STRIDE vectors at a time. Its digits carry, so a move divides nothing.
 template <int STRIDE>
 class KIterator {
  public:
@@ -167,7 +167,7 @@ class WeightLoader {
   u32 row_vectors;
 };
 
-// For an input with its channels last, in whole aligned vectors. A copy of no bytes makes zeros.
+// Loads a channels-last input by 16-byte cp.async. A copy of no bytes writes zeros.
 class CopyingLoader {
  public:
   __device__ CopyingLoader(const ConvArguments& conv, const BlockTile& block, const TileRows& rows)
@@ -201,8 +201,8 @@ class CopyingLoader {
   Patch patches[ROWS];
 };
 
-// For any other input. A thread keeps to one pixel, and gathers its vectors in registers. The lanes of a warp
-// have neighbouring pixels, so they read neighbouring memory where channels are planes or few.
+// Loads any other input through registers, one pixel per thread. The lanes of a warp have neighbouring
+// pixels, so their reads coalesce in NCHW or with few channels.
 class GatheringLoader {
  public:
   __device__ GatheringLoader(const ConvArguments& conv, const BlockTile& block, const TileRows& rows)

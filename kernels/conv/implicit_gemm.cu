@@ -1,4 +1,5 @@
-// Convolution as an implicit GEMM: its left operand, the im2col matrix, exists only in shared memory.
+// Convolution as an implicit GEMM on `mma.sync` or CUDA cores, with a multistage cp.async pipeline, split-K
+// and a fused epilogue. Its A operand, the im2col matrix, exists only in shared memory.
 //
 // A block takes tiles of TILE_M pixels of the whole batch by TILE_N output channels. It walks K through a
 // ring of stages, filling later ones while it multiplies the first. The weights arrive by asynchronous
@@ -11,8 +12,8 @@
 // Where tiles are few, several blocks split the K of each. The last to finish adds their sums in a fixed
 // order. Every size is an argument, so a few kernels serve all the layers of a network.
 //
-// Needs: T, Weight, Result, RANK, TRANSPOSED, THREADS, TILE_M, TILE_N, STAGE_VECTORS, STAGES, Chain,
-// RESIDENT_BLOCKS, MATH and IM2COL, and the values of the enums `Math`, `Im2col` and `EpilogueLayout`.
+// Constants: T, Weight, Result, RANK, TRANSPOSED, THREADS, TILE_M, TILE_N, STAGE_VECTORS, STAGES, Chain,
+// VECTOR_K, RESIDENT_BLOCKS, MATH and IM2COL, and the values of `MathMode`, `Im2col` and `EpilogueLayout`.
 
 #include "merging.cuh"
 #include "conv/epilogue.cuh"
@@ -84,7 +85,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 
   for (i64 first = i64(blockIdx.y) * TILE_M; first < block.pixels; first += i64(gridDim.y) * TILE_M) {
     const Biases biases(conv.bias, block);
-    if (threadIdx.x < TILE_M) rows.describe(threadIdx.x, first + threadIdx.x, block, conv.window);
+    if (threadIdx.x < TILE_M) rows.locate_pixel(threadIdx.x, first + threadIdx.x, block, conv.window);
     __syncthreads();
     Accumulators sums = mainloop<MATH>(stages, conv, block, rows);
     if constexpr (MATH == SPLIT_TF32) {

@@ -1,15 +1,15 @@
-// One axis of a convolution, in a form that serves the transposed one too.
+// Sub-pixel decomposition: one axis of a convolution, in a form that serves the transposed one too.
 //
 // The outputs of a transposed convolution whose positions are equal modulo the stride form a phase. They all
 // use the same few taps, so a phase is an ordinary convolution, and no inserted zero is ever multiplied.
 // An ordinary convolution has one phase.
 //
-// Needs: T, RANK, TRANSPOSED.
+// Constants: T, RANK, TRANSPOSED.
 #pragma once
 
 #include "conv/window.cuh"
 
-// Unsigned, so that an integer sum wraps around as it does in numpy.
+// Widens an operand to the accumulator's type. Integers are unsigned, so that sums wrap around as in numpy.
 template <class Operand>
 __device__ inline auto to_accumulator(Operand x) {
   if constexpr (sizeof(Operand) == 1) {

@@ -1,12 +1,12 @@
-// Reduces a sliding window to its sum, its peak, or the place of its first peak.
+// Pooling: reduces each sliding window to its sum, its maximum, or the index of its first maximum.
 //
 // A thread takes WIDTH channels of one output pixel, which are one 16-byte access if VECTORIZED. It visits
 // only the taps that lie in the input, and the cache serves the overlap of the windows. A patch of
 // PATCH_ROWS by PATCH_COLUMNS taps loads at once, which is all of a small window. Where a patch overhangs, it
 // repeats the last tap, which a sum then leaves out.
 //
-// Needs: T, RANK, THREADS, WIDTH, VECTORIZED, PATCH_ROWS, PATCH_COLUMNS, Chain, and OP with its values SUM,
-// MAX and ARGMAX.
+// Constants: T, RANK, THREADS, WIDTH, VECTORIZED, PATCH_ROWS, PATCH_COLUMNS, Chain, and OP with its values
+// SUM, MAX and ARGMAX.
 
 #include "conv/boxes.cuh"
 

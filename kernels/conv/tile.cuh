@@ -1,16 +1,16 @@
-// What a block of an implicit GEMM works on. M is the output pixels of the whole batch, N the output channels
-// of a group, and K the taps times the input channels of a group.
+// The tile of the implicit GEMM that a thread block owns. M is the output pixels of the whole batch, N the
+// output channels of a group, and K the filter taps times the input channels of a group.
 //
 // K is counted in vectors of 16 bytes. A vector holds neighbouring input channels at one
 // tap, or else, for a layer with very few channels, neighbouring taps of one channel.
 //
-// Needs: T, Result, RANK, TRANSPOSED, IM2COL with its values, TILE_M, TILE_N, STAGE_VECTORS.
+// Constants: T, Result, RANK, TRANSPOSED, IM2COL with its values, TILE_M, TILE_N, STAGE_VECTORS, VECTOR_K.
 #pragma once
 
 #include "conv/phase.cuh"
 
-constexpr int VECTOR_K = 16 / sizeof(T);
 using Vector = Pack<T, VECTOR_K>;
+static_assert(sizeof(Vector) == 16);
 
 constexpr int VECTOR_CHANNELS = IM2COL == GATHERED_TAPS ? 1 : VECTOR_K;
 constexpr int VECTOR_TAPS = VECTOR_K / VECTOR_CHANNELS;
@@ -73,7 +73,7 @@ struct TileRows {
   i64 places[TILE_M];         // in the flattened output plane, or -1 for a row of the tile that is no pixel
   int origins[RANK][TILE_M];  // where the first tap lies in the input
 
-  __device__ void describe(int row, i64 index, const BlockTile& block, const Window& window) {
+  __device__ void locate_pixel(int row, i64 index, const BlockTile& block, const Window& window) {
     bool exists = index < block.pixels;
     i64 place = 0, stride = 1;
 #pragma unroll

@@ -1,6 +1,6 @@
-// Convolution as an implicit GEMM on the wgmma main loop. The input's channels lie last, in whole vectors.
+// Convolution as an implicit GEMM on the wgmma main loop, for a channels-last input in 16-byte vectors.
 //
-// The im2col matrix comes straight from the input: through a tensor map, or else gathered 16 bytes at a time,
+// The im2col matrix comes straight from the input: by TMA's im2col mode, or else by 16-byte cp.async,
 // where a copy of no bytes makes the padding. Every size is an argument, so layers share their kernels.
 //
 // Constants: RANK, TRANSPOSED, and those of wgmma_mainloop.cuh.
@@ -8,11 +8,11 @@
 #include "gemm/wgmma_dense.cuh"
 #include "gemm/wgmma_mainloop.cuh"
 
-class MappedWindows {
+class TmaIm2colLoader {
  public:
   using Argument = TensorMap;
 
-  __device__ MappedWindows(const TensorMap& x, const Conv::Tile& tile)
+  __device__ TmaIm2colLoader(const TensorMap& x, const Conv::Tile& tile)
       : x(x), tile(tile), first_channel(tile.group * tile.conv.inputs), stages(in_register(tile.stages)) {
     image = tile.find_window(origins, 0);
   }
@@ -35,11 +35,11 @@ class MappedWindows {
   int origins[RANK], image;
 };
 
-class GatheredWindows {
+class CpAsyncIm2colLoader {
  public:
   using Argument = Strided<const T, 2 + RANK>;
 
-  __device__ GatheredWindows(const Argument& x, const Conv::Tile& tile) : tile(tile) {
+  __device__ CpAsyncIm2colLoader(const Argument& x, const Conv::Tile& tile) : tile(tile) {
 #pragma unroll
     for (int axis = 0; axis < RANK; ++axis) {
       lengths[axis] = tile.conv.window.axes[axis].input;
@@ -111,7 +111,7 @@ class GatheredWindows {
   }
 };
 
-using InputLoader = Conditional<GATHERS, GatheredWindows, MappedWindows>;
+using InputLoader = Conditional<GATHERS, CpAsyncIm2colLoader, TmaIm2colLoader>;
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     wgmma_conv(const __grid_constant__ InputLoader::Argument x, const __grid_constant__ WeightMaps weights,

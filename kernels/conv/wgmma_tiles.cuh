@@ -12,7 +12,7 @@ constexpr bool PACKS_TAPS = GATHERS && !TRANSPOSED;
 constexpr int STAGE_VECTORS = PANELS * PANEL_VECTORS;
 static_assert(PANELS == 1 || !GATHERS);
 
-// Takes the last digit off a number.
+// Returns `number % base`, and divides `number` by `base`.
 __device__ inline u32 take_digit(u32& number, u32 base) {
   const u32 digit = number % base;
   number /= base;
@@ -43,7 +43,7 @@ struct Conv {
 
   __device__ bool has_constant_weights() const { return weights_are_constant; }
 
-  // That a tap takes of K.
+  // The 16-byte vectors of K that one filter tap takes.
   __device__ u32 tap_vectors() const {
     return PACKS_TAPS ? u32(inputs) / VECTOR_K : ceil_div<u32>(inputs, STAGE_K) * STAGE_VECTORS;
   }
@@ -81,7 +81,7 @@ struct Conv::Tile : TileExtent {
     stages = ceil_div<u32>(k_vectors, STAGE_VECTORS);
   }
 
-  // Where a row's window starts. It gives the image.
+  // Writes where a row's window starts in the input, and returns the row's image.
   __device__ u32 find_window(int (&origins)[RANK], int row) const {
     u32 rest = first_row + row;
 #pragma unroll
@@ -118,7 +118,7 @@ struct Conv::Tile : TileExtent {
   }
 };
 
-// A place in K, where each tap has whole stages.
+// An iterator over K, for a layout in which each filter tap has whole stages.
 class Conv::TapCursor {
  public:
   int stage;

@@ -2,7 +2,7 @@
 //
 // Positions along one axis have 32 bits, which the host guarantees. Offsets in memory have 64.
 //
-// Needs: RANK, the number of spatial axes.
+// Constants: RANK, the number of spatial axes.
 #pragma once
 
 #include "peel.cuh"
@@ -27,7 +27,7 @@ struct Window {
 
 __device__ inline bool is_within(int position, int length) { return u32(position) < u32(length); }
 
-// Steps through a box in C order, and gives false when it is back at the start.
+// Steps through a box in C order, and returns false when it is back at the start.
 template <class Extent>
 __device__ inline bool advance(int (&index)[RANK], Extent extent) {
 #pragma unroll

@@ -1,12 +1,12 @@
-// Batched GEMM of two strided operands, with any epilogue. Sizes, strides and addresses all come from the
-// parameter block, so one captured launch serves every shape, which a library call cannot.
+// Batched GEMM of two strided operands on `mma.sync`, double-buffered, with a fused epilogue. Sizes, strides
+// and addresses come from the parameter block, so one CUDA graph serves every shape, unlike with cuBLASLt.
 //
 // A block takes one square tile of the result at a time. Each operand's next stage waits in registers while
-// tensor cores work on the current one in shared memory, so rows may start at any address. A stage lies as
-// its operand does, K-major or not, and ldmatrix transposes it if need be. The sums then pass through shared
-// memory, so that the epilogue moves 16 bytes at a time. float32 is multiplied as 3xTF32.
+// tensor cores work on the current one in shared memory, so rows may start at any address. A stage keeps
+// its operand's layout, K-major or not, and ldmatrix transposes it if need be. The sums then pass through
+// shared memory, so that the epilogue moves 16 bytes at a time. float32 is multiplied as 3xTF32.
 //
-// Needs: T, Sum (which is T or float), TILE, THREADS, A_IS_K_MAJOR, B_IS_K_MAJOR, Chain.
+// Constants: T, Sum (which is T or float), TILE, THREADS, A_IS_K_MAJOR, B_IS_K_MAJOR, Chain.
 
 #include "mma.cuh"
 
@@ -43,7 +43,9 @@ struct Stage {
       load_matrices<true>(matrices, &at(mn_of(matrix), k_of(matrix) + row));
     } else {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) matrices[i] = __float_as_uint(at(mn_of(i) + lane() / 4, k_of(i) + lane() % 4));
+      for (int i = 0; i < 4; ++i) {
+        matrices[i] = __float_as_uint(at(mn_of(i) + lane() / 4, k_of(i) + lane() % 4));
+      }
     }
   }
 };
@@ -57,16 +59,18 @@ class StageLoader {
  public:
   __device__ StageLoader(const Operand& operand, i64 outer, i64 inner, i64 first, i64 size)
       : row_stride(operand.strides[IS_K_MAJOR ? 2 : 3]), mn_left(min(size - first, i64(TILE))) {
-    next = operand.data + outer * operand.strides[0] + inner * operand.strides[1] + first * operand.strides[2] +
-           row() * row_stride + column();
+    next = operand.data + outer * operand.strides[0] + inner * operand.strides[1] +
+           first * operand.strides[2] + row() * row_stride + column();
   }
 
   // What lies past either edge is zero.
   __device__ void fetch(int k_left) {
-    const int rows = IS_K_MAJOR ? mn_left : k_left, count = min((IS_K_MAJOR ? k_left : mn_left) - column(), WIDTH);
+    const int rows = IS_K_MAJOR ? mn_left : k_left;
+    const int count = min((IS_K_MAJOR ? k_left : mn_left) - column(), WIDTH);
 #pragma unroll
     for (int i = 0; i < VECTORS; ++i) {
-      vectors[i] = load_pack<WIDTH>(next + i * ROWS_APART * row_stride, row() + i * ROWS_APART < rows ? count : 0);
+      vectors[i] =
+          load_pack<WIDTH>(next + i * ROWS_APART * row_stride, row() + i * ROWS_APART < rows ? count : 0);
     }
     next += IS_K_MAJOR ? STAGE_K : STAGE_K * row_stride;
   }
@@ -161,8 +165,8 @@ struct Tile {
 };
 
 template <bool ON_TENSOR_CORES>
-__device__ inline Accumulators multiply(Stages (&stages)[2], const Operand& a, const Operand& b, const Sizes& sizes,
-                                        const Tile& tile) {
+__device__ inline Accumulators mainloop(Stages (&stages)[2], const Operand& a, const Operand& b,
+                                        const Sizes& sizes, const Tile& tile) {
   StageLoader<A_IS_K_MAJOR> of_a(a, tile.outer, tile.inner, tile.row, sizes.m);
   StageLoader<B_IS_K_MAJOR> of_b(b, tile.outer, tile.inner, tile.column, sizes.n);
   Accumulators accumulators;
@@ -196,13 +200,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_THREADS / THREADS
     const i64 down = ceil_div<i64>(sizes.m, TILE), across = ceil_div<i64>(sizes.n, TILE);
     if (index >= sizes.outer * sizes.inner * down * across) return;
     const i64 matrix = index / across / down;
-    const Tile tile{matrix / sizes.inner, matrix % sizes.inner, index / across % down * TILE, index % across * TILE};
+    const Tile tile{matrix / sizes.inner, matrix % sizes.inner, index / across % down * TILE,
+                    index % across * TILE};
 
-    auto accumulators = multiply<has_tensor_cores<T> || SPLITS_TF32>(shared.stages, a, b, sizes, tile);
+    auto accumulators = mainloop<has_tensor_cores<T> || SPLITS_TF32>(shared.stages, a, b, sizes, tile);
     if constexpr (SPLITS_TF32) {
       bool is_finite = true;
-      accumulators.each_pair([&](float(&pair)[2], int, int) { is_finite &= isfinite(pair[0]) & isfinite(pair[1]); });
-      if (__syncthreads_or(!is_finite)) accumulators = multiply<false>(shared.stages, a, b, sizes, tile);
+      accumulators.each_pair(
+          [&](float(&pair)[2], int, int) { is_finite &= isfinite(pair[0]) & isfinite(pair[1]); });
+      if (__syncthreads_or(!is_finite)) accumulators = mainloop<false>(shared.stages, a, b, sizes, tile);
     }
     accumulators.each_pair([&](float(&pair)[2], int row, int column) {
       const Pack<Sum, 2> sums = {narrow<Sum>(pair[0]), narrow<Sum>(pair[1])};

@@ -1,4 +1,4 @@
-// Dense weights, stored as [columns, K], which cuBLASLt and a tied embedding read too.
+// Loads dense weights, stored K-major as [N, K], a copy that cuBLASLt and a tied embedding read too.
 //
 // This header and quantized_weights.cuh define the same names, and a kernel is built on either.
 #pragma once
@@ -24,7 +24,7 @@ struct Chunk {
   __device__ Words unpack(int /*group*/) const { return words; }
 };
 
-// The chunks of a column that one lane of a quad takes.
+// Loads one lane's chunks of a weight column from global memory into registers.
 class Column {
  public:
   __device__ Column(const WeightsArgument& argument, i64 column)
@@ -58,7 +58,7 @@ struct StripCopier {
     source = reinterpret_cast<const Words*>(argument + column * K) + step * QUAD + lane_in_quad();
   }
 
-  // `step` is the next one. Past the end of the column, up to a whole pair of steps, it gives zeros.
+  // `step` is the next one. Past the end of the column, up to a whole pair of steps, it writes zeros.
   __device__ void copy(PackedStep& target, int step) {
     const bool is_inside = K % (2 * STEP_K) == 0 || step * QUAD + lane_in_quad() < K / GROUP;
     copy_async(&target.chunks[threadIdx.x % WARP], source, is_inside ? 16 : 0);

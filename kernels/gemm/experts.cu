@@ -1,7 +1,7 @@
-// GEMVs in which each row chooses its own matrix, as in a mixture of experts. A pair is a token with one
-// of its choices.
+// Grouped GEMV for a mixture of experts, in which each row chooses its own weight matrix. A pair is a token
+// with one of its chosen experts.
 //
-// `group_pairs` deals the pairs into row tiles of ROWS that have one expert, and `expert_gemv` streams that
+// `group_pairs` sorts the pairs into row tiles of ROWS that have one expert, and `expert_gemv` streams that
 // expert's weights once for each. So an expert that nobody chose is never read, and the host never
 // learns the choices. A lone token needs no grouping: each of its pairs is a row tile.
 //
@@ -45,14 +45,14 @@ struct Routing {
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     expert_gemv(ActivationsArgument input, AllWeights weights, Routing routing, Ptr<const T> bias_at,
                 Ptr<T> result_at, i64 columns, u32 blocks, int k_warps) {
-  __shared__ int members[ROWS], picks[ROWS];
+  __shared__ int members[ROWS], source_rows[ROWS];
   await_previous_kernel();
   const u32 row_tile = blockIdx.x / blocks;
   if (row_tile >= routing.pairs / ROWS + (ROWS == 1 ? 0 : i64(routing.experts))) return;
   if (threadIdx.x < ROWS) {
     const int pair = ROWS == 1 ? row_tile : routing.row_tiles[i64(row_tile) * ROWS + threadIdx.x];
     members[threadIdx.x] = pair;
-    picks[threadIdx.x] = max(pair, 0) / int(routing.pairs_per_row);
+    source_rows[threadIdx.x] = max(pair, 0) / int(routing.pairs_per_row);
   }
   __syncthreads();
   if (members[0] == NO_PAIR) return;
@@ -64,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     const float total = bias_at.address != 0 ? totals[0] + widen(bias[first_column + column]) : totals[0];
     result_at[members[row] * columns + column] = narrow<T>(total);
   };
-  const Activations activations(input, picks);
+  const Activations activations(input, source_rows);
   const BlockTiles tiles(columns, blockIdx.x % blocks, blocks);
   const GemvMainloop<NoSplitK> mainloop(weights, first_column, tiles, k_warps);
   mainloop.prefetch();

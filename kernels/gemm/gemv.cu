@@ -1,7 +1,9 @@
-// `epilogue(norm(x) @ weights)` for up to eight rows, as gemv_mainloop.cuh computes it.
+// GEMV: `epilogue(norm(x) @ weights)` for up to eight rows, as in an LLM's decode step. It is memory-bound,
+// so it reads the dense or quantized weights once, straight into registers. gemv_mainloop.cuh is the loop,
+// and gemv_bulk.cu the variant for Hopper, which pipelines the weights through shared memory.
 //
 // The host picks the grid and `k_warps` so that whole waves fill the GPU: there is no tail, and the prologue
-// is paid once. It splits K over blocks only when each of them has a single tile.
+// is paid once. It uses split-K only when each block has a single tile.
 //
 // Constants: RESIDENT_BLOCKS, and those of gemv_mainloop.cuh. A generated `Chain` comes before this file.
 #include "gemm/gemv_mainloop.cuh"

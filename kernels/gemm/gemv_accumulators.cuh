@@ -1,4 +1,5 @@
-// A warp's float32 sums for a tile of a GEMV. Quad `q` of the warp holds column `q` of both strips.
+// A warp's float32 accumulators for a GEMV tile, on tensor cores or CUDA cores. Quad `q` of the warp holds
+// column `q` of both strips.
 #pragma once
 
 #include "mma.cuh"
@@ -16,7 +17,7 @@ __device__ inline u32 row_of(u32 result) {
   return place % EVEN_ROWS * 2 + place / EVEN_ROWS;
 }
 
-// Half precision. The rows are the right operand, eight at a time, so eight cost what one does.
+// Half precision on tensor cores. The rows are the B operand, eight at a time, so eight cost what one does.
 template <class Half>
 class MmaAccumulators {
  public:
@@ -48,7 +49,7 @@ class MmaAccumulators {
   float even[OCTETS][2][2] = {}, odd[OCTETS][2][2] = {};
 };
 
-// Where each lane of a quad has a part of every row's sum, for both strips.
+// Reduces each row's sum over the lanes of a quad, and stores it, for both strips.
 __device__ inline void store_quad_sums(const float (&sums)[ROWS][2], float* low, float* high) {
 #pragma unroll
   for (int row = 0; row < ROWS; ++row) {
@@ -60,7 +61,7 @@ __device__ inline void store_quad_sums(const float (&sums)[ROWS][2], float* low,
   }
 }
 
-// float32, which a tensor core would round, and bfloat16 where no tensor core takes it.
+// CUDA cores: for float32, which a tensor core would round, and bfloat16 where no tensor core supports it.
 class FmaAccumulators {
  public:
   __device__ void add(const Words& low, const Words& high, const Words* staged) {
@@ -85,7 +86,7 @@ class FmaAccumulators {
 
 // Quantized weights and one row. Scaling each weight would cost more time than reading it, so the tensor
 // cores multiply the integers, and each chunk's sum is scaled once. The four lanes of a quad have chunks with
-// different scales, so their sums must stay apart: lane t's activations go into column 2t of the right
+// different scales, so their sums must stay apart: lane t's activations go into column 2t of the B
 // operand, and the rest is zero. That is a column that lane t gets back.
 template <class Half, class QuantizedChunk>
 class ChunkAccumulators {
@@ -128,7 +129,7 @@ __device__ inline auto zero_accumulators() {
 // Without tensor cores a group is much code for each row, and unrolling it only spills registers.
 constexpr int UNROLLED_GROUPS = has_tensor_cores<T> || ROWS == 1 ? GROUPS_PER_CHUNK : 1;
 
-// One step of a tile. `x` is the lane's first group of that step, in the first staged row.
+// Accumulates one K step of a tile. `x` is the lane's first group of that step, in the first staged row.
 template <class Accumulators>
 __device__ inline void multiply_step(const Chunk& low, const Chunk& high, const Words* x,
                                      Accumulators& sums) {

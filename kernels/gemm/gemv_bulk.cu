@@ -1,4 +1,5 @@
-// `epilogue(norm(x) @ weights)` for up to eight rows, in a way that keeps memory busy between kernels.
+// Warp-specialised GEMV with TMA bulk copies and programmatic dependent launch: `epilogue(norm(x) @ weights)`
+// for up to eight rows, in a way that keeps memory busy between kernels.
 //
 // Between the last load of one kernel and the first of the next lie an epilogue, the end of a grid and a
 // prologue: some microseconds, where a decoder's whole matrix takes 3 to 80. This kernel fills that gap.
@@ -16,6 +17,7 @@
 //
 // Constants: STAGES, STAGE_STEPS, SPLIT_K, BLOCK_TILES (at most), SHARED_BYTES, and those of
 // gemv_tiles.cuh. A generated `Chain` comes before this file.
+#include "gemm/epilogue_prefetch.cuh"
 #include "gemm/gemv_tiles.cuh"
 #include "pipeline.cuh"
 
@@ -83,7 +85,7 @@ struct Schedule {
   }
 };
 
-// One thread calls it.
+// The producer: issues the bulk copies of all the block's weights. One thread calls it.
 __device__ inline void produce(Shared& shared, const AllWeights& weights, const BlockTiles& tiles,
                                Watchdog& watchdog) {
   const WeightsPointer matrices[2] = {weights.of_matrix[0], weights.of_matrix[MATRICES - 1]};
@@ -108,7 +110,7 @@ __device__ inline void produce(Shared& shared, const AllWeights& weights, const 
   }
 }
 
-// Releases the stage too. `x` is where it starts in the first staged row.
+// Accumulates one pipeline stage, and releases it. `x` is where it starts in the first staged row.
 template <class Accumulators>
 __device__ inline void multiply_stage(Shared& shared, u32 stage, int steps, const Words* x,
                                       Accumulators& sums) {
@@ -148,6 +150,7 @@ __device__ inline void reduce_warps(const Accumulators& sums, float (&warp_sums)
   tile_totals[threadIdx.x] = totals;
 }
 
+// The consumer warps: stage the activations, and multiply them by each stage of weights.
 __device__ inline void consume(Shared& shared, const ActivationsArgument& input, int tiles,
                                Watchdog& watchdog) {
   Schedule at(tiles);
@@ -181,27 +184,11 @@ __device__ inline void consume(Shared& shared, const ActivationsArgument& input,
   } while (PANELS > 1 && at.stages_left > 0);
 }
 
-// A position that only brings a chain's arguments and operands into L1. Prefetch instructions stop at L2.
-template <int RANK, int WIDTH>
-struct Prefetching : Position<RANK, WIDTH> {
-  template <class Element, int AXES>
-  __device__ Pack<Element, WIDTH> load(const Strided<const Element, AXES>& operand) const {
-    __shared__ volatile u8 sink[WARP];  // keeps the load alive
-    sink[threadIdx.x % WARP] = *reinterpret_cast<const u8*>(this->locate(operand));
-    return {};
-  }
-
-  template <class Element>
-  __device__ void store(const Strided<Element, RANK>& result, const Pack<Element, WIDTH>&) const {
-    prefetch_to_l2(this->locate(result));
-  }
-};
-
-// Otherwise the epilogue would wait for several loads in turn, with memory idle. One warp calls it.
-__device__ inline void warm_epilogue(const Chain& epilogue, const BlockTiles& tiles, int rows) {
+// Brings the epilogue's operands into L1, or it would wait for several loads in turn. One warp calls it.
+__device__ inline void prefetch_epilogue(const Chain& epilogue, const BlockTiles& tiles, int rows) {
   const u32 lane = threadIdx.x % WARP, tile = min(lane / ROWS, tiles.count - 1);
   const i64 row = min(int(lane % ROWS), rows - 1);
-  epilogue.run(Prefetching<2, 1>{{{row, tiles.column(tile, 0, 0)}, 1}}, Totals{}.elements);
+  epilogue.run(PrefetchToL1::At<2, 1>{{{row, tiles.column(tile, 0, 0)}, 1}}, Totals{}.elements);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS + WARP, 2)
@@ -221,7 +208,7 @@ extern "C" __global__ void __launch_bounds__(THREADS + WARP, 2)
     if (is_elected()) produce(shared, weights, tiles, watchdog);
     __syncwarp();
     await_previous_kernel();
-    warm_epilogue(epilogue, tiles, input.row_count());
+    prefetch_epilogue(epilogue, tiles, input.row_count());
   }
   __syncthreads();
   tiles.store(

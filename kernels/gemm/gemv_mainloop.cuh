@@ -1,4 +1,4 @@
-// GEMV: a few rows times a matrix of weights, where reading the weights once is all the cost.
+// The main loop of gemv.cu and experts.cu: a few rows times weights that go straight to registers, once.
 //
 // A warp streams a tile, 16 bytes a lane, and issues a batch of STEPS steps of loads before it uses one: the
 // 16 warps of a multiprocessor have up to 128 KB in flight. The first weights travel to L2 during the
@@ -20,7 +20,8 @@ constexpr int PREFETCHED_STEPS = STEPS < 4 ? STEPS : 4;  // enough to keep memor
 constexpr bool HAS_WHOLE_BATCHES = K == BATCHES * STEPS * STEP_K;
 static_assert(PANELS == 1 || PANEL_GROUPS % BATCH_GROUPS == 0, "a batch lies in one panel");
 
-// One thread's part. Making it and `prefetch` touch nothing but weights.
+// One thread's part of the loop. The constructor and `prefetch` read only weights, so they may overlap the
+// previous kernel.
 template <class Split>
 class GemvMainloop {
  public:
@@ -83,7 +84,7 @@ class GemvMainloop {
   const u32 k_warps, tile, slice;
   const Column low, high;  // of each, the lane takes one chunk in a step
 
-  // Or else the warp only helps in the prologue.
+  // A warp without a tile only helps in the prologue.
   __device__ bool has_tile() const { return tile < tiles.count; }
   __device__ int first_batch() const { return has_tile() ? Split::begin(BATCHES) + slice : BATCHES; }
 

@@ -1,4 +1,5 @@
-// The prologue of a GEMV: every block normalises the rows for itself, and stages them in shared memory.
+// The GEMV's prologue: every block applies the fused RMSNorm or LayerNorm to the activations, and stages
+// them in shared memory.
 //
 // A thread takes the same groups of up to four rows. If those fit in registers, it loads them only once.
 // Rows that do not fit in shared memory are staged one panel of K at a time. The norm is computed in float32
@@ -36,10 +37,10 @@ class Activations {
  public:
   const int rows;
 
-  // With `picks`, row r is row picks[r] of x.
-  __device__ Activations(const ActivationsArgument& argument, const int* picks = nullptr)
+  // With `source_rows`, row r is row source_rows[r] of x.
+  __device__ Activations(const ActivationsArgument& argument, const int* source_rows = nullptr)
       : rows(argument.row_count()),
-        picks(picks),
+        source_rows(source_rows),
         x(argument.x),
         weight(argument.weight),
         bias(argument.bias),
@@ -50,24 +51,24 @@ class Activations {
     }
   }
 
-  // Safe before the previous kernel ends, even if that computes them: L2 is where its writes arrive.
+  // Prefetches the norm's weight and bias to L2. That is safe even while the previous kernel computes them.
   __device__ static void prefetch_norm(const ActivationsArgument& argument) {
     if constexpr (HAS_NORM_WEIGHT) prefetch_vector<NormWeight>(argument.weight);
     if constexpr (HAS_NORM_BIAS) prefetch_vector<NormBias>(argument.bias);
   }
 
-  // All threads call it, once, before `stage`.
+  // Computes each row's mean and inverse deviation. All threads call it, once, before `stage`.
   __device__ void compute_statistics() const {
     if constexpr (IS_LAYER_NORM) {
-      average(means(), [](float value, int) { return value; }, [](float mean) { return mean; });
+      reduce_mean(means(), [](float value, int) { return value; }, [](float mean) { return mean; });
     }
     if constexpr (HAS_NORM) {
       const auto square = [](float value, int row) { return centered(value, row) * centered(value, row); };
-      average(inverse_deviations(), square, [&](float variance) { return rsqrtf(variance + epsilon); });
+      reduce_mean(inverse_deviations(), square, [&](float variance) { return rsqrtf(variance + epsilon); });
     }
   }
 
-  // Fills the positions from `first` to `end` of whole rows, for all threads to read. They lie in `panel`.
+  // Writes the normalised rows' positions from `first` to `end`, which lie in `panel`, to shared memory.
   __device__ void stage(int panel, int first, int end, Words* staged) const {
     for_each_slice(first, min(end, ALL_GROUPS), [&](const Slice& slice, int position) {
       const int group = group_staged_at(position), local = position - panel * PANEL_GROUPS;
@@ -96,7 +97,7 @@ class Activations {
   static constexpr int SLICES_AT_ONCE = SLICE_BYTES < 160 ? 160 / SLICE_BYTES : 1;  // in 40 registers
   static constexpr bool IS_HELD = ALL_GROUPS <= PANEL_GROUPS && TURNS <= SLICES_AT_ONCE;
 
-  const int* picks;
+  const int* source_rows;
   const X* x;
   const NormWeight* weight;
   const NormBias* bias;
@@ -140,7 +141,8 @@ class Activations {
 #pragma unroll
     for (int row = 0; row < THREAD_ROWS; ++row) {
       const int own = min(first_row() + row, rows - 1);
-      slice.x[row] = Elements<X>::load(picks ? x + i64(picks[own]) * K : x + own * K, group);
+      const X* source = source_rows ? x + i64(source_rows[own]) * K : x + own * K;
+      slice.x[row] = Elements<X>::load(source, group);
     }
     if constexpr (HAS_NORM_WEIGHT) slice.weight = Elements<NormWeight>::load(weight, group);
     if constexpr (HAS_NORM_BIAS) slice.bias = Elements<NormBias>::load(bias, group);
@@ -163,7 +165,7 @@ class Activations {
 
   // For each row, `results[row] = transform(the mean of term(value, row))`.
   template <class Term, class Transform>
-  __device__ void average(float* results, Term term, Transform transform) const {
+  __device__ void reduce_mean(float* results, Term term, Transform transform) const {
     __shared__ float warp_sums[ROW_WARPS][ROWS];
     float sums[THREAD_ROWS] = {};
     for_each_slice(0, ALL_GROUPS, [&](const Slice& slice, int position) {

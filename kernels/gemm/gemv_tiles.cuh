@@ -1,4 +1,4 @@
-// How the GEMV kernels deal their tiles to blocks, and hand the sums to the epilogue.
+// The GEMV kernels' tile scheduler: which output columns a block owns, and how its sums reach the epilogue.
 //
 // Constants: MATRICES, and those of the headers. The header of the weights' format comes first.
 #pragma once

@@ -1,20 +1,19 @@
-// A batched GEMM of int8 or uint8 matrices, summed exactly in int32 on tensor cores.
+// Batched int8 or uint8 GEMM on `mma.sync`, with exact int32 sums, a cp.async pipeline and a fused epilogue.
 //
-// Both operands run along K: `b` is transposed. A block computes a 64x64 tile, a quarter to each of its
+// Both operands are K-major: `b` is transposed. A block computes a 64x64 tile, a quarter to each of its
 // four warps, and keeps three steps of 64 values in flight to shared memory while it multiplies a fourth. Two
 // values take the place of one half, so the fragments are those of mma.cuh. The sums then pass through shared
 // memory, so that the epilogue is one short loop whose neighbouring threads store neighbouring results.
 //
-// Scalar zero points come off afterwards, through the sums of each operand along K, which are products with
-// ones.
+// Scalar zero points are subtracted afterwards, through each operand's sums along K: MMAs with ones.
 //
-// Needs: A, B, HAS_ZEROS, TILE, THREADS, Chain.
+// Constants: A, B, HAS_ZEROS, TILE, THREADS, Chain.
 
 #include "mma.cuh"
 
 static_assert(TILE == 64 && THREADS == 4 * WARP);
 constexpr int STAGES = 4;
-constexpr int WIDTH = 4;  // results that a thread finishes at once
+constexpr int WIDTH = 4;  // columns per thread in the epilogue
 
 using Vector = Pack<u8, 16>;
 // The padding puts eight successive rows on different banks.

@@ -1,4 +1,5 @@
-// `epilogue(x @ weights)` in half precision for more than eight rows, on tensor cores.
+// Half-precision GEMM on `mma.sync` with a multistage cp.async pipeline, split-K and a fused epilogue:
+// `epilogue(x @ weights)` for more than eight rows, with dense or quantized weights.
 //
 // A block computes ROWS rows by COLUMNS columns. Weights and activations travel to shared memory in stages,
 // STAGES - 1 of which are in flight while one is multiplied. Quantized weights stay packed until they are in
@@ -6,20 +7,19 @@
 //
 // Each warp has WARP_TILES tiles of its own and takes all the rows. So a weight is unpacked once in a block,
 // and one read of activations feeds all of a warp's tiles. The sums go back through shared memory, which
-// turns them so that the epilogue runs along rows.
+// transposes them so that the epilogue runs along rows.
 //
-// Constants: MATRICES, ROWS, WARPS, WARP_TILES, STAGES, and those of the column header. That and a generated
-// `Chain` come before this file. K is in whole groups.
+// Constants: MATRICES, ROWS, WARPS, WARP_TILES, STAGES, STAGE_STEPS, WIDTH (a thread's columns in the
+// epilogue), RESIDENT_BLOCKS, and those of the weights' header. That and a generated `Chain` come before this
+// file. K is in whole groups.
 #include "gemm/split_k.cuh"
 
 constexpr int THREADS = WARPS * WARP;
 constexpr int OCTETS = ROWS / 8;
 constexpr int WARP_STRIPS = 2 * WARP_TILES;
 constexpr int COLUMNS = WARPS * WARP_TILES * TILE / MATRICES;
-constexpr int STAGE_STEPS = ceil_div(2 * QUAD, STEP_GROUPS);  // so that a staged row spans all the banks
 constexpr int STAGE_GROUPS = STAGE_STEPS * STEP_GROUPS;
 constexpr int ALL_STAGES = ceil_div(ALL_STEPS, STAGE_STEPS);
-constexpr int WIDTH = 4;  // columns of a thread in the epilogue
 constexpr int PACKS = COLUMNS / WIDTH;
 
 struct AllWeights {
@@ -44,11 +44,11 @@ __device__ inline u32 column_of(int strip) {
 }
 
 // Copies the stages in order. Its pointers advance, or the compiler would work them out anew for each stage.
-class Fetcher {
+class StageLoader {
  public:
   // A lane whose column is past the last repeats that.
-  __device__ Fetcher(const T* x, int rows, const AllWeights& weights, i64 first_column, i64 columns,
-                     int stage)
+  __device__ StageLoader(const T* x, int rows, const AllWeights& weights, i64 first_column, i64 columns,
+                         int stage)
       : x(reinterpret_cast<const Words*>(x) + (first_row() * ROW_GROUPS + group(stage))),
         rows_left(rows - first_row()) {
 #pragma unroll
@@ -94,7 +94,7 @@ class Fetcher {
   }
 };
 
-class Sums {
+class Accumulators {
  public:
   __device__ void add(Stage& stage) {
 #pragma unroll
@@ -149,9 +149,9 @@ class Sums {
 };
 
 // The blocks that take the same columns are neighbours, so they meet their weights in L2.
-extern "C" __global__ void __launch_bounds__(THREADS, 2)
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     mma_gemm(Ptr<const T> x, Size all_rows_, AllWeights weights, Chain epilogue, SplitK split_k,
-                     i64 columns) {
+             i64 columns) {
   extern __shared__ Words memory[];
   Stage* const stages = reinterpret_cast<Stage*>(memory);
   const i64 all_rows = all_rows_;
@@ -162,24 +162,24 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   const int rows = min(all_rows - first_row, i64(ROWS));
 
   const int first = split_k.begin(ALL_STAGES), end = split_k.end(ALL_STAGES);
-  Fetcher fetcher(x + first_row * K, rows, weights, first_column, columns, first);
+  StageLoader loader(x + first_row * K, rows, weights, first_column, columns, first);
 #pragma unroll 1
-  for (int i = 0; i < min(STAGES - 1, end - first); ++i) fetcher.fetch_weights(first + i, stages[i]);
+  for (int i = 0; i < min(STAGES - 1, end - first); ++i) loader.fetch_weights(first + i, stages[i]);
   await_previous_kernel();
 #pragma unroll 1
   for (int i = 0; i < STAGES - 1; ++i) {
-    if (first + i < end) fetcher.fetch_activations(first + i, stages[i]);
+    if (first + i < end) loader.fetch_activations(first + i, stages[i]);
     commit_copies();
   }
-  Sums sums;
+  Accumulators sums;
   int oldest = 0, vacant = STAGES - 1;
 #pragma unroll 1
   for (int stage = first; stage < end; ++stage) {
     await_copies<STAGES - 2>();
     __syncthreads();
     if (const int ahead = stage + STAGES - 1; ahead < end) {
-      fetcher.fetch_weights(ahead, stages[vacant]);
-      fetcher.fetch_activations(ahead, stages[vacant]);
+      loader.fetch_weights(ahead, stages[vacant]);
+      loader.fetch_activations(ahead, stages[vacant]);
     }
     commit_copies();
     sums.add(stages[oldest]);

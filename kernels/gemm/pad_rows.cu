@@ -1,9 +1,7 @@
-// Copies an array of any strides into dense rows of whole 16-byte vectors, which end in zeros.
+// Copies a strided tensor into contiguous rows, zero-padded to 16-byte vectors, for TMA and cp.async.
 //
-// Constants: T, and RANK.
+// Constants: T, RANK, and WIDTH (the elements of a vector).
 #include "peel.cuh"
-
-constexpr int WIDTH = 16 / sizeof(T);
 
 struct Shape {
   Size sizes[RANK];

@@ -1,4 +1,4 @@
-// Block-quantized weights, `(value - zero) * scale`, as `ops/gemm/packing.py` packs them on loading.
+// Loads and dequantizes block-quantized weights, `(value - zero) * scale`, packed by `ops/gemm/packing.py`.
 //
 // A `PackedStep` is one step of a strip: a chunk for each lane of a warp, then their scales and zero points.
 // The steps of a strip follow each other, so a warp reads one unbroken stream, 512 bytes at a time.
@@ -28,7 +28,7 @@ constexpr int MANTISSA_VALUES = UNPACKS_PAIRS ? MANTISSA_BITS / BITS : 1;
 
 constexpr bool HAS_ONE_SCALE_PER_CHUNK = UNPACKS_PAIRS && CHUNK_BLOCKS == 1;
 
-// A byte fills its register.
+// A zero point as a register holds it: a byte is widened.
 __device__ inline u32 as_loaded(u8 zero) { return zero; }
 __device__ inline T as_loaded(T zero) { return zero; }
 
@@ -52,7 +52,7 @@ using WeightsArgument = Ptr<const PackedStep>;
 using WeightsPointer = const PackedStep*;
 static_assert(sizeof(PackedStep) == STEP_BYTES);
 
-// Without the slow conversion unit: under the exponent of 2^23, a bit counts one.
+// Converts to float without the slow conversion unit: under the exponent of 2^23, a bit counts one.
 template <class Number>
 __device__ inline float as_float(Number number) {
   if constexpr (is_same<Number, T>) {
@@ -62,7 +62,7 @@ __device__ inline float as_float(Number number) {
   }
 }
 
-// In each half, the value at bit `place` plus a power of two that depends only on `place`.
+// Returns, in each half, the value at bit `place` plus a power of two that depends only on `place`.
 __device__ inline u32 biased(u32 values, int place) {
   const u32 mask = (VALUE_MASK << place) * BOTH_HALVES;
   const u32 exponent = ((EXPONENT_BIAS + MANTISSA_BITS - place) << MANTISSA_BITS) * BOTH_HALVES;
@@ -71,7 +71,7 @@ __device__ inline u32 biased(u32 values, int place) {
   return result;
 }
 
-// Two neighbours in a word.
+// Reinterprets a word as two half-precision numbers.
 template <class Half>
 __device__ inline auto as_pair(u32 word) {
   if constexpr (is_same<Half, f16>) {
@@ -99,7 +99,8 @@ __device__ inline Element pick(const Element (&values)[N], int index) {
   return picked;
 }
 
-// Holds everything just as it was loaded, because any arithmetic would have to wait for the load.
+// 16 bytes of quantized values with their scales and zero points, just as they were loaded: any arithmetic
+// would have to wait for the load.
 struct Chunk {
   Words words;
   T scales[CHUNK_BLOCKS];
@@ -171,7 +172,7 @@ struct Chunk {
   }
 };
 
-// The chunks of a column that one lane of a quad takes.
+// Loads one lane's chunks of a weight column from global memory into registers.
 class Column {
  public:
   __device__ Column(const WeightsArgument& argument, i64 column, u32 lane = lane_in_quad())
@@ -192,7 +193,7 @@ class Column {
 
  private:
   const PackedStep* steps;
-  u32 slot;  // among the chunks of a packed
+  u32 slot;  // among the chunks of a `PackedStep`
 
   __device__ bool is_inside(int step) const { return step * STEP_K + slot % QUAD * CHUNK_K < K; }
 };

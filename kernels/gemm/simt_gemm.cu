@@ -1,11 +1,11 @@
-// The general batched GEMM of strided matrices, for what no other kernel takes, such as integers.
+// The SIMT fallback: a batched GEMM of strided matrices on CUDA cores, for any dtype, such as integers.
 //
 // A block computes one square tile of the result at a time, one element a thread, and walks K in
 // tiles that it stages in shared memory.
 //
 // Constants: T, Result, TILE.
 
-// Unsigned, so that an integer sum wraps around as it does in numpy.
+// Widens an element to the accumulator's type. Integers are unsigned, so that sums wrap around as in numpy.
 __device__ inline auto summand(T x) {
   if constexpr (is_half<T> || is_same<T, float> || is_same<T, double>) {
     return widen(x);

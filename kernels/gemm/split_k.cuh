@@ -1,5 +1,8 @@
-// Split-K: the blocks along y each take a part of K, where the columns of a GEMM alone would leave
-// multiprocessors idle. Each block publishes its sums, and the last adds them up, always in the same order.
+// Split-K with a deterministic reduction, for the GEMV and the `mma.sync` GEMM. Where a GEMM's output tiles
+// would leave multiprocessors idle, the thread blocks along y each take a part of K. Each writes its partial
+// sums to a workspace, and the last to finish adds them in a fixed order and runs the epilogue.
+//
+// The wgmma main loop and conv/implicit_gemm.cu reduce in the same way, from their own register layouts.
 #pragma once
 
 #include "merging.cuh"
@@ -8,7 +11,7 @@ struct SplitK {
   Ptr<float> partials;  // [blocks along x, splits, capacity, the sums of an element]
   Ptr<u32> counters;
 
-  // The part of `count` things that this block takes.
+  // The range of `count` units of K that this block takes.
   __device__ static int begin(int count) { return count * blockIdx.y / gridDim.y; }
   __device__ static int end(int count) { return count * (blockIdx.y + 1) / gridDim.y; }
 

@@ -1,27 +1,26 @@
-// The units in which a GEMM takes its weights, and the order in which it stages the activations for them.
+// The K-major weight layout of the GEMV and `mma.sync` GEMM, and the matching order of their activations.
 //
 //   group   16 bytes of T along K: what a lane multiplies at once
 //   chunk   16 bytes of one column's weights as they are stored: what a lane loads at once. It is one group
 //           of dense weights, or several of quantized ones
 //   step    the neighbouring chunks that the four lanes of a quad take
 //   strip   eight columns, one for each quad of a warp
-//   tile    two strips, which are the left operand of `mma`. With two matrices, it has a strip of each
+//   tile    two strips, which are the A operand of `mma`. With two matrices, it has a strip of each
 //
 // It does not matter to a tensor core which part of K a lane has, as long as the lane brings the same
 // part of the activations. So weights go from memory to `mma` without changing lanes.
 //
-// Constants: T, K, BITS (of one weight), STRIP, TILE, and STEP_K (the weights of a column in one step).
+// Constants: T, K, BITS (of one weight), GROUP, STRIP, TILE, and STEP_K (a column's weights in one step).
 #pragma once
 
 #include "mma.cuh"
 
-constexpr int GROUP = 16 / sizeof(T);
 constexpr int QUAD = 4;
 constexpr int CHUNK_K = STEP_K / QUAD;
 constexpr int GROUPS_PER_CHUNK = CHUNK_K / GROUP;
 constexpr int STEP_GROUPS = QUAD * GROUPS_PER_CHUNK;
 constexpr int ALL_STEPS = ceil_div(K, STEP_K);
-static_assert(STRIP * QUAD == WARP && TILE == 2 * STRIP && CHUNK_K * BITS == 128);
+static_assert(GROUP * sizeof(T) == 16 && STRIP * QUAD == WARP && TILE == 2 * STRIP && CHUNK_K * BITS == 128);
 
 __device__ inline u32 lane_in_quad() { return threadIdx.x % QUAD; }
 __device__ inline u32 quad_in_warp() { return threadIdx.x % WARP / QUAD; }
@@ -48,7 +47,7 @@ __device__ inline To bit_cast(const From& from) {
   return to;
 }
 
-// Weights are read once, so they should not push anything out of L1. The load is not marked read-only, which
+// Loads 16 bytes of weights past L1, since they are read only once. The load is not marked read-only, which
 // would let the assembler move it past a `__syncwarp`.
 __device__ inline Words stream_chunk(const void* source) {
   Words words;

@@ -1,4 +1,4 @@
-// Dense weights in the wgmma main loop. They come through tensor maps of [taps, N, channels], where a GEMM
+// Dense weights in the wgmma main loop. TMA loads them from tensor maps of [taps, N, channels], where a GEMM
 // has one tap.
 //
 // This header and wgmma_quantized.cuh define the same names, and a kernel is built on either.
@@ -6,8 +6,8 @@
 
 #include "gemm/wgmma_tiles.cuh"
 
-constexpr bool WEIGHTS_PASS_REGISTERS = SPLITS_OPERANDS;
-constexpr bool OVERLAPS_STAGES = !SPLITS_OPERANDS;  // whether `start_stage` serves
+constexpr bool WEIGHTS_PASS_REGISTERS = SPLITS_TF32;
+constexpr bool OVERLAPS_STAGES = !SPLITS_TF32;  // whether `start_stage` serves
 
 using WeightTile = Panel<TILE_N>[PANELS];
 

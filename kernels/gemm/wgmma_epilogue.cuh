@@ -1,4 +1,4 @@
-// Turns a consumer's sums into results, in the wgmma main loop.
+// The wgmma main loop's epilogue: turns a consumer's accumulators into outputs in global memory.
 //
 // A lane's sums lie along the rows of the result. They get their bias, and are transposed into shared memory
 // as `Result`, one fragment and ROUND_ROWS rows at a time. A thread then takes 16 bytes of a row's
@@ -10,7 +10,7 @@
 // and IS_PLANAR (as `EpilogueLayout` has them).
 #pragma once
 
-#include "elementwise.cuh"
+#include "gemm/epilogue_prefetch.cuh"
 #include "gemm/wgmma_tiles.cuh"
 
 constexpr int WIDTH = sizeof(Vector) / sizeof(Result);
@@ -70,7 +70,7 @@ class ResultPanel {
 template <class Type>
 using WordsOf = Pack<u32, WIDTH * sizeof(Type) / sizeof(u32)>;
 
-// What IS_READ_ONCE should not push a bias out of L1, which is tiny beside these kernels' shared memory.
+// A predicated load. What IS_READ_ONCE bypasses L1, which is tiny here, so that it does not evict a bias.
 template <bool IS_READ_ONCE, class Type>
 __device__ inline WordsOf<Type> load_if(bool condition, const Type* address) {
   WordsOf<Type> words = {};
@@ -85,7 +85,7 @@ __device__ inline WordsOf<Type> load_if(bool condition, const Type* address) {
   return words;
 }
 
-// The compiler would split a conditional store into its words.
+// A predicated store, which the compiler would otherwise split into its words.
 template <class Type>
 __device__ inline void store_if(bool condition, Type* address, const WordsOf<Type>& words) {
   if constexpr (sizeof words < sizeof(Vector)) {
@@ -153,19 +153,7 @@ struct RowVectors {
   }
 };
 
-// A `Position` at which a chain only asks L2 for its operands.
-template <int AXES, int ELEMENTS>
-struct Prefetching {
-  Position<AXES, WIDTH> at;
-
-  template <class Type, int OWN_AXES>
-  __device__ Pack<Type, ELEMENTS> load(const Strided<const Type, OWN_AXES>& operand) const {
-    prefetch_to_l2(at.locate(operand));
-    return {};
-  }
-};
-
-// `Tile` is a `TileExtent` with `locate(coordinates, row, column)`, which gives the AXES coordinates that
+// `Tile` is a `TileExtent` with `locate(coordinates, row, column)`, which returns the AXES coordinates that
 // the chain knows an element by, and with `bias(column)` if it HAS_BIAS.
 template <class Tile>
 class TileEpilogue {
@@ -183,7 +171,9 @@ class TileEpilogue {
 #pragma unroll 1
       for (int i = thread_in_warpgroup(); i < TILE_M * LINES; i += WARPGROUP) {
         const int row = i / LINES, column = first_column + i % LINES * LINE;
-        if (row < tile.rows && column < tile.columns) chain.load(Prefetching<AXES, 1>{at(row, column)});
+        if (row < tile.rows && column < tile.columns) {
+          chain.load(PrefetchToL2::At<AXES, WIDTH>{at(row, column)});
+        }
       }
     }
   }

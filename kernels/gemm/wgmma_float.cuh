@@ -1,4 +1,4 @@
-// float32 in the wgmma main loop: as TF32, or with SPLITS_OPERANDS at float32's accuracy (3xTF32, mma.cuh).
+// float32 in the wgmma main loop: as TF32, or with SPLITS_TF32 at float32's accuracy (3xTF32, mma.cuh).
 //
 // Tensor cores would cut an operand's last 13 bits off. A tensor map rounds to TF32 as it copies. Otherwise
 // the consumers take the weights through registers, and the producer rewrites the activations in shared
@@ -13,7 +13,7 @@
 
 #include "gemm/wgmma_tiles.cuh"
 
-constexpr int X_PANELS = SPLITS_OPERANDS ? 2 : PANELS;  // the high and the low parts
+constexpr int X_PANELS = SPLITS_TF32 ? 2 : PANELS;  // the high and the low parts
 
 // The producer's work on a stage whose copies have landed.
 __device__ inline void convert_to_tf32(Panel<TILE_M> (&x)[X_PANELS]) {
@@ -23,7 +23,7 @@ __device__ inline void convert_to_tf32(Panel<TILE_M> (&x)[X_PANELS]) {
     Vector &high = x[0].at(row, copied_vector()), &low = x[X_PANELS - 1].at(row, copied_vector());
     const Vector loaded = high;
     u32 bits[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
-    if constexpr (SPLITS_OPERANDS) {
+    if constexpr (SPLITS_TF32) {
       const SplitTf32<4> parts = split_tf32(bits);
       high = {parts.high[0], parts.high[1], parts.high[2], parts.high[3]};
       // A value that cannot be split stays in place of its low part, for `unsplit`.
@@ -103,7 +103,7 @@ __device__ inline void add_3xtf32(float (&sums)[TILE_M / 2], const Panel<TILE_M>
 __device__ inline void multiply_floats(Sums& sums, const Panel<TILE_M> (&x)[X_PANELS],
                                        const WeightTile& weights, int stage, int consumer) {
   const int first = first_fragment(consumer);
-  if constexpr (SPLITS_OPERANDS) {
+  if constexpr (SPLITS_TF32) {
 #pragma unroll
     for (int i = 0; i < FRAGMENTS; ++i) add_3xtf32(sums[i], x, weights, stage, first + i);
   } else {

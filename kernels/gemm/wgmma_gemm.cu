@@ -1,4 +1,5 @@
-// `epilogue(x @ weights)` for more than eight rows, on the wgmma main loop.
+// Hopper's GEMM, `epilogue(x @ weights)` for more than eight rows: persistent and warp-specialised, with TMA
+// loads and wgmma. This file has its tiles and loaders, and wgmma_mainloop.cuh the pipeline.
 //
 // The rows of x are whole 16-byte vectors. Their number is read at run time, so one launch serves any.
 //
@@ -34,11 +35,11 @@ struct Gemm {
   using Cursor = FlatCursor;
 };
 
-class MappedRows {
+class TmaRowLoader {
  public:
   using Argument = TensorMap;
 
-  __device__ MappedRows(const TensorMap& x, const TileExtent& tile) : x(x), first_row(tile.first_row) {}
+  __device__ TmaRowLoader(const TensorMap& x, const TileExtent& tile) : x(x), first_row(tile.first_row) {}
 
   __device__ void load(Panel<TILE_M>* target, const FlatCursor& k, Mbarrier& full) const {
 #pragma unroll
@@ -50,11 +51,11 @@ class MappedRows {
   const int first_row;
 };
 
-class GatheredRows {
+class CpAsyncRowLoader {
  public:
   using Argument = Ptr<const Vector>;
 
-  __device__ GatheredRows(const Argument& x, const TileExtent& tile)
+  __device__ CpAsyncRowLoader(const Argument& x, const TileExtent& tile)
       : source(x + i64(tile.first_row + first_copied_row()) * K_VECTORS + copied_vector()),
         rows_left(tile.rows - first_copied_row()) {}
 
@@ -76,7 +77,7 @@ class GatheredRows {
   const int rows_left;
 };
 
-using InputLoader = Conditional<GATHERS, GatheredRows, MappedRows>;
+using InputLoader = Conditional<GATHERS, CpAsyncRowLoader, TmaRowLoader>;
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     wgmma_gemm(const __grid_constant__ InputLoader::Argument x, const __grid_constant__ WeightMaps weights,

@@ -2,10 +2,10 @@
 //
 // A block stays on its multiprocessor and takes one tile after another. Its first warpgroup is the producer,
 // which copies operands into a ring of stages and runs ahead into the next tile. The other two are consumers,
-// which multiply with wgmma and run the epilogue. They either share each tile, which reads the least from L2,
-// or with PING_PONG take tiles in turn, so that one's epilogue hides behind the other's multiplication.
+// which multiply with wgmma and run the epilogue. They either share each tile (cooperative), which reads the
+// least from L2, or with PING_PONG take tiles in turn, so that one's epilogue hides behind the other's MMAs.
 //
-// Each operand has a warp that loads it through a tensor map. With GATHERS, the whole producer copies the
+// Each operand has a warp that loads it by TMA. With GATHERS, the whole producer warpgroup copies the
 // activations by `cp.async` instead. With KEEPS_WEIGHTS, the ring is a multiple of K and a block's tiles all
 // have the same columns, so their weights are loaded only on the first lap.
 //
@@ -14,10 +14,10 @@
 //   rows(), column_tiles()                   its sizes in this run
 //   has_constant_weights()                   whether they may be read before the previous kernel has ended
 //   Tile(operation, first_row, column_tile)  a `TileExtent`, with what `TileEpilogue` needs
-//   Cursor(tile, stage)                      a place in K, as `FlatCursor` is
+//   Cursor(tile, stage)                      an iterator over K, as `FlatCursor` is
 //   InputLoader(argument, tile)              with `load(panels, cursor, full)` for a stage
 //
-// Constants: STAGES, PRODUCER_REGISTERS, SHARED_BYTES. A generated `Chain`, and
+// Constants: THREADS, STAGES, PRODUCER_REGISTERS, SHARED_BYTES. A generated `Chain`, and
 // wgmma_dense.cuh or wgmma_quantized.cuh, come before this file.
 #pragma once
 
@@ -25,7 +25,7 @@
 #include "gemm/wgmma_float.cuh"
 #include "merging.cuh"
 
-constexpr int THREADS = (1 + CONSUMERS) * WARPGROUP;
+static_assert(THREADS == (1 + CONSUMERS) * WARPGROUP);
 constexpr int REGISTERS = 65536 / THREADS / 8 * 8;  // of each thread at the start
 constexpr int CONSUMER_REGISTERS = (REGISTERS + (REGISTERS - PRODUCER_REGISTERS) / CONSUMERS) / 8 * 8;
 
@@ -42,8 +42,8 @@ struct SharedStorage {
 };
 static_assert(sizeof(SharedStorage) <= SHARED_BYTES);
 
-// Where tiles are few, several blocks take a part of each one's K. A consumer publishes its sums, and the
-// last to do so adds them all up, always in the same order.
+// Split-K, for few tiles: several blocks take a part of each one's K. A consumer writes its partial sums to
+// the workspace, and the last to do so adds them all up in a fixed order.
 struct TileSplitK {
   Ptr<float4> partials;    // [tiles, TEAM, splits, VECTORS, WARPGROUP]
   Ptr<u32> counters;       // [tiles, TEAM], which wrap around to zero for the next launch
@@ -123,6 +123,7 @@ class WeightLoader {
   const TileExtent& tile;
 };
 
+// The producer warpgroup: loads the operands of all this block's tiles into the pipeline.
 template <class InputLoader, class Operation>
 __device__ inline void produce(const typename InputLoader::Argument& x, const WeightMaps& maps,
                                const Operation& operation, const TileSchedule& schedule,
@@ -188,6 +189,7 @@ __device__ inline void produce(const typename InputLoader::Argument& x, const We
   }
 }
 
+// A consumer warpgroup: runs the wgmmas, the split-K reduction and the epilogue of its tiles.
 template <class Operation>
 __device__ inline void consume(const Operation& operation, const TileSchedule& schedule,
                                SharedStorage& shared, Watchdog& watchdog, const Chain& chain,
@@ -241,6 +243,7 @@ __device__ inline void consume(const Operation& operation, const TileSchedule& s
   }
 }
 
+// The kernel's body: sets up the pipeline, and sends each warpgroup to its role.
 template <class InputLoader, class Operation>
 __device__ inline void run_tiles(const typename InputLoader::Argument& x, const WeightMaps& weights,
                                  const Operation& operation, const Chain& chain, const TileSplitK& split_k,

@@ -1,7 +1,7 @@
-// Quantized weights in the wgmma main loop. They stay packed in shared memory, as the GEMV reads them, and
-// unpack into the registers of the A operand while the tensor cores multiply the ones before.
+// Quantized weights in the wgmma main loop (mixed-input GEMM). They stay packed in shared memory, and are
+// dequantized into the registers of the A operand while the tensor cores multiply the ones before.
 //
-// Of each eight weights of a column, wgmma wants pair q in lane q of the column's quad. A packed word has a
+// Of each eight weights of a column, wgmma needs pair q in lane q of the column's quad. A packed word has a
 // pair at the same place in its two halves, so all four lanes read the same words, and shift them by
 // different amounts. K keeps its order, and the activations need no permutation.
 #pragma once

@@ -1,27 +1,25 @@
-// How the wgmma main loop divides a GEMM into tiles, and how a tile's operands reach shared memory.
+// The wgmma main loop's tile shapes, swizzled shared-memory panels and persistent tile scheduler.
 //
 // A tile is TILE_M rows of activations by TILE_N columns of weights. The weights are wgmma's A operand, in
 // fragments of 64 columns, and the activations are its B. So quantized weights can come from registers, and a
 // tile can have any multiple of 16 rows. With two matrices of weights, each fills half of every fragment.
 //
-// Constants: T, MATRICES, TILE_M, TILE_N, PANELS, PING_PONG, USED_SLICES, GATHERS, SPLITS_K,
-// SPLITS_OPERANDS, KEEPS_WEIGHTS.
+// Constants: T, MATRICES, TILE_M, TILE_N, FRAGMENT_N, PANELS, PANEL_K, CONSUMERS (warpgroups), TEAM (those
+// that share a tile), PING_PONG, SLICE_BYTES (of K, in one wgmma), USED_SLICES, GATHERS (cp.async loads the
+// activations, not TMA), SPLITS_K, SPLITS_TF32, KEEPS_WEIGHTS.
 #pragma once
 
 #include "hopper.cuh"
 #include "tensor_map.cuh"
 
-constexpr int CONSUMERS = 2;                     // warpgroups
-constexpr int TEAM = PING_PONG ? 1 : CONSUMERS;  // those that share a tile
-constexpr int FRAGMENT_N = 64;
 constexpr int FRAGMENTS = TILE_N / TEAM / FRAGMENT_N;  // of one consumer
 constexpr int TILE_COLUMNS = TILE_N / MATRICES, FRAGMENT_COLUMNS = FRAGMENT_N / MATRICES;  // of the result
 
 using Vector = uint4;
 constexpr int VECTOR_K = sizeof(Vector) / sizeof(T);
 constexpr int PANEL_VECTORS = SWIZZLE_BYTES / sizeof(Vector);
-constexpr int PANEL_K = PANEL_VECTORS * VECTOR_K, STAGE_K = PANELS * PANEL_K;
-constexpr int SLICE_BYTES = 32;  // of K, in one wgmma
+constexpr int STAGE_K = PANELS * PANEL_K;
+static_assert(PANEL_K == PANEL_VECTORS * VECTOR_K);
 constexpr int SLICES = SWIZZLE_BYTES / SLICE_BYTES;
 static_assert(USED_SLICES <= SLICES);  // after those, a panel has only zeros
 
@@ -68,7 +66,7 @@ struct TileExtent {
   int stages;  // that cover K
 };
 
-// A place in a K that is one run of channels.
+// An iterator over the stages of a K that is one run of channels.
 struct FlatCursor {
   int stage;
 
@@ -95,8 +93,9 @@ class TileSchedule {
   __device__ TileSchedule(u32 rows, u32 column_tiles, u32 least_splits, u32 most_splits, bool is_reversed)
       : row_tiles(ceil_div<u32>(rows, TILE_M)),
         column_tiles(column_tiles),
-        splits(!SPLITS_K ? 1
-                         : max(least_splits, min(gridDim.x / max(row_tiles * column_tiles, 1u), most_splits))),
+        splits(!SPLITS_K
+                   ? 1
+                   : max(least_splits, min(gridDim.x / max(row_tiles * column_tiles, 1u), most_splits))),
         is_reversed(is_reversed) {}
 
   __device__ u32 units() const { return row_tiles * column_tiles * splits; }

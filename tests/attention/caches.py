@@ -9,7 +9,7 @@ from tests.attention.cases import BOTH, TOLERANCES, Case, random_case
 from tests.attention.reference import dequantized, group_query_attention, resident_rows
 
 INT8, INT4, FLOAT8 = map(np.dtype, (np.int8, np.uint8, ml_dtypes.float8_e4m3fn))
-# About these scales, the codes of a normal variable reach their limits now and then.
+# About these scales, a quantized normal variable saturates now and then.
 SCALES = {INT8: 1 / 50, INT4: 1 / 3, FLOAT8: 1 / 180}
 
 
@@ -37,19 +37,19 @@ class CacheCase(Case):
             np.testing.assert_allclose(got[live], right[live], close, close, err_msg=side)
 
 
-def quantized(case, codes, kinds=("PER_CHANNEL", "PER_CHANNEL"), seed=0):
+def quantized(case, cache_dtype, kinds=("PER_CHANNEL", "PER_CHANNEL"), seed=0):
     """Rotations become quarter turns, which are exact, so that no key lies near a tie by chance."""
-    rng, changes = np.random.default_rng(seed), {"kv_cache_bit_width": 4 if codes == INT4 else 8}
+    rng, changes = np.random.default_rng(seed), {"kv_cache_bit_width": 4 if cache_dtype == INT4 else 8}
     for side, kind in zip(BOTH, kinds, strict=True):
         past = case.inputs[f"past_{side}"].astype(np.float32)
         shape = (1,) if kind == "PER_TENSOR" else (1, past.shape[1], 1, past.shape[3])
-        scales = (SCALES[codes] * rng.uniform(0.7, 1.4, shape)).astype(np.float32)
-        if codes == FLOAT8:
-            stored = (past / scales).clip(-448, 448).astype(codes)
-        elif codes == INT8:
-            stored = np.nan_to_num(past / scales, nan=127).clip(-128, 127).astype(codes)
+        scales = (SCALES[cache_dtype] * rng.uniform(0.7, 1.4, shape)).astype(np.float32)
+        if cache_dtype == FLOAT8:
+            stored = (past / scales).clip(-448, 448).astype(cache_dtype)
+        elif cache_dtype == INT8:
+            stored = np.nan_to_num(past / scales, nan=127).clip(-128, 127).astype(cache_dtype)
         else:
-            nibbles = (np.nan_to_num(past / scales, nan=7) + 8.5).clip(0, 15).astype(codes)
+            nibbles = (np.nan_to_num(past / scales, nan=7) + 8.5).clip(0, 15).astype(cache_dtype)
             stored = nibbles[..., ::2] | nibbles[..., 1::2] << 4
         changes |= {f"past_{side}": stored, f"{side[0]}_scale": scales, f"{side[0]}_quant_type": kind}
     if "cos_cache" in case.inputs:
@@ -72,9 +72,9 @@ def sliding(case, capacity, window):
     return CacheCase(**vars(case.changed(**changes)))
 
 
-def random_cache_case(seed, codes, slides, *, longest=200, same_kinds=False, **fixed):
+def random_cache_case(seed, cache_dtype, slides, *, longest=200, same_kinds=False, **fixed):
     rng = np.random.default_rng([seed, 1])
-    fixed |= {"norms": False} if codes else {}
+    fixed |= {"norms": False} if cache_dtype else {}
     case = random_case(seed, longest=longest, **fixed | ({"borrowed": False} if slides else {}))
     if slides:
         window = int(rng.integers(1, 2 * longest // 3))
@@ -82,7 +82,7 @@ def random_cache_case(seed, codes, slides, *, longest=200, same_kinds=False, **f
         case = sliding(case, window + int(spare), window)
         if "shared" not in fixed:
             case = replace(case, shared=[(), BOTH, BOTH, ("key",), ("value",)][rng.integers(5)])
-    if codes:
+    if cache_dtype:
         kinds = rng.choice(["PER_TENSOR", "PER_CHANNEL"], 2).tolist()
-        case = quantized(case, codes, kinds[:1] * 2 if same_kinds else kinds, seed)
+        case = quantized(case, cache_dtype, kinds[:1] * 2 if same_kinds else kinds, seed)
     return case

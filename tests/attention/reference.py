@@ -94,11 +94,11 @@ def _with_sliding_cache(inputs, attributes):
     return expected._replace(present_key=keys, present_value=values)
 
 
-def dequantized(codes, scales):
-    if codes.dtype == np.uint8:
-        nibbles = np.repeat(codes.astype(int), 2, -1)
-        codes = np.where(np.arange(nibbles.shape[-1]) % 2, nibbles // 16, nibbles % 16) - 8
-    return codes.astype(np.float64) * scales.astype(np.float64)
+def dequantized(stored, scales):
+    if stored.dtype == np.uint8:
+        nibbles = np.repeat(stored.astype(int), 2, -1)
+        stored = np.where(np.arange(nibbles.shape[-1]) % 2, nibbles // 16, nibbles % 16) - 8
+    return stored.astype(np.float64) * scales.astype(np.float64)
 
 
 def _stored(heads, side, inputs):

@@ -18,18 +18,18 @@ SWEEP = pytest.mark.sweep
 
 
 @pytest.mark.parametrize(
-    ("codes", "slides"), [(None, True), (INT8, False), (INT8, True), (INT4, True)], ids=str
+    ("cache_dtype", "slides"), [(None, True), (INT8, False), (INT8, True), (INT4, True)], ids=str
 )
-def test_the_reference_agrees_with_onnxruntime(codes, slides):
+def test_the_reference_agrees_with_onnxruntime(cache_dtype, slides):
     for seed in range(25):
         fixed = {"size": 32, "longest": 30, "norms": False, "shared": (), "same_kinds": True}
-        case = random_cache_case(seed, codes, slides, **fixed)
+        case = random_cache_case(seed, cache_dtype, slides, **fixed)
         print(seed, case)  # shown if it fails
         case.check(case.run(support.oracle_session(case.model())))
 
 
 @pytest.mark.parametrize(
-    ("codes", "slides", "dtype", "size", "layout", "features"),
+    ("cache_dtype", "slides", "dtype", "size", "layout", "features"),
     [
         (INT8, True, FLOAT16, 64, "BNHS", PLAIN),
         pytest.param(None, True, FLOAT16, 64, "BNHS", PLAIN, marks=SWEEP),
@@ -41,9 +41,9 @@ def test_the_reference_agrees_with_onnxruntime(codes, slides):
     ],
     ids=lambda value: "" if isinstance(value, dict) else str(value),
 )
-def test_random_cases(provider, codes, slides, dtype, size, layout, features):
+def test_random_cases(provider, cache_dtype, slides, dtype, size, layout, features):
     for seed in range(size, size + 10):
-        case = random_cache_case(seed, codes, slides, dtype=dtype, size=size, layout=layout, **features)
+        case = random_cache_case(seed, cache_dtype, slides, dtype=dtype, size=size, layout=layout, **features)
         print(seed, case)
         session = case.session(provider)
         case.check(case.run(session))
@@ -52,19 +52,23 @@ def test_random_cases(provider, codes, slides, dtype, size, layout, features):
 
 @SWEEP
 @pytest.mark.parametrize(
-    ("codes", "slides", "layout"), [(INT4, True, "BNSH"), (FLOAT8, False, "BNHS")], ids=str
+    ("cache_dtype", "slides", "layout"), [(INT4, True, "BNSH"), (FLOAT8, False, "BNHS")], ids=str
 )
-def test_the_decomposition(decompose, codes, slides, layout):
+def test_the_decomposition(decompose, cache_dtype, slides, layout):
     decompose()
     for seed in range(2):
-        case = random_cache_case(seed, codes, slides, size=16, longest=12, layout=layout, bias=(False, True))
+        case = random_cache_case(
+            seed, cache_dtype, slides, size=16, longest=12, layout=layout, bias=(False, True)
+        )
         case.verify(support.CUDA)
 
 
-@pytest.mark.parametrize("codes", [INT8, INT4, FLOAT8], ids=str)
-def test_output_qk(codes):
+@pytest.mark.parametrize("cache_dtype", [INT8, INT4, FLOAT8], ids=str)
+def test_output_qk(cache_dtype):
     for seed in range(6):
-        random_cache_case(seed, codes, False, size=16, longest=20, qk_output=1 + seed % 2).verify(support.CPU)
+        random_cache_case(seed, cache_dtype, False, size=16, longest=20, qk_output=1 + seed % 2).verify(
+            support.CPU
+        )
 
 
 def small(held, width=1, **options):
@@ -114,16 +118,16 @@ def test_keys_are_encoded_after_their_norm_and_rotation(provider):
     exact = small([40], 40, pairs=32, norms=True)
     tables = {name: exact.inputs[name] for name in ("cos_cache", "sin_cache")}
     case = quantized(sliding(exact, 40, 40), INT8).changed(**tables)
-    codes, scales = case.run(case.session(provider))[1], case.inputs["k_scale"]
+    stored, scales = case.run(case.session(provider))[1], case.inputs["k_scale"]
     ratios = group_query_attention(exact.inputs, exact.attributes).present_key / scales
-    np.testing.assert_allclose(codes, ratios.clip(-128, 127), atol=0.5 + 128 * 2.0**-10)
+    np.testing.assert_allclose(stored, ratios.clip(-128, 127), atol=0.5 + 128 * 2.0**-10)
 
 
 def test_ties_limits_and_a_scale_of_zero(provider):
     case = quantized(sliding(small([1]), 8, 8), INT8, ["PER_TENSOR"] * 2)
     value = np.resize(np.array([0.5, 1.5, -2.5, 127.5, -129, np.inf, -np.inf, np.nan], FLOAT16), (1, 1, 128))
-    output, _, codes = case.changed(value=value, v_scale=np.zeros(1, FLOAT32)).run(case.session(provider))
-    assert codes[0, 0, 0, :8].tolist() == [0, 2, -2, 127, -128, 127, -128, 0]
+    output, _, stored = case.changed(value=value, v_scale=np.zeros(1, FLOAT32)).run(case.session(provider))
+    assert stored[0, 0, 0, :8].tolist() == [0, 2, -2, 127, -128, 127, -128, 0]
     assert not output.any()
 
 

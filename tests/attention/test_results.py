@@ -96,7 +96,7 @@ def test_large_groups(provider, dtype, heads):
     ),
 )
 def test_turing(dtype, size, layout, tmp_path):
-    """It has no asynchronous copies, narrower products, none for bfloat16, and little shared memory."""
+    """It has no asynchronous copies, narrower MMAs, none for bfloat16, and little shared memory."""
     script = tmp_path / "turing.py"
     fixed = f"dtype=np.dtype({dtype!r}), size={size}, layout={layout!r}"
     script.write_text(

@@ -9,7 +9,6 @@ import pytest
 
 from gpurt import OrtValue
 from gpurt.backends.cuda import lowering as cuda_lowering
-from gpurt.backends.cuda.steps import WeightBuffer, pointers
 from gpurt.llm.writer import graph
 from gpurt.llm.writer.onnx_file import OnnxFile
 from gpurt.llm.writer.precision import BLOCK_SIZE, Precision, Quantized
@@ -79,9 +78,3 @@ def lowered(session, binding, batch, tokens, total, architecture=90):
     with mock.patch.object(cuda_lowering, "lower", stop), pytest.raises(Lowered) as raised:
         session.run_with_iobinding(binding)
     return raised.value.args[0]
-
-
-def weight_bytes(*plans):
-    """What the plans' weights take on the device, where equal recipes share a copy."""
-    buffers = (pointer.buffer for plan in plans for step in plan.steps for pointer in pointers(step))
-    return sum({each.recipe.key: each.nbytes for each in buffers if isinstance(each, WeightBuffer)}.values())

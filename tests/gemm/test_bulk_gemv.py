@@ -94,12 +94,12 @@ def test_weights_are_loaded_before_the_previous_kernel_ends():
     """If that kernel made the weights, the emulator must find that their copies race with it."""
 
     def computed(builder, matmul, form):
-        return reads(builder.copied(weights.by_column(builder, matmul.operands[1])))
+        return reads(builder.copied(weights.k_major(builder, matmul.operands[1])))
 
     layer = Layer(F16, 32, 17)
     with (
         forcing("gemm", is_bulk),
-        mock.patch.object(weights, "argument", computed),
+        mock.patch.object(weights, "kernel_argument", computed),
         emulator.expect_fault("dependent launch: read .* races with a write by map"),
     ):
         layer.check(session(layer.model(), CUDA), 1)

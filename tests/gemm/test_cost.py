@@ -12,14 +12,14 @@ from bench.gpu.sizes import LLAMA_3_2_1B
 from gpurt import dims
 from gpurt.backends.cuda.driver import compiler
 from gpurt.backends.cuda.runtime.layout import Layout
-from gpurt.backends.cuda.steps import Launch
+from gpurt.backends.cuda.steps import Launch, weight_buffers
 from gpurt.llm.writer import LLAMA_3_1_8B
 from gpurt.llm.writer.onnx_file import DATA_FILE
 from tests import emulator, sass
 from tests.builds import target_of
 from tests.emulator import ptxas
 from tests.gemm import llamas
-from tests.gemm.llamas import bind_cache, bind_tokens, lowered, weight_bytes, write_hollow_model
+from tests.gemm.llamas import bind_cache, bind_tokens, lowered, write_hollow_model
 from tests.support import CUDA, session
 from tests.variants import forcing
 
@@ -88,9 +88,11 @@ def test_the_kernels_and_the_memory_of_a_step_after_a_prompt(record_property, ho
     assert sum(each.is_dependent for each in step.steps) >= 0.9 * len(step.steps)
 
     stored = (path.parent / DATA_FILE).stat().st_size
-    assert weight_bytes(prompt, step) <= 1.001 * stored  # so both, and a tied embedding, read one copy
+    copies = {each.recipe.key: each.nbytes for each in weight_buffers([*prompt.steps, *step.steps])}
+    weight_bytes = sum(copies.values())
+    assert weight_bytes <= 1.001 * stored  # so both, and a tied embedding, read one copy
     arena = max(Layout(each, "cuda:0").arena_bytes for each in (prompt, step))
-    memory = (weight_bytes(prompt, step) + cache + arena) / (stored + cache)
+    memory = (weight_bytes + cache + arena) / (stored + cache)
     record_property("kernels beyond five a layer", len(step.steps) - 5 * architecture.layers)
     record_property("memory over weights and cache", round(memory, 3))
     assert 1 <= memory <= 1.1

@@ -29,8 +29,8 @@ def gathered(weights, indices, axis=0):
 @pytest.mark.parametrize("zeros", [None, "packed"])
 def test_packed_bytes(provider, bits, zeros):
     quantized = Quantized.random(np.random.default_rng(0), F32, 48, 5, bits, 16, zeros)
-    codes, *tables = quantized.inputs
-    model, feeds = node(codes.reshape(5, -1), INDICES, *tables, bits=bits)
+    integers, *tables = quantized.inputs
+    model, feeds = node(integers.reshape(5, -1), INDICES, *tables, bits=bits)
     assert_close(run(model, feeds, provider)[0], gathered(quantized.weights, INDICES), F32)
     assert_matches_onnxruntime(model, feeds, provider)
 
@@ -41,9 +41,9 @@ def test_packed_bytes(provider, bits, zeros):
 )
 def test_feeds_with_a_partial_block_and_the_default_attributes(provider, dtype, indices):
     random = np.random.default_rng(0)
-    codes, scales = random.integers(0, 16, (5, 200)), random.normal(size=(5, 2)).astype(dtype)
-    model, feeds = single_node("GatherBlockQuantized", pack(codes, 4), indices, scales, domain=MICROSOFT)
-    weights = (codes - 8) * scales.astype(F64).repeat(128, 1)[:, :200]
+    integers, scales = random.integers(0, 16, (5, 200)), random.normal(size=(5, 2)).astype(dtype)
+    model, feeds = single_node("GatherBlockQuantized", pack(integers, 4), indices, scales, domain=MICROSOFT)
+    weights = (integers - 8) * scales.astype(F64).repeat(128, 1)[:, :200]
     assert_close(run(model, feeds, provider)[0], gathered(weights, indices), dtype)
 
 
@@ -55,11 +55,13 @@ def test_four_bit_types_on_any_axes(provider, dtype, low, along, blocked, has_ze
     block_of = np.arange(shape[blocked]) // 16
     block_shape = list(shape)
     block_shape[blocked] = block_of[-1] + 1
-    codes, zeros = (random.integers(low, low + 16, each) for each in (shape, block_shape))
+    integers, zeros = (random.integers(low, low + 16, each) for each in (shape, block_shape))
     scales = random.normal(size=block_shape).astype(F32)
-    weights = (codes - has_zeros * zeros.take(block_of, blocked)) * scales.astype(F64).take(block_of, blocked)
+    weights = (integers - has_zeros * zeros.take(block_of, blocked)) * scales.astype(F64).take(
+        block_of, blocked
+    )
     tables = [scales, *[zeros.astype(dtype)] * has_zeros]
-    model, feeds = node(codes.astype(dtype), INDICES, *tables, gather_axis=along, quantize_axis=blocked)
+    model, feeds = node(integers.astype(dtype), INDICES, *tables, gather_axis=along, quantize_axis=blocked)
     assert_close(run(model, feeds, provider)[0], gathered(weights, INDICES, along), F32)
 
 
@@ -106,18 +108,18 @@ def test_bad_operands(provider, inputs, attributes, message):
 def test_an_embedding_and_its_head_share_one_copy(monkeypatch, is_quantized):
     from gpurt.backends.cuda.driver.memory import CudaAllocator
 
-    random, words, depth = np.random.default_rng(0), 300, 128
+    random, words, k = np.random.default_rng(0), 300, 128
     if is_quantized:
-        quantized = Quantized.random(random, F16, depth, words)
+        quantized = Quantized.random(random, F16, k, words)
         weights, tables = quantized.weights, dict(zip(["w", "scales"], quantized.inputs, strict=True))
         form = {"domain": MICROSOFT, "block_size": 32}
         nodes = [
             helper.make_node("Reshape", ["w", "shape"], ["table"]),
             helper.make_node("GatherBlockQuantized", ["table", "ids", "scales"], ["x"], **form),
-            helper.make_node("MatMulNBits", ["x", "w", "scales"], ["y"], K=depth, N=words, **form),
+            helper.make_node("MatMulNBits", ["x", "w", "scales"], ["y"], K=k, N=words, **form),
         ]
     else:
-        tables = {"w": random.normal(size=(depth, words)).astype(F16)}
+        tables = {"w": random.normal(size=(k, words)).astype(F16)}
         weights = tables["w"].T.astype(F64)
         nodes = [
             helper.make_node("Transpose", ["w"], ["table"]),

@@ -1,4 +1,4 @@
-"""Products whose operands reach past 2^31 elements."""
+"""GEMMs whose operands reach past 2^31 elements."""
 
 import numpy as np
 import pytest
@@ -31,21 +31,21 @@ def test_rows_that_lie_far_apart(name, dtype):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(("is_quantized", "rows"), [(False, 1), (True, 1), (True, 9)])
-def test_a_huge_table_of_weights(is_quantized, rows):
+def test_huge_weights(is_quantized, rows):
     """Each column is one value throughout, which keeps the model and the oracle small."""
-    random, depth, columns = np.random.default_rng(0), 4096, 2**19 + 40
-    x, codes = random.normal(1, 1, (rows, depth)).astype(F16), random.integers(0, 256, columns, np.uint8)
-    values = (codes.astype(F64) - 128) / 128
+    random, k, columns = np.random.default_rng(0), 4096, 2**19 + 40
+    x, integers = random.normal(1, 1, (rows, k)).astype(F16), random.integers(0, 256, columns, np.uint8)
+    values = (integers.astype(F64) - 128) / 128
     if is_quantized:
-        constants = {"values": codes.reshape(-1, 1, 1), "shape": np.array([1, 8, 512])}
+        constants = {"values": integers.reshape(-1, 1, 1), "shape": np.array([1, 8, 512])}
         constants["scales"] = np.full((columns, 8), 1 / 128, F16)
-        form = {"domain": MICROSOFT, "K": depth, "N": columns, "bits": 8, "block_size": 512}
-        product = helper.make_node("MatMulNBits", ["x", "w", "scales"], ["y"], **form)
+        form = {"domain": MICROSOFT, "K": k, "N": columns, "bits": 8, "block_size": 512}
+        matmul = helper.make_node("MatMulNBits", ["x", "w", "scales"], ["y"], **form)
     else:
-        constants = {"values": values.astype(F16)[None], "shape": np.array([depth, 1])}
-        product = helper.make_node("MatMul", ["x", "w"], ["y"])
+        constants = {"values": values.astype(F16)[None], "shape": np.array([k, 1])}
+        matmul = helper.make_node("MatMul", ["x", "w"], ["y"])
     model = make_model(
-        [helper.make_node("Expand", ["values", "shape"], ["w"]), product], {"x": x}, ["y"], constants
+        [helper.make_node("Expand", ["values", "shape"], ["w"]), matmul], {"x": x}, ["y"], constants
     )
     (y,) = session(model, CUDA).run(None, {"x": x})
     assert_close(y, x.astype(F64).sum(1, keepdims=True) * values, F16)

@@ -10,7 +10,7 @@ import gpurt
 from gpurt.backends.cuda.ops.gemm import FAMILY
 from gpurt.backends.cuda.ops.gemm.problem import GemmProblem
 from gpurt.backends.cuda.ops.gemm.weights import WeightFormat
-from gpurt.backends.cuda.ops.gemm.wgmma_tiles import WgmmaConfig
+from gpurt.backends.cuda.ops.wgmma.tiling import WgmmaConfig
 from gpurt.backends.cuda.target import Feature
 from tests import emulator
 from tests.gemm.layers import BF16, F16, F32, Layer, assert_close

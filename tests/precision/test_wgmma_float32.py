@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gpurt
-from gpurt.backends.cuda.ops.gemm.wgmma_tiles import WgmmaConfig
+from gpurt.backends.cuda.ops.wgmma.tiling import WgmmaConfig
 from tests.precision.test_split_tf32 import CUDA_CORES, LARGEST, exact, operands, pointwise, run_with
 from tests.support import CUDA
 from tests.wgmma import name_of, on_wgmma, skip_without_wgmma

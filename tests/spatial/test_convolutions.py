@@ -90,7 +90,7 @@ def test_four_spatial_axes(provider):
     ],
 )
 def test_each_type_is_rounded_once(provider, dtype, inputs, outputs, group):
-    """The deep layers have so few tiles that blocks split their depth."""
+    """The deep layers have so few tiles that they use split-K."""
     dice, attributes = Dice(0), {"group": group, "pads": [1, 1, 1, 1]}
     weights, bias = (
         dice.normal(group * outputs, inputs, 3, 3, dtype=dtype),
@@ -187,7 +187,7 @@ def test_the_norm_the_residual_and_the_activation_cost_no_launch():
 
 @pytest.mark.emulated
 @SWEEP
-def test_a_stride_adds_no_products_to_a_transposed_convolution():
+def test_a_stride_adds_no_mmas_to_a_transposed_convolution():
     x, weights = Dice(0).normal(1, 32, 127, dtype=np.float16), Dice(1).normal(32, 32, 8, dtype=np.float16)
     with emulator.measure() as measured:
         run(*single_node("ConvTranspose", x, weights, strides=[4], constant=[1]), CUDA)

@@ -108,7 +108,7 @@ def test_only_the_option_rounds_operands_to_tf32():
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_any_window_over_channels_that_lie_last(seed):
+def test_any_window_over_channels_last(seed):
     dice = Dice(seed)
     rank, group, op_type = [1, 2, 3][seed % 3], dice.pick(1, 2), ["Conv", "ConvTranspose"][seed % 2]
     inputs, outputs, kernel = (
@@ -162,7 +162,7 @@ def test_a_phase_that_has_every_tap():
     ],
     ids=str,
 )
-def test_depthwise_over_channels_that_lie_last(kernel, window):
+def test_depthwise_over_channels_last(kernel, window):
     weights = whole_numbers(24, 1, *kernel)
     model = layer(np.float16, weights, group=24, **window)
     ours = session(model, CUDA)

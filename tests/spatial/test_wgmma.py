@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gpurt.backends.cuda.ops.gemm.wgmma_tiles import WgmmaConfig
+from gpurt.backends.cuda.ops.wgmma.tiling import WgmmaConfig
 from gpurt.backends.cuda.runtime.layout import Layout
 from tests import emulator
 from tests.gemm.layers import BF16, F16, F32, assert_close

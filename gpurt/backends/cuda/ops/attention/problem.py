@@ -189,6 +189,7 @@ class AttentionProblem(Problem):
 
     @property
     def flop(self) -> float:
+        """The arithmetic of QK^T and PV, without the keys that a causal mask or a window hides."""
         keys = self._visible_keys
         return (
             4 * self.query_rows * self.heads.head_dim * (keys - self.is_causal * min(keys, self.tokens) / 2)

@@ -52,6 +52,7 @@ class WarpPrefill(PrefillVariant[WarpPrefillConfig]):
         """Returns a warp's query rows, and the most keys per tile for which it spills no registers."""
 
     def resident_blocks(self, heads: HeadFormat, config: WarpPrefillConfig) -> int:
+        """Returns the thread blocks per multiprocessor that the kernel's launch bounds ask for."""
         return _RESIDENT_BLOCKS
 
     def declines(self, problem: AttentionProblem, target: CudaTarget) -> str | None:

@@ -1,4 +1,4 @@
-"""Convolutions with their epilogues: the family of the kernels in `kernels/conv`."""
+"""Lowers convolutions, with fused epilogues, to the variants that launch the kernels in `kernels/conv`."""
 
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.ops.conv.direct import DepthwiseConv, DirectConv

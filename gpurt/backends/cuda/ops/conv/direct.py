@@ -1,4 +1,4 @@
-"""Convolutions on CUDA cores with no GEMM tile: the host's side of `depthwise.cu` and `direct.cu`."""
+"""Launches the depthwise and the direct convolution kernels, which run on CUDA cores with no GEMM tile."""
 
 from dataclasses import dataclass
 
@@ -21,18 +21,18 @@ _MOST_UNROLLED_TAPS = 32
 
 @dataclass(frozen=True)
 class DepthwiseConfig:
-    """A thread's box."""
+    """The channels and the neighbouring pixels that one thread computes."""
 
     channels: int
     pixels: int
 
     @property
-    def sums(self) -> int:
+    def accumulators(self) -> int:
         return self.channels * self.pixels
 
 
 class DepthwiseConv(Variant[ConvProblem, DepthwiseConfig]):
-    """With groups of one channel, or of the few that a thread holds."""
+    """Depthwise convolution of a channels-last input, and grouped ones with 2 or 4 channels per group."""
 
     name = "depthwise_conv"
 
@@ -47,10 +47,10 @@ class DepthwiseConv(Variant[ConvProblem, DepthwiseConfig]):
         return None
 
     def configs(self, problem: ConvProblem, target: CudaTarget) -> list[DepthwiseConfig]:
-        """Large boxes share the most loads and conversions, and small ones reach more multiprocessors."""
+        """Returns thread tiles, best first. Large ones share loads, small ones reach more multiprocessors."""
         wide, narrow = min(problem.vector, 8), min(problem.vector, 4)
         large, long, small = DepthwiseConfig(wide, 4), DepthwiseConfig(narrow, 8), DepthwiseConfig(narrow, 2)
-        threads = problem.m * problem.groups * problem.n // large.sums
+        threads = problem.m * problem.groups * problem.n // large.accumulators
         return (
             [large, small, long] if 2 * threads >= _THREADS * target.multiprocessors else [small, large, long]
         )
@@ -77,15 +77,15 @@ class DepthwiseConv(Variant[ConvProblem, DepthwiseConfig]):
 
 
 def _resident_blocks(problem: ConvProblem, config: DepthwiseConfig) -> int:
-    """As many as leave a thread the registers for its sums and for a row of its loads."""
-    if config.sums <= 8:
+    """Returns the most blocks per multiprocessor that leave a thread registers for sums and loads."""
+    if config.accumulators <= 8:
         return 5
     is_short = problem.kernel[-1] * problem.inputs <= 3 and problem.strides[-1] * problem.dilations[-1] == 1
     return 4 if is_short else 3
 
 
 class DirectConv(Variant[ConvProblem, None]):
-    """Convolution by its definition, which takes every problem."""
+    """Direct convolution, the fallback that supports every problem."""
 
     name = "direct_conv"
 
@@ -104,6 +104,7 @@ class DirectConv(Variant[ConvProblem, None]):
 
 
 def _grid(builder: StepBuilder, conv: ConvOperands, width: int, run: int) -> int:
+    """Returns the thread blocks to launch if each thread computes `width` channels by `run` pixels."""
     *outer, length = conv.window.sizes
     rows = conv.x.shape[0] * (conv.groups * conv.outputs // width) * dims.product(outer)
     return builder.grid_for(rows * dims.ceil_div(dims.upper_bound(length), run), _THREADS)

@@ -1,4 +1,4 @@
-"""Convolution as an implicit GEMM: the host's side of `implicit_gemm.cu`."""
+"""Launches `kernels/conv/implicit_gemm.cu`: convolution as an implicit GEMM on `mma.sync` or CUDA cores."""
 
 import math
 
@@ -7,9 +7,10 @@ from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.ops.conv import weights
 from gpurt.backends.cuda.ops.conv.operands import ConvOperands
 from gpurt.backends.cuda.ops.conv.problem import ConvProblem
-from gpurt.backends.cuda.ops.conv.tiles import Im2col, ImplicitGemmConfig, Math, TileChooser
+from gpurt.backends.cuda.ops.conv.tiles import Im2col, ImplicitGemmConfig, ImplicitGemmHeuristic, MathMode
 from gpurt.backends.cuda.ops.epilogue_layout import EpilogueLayout
-from gpurt.backends.cuda.steps import Argument, reads, writes
+from gpurt.backends.cuda.ops.split_k import split_k_workspace
+from gpurt.backends.cuda.steps import reads
 from gpurt.backends.cuda.target import CudaTarget, Feature
 from gpurt.backends.cuda.variants import Variant
 from gpurt.plan.views import View
@@ -23,7 +24,7 @@ _LEAST_SPLIT_TF32_FLOP = 1 << 25  # less takes CUDA cores under a microsecond
 
 
 class ImplicitGemm(Variant[ConvProblem, ImplicitGemmConfig]):
-    """On tensor cores for the types that they take as they are, and otherwise on CUDA cores."""
+    """The implicit GEMM for a channels-last input: on tensor cores if they support its dtype."""
 
     name = "implicit_gemm"
 
@@ -40,43 +41,45 @@ class ImplicitGemm(Variant[ConvProblem, ImplicitGemmConfig]):
         return None
 
     def configs(self, problem: ConvProblem, target: CudaTarget) -> list[ImplicitGemmConfig]:
-        return self.chooser(problem, target).configs()
+        return self.heuristic(problem, target).configs()
 
     def emit(
         self, problem: ConvProblem, config: ImplicitGemmConfig, builder: StepBuilder, node: Node
     ) -> None:
-        conv, chooser = ConvOperands.of(builder, node), self.chooser(problem, builder.target)
+        conv, heuristic = ConvOperands.of(builder, node), self.heuristic(problem, builder.target)
         packed = weights.for_implicit_gemm(
-            builder, conv, vectors_of_taps=chooser.im2col is Im2col.GATHERED_TAPS
+            builder, conv, vectors_of_taps=heuristic.im2col is Im2col.GATHERED_TAPS
         )
-        launch(builder, chooser, config, conv, packed)
+        launch(builder, heuristic, config, conv, packed)
 
-    def chooser(self, problem: ConvProblem, target: CudaTarget) -> TileChooser:
-        return TileChooser(problem, target, self.im2col(problem), self.math(problem, target))
+    def heuristic(self, problem: ConvProblem, target: CudaTarget) -> ImplicitGemmHeuristic:
+        return ImplicitGemmHeuristic(problem, target, self.im2col(problem), self.math(problem, target))
 
     def im2col(self, problem: ConvProblem) -> Im2col:
+        """Returns how this variant loads the im2col matrix."""
         return Im2col.COPIED_CHANNELS
 
-    def math(self, problem: ConvProblem, target: CudaTarget) -> Math:
+    def math(self, problem: ConvProblem, target: CudaTarget) -> MathMode:
+        """Returns which units this variant multiplies on."""
         has_tensor_cores = (
             problem.dtype in (dtypes.FLOAT16, dtypes.INT8, dtypes.UINT8)
             or (problem.dtype == dtypes.BFLOAT16 and target.has(Feature.BF16_MMA))
             or (problem.use_tf32 and target.has(Feature.TF32_MMA))
         )
-        return Math.TENSOR_CORES if has_tensor_cores else Math.CUDA_CORES
+        return MathMode.TENSOR_CORES if has_tensor_cores else MathMode.CUDA_CORES
 
 
 class GatheringImplicitGemm(ImplicitGemm):
-    """For an input with any strides, which passes through registers."""
+    """The implicit GEMM for an input of any strides, which it gathers through registers."""
 
     name = "gathering_implicit_gemm"
 
     def im2col(self, problem: ConvProblem) -> Im2col:
-        return _gathering(problem)
+        return _gathering_mode(problem)
 
 
 class SplitTf32ImplicitGemm(ImplicitGemm):
-    """float32 on tensor cores, at float32's accuracy."""
+    """The float32 implicit GEMM on tensor cores at float32 accuracy, by 3xTF32."""
 
     name = "split_tf32_implicit_gemm"
     needs = (Feature.TF32_MMA,)
@@ -92,40 +95,43 @@ class SplitTf32ImplicitGemm(ImplicitGemm):
         return target.has(Feature.FAST_TF32) and problem.flop >= _LEAST_SPLIT_TF32_FLOP
 
     def im2col(self, problem: ConvProblem) -> Im2col:
-        return Im2col.COPIED_CHANNELS if problem.has_vector_channels else _gathering(problem)
+        return Im2col.COPIED_CHANNELS if problem.has_vector_channels else _gathering_mode(problem)
 
-    def math(self, problem: ConvProblem, target: CudaTarget) -> Math:
-        return Math.SPLIT_TF32
+    def math(self, problem: ConvProblem, target: CudaTarget) -> MathMode:
+        return MathMode.SPLIT_TF32
 
 
-def _gathering(problem: ConvProblem) -> Im2col:
-    """The way that pads K less."""
+def _gathering_mode(problem: ConvProblem) -> Im2col:
+    """Returns whether to gather vectors of channels or of taps: whichever pads K less."""
     inputs, taps, vector = problem.inputs, problem.kernel[-1], problem.vector
     is_shorter = inputs * dims.ceil_div(taps, vector) < taps * dims.ceil_div(inputs, vector)
     return Im2col.GATHERED_TAPS if is_shorter and not problem.transposed else Im2col.GATHERED_CHANNELS
 
 
 def launch(
-    builder: StepBuilder, chooser: TileChooser, config: ImplicitGemmConfig, conv: ConvOperands, packed: View
+    builder: StepBuilder,
+    heuristic: ImplicitGemmHeuristic,
+    config: ImplicitGemmConfig,
+    conv: ConvOperands,
+    packed: View,
 ) -> None:
-    across, down = chooser.tiles(config)
-    split_k: Argument = (None, None)
-    if config.split_k > 1:
-        partials = builder.scratch(dtypes.FLOAT32, (across * down * config.split_k, config.m, config.n))
-        split_k = (writes(partials), writes(builder.counters(across * down)))
-    else:
+    """Launches the implicit GEMM kernel, with `packed` as the weights."""
+    across, down = heuristic.tiles(config)
+    split_k = split_k_workspace(builder, across * down, config.split_k, config.m * config.n)
+    if config.split_k == 1:
         down = max(builder.grid_for(across * down, 1) // across, 1)
     kernel = conv.kernel(
         *("implicit_gemm.cu", "implicit_gemm"),
-        **{**Math.__members__, **Im2col.__members__, **EpilogueLayout.__members__},
-        MATH=chooser.math,
-        IM2COL=chooser.im2col,
+        **{**MathMode.__members__, **Im2col.__members__, **EpilogueLayout.__members__},
+        MATH=heuristic.math,
+        IM2COL=heuristic.im2col,
         THREADS=_THREADS,
+        VECTOR_K=heuristic.problem.vector,
         TILE_M=config.m,
         TILE_N=config.n,
         STAGE_VECTORS=config.stage_vectors,
         STAGES=config.stages,
-        RESIDENT_BLOCKS=chooser.resident_blocks(config),
+        RESIDENT_BLOCKS=heuristic.resident_blocks(config),
     )
     builder.launch(
         kernel,
@@ -133,5 +139,5 @@ def launch(
         _THREADS,
         (*conv.argument(packed), reads(conv.padding)),
         *(split_k, int(conv.epilogue_layout), conv.epilogue.argument),
-        shared_bytes=config.shared_bytes(chooser.k_vectors, conv.result_type),
+        shared_bytes=config.shared_bytes(heuristic.k_vectors, conv.result_type),
     )

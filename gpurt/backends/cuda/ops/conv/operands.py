@@ -1,4 +1,4 @@
-"""Where a convolution's operands lie, and its generated epilogue, as every one of its kernels takes them."""
+"""The operands and the generated epilogue of a convolution, as all its kernels take them."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from gpurt.backends.cuda.kernel import Kernel
 from gpurt.backends.cuda.ops import elementwise
 from gpurt.backends.cuda.ops.epilogue_layout import EpilogueLayout
 from gpurt.backends.cuda.ops.pool import pixel_epilogue, window_argument
-from gpurt.backends.cuda.passes.epilogue_fusion import FUSED_CONV
+from gpurt.backends.cuda.passes.epilogue_fusion import FUSED_CONV, FUSED_INT8_GEMM
 from gpurt.backends.cuda.steps import Argument, reads
 from gpurt.dims import Dim
 from gpurt.dtypes import DType
@@ -18,18 +18,22 @@ from gpurt.prims import Node, Tensor
 from gpurt.prims.windows import Window
 
 
-def conv_and_epilogue(node: Node) -> tuple[Node, Chain]:
-    if node.primitive is FUSED_CONV:
+def producer_and_epilogue(node: Node) -> tuple[Node, Chain]:
+    """Returns the convolution or 8-bit GEMM inside a node, and its fused epilogue, which may be empty."""
+    if node.primitive in (FUSED_CONV, FUSED_INT8_GEMM):
         return node.attributes["producer"], node.attributes["epilogue"]
     return node, Chain((), node.outputs[0])
 
 
 def window_of(conv: Node) -> Window[Dim]:
+    """Returns the kernel size, strides, dilations, padding and output size of a convolution node."""
     return Window(**{key: value for key, value in conv.attributes.items() if key in Window.__annotations__})
 
 
 @dataclass(frozen=True)
 class ConvOperands:
+    """A convolution's input, weights, window and generated epilogue, ready for a launch."""
+
     x: View
     weights: Tensor  # laid out as in ONNX; `weights.py` packs them
     bias: View | None
@@ -45,8 +49,8 @@ class ConvOperands:
 
     @classmethod
     def of(cls, builder: StepBuilder, node: Node) -> "ConvOperands":
-        """It also gives the node's result its memory."""
-        conv, epilogue = conv_and_epilogue(node)
+        """Collects the operands of a convolution node, and allocates its output."""
+        conv, epilogue = producer_and_epilogue(node)
         (x, weights, *_), (sums,), groups = conv.operands, conv.outputs, conv.attributes["groups"]
         optional = (*conv.inputs[2:], None)[:2]
         bias, padding = (None if each is None else builder.dense(each) for each in optional)
@@ -60,7 +64,7 @@ class ConvOperands:
 
     @property
     def sizes(self) -> tuple[Argument, ...]:
-        """The window and the number of images."""
+        """The kernel arguments for the window and the batch size."""
         return window_argument(self.window, self.x.shape[2:]), self.x.shape[0]
 
     @property
@@ -69,12 +73,12 @@ class ConvOperands:
         return EpilogueLayout.of(self.epilogue_views, is_whole)
 
     def argument(self, packed_weights: View) -> tuple[Argument, ...]:
-        """The fields that every implicit GEMM's description of the convolution opens with."""
+        """Returns the leading fields of `ConvArguments` in tile.cuh."""
         tensors = (reads(self.x), self.x.strides), reads(packed_weights), reads(self.bias)
         return (*tensors, *self.sizes, self.groups, self.outputs, self.inputs)
 
     def kernel(self, file: str, name: str, /, **constants: int) -> Kernel:
-        """A kernel in `kernels/conv`."""
+        """Returns a kernel in `kernels/conv`, specialised for these dtypes, this rank and this epilogue."""
         types = {"T": self.x.dtype, "Weight": self.weights.dtype, "Result": self.result_type}
         constants |= {"RANK": self.window.rank, "TRANSPOSED": self.transposed}
         return Kernel.of(f"conv/{file}", name, self.epilogue.source, **types, **constants)

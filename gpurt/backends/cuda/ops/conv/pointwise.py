@@ -1,4 +1,4 @@
-"""A plain GEMM as a convolution of one tap, in which each row is an image of one pixel."""
+"""Runs a plain GEMM on the implicit GEMM kernel, as a 1x1 convolution in which each row is one pixel."""
 
 from gpurt import dims, dtypes
 from gpurt.backends.cuda.builder import StepBuilder
@@ -15,7 +15,8 @@ from gpurt.prims.windows import Window
 _ONE_TAP = Window(kernel=(1,), strides=(1,), dilations=(1,), pads=(0,), sizes=(1,))
 
 
-def problem(dtype: DType, m: int, n: int, k: int) -> ConvProblem:
+def conv_problem(dtype: DType, m: int, n: int, k: int) -> ConvProblem:
+    """Returns the 1x1 convolution that equals `[m, k] @ [k, n]`."""
     return ConvProblem(dtype, m, n, k, _ONE_TAP.kernel, _ONE_TAP.strides, _ONE_TAP.dilations)
 
 
@@ -27,7 +28,10 @@ def launch(
     weights: View,
     epilogue: Generated,
 ) -> None:
-    """`x` is [M, K], and `weights` a dense [N, K] in whole vectors. The epilogue is indexed by [M, 1, N]."""
+    """Launches `epilogue(x @ weights.T)` for [M, K] and [N, K], with the epilogue indexed by [M, 1, N].
+
+    `weights` is contiguous, and its K is a multiple of 16 bytes.
+    """
     rows, (n, k) = x.shape[0], map(int, weights.shape)
     images = builder.reshaped(x if x.has_aligned_rows else builder.copied(x), (rows, k, 1))
     conv = ConvOperands(
@@ -40,5 +44,5 @@ def launch(
         epilogue=epilogue,
         epilogue_views=list(epilogue.views),
     )
-    chooser = variant.chooser(problem(x.dtype, dims.upper_bound(rows), n, k), builder.target)
-    implicit_gemm.launch(builder, chooser, config, conv, weights)
+    heuristic = variant.heuristic(conv_problem(x.dtype, dims.upper_bound(rows), n, k), builder.target)
+    implicit_gemm.launch(builder, heuristic, config, conv, weights)

@@ -1,4 +1,4 @@
-"""The facts of a convolution that its kernel is chosen by."""
+"""The tuning key of a convolution: the dtype, sizes and layout that select its kernel."""
 
 import math
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from gpurt import dims, dtypes
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.ops import elementwise
-from gpurt.backends.cuda.ops.conv.operands import conv_and_epilogue, window_of
+from gpurt.backends.cuda.ops.conv.operands import producer_and_epilogue, window_of
 from gpurt.backends.cuda.ops.tensor_maps import window_ranges
 from gpurt.backends.cuda.variants import Problem
 from gpurt.dtypes import DType
@@ -20,7 +20,7 @@ LISTED_M = [1 << bits for bits in range(4, 23)]  # a compiled model holds the fi
 
 @dataclass(frozen=True)
 class ConvProblem(Problem):
-    """A convolution, seen as one [m, k] @ [k, n] GEMM for each group and phase (see `phase.cuh`)."""
+    """A convolution's tuning key: one [m, k] @ [k, n] GEMM for each group and phase (see `phase.cuh`)."""
 
     dtype: DType
     m: int  # the plan's bound on the output pixels of one phase, over the whole batch
@@ -43,7 +43,7 @@ class ConvProblem(Problem):
 
     @classmethod
     def of(cls, builder: StepBuilder, node: Node) -> "ConvProblem":
-        conv, epilogue = conv_and_epilogue(node)
+        conv, epilogue = producer_and_epilogue(node)
         (x, weights, *_), window = conv.operands, window_of(conv)
         groups, transposed = conv.attributes["groups"], conv.attributes["transposed"]
         sizes = [dims.upper_bound(size) for size in window.sizes]
@@ -67,7 +67,7 @@ class ConvProblem(Problem):
 
     @property
     def vector(self) -> int:
-        """The elements of one 16-byte access."""
+        """The elements in one 16-byte access."""
         return ALIGNMENT // self.dtype.itemsize
 
     @property
@@ -77,11 +77,12 @@ class ConvProblem(Problem):
 
     @property
     def gemms(self) -> int:
+        """How many independent GEMMs it is: groups times phases."""
         return self.groups * self.phases
 
     @property
     def taps(self) -> tuple[int, ...]:
-        """Along each axis, of the phase that has the most."""
+        """The filter taps along each axis. For a transposed convolution, those of its largest phase."""
         if not self.transposed:
             return self.kernel
         axes = zip(self.kernel, self.strides, self.dilations, strict=True)
@@ -96,6 +97,7 @@ class ConvProblem(Problem):
         return 2 * self.gemms * self.m * self.n * self.k
 
     def other_buckets(self) -> Iterator["ConvProblem"]:
+        """Yields this problem at each power-of-two M, and with an input of any strides as a fallback."""
         yield from (replace(self, m=pixels) for pixels in LISTED_M)
         if self.is_channels_last and not self.epilogue:  # its kernel stands in for any that is missing
             yield replace(self, is_channels_last=False)

@@ -27,14 +27,18 @@ class Im2col(IntEnum):
     GATHERED_TAPS = 2
 
 
-class Math(IntEnum):
+class MathMode(IntEnum):
+    """The units that an implicit GEMM multiplies on."""
+
     CUDA_CORES = 0
     TENSOR_CORES = 1
-    SPLIT_TF32 = 2  # float32 as three TF32 products
+    SPLIT_TF32 = 2  # float32 as 3xTF32
 
 
 @dataclass(frozen=True)
 class ImplicitGemmConfig:
+    """A thread block's tile, its pipeline and the split-K factor."""
+
     m: int
     n: int
     stage_vectors: int  # along K
@@ -42,46 +46,51 @@ class ImplicitGemmConfig:
     split_k: int = 1
 
     def shared_bytes(self, k_vectors: int, result: DType) -> int:
-        """The results take the place of the stages."""
+        """Returns the shared memory of a block, in which the output tile reuses the pipeline's stages."""
         staged = min(self.stages * self.stage_vectors, dims.round_up(k_vectors, self.stage_vectors))
         return max(staged * (self.m + self.n) * ALIGNMENT, self.m * self.n * result.itemsize)
 
 
 @dataclass(frozen=True)
-class TileChooser:
+class ImplicitGemmHeuristic:
+    """Ranks the implicit GEMM kernel's tiles and split-K factors for one convolution."""
+
     problem: ConvProblem
     target: CudaTarget
     im2col: Im2col
-    math: Math
+    math: MathMode
 
     @property
     def k_vectors(self) -> int:
+        """K in 16-byte vectors, padding included."""
         extents = [self.problem.inputs, *self.problem.taps]
         axis = -1 if self.im2col is Im2col.GATHERED_TAPS else 0
         extents[axis] = dims.ceil_div(extents[axis], self.problem.vector)
         return math.prod(extents)
 
     def tiles(self, config: ImplicitGemmConfig) -> tuple[int, int]:
-        """Across the GEMMs and their N, and down M."""
+        """Returns the tile counts along N, over all the GEMMs, and along M."""
         problem = self.problem
         return problem.gemms * dims.ceil_div(problem.n, config.n), dims.ceil_div(problem.m, config.m)
 
     def resident_blocks(self, config: ImplicitGemmConfig) -> int:
-        """Of a multiprocessor, as far as its registers go."""
-        most_for_three = 32 * 32 if self.math is Math.SPLIT_TF32 else 128 * 64
+        """Returns the thread blocks per multiprocessor that registers allow."""
+        most_for_three = 32 * 32 if self.math is MathMode.SPLIT_TF32 else 128 * 64
         return 2 if config.m * config.n > most_for_three or self._unpacks else 3
 
     def configs(self) -> list[ImplicitGemmConfig]:
-        """The best split-K for each tile, and the best tile without. The likely fastest is first."""
+        """Returns each tile with its best split-K, and the best tile without, fastest first."""
         unsplit = self._unsplit_configs()
         found = [*map(self._with_best_split, unsplit), min(unsplit, key=self._estimate)]
         return sorted(dict.fromkeys(found), key=self._estimate)
 
     @property
     def _unpacks(self) -> bool:
-        return self.problem.dtype.itemsize < 4 and self.math is Math.CUDA_CORES
+        """Whether CUDA cores must widen narrow operands, which takes registers."""
+        return self.problem.dtype.itemsize < 4 and self.math is MathMode.CUDA_CORES
 
     def _unsplit_configs(self) -> list[ImplicitGemmConfig]:
+        """Returns each tile that suits the problem, with its pipeline and without split-K."""
         problem, has_async_copies = self.problem, self.target.has(Feature.ASYNC_COPY)
         # Each of these takes registers that the largest tile needs.
         is_tight = self._unpacks or problem.transposed or len(problem.kernel) > 2
@@ -104,7 +113,7 @@ class TileChooser:
             return (8, 3) if has_room else (4, 4)
 
         shapes = [(128, 128), (128, 64), (64, 64), (32, 32)] if width > 32 else [(128, 32), (32, 32)]
-        if self.math is Math.SPLIT_TF32:  # the parts of its operands take registers too
+        if self.math is MathMode.SPLIT_TF32:  # the parts of its operands take registers too
             width = min(width, 64)
         return [ImplicitGemmConfig(m, n, *pipeline(m, n)) for m, n in shapes if n <= width]
 
@@ -115,13 +124,13 @@ class TileChooser:
         return min((replace(config, split_k=splits) for splits in range(1, most + 1)), key=self._estimate)
 
     def _estimate(self, config: ImplicitGemmConfig) -> tuple[bool, float]:
-        """Whether multiprocessors stay idle, and the cycles of the busiest."""
+        """Returns a sort key: whether multiprocessors stay idle, then the cycles of the busiest."""
         waves = math.prod(self.tiles(config)) * config.split_k / self.target.multiprocessors
         sums = config.m * config.n
         rate = {
-            Math.CUDA_CORES: _CUDA_CORE_FMAS / self.problem.vector,
-            Math.TENSOR_CORES: _TENSOR_CORE_VECTORS,
-            Math.SPLIT_TF32: _TENSOR_CORE_VECTORS / 3,
+            MathMode.CUDA_CORES: _CUDA_CORE_FMAS / self.problem.vector,
+            MathMode.TENSOR_CORES: _TENSOR_CORE_VECTORS,
+            MathMode.SPLIT_TF32: _TENSOR_CORE_VECTORS / 3,
         }[self.math]
         loading, storing = (config.m + config.n) * ALIGNMENT / _CACHE_BYTES, sums * 4 / _CACHE_BYTES
         vectors = dims.round_up(dims.ceil_div(self.k_vectors, config.split_k), config.stage_vectors)

@@ -1,4 +1,4 @@
-"""How a convolution's weights lie on the device. Constant ones are packed once, on loading."""
+"""The device layouts of a convolution's weights. Constant ones are prepacked once, at load time."""
 
 from gpurt import dims, prims
 from gpurt.backends.cuda.builder import StepBuilder
@@ -11,7 +11,7 @@ from gpurt.prims.padding import pad
 
 
 def for_implicit_gemm(builder: StepBuilder, conv: ConvOperands, *, vectors_of_taps: bool = False) -> View:
-    """[groups, outputs, taps..., inputs, a vector], which is [N, K] for each group.
+    """Returns the weights as [groups, outputs, taps..., inputs, a vector], which is [N, K] for each group.
 
     The inputs, or else the last axis's taps, are counted in 16-byte vectors and end in zeros.
     """
@@ -23,9 +23,9 @@ def for_implicit_gemm(builder: StepBuilder, conv: ConvOperands, *, vectors_of_ta
     _, _, inputs, *taps = (each for each in range(len(cut)) if each != axis + 1)
     order = (0, 1, *taps, inputs, axis + 1)
     if conv.weights.constant is not None:
-        padded = pad(_constant(conv), axis, 0, padding)
+        padded = pad(_grouped_constant(conv), axis, 0, padding)
         return builder.dense(prims.permute(prims.reshape(padded, cut), order))
-    view = _changing(builder, conv)
+    view = _grouped_view(builder, conv)
     if padding:
         room = builder.scratch(view.dtype, (*shape[:axis], length + padding, *shape[axis + 1 :]))
         builder.copy(room.slice(axis, 0, length), view)
@@ -36,27 +36,30 @@ def for_implicit_gemm(builder: StepBuilder, conv: ConvOperands, *, vectors_of_ta
 
 
 def for_direct(builder: StepBuilder, conv: ConvOperands) -> View:
-    """[groups, outputs, inputs, taps...]. Constants lie with the first two last, as threads read them."""
+    """Returns the weights as [groups, outputs, inputs, taps...]. Constants are stored channels last."""
     if conv.weights.constant is None:
-        return _changing(builder, conv)
+        return _grouped_view(builder, conv)
     k_axes = range(conv.window.rank + 1)
-    stored = builder.dense(prims.permute(_constant(conv), (*(2 + axis for axis in k_axes), 0, 1)))
+    stored = builder.dense(prims.permute(_grouped_constant(conv), (*(2 + axis for axis in k_axes), 0, 1)))
     return stored.permute((len(k_axes), len(k_axes) + 1, *k_axes))
 
 
-def _constant(conv: ConvOperands) -> Tensor:
-    """As [groups, outputs, inputs, taps...]."""
-    return prims.permute(prims.reshape(conv.weights, _grouped_shape(conv)), _by_output(conv))
+def _grouped_constant(conv: ConvOperands) -> Tensor:
+    """Returns constant weights as a lazy constant of [groups, outputs, inputs, taps...]."""
+    return prims.permute(prims.reshape(conv.weights, _grouped_shape(conv)), _outputs_first_order(conv))
 
 
-def _changing(builder: StepBuilder, conv: ConvOperands) -> View:
-    """As [groups, outputs, inputs, taps...]."""
-    return builder.reshaped(builder.view(conv.weights), _grouped_shape(conv)).permute(_by_output(conv))
+def _grouped_view(builder: StepBuilder, conv: ConvOperands) -> View:
+    """Returns weights that are computed at run time as a view of [groups, outputs, inputs, taps...]."""
+    return builder.reshaped(builder.view(conv.weights), _grouped_shape(conv)).permute(
+        _outputs_first_order(conv)
+    )
 
 
 def _grouped_shape(conv: ConvOperands) -> Shape:
     return (conv.groups, conv.weights.shape[0] // conv.groups, *conv.weights.shape[1:])
 
 
-def _by_output(conv: ConvOperands) -> tuple[int, ...]:
+def _outputs_first_order(conv: ConvOperands) -> tuple[int, ...]:
+    """Returns the permutation that puts outputs before inputs, which ConvTranspose stores the other way."""
     return (0, *((2, 1) if conv.transposed else (1, 2)), *range(3, conv.weights.rank + 1))

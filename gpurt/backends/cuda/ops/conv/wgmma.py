@@ -1,4 +1,4 @@
-"""Convolutions on Hopper: the host's side of `kernels/conv/wgmma_conv.cu`."""
+"""Launches `kernels/conv/wgmma_conv.cu`: convolution as an implicit GEMM on Hopper's wgmma main loop."""
 
 import math
 from dataclasses import replace
@@ -7,14 +7,16 @@ from gpurt import dims
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.ops import tensor_maps
 from gpurt.backends.cuda.ops.conv import folding, weights
-from gpurt.backends.cuda.ops.conv.operands import ConvOperands, conv_and_epilogue
+from gpurt.backends.cuda.ops.conv.operands import ConvOperands, producer_and_epilogue
 from gpurt.backends.cuda.ops.conv.problem import ConvProblem
-from gpurt.backends.cuda.ops.gemm import wgmma_estimates, wgmma_tiles
-from gpurt.backends.cuda.ops.gemm.pad_rows import padded_rows
-from gpurt.backends.cuda.ops.gemm.wgmma_tiles import (
+from gpurt.backends.cuda.ops.wgmma import estimates
+from gpurt.backends.cuda.ops.wgmma.pad_rows import padded_rows
+from gpurt.backends.cuda.ops.wgmma.tiling import (
     FRAGMENT_N,
     LARGE_FLOP,
     MAX_SIDE,
+    NEEDS,
+    TYPES,
     WgmmaConfig,
     WgmmaTiling,
 )
@@ -34,10 +36,10 @@ _LEAST_MAPPED_FLOP, _LEAST_FOLDED_FLOP, _LEAST_GATHERED_FLOP = 1 << 24, 1 << 27,
 
 class WgmmaConv(Variant[ConvProblem, WgmmaConfig]):
     name = "wgmma_conv"
-    needs = wgmma_tiles.NEEDS
+    needs = NEEDS
 
     def declines(self, problem: ConvProblem, target: CudaTarget) -> str | None:
-        if problem.dtype not in wgmma_tiles.TYPES:
+        if problem.dtype not in TYPES:
             return "it takes half precision and float32"
         if problem.groups > 1 and problem.inputs < _FEWEST_GROUP_CHANNELS:
             return "a group's channels are so few that a tile would be nearly empty"
@@ -56,7 +58,7 @@ class WgmmaConv(Variant[ConvProblem, WgmmaConfig]):
         return problem.flop >= (_LEAST_GATHERED_FLOP if fills_tiles else LARGE_FLOP)
 
     def configs(self, problem: ConvProblem, target: CudaTarget) -> list[WgmmaConfig]:
-        return wgmma_estimates.best_configs(_tiling(problem, target))
+        return estimates.best_configs(_tiling(problem, target))
 
     def emit(self, problem: ConvProblem, config: WgmmaConfig, builder: StepBuilder, node: Node) -> None:
         conv, tiling = ConvOperands.of(builder, node), _tiling(problem, builder.target)
@@ -65,14 +67,12 @@ class WgmmaConv(Variant[ConvProblem, WgmmaConfig]):
         packed = weights.for_implicit_gemm(builder, conv)
         if not is_folded and not problem.has_vector_channels:
             conv = _with_vector_channels(builder, conv)
-        gathering, (x, *_) = (
-            replace(tiling, is_mapped=False, channels=None),
-            conv_and_epilogue(node)[0].operands,
-        )
+        gathering = replace(tiling, has_tensor_map=False, channels=None)
+        x = producer_and_epilogue(node)[0].operands[0]
         if not tiling.gathers and tensor_maps.would_be_copied(builder, x, conv.x) and gathering.fits(config):
             tiling = replace(gathering, k=conv.inputs * math.prod(conv.window.kernel))
         if not dims.is_static(conv.x.shape):
-            tiling = wgmma_estimates.for_changing_rows(tiling, config)
+            tiling = estimates.with_dynamic_split_k(tiling, config)
 
         # Only a gathering kernel packs several taps into a stage, and only where it needs them all.
         taps = 1 if tiling.gathers and not conv.transposed else math.prod(conv.window.kernel)
@@ -93,6 +93,7 @@ class WgmmaConv(Variant[ConvProblem, WgmmaConfig]):
 def _im2col_map(
     builder: StepBuilder, tiling: WgmmaTiling, config: WgmmaConfig, conv: ConvOperands
 ) -> TensorMap:
+    """Returns the TMA im2col tensor map of the input."""
     pixels = tensor_maps.mappable(builder, conv.x.permute(channels_last(len(conv.x.shape))))
     ranges = tensor_maps.window_ranges(conv.window, conv.x.shape[2:])
     assert ranges is not None
@@ -100,18 +101,20 @@ def _im2col_map(
 
 
 def _tiling(problem: ConvProblem, target: CudaTarget) -> WgmmaTiling:
+    """Returns the convolution as a GEMM for the wgmma main loop, with folded windows where that helps."""
     return _folded_tiling(problem, target) or _plain_tiling(problem, target)
 
 
 def _folded_tiling(problem: ConvProblem, target: CudaTarget) -> WgmmaTiling | None:
-    """Where the alternative is to gather."""
+    """Returns the tiling after `folding.fold_windows`, or None unless that lets TMA replace cp.async."""
     channels, plain = folding.folded_channels(problem), _plain_tiling(problem, target)
-    if channels is None or plain.splits_operands or not plain.gathers:
+    if channels is None or plain.splits_tf32 or not plain.gathers:
         return None
-    return replace(plain, k=dims.round_up(channels, plain.panel_k), is_mapped=True, channels=channels)
+    return replace(plain, k=dims.round_up(channels, plain.panel_k), has_tensor_map=True, channels=channels)
 
 
 def _plain_tiling(problem: ConvProblem, target: CudaTarget) -> WgmmaTiling:
+    """Returns the tiling of the convolution as it is, with TMA if the windows and channels allow it."""
     tiling = WgmmaTiling(
         *(target, problem.dtype, problem.m, problem.n, problem.k, problem.epilogue),
         gemms=problem.gemms,
@@ -123,20 +126,20 @@ def _plain_tiling(problem: ConvProblem, target: CudaTarget) -> WgmmaTiling:
     # Through a tensor map each tap takes whole stages, which must not reach into the next group.
     filled = dims.round_up(inputs, tiling.panel_k)
     is_full = filled == inputs or (problem.groups == 1 and (taps == 1 or filled <= 2 * inputs))
-    tiling = replace(tiling, is_mapped=problem.has_fixed_windows and not problem.transposed and is_full)
+    tiling = replace(tiling, has_tensor_map=problem.has_fixed_windows and not problem.transposed and is_full)
     if tiling.gathers and not problem.transposed:
         return replace(tiling, k=taps * inputs)
     return replace(tiling, k=taps * filled, channels=inputs)
 
 
 def _has_even_rows(view: View) -> bool:
-    """Whether each image's pixels go on where the last one's ended."""
+    """Whether an [images, pixels, channels] view has one stride between all its pixels, across images too."""
     (images, pixels, _), (image_stride, pixel_stride, _) = view.shape, view.strides
     return dims.same(images, 1) or dims.same(image_stride, pixels * pixel_stride)
 
 
 def _with_vector_channels(builder: StepBuilder, conv: ConvOperands) -> ConvOperands:
-    """Copies the input so that its channels lie last, with each group's in whole vectors."""
+    """Copies the input to channels last, with each group's channels zero-padded to 16 bytes."""
     rank = len(conv.x.shape)
     by_pixel = conv.x.permute(channels_last(rank))
     pixels = by_pixel.shape[:-1]

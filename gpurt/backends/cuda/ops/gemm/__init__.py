@@ -1,4 +1,4 @@
-"""Matrix multiplication: the GEMM family, and what the fusion passes need to know of it."""
+"""Lowers matmuls to the GEMM family's variants, and tells the fusion passes what those can fuse."""
 
 from collections.abc import Container
 
@@ -41,7 +41,7 @@ def lower_matmul(builder: StepBuilder, node: Node) -> None:
 
 
 def takes_any_epilogue(gemm: FusedGemm) -> bool:
-    """Whether one of gpurt's own kernels can run it."""
+    """Whether one of gpurt's own kernels, which fuse any elementwise epilogue, can run this GEMM."""
     first, *twins = gemm.matmuls
     if is_dynamic(first):
         return not twins and first.outputs[0].dtype in batched.TYPES
@@ -49,7 +49,10 @@ def takes_any_epilogue(gemm: FusedGemm) -> bool:
 
 
 def why_not_epilogue(gemm: FusedGemm, target: CudaTarget, norm_inputs: Container[Tensor]) -> str | None:
-    """A chain that would be a kernel of its own after cuBLASLt is left to the norm that reads it."""
+    """Returns why the GEMM's epilogue should not be fused into it, or None if it should.
+
+    An epilogue that would be a separate kernel after cuBLASLt is left to the norm that reads it.
+    """
     epilogue = library_epilogue(gemm, target)
     if not isinstance(epilogue, str):
         return None
@@ -62,7 +65,7 @@ def why_not_epilogue(gemm: FusedGemm, target: CudaTarget, norm_inputs: Container
 
 
 def why_not_prologue(gemm: FusedGemm) -> str | None:
-    """Only the GEMV computes a norm."""
+    """Returns why the norm before the GEMM cannot be fused into it, or None. Only the GEMV fuses one."""
     assert gemm.norm is not None
     if WeightFormat.of(gemm.matmuls[0]) is None:
         return "gpurt's own kernels do not take their weights"

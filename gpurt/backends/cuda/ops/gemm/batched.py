@@ -1,4 +1,4 @@
-"""GEMMs of changing sizes, or of two large float32 tensors: the host's side of `batched_gemm.cu`."""
+"""Launches `batched_gemm.cu`, for GEMMs whose sizes change and for two large float32 activations."""
 
 from dataclasses import dataclass
 
@@ -7,12 +7,13 @@ from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.kernel import Kernel
 from gpurt.backends.cuda.ops import elementwise
 from gpurt.backends.cuda.ops.gemm import matmul
+from gpurt.backends.cuda.ops.gemm.matmul import is_contiguous
 from gpurt.backends.cuda.ops.gemm.problem import GemmProblem
 from gpurt.backends.cuda.passes.gemm_fusion import FusedGemm
 from gpurt.backends.cuda.steps import reads
 from gpurt.backends.cuda.target import CudaTarget, Feature
 from gpurt.backends.cuda.variants import Variant
-from gpurt.dtypes import FLOAT32, HALVES, DType
+from gpurt.dtypes import FLOAT32, HALVES
 from gpurt.plan.views import View
 from gpurt.prims import Node
 
@@ -24,7 +25,7 @@ _FLOAT32_TILE = 64  # a larger tile of float32 sums does not fit static shared m
 
 @dataclass(frozen=True)
 class BatchedGemmConfig:
-    tile: int  # its rows and its columns
+    tile: int  # the side of a thread block's square tile
 
 
 class BatchedGemm(Variant[GemmProblem, BatchedGemmConfig]):
@@ -51,23 +52,23 @@ class BatchedGemm(Variant[GemmProblem, BatchedGemmConfig]):
         a, b = builder.view(left), matmul.right_operand(builder, right).transposed()
         batch, (rows, columns) = sums.shape[:-2], sums.shape[-2:]
         if dims.same(dims.product(b.shape[:-2]), 1):  # one GEMM over all rows reads it once
-            a, b = matmul.as_matrix(builder, a), builder.reshaped(b, b.shape[-2:])
+            a, b = matmul.flatten_to_matrix(builder, a), builder.reshaped(b, b.shape[-2:])
             batch, rows = (), a.shape[0]
-        a, b = (_with_two_batch_axes(builder, view, batch) for view in (a, b))
+        a, b = (_kernel_operand(builder, view, batch) for view in (a, b))
         shape = (*a.shape[:2], rows, columns)
         epilogue = elementwise.epilogue(builder, gemm.epilogue, [sums], shape)
         tile = min(config.tile, _FLOAT32_TILE) if sums.dtype == FLOAT32 else config.tile
         tiles = dims.product(dims.ceil_div(dims.upper_bound(size), tile) for size in (rows, columns))
         threads = 2 * tile
-        constants: dict[str, DType | int] = {
-            "T": a.dtype,
-            "Sum": sums.dtype,
+        types = {"T": a.dtype, "Sum": sums.dtype}
+        constants = {
             "TILE": tile,
             "THREADS": threads,
+            "A_IS_K_MAJOR": _is_k_major(a),
+            "B_IS_K_MAJOR": _is_k_major(b),
         }
-        constants |= {"A_IS_K_MAJOR": _is_k_major(a), "B_IS_K_MAJOR": _is_k_major(b)}
         builder.launch(
-            Kernel.of("gemm/batched_gemm.cu", "batched_gemm", epilogue.source, **constants),
+            Kernel.of("gemm/batched_gemm.cu", "batched_gemm", epilogue.source, **types, **constants),
             builder.grid_for(dims.product(batch) * tiles, 1),
             threads,
             *((reads(a), a.strides), (reads(b), b.strides), (*shape, a.shape[-1]), epilogue.argument),
@@ -75,24 +76,18 @@ class BatchedGemm(Variant[GemmProblem, BatchedGemmConfig]):
 
 
 def _is_large_float32(problem: GemmProblem, target: CudaTarget) -> bool:
-    """cuBLASLt would keep it on CUDA cores, and gpurt's other tensor-core kernels need constant weights."""
+    """Whether this is a large float32 GEMM with no constant weights, which cuBLASLt runs on CUDA cores."""
     is_exact = problem.dtype == FLOAT32 and not target.use_tf32 and target.has(Feature.FAST_TF32)
     flop = 2 * problem.batch * problem.m * problem.n * problem.k
     return is_exact and problem.weights is None and flop >= _LEAST_FLOAT32_FLOP
 
 
-def _with_two_batch_axes(builder: StepBuilder, view: View, batch: dims.Shape) -> View:
-    """Two take the heads of attention where they lie. One of the matrix's axes is contiguous."""
-    if not (_is_contiguous(view, -1) or _is_contiguous(view, -2)):
-        view = builder.copied(view)
-    *outer, inner = (1, *batch)
-    matrix = view.shape[-2:]
-    return builder.reshaped(view.broadcast((*batch, *matrix)), (dims.product(outer), inner, *matrix))
+def _kernel_operand(builder: StepBuilder, view: View, batch: dims.Shape) -> View:
+    """Returns the view with two batch axes, copied first if neither of its matrix axes is contiguous."""
+    is_usable = is_contiguous(view, -1) or is_contiguous(view, -2)
+    return matmul.with_two_batch_axes(builder, view if is_usable else builder.copied(view), batch)
 
 
 def _is_k_major(view: View) -> bool:
-    return _is_contiguous(view, -1) and not (dims.same(view.shape[-1], 1) and _is_contiguous(view, -2))
-
-
-def _is_contiguous(view: View, axis: int) -> bool:
-    return dims.same(view.shape[axis], 1) or dims.same(view.strides[axis], 1)
+    """Whether K, the last axis, is the operand's contiguous one."""
+    return is_contiguous(view, -1) and not (dims.same(view.shape[-1], 1) and is_contiguous(view, -2))

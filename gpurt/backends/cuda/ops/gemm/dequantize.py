@@ -1,11 +1,11 @@
-"""Expands quantized weights: rows of an embedding, or pieces of a matrix that cuBLASLt multiplies by."""
+"""Dequantizes packed weights: the rows of an embedding lookup, or slices of a matrix for a dense GEMM."""
 
 import numpy as np
 
 from gpurt import dims
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.ops.gemm import weights
-from gpurt.backends.cuda.ops.gemm.matmul import Multiply, as_matrix
+from gpurt.backends.cuda.ops.gemm.matmul import EmitMatmul, flatten_to_matrix
 from gpurt.backends.cuda.ops.gemm.packing import CHUNK_BYTES
 from gpurt.backends.cuda.ops.registry import lowers
 from gpurt.backends.cuda.steps import reads, writes
@@ -22,45 +22,47 @@ _COLUMN_STEP = 256  # pieces start on a whole tile of the library's kernels
 
 
 def declines(node: Node, target: CudaTarget) -> str | None:
+    """Returns why the node's quantized weights cannot be packed, or None if they can."""
     return weights.why_not_packed(node.inputs[1:])
 
 
-def multiply_in_pieces(builder: StepBuilder, node: Node, multiply: Multiply) -> None:
-    """Dequantizes into scratch memory, a bounded number of columns at a time."""
+def dequantize_and_multiply(builder: StepBuilder, node: Node, multiply: EmitMatmul) -> None:
+    """Runs a quantized matmul as dense ones, dequantizing a bounded slice of columns at a time."""
     x, result = builder.view(node.operands[0]), builder.result(node.outputs[0])
     columns, k = int(result.shape[-1]), int(x.shape[-1])
-    x, result = as_matrix(builder, x), as_matrix(builder, result)
+    x, result = flatten_to_matrix(builder, x), flatten_to_matrix(builder, result)
     padded = dims.round_up(k, CHUNK_BYTES // x.dtype.itemsize)
     widest = max(MAX_DEQUANTIZED_BYTES // (padded * x.dtype.itemsize * _COLUMN_STEP), 1) * _COLUMN_STEP
     width = dims.round_up(dims.ceil_div(columns, dims.ceil_div(columns, widest)), _COLUMN_STEP)
     for start in range(0, columns, width):
         count = min(width, columns - start)
         plain = builder.scratch(x.dtype, (count, padded))
-        _expand(builder, node, k, plain, first=start)
+        _emit_dequantize(builder, node, k, plain, first=start)
         multiply(builder, x, plain.slice(1, 0, k).permute((1, 0)), result.slice(1, start, count))
 
 
 @lowers(QUANTIZED_ROWS, declines=declines)
 def lower_quantized_rows(builder: StepBuilder, node: Node) -> None:
-    """The table is packed as a GEMM's weights would be, so a tied head reads the same copy."""
+    """Lowers a quantized embedding lookup. It packs weights as a GEMM does, so a tied head shares them."""
     indices, result = builder.dense(node.operands[0]), builder.result(node.outputs[0])
-    _expand(builder, node, int(result.shape[-1]), result, picks=indices)
+    _emit_dequantize(builder, node, int(result.shape[-1]), result, indices=indices)
 
 
-def _expand(
+def _emit_dequantize(
     builder: StepBuilder,
     node: Node,
     k: int,
     result: View,
     first: int = 0,
-    picks: View | None = None,
+    indices: View | None = None,
 ) -> None:
+    """Launches the kernel that dequantizes the weight columns at `indices`, or those from `first` on."""
     form = weights.WeightFormat.quantized(node.inputs[1:], node.attributes["bits"], k)
-    packed, columns = weights.packed_argument(builder, node.inputs[1:], form), int(node.operands[1].shape[0])
+    packed, columns = reads(weights.packed(builder, node.inputs[1:], form)), int(node.operands[1].shape[0])
     count = dims.product(result.shape[:-1])
     builder.launch(
-        form.kernel("dequantize.cu", "dequantize", Index=INT64 if picks is None else picks.dtype),
+        form.kernel("dequantize.cu", "dequantize", Index=INT64 if indices is None else indices.dtype),
         builder.grid_for(result.size * result.dtype.itemsize, _THREADS * CHUNK_BYTES),
         _THREADS,
-        *(packed, np.int64(columns), reads(picks), np.int64(first), count, writes(result)),
+        *(packed, np.int64(columns), reads(indices), np.int64(first), count, writes(result)),
     )

@@ -1,4 +1,4 @@
-"""GEMVs with chosen experts: the host's side of `kernels/gemm/experts.cu`."""
+"""Lowers a mixture of experts' matmul to grouped GEMVs, `kernels/gemm/experts.cu`."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from gpurt import dims, prims
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.kernel import WARP
 from gpurt.backends.cuda.ops.gemm import weights
-from gpurt.backends.cuda.ops.gemm.gemv import GemvShape, norm_of
+from gpurt.backends.cuda.ops.gemm.gemv import GemvLaunchShape, norm_prologue
 from gpurt.backends.cuda.ops.gemm.weights import MAX_K, TILE, WeightFormat
 from gpurt.backends.cuda.ops.registry import lowers
 from gpurt.backends.cuda.steps import Argument, reads, writes
@@ -18,10 +18,11 @@ from gpurt.prims import Node, Tensor
 from gpurt.prims.experts import EXPERT_MATMUL
 
 _TILE_ROWS = {**dict.fromkeys(HALVES, 16), FLOAT32: 8}
-_MAX_COUNT = 2**30  # of pairs and of blocks, which the kernels count in 32 bits
+_MAX_COUNT = 2**30  # the kernels count (token, expert) pairs and thread blocks in 32 bits
 
 
 def declines(node: Node, target: CudaTarget) -> str | None:
+    """Returns why the expert kernels cannot run the node, or None if they can."""
     x, choices, _, matrices, scales, _ = node.inputs
     assert x is not None and choices is not None and matrices is not None
     if x.dtype not in _TILE_ROWS:
@@ -37,6 +38,7 @@ def declines(node: Node, target: CudaTarget) -> str | None:
 
 @lowers(EXPERT_MATMUL, declines=declines)
 def lower_expert_matmul(builder: StepBuilder, node: Node) -> None:
+    """Launches the experts' GEMV, after a kernel that groups tokens by expert if there are several."""
     x, choices = map(builder.dense, node.operands[:2])
     bias, matrices, scales = node.inputs[2:5]
     assert matrices is not None
@@ -46,10 +48,10 @@ def lower_expert_matmul(builder: StepBuilder, node: Node) -> None:
     else:
         columns_of_all = [None if each is None else _as_one_matrix(each) for each in node.inputs[3:]]
         form = WeightFormat.quantized(columns_of_all, node.attributes["bits"], int(x.shape[2]))
-        packed = weights.packed_argument(builder, columns_of_all, form)
+        packed = reads(weights.packed(builder, columns_of_all, form))
     (tokens, slots), experts, columns = choices.shape, matrices.shape[0], int(matrices.shape[1])
-    shape = GemvShape(builder.target, form, 1 if tokens == 1 else _TILE_ROWS[x.dtype])
-    norm_argument, constants = norm_of(builder, None, x.dtype)
+    shape = GemvLaunchShape(builder.target, form, 1 if tokens == 1 else _TILE_ROWS[x.dtype])
+    norm_argument, constants = norm_prologue(builder, None, x.dtype)
     kernel = shape.kernel("experts.cu", "expert_gemv", MATRICES=1, **constants)
 
     row_tiles, count = None, dims.upper_bound(choices.size)
@@ -78,4 +80,5 @@ def lower_expert_matmul(builder: StepBuilder, node: Node) -> None:
 
 
 def _as_one_matrix(matrices: Tensor) -> Tensor:
+    """Merges the experts' axis into their columns."""
     return prims.reshape(matrices, (dims.product(matrices.shape[:2]), *matrices.shape[2:]))

@@ -1,4 +1,4 @@
-"""GEMVs that load weights while the previous kernel ends: the host's side of `kernels/gemm/gemv_bulk.cu`."""
+"""Launches `kernels/gemm/gemv_bulk.cu`: the GEMV that loads weights by TMA while the previous kernel ends."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,8 +16,8 @@ from gpurt.prims import Node
 
 _CONSUMER_WARPS = 8
 _BEST_STAGE_BYTES = 18 << 10
-_STATIC_BYTES = 384  # at most
-_BARRIER_BYTES = 16  # of a stage
+_STATIC_BYTES = 384  # an upper bound on the kernel's static shared memory
+_BARRIER_BYTES = 16  # per stage
 _MOST_STAGES = 8
 _FEWEST_MULTIPROCESSORS = 112  # a GPU with fewer may get two blocks on each
 _MOST_FLOAT32_ROWS = 4
@@ -31,13 +31,15 @@ class BulkGemvConfig:
 
 
 class BulkGemv(Variant[GemmProblem, BulkGemvConfig]):
+    """The GEMV with a producer warp and a shared-memory pipeline of bulk copies, from Hopper on."""
+
     name = "gemv_bulk"
     needs = (Feature.BULK_COPY, Feature.DEPENDENT_LAUNCH)
 
     def declines(self, problem: GemmProblem, target: CudaTarget) -> str | None:
-        if reason := gemv.why_not(problem):
+        if reason := gemv.why_not_gemv(problem):
             return reason
-        form = _Sizes(problem, target).weights
+        form = _BulkGemvSizes(problem, target).weights
         if form.dtype not in HALVES and problem.m > _MOST_FLOAT32_ROWS:
             return f"it has registers for only {_MOST_FLOAT32_ROWS} rows without tensor cores"
         if not form.block_size and form.k % form.step_k:
@@ -45,23 +47,25 @@ class BulkGemv(Variant[GemmProblem, BulkGemvConfig]):
         return None if self.configs(problem, target) else "half a multiprocessor has too little shared memory"
 
     def is_preferred(self, problem: GemmProblem, target: CudaTarget) -> bool:
-        """It has half the warps of `gemv`, which is enough only where memory sets the pace."""
-        form = _Sizes(problem, target).weights
+        """Whether the GEMV is memory-bound even with this kernel's warps, half of those of `gemv`."""
+        form = _BulkGemvSizes(problem, target).weights
         is_light = form.unpacks_quickly if form.block_size else form.dtype in HALVES or problem.m == 1
         return is_light and form.steps >= 2 * _CONSUMER_WARPS
 
     def configs(self, problem: GemmProblem, target: CudaTarget) -> list[BulkGemvConfig]:
-        """Short stages cost more barriers, and long ones leave too few in the ring."""
-        sizes = _Sizes(problem, target)
-        rings = sorted(sizes.rings(), key=lambda ring: abs(sizes.stage_bytes(ring[0]) - _BEST_STAGE_BYTES))
+        """Returns pipelines by their stage size: short stages cost more barriers, long ones leave too few."""
+        sizes = _BulkGemvSizes(problem, target)
+        ranked = sorted(
+            sizes.pipelines(), key=lambda each: abs(sizes.stage_bytes(each[0]) - _BEST_STAGE_BYTES)
+        )
         return [
             BulkGemvConfig(steps, stages, splits)
-            for index, (steps, stages) in enumerate(rings[:2])
+            for index, (steps, stages) in enumerate(ranked[:2])
             for splits in sizes.splits(steps)[: 1 if index else None]
         ]
 
     def emit(self, problem: GemmProblem, config: BulkGemvConfig, builder: StepBuilder, node: Node) -> None:
-        sizes = _Sizes(problem, builder.target)
+        sizes = _BulkGemvSizes(problem, builder.target)
         operands = gemv.GemvOperands.of(builder, problem, node, sizes.blocks, config.split_k)
         shared_bytes = sizes.shared_bytes(config.stage_steps, config.stages)
         kernel = sizes.weights.kernel(
@@ -89,8 +93,8 @@ class BulkGemv(Variant[GemmProblem, BulkGemvConfig]):
 
 
 @dataclass(frozen=True)
-class _Sizes:
-    """The grid, and the parts of the kernel's `Shared`."""
+class _BulkGemvSizes:
+    """The bulk GEMV's grid, and the sizes of the parts of its shared memory."""
 
     problem: GemmProblem
     target: CudaTarget
@@ -106,33 +110,36 @@ class _Sizes:
 
     @property
     def blocks(self) -> int:
-        """One for each multiprocessor, or more waves if their totals would crowd out the ring."""
+        """One thread block per multiprocessor, or more waves if their sums would crowd out the pipeline."""
         fewest = dims.ceil_div(self.tiles, self.block_tiles)
         return min(dims.round_up(fewest, self.target.multiprocessors), self.tiles)
 
     @property
     def block_tiles(self) -> int:
-        """At most. It ignores the GPU's own count of multiprocessors, so a compiled model suits others."""
-        most = self._budget // 12 // self._tile_sums_bytes
+        """The most tiles per block. It ignores this GPU's size, so that a compiled model suits others."""
+        most = self._shared_budget // 12 // self._tile_sums_bytes
         return min(dims.ceil_div(self.tiles, _FEWEST_MULTIPROCESSORS), most)
 
-    def rings(self) -> Iterator[tuple[int, int]]:
-        """The steps of a stage and the count of stages, for each size that fits."""
+    def pipelines(self) -> Iterator[tuple[int, int]]:
+        """Yields (steps per stage, stages) for each pipeline that fits in shared memory."""
         form = self.weights
         warp_steps = (count for count in (4, 2, 1) if count <= form.steps_in_flight)
         counts = (dims.ceil_div(form.steps, count * _CONSUMER_WARPS) for count in warp_steps)
         for steps in dict.fromkeys(dims.ceil_div(form.steps, count) for count in counts):
-            stages = (self._budget - self.shared_bytes(steps, 0)) // self.stage_bytes(steps)
+            stages = (self._shared_budget - self.shared_bytes(steps, 0)) // self.stage_bytes(steps)
             if self.panel(steps) and stages >= 2:
                 yield steps, min(stages, _MOST_STAGES)
 
     def splits(self, stage_steps: int) -> list[int]:
-        return gemv.split_counts(self.problem, self.target, dims.ceil_div(self.weights.steps, stage_steps))
+        """Returns the split-K factors to try, best first."""
+        return gemv.split_k_candidates(
+            self.problem, self.target, dims.ceil_div(self.weights.steps, stage_steps)
+        )
 
     def panel(self, stage_steps: int) -> int:
-        """All of K, or as many whole stages of it as fit in a third of the memory."""
+        """Returns how much of K is staged at once: all, or the whole stages in a third of shared memory."""
         form = self.weights
-        most_steps = self._budget // 3 // (self.problem.m * form.step_k * form.dtype.itemsize)
+        most_steps = self._shared_budget // 3 // (self.problem.m * form.step_k * form.dtype.itemsize)
         return form.step_k * (
             form.steps if form.steps <= most_steps else most_steps - most_steps % stage_steps
         )
@@ -147,8 +154,8 @@ class _Sizes:
         return 2 * padded * self.weights.step_bytes + _BARRIER_BYTES
 
     @property
-    def _budget(self) -> int:
-        """What fits beside a block of the same kernel that has `exclusive_shared_bytes`."""
+    def _shared_budget(self) -> int:
+        """The shared memory that fits beside a block of this kernel that has `exclusive_shared_bytes`."""
         return self.target.shared_bytes_beside(self.target.exclusive_shared_bytes) - 2 * _STATIC_BYTES
 
     @property

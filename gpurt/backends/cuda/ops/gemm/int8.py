@@ -1,4 +1,4 @@
-"""Matmuls of 8-bit values on integer tensor cores, with their epilogues."""
+"""Lowers int8 and uint8 matmuls, with fused epilogues, to integer tensor cores."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,19 +9,18 @@ from gpurt.backends.cuda.kernel import Kernel
 from gpurt.backends.cuda.ops import elementwise
 from gpurt.backends.cuda.ops.conv import pointwise
 from gpurt.backends.cuda.ops.conv.implicit_gemm import ImplicitGemm
+from gpurt.backends.cuda.ops.conv.operands import producer_and_epilogue
 from gpurt.backends.cuda.ops.conv.problem import LISTED_M, ConvProblem
 from gpurt.backends.cuda.ops.conv.tiles import ImplicitGemmConfig
 from gpurt.backends.cuda.ops.gemm import weights
-from gpurt.backends.cuda.ops.gemm.matmul import as_matrix
+from gpurt.backends.cuda.ops.gemm.matmul import flatten_to_matrix, is_contiguous, with_two_batch_axes
 from gpurt.backends.cuda.ops.registry import lowers
 from gpurt.backends.cuda.passes.epilogue_fusion import FUSED_INT8_GEMM
 from gpurt.backends.cuda.select import select
 from gpurt.backends.cuda.steps import reads
 from gpurt.backends.cuda.target import CudaTarget
 from gpurt.backends.cuda.variants import Family, Problem, Variant
-from gpurt.dims import Shape
 from gpurt.dtypes import DType
-from gpurt.plan.fusion import Chain
 from gpurt.plan.views import View
 from gpurt.prims import Node, Tensor
 from gpurt.prims.quantization import INTEGER_MATMUL
@@ -33,7 +32,7 @@ _CONV = ImplicitGemm()
 
 @dataclass(frozen=True)
 class Int8GemmProblem(Problem):
-    """`[m, k] @ [k, n]`, with the rows of the whole batch. A size that changes is its bound."""
+    """The tuning key of an 8-bit `[m, k] @ [k, n]`. M includes the batch, and sizes are upper bounds."""
 
     dtype: DType
     m: int
@@ -46,7 +45,7 @@ class Int8GemmProblem(Problem):
 
     @property
     def as_conv(self) -> ConvProblem:
-        return pointwise.problem(self.dtype, self.m, self.n, self.k)
+        return pointwise.conv_problem(self.dtype, self.m, self.n, self.k)
 
     def other_buckets(self) -> Iterator["Int8GemmProblem"]:
         return (replace(self, m=rows) for rows in LISTED_M)
@@ -56,7 +55,7 @@ class Int8GemmProblem(Problem):
 
 
 class PointwiseInt8Gemm(Variant[Int8GemmProblem, ImplicitGemmConfig]):
-    """As a convolution of one tap, whose kernel has several tiles and split-K."""
+    """An 8-bit GEMM run as a 1x1 convolution, whose kernel has several tile sizes and split-K."""
 
     name = "implicit_gemm"
 
@@ -72,24 +71,26 @@ class PointwiseInt8Gemm(Variant[Int8GemmProblem, ImplicitGemmConfig]):
     def emit(
         self, problem: Int8GemmProblem, config: ImplicitGemmConfig, builder: StepBuilder, node: Node
     ) -> None:
-        matmul, chain = _matmul_and_epilogue(node)
-        x, b = as_matrix(builder, builder.view(matmul.operands[0])), matmul.operands[1]
+        matmul, chain = producer_and_epilogue(node)
+        x, b = flatten_to_matrix(builder, builder.view(matmul.operands[0])), matmul.operands[1]
         epilogue = elementwise.epilogue(builder, chain, matmul.outputs, (x.shape[0], 1, problem.n))
-        pointwise.launch(builder, _CONV, config, x, weights.by_column(builder, b), epilogue)
+        pointwise.launch(builder, _CONV, config, x, weights.k_major(builder, b), epilogue)
 
 
 class BatchedInt8Gemm(Variant[Int8GemmProblem, None]):
+    """The general 8-bit GEMM, `int8_gemm.cu`: any batch, operands that change, and zero points."""
+
     name = "int8_gemm"
 
     def emit(self, problem: Int8GemmProblem, config: None, builder: StepBuilder, node: Node) -> None:
-        matmul, chain = _matmul_and_epilogue(node)
+        matmul, chain = producer_and_epilogue(node)
         (a, b, *_), (result,) = matmul.operands, matmul.outputs
         batch, (rows, columns), k = result.shape[:-2], result.shape[-2:], a.shape[-1]
-        left, right = _k_major(builder, builder.view(a)), _by_column(builder, b)
+        left, right = _k_major(builder, builder.view(a)), _k_major_b(builder, b)
         if b.rank == 2:  # one GEMM over all rows reads `b` once
-            left = as_matrix(builder, left)
+            left = flatten_to_matrix(builder, left)
             batch, rows = (), left.shape[0]
-        left, right = (_as_batch(builder, view, batch) for view in (left, right))
+        left, right = (with_two_batch_axes(builder, view, batch) for view in (left, right))
         shape = (dims.product(batch), rows, columns)
         epilogue = elementwise.epilogue(builder, chain, [result], shape)
         tiles = shape[0] * dims.product(dims.ceil_div(dims.upper_bound(size), _TILE) for size in shape[1:])
@@ -114,35 +115,20 @@ FAMILY = Family[Int8GemmProblem]("int8_gemm", [PointwiseInt8Gemm(), BatchedInt8G
 @lowers(INTEGER_MATMUL)
 @lowers(FUSED_INT8_GEMM)
 def lower_int8_gemm(builder: StepBuilder, node: Node) -> None:
-    matmul, chain = _matmul_and_epilogue(node)
+    matmul, chain = producer_and_epilogue(node)
     (a, b, *_), shape = matmul.operands, matmul.outputs[0].shape
     m, n, k = map(dims.upper_bound, (dims.product(shape[:-1]), shape[-1], a.shape[-1]))
-    select(
-        builder,
-        FAMILY,
-        Int8GemmProblem(a.dtype, m, n, k, weights.is_matrix(b), elementwise.summary(chain)),
-        node,
-    )
-
-
-def _matmul_and_epilogue(node: Node) -> tuple[Node, Chain]:
-    if node.primitive is FUSED_INT8_GEMM:
-        return node.attributes["producer"], node.attributes["epilogue"]
-    return node, Chain((), node.outputs[0])
+    problem = Int8GemmProblem(a.dtype, m, n, k, weights.is_constant_matrix(b), elementwise.summary(chain))
+    select(builder, FAMILY, problem, node)
 
 
 def _k_major(builder: StepBuilder, view: View) -> View:
-    is_contiguous = dims.same(view.strides[-1], 1) or dims.same(view.shape[-1], 1)
-    return view if is_contiguous else builder.copied(view)
+    """Returns the view, copied if its last axis, K, is not contiguous."""
+    return view if is_contiguous(view, -1) else builder.copied(view)
 
 
-def _by_column(builder: StepBuilder, b: Tensor) -> View:
+def _k_major_b(builder: StepBuilder, b: Tensor) -> View:
+    """Returns B as [..., N, K] with K contiguous."""
     if b.constant is not None:
-        return weights.by_column(builder, b)
+        return weights.k_major(builder, b)
     return _k_major(builder, builder.view(b).transposed())
-
-
-def _as_batch(builder: StepBuilder, view: View, batch: Shape) -> View:
-    """With two batch axes, since an attention's heads and sequences seldom merge into one."""
-    matrix, axes = view.shape[-2:], (dims.product(batch[:-1]), dims.product(batch[-1:]))
-    return builder.reshaped(view.broadcast((*batch, *matrix)), (*axes, *matrix))

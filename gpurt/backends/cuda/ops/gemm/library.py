@@ -1,6 +1,6 @@
-"""The general GEMM variants, which run the norm, the dequantization and the epilogue as steps of their own.
+"""The fallback GEMM variants, cuBLASLt and SIMT, which run the norm, dequantization and epilogue unfused.
 
-cuBLASLt does take an affine epilogue. Its ReLU is of no use here: it turns NaN into 0.
+cuBLASLt does fuse an affine epilogue. Its ReLU is of no use here: it turns NaN into 0.
 """
 
 import functools
@@ -26,7 +26,7 @@ from gpurt.prims.notes import Note, NoteKind
 
 @dataclass(frozen=True)
 class CublasLtConfig:
-    algorithm: int  # its place in the library's own ranking, for the sizes of the call
+    algorithm: int  # its rank in cuBLASLt's heuristic, for the sizes of the call
 
 
 class CublasLtGemm(Variant[GemmProblem, CublasLtConfig]):
@@ -35,10 +35,10 @@ class CublasLtGemm(Variant[GemmProblem, CublasLtConfig]):
     def declines(self, problem: GemmProblem, target: CudaTarget) -> str | None:
         if problem.is_dynamic:
             return "a graph would freeze its sizes"
-        return None if _multiplies(problem.dtype, target) else f"cuBLASLt has no {problem.dtype} here"
+        return None if _cublaslt_supports(problem.dtype, target) else f"cuBLASLt has no {problem.dtype} here"
 
     def is_preferred(self, problem: GemmProblem, target: CudaTarget) -> bool:
-        """Only on wgmma are gpurt's own kernels near enough to gain by saving the copy."""
+        """False if cuBLASLt needs a copy of the caller's buffer, and the wgmma kernel is there instead."""
         return not (problem.is_on_callers_buffer and target.has(Feature.WGMMA))
 
     def configs(self, problem: GemmProblem, target: CudaTarget) -> list[CublasLtConfig]:
@@ -49,7 +49,9 @@ class CublasLtGemm(Variant[GemmProblem, CublasLtConfig]):
         epilogue = library_epilogue(gemm, builder.target)
         written = gemm.sums if isinstance(epilogue, str) else node.outputs
         is_callers = any(buckets.is_callers_output(builder.plan, tensor) for tensor in written)
-        multiply = functools.partial(matmul.with_cublaslt, algorithm=config.algorithm, is_callers=is_callers)
+        multiply = functools.partial(
+            matmul.emit_cublaslt_gemm, algorithm=config.algorithm, is_callers=is_callers
+        )
         if isinstance(epilogue, str):
             builder.notes.append(
                 Note.of(
@@ -58,7 +60,7 @@ class CublasLtGemm(Variant[GemmProblem, CublasLtConfig]):
                 )
             )
         if isinstance(epilogue, str) or not gemm.epilogue.nodes:
-            _emit_in_parts(builder, node, multiply)
+            emit_unfused(builder, node, multiply)
             return
         if gemm.norm is not None:
             norms.lower_normalize(builder, gemm.norm)
@@ -70,16 +72,16 @@ class CublasLtGemm(Variant[GemmProblem, CublasLtConfig]):
 
 
 class SimtGemm(Variant[GemmProblem, None]):
-    """For the types that cuBLASLt lacks, such as integers, and the sizes that it would freeze."""
+    """The GEMM on CUDA cores, for dtypes that cuBLASLt lacks and sizes that a CUDA graph would freeze."""
 
     name = "simt_gemm"
 
     def declines(self, problem: GemmProblem, target: CudaTarget) -> str | None:
-        is_needed = problem.is_dynamic or not _multiplies(problem.dtype, target)
+        is_needed = problem.is_dynamic or not _cublaslt_supports(problem.dtype, target)
         return None if is_needed else "cuBLASLt takes this type"
 
     def emit(self, problem: GemmProblem, config: None, builder: StepBuilder, node: Node) -> None:
-        _emit_in_parts(builder, node, matmul.with_cuda_cores)
+        emit_unfused(builder, node, matmul.emit_simt_gemm)
 
 
 def needs_staging(builder: StepBuilder, gemm: FusedGemm) -> bool:
@@ -93,7 +95,7 @@ def needs_staging(builder: StepBuilder, gemm: FusedGemm) -> bool:
 
 
 def library_epilogue(gemm: FusedGemm, target: CudaTarget) -> Affine | str:
-    """The GEMM's epilogue as cuBLASLt takes it, or why it cannot."""
+    """Returns the GEMM's epilogue in the form that cuBLASLt fuses, or the reason why it cannot."""
     if not gemm.epilogue.nodes:
         return Affine()
     if len(gemm.matmuls) > 1:
@@ -101,13 +103,15 @@ def library_epilogue(gemm: FusedGemm, target: CudaTarget) -> Affine | str:
     if gemm.matmuls[0].primitive is not prims.MATMUL:
         return "the weights are dequantized a piece at a time"
     (a, b), (result,) = gemm.matmuls[0].operands, gemm.sums
-    if not _multiplies(a.dtype, target) or a.shape[-1] == 0:
+    if not _cublaslt_supports(a.dtype, target) or a.shape[-1] == 0:
         return "cuBLASLt does not compute that"
     form = affine.read(gemm.epilogue, result)
     if isinstance(form, str) or (form.bias is None and not form.gelu):
         return form
     # The library does not promise a kernel with these for every problem, so they go with the usual one.
-    is_usual = weights.is_matrix(b) and all(size * b.dtype.itemsize % ALIGNMENT == 0 for size in b.shape)
+    is_usual = weights.is_constant_matrix(b) and all(
+        size * b.dtype.itemsize % ALIGNMENT == 0 for size in b.shape
+    )
     if not is_usual or b.dtype == dtypes.FLOAT64:
         return f"only constant weights of up to 32 bits, in rows and columns of {ALIGNMENT} bytes, take that"
     if form.gelu and b.dtype == dtypes.FLOAT32 and not target.use_tf32:
@@ -115,17 +119,18 @@ def library_epilogue(gemm: FusedGemm, target: CudaTarget) -> Affine | str:
     return form
 
 
-def _multiplies(dtype: DType, target: CudaTarget) -> bool:
+def _cublaslt_supports(dtype: DType, target: CudaTarget) -> bool:
     return dtype in cublaslt.DATA_TYPES and (dtype != dtypes.BFLOAT16 or target.has(Feature.BF16_MMA))
 
 
-def _emit_in_parts(builder: StepBuilder, node: Node, multiply: matmul.Multiply) -> None:
+def emit_unfused(builder: StepBuilder, node: Node, multiply: matmul.EmitMatmul) -> None:
+    """Adds the norm, each matmul (through `multiply`) and the epilogue as separate steps."""
     gemm: FusedGemm = node.attributes["gemm"]
     if gemm.norm is not None:
         norms.lower_normalize(builder, gemm.norm)
     for each in gemm.matmuls:
         if each.primitive is prims.QUANTIZED_MATMUL:
-            dequantize.multiply_in_pieces(builder, each, multiply)
+            dequantize.dequantize_and_multiply(builder, each, multiply)
             continue
         (a, b), result = each.operands, builder.result(each.outputs[0])
         if a.shape[-1] == 0:

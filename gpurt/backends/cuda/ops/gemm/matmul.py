@@ -1,4 +1,4 @@
-"""Plain matmuls over views of any layout: with cuBLASLt, or on CUDA cores for the types that it lacks."""
+"""Unfused matmuls of strided views: through cuBLASLt, or on CUDA cores for the dtypes that it lacks."""
 
 import functools
 from collections.abc import Callable
@@ -22,19 +22,32 @@ _TILE = 16
 _PLAIN = Affine()
 
 
-Multiply: TypeAlias = Callable[[StepBuilder, View, View, View], None]  # of a, b and the result
+EmitMatmul: TypeAlias = Callable[[StepBuilder, View, View, View], None]  # of a, b and the output
 
 
 def right_operand(builder: StepBuilder, b: Tensor) -> View:
-    return weights.by_column(builder, b).transposed() if weights.is_matrix(b) else builder.view(b)
+    """Returns B as [..., K, N]. Constant weights are a transposed view of their K-major copy."""
+    return weights.k_major(builder, b).transposed() if weights.is_constant_matrix(b) else builder.view(b)
 
 
-def as_matrix(builder: StepBuilder, view: View) -> View:
+def flatten_to_matrix(builder: StepBuilder, view: View) -> View:
+    """Returns the view with all its leading axes merged into one."""
     return builder.reshaped(view, (dims.product(view.shape[:-1]), view.shape[-1]))
 
 
-def with_cuda_cores(builder: StepBuilder, a: View, b: View, result: View) -> None:
-    a, b, result = _with_shared_b(builder, a, b, result)
+def with_two_batch_axes(builder: StepBuilder, view: View, batch: dims.Shape) -> View:
+    """Broadcasts to [outer, inner, rows, columns]. Attention's batch and heads seldom merge into one axis."""
+    matrix, axes = view.shape[-2:], (dims.product(batch[:-1]), dims.product(batch[-1:]))
+    return builder.reshaped(view.broadcast((*batch, *matrix)), (*axes, *matrix))
+
+
+def is_contiguous(view: View, axis: int) -> bool:
+    return dims.same(view.shape[axis], 1) or dims.same(view.strides[axis], 1)
+
+
+def emit_simt_gemm(builder: StepBuilder, a: View, b: View, result: View) -> None:
+    """Launches `simt_gemm.cu` for `result = a @ b`, which works for any dtype and strides."""
+    a, b, result = _fold_batch_into_m(builder, a, b, result)
     a, b, result = (_as_batch(builder, view, result.shape[:-2]) for view in (a, b, result))
     batch, rows, columns = map(dims.upper_bound, result.shape)
     tiles = batch * dims.ceil_div(rows, _TILE) * dims.ceil_div(columns, _TILE)
@@ -47,7 +60,7 @@ def with_cuda_cores(builder: StepBuilder, a: View, b: View, result: View) -> Non
     )
 
 
-def with_cublaslt(
+def emit_cublaslt_gemm(
     builder: StepBuilder,
     a: View,
     b: View,
@@ -57,14 +70,17 @@ def with_cublaslt(
     algorithm: int,
     is_callers: bool,
 ) -> None:
-    """`is_callers` says that the result's memory will be the caller's own."""
-    a, b, result = _with_shared_b(builder, a, b, result)
+    """Adds a cuBLASLt call for `result = epilogue(a @ b)`, with any copies that CUDA graph replay needs.
+
+    `is_callers` says that the result's memory will be the caller's own.
+    """
+    a, b, result = _fold_batch_into_m(builder, a, b, result)
     residual = None if epilogue.residual is None else builder.dense(epilogue.residual)
     residual = residual and builder.reshaped(residual, result.shape)
     if len(result.shape) > 2 or not dims.is_static(b.shape):
         _call_cublaslt(builder, a, b, residual, result, epilogue, algorithm)
         return
-    # At most the rows change. With room for more of them, a graph serves a whole bucket.
+    # At most M changes. In buffers with room for more rows, one CUDA graph serves a whole bucket.
     a, b = (buckets.in_reusable_memory(builder, view) for view in (a, b))
     residual = residual and buckets.in_reusable_memory(builder, residual)
     is_staged = is_callers and isinstance(result.shape[0], Sym)
@@ -83,6 +99,7 @@ def _call_cublaslt(
     epilogue: Affine,
     algorithm: int,
 ) -> None:
+    """Adds the `cublasLtMatmul` step itself, with its workspace."""
     a, b, result = (_as_batch(builder, view, result.shape[:-2]) for view in (a, b, result))
     target, (batch, rows, columns) = builder.target, result.shape
     residual = residual and builder.reshaped(residual, result.shape)
@@ -104,27 +121,36 @@ def _call_cublaslt(
     )
 
 
-def _with_shared_b(builder: StepBuilder, a: View, b: View, result: View) -> tuple[View, View, View]:
-    """Where the whole batch has one `b`, one GEMM over all rows reads it once."""
+def _fold_batch_into_m(builder: StepBuilder, a: View, b: View, result: View) -> tuple[View, View, View]:
+    """Merges the batch into M if all its entries share one `b`, so that a single GEMM reads `b` once."""
     if not dims.same(dims.product(b.shape[:-2]), 1):
         return a, b, result
-    return as_matrix(builder, a), builder.reshaped(b, b.shape[-2:]), as_matrix(builder, result)
+    return (
+        flatten_to_matrix(builder, a),
+        builder.reshaped(b, b.shape[-2:]),
+        flatten_to_matrix(builder, result),
+    )
 
 
 def _as_batch(builder: StepBuilder, view: View, batch: tuple[Dim, ...]) -> View:
-    """The view as [matrices, rows, columns] in a layout that cuBLASLt takes, copied only if it has none."""
+    """Returns the view as [batch, rows, columns] in a layout that cuBLASLt takes, copying it if need be."""
     matrix = view.shape[-2:]
     shape = (dims.product(batch), *matrix)
     flat = view.broadcast((*batch, *matrix)).reshape(shape)
-    if flat is not None and flat.strides[0] >= 0 and (_leading(flat) or _leading(flat.transposed())):
+    if (
+        flat is not None
+        and flat.strides[0] >= 0
+        and (_leading_dimension(flat) or _leading_dimension(flat.transposed()))
+    ):
         return flat
     if dims.same(view.strides[-2], 1) and not dims.same(view.strides[-1], 1):
-        # Copying a transposed view as it lies keeps both sides of the copy contiguous.
+        # Copying a transposed view in its memory order keeps both sides of the copy contiguous.
         return _copied_batch(builder, view.transposed(), batch).transposed()
     return _copied_batch(builder, view, batch)
 
 
 def _copied_batch(builder: StepBuilder, view: View, batch: tuple[Dim, ...]) -> View:
+    """Returns a contiguous [batch, rows, columns] copy. A matrix that the batch shares is copied once."""
     matrix = view.shape[-2:]
     is_shared = dims.same(dims.product(view.shape[:-2]), 1)
     copy = builder.copied(view if is_shared else view.broadcast((*batch, *matrix)))
@@ -132,14 +158,14 @@ def _copied_batch(builder: StepBuilder, view: View, batch: tuple[Dim, ...]) -> V
 
 
 def _workspace_bytes(target: CudaTarget) -> int:
-    """What NVIDIA recommends: more from Hopper on."""
+    """Returns the cuBLASLt workspace size that NVIDIA recommends, which is larger from Hopper on."""
     return (32 if Feature.BULK_COPY in features_of(target.architecture) else 4) << 20
 
 
-def _leading(view: View) -> Dim | None:
-    """The stride between rows, if they are contiguous and do not overlap."""
-    (rows, columns), (row_stride, column_stride) = view.shape[-2:], view.strides[-2:]
-    if not (dims.same(columns, 1) or dims.same(column_stride, 1)):
+def _leading_dimension(view: View) -> Dim | None:
+    """Returns the stride between rows, or None unless they are contiguous and do not overlap."""
+    (rows, columns), row_stride = view.shape[-2:], view.strides[-2]
+    if not is_contiguous(view, -1):
         return None
     if dims.same(rows, 1):
         return columns
@@ -147,7 +173,7 @@ def _leading(view: View) -> Dim | None:
 
 
 def _library_layout(view: View) -> tuple[Argument, ...]:
-    """The fields of `cublaslt.Matrices` after the address."""
-    leading = _leading(view)
+    """Returns whether the view is column-major, its leading dimension and its batch stride, for cuBLASLt."""
+    leading = _leading_dimension(view)
     batch_stride = 0 if dims.same(view.shape[0], 1) else view.strides[0]
-    return int(leading is None), leading or _leading(view.transposed()), batch_stride
+    return int(leading is None), leading or _leading_dimension(view.transposed()), batch_stride

@@ -1,4 +1,4 @@
-"""The facts of a matrix multiplication that its kernel is chosen by."""
+"""The tuning key of a GEMM: the dtypes, sizes and fused work that select its kernel."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from gpurt.dims import Dim
 from gpurt.dtypes import HALVES, DType
 from gpurt.prims import Node
 
-# A plan is guarded to one side of each of these numbers of rows, because the best kernel changes there.
+# Bucket limits for M. A plan is guarded to one bucket, because the best kernel changes at each limit.
 GEMV_ROWS = (1, 4, 8)
 _HALF_ROWS = (*GEMV_ROWS, 16, 32)
 _QUANTIZED_ROWS = (*_HALF_ROWS, 64, 1024)
@@ -20,16 +20,19 @@ _MOST_LISTED_ROWS = 1 << 18
 # By item size: about a millisecond of cuBLASLt's work, and for float64 of gpurt's simple kernel's.
 _MOST_DYNAMIC_FLOP = {2: 1 << 39, 4: 1 << 37, 8: 1 << 31}
 
-NO_WEIGHTS = f"it needs constant weights of up to 32 bits, and a K from 1 to {MAX_K}"
+NEEDS_CONSTANT_WEIGHTS = f"it needs constant weights of up to 32 bits, and a K from 1 to {MAX_K}"
 
 
 @dataclass(frozen=True)
 class GemmProblem(Problem):
-    """`[batch, m, k] @ [batch, k, n]`. A size that changes is its bound, rounded up to a power of two."""
+    """The tuning key of `[batch, m, k] @ [batch, k, n]`.
+
+    A size that changes between runs is its upper bound, rounded up to a power of two.
+    """
 
     dtype: DType
     m: int
-    n: int  # of one matrix
+    n: int  # per weight matrix
     k: int
     batch: int = 1
     weights: WeightFormat | None = None  # None unless gpurt's own kernels can read the second operand
@@ -66,10 +69,11 @@ class GemmProblem(Problem):
 
     @property
     def columns(self) -> int:
-        """Of all matrices together."""
+        """N summed over all weight matrices."""
         return self.n * self.matrices
 
     def other_buckets(self) -> Iterator["GemmProblem"]:
+        """Yields this problem at each power-of-two M past the guarded buckets."""
         rows = 2 * _HALF_ROWS[-1] if self.dtype in HALVES else 2 * GEMV_ROWS[-1]
         if self.m >= rows:
             while rows <= _MOST_LISTED_ROWS:
@@ -82,7 +86,7 @@ class GemmProblem(Problem):
 
 
 def is_dynamic(matmul: Node) -> bool:
-    """Whether more changes than the rows of one matrix, and the GEMM is too short to hide direct launches."""
+    """Whether sizes other than M change between runs, and the GEMM is too short to hide a direct launch."""
     (a, b, *_), (result,) = matmul.operands, matmul.outputs
     is_one_matrix = dims.same(dims.product(b.shape[:-2]), 1)
     if matmul.primitive is not prims.MATMUL or dims.is_static((b.shape, () if is_one_matrix else a.shape)):
@@ -92,10 +96,12 @@ def is_dynamic(matmul: Node) -> bool:
 
 
 def _bucket(size: Dim) -> int:
+    """Returns a static size as it is, and a dynamic one's upper bound rounded up to a power of two."""
     return size if isinstance(size, int) else dims.next_power_of_two(dims.upper_bound(size))
 
 
 def _row_bucket(rows: Dim, weights: WeightFormat | None) -> int:
+    """Returns the M of the tuning key, and guards the plan to that bucket."""
     bound = dims.next_power_of_two(dims.upper_bound(rows))
     if weights is None:
         return bound

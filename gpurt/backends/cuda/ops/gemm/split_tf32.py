@@ -1,21 +1,22 @@
-"""float32 GEMMs on tensor cores at float32's accuracy, as convolutions of one tap in `implicit_gemm.cu`."""
+"""float32 GEMMs by 3xTF32, at float32 accuracy, run as 1x1 convolutions in `conv/implicit_gemm.cu`."""
 
 import functools
 from dataclasses import replace
 
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.ops import elementwise, maps, norms
+from gpurt.backends.cuda.ops import elementwise, norms
 from gpurt.backends.cuda.ops.conv import implicit_gemm, pointwise
 from gpurt.backends.cuda.ops.conv.problem import ConvProblem
 from gpurt.backends.cuda.ops.conv.tiles import ImplicitGemmConfig
-from gpurt.backends.cuda.ops.gemm import dequantize, weights
-from gpurt.backends.cuda.ops.gemm.matmul import as_matrix
-from gpurt.backends.cuda.ops.gemm.problem import GEMV_ROWS, NO_WEIGHTS, GemmProblem
+from gpurt.backends.cuda.ops.gemm import weights
+from gpurt.backends.cuda.ops.gemm.library import emit_unfused
+from gpurt.backends.cuda.ops.gemm.matmul import flatten_to_matrix
+from gpurt.backends.cuda.ops.gemm.problem import GEMV_ROWS, NEEDS_CONSTANT_WEIGHTS, GemmProblem
 from gpurt.backends.cuda.passes.gemm_fusion import FusedGemm
 from gpurt.backends.cuda.target import CudaTarget, Feature
 from gpurt.backends.cuda.variants import Variant
 from gpurt.dtypes import FLOAT32
-from gpurt.plan.fusion import Chain, chain_node
+from gpurt.plan.fusion import Chain
 from gpurt.plan.views import View
 from gpurt.prims import Node, Tensor
 
@@ -32,7 +33,7 @@ class SplitTf32Gemm(Variant[GemmProblem, ImplicitGemmConfig]):
 
     def declines(self, problem: GemmProblem, target: CudaTarget) -> str | None:
         if problem.weights is None:
-            return NO_WEIGHTS
+            return NEEDS_CONSTANT_WEIGHTS
         conv = _as_conv(problem, target)
         if problem.m <= GEMV_ROWS[-1] or problem.k % conv.vector:
             return f"it takes more than {GEMV_ROWS[-1]} rows, and a K that is a multiple of {conv.vector}"
@@ -50,31 +51,31 @@ class SplitTf32Gemm(Variant[GemmProblem, ImplicitGemmConfig]):
     ) -> None:
         gemm: FusedGemm = node.attributes["gemm"]
         assert problem.weights is not None
+        if problem.weights.block_size:
+            emit_unfused(builder, node, functools.partial(_emit_slice_gemm, config))
+            return
         if gemm.norm is not None:
             norms.lower_normalize(builder, gemm.norm)
-        if problem.weights.block_size:
-            for matmul in gemm.matmuls:
-                dequantize.multiply_in_pieces(builder, matmul, functools.partial(_multiply_piece, config))
-            if gemm.epilogue.nodes:
-                maps.lower_chain(builder, chain_node(gemm.epilogue, node.origin))
-            return
-        x = as_matrix(builder, builder.view(gemm.x))
+        x = flatten_to_matrix(builder, builder.view(gemm.x))
         # In a gated MLP, the last matmul's epilogue reads the first one's result from memory.
         for matmul, sums in zip(gemm.matmuls, gemm.sums, strict=True):
             chain = gemm.epilogue if matmul is gemm.matmuls[-1] else Chain((), sums)
             epilogue = elementwise.epilogue(builder, chain, [sums], (x.shape[0], 1, sums.shape[-1]))
             pointwise.launch(
-                builder, _CONV, config, x, weights.by_column(builder, matmul.operands[1]), epilogue
+                builder, _CONV, config, x, weights.k_major(builder, matmul.operands[1]), epilogue
             )
 
 
 def _as_conv(problem: GemmProblem, target: CudaTarget) -> ConvProblem:
     return replace(
-        pointwise.problem(problem.dtype, problem.m, problem.n, problem.k), use_tf32=target.use_tf32
+        pointwise.conv_problem(problem.dtype, problem.m, problem.n, problem.k), use_tf32=target.use_tf32
     )
 
 
-def _multiply_piece(config: ImplicitGemmConfig, builder: StepBuilder, x: View, b: View, result: View) -> None:
+def _emit_slice_gemm(
+    config: ImplicitGemmConfig, builder: StepBuilder, x: View, b: View, result: View
+) -> None:
+    """Launches `result = x @ b` with no epilogue, for one dequantized slice of the weights."""
     rows, columns = result.shape
     result, sums = builder.reshaped(result, (rows, 1, columns)), Tensor(FLOAT32, result.shape)
     store = elementwise.generate(builder, Chain((), sums), {}, result, [result.strides], [sums])

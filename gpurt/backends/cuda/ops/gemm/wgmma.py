@@ -1,4 +1,4 @@
-"""GEMMs of more than eight rows on Hopper: the host's side of `kernels/gemm/wgmma_gemm.cu`."""
+"""Launches `kernels/gemm/wgmma_gemm.cu`: Hopper's GEMM for more than eight rows."""
 
 from dataclasses import replace
 
@@ -7,20 +7,20 @@ import numpy as np
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.ops import elementwise, tensor_maps
 from gpurt.backends.cuda.ops.epilogue_layout import EpilogueLayout
-from gpurt.backends.cuda.ops.gemm import weights, wgmma_estimates, wgmma_tiles
-from gpurt.backends.cuda.ops.gemm.matmul import as_matrix
-from gpurt.backends.cuda.ops.gemm.pad_rows import padded_rows
-from gpurt.backends.cuda.ops.gemm.problem import GEMV_ROWS, NO_WEIGHTS, GemmProblem
-from gpurt.backends.cuda.ops.gemm.wgmma_tiles import LARGE_FLOP, MAX_SIDE, WgmmaConfig, WgmmaTiling
+from gpurt.backends.cuda.ops.gemm import weights
+from gpurt.backends.cuda.ops.gemm.matmul import flatten_to_matrix
+from gpurt.backends.cuda.ops.gemm.problem import GEMV_ROWS, NEEDS_CONSTANT_WEIGHTS, GemmProblem
+from gpurt.backends.cuda.ops.wgmma import estimates
+from gpurt.backends.cuda.ops.wgmma.pad_rows import padded_rows
+from gpurt.backends.cuda.ops.wgmma.tiling import LARGE_FLOP, MAX_SIDE, NEEDS, TYPES, WgmmaConfig, WgmmaTiling
 from gpurt.backends.cuda.passes.gemm_fusion import FusedGemm
 from gpurt.backends.cuda.steps import Argument, reads
 from gpurt.backends.cuda.target import CudaTarget
 from gpurt.backends.cuda.variants import Variant
 from gpurt.dtypes import FLOAT32
-from gpurt.plan.wiring import ALIGNMENT
 from gpurt.prims import Node
 
-# With no more rows than these, reading the weights sets the pace, and `mma_gemm` starts sooner.
+# With no more rows than these, the GEMM is memory-bound, and `mma_gemm` starts sooner.
 _FEW_DENSE_ROWS, _FEW_QUANTIZED_ROWS = 32, 64
 _TINY_FLOP = 1 << 26  # less does not repay filling the pipeline
 _LEAST_FLOAT32_FLOP = 1 << 28  # less takes cuBLASLt a few microseconds on CUDA cores
@@ -30,17 +30,17 @@ _LIBRARY_START, _LIBRARY_FLOP, _MEMORY_BYTES = 5, 5.5e6, 2.5e6
 
 class WgmmaGemm(Variant[GemmProblem, WgmmaConfig]):
     name = "wgmma_gemm"
-    needs = wgmma_tiles.NEEDS
+    needs = NEEDS
 
     def declines(self, problem: GemmProblem, target: CudaTarget) -> str | None:
         if problem.weights is None:
-            return NO_WEIGHTS
-        if problem.dtype not in wgmma_tiles.TYPES:
+            return NEEDS_CONSTANT_WEIGHTS
+        if problem.dtype not in TYPES:
             return "it takes half precision and float32"
         if not GEMV_ROWS[-1] < problem.m <= MAX_SIDE or not 0 < problem.n <= MAX_SIDE:
             return f"it takes more than {GEMV_ROWS[-1]} rows, and up to {MAX_SIDE} rows and columns"
-        if problem.k % _vector(problem) and not problem.weights.block_size:
-            return f"it takes dense weights whose K is a multiple of {_vector(problem)}"
+        if problem.k % problem.weights.group and not problem.weights.block_size:
+            return f"it takes dense weights whose K is a multiple of {problem.weights.group}"
         return None
 
     def is_preferred(self, problem: GemmProblem, target: CudaTarget) -> bool:
@@ -56,19 +56,15 @@ class WgmmaGemm(Variant[GemmProblem, WgmmaConfig]):
         return not problem.is_affine or _keeps_up_with_library(problem, target)
 
     def configs(self, problem: GemmProblem, target: CudaTarget) -> list[WgmmaConfig]:
-        return wgmma_estimates.best_configs(_tiling(problem, target))
+        return estimates.best_configs(_tiling(problem, target))
 
     def emit(self, problem: GemmProblem, config: WgmmaConfig, builder: StepBuilder, node: Node) -> None:
         gemm: FusedGemm = node.attributes["gemm"]
         form, tiling = problem.weights, _tiling(problem, builder.target)
         assert form is not None
-        x = (
-            padded_rows(builder, builder.view(gemm.x))
-            if problem.k % _vector(problem)
-            else builder.dense(gemm.x)
-        )
-        x = as_matrix(builder, x)
-        gathering = replace(tiling, is_mapped=False)
+        x = padded_rows(builder, builder.view(gemm.x)) if problem.k % form.group else builder.dense(gemm.x)
+        x = flatten_to_matrix(builder, x)
+        gathering = replace(tiling, has_tensor_map=False)
         if tensor_maps.would_be_copied(builder, gemm.x, x) and gathering.fits(config):
             tiling = gathering
         if not tiling.gathers:
@@ -76,16 +72,16 @@ class WgmmaGemm(Variant[GemmProblem, WgmmaConfig]):
 
         rows = x.shape[0]
         if not isinstance(rows, int):
-            tiling = wgmma_estimates.for_changing_rows(tiling, config)
+            tiling = estimates.with_dynamic_split_k(tiling, config)
 
-        def matrix(matmul: Node) -> Argument:
+        def weight_map(matmul: Node) -> Argument:
             if form.block_size:
                 return tiling.weight_map(builder, config, weights.packed(builder, matmul.inputs[1:], form))
-            by_column = weights.by_column(builder, matmul.operands[1])
-            return tiling.weight_map(builder, config, builder.reshaped(by_column, (problem.n, 1, problem.k)))
+            k_major = weights.k_major(builder, matmul.operands[1])
+            return tiling.weight_map(builder, config, builder.reshaped(k_major, (problem.n, 1, problem.k)))
 
         epilogue = elementwise.epilogue(builder, gemm.epilogue, gemm.sums)
-        layout = EpilogueLayout.of(epilogue.views, problem.n % _vector(problem) == 0)
+        layout = EpilogueLayout.of(epilogue.views, problem.n % form.group == 0)
         header = "wgmma_quantized.cuh" if form.block_size else "wgmma_dense.cuh"
         kernel = form.kernel(
             *("wgmma_gemm.cu", "wgmma_gemm", f'{epilogue.source}\n#include "gemm/{header}"'),
@@ -95,26 +91,25 @@ class WgmmaGemm(Variant[GemmProblem, WgmmaConfig]):
         tiling.launch(
             *(builder, config, kernel),
             reads(x) if tiling.gathers else tensor_maps.mapped(builder, x, (config.m, tiling.panel_k)),
-            *(tuple(map(matrix, gemm.matmuls)), (rows, np.int32(problem.n))),
+            *(tuple(map(weight_map, gemm.matmuls)), (rows, np.int32(problem.n))),
             epilogue=epilogue,
         )
 
 
 def _keeps_up_with_library(problem: GemmProblem, target: CudaTarget) -> bool:
-    """cuBLASLt has more shapes of tile, and multicast. It starts later, and so does the kernel after it."""
+    """Whether this kernel's estimated time is at most cuBLASLt's.
+
+    cuBLASLt has more tile shapes, and multicast. It starts later, and so does the kernel after it.
+    """
     tiling, (m, n, k) = _tiling(problem, target), (problem.m, problem.columns, problem.k)
     arithmetic = m * n * k * problem.dtype.itemsize / (_LIBRARY_FLOP * target.multiprocessors)
     memory = (m * k + k * n + m * n) * problem.dtype.itemsize / _MEMORY_BYTES
-    ours = wgmma_estimates.microseconds(tiling, wgmma_estimates.best_configs(tiling)[0])
+    ours = estimates.microseconds(tiling, estimates.best_configs(tiling)[0])
     return ours <= _LIBRARY_START + max(arithmetic, memory)
 
 
-def _vector(problem: GemmProblem) -> int:
-    """The elements of one 16-byte access."""
-    return ALIGNMENT // problem.dtype.itemsize
-
-
 def _tiling(problem: GemmProblem, target: CudaTarget) -> WgmmaTiling:
+    """Returns the GEMM as the wgmma main loop sees it."""
     quantized = problem.weights if problem.weights and problem.weights.block_size else None
     return WgmmaTiling(
         *(target, problem.dtype, problem.m, problem.n, problem.k, problem.epilogue),

@@ -1,4 +1,4 @@
-"""Makes rows fit for 16-byte asynchronous copies: the host's side of `kernels/gemm/pad_rows.cu`."""
+"""Launches `kernels/gemm/pad_rows.cu`, which aligns rows to 16 bytes for TMA and cp.async."""
 
 from gpurt import dims
 from gpurt.backends.cuda.builder import StepBuilder
@@ -12,7 +12,7 @@ _LEAST_RANK = 3  # so that one kernel serves a batch of images and a single one
 
 
 def padded_rows(builder: StepBuilder, view: View) -> View:
-    """A dense copy, with zeros that fill the last axis to whole vectors."""
+    """Returns a contiguous copy whose last axis is zero-padded to a multiple of 16 bytes."""
     vector, length = ALIGNMENT // view.dtype.itemsize, int(view.shape[-1])
     if length % vector == 0:
         return builder.copied(view)
@@ -21,7 +21,7 @@ def padded_rows(builder: StepBuilder, view: View) -> View:
     rank = max(len(sizes) + 1, _LEAST_RANK)
     shape, steps = (*[1] * rank, *sizes, length), (*[0] * rank, *strides, view.strides[-1])
     builder.launch(
-        Kernel.of("gemm/pad_rows.cu", "pad_rows", T=view.dtype, RANK=rank),
+        Kernel.of("gemm/pad_rows.cu", "pad_rows", T=view.dtype, RANK=rank, WIDTH=vector),
         builder.grid_for(padded.size, _THREADS * vector),
         _THREADS,
         *((reads(view), steps[-rank:]), shape[-rank:], writes(padded)),

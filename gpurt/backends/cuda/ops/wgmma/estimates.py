@@ -1,4 +1,4 @@
-"""Ranks the tiles of the wgmma main loop by their estimated times.
+"""The cost model that ranks the wgmma main loop's tiles and split-K factors.
 
 The constants are a least-squares fit to an H100's times for layers inside whole networks, in microseconds.
 """
@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import lru_cache, partial
 
 from gpurt import dims
-from gpurt.backends.cuda.ops.gemm.wgmma_tiles import TILES, TRANSCENDENTAL, WgmmaConfig, WgmmaTiling
+from gpurt.backends.cuda.ops.wgmma.tiling import TILES, TRANSCENDENTAL, WgmmaConfig, WgmmaTiling
 
 _MOST_SPLITS, _MOST_TILES = 16, 4
 
@@ -40,30 +40,35 @@ _WEIGHTS_SHARE = 0.67  # of their bytes that cost L2 time, since many blocks rea
 
 
 def best_configs(tiling: WgmmaTiling) -> list[WgmmaConfig]:
-    """The best split of each of the best tiles, and then the first one's next best.
+    """Returns the best few tiles, each with its best split-K, and then the first one's next best.
 
     A compiled model holds only some tiles, so it is offered them all.
     """
-    best, *others = _ranked(tiling)
+    best, *others = _ranked_configs(tiling)
     if tiling.target.precompiled is None:
         del others[_MOST_TILES - 1 :]
     return [best[0], *(splits[0] for splits in others), *best[1:2]]
 
 
-def for_changing_rows(tiling: WgmmaTiling, config: WgmmaConfig) -> WgmmaTiling:
-    """With the split of K that suits a run of only one tile's rows."""
+def with_dynamic_split_k(tiling: WgmmaTiling, config: WgmmaConfig) -> WgmmaTiling:
+    """Returns the tiling, allowed the split-K that would suit a run of only one tile's rows."""
     if tiling.m <= config.m:
         return tiling
     short = replace(tiling, m=config.m)
-    return replace(tiling, most_splits=min(_splits(short, config), key=partial(microseconds, short)).split_k)
+    return replace(
+        tiling, most_splits=min(_split_k_configs(short, config), key=partial(microseconds, short)).split_k
+    )
 
 
 def microseconds(tiling: WgmmaTiling, config: WgmmaConfig) -> float:
-    """What it adds to a chain of dependent launches."""
+    """Returns the estimated time that the kernel adds to a sequence of dependent launches."""
     units, multiprocessors = tiling.tiles(config) * config.split_k, tiling.target.multiprocessors
     waves, occupancy = dims.ceil_div(units, multiprocessors), min(units / multiprocessors, 1)
     stages = dims.ceil_div(tiling.k_stages(config), config.split_k)
-    main, epilogue = stages * _stage(tiling, config, occupancy), _epilogue(tiling, config)
+    main, epilogue = (
+        stages * _stage_microseconds(tiling, config, occupancy),
+        _epilogue_microseconds(tiling, config),
+    )
     period = (
         max(main + _UNHIDDEN_SHARE * epilogue, (main + epilogue) / 2) if config.ping_pong else main + epilogue
     )
@@ -71,32 +76,32 @@ def microseconds(tiling: WgmmaTiling, config: WgmmaConfig) -> float:
 
 
 @lru_cache(maxsize=1024)
-def _ranked(tiling: WgmmaTiling) -> list[list[WgmmaConfig]]:
-    """The splits of each tile."""
+def _ranked_configs(tiling: WgmmaTiling) -> list[list[WgmmaConfig]]:
+    """Returns a list of split-K configs for each tile that fits. Both levels are fastest first."""
     time = partial(microseconds, tiling)
     most_rows = max(dims.next_power_of_two(tiling.m), 16)
     tiles = [tile for tile in TILES if tile.m <= most_rows and tiling.fits(tile)]
-    by_tile = (sorted(_splits(tiling, tile), key=time) for tile in tiles)
+    by_tile = (sorted(_split_k_configs(tiling, tile), key=time) for tile in tiles)
     return sorted(by_tile, key=lambda splits: time(splits[0]))
 
 
-def _splits(tiling: WgmmaTiling, tile: WgmmaConfig) -> Iterator[WgmmaConfig]:
-    """One wave of them, with two stages or more in each."""
+def _split_k_configs(tiling: WgmmaTiling, tile: WgmmaConfig) -> Iterator[WgmmaConfig]:
+    """Yields the tile with each split-K factor that stays in one wave and leaves two stages per split."""
     room = tiling.target.multiprocessors // tiling.tiles(tile) if tile.has_spare_registers else 1
     most = min(room, tiling.k // (2 * tiling.stage_k(tile)), _MOST_SPLITS)
     return (replace(tile, split_k=splits) for splits in range(1, max(most, 1) + 1))
 
 
-def _stage(tiling: WgmmaTiling, config: WgmmaConfig, occupancy: float) -> float:
-    """Its slowest resource, and a little of those that come close."""
+def _stage_microseconds(tiling: WgmmaTiling, config: WgmmaConfig, occupancy: float) -> float:
+    """Returns the time of one main loop stage: a soft maximum over the resources that bound it."""
     weights = config.n * tiling.stage_k(config)
     rows = max(config.m, 32 + config.m / 2)  # a short wgmma waits for its weights from shared memory
     arithmetic = weights * rows * tiling.used_slices / 4 * tiling.dtype.itemsize / 2 / _MULTIPLY_ADDS
-    if tiling.splits_operands:
+    if tiling.splits_tf32:
         arithmetic = 3 * arithmetic * (2 if config.ping_pong else 1) ** 0.5 + weights / _SPLIT_WEIGHTS
     unpacking = weights / _UNPACKED_WEIGHTS if tiling.quantized else 0
     x_bytes, weight_bytes = tiling.x_bytes(config), tiling.weight_bytes(config)
-    if tiling.keeps_weights(config):  # the first lap still loads them
+    if tiling.keeps_weights(config):  # the first pass through the pipeline still loads them
         weight_bytes = int(weight_bytes * min(2 * tiling.target.multiprocessors / tiling.tiles(config), 1))
     times = (
         max(arithmetic + unpacking / 4, _STAGE + unpacking),
@@ -109,7 +114,8 @@ def _stage(tiling: WgmmaTiling, config: WgmmaConfig, occupancy: float) -> float:
     return float(sum(each**6 for each in times) ** (1 / 6)) + absent * _ZERO_FILL
 
 
-def _epilogue(tiling: WgmmaTiling, config: WgmmaConfig) -> float:
+def _epilogue_microseconds(tiling: WgmmaTiling, config: WgmmaConfig) -> float:
+    """Returns the time of one tile's epilogue, with its split-K reduction."""
     operations = (name for name in tiling.operations if name != "cast")
     cost = _MOVE * tiling.result_type.itemsize / 2 + sum(
         _TRANSCENDENTAL if name in TRANSCENDENTAL else _OPERATION for name in operations

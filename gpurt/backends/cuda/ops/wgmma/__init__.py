@@ -1,0 +1,1 @@
+"""The host side of the wgmma main loop on Hopper, which GEMM and convolution share."""
