@@ -61,8 +61,7 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
         axis, (index,) = p.normal_axis(axis, x.rank), p.known_ints(indices)
         length = x.shape[axis]
         if -length <= index < length:  # one fixed position, such as a first token, is a view
-            chosen = p.narrow(x, axis, index if index >= 0 else length + index, 1)
-            return p.reshape(chosen, x.shape[:axis] + x.shape[axis + 1 :])
+            return p.select(x, axis, index if index >= 0 else length + index)
     return p.gather(x, indices, axis)
 
 
@@ -74,9 +73,7 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 def index_columns(indices: Tensor) -> list[Tensor]:
     """One tensor of coordinates for each place in the tuples along the last axis."""
-    return [
-        p.reshape(p.narrow(indices, -1, each, 1), indices.shape[:-1]) for each in range(indices.shape[-1])
-    ]
+    return [p.select(indices, -1, each) for each in range(indices.shape[-1])]
 
 
 @operator("GatherND", since=11)

@@ -12,6 +12,11 @@ from gpurt.prims.experts import expert_matmul
 @operator("MatMul")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     y = qdq.matmul(p.unsqueeze(a, 0) if a.rank == 1 else a, p.unsqueeze(b, 1) if b.rank == 1 else b)
+    return drop_vector_axes(y, a, b)
+
+
+def drop_vector_axes(y: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Removes from `y = a @ b` the axes of size 1 that were added to make vector operands into matrices."""
     *batch, rows, columns = y.shape
     return p.reshape(y, batch + ([rows] if a.rank > 1 else []) + ([columns] if b.rank > 1 else []))
 

@@ -44,7 +44,7 @@ def _uniform(shape: Shape, dtype: DType, low: float, high: float, seed: float | 
 def _normal(shape: Shape, dtype: DType, mean: float, scale: float, seed: float | None) -> Tensor:
     """By the Box-Muller transform."""
     pairs = _fractions((2, *shape), dtype, seed)
-    size, turn = (p.reshape(p.narrow(pairs, 0, index, 1), shape) for index in range(2))
+    size, turn = p.select(pairs, 0, 0), p.select(pairs, 0, 1)
     return p.cast(p.sqrt(-2 * p.log(1 - size)) * p.elementwise("cos", turn * math.tau) * scale + mean, dtype)
 
 

@@ -7,11 +7,13 @@ import numpy as np
 
 from gpurt import dtypes
 from gpurt import prims as p
+from gpurt.dims import Dim
 from gpurt.ops import integers
 from gpurt.ops.registry import operator
 from gpurt.prims import Tensor
-from gpurt.prims.generic import reduction_start, scan
+from gpurt.prims.generic import gather_along, reduction_start, scan
 from gpurt.prims.positions import position_of
+from gpurt.prims.sorting import sort_order
 
 Reduction: TypeAlias = Callable[[Tensor, Sequence[int]], Tensor]
 
@@ -85,6 +87,26 @@ def _position(name: str, extreme: Literal["max", "min"]) -> None:
 
 _position("ArgMax", "max")
 _position("ArgMin", "min")
+
+
+def _top(x: Tensor, count: Dim, axis: int, *, largest: bool) -> tuple[Tensor, Tensor]:
+    axis = p.normal_axis(axis, x.rank)
+    positions = p.swap_axes(sort_order(p.swap_axes(x, axis), count, descending=largest), axis)
+    return gather_along(x, positions, axis), positions
+
+
+@operator("TopK")
+def top_k_by_attribute(x: Tensor, *, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
+    return _top(x, k, axis, largest=True)
+
+
+@operator("TopK", since=10)
+def top_k(
+    x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> tuple[Tensor, Tensor]:
+    """The result is in order even where `sorted` leaves that open."""
+    (count,) = p.known_dims(p.reshape(k, ()))
+    return _top(x, count, axis, largest=bool(largest))
 
 
 def _cumulative(name: str, op: Literal["sum", "product"], since: int) -> None:

@@ -79,10 +79,8 @@ def _slice_keys(x: Tensor, axis: int) -> Tensor:
         _, _, ranks = _runs(keys)
         major = np.arange(0, width, 2)
         minor = np.minimum(major + 1, width - 1)
-        keys, width = (
-            p.gather(ranks, p.literal(major)) * count + p.gather(ranks, p.literal(minor)),
-            len(major),
-        )
+        keys = p.gather(ranks, p.literal(major)) * count + p.gather(ranks, p.literal(minor))
+        width = len(major)
     return _flat(keys)
 
 

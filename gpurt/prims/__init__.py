@@ -1,5 +1,8 @@
 """The primitives that every operator is written on, with their shape rules and their numpy meaning."""
 
+# ruff: noqa: F401
+# mypy: implicit-reexport
+
 from gpurt.prims.attention import (
     ATTENTION,
     AttentionInputs,
@@ -8,6 +11,7 @@ from gpurt.prims.attention import (
     cached_attention,
 )
 from gpurt.prims.checks import (
+    broadcast_shapes,
     common_type,
     expect,
     expect_rank,
@@ -17,26 +21,22 @@ from gpurt.prims.checks import (
     normal_axis,
 )
 from gpurt.prims.conversions import convert
-from gpurt.prims.generic import (
+from gpurt.prims.core import (
+    BROADCAST,
+    CAST,
     CONCAT,
+    ELEMENTWISE,
     GATHER,
     IOTA,
-    REDUCE,
-    SCAN,
-    concat,
-    gather,
-    gather_at,
-    iota,
-    mean,
-    reduce,
-    running_sum,
-)
-from gpurt.prims.maps import (
-    CAST,
-    ELEMENTWISE,
     MAP,
+    PERMUTE,
     REQUIRE,
+    RESHAPE,
+    SLICE,
     WHERE,
+)
+from gpurt.prims.generic import REDUCE, SCAN, concat, gather, gather_at, iota, mean, reduce, running_sum
+from gpurt.prims.maps import (
     cast,
     clip,
     elementwise,
@@ -61,32 +61,14 @@ from gpurt.prims.rows import NORMALIZE, SOFTMAX, inverse_deviation, normalize, s
 from gpurt.prims.tape import known_dims, known_ints, known_value, literal, sizes
 from gpurt.prims.tensor import Node, Primitive, Recipe, Tensor
 from gpurt.prims.views import (
-    BROADCAST,
-    PERMUTE,
-    RESHAPE,
-    SLICE,
     broadcast,
-    broadcast_shapes,
     flip,
     narrow,
     permute,
     reshape,
+    select,
     swap_axes,
     unpermuted,
     unreshaped,
     unsqueeze,
 )
-
-__all__ = [
-    "ATTENTION", "BROADCAST", "CAST", "CONCAT", "ELEMENTWISE", "GATHER", "IOTA", "MAP", "MATMUL",
-    "NORMALIZE", "PERMUTE", "QUANTIZED_MATMUL", "REDUCE", "REQUIRE", "RESHAPE", "SCAN", "SLICE", "SOFTMAX",
-    "WHERE", "AttentionInputs", "AttentionSettings", "Node", "Primitive", "Recipe", "Tensor",
-    "UnfusedAttention", "broadcast", "broadcast_shapes", "cached_attention", "cast", "checked_positions",
-    "clip", "common_type", "concat", "convert", "dequantize", "elementwise", "equal", "exp", "expect",
-    "expect_rank", "expect_shape", "expect_type", "flip", "full", "gather", "gather_at",
-    "inverse_deviation", "iota", "known_dims", "known_ints", "known_value", "literal", "log",
-    "look_up_angles", "matmul", "maximum", "mean", "minimum", "narrow", "normal_axes", "normal_axis",
-    "normalize", "permute", "quantized_matmul", "reduce", "require", "reshape", "rotate", "round_to",
-    "running_sum", "scalar", "sigmoid", "sizes", "softmax", "sqrt", "swap_axes", "tanh", "unpack_bits",
-    "unpermuted", "unreshaped", "unsqueeze", "where", "widen",
-]  # fmt: skip

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 
 from gpurt import dims, dtypes
-from gpurt.dims import Dim
+from gpurt.dims import Dim, Shape
 from gpurt.dtypes import DType
 from gpurt.errors import InvalidArgument
 from gpurt.prims.tensor import Tensor
@@ -51,3 +51,17 @@ def normal_axes(axes: Iterable[int], rank: int) -> tuple[int, ...]:
     normal = tuple(normal_axis(axis, rank) for axis in axes)
     expect(len(set(normal)) == len(normal), f"axes {list(normal)} repeat")
     return normal
+
+
+def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:
+    rank = max(map(len, shapes))
+    result: list[Dim] = [1] * rank
+    for shape in shapes:
+        for axis, dim in enumerate(shape, rank - len(shape)):
+            if dims.same(dim, result[axis]) or dim == 1:
+                continue
+            if result[axis] == 1:
+                result[axis] = dim
+            elif result[axis] != dim:
+                raise InvalidArgument(f"shapes {' and '.join(map(dims.show, shapes))} do not broadcast")
+    return tuple(result)

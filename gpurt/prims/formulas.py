@@ -14,9 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from gpurt import dims, dtypes, prims
+from gpurt import dims, dtypes
 from gpurt.dims import Dim, Scope, Sym
 from gpurt.dtypes import DType, NDArray
+from gpurt.prims.checks import broadcast_shapes
+from gpurt.prims.core import CAST, CONCAT, GATHER, IOTA, MAP, WHERE
 from gpurt.prims.tensor import Primitive, Tensor
 
 _MOST_ELEMENTS = 16
@@ -58,7 +60,7 @@ def makes_table(operands: Sequence[Tensor]) -> bool:
     That is left to the backend. On the host, each element would cost every run a formula or a guard, and a
     guard on each position would take a new plan for each size.
     """
-    shape = prims.broadcast_shapes(*(each.shape for each in operands))
+    shape = broadcast_shapes(*(each.shape for each in operands))
     size = dims.product(shape)
     spreads_a_size = any(each.constant is None and each.size < size for each in operands)
     is_matrix = len(shape) > 1 and size > 1
@@ -69,7 +71,7 @@ def _counts_positions(tensor: Tensor) -> bool:
     sources = [tensor]
     for each in itertools.islice(sources, _MOST_STEPS):
         if each.constant is not None:
-            if each.constant.primitive is prims.IOTA:
+            if each.constant.primitive is IOTA:
                 return True
             sources += (source for source in each.constant.inputs if source is not None)
     return False
@@ -140,9 +142,10 @@ class _Reader:
     def apply(
         self, primitive: Primitive, operands: Sequence[Tensor], dtype: DType, attributes: Mapping[str, Any]
     ) -> NDArray | None:
-        is_elementwise = primitive in (prims.MAP, prims.CAST, prims.WHERE)
-        is_lookup = primitive is prims.GATHER and operands[1].constant is not None
-        only_moves = is_lookup or primitive.is_view or primitive is prims.CONCAT
+        is_elementwise = primitive in (MAP, CAST, WHERE)
+        indices = operands[1].constant if primitive is GATHER else None
+        is_lookup = indices is not None
+        only_moves = is_lookup or primitive.is_view or primitive is CONCAT
         if not (is_elementwise or only_moves) or primitive.numpy is None or not dims.is_static(attributes):
             return None
         arrays = []
@@ -153,22 +156,17 @@ class _Reader:
         if is_elementwise and not self._takes_tables and makes_table(operands):
             return None
         if only_moves:
-            indices = [prims.known_value(operands[1])] if is_lookup else []
+            arrays += [] if indices is None else [indices.evaluate()]
             return (
-                None
-                if primitive.symbolic is None
-                else np.asarray(primitive.symbolic(*arrays, *indices, **attributes))
+                None if primitive.symbolic is None else np.asarray(primitive.symbolic(*arrays, **attributes))
             )
-        function, name = (
-            functools.partial(primitive.numpy, **attributes),
-            attributes.get("op", primitive.name),
-        )
+        function = functools.partial(primitive.numpy, **attributes)
+        name = dtype if primitive is CAST else attributes.get("op", primitive.name)
 
         def combine(*formulas: _Formula) -> _Formula:
-            text = f"{dtype if primitive is prims.CAST else name}({', '.join(map(str, formulas))})"
-            return _Formula(
-                text, dtype, next(filter(None, (f.scope for f in formulas)), None), function, formulas
-            )
+            text = f"{name}({', '.join(map(str, formulas))})"
+            scope = next(filter(None, (each.scope for each in formulas)), None)
+            return _Formula(text, dtype, scope, function, formulas)
 
         return np.asarray(np.frompyfunc(combine, len(arrays), 1)(*arrays), object)
 

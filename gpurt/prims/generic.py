@@ -10,14 +10,13 @@ import numpy as np
 from gpurt import dims, dtypes
 from gpurt.dims import Dim
 from gpurt.dtypes import FLOAT64, INT64, DType, NDArray
-from gpurt.errors import InvalidArgument
 from gpurt.prims.checks import common_type, expect, expect_type, normal_axes, normal_axis
+from gpurt.prims.core import CONCAT, GATHER, IOTA
+from gpurt.prims.core import INDEX_OUT_OF_RANGE as INDEX_OUT_OF_RANGE
 from gpurt.prims.maps import cast, require, where, widen
 from gpurt.prims.tape import apply
 from gpurt.prims.tensor import Primitive, Tensor
 from gpurt.prims.views import reshape
-
-INDEX_OUT_OF_RANGE = "an index is out of range"
 
 # In the order of kernels/combine.cuh.
 REDUCERS: dict[str, np.ufunc] = {
@@ -66,25 +65,8 @@ def _reduce_sizes(x: NDArray, *, op: str, axes: tuple[int, ...]) -> Any:
     return REDUCERS[op].reduce(x, axes, keepdims=True) if x.size else None
 
 
-def _gather(x: NDArray, indices: NDArray, *, axis: int) -> Any:
-    indices = indices.astype(np.intp, copy=False)
-    outside = (indices < -x.shape[axis]) | (indices >= x.shape[axis])
-    if outside.any():
-        raise InvalidArgument(f"{INDEX_OUT_OF_RANGE} (found {indices[outside].flat[0]})")
-    # `np.take` would first copy all of a transposed table.
-    rows = x[(slice(None),) * axis + (indices.reshape(-1),)]
-    return rows.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
-
-
-def _concat(*parts: NDArray, axis: int) -> NDArray:
-    return np.concatenate(parts, axis)
-
-
 REDUCE = Primitive("reduce", _reduce, symbolic=_reduce_sizes)
 SCAN = Primitive("scan", _scan)
-GATHER = Primitive("gather", _gather, symbolic=_gather)
-CONCAT = Primitive("concat", _concat, symbolic=_concat)
-IOTA = Primitive("iota", lambda *, count: np.arange(count, dtype=np.int64))
 
 
 def reduce(op: str, x: Tensor, axes: Sequence[int]) -> Tensor:

@@ -1,61 +1,18 @@
 """Elementwise primitives. Their operands broadcast, and chains of them fuse into one kernel on CUDA."""
 
-from collections.abc import Callable
-from typing import Any
-
-import numpy as np
-
 from gpurt import dims, dtypes
 from gpurt.dims import Dim, Sym
-from gpurt.dtypes import BOOL, DType, NDArray
+from gpurt.dtypes import BOOL, DType
 from gpurt.errors import InvalidArgument
-from gpurt.prims.checks import common_type, expect_type
+from gpurt.prims.checks import broadcast_shapes, common_type, expect_type
+from gpurt.prims.core import CAST as CAST
+from gpurt.prims.core import MAP as MAP
+from gpurt.prims.core import REQUIRE
+from gpurt.prims.core import WHERE as WHERE
 from gpurt.prims.scalars import SCALARS
 from gpurt.prims.tape import apply, literal, sizes
-from gpurt.prims.tensor import Operand, Primitive, Tensor
-from gpurt.prims.views import broadcast, broadcast_shapes
-
-
-def _each(function: Callable[..., Any], *operands: NDArray) -> Any:
-    return np.frompyfunc(function, len(operands), 1)(*operands)
-
-
-def _map(*operands: NDArray, op: str) -> Any:
-    scalar, dtype = SCALARS[op], operands[0].dtype
-    if dtype not in dtypes.HALVES:
-        return scalar.numpy(*operands)
-    result = scalar.numpy(*[operand.astype(np.float32) for operand in operands])
-    return result if scalar.gives_bool else result.astype(dtype)
-
-
-def _map_sizes(*operands: NDArray, op: str) -> Any:
-    symbolic = SCALARS[op].symbolic
-    return None if symbolic is None else _each(symbolic, *operands)
-
-
-def _cast_sizes(x: NDArray, *, dtype: DType) -> Any:
-    if dtype == BOOL:
-        return _each(bool, x)
-    limits = np.iinfo(dtype)
-    return x if all(limits.min <= value <= limits.max for value in x.flat) else None
-
-
-def _require(x: NDArray, condition: NDArray, *, message: str) -> NDArray:
-    x, condition = np.broadcast_arrays(x, condition)
-    if not condition.all():
-        raise InvalidArgument(f"{message} (found {x[~condition].flat[0]})")
-    return x.copy()
-
-
-def _require_sizes(x: NDArray, condition: NDArray, *, message: str) -> NDArray:
-    return _require(x, condition.astype(bool), message=message)
-
-
-MAP = Primitive("map", _map, symbolic=_map_sizes)
-CAST = Primitive("cast", lambda x, *, dtype, rounds=False: x.astype(dtype), symbolic=_cast_sizes)
-WHERE = Primitive("where", np.where, symbolic=np.where)
-REQUIRE = Primitive("require", _require, symbolic=_require_sizes)
-ELEMENTWISE = (MAP, CAST, WHERE, REQUIRE)
+from gpurt.prims.tensor import Operand, Tensor
+from gpurt.prims.views import broadcast
 
 _CASTABLE = dtypes.ARITHMETIC | dtypes.NARROW
 
@@ -84,6 +41,9 @@ def elementwise(op: str, *operands: Operand) -> Tensor:
     expect_type("an operand", tensors[0], SCALARS[op].types)
     dtype = BOOL if SCALARS[op].gives_bool else tensors[0].dtype
     return apply(MAP, tensors, (dtype, broadcast_shapes(*(tensor.shape for tensor in tensors))), op=op)
+
+
+Tensor.elementwise = elementwise
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:

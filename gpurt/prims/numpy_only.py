@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from gpurt.dtypes import DType, NDArray
+from gpurt.prims.checks import broadcast_shapes
 from gpurt.prims.host import Held, Host, on_host
 from gpurt.prims.tape import record
 from gpurt.prims.tensor import Primitive, Tensor, TensorType
-from gpurt.prims.views import broadcast_shapes
 
 
 class Map(dict[Any, Any]):

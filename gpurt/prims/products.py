@@ -7,12 +7,12 @@ import numpy as np
 from gpurt import dims, dtypes
 from gpurt.dims import Dim
 from gpurt.dtypes import FLOAT32, DType, NDArray
-from gpurt.prims.checks import common_type, expect, expect_type
+from gpurt.prims.checks import broadcast_shapes, common_type, expect, expect_type
 from gpurt.prims.generic import gather
 from gpurt.prims.maps import cast, elementwise, where, widen
 from gpurt.prims.tape import apply, literal, record
 from gpurt.prims.tensor import Primitive, Tensor
-from gpurt.prims.views import broadcast_shapes, narrow, reshape, swap_axes, unsqueeze
+from gpurt.prims.views import narrow, reshape, swap_axes, unsqueeze
 
 
 def _matmul(a: NDArray, b: NDArray, *, widens: bool = False) -> Any:

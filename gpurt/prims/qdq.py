@@ -14,14 +14,15 @@ from gpurt import dims
 from gpurt.dims import Dim
 from gpurt.dtypes import FLOAT32, DType
 from gpurt.prims import convolutions, products
-from gpurt.prims.generic import CONCAT, GATHER, concat
-from gpurt.prims.maps import CAST, MAP, cast
+from gpurt.prims.core import BROADCAST, CAST, CONCAT, GATHER, MAP, PERMUTE, RESHAPE, SLICE
+from gpurt.prims.generic import concat
+from gpurt.prims.maps import cast
 from gpurt.prims.notes import Note, NoteKind
 from gpurt.prims.pools import POOL
 from gpurt.prims.quantization import BYTES, integer_convolve, integer_matmul, to_quantized
 from gpurt.prims.tape import apply, current_tape, known_value
 from gpurt.prims.tensor import Node, Tensor
-from gpurt.prims.views import BROADCAST, PERMUTE, RESHAPE, SLICE, permute, reshape, unpermuted
+from gpurt.prims.views import permute, reshape, unpermuted
 from gpurt.prims.windows import Window
 
 _MAX_EXACT_K = 2**31 // 255**2

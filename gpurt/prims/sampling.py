@@ -8,12 +8,12 @@ import numpy as np
 from gpurt import dims, dtypes
 from gpurt.dims import Dim, Shape
 from gpurt.dtypes import INT64, DType, NDArray
-from gpurt.prims.checks import expect_type
+from gpurt.prims.checks import broadcast_shapes, expect_type
 from gpurt.prims.generic import iota
 from gpurt.prims.maps import cast, clip, elementwise, equal, where
 from gpurt.prims.tape import apply
 from gpurt.prims.tensor import Primitive, Tensor
-from gpurt.prims.views import broadcast, broadcast_shapes, reshape
+from gpurt.prims.views import broadcast, reshape
 
 _BLOCK_ELEMENTS = 1 << 16
 _FARTHEST = 2.0**48  # outside every tensor, and far inside int64

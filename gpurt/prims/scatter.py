@@ -4,14 +4,14 @@ Both primitives see `x` as rows, one for each position in its `leading` axes. A 
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import numpy as np
 
 from gpurt import dims, dtypes
 from gpurt.dtypes import NDArray
 from gpurt.prims.checks import common_type, expect_shape, expect_type
-from gpurt.prims.generic import REDUCERS, flat_index, total_type
+from gpurt.prims.generic import REDUCERS, total_type
 from gpurt.prims.tape import apply
 from gpurt.prims.tensor import Primitive, Tensor
 from gpurt.prims.views import reshape
@@ -23,11 +23,9 @@ def _as_rows(x: NDArray, rows: NDArray, updates: NDArray, leading: int) -> tuple
     table = np.reshape(x, (math.prod(x.shape[:leading]), width), copy=False)
     updates, wanted = updates.reshape(rows.size, width), rows >= 0
     # numpy assigns in order, except that it may take arrays that run backwards in memory in reverse.
-    return (
-        (table, np.ascontiguousarray(rows), updates)
-        if wanted.all()
-        else (table, rows[wanted], updates[wanted])
-    )
+    if wanted.all():
+        return table, np.ascontiguousarray(rows), updates
+    return table, rows[wanted], updates[wanted]
 
 
 def _scatter(
@@ -82,16 +80,3 @@ def scatter_rows(
         return apply(SCATTER, [x, rows, updates], (dtype, x.shape), leading=leading, distinct=distinct)
     expect_type("the data", x, dtypes.ARITHMETIC)
     return apply(SCATTER_REDUCE, [x, rows, updates], (dtype, x.shape), leading=leading, op=op)
-
-
-def scatter_at(
-    x: Tensor,
-    coordinates: Sequence[Tensor],
-    updates: Tensor,
-    *,
-    op: str | None = None,
-    distinct: bool = False,
-) -> Tensor:
-    """`x[coordinates] = updates` on a copy: the inverse of `gather_at`, with `scatter_rows`'s options."""
-    rows = flat_index(coordinates, x.shape)
-    return scatter_rows(x, rows, updates, leading=len(coordinates), op=op, distinct=distinct)

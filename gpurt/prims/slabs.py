@@ -9,10 +9,8 @@ import numpy as np
 
 from gpurt import dims
 from gpurt.dtypes import NDArray
-from gpurt.prims.generic import CONCAT
-from gpurt.prims.maps import CAST, MAP, WHERE
+from gpurt.prims.core import CAST, CONCAT, MAP, PERMUTE, RESHAPE, SLICE, WHERE
 from gpurt.prims.tensor import Recipe
-from gpurt.prims.views import PERMUTE, RESHAPE, SLICE
 
 _Extents: TypeAlias = tuple[int, ...]
 _Cutter: TypeAlias = Callable[[int, int], NDArray]  # from a start and a stop along one axis to that part

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from gpurt import dims, dtypes, prims
+from gpurt import dims, dtypes
 from gpurt.dims import Dim, Shape, Sym
 from gpurt.dtypes import DType, NDArray
 from gpurt.graph import limits
 from gpurt.prims.checks import expect
+from gpurt.prims.core import ELEMENTWISE
 from gpurt.prims.formulas import derived_floats, derived_sizes, makes_table
 from gpurt.prims.notes import Note, NoteKind
 from gpurt.prims.tensor import SMALL, Node, Primitive, Recipe, Tensor, TensorType, unlink
@@ -237,7 +238,7 @@ def _as_sizes(
     if any(tensor.dtype in dtypes.FLOATS for tensor in operands):
         value = derived_sizes(primitive, operands, dtype, attributes, takes_tables=takes_tables)
     elif all(map(_is_shape_operand, operands)):
-        if not takes_tables and primitive in prims.ELEMENTWISE and makes_table(operands):
+        if not takes_tables and primitive in ELEMENTWISE and makes_table(operands):
             return None
         value = primitive.symbolic(*(known_value(tensor).astype(object) for tensor in operands), **attributes)
     else:

@@ -8,11 +8,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from gpurt import dims, prims
+from gpurt import dims
 from gpurt.dims import Dim, Shape
 from gpurt.dtypes import DType, NDArray
 from gpurt.forking import delaying_forks
@@ -149,6 +149,9 @@ class Tensor:
     host: NDArray | None = None
     node: Node | None = None
 
+    # What `a + b` and the other operators call. Tracing is built on this class, so `pointwise.py` sets it.
+    elementwise: ClassVar[Callable[..., Tensor]]
+
     @property
     def rank(self) -> int:
         return len(self.shape)
@@ -174,55 +177,55 @@ class Tensor:
         return f"{self.dtype}{list(self.shape)}"
 
     def __add__(self, other: Operand) -> Tensor:
-        return prims.elementwise("add", self, other)
+        return Tensor.elementwise("add", self, other)
 
     def __radd__(self, other: Operand) -> Tensor:
-        return prims.elementwise("add", other, self)
+        return Tensor.elementwise("add", other, self)
 
     def __sub__(self, other: Operand) -> Tensor:
-        return prims.elementwise("subtract", self, other)
+        return Tensor.elementwise("subtract", self, other)
 
     def __rsub__(self, other: Operand) -> Tensor:
-        return prims.elementwise("subtract", other, self)
+        return Tensor.elementwise("subtract", other, self)
 
     def __mul__(self, other: Operand) -> Tensor:
-        return prims.elementwise("multiply", self, other)
+        return Tensor.elementwise("multiply", self, other)
 
     def __rmul__(self, other: Operand) -> Tensor:
-        return prims.elementwise("multiply", other, self)
+        return Tensor.elementwise("multiply", other, self)
 
     def __truediv__(self, other: Operand) -> Tensor:
-        return prims.elementwise("divide", self, other)
+        return Tensor.elementwise("divide", self, other)
 
     def __rtruediv__(self, other: Operand) -> Tensor:
-        return prims.elementwise("divide", other, self)
+        return Tensor.elementwise("divide", other, self)
 
     def __neg__(self) -> Tensor:
-        return prims.elementwise("negate", self)
+        return Tensor.elementwise("negate", self)
 
     def __abs__(self) -> Tensor:
-        return prims.elementwise("abs", self)
+        return Tensor.elementwise("abs", self)
 
     def __lt__(self, other: Operand) -> Tensor:
-        return prims.elementwise("less", self, other)
+        return Tensor.elementwise("less", self, other)
 
     def __le__(self, other: Operand) -> Tensor:
-        return prims.elementwise("less_equal", self, other)
+        return Tensor.elementwise("less_equal", self, other)
 
     def __gt__(self, other: Operand) -> Tensor:
-        return prims.elementwise("less", other, self)
+        return Tensor.elementwise("less", other, self)
 
     def __ge__(self, other: Operand) -> Tensor:
-        return prims.elementwise("less_equal", other, self)
+        return Tensor.elementwise("less_equal", other, self)
 
     def __and__(self, other: Operand) -> Tensor:
-        return prims.elementwise("and", self, other)
+        return Tensor.elementwise("and", self, other)
 
     def __or__(self, other: Operand) -> Tensor:
-        return prims.elementwise("or", self, other)
+        return Tensor.elementwise("or", self, other)
 
     def __invert__(self) -> Tensor:
-        return prims.elementwise("not", self)
+        return Tensor.elementwise("not", self)
 
     def __bool__(self) -> bool:
         raise TypeError("a tensor has no truth value while it is traced")

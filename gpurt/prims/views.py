@@ -1,31 +1,14 @@
 """Primitives that change only how memory is indexed."""
 
-from collections.abc import Callable, Sequence
-
-import numpy as np
+from collections.abc import Sequence
 
 from gpurt import dims
-from gpurt.dims import Dim, Shape
-from gpurt.dtypes import NDArray
+from gpurt.dims import Dim
 from gpurt.errors import InvalidArgument
-from gpurt.prims.checks import expect, normal_axis
+from gpurt.prims.checks import broadcast_shapes, expect, normal_axis
+from gpurt.prims.core import BROADCAST, PERMUTE, RESHAPE, SLICE
 from gpurt.prims.tape import apply
-from gpurt.prims.tensor import Primitive, Tensor
-
-
-def _view(name: str, meaning: Callable[..., NDArray]) -> Primitive:
-    return Primitive(name, meaning, is_view=True, symbolic=meaning)
-
-
-def slice_index(*, axis: int, start: int, count: int, step: int) -> tuple[slice, ...]:
-    stop = start + count * step
-    return (*[slice(None)] * axis, slice(start, stop if stop >= 0 else None, step) if count else slice(0))
-
-
-RESHAPE = _view("reshape", lambda x, *, shape: x.reshape(shape))
-PERMUTE = _view("permute", lambda x, *, axes: x.transpose(axes))
-SLICE = _view("slice", lambda x, **where: x[slice_index(**where)])
-BROADCAST = _view("broadcast", lambda x, *, shape: np.broadcast_to(x, shape))
+from gpurt.prims.tensor import Tensor
 
 
 def unreshaped(x: Tensor) -> Tensor:
@@ -80,22 +63,14 @@ def narrow(x: Tensor, axis: int, start: Dim, count: Dim, step: int = 1) -> Tenso
     return apply(SLICE, [x], (x.dtype, shape), axis=axis, start=start, count=count, step=step)
 
 
+def select(x: Tensor, axis: int, index: Dim) -> Tensor:
+    """Returns the slice at `index` along `axis`, without that axis."""
+    axis = normal_axis(axis, x.rank)
+    return reshape(narrow(x, axis, index, 1), (*x.shape[:axis], *x.shape[axis + 1 :]))
+
+
 def flip(x: Tensor, axis: int) -> Tensor:
     return narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
-
-
-def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:
-    rank = max(map(len, shapes))
-    result: list[Dim] = [1] * rank
-    for shape in shapes:
-        for axis, dim in enumerate(shape, rank - len(shape)):
-            if dims.same(dim, result[axis]) or dim == 1:
-                continue
-            if result[axis] == 1:
-                result[axis] = dim
-            elif result[axis] != dim:
-                raise InvalidArgument(f"shapes {' and '.join(map(dims.show, shapes))} do not broadcast")
-    return tuple(result)
 
 
 def is_broadcast(operand: Tensor, result: Tensor) -> bool:

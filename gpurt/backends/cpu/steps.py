@@ -20,8 +20,8 @@ from gpurt.prims import Node, buffers
 from gpurt.prims.attention import ATTENTION
 from gpurt.prims.attention.token import attend_one_token, is_one_plain_token
 from gpurt.prims.calls import CALL
+from gpurt.prims.core import slice_index
 from gpurt.prims.scalars import SCALARS
-from gpurt.prims.views import slice_index
 
 Step = Callable[..., Any]
 
@@ -38,7 +38,9 @@ def bind_step(node: Node, fixed: dict[str, Any]) -> Step:
 
 def _bind(node: Node, fixed: dict[str, Any]) -> Step:
     if node.primitive is CHAIN:
-        chain = BlockedChain(fixed["chain"], fixed["overwrites"], _bind_link)
+        chain = BlockedChain(
+            fixed["chain"], fixed["overwrites"], lambda link: bind_step(link, dict(link.attributes))
+        )
         return functools.partial(chain, shape=fixed["shape"]) if "shape" in fixed else chain
     if node.primitive is ATTENTION and is_one_plain_token(node):
         return functools.partial(attend_one_token, **fixed)
@@ -47,10 +49,6 @@ def _bind(node: Node, fixed: dict[str, Any]) -> Step:
         return step
     assert node.primitive.numpy is not None
     return functools.partial(node.primitive.numpy, **fixed)
-
-
-def _bind_link(node: Node) -> Step:
-    return bind_step(node, dict(node.attributes))
 
 
 def _is_large(node: Node) -> bool:

@@ -183,11 +183,8 @@ def _split_heads(
     p.expect_shape("value", value, key.shape)
     if key.shape[1] == 0:
         return query, None, None
-    return (
-        query,
-        p.reshape(key, (batch, width, groups, head_size)),
-        p.reshape(value, (batch, width, groups, head_size)),
-    )
+    kv_shape = batch, width, groups, head_size
+    return query, p.reshape(key, kv_shape), p.reshape(value, kv_shape)
 
 
 def _lengths(name: str, lengths: Tensor, batch: Dim) -> Tensor:

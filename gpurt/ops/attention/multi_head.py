@@ -149,7 +149,7 @@ def _unpack(name: str, packed: Tensor, heads: int, count: int) -> list[Tensor]:
     p.expect_rank(name, packed, 5)
     batch, width, _, _, size = packed.shape
     p.expect_shape(name, packed, (batch, width, heads, count, size))
-    return [p.reshape(p.narrow(packed, 3, index, 1), (batch, width, heads, size)) for index in range(count)]
+    return [p.select(packed, 3, index) for index in range(count)]
 
 
 def _update(name: str, past: Tensor | None, new: Tensor, length: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -249,7 +249,7 @@ def attend_to_projection(
     past_length: Dim = 0
     if past is not None:
         p.expect(past.rank == 5 and past.shape[0] == 2, f"past {dims.show(past.shape)} is not two caches")
-        past_key, past_value = (p.reshape(p.narrow(past, 0, side, 1), past.shape[1:]) for side in range(2))
+        past_key, past_value = p.select(past, 0, 0), p.select(past, 0, 1)
         past_length = past.shape[3]
         if past_sequence_length is not None:
             p.expect_shape("past_sequence_length", past_sequence_length, (), (1,))

@@ -35,10 +35,8 @@ def quantized_attention(
         raise errors.InvalidArgument("past_present_share_buffer needs a past length, which QAttention lacks")
     p.expect_rank("the input", x, 3)
     p.expect_rank("weights", weights, 2)
-    x_scale, weight_scale = (
-        spread("input_scale", x_scale, x),
-        spread("weight_scale", weight_scale, weights, 1),
-    )
+    x_scale = spread("input_scale", x_scale, x)
+    weight_scale = spread("weight_scale", weight_scale, weights, 1)
     return attend_to_projection(
         matmul_integer_to_float(x, weights, x_scale, weight_scale, x_zero, weight_zero, bias),
         Masking(mask_index, None, mask_filter_value, unidirectional, scale),

@@ -9,6 +9,7 @@ from gpurt.ops import activations
 from gpurt.ops.quantization.affine import required, spread
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.ops.spatial import pools
+from gpurt.ops.spatial.windows import to_channels_first, to_channels_last
 from gpurt.prims import Tensor
 from gpurt.prims.quantization import BYTES, from_quantized, to_quantized
 
@@ -35,11 +36,11 @@ def _quantized(y: Tensor, dtype: DType, scale: Tensor | None, zero: Tensor | Non
 
 def channels_first(x: Tensor, channels_last: int) -> Tensor:
     p.expect(x.rank >= 3, f"the input has shape {dims.show(x.shape)}, but needs three axes or more")
-    return p.permute(x, (0, x.rank - 1, *range(1, x.rank - 1))) if channels_last else x
+    return to_channels_first(x) if channels_last else x
 
 
 def channels_restored(y: Tensor, channels_last: int) -> Tensor:
-    return p.permute(y, (0, *range(2, y.rank), 1)) if channels_last else y
+    return to_channels_last(y) if channels_last else y
 
 
 def _define_binary(name: str, op: str) -> None:

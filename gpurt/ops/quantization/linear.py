@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gpurt import dims, dtypes
 from gpurt import prims as p
 from gpurt.dtypes import FLOAT32, INT32
-from gpurt.ops.linear import matmul
+from gpurt.ops.linear import drop_vector_axes, matmul
 from gpurt.ops.quantization.affine import dynamic_quantize_linear, required, spread
 from gpurt.ops.quantization.layers import channels_first, channels_restored
 from gpurt.ops.registry import MICROSOFT, operator
@@ -51,11 +51,6 @@ def _sums(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) ->
     )
 
 
-def _without_added_axes(y: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    *batch, rows, columns = y.shape
-    return p.reshape(y, [*batch, *[rows] * (a.rank > 1), *[columns] * (b.rank > 1)])
-
-
 def _requantized(sums: Tensor, scale: Tensor, y_scale: Tensor, y_zero: Tensor | None) -> Tensor:
     """`scale` is that of the sums."""
     y_zero = required("the output's zero point", y_zero)
@@ -68,7 +63,7 @@ def _requantized(sums: Tensor, scale: Tensor, y_scale: Tensor, y_zero: Tensor | 
 def matmul_integer(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    return _without_added_axes(_sums(a, b, a_zero, b_zero), a, b)
+    return drop_vector_axes(_sums(a, b, a_zero, b_zero), a, b)
 
 
 @operator("QLinearMatMul", since=10)
@@ -85,7 +80,7 @@ def qlinear_matmul(
     a_scale, b_scale = _scale_of("A", a, a_scale, _ROWS), _scale_of("B", b, b_scale, _COLUMNS)
     if {a.dtype, b.dtype} <= BYTES:
         y = _requantized(_sums(a, b, a_zero, b_zero), a_scale * b_scale, y_scale, y_zero)
-        return _without_added_axes(y, a, b)
+        return drop_vector_axes(y, a, b)
     for name, x in (("A", a), ("B", b)):
         p.expect_type(name, x, BYTES, dtypes.FLOAT8S)
     left = from_quantized(a, a_scale, _zero_of("A", a, a_zero, _ROWS))
@@ -109,7 +104,7 @@ def matmul_integer_to_float(
     if bias is not None:
         p.expect_shape("the bias", bias, y.shape[-1:])
         y = y + p.widen(bias)
-    return _without_added_axes(p.cast(y, dtype), a, b)
+    return drop_vector_axes(p.cast(y, dtype), a, b)
 
 
 @operator("DynamicQuantizeMatMul", domain=MICROSOFT)

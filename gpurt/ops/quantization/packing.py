@@ -50,9 +50,8 @@ class _Grouping:
 def _recut(fields: Tensor, width: int, new_width: int, count: Dim) -> Tensor:
     """Reads fields of `width` bits along the last axis as `count` of `new_width` bits, with zeros to end."""
     starts = p.iota(count, 0, 2) * new_width
-    sources = starts / width + p.iota(
-        (new_width + 2 * width - 2) // width
-    )  # all that a new field can overlap
+    most_overlapped = (new_width + 2 * width - 2) // width
+    sources = starts / width + p.iota(most_overlapped)
     is_inside = sources < fields.shape[-1]
     pieces = p.cast(p.gather(fields, p.where(is_inside, sources, 0), -1), INT64)
     offsets = sources * width - starts

@@ -7,7 +7,7 @@ from gpurt.dims import Dim
 from gpurt.dtypes import FLOAT32
 from gpurt.ops.quantization.affine import required
 from gpurt.ops.quantization.linear import dynamic_quantize_matmul
-from gpurt.ops.recurrent.directions import Layer, both_biases, lstm_pass, of_direction
+from gpurt.ops.recurrent.directions import Layer, both_biases, lstm_pass
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.prims import Tensor
 
@@ -57,14 +57,14 @@ def dynamic_quantize_lstm(
 
     passes = []
     for index, cell in enumerate(layer.cells("Sigmoid", "Tanh", "Tanh")):
-        values, scale, zero = (of_direction(each, index) for each in of_input)
+        values, scale, zero = (p.select(each, 0, index) for each in of_input)
         passes.append(
             lstm_pass(
                 cell,
                 dynamic_quantize_matmul(x, values, scale, zero, both_biases(b, index)),
                 dynamic_quantize_matmul,
-                [of_direction(each, index) for each in of_state],
-                None if peepholes is None else of_direction(peepholes, index),
+                [p.select(each, 0, index) for each in of_state],
+                None if peepholes is None else p.select(peepholes, 0, index),
                 input_forget=bool(input_forget),
             )
         )

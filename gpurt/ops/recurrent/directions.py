@@ -75,7 +75,7 @@ class Layer:
         masks = [] if lengths is None else [_mask(lengths, length, batch)]
         outputs, finals = [], []
         for index, (each, is_reversed) in enumerate(zip(passes, _DIRECTIONS[self.direction], strict=True)):
-            states, y = [of_direction(state, index) for state in starts], None
+            states, y = [p.select(state, 0, index) for state in starts], None
             if length != 0:
                 states, y = recur(
                     functools.partial(_masked_step, each.step),
@@ -86,7 +86,7 @@ class Layer:
                     keeps_output=any(used_outputs[:1]),
                 )
             if length == 0 or masks:  # as in onnxruntime, a sequence with no steps ends in zeros
-                has_run = p.literal(False) if length == 0 else of_direction(masks[0], 0)
+                has_run = p.literal(False) if length == 0 else p.select(masks[0], 0, 0)
                 states = [p.where(has_run, state, 0) for state in states]
             outputs.append(p.full((length, batch, hidden), 0, zeros.dtype) if y is None else y)
             finals.append(states)
@@ -115,16 +115,12 @@ def lstm_pass(
     return Pass(projected, step, [*weights, *([] if peepholes is None else [peepholes])])
 
 
-def of_direction(x: Tensor, index: int) -> Tensor:
-    return p.reshape(p.narrow(x, 0, index, 1), x.shape[1:])
-
-
 def both_biases(b: Tensor | None, index: int) -> Tensor | None:
     """The input's and the recurrent ones, added."""
     if b is None:
         return None
-    halves = p.reshape(p.widen(of_direction(b, index)), (2, b.shape[1] // 2))
-    return of_direction(halves, 0) + of_direction(halves, 1)
+    halves = p.reshape(p.widen(p.select(b, 0, index)), (2, b.shape[1] // 2))
+    return p.select(halves, 0, 0) + p.select(halves, 0, 1)
 
 
 def _mask(lengths: Tensor, length: Dim, batch: Dim) -> Tensor:

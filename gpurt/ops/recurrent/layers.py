@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gpurt import dtypes
 from gpurt import prims as p
 from gpurt.dims import Dim
-from gpurt.ops.recurrent.directions import Layer, Pass, both_biases, lstm_pass, of_direction
+from gpurt.ops.recurrent.directions import Layer, Pass, both_biases, lstm_pass
 from gpurt.ops.registry import operator
 from gpurt.prims import Tensor
 
@@ -65,7 +65,7 @@ def gru(
         assert bias is not None
         if linear_before_reset:  # the reset gate scales the last of the recurrent biases, so that stays apart
             of_input, of_state = (
-                p.narrow(p.widen(of_direction(b, index)), 0, at * hidden, hidden) for at in (2, 5)
+                p.narrow(p.widen(p.select(b, 0, index)), 0, at * hidden, hidden) for at in (2, 5)
             )
             bias = p.concat([p.narrow(bias, 0, 0, 2 * hidden), of_input], 0)
             passes.append(
@@ -108,7 +108,7 @@ def lstm(
             _project(layer, x, w, both_biases(b, index), index),
             p.matmul,
             [_matrix(r, index)],
-            None if peepholes is None else p.widen(of_direction(peepholes, index)),
+            None if peepholes is None else p.widen(p.select(peepholes, 0, index)),
             input_forget=bool(input_forget),
         )
         for index, cell in enumerate(layer.cells("Sigmoid", "Tanh", "Tanh"))
@@ -140,7 +140,7 @@ def _check(
 
 
 def _matrix(weights: Tensor, index: int) -> Tensor:
-    return p.swap_axes(p.widen(of_direction(weights, index)))
+    return p.swap_axes(p.widen(p.select(weights, 0, index)))
 
 
 def _project(layer: Layer, x: Tensor, w: Tensor, bias: Tensor | None, index: int) -> Tensor:

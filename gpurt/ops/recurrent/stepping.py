@@ -88,7 +88,7 @@ class _Steps(Body):
         parameters = [next(variables) if each is None else each for each in self.constants]
         outputs = {}
         for time in range(self.count)[:: -1 if self.is_reversed else 1]:
-            items = [p.reshape(p.narrow(each, 0, time, 1), each.shape[1:]) for each in sequences]
+            items = [p.select(each, 0, time) for each in sequences]
             following, outputs[time] = self.step(states, items, parameters)
             states = tuple(following)
         if not self.keeps_output:

@@ -8,8 +8,9 @@ from gpurt.dtypes import INT64
 from gpurt.ops.registry import operator
 from gpurt.ops.spatial.windows import Sliding, spatial_shape
 from gpurt.prims import Tensor
+from gpurt.prims.generic import flat_index
 from gpurt.prims.pools import pool
-from gpurt.prims.scatter import scatter_at
+from gpurt.prims.scatter import scatter_rows
 from gpurt.prims.windows import Window
 
 
@@ -168,4 +169,4 @@ def max_unpool(
         shape = tuple(prims.known_dims(output_shape))
         prims.expect(all(length >= 0 for length in shape), f"output_shape is {dims.show(shape)}")
     zeros = prims.full((dims.product(shape),), 0, x.dtype)
-    return prims.reshape(scatter_at(zeros, [indices], x), shape)
+    return prims.reshape(scatter_rows(zeros, flat_index([indices], zeros.shape), x), shape)

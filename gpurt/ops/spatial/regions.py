@@ -89,10 +89,8 @@ def roi_align(
         )
         axes.append(taps)
         counts.append(samples)
-    images, samples = (
-        p.reshape(batch_indices, (regions.shape[0], 1, 1)),
-        p.unsqueeze(counts[0] * counts[1], 1),
-    )
+    images = p.reshape(batch_indices, (regions.shape[0], 1, 1))
+    samples = p.unsqueeze(counts[0] * counts[1], 1)
     y = _pool(x, images, axes, "sum" if mode == "avg" else "max", samples.dtype)
     return p.cast(p.where(samples > 0, y / samples if mode == "avg" else y, 0), x.dtype)
 

@@ -22,11 +22,6 @@ _PADDING_MODES = ("zeros", "border", "reflection")
 _CUBIC_SLOPE = -0.75
 
 
-def _component(x: Tensor, axis: int, index: int) -> Tensor:
-    axis = p.normal_axis(axis, x.rank)
-    return p.reshape(p.narrow(x, axis, index, 1), (*x.shape[:axis], *x.shape[axis + 1 :]))
-
-
 def _confined(at: Tensor, length: Dim, padding_mode: str, align_corners: int) -> Tensor:
     """Brings coordinates or indices into the image, unless it is padded with zeros."""
     if padding_mode == "reflection" and length > 1:
@@ -69,7 +64,7 @@ def grid_sample(
     mode = _GRID_MODES[mode]
     units = p.cast(grid, x.dtype) if x.dtype == dtypes.FLOAT64 else p.widen(grid)
     axes = [
-        _grid_taps(_component(units, -1, len(plane) - 1 - axis), length, mode, padding_mode, align_corners)
+        _grid_taps(p.select(units, -1, len(plane) - 1 - axis), length, mode, padding_mode, align_corners)
         for axis, length in enumerate(plane)
     ]
     is_exact = x.dtype in dtypes.FLOATS or (mode == "nearest" and x.dtype in dtypes.INTEGERS)
@@ -88,11 +83,11 @@ def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tenso
     rank = len(plane)
     p.expect_shape("theta", theta, (images, rank, rank + 1))
     matrices = p.reshape(p.widen(theta), (images, *[1] * rank, rank, rank + 1))
-    grid = _component(matrices, -1, rank)
+    grid = p.select(matrices, -1, rank)
     for axis, length in enumerate(plane):
         at = p.cast(p.iota(length, 1 + axis, rank + 2), grid.dtype)
         unit = 2 * at / max(length - 1, 1) - 1 if align_corners else (2 * at + 1) / length - 1
-        grid = grid + unit * _component(matrices, -1, rank - 1 - axis)
+        grid = grid + unit * p.select(matrices, -1, rank - 1 - axis)
     return p.cast(grid, theta.dtype)
 
 
@@ -125,7 +120,7 @@ def deform_conv(
     for axis in range(rank):
         tap = p.iota(kernel[axis], 1 + axis, 1 + 2 * rank) * window.dilations[axis]
         start = p.iota(window.sizes[axis], 1 + rank + axis, 1 + 2 * rank) * window.strides[axis]
-        moved = sampling.linear_taps(_component(shifts, 1 + rank, axis))
+        moved = sampling.linear_taps(p.select(shifts, 1 + rank, axis))
         axes.append(Taps(moved.indices + (start + tap - window.pads[axis]), moved.weights))
     indices, shares = sampling.crossed(axes, plane)
     if mask is not None and shares is not None:
