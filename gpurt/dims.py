@@ -1,8 +1,8 @@
-"""Guarded integers.
+"""Symbolic tensor sizes with guards, like PyTorch's SymInt.
 
-A size is a plain `int` or a `Sym`: a polynomial over the sizes that change from run to run. A `Sym` knows
-its value in the run being traced, so code branches on it as on an `int`. Each such branch records a guard
-in the `Scope`, and a plan is replayed only where all its guards hold.
+A size (`Dim`) is a plain `int` or a `Sym`: a polynomial over the sizes that change from run to run. A `Sym`
+knows its value in the run being traced, so code branches on it as on an `int`. Each such branch records a
+guard in the `SymbolScope`, and a plan is replayed only where all its guards hold.
 """
 
 from __future__ import annotations
@@ -16,85 +16,90 @@ from numbers import Integral
 from typing import Any, TypeAlias, TypeVar
 
 Result = TypeVar("Result")
-Monomial: TypeAlias = tuple[int, ...]  # sorted indices into the scope's atoms
+Monomial: TypeAlias = tuple[int, ...]  # sorted indices of the scope's symbols
 Polynomial: TypeAlias = tuple[tuple[Monomial, int], ...]  # sorted (monomial, coefficient) pairs
 
-Derivation: TypeAlias = Callable[[Sequence[int]], int]  # of the earlier atoms; equal ones share an atom
+# Computes a derived symbol from the values of the earlier symbols. Equal derivations share a symbol.
+Derivation: TypeAlias = Callable[[Sequence[int]], int]
 
 _RELATIONS: dict[str, Callable[[int, int], bool]] = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge}
 
 
 @dataclass(frozen=True)
 class Guard:
-    """`polynomial relation 0`."""
+    """A condition on symbolic sizes that a run must meet to reuse a plan: `polynomial relation 0`."""
 
     polynomial: Polynomial
     relation: str
 
-    def holds(self, atoms: Sequence[int]) -> bool:
-        return _RELATIONS[self.relation](_evaluate(self.polynomial, atoms), 0)
+    def holds(self, symbol_values: Sequence[int]) -> bool:
+        return _RELATIONS[self.relation](self.value(symbol_values), 0)
 
-    def value(self, atoms: Sequence[int]) -> int:
-        return _evaluate(self.polynomial, atoms)
+    def value(self, symbol_values: Sequence[int]) -> int:
+        return _evaluate(self.polynomial, symbol_values)
 
     def __str__(self) -> str:
-        return f"{_format(self.polynomial)} {self.relation} 0"
+        return f"{_format_polynomial(self.polynomial)} {self.relation} 0"
 
 
 @dataclass(frozen=True)
 class _Quotient:
+    """The derivation of a symbol that is a floor division."""
+
     dividend: Polynomial
     divisor: Polynomial
 
-    def __call__(self, atoms: Sequence[int]) -> int:
+    def __call__(self, symbol_values: Sequence[int]) -> int:
         # A divisor below 1 fails its own guard.
-        return _evaluate(self.dividend, atoms) // max(_evaluate(self.divisor, atoms), 1)
+        return _evaluate(self.dividend, symbol_values) // max(_evaluate(self.divisor, symbol_values), 1)
 
     def __str__(self) -> str:
-        return f"({_format(self.dividend)}) // ({_format(self.divisor)})"
+        return f"({_format_polynomial(self.dividend)}) // ({_format_polynomial(self.divisor)})"
 
 
 class Scope:
-    """The atoms of one plan, which are its symbols and functions of them, and the guards on those."""
+    """The symbolic sizes of one plan, free and derived, with their ranges and the guards on them."""
 
     def __init__(self) -> None:
         self.traced_values: list[int] = []
         self.ranges: list[tuple[int, int]] = []
-        self.symbols: list[Sym] = []
-        self.derived: dict[Derivation, int] = {}  # the index of each one's atom
+        self.symbols: list[Sym] = []  # the free ones, whose values come from the inputs
+        self.derived: dict[Derivation, int] = {}  # the index of each derived symbol
         self.guards: dict[Guard, None] = {}
 
     def symbol(self, value: int, bound: int) -> Sym:
-        """A size from 2 to `bound`. Sizes of 0 and 1 change how shapes combine, so they stay plain."""
-        self.symbols.append(self._atom(value, (2, bound)))
+        """Adds a free symbol that ranges from 2 to `bound`. Sizes of 0 and 1 broadcast, so they stay ints."""
+        self.symbols.append(self._add_symbol(value, (2, bound)))
         return self.symbols[-1]
 
     def quotient(self, dividend: Dim, divisor: Dim) -> Sym:
-        """`dividend // divisor` as a new atom, for a positive divisor."""
-        corners = [a // max(b, 1) for a in _range(dividend) for b in _range(divisor)]
-        return self.derive(_Quotient(_terms(dividend), _terms(divisor)), (min(corners), max(corners)))
+        """Returns a derived symbol for `dividend // divisor`. The divisor must be positive."""
+        corners = [a // max(b, 1) for a in _value_range(dividend) for b in _value_range(divisor)]
+        return self.derive(
+            _Quotient(_as_polynomial(dividend), _as_polynomial(divisor)), (min(corners), max(corners))
+        )
 
     def derive(
         self, derivation: Derivation, limits: tuple[int, int] | None = None, *, is_size: bool = True
     ) -> Sym:
-        """The atom for a function of the others, which lies within `limits` if those are known."""
+        """Returns the symbol that `derivation` computes from earlier ones, within `limits` if known."""
         if derivation not in self.derived:
             value = derivation(self.traced_values)
             # A limit can be far more than any run will have, and memory is set aside for it.
             most = 2 * next_power_of_two(value)
             low, high = limits or (-2 * next_power_of_two(-value) if value < 0 else 0, most)
             self.derived[derivation] = len(self.ranges)
-            self._atom(value, (low, min(high, most) if is_size else high))
+            self._add_symbol(value, (low, min(high, most) if is_size else high))
         return Sym(self, (((self.derived[derivation],), 1),))
 
     def atoms(self, symbols: list[int]) -> list[int]:
-        """Extends the symbols' values to all atoms."""
+        """Inserts the derived symbols' values among the free symbols' values, in place."""
         for derivation, index in self.derived.items():
             symbols.insert(index, derivation(symbols))
         return symbols
 
     def bind(self, symbols: list[int]) -> list[int] | None:
-        """The values of all atoms, or None if a bound or a guard fails."""
+        """Returns all symbols' values from the free symbols', or None if a range or a guard fails."""
         for value, (low, high) in zip(self.atoms(symbols), self.ranges, strict=True):
             if not low <= value <= high:
                 return None
@@ -103,20 +108,20 @@ class Scope:
                 return None
         return symbols
 
-    def moved_to(self, patterns: Iterable[Shape], facts: Iterable[Sequence[int]]) -> Scope:
-        """A copy for tracing another run that fits this scope, where `patterns` have the values `facts`."""
-        pairs = (pair for each in zip(patterns, facts, strict=True) for pair in zip(*each, strict=True))
-        values = {dim.terms: value for dim, value in pairs if isinstance(dim, Sym)}
-        atoms = self.bind([values[symbol.terms] for symbol in self.symbols])
-        assert atoms is not None
+    def moved_to(self, patterns: Iterable[Shape], shapes: Iterable[Sequence[int]]) -> Scope:
+        """Returns a copy, with no guards, for tracing a run in which `patterns` have these `shapes`."""
+        pairs = (pair for each in zip(patterns, shapes, strict=True) for pair in zip(*each, strict=True))
+        sizes = {dim.terms: value for dim, value in pairs if isinstance(dim, Sym)}
+        symbol_values = self.bind([sizes[symbol.terms] for symbol in self.symbols])
+        assert symbol_values is not None
         copy = Scope()
-        copy.traced_values, copy.ranges = atoms, list(self.ranges)
+        copy.traced_values, copy.ranges = symbol_values, list(self.ranges)
         copy.symbols = [Sym(copy, symbol.terms) for symbol in self.symbols]
         copy.derived = dict(self.derived)
         return copy
 
     def adopt(self, pattern: Shape) -> Shape:
-        """A pattern of the scope that this one is a copy of."""
+        """Rebinds a symbolic shape to this scope, from the scope that this one was copied from."""
         return tuple(Sym(self, dim.terms) if isinstance(dim, Sym) else dim for dim in pattern)
 
     def describe(self) -> list[str]:
@@ -126,14 +131,14 @@ class Scope:
             *map(str, self.guards),
         ]
 
-    def _atom(self, value: int, value_range: tuple[int, int]) -> Sym:
+    def _add_symbol(self, value: int, value_range: tuple[int, int]) -> Sym:
         self.traced_values.append(value)
         self.ranges.append(value_range)
         return Sym(self, (((len(self.ranges) - 1,), 1),))
 
 
 def _on_integers(method: Callable[[Sym, Dim], Result]) -> Callable[[Sym, Dim], Result]:
-    """Leaves any other operand, such as a tensor, to that operand's own reflected method."""
+    """Decorates a `Sym` operator to return NotImplemented for a non-integer operand, such as a tensor."""
 
     @functools.wraps(method)
     def checked(self: Sym, other: Dim) -> Any:
@@ -143,6 +148,8 @@ def _on_integers(method: Callable[[Sym, Dim], Result]) -> Callable[[Sym, Dim], R
 
 
 class Sym:
+    """A symbolic size. Arithmetic builds a polynomial; a comparison or `int()` records a guard."""
+
     __slots__ = ("scope", "terms")
 
     def __init__(self, scope: Scope, terms: Polynomial) -> None:
@@ -151,11 +158,13 @@ class Sym:
 
     @_on_integers
     def __add__(self, other: Dim) -> Dim:
-        return self._sum((*self.terms, *_terms(other)))
+        return self._from_terms((*self.terms, *_as_polynomial(other)))
 
     @_on_integers
     def __mul__(self, other: Dim) -> Dim:
-        return self._sum((tuple(sorted(a + b)), x * y) for a, x in self.terms for b, y in _terms(other))
+        return self._from_terms(
+            (tuple(sorted(a + b)), x * y) for a, x in self.terms for b, y in _as_polynomial(other)
+        )
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -191,15 +200,15 @@ class Sym:
         return other - other // self * self
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, int | Sym) and _is_zero(self - other)
+        return isinstance(other, int | Sym) and _guarded_is_zero(self - other)
 
     @_on_integers
     def __ge__(self, other: Dim) -> bool:
-        return _is_not_negative(self - other)
+        return _guarded_is_not_negative(self - other)
 
     @_on_integers
     def __le__(self, other: Dim) -> bool:
-        return _is_not_negative(other - self)
+        return _guarded_is_not_negative(other - self)
 
     @_on_integers
     def __gt__(self, other: Dim) -> bool:
@@ -210,17 +219,18 @@ class Sym:
         return not self >= other
 
     def __bool__(self) -> bool:
-        return not _is_zero(self)
+        return not _guarded_is_zero(self)
 
     def __index__(self) -> int:
         value = traced_value(self)
-        _is_zero(self - value)
+        _guarded_is_zero(self - value)
         return value
 
     def __repr__(self) -> str:
-        return _format(self.terms)
+        return _format_polynomial(self.terms)
 
-    def _sum(self, terms: Iterable[tuple[Monomial, int]]) -> Dim:
+    def _from_terms(self, terms: Iterable[tuple[Monomial, int]]) -> Dim:
+        """Adds up like terms, and returns a plain int if no symbol is left."""
         totals: dict[Monomial, int] = {}
         for monomial, coefficient in terms:
             totals[monomial] = totals.get(monomial, 0) + coefficient
@@ -232,33 +242,33 @@ class Sym:
             raise ZeroDivisionError("a size is divided by zero")
         if divisor < 0:
             return self._divide(-dividend, -divisor)
-        exact = _exact_quotient(_terms(dividend), _terms(divisor))
-        return self.scope.quotient(dividend, divisor) if exact is None else self._sum(exact)
+        exact = _exact_quotient(_as_polynomial(dividend), _as_polynomial(divisor))
+        return self.scope.quotient(dividend, divisor) if exact is None else self._from_terms(exact)
 
 
 Dim: TypeAlias = int | Sym
 Shape: TypeAlias = tuple[Dim, ...]
 
 
-def evaluate(dim: Dim, atoms: Sequence[int]) -> int:
-    return _evaluate(dim.terms, atoms) if isinstance(dim, Sym) else dim
+def evaluate(dim: Dim, symbol_values: Sequence[int]) -> int:
+    return _evaluate(dim.terms, symbol_values) if isinstance(dim, Sym) else dim
 
 
-def evaluate_shape(shape: Sequence[Dim], atoms: Sequence[int]) -> tuple[int, ...]:
-    return tuple([_evaluate(dim.terms, atoms) if isinstance(dim, Sym) else dim for dim in shape])
+def evaluate_shape(shape: Sequence[Dim], symbol_values: Sequence[int]) -> tuple[int, ...]:
+    return tuple([_evaluate(dim.terms, symbol_values) if isinstance(dim, Sym) else dim for dim in shape])
 
 
-def substitute(value: object, atoms: Sequence[int]) -> object:
-    """`value` with every `Sym` in it evaluated, through nested tuples."""
+def substitute(value: object, symbol_values: Sequence[int]) -> object:
+    """Returns `value` with every `Sym` in it evaluated, through nested tuples."""
     if type(value) is tuple:
-        return tuple([substitute(item, atoms) for item in value])
-    return _evaluate(value.terms, atoms) if isinstance(value, Sym) else value
+        return tuple([substitute(item, symbol_values) for item in value])
+    return _evaluate(value.terms, symbol_values) if isinstance(value, Sym) else value
 
 
-def fixed(value: Any, dim: Sym) -> Any:
-    """`value` with `dim` as a plain integer, through nested tuples. It records that as a guard."""
+def specialize(value: Any, dim: Sym) -> Any:
+    """Replaces `dim` with its traced value throughout nested tuples, and records that as a guard."""
     if type(value) is tuple:
-        return tuple([fixed(item, dim) for item in value])
+        return tuple([specialize(item, dim) for item in value])
     return int(dim) if isinstance(value, Sym) and same(value, dim) else value
 
 
@@ -270,23 +280,23 @@ def is_static(value: object) -> bool:
 
 
 def traced_value(dim: Dim) -> int:
-    """The value in the run being traced. It records no guard, so it is only for messages."""
+    """Returns the size in the run being traced. It records no guard, so it is only for messages."""
     return _evaluate(dim.terms, dim.scope.traced_values) if isinstance(dim, Sym) else dim
 
 
 def show(shape: Iterable[Dim]) -> str:
-    """A shape as an error message should give it."""
+    """Formats a shape for an error message, with its sizes in the run being traced."""
     return str([traced_value(dim) for dim in shape])
 
 
 def upper_bound(dim: Dim) -> int:
-    """A value that `dim` exceeds in no run of the plan. It records no guard."""
-    return _range(dim)[1]
+    """Returns a value that `dim` exceeds in no run of the plan. It records no guard."""
+    return _value_range(dim)[1]
 
 
 def same(a: Dim, b: Dim) -> bool:
-    """Whether the two are equal in every run. It records no guard, so it suits optional shortcuts."""
-    return _terms(a) == _terms(b)
+    """Whether two sizes are equal in every run. It records no guard, so it suits optional shortcuts."""
+    return _as_polynomial(a) == _as_polynomial(b)
 
 
 def same_shape(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
@@ -295,7 +305,7 @@ def same_shape(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
 
 def always_multiple(dim: Dim, factor: int) -> bool:
     """Whether `factor` divides `dim` in every run. It records no guard."""
-    return all(coefficient % factor == 0 for _, coefficient in _terms(dim))
+    return all(coefficient % factor == 0 for _, coefficient in _as_polynomial(dim))
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -317,52 +327,54 @@ def next_power_of_two(value: int) -> int:
     return 1 << max(value - 1, 0).bit_length()
 
 
-def _terms(dim: Dim) -> Polynomial:
+def _as_polynomial(dim: Dim) -> Polynomial:
     if isinstance(dim, Sym):
         return dim.terms
     return (((), int(dim)),) if dim else ()
 
 
-def _evaluate(polynomial: Polynomial, atoms: Sequence[int]) -> int:
+def _evaluate(polynomial: Polynomial, symbol_values: Sequence[int]) -> int:
     total = 0
     for monomial, term in polynomial:
-        for atom in monomial:
-            term *= atoms[atom]
+        for index in monomial:
+            term *= symbol_values[index]
         total += term
     return total
 
 
-def _range(dim: Dim) -> tuple[int, int]:
+def _value_range(dim: Dim) -> tuple[int, int]:
     if not isinstance(dim, Sym):
         return dim, dim
     low = high = 0
     for monomial, coefficient in dim.terms:
         corners = [coefficient]
-        for atom in monomial:
-            products = [corner * end for corner in corners for end in dim.scope.ranges[atom]]
+        for index in monomial:
+            products = [corner * end for corner in corners for end in dim.scope.ranges[index]]
             corners = [min(products), max(products)]
         low, high = low + min(corners), high + max(corners)
     return low, high
 
 
-def _is_zero(dim: Dim) -> bool:
-    low, high = _range(dim)
+def _guarded_is_zero(dim: Dim) -> bool:
+    """Whether `dim` is 0 in the traced run. Records a guard unless its range settles that."""
+    low, high = _value_range(dim)
     outcome = traced_value(dim) == 0
     if isinstance(dim, Sym) and low <= 0 <= high:
         dim.scope.guards[Guard(dim.terms, "==" if outcome else "!=")] = None
     return outcome
 
 
-def _is_not_negative(dim: Dim) -> bool:
-    low, high = _range(dim)
+def _guarded_is_not_negative(dim: Dim) -> bool:
+    """Whether `dim` >= 0 in the traced run. Records a guard unless its range settles that."""
+    low, high = _value_range(dim)
     outcome = traced_value(dim) >= 0
     if isinstance(dim, Sym) and low < 0 <= high:
-        dim.scope.guards[Guard(_terms(dim if outcome else -dim - 1), ">=")] = None
+        dim.scope.guards[Guard(_as_polynomial(dim if outcome else -dim - 1), ">=")] = None
     return outcome
 
 
 def _exact_quotient(dividend: Polynomial, divisor: Polynomial) -> list[tuple[Monomial, int]] | None:
-    """Long division, as when Reshape works out its -1. None if anything is left over."""
+    """Divides polynomials, as when Reshape works out its -1. Returns None if there is a remainder."""
 
     def by_degree(term: tuple[Monomial, int]) -> tuple[int, Monomial]:
         return len(term[0]), term[0]
@@ -373,19 +385,19 @@ def _exact_quotient(dividend: Polynomial, divisor: Polynomial) -> list[tuple[Mon
         monomial, coefficient = max(rest.items(), key=by_degree)
         if coefficient % scale or Counter(factors) - Counter(monomial):
             return None
-        atoms, times = tuple((Counter(monomial) - Counter(factors)).elements()), coefficient // scale
-        quotient.append((atoms, times))
+        symbols, times = tuple((Counter(monomial) - Counter(factors)).elements()), coefficient // scale
+        quotient.append((symbols, times))
         for other, factor in divisor:
-            key = tuple(sorted(atoms + other))
+            key = tuple(sorted(symbols + other))
             if left := rest.pop(key, 0) - times * factor:
                 rest[key] = left
     return quotient
 
 
-def _format(polynomial: Polynomial) -> str:
+def _format_polynomial(polynomial: Polynomial) -> str:
     def term(monomial: Monomial, coefficient: int) -> str:
         number = [str(abs(coefficient))] if abs(coefficient) != 1 or not monomial else []
         sign = "-" if coefficient < 0 else "+"
-        return f"{sign} {'*'.join(number + [f's{atom}' for atom in monomial])}"
+        return f"{sign} {'*'.join(number + [f's{index}' for index in monomial])}"
 
     return " ".join(term(*pair) for pair in reversed(polynomial)).removeprefix("+ ") or "0"

@@ -1,4 +1,4 @@
-"""The table of element types. Inside gpurt a type is a numpy dtype; strings are object arrays."""
+"""Element types and their ONNX codes. Inside gpurt they are numpy dtypes; strings are object arrays."""
 
 from typing import Any, TypeAlias
 
@@ -37,7 +37,7 @@ INDICES = frozenset({INT32, INT64})
 NUMBERS = FLOATS | INTEGERS
 ARITHMETIC = NUMBERS | {BOOL}
 
-# The narrow types only store, an element to a byte: they are moved and cast, but have no arithmetic.
+# The narrow types are storage types, one element to a byte. They are moved and cast, but have no arithmetic.
 FLOAT8S = frozenset(np.dtype(f"float8_{form}") for form in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz"))
 NARROW_FLOATS = FLOAT8S | {FLOAT8_E8M0, FLOAT4, np.dtype("float6_e2m3fn"), np.dtype("float6_e3m2fn")}
 NARROW_INTEGERS = frozenset(map(np.dtype, ("int4", "uint4", "int2", "uint2")))
@@ -67,17 +67,17 @@ def from_type_name(name: str) -> DType:
 
 
 def type_name(dtype: DType) -> str:
-    """onnxruntime's spelling, such as `tensor(float)`."""
+    """Returns onnxruntime's name for the dtype, such as `tensor(float)`."""
     return f"tensor({onnx.TensorProto.DataType.Name(to_onnx(dtype)).lower()})"
 
 
 def widened(dtype: DType) -> DType:
-    """The type in which arithmetic on `dtype` is carried out."""
+    """Returns the dtype that arithmetic on `dtype` uses: float32 for half precision, otherwise itself."""
     return FLOAT32 if dtype in HALVES else dtype
 
 
 def fitted(array: NDArray, dtype: DType) -> NDArray | None:
-    """Numbers in another type, if that loses nothing but a float's last digits."""
+    """Casts the array, or returns None if that would lose more than a float's last digits."""
     with np.errstate(all="ignore"):
         result = array.astype(dtype)
     pair = map(np.isfinite, (array, result)) if "float" in dtype.name else (array, result)
@@ -85,7 +85,7 @@ def fitted(array: NDArray, dtype: DType) -> NDArray | None:
 
 
 def bit_width(dtype: DType) -> int:
-    """The bits of an element in a model's file. In memory each has at least a byte."""
+    """Returns the bits of one element in a model's file. In memory each has at least a byte."""
     if dtype not in NARROW:
         return 8 * dtype.itemsize
     return int((ml_dtypes.iinfo(dtype) if dtype in NARROW_INTEGERS else ml_dtypes.finfo(dtype)).bits)

@@ -31,10 +31,10 @@ def test_where_the_guards_hold_symbols_give_what_integers_give(seed):
         results = random_program(program, [scope.symbol(rng.randint(2, 8), 8) for _ in range(2)])
         assert scope.bind(scope.traced_values[:2]) == scope.traced_values
         for values in ([a, b] for a in range(10) for b in range(10)):
-            if (atoms := scope.bind(list(values))) is not None:
+            if (symbol_values := scope.bind(list(values))) is not None:
                 accepted += 1
                 expected = random_program(program, values)
-                assert [dims.evaluate(result, atoms) for result in results] == expected
+                assert [dims.evaluate(result, symbol_values) for result in results] == expected
                 assert all(
                     value <= dims.upper_bound(dim) for value, dim in zip(expected, results, strict=True)
                 )

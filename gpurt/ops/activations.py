@@ -9,11 +9,11 @@ from gpurt import prims as p
 from gpurt.ops import integers
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.prims import Tensor, rows
-from gpurt.prims.positions import position_of
+from gpurt.prims.positions import arg_reduce
 
 
-def rounded_once(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Evaluates a formula on half precision in float32."""
+def computed_in_float32(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Decorates an operator to compute half-precision inputs in float32, and round only its result."""
 
     @functools.wraps(formula)
     def widened(*inputs: Tensor | None, **attributes: Any) -> Tensor:
@@ -29,7 +29,7 @@ def relu(x: Tensor) -> Tensor:
 
 
 @operator("LeakyRelu", since=6)
-@rounded_once
+@computed_in_float32
 def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
     return p.where(x < 0, x * alpha, x)
 
@@ -40,35 +40,35 @@ def prelu(x: Tensor, slope: Tensor) -> Tensor:
 
 
 @operator("Elu", since=6)
-@rounded_once
+@computed_in_float32
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return p.where(x < 0, alpha * p.elementwise("expm1", x), x)
 
 
 @operator("Celu", since=12)
-@rounded_once
+@computed_in_float32
 def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return p.where(x < 0, alpha * p.elementwise("expm1", x / alpha), x)
 
 
 @operator("Selu", since=6)
-@rounded_once
+@computed_in_float32
 def selu(x: Tensor, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Tensor:
     return gamma * elu(x, alpha=alpha)
 
 
 @operator("ThresholdedRelu")  # onnxruntime has it in every opset, ONNX from 10
-@rounded_once
+@computed_in_float32
 def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return p.where(x > alpha, x, 0)
 
 
 @operator("Shrink", since=9)
-@rounded_once
+@computed_in_float32
 def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
     real = x if x.dtype in dtypes.FLOATS else p.cast(x, dtypes.FLOAT64)
     if x.dtype in dtypes.INTEGERS and bias.is_integer():
-        shift = integers.wrapped(int(bias), x.dtype)
+        shift = integers.wrapped_literal(int(bias), x.dtype)
         raised, lowered = x + shift, x - shift
     else:
         raised, lowered = p.cast(real + bias, x.dtype), p.cast(real - bias, x.dtype)
@@ -76,37 +76,37 @@ def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
 
 
 @operator("Softsign")
-@rounded_once
+@computed_in_float32
 def softsign(x: Tensor) -> Tensor:
     return x / (1 + abs(x))
 
 
 @operator("HardSigmoid", since=6)
-@rounded_once
+@computed_in_float32
 def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return p.clip(x * alpha + beta, 0, 1)
 
 
 @operator("HardSwish", since=14)
-@rounded_once
+@computed_in_float32
 def hard_swish(x: Tensor) -> Tensor:
     return x * hard_sigmoid(x, alpha=1 / 6)
 
 
 @operator("Softplus")
-@rounded_once
+@computed_in_float32
 def softplus(x: Tensor) -> Tensor:
     return p.maximum(x, 0) + p.elementwise("log1p", p.exp(-abs(x)))
 
 
 @operator("Mish", since=18)
-@rounded_once
+@computed_in_float32
 def mish(x: Tensor) -> Tensor:
     return x * p.tanh(softplus(x))
 
 
 @operator("Swish", since=24)
-@rounded_once
+@computed_in_float32
 def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return x * p.sigmoid(x if alpha == 1 else x * alpha)
 
@@ -128,33 +128,33 @@ def exact_gelu(x: Tensor) -> Tensor:
 
 
 @operator("BiasGelu", domain=MICROSOFT)
-@rounded_once
+@computed_in_float32
 def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
     return gelu(x + bias)
 
 
 @operator("FastGelu", domain=MICROSOFT)
-@rounded_once
+@computed_in_float32
 def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
     return gelu(x if bias is None else x + bias, approximate="tanh")
 
 
 @operator("SwiGLU", since=28)
-@rounded_once
+@computed_in_float32
 def swi_glu(gate: Tensor, value: Tensor, *, alpha: float = 1.0) -> Tensor:
     p.expect_shape("B", value, gate.shape)
     return swish(gate, alpha=alpha) * value
 
 
 @operator("GeGLU", since=29)
-@rounded_once
+@computed_in_float32
 def ge_glu(gate: Tensor, value: Tensor, *, approximate: str = "none") -> Tensor:
     p.expect_shape("B", value, gate.shape)
     return gelu(gate, approximate=approximate) * value
 
 
-# What onnxruntime's optimiser folds into a product or a convolution, with the names of its parameters.
-_FOLDED: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
+# What onnxruntime's optimiser folds into a GEMM or a convolution, with the names of its parameters.
+_FUSED_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
     "Clip": (p.clip, ("low", "high")),
     "Elu": (elu, ("alpha",)),
     "HardSigmoid": (hard_sigmoid, ("alpha", "beta")),
@@ -170,10 +170,13 @@ _FOLDED: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
 }
 
 
-def by_name(x: Tensor, name: str, parameters: Sequence[float] | Mapping[str, float] = ()) -> Tensor:
-    """The activation of a fused operator, with all its parameters in order, or some by name."""
-    p.expect(name in _FOLDED, f"the activation must be one of {', '.join(_FOLDED)}, not {name!r}")
-    function, names = _FOLDED[name]
+def apply_named(x: Tensor, name: str, parameters: Sequence[float] | Mapping[str, float] = ()) -> Tensor:
+    """Applies a fused operator's activation, given by name, with its parameters in order or by key."""
+    p.expect(
+        name in _FUSED_ACTIVATIONS,
+        f"the activation must be one of {', '.join(_FUSED_ACTIVATIONS)}, not {name!r}",
+    )
+    function, names = _FUSED_ACTIVATIONS[name]
     if not isinstance(parameters, Mapping):
         p.expect(len(parameters) == len(names), f"{name} needs {len(names)} activation_params")
         parameters = dict(zip(names, parameters, strict=True))
@@ -198,11 +201,11 @@ def hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
     axis = p.normal_axis(axis, x.rank)
     if x.shape[axis] == 0:
         return x
-    return p.cast(p.equal(p.iota(x.shape[axis], axis, x.rank), position_of("max", x, axis)), x.dtype)
+    return p.cast(p.equal(p.iota(x.shape[axis], axis, x.rank), arg_reduce("max", x, axis)), x.dtype)
 
 
-def _over_trailing_axes(name: str, function: Callable[[Tensor], Tensor]) -> None:
-    """Before opset 13, `axis` and all later axes count as one."""
+def _register_flattening_form(name: str, function: Callable[[Tensor], Tensor]) -> None:
+    """Registers the operator's form before opset 13, in which `axis` and all later axes count as one."""
 
     @operator(name)
     def flattened(x: Tensor, *, axis: int = 1) -> Tensor:
@@ -210,6 +213,6 @@ def _over_trailing_axes(name: str, function: Callable[[Tensor], Tensor]) -> None
         return p.reshape(function(p.reshape(x, (*x.shape[:axis], dims.product(x.shape[axis:])))), x.shape)
 
 
-_over_trailing_axes("Hardmax", hardmax)
-_over_trailing_axes("Softmax", softmax)
-_over_trailing_axes("LogSoftmax", log_softmax)
+_register_flattening_form("Hardmax", hardmax)
+_register_flattening_form("Softmax", softmax)
+_register_flattening_form("LogSoftmax", log_softmax)

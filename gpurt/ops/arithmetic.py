@@ -11,41 +11,41 @@ from gpurt.ops.registry import operator
 from gpurt.prims import Tensor
 
 
-def _unary(name: str, op: str, since: int) -> None:
+def _register_unary(name: str, op: str, since: int) -> None:
     operator(name, since=since)(lambda x: p.elementwise(op, x))
 
 
-def _binary(name: str, op: str, since: int) -> None:
+def _register_binary(name: str, op: str, since: int) -> None:
     operator(name, since=since)(lambda a, b: p.elementwise(op, a, b))
 
 
-def _variadic(name: str, op: str) -> None:
+def _register_variadic(name: str, op: str) -> None:
     operator(name, since=6)(lambda *terms: reduce(lambda a, b: p.elementwise(op, a, b), terms))
 
 
 for _name in ("Abs", "Ceil", "Exp", "Floor", "Log", "Sigmoid", "Sqrt", "Tanh"):
-    _unary(_name, _name.lower(), 6)
+    _register_unary(_name, _name.lower(), 6)
 for _name in ("Acos", "Asin", "Atan", "Cos", "Sin", "Tan"):
-    _unary(_name, _name.lower(), 7)
+    _register_unary(_name, _name.lower(), 7)
 for _name in ("Acosh", "Asinh", "Atanh", "Cosh", "Sign", "Sinh"):
-    _unary(_name, _name.lower(), 9)
-_unary("Expm1", "expm1", 29)
-_unary("Log1p", "log1p", 29)
-_unary("Neg", "negate", 6)
-_unary("Round", "round", 11)
-_unary("Not", "not", 1)
-_unary("BitwiseNot", "not", 18)
+    _register_unary(_name, _name.lower(), 9)
+_register_unary("Expm1", "expm1", 29)
+_register_unary("Log1p", "log1p", 29)
+_register_unary("Neg", "negate", 6)
+_register_unary("Round", "round", 11)
+_register_unary("Not", "not", 1)
+_register_unary("BitwiseNot", "not", 18)
 for _name in ("And", "Or", "Xor"):
-    _binary(_name, _name.lower(), 7)
-    _binary(f"Bitwise{_name}", _name.lower(), 18)
-_binary("Add", "add", 7)
-_binary("Sub", "subtract", 7)
-_binary("Mul", "multiply", 7)
-_binary("Equal", "equal", 7)
-_binary("Less", "less", 7)
-_binary("LessOrEqual", "less_equal", 12)
-_variadic("Max", "maximum")
-_variadic("Min", "minimum")
+    _register_binary(_name, _name.lower(), 7)
+    _register_binary(f"Bitwise{_name}", _name.lower(), 18)
+_register_binary("Add", "add", 7)
+_register_binary("Sub", "subtract", 7)
+_register_binary("Mul", "multiply", 7)
+_register_binary("Equal", "equal", 7)
+_register_binary("Less", "less", 7)
+_register_binary("LessOrEqual", "less_equal", 12)
+_register_variadic("Max", "maximum")
+_register_variadic("Min", "minimum")
 
 
 @operator("Greater", since=7)
@@ -58,7 +58,8 @@ def greater_or_equal(a: Tensor, b: Tensor) -> Tensor:
     return a >= b
 
 
-def _divisor(b: Tensor) -> Tensor:
+def _checked_divisor(b: Tensor) -> Tensor:
+    """Passes a divisor through, and fails the run if it is an integer zero."""
     if b.dtype not in dtypes.INTEGERS:
         return b
     return p.require(b, p.cast(b, dtypes.BOOL), "an integer is divided by zero")
@@ -66,13 +67,13 @@ def _divisor(b: Tensor) -> Tensor:
 
 @operator("Div", since=7)
 def divide(a: Tensor, b: Tensor) -> Tensor:
-    return a / _divisor(b)
+    return a / _checked_divisor(b)
 
 
 @operator("Mod", since=10)
 def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     p.expect(fmod in (0, 1), f"fmod must be 0 or 1, not {fmod}")
-    return p.elementwise("remainder" if fmod else "modulo", a, _divisor(b))
+    return p.elementwise("remainder" if fmod else "modulo", a, _checked_divisor(b))
 
 
 @operator("Reciprocal", since=6)
@@ -119,19 +120,19 @@ def bit_shift(x: Tensor, amount: Tensor, *, direction: str) -> Tensor:
     return p.elementwise(f"shift_{direction.lower()}", x, amount)
 
 
-def _comparable(x: Tensor) -> Tensor:
+def _as_float(x: Tensor) -> Tensor:
     return x if x.dtype in dtypes.FLOATS else p.convert(x, dtypes.FLOAT32)
 
 
 @operator("IsNaN", since=9)
 def is_nan(x: Tensor) -> Tensor:
-    x = _comparable(x)
+    x = _as_float(x)
     return ~p.equal(x, x)
 
 
 @operator("IsInf", since=10)
 def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
-    x = _comparable(x)
+    x = _as_float(x)
     x = p.round_to(x, x.dtype)  # models ask this to find what has overflowed float16
     return (p.equal(x, -np.inf) & bool(detect_negative)) | (p.equal(x, np.inf) & bool(detect_positive))
 

@@ -43,7 +43,7 @@ def matmul_integer16(a: Tensor, b: Tensor) -> Tensor:
 
 @operator("UnfoldTensor", domain=MICROSOFT)
 def unfold_tensor(x: Tensor, *, size: int, dim: int = -1, step: int = 1) -> Tensor:
-    """Sliding windows along `dim`. Their elements make a new last axis."""
+    """Extracts sliding windows along `dim`, as `torch.Tensor.unfold` does. They make a new last axis."""
     axis = p.normal_axis(dim, x.rank)
     fits = step > 0 and 0 < size <= x.shape[axis]
     p.expect(fits, f"windows of {size} with a step of {step} do not fit the shape {dims.show(x.shape)}")
@@ -106,7 +106,7 @@ def conv_transpose_with_dynamic_pads(
 def gemma_rotary_embedding(
     angles: Tensor, query: Tensor, rotated_query: Tensor, key: Tensor, rotated_key: Tensor
 ) -> tuple[Tensor, ...]:
-    """The model has already swapped the halves of each head, and gives both forms."""
+    """Applies RoPE to a query and a key, each given both plain and with the halves of its heads swapped."""
     dtype = p.common_type([query, rotated_query, key, rotated_key])
     p.expect_rank("the query", query, 4)
     p.expect_shape("the angles", angles, (query.shape[0], *query.shape[2:]))

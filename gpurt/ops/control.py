@@ -1,4 +1,4 @@
-"""Operators that run subgraphs. A loop's body is planned once and replayed, whatever the trip count."""
+"""If, Loop and Scan, which run subgraphs. A loop's body is planned once and replayed for each iteration."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from gpurt import dims, dtypes, errors
 from gpurt import prims as p
 from gpurt.ops.registry import operator
 from gpurt.prims import Tensor
-from gpurt.prims.host import Body, Held, Host, on_host, read_scalar, row, stack
+from gpurt.prims.host import Body, Held, Host, on_host, read_scalar, select_row, stack
 
 
 @operator("If")
@@ -37,7 +37,7 @@ def loop(
     p.expect_type("the trip count", trip_count, dtypes.INT64)
     p.expect_type("the condition", condition, dtypes.BOOL)
 
-    def run(host: Host, most: Held, goes_on: Held, *arrays: Held) -> list[Held]:
+    def run_iterations(host: Host, most: Held, goes_on: Held, *arrays: Held) -> list[Held]:
         states, captures = list(arrays[:carried]), list(map(host.resident, arrays[carried:]))
         scanned: list[list[Held]] = [[] for _ in range(body.output_count - 1 - carried)]
         counter_shape, condition_shape = ((1,) * len(body.declared_input(at)[1] or ()) for at in (0, 1))
@@ -49,9 +49,12 @@ def loop(
             states = results[:carried]
             for rows, result in zip(scanned, results[carried:], strict=True):
                 rows.append(result)
-        return [*states, *(_stack(host, rows, body, at) for at, rows in enumerate(scanned, 1 + carried))]
+        return [
+            *states,
+            *(_stack_iterations(host, rows, body, at) for at, rows in enumerate(scanned, 1 + carried)),
+        ]
 
-    return on_host(run, [trip_count, condition, *initial, *body.captures])
+    return on_host(run_iterations, [trip_count, condition, *initial, *body.captures])
 
 
 @operator("Scan", since=9)
@@ -67,16 +70,18 @@ def scan(
 ) -> tuple[Tensor, ...]:
     carried = _count_states(operands, body, num_scan_inputs, len(used_outputs))
     gathered = body.output_count - carried
-    input_axes = _one_each("scan_input_axes", scan_input_axes, num_scan_inputs)
-    output_axes = _one_each("scan_output_axes", scan_output_axes, gathered)
-    inputs_reversed = _directions("scan_input_directions", scan_input_directions, num_scan_inputs)
-    outputs_reversed = _directions("scan_output_directions", scan_output_directions, gathered)
+    input_axes = _list_or_zeros("scan_input_axes", scan_input_axes, num_scan_inputs)
+    output_axes = _list_or_zeros("scan_output_axes", scan_output_axes, gathered)
+    inputs_reversed = _reversed_flags("scan_input_directions", scan_input_directions, num_scan_inputs)
+    outputs_reversed = _reversed_flags("scan_output_directions", scan_output_directions, gathered)
     sequences = [_move_axis(x, axis, 0) for x, axis in zip(operands[carried:], input_axes, strict=True)]
     _expect_same_extent("length", sequences, 0)
 
-    def run(host: Host, *arrays: Held) -> list[Held]:
+    def run_iterations(host: Host, *arrays: Held) -> list[Held]:
         resident = list(map(host.resident, arrays))
-        states, scanned = _scan(host, body, resident, carried, inputs_reversed, resident[carried].shape[0])
+        states, scanned = _run_scan_body(
+            host, body, resident, carried, inputs_reversed, resident[carried].shape[0]
+        )
         ordered = (rows[::-1] if flag else rows for rows, flag in zip(scanned, outputs_reversed, strict=True))
         return [*states, *(stack(host, rows) for rows in ordered)]
 
@@ -85,7 +90,7 @@ def scan(
         empty = (p.full((0, *y.shape), 0, y.dtype) for y in body(*operands[:carried], *items)[carried:])
         results = (*operands[:carried], *empty)
     else:
-        results = on_host(run, [*operands[:carried], *sequences, *body.captures])
+        results = on_host(run_iterations, [*operands[:carried], *sequences, *body.captures])
     moved = (_move_axis(y, 0, axis) for y, axis in zip(results[carried:], output_axes, strict=True))
     return (*results[:carried], *moved)
 
@@ -99,9 +104,9 @@ def scan_batches(
     directions: Sequence[int] = (),
     used_outputs: Sequence[bool],
 ) -> tuple[Tensor, ...]:
-    """Each operand has a batch axis first. Outputs are zero past the end of their sequence."""
+    """Scan in opset 8, where each operand has a batch axis first. Outputs are zero past a sequence's end."""
     carried, count = _count_states(operands, body, num_scan_inputs, len(used_outputs)), len(operands)
-    is_reversed = _directions("directions", directions, num_scan_inputs)
+    is_reversed = _reversed_flags("directions", directions, num_scan_inputs)
     _expect_same_extent("batch size", operands, 0)
     _expect_same_extent("length", operands[carried:], 1)
     batch, longest = operands[-1].shape[:2]
@@ -110,23 +115,24 @@ def scan_batches(
     p.expect_type("sequence_lens", lengths, dtypes.INT64)
     p.expect_shape("sequence_lens", lengths, (batch,))
 
-    def run(host: Host, lengths: Held, *arrays: Held) -> list[Held]:
+    def run_iterations(host: Host, lengths: Held, *arrays: Held) -> list[Held]:
         resident, longest = list(map(host.resident, arrays)), arrays[carried].shape[1]
         items = []
         for index, length in enumerate(host.read(lengths).tolist()):
             p.expect(0 < length <= longest, f"sequence_lens has {length}, but must be from 1 to {longest}")
-            own = [row(host, array, index) for array in resident[:count]] + resident[count:]
-            states, scanned = _scan(host, body, own, carried, is_reversed, length)
+            own = [select_row(host, array, index) for array in resident[:count]] + resident[count:]
+            states, scanned = _run_scan_body(host, body, own, carried, is_reversed, length)
             padded = (
                 rows + [np.zeros(rows[0].shape, rows[0].dtype)] * (longest - length) for rows in scanned
             )
             items.append([*states, *(stack(host, rows) for rows in padded)])
         return [stack(host, column) for column in zip(*items, strict=True)]
 
-    return on_host(run, [lengths, *operands, *body.captures])
+    return on_host(run_iterations, [lengths, *operands, *body.captures])
 
 
 def expect_arity(name: str, body: Body, inputs: int, outputs: int) -> None:
+    """Raises `InvalidGraph` unless the subgraph has these numbers of inputs and outputs."""
     if (body.input_count, body.output_count) != (inputs, outputs):
         raise errors.InvalidGraph(
             f"{name} has {body.input_count} inputs and {body.output_count} outputs, "
@@ -134,15 +140,15 @@ def expect_arity(name: str, body: Body, inputs: int, outputs: int) -> None:
         )
 
 
-def _scan(
+def _run_scan_body(
     host: Host, body: Body, arrays: Sequence[Held], carried: int, is_reversed: Sequence[bool], length: int
 ) -> tuple[list[Held], list[list[Held]]]:
-    """The last states, and the rows of each other output. `arrays` are states, sequences and captures."""
+    """Iterates a Scan over `arrays` (states, sequences, captures). Returns final states and output rows."""
     states, sequences = list(arrays[:carried]), arrays[carried : body.input_count]
     scanned: list[list[Held]] = [[] for _ in range(body.output_count - carried)]
     for step in range(length):
         items = [
-            row(host, sequence, length - 1 - step if flag else step)
+            select_row(host, sequence, length - 1 - step if flag else step)
             for sequence, flag in zip(sequences, is_reversed, strict=True)
         ]
         results = host.run(body, [*states, *items, *arrays[body.input_count :]])
@@ -152,8 +158,8 @@ def _scan(
     return states, scanned
 
 
-def _stack(host: Host, rows: Sequence[Held], body: Body, output: int) -> Held:
-    """With no rows, the body's declaration gives the type and the shape, where an unknown size is 0."""
+def _stack_iterations(host: Host, rows: Sequence[Held], body: Body, output: int) -> Held:
+    """Stacks a loop's per-iteration outputs. With none, returns an empty array of the declared type."""
     if rows:
         return stack(host, rows)
     dtype, shape = body.declared_output(output)
@@ -165,6 +171,7 @@ def _stack(host: Host, rows: Sequence[Held], body: Body, output: int) -> Held:
 
 
 def _count_states(operands: Sequence[Tensor], body: Body, sequences: int, outputs: int) -> int:
+    """Checks a Scan's arity, and returns its number of loop-carried states."""
     if not 0 < sequences <= len(operands):
         raise errors.InvalidGraph(f"num_scan_inputs is {sequences}, but must be from 1 to {len(operands)}")
     carried = len(operands) - sequences
@@ -172,17 +179,16 @@ def _count_states(operands: Sequence[Tensor], body: Body, sequences: int, output
     return carried
 
 
-def _one_each(name: str, values: Sequence[int], count: int) -> Sequence[int]:
+def _list_or_zeros(name: str, values: Sequence[int], count: int) -> Sequence[int]:
     if values and len(values) != count:
         raise errors.InvalidGraph(f"{name} has {len(values)} entries, not {count}")
     return values or (0,) * count
 
 
-def _directions(name: str, values: Sequence[int], count: int) -> list[bool]:
-    """Whether each is reversed."""
+def _reversed_flags(name: str, values: Sequence[int], count: int) -> list[bool]:
     if not set(values) <= {0, 1}:
         raise errors.InvalidGraph(f"{name} is {list(values)}, but a direction is 0 or 1")
-    return list(map(bool, _one_each(name, values, count)))
+    return list(map(bool, _list_or_zeros(name, values, count)))
 
 
 def _expect_same_extent(what: str, tensors: Sequence[Tensor], axis: int) -> None:

@@ -1,4 +1,4 @@
-"""Einsum, as matrix products of two operands at a time."""
+"""Einsum, contracted two operands at a time by matmuls."""
 
 import itertools
 import math
@@ -22,12 +22,14 @@ _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 _CANDIDATES = 12
 
 
-class _Term(NamedTuple):
+class _LabelledTensor(NamedTuple):
+    """An operand of an einsum, with a label for each axis."""
+
     tensor: Tensor
     labels: list[Label]
 
-    def arranged(self, *groups: Sequence[Label]) -> Tensor:
-        """The tensor with one axis for each group. The groups hold every label, and may hold others."""
+    def with_grouped_axes(self, *groups: Sequence[Label]) -> Tensor:
+        """Permutes and reshapes to one axis for each group of labels. A label that it lacks has size 1."""
         extents = dict(zip(self.labels, self.tensor.shape, strict=True))
         order = [self.labels.index(label) for group in groups for label in group if label in extents]
         shape = [dims.product(extents.get(label, 1) for label in group) for group in groups]
@@ -38,28 +40,31 @@ class _Term(NamedTuple):
 def einsum(*operands: Tensor, equation: str) -> Tensor:
     dtype = p.common_type(operands)
     p.expect_type("an operand", operands[0], dtypes.NUMBERS)
-    inputs, output = _parse(equation, [operand.rank for operand in operands])
+    inputs, output = _parse_equation(equation, [operand.rank for operand in operands])
     extents: dict[Label, Dim] = {}
     for operand, labels in zip(operands, inputs, strict=True):
         for label, extent in zip(labels, operand.shape, strict=True):
             (extents[label],) = p.broadcast_shapes([extents.get(label, 1)], [extent])
 
-    # Half precision is rounded once, so only a lone product is done in it.
+    # Half precision is rounded once, so only a lone matmul is done in it.
     widen = len(operands) > 2
-    terms = [_plain(p.widen(x) if widen else x, labels) for x, labels in zip(operands, inputs, strict=True)]
+    terms = [
+        _simplify_operand(p.widen(x) if widen else x, labels)
+        for x, labels in zip(operands, inputs, strict=True)
+    ]
     uses = Counter(itertools.chain(output, *(term.labels for term in terms)))
-    terms = [_summed(term, [label for label in term.labels if uses[label] == 1]) for term in terms]
+    terms = [_sum_over_labels(term, [label for label in term.labels if uses[label] == 1]) for term in terms]
     while len(terms) > 1:
         first, second = _cheapest_pair(terms[:_CANDIDATES], uses, extents)
         b, a = terms.pop(second), terms[first]
-        terms[first] = _product(a, b, _finished(a, b, uses), extents)
+        terms[first] = _contract(a, b, _contracted_labels(a, b, uses), extents)
         uses.subtract(a.labels + b.labels)
         uses.update(terms[first].labels)
-    return p.cast(terms[0].arranged(*([label] for label in output)), dtype)
+    return p.cast(terms[0].with_grouped_axes(*([label] for label in output)), dtype)
 
 
-def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[list[Label]], list[Label]]:
-    """The labels of each operand's axes, and of the result's."""
+def _parse_equation(equation: str, ranks: Sequence[int]) -> tuple[list[list[Label]], list[Label]]:
+    """Returns the labels of each operand's axes, and of the result's."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     *terms, result = [_TERM.fullmatch(term) for term in (*left.split(","), right)]
     p.expect(len(terms) == len(ranks), f"the equation {equation!r} is not one of {len(ranks)} operands")
@@ -80,8 +85,8 @@ def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[list[Label]], list
     return inputs, output
 
 
-def _plain(x: Tensor, labels: Sequence[Label]) -> _Term:
-    """Without axes of size 1, which broadcast, and with a diagonal in place of each repeated label."""
+def _simplify_operand(x: Tensor, labels: Sequence[Label]) -> _LabelledTensor:
+    """Drops axes of size 1, which broadcast, and takes the diagonal for each repeated label."""
     for label, extent in zip(labels, x.shape, strict=True):
         p.expect(extent == x.shape[labels.index(label)], f"a diagonal of {dims.show(x.shape)} is not square")
     kept = [axis for axis, extent in enumerate(x.shape) if extent != 1]
@@ -92,26 +97,26 @@ def _plain(x: Tensor, labels: Sequence[Label]) -> _Term:
             p.iota(x.shape[labels.index(label)], axis, len(distinct)) for axis, label in enumerate(distinct)
         ]
         x = p.gather_at(x, [ranges[distinct.index(label)] for label in labels])
-    return _Term(x, distinct)
+    return _LabelledTensor(x, distinct)
 
 
-def _summed(term: _Term, labels: Sequence[Label]) -> _Term:
+def _sum_over_labels(term: _LabelledTensor, labels: Sequence[Label]) -> _LabelledTensor:
     if not labels:
         return term
     total = p.reduce("sum", term.tensor, [term.labels.index(label) for label in labels])
     kept = {label: size for label, size in zip(term.labels, total.shape, strict=True) if label not in labels}
-    return _Term(p.reshape(total, list(kept.values())), list(kept))
+    return _LabelledTensor(p.reshape(total, list(kept.values())), list(kept))
 
 
-def _finished(a: _Term, b: _Term, uses: Counter[Label]) -> list[Label]:
-    """The labels that nothing needs after the product of these two."""
+def _contracted_labels(a: _LabelledTensor, b: _LabelledTensor, uses: Counter[Label]) -> list[Label]:
+    """Returns the labels that these two operands share and nothing else needs."""
     return [label for label in a.labels if label in b.labels and uses[label] == 2]
 
 
 def _cheapest_pair(
-    terms: Sequence[_Term], uses: Counter[Label], extents: dict[Label, Dim]
+    terms: Sequence[_LabelledTensor], uses: Counter[Label], extents: dict[Label, Dim]
 ) -> tuple[int, int]:
-    """The pair whose product frees the most memory, and then takes the least work."""
+    """Returns the indices of the pair whose contraction frees the most memory, then takes the least work."""
 
     def size(labels: Collection[Label]) -> int:
         return math.prod(dims.upper_bound(extents[label]) for label in labels)
@@ -119,21 +124,26 @@ def _cheapest_pair(
     def cost(pair: tuple[int, int]) -> tuple[int, int]:
         a, b = terms[pair[0]], terms[pair[1]]
         labels = {*a.labels, *b.labels}
-        return size(labels - set(_finished(a, b, uses))) - size(a.labels) - size(b.labels), size(labels)
+        return size(labels - set(_contracted_labels(a, b, uses))) - size(a.labels) - size(b.labels), size(
+            labels
+        )
 
     return min(itertools.combinations(range(len(terms)), 2), key=cost)
 
 
-def _product(a: _Term, b: _Term, summed: Sequence[Label], extents: dict[Label, Dim]) -> _Term:
+def _contract(
+    a: _LabelledTensor, b: _LabelledTensor, summed: Sequence[Label], extents: dict[Label, Dim]
+) -> _LabelledTensor:
+    """Multiplies two operands and sums over the `summed` labels, by a matmul if there are any."""
     if a.tensor.dtype != b.tensor.dtype:  # one of them is a sum, and so is wider already
-        a, b = (_Term(p.widen(term.tensor), term.labels) for term in (a, b))
+        a, b = (_LabelledTensor(p.widen(term.tensor), term.labels) for term in (a, b))
     if not summed:
         labels = list(dict.fromkeys(a.labels + b.labels))
         axes = [[label] for label in labels]
-        return _Term(a.arranged(*axes) * b.arranged(*axes), labels)
+        return _LabelledTensor(a.with_grouped_axes(*axes) * b.with_grouped_axes(*axes), labels)
     batch = [label for label in a.labels if label in b.labels and label not in summed]
     rows = [label for label in a.labels if label not in b.labels]
     columns = [label for label in b.labels if label not in a.labels]
     axes, labels = [[label] for label in batch], batch + rows + columns
-    product = p.matmul(a.arranged(*axes, rows, summed), b.arranged(*axes, summed, columns))
-    return _Term(p.reshape(product, [extents[label] for label in labels]), labels)
+    product = p.matmul(a.with_grouped_axes(*axes, rows, summed), b.with_grouped_axes(*axes, summed, columns))
+    return _LabelledTensor(p.reshape(product, [extents[label] for label in labels]), labels)

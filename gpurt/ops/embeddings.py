@@ -12,7 +12,7 @@ from gpurt.prims import Tensor
 from gpurt.prims.quantization import BYTES, from_quantized
 
 
-class _Table(NamedTuple):
+class _EmbeddingTable(NamedTuple):
     """An embedding table. Only the rows that are looked up are widened or dequantized."""
 
     rows: Tensor
@@ -38,11 +38,11 @@ def embed_layer_normalization(
         raise errors.InvalidGraph("word_embedding, position_embedding, gamma and beta are required")
     tables = word_embedding, position_embedding, segment_embedding
     dtype = p.common_type(tensor for tensor in (*tables, gamma, beta) if tensor is not None)
-    segments = None if segment_embedding is None else _Table(segment_embedding)
-    words, positions = _Table(word_embedding), _Table(position_embedding)
-    total = _summed(words, positions, segments, input_ids, position_ids, segment_ids, gamma, beta)
+    segments = None if segment_embedding is None else _EmbeddingTable(segment_embedding)
+    words, positions = _EmbeddingTable(word_embedding), _EmbeddingTable(position_embedding)
+    total = _sum_embeddings(words, positions, segments, input_ids, position_ids, segment_ids, gamma, beta)
     output = p.normalize(total, gamma, beta, epsilon=epsilon, center=True, dtype=dtype)
-    return output, _lengths(mask, input_ids), p.cast(total, dtype)
+    return output, _lengths_from_mask(mask, input_ids), p.cast(total, dtype)
 
 
 @operator("QEmbedLayerNormalization", domain=MICROSOFT)
@@ -68,44 +68,51 @@ def quantized_embed_layer_normalization(
     *,
     epsilon: float = 1e-12,
 ) -> tuple[Tensor, Tensor]:
-    def table(name: str, values: Tensor | None, scale: Tensor | None, zero: Tensor | None) -> _Table:
+    def quantized_table(
+        name: str, values: Tensor | None, scale: Tensor | None, zero: Tensor | None
+    ) -> _EmbeddingTable:
         if values is None or scale is None or zero is None:
             raise errors.InvalidGraph(f"{name} needs values, a scale and a zero point")
         p.expect_type(name, values, BYTES)
         p.expect_type(f"the zero point of {name}", zero, values.dtype)
         p.expect(scale.size == 1 and zero.size == 1, f"{name} must have one scale and one zero point")
-        return _Table(values, partial(from_quantized, scale=p.reshape(scale, ()), zero=p.reshape(zero, ())))
+        return _EmbeddingTable(
+            values, partial(from_quantized, scale=p.reshape(scale, ()), zero=p.reshape(zero, ()))
+        )
 
-    words = table("the word embedding", word_embedding, word_scale, word_zero)
-    positions = table("the position embedding", position_embedding, position_scale, position_zero)
+    words = quantized_table("the word embedding", word_embedding, word_scale, word_zero)
+    positions = quantized_table("the position embedding", position_embedding, position_scale, position_zero)
     segments = None
     if segment_embedding is not None:
-        segments = table("the segment embedding", segment_embedding, segment_scale, segment_zero)
-    vectors = table("gamma", gamma, gamma_scale, gamma_zero), table("beta", beta, beta_scale, beta_zero)
+        segments = quantized_table("the segment embedding", segment_embedding, segment_scale, segment_zero)
+    vectors = (
+        quantized_table("gamma", gamma, gamma_scale, gamma_zero),
+        quantized_table("beta", beta, beta_scale, beta_zero),
+    )
     gamma, beta = (each.widen(each.rows) for each in vectors)
-    total = _summed(words, positions, segments, input_ids, None, segment_ids, gamma, beta)
+    total = _sum_embeddings(words, positions, segments, input_ids, None, segment_ids, gamma, beta)
     output = p.normalize(total, gamma, beta, epsilon=epsilon, center=True, dtype=FLOAT32)
-    return output, _lengths(mask, input_ids)
+    return output, _lengths_from_mask(mask, input_ids)
 
 
-def _summed(
-    words: _Table,
-    positions: _Table,
-    segments: _Table | None,
+def _sum_embeddings(
+    words: _EmbeddingTable,
+    positions: _EmbeddingTable,
+    segments: _EmbeddingTable | None,
     input_ids: Tensor,
     position_ids: Tensor | None,
     segment_ids: Tensor | None,
     gamma: Tensor,
     beta: Tensor,
 ) -> Tensor:
-    """Each token's embeddings, checked against the norm that follows."""
+    """Checks the inputs, and returns the sum of each token's word, position and segment embeddings."""
     p.expect((segment_ids is None) == (segments is None), "segment ids and embeddings go together")
     p.expect_rank("input_ids", input_ids, 2)
     p.expect_rank("gamma", gamma, 1)
     p.expect_shape("beta", beta, gamma.shape)
     (batch, width), (hidden,) = input_ids.shape, gamma.shape
 
-    def look_up(name: str, table: _Table, ids: Tensor) -> Tensor:
+    def look_up(name: str, table: _EmbeddingTable, ids: Tensor) -> Tensor:
         fits = table.rows.rank == 2 and table.rows.shape[1] == hidden
         p.expect(fits, f"the {name} embedding {dims.show(table.rows.shape)} does not fit gamma")
         return table.widen(p.gather(table.rows, p.require(ids, ids >= 0, f"a {name} id is negative")))
@@ -120,7 +127,7 @@ def _summed(
     return total
 
 
-def _lengths(mask: Tensor | None, input_ids: Tensor) -> Tensor:
+def _lengths_from_mask(mask: Tensor | None, input_ids: Tensor) -> Tensor:
     if mask is None:
         return p.full(input_ids.shape[:1], 0, INT32)
     p.expect_shape("mask", mask, input_ids.shape)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from gpurt import dims, dtypes
 from gpurt import prims as p
-from gpurt.ops.activations import gelu, rounded_once, softplus, swish
+from gpurt.ops.activations import computed_in_float32, gelu, softplus, swish
 from gpurt.ops.indexing import slice_
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.prims import Tensor
@@ -13,12 +13,12 @@ from gpurt.prims import Tensor
 @operator("MemcpyFromHost")
 @operator("MemcpyToHost")
 def memcpy(x: Tensor) -> Tensor:
-    """A model that was saved after optimising for a GPU has these. gpurt places its own copies."""
+    """The identity. Models optimised for a GPU by onnxruntime have these nodes, but gpurt places its own."""
     return x
 
 
 @operator("BiasAdd", domain=MICROSOFT)
-@rounded_once
+@computed_in_float32
 def bias_add(x: Tensor, bias: Tensor, skip: Tensor) -> Tensor:
     p.expect_shape("the bias", bias, x.shape[-1:])
     p.expect_shape("skip", skip, x.shape)
@@ -39,9 +39,9 @@ def bias_split_gelu(x: Tensor, bias: Tensor) -> Tensor:
 
 
 @operator("BiasSoftmax", domain=MICROSOFT)
-@rounded_once
+@computed_in_float32
 def bias_softmax(x: Tensor, bias: Tensor, *, is_inner_broadcast: int, axis: int = 1) -> Tensor:
-    """The axes from `axis` on make a row. Each row of the bias serves neighbouring rows, or rows in turn."""
+    """Softmax of `x + bias` over the axes from `axis` on. Bias rows repeat consecutively or cyclically."""
     length = dims.product(x.shape[p.normal_axis(axis, x.rank) :])
     if x.size == 0:
         return x
@@ -80,15 +80,15 @@ def clamped_swi_glu(
 
 @operator("ScaledSiLU", domain=MICROSOFT)
 def scaled_silu(x: Tensor, scale: Tensor | None = None, *, alpha: float = 1.0) -> Tensor:
-    """By its definition, each step is rounded to the type of `x`."""
+    """SiLU of a scaled `x`. By its definition, each step is rounded to the dtype of `x`."""
     wide = p.widen(x)
     scaled = p.cast(wide * (alpha if scale is None else p.cast(p.reshape(scale, ()), wide.dtype)), x.dtype)
     return scaled * p.sigmoid(scaled)
 
 
 @operator("CDist", domain=MICROSOFT)
-def distances(a: Tensor, b: Tensor, *, metric: str = "sqeuclidean") -> Tensor:
-    """From one matrix product, in float64 because the terms cancel where two points are close."""
+def cdist(a: Tensor, b: Tensor, *, metric: str = "sqeuclidean") -> Tensor:
+    """Returns pairwise distances by one matmul, in float64 because the terms cancel for close points."""
     p.expect(
         metric in ("euclidean", "sqeuclidean"), f"metric must be euclidean or sqeuclidean, not {metric!r}"
     )
@@ -101,31 +101,31 @@ def distances(a: Tensor, b: Tensor, *, metric: str = "sqeuclidean") -> Tensor:
 
 
 @operator("Affine", allows_unknown_attributes=True)
-@rounded_once
+@computed_in_float32
 def affine(x: Tensor, *, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
     return x * alpha + beta
 
 
 @operator("Scale", allows_unknown_attributes=True)
-@rounded_once
+@computed_in_float32
 def scale_(x: Tensor, *, scale: float = 1.0) -> Tensor:
     return x * scale
 
 
 @operator("ScaledTanh", allows_unknown_attributes=True)
-@rounded_once
+@computed_in_float32
 def scaled_tanh(x: Tensor, *, alpha: float, beta: float) -> Tensor:
     return alpha * p.tanh(beta * x)
 
 
 @operator("ParametricSoftplus", allows_unknown_attributes=True)
-@rounded_once
+@computed_in_float32
 def parametric_softplus(x: Tensor, *, alpha: float, beta: float) -> Tensor:
     return alpha * softplus(beta * x)
 
 
 @operator("ImageScaler", allows_unknown_attributes=True)
-@rounded_once
+@computed_in_float32
 def image_scaler(x: Tensor, *, bias: Sequence[float], scale: float = 1.0) -> Tensor:
     p.expect_rank("the input", x, 4)
     p.expect(len(bias) == x.shape[1], f"{len(bias)} biases do not fit the shape {dims.show(x.shape)}")
@@ -134,7 +134,7 @@ def image_scaler(x: Tensor, *, bias: Sequence[float], scale: float = 1.0) -> Ten
 
 @operator("Crop", allows_unknown_attributes=True)
 def crop(x: Tensor, *, border: Sequence[int], scale: Sequence[int] = ()) -> Tensor:
-    """`border` is left, top, right and bottom. `scale` is a height and a width to keep instead."""
+    """Crops images by `border` (left, top, right, bottom), or to the height and width in `scale`."""
     p.expect_rank("the input", x, 4)
     p.expect(len(border) == 4 and len(scale) in (0, 2), "border must have four values, and scale two")
     left, top, right, bottom = border

@@ -35,8 +35,8 @@ def gated_rms_norm(
     p.expect(fits, f"{dims.show(x.shape)} does not divide into groups of {scale.size}")
     groups = p.reshape(x, (*x.shape[:-1], x.shape[-1] // scale.size, scale.size))
     normal = p.normalize(groups, scale, None, epsilon=epsilon, center=False, dtype=dtypes.widened(x.dtype))
-    opening = (p.sigmoid if activation == "sigmoid" else swish)(p.widen(gate))
-    return p.cast(p.reshape(normal, x.shape) * opening, x.dtype)
+    gate_values = (p.sigmoid if activation == "sigmoid" else swish)(p.widen(gate))
+    return p.cast(p.reshape(normal, x.shape) * gate_values, x.dtype)
 
 
 @operator("GatedAdd", domain=MICROSOFT)

@@ -8,7 +8,7 @@ from gpurt import dims, dtypes
 from gpurt import prims as p
 from gpurt.ops.registry import operator
 from gpurt.prims import Tensor
-from gpurt.prims.formulas import derived_numbers
+from gpurt.prims.size_formulas import derived_numbers
 
 _LONGEST_SYMBOLIC_RANGE = 2**22
 
@@ -24,7 +24,7 @@ def constant_of_shape(shape: Tensor, *, value: np.ndarray | None = None) -> Tens
 
 @operator("Range", since=11)
 def range_(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
-    """Half precision is always computed in float32, whatever `stash_type` allows."""
+    """Range. Half precision is always computed in float32, whatever `stash_type` allows."""
     dtype = p.common_type([start, limit, delta])
     p.expect_type("start", start, dtypes.NUMBERS)
     start, limit, delta = (p.reshape(x, ()) for x in (start, limit, delta))
@@ -33,7 +33,7 @@ def range_(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
 
 
 def _range_length(start: Tensor, limit: Tensor, delta: Tensor) -> dims.Dim:
-    """It stays symbolic if it comes from sizes, even through floats, as in `arange(n, dtype=float)`."""
+    """Returns the number of elements of a Range. It stays symbolic if it comes from sizes, even as floats."""
     if start.dtype in dtypes.FLOATS:
         low, high, stride = (p.cast(x, dtypes.FLOAT64) for x in (start, limit, delta))
         if (derived := derived_numbers((high - low) / stride, _ceiling)) and derived[0] > 0:
@@ -49,6 +49,7 @@ def _range_length(start: Tensor, limit: Tensor, delta: Tensor) -> dims.Dim:
 
 
 def _ceiling(steps: float) -> int:
+    """Rounds a Range's number of steps up, or returns 0 if it is not positive or is too large."""
     return math.ceil(steps) if 0 < steps < _LONGEST_SYMBOLIC_RANGE else 0
 
 

@@ -11,15 +11,15 @@ from gpurt.dtypes import UINT8, NDArray
 from gpurt.extras import install_command
 from gpurt.ops.registry import operator
 from gpurt.prims import Tensor
-from gpurt.prims.numpy_only import unshaped_step
+from gpurt.prims.numpy_only import data_dependent_step
 
 # Only the formats that ONNX names. Among Pillow's others is one that it hands to an outside program.
 _FORMATS = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")
 _PILLOW_MODES = {"RGB": "RGB", "BGR": "RGB", "Grayscale": "L"}
 
 
-def _pixels(stream: bytes, mode: str) -> NDArray:
-    """[height, width, channels]. As specified, a stream that does not decode gives no pixels."""
+def _decode_image(stream: bytes, mode: str) -> NDArray:
+    """Decodes an image to [height, width, channels]. As specified, an invalid one has no pixels."""
     from PIL import Image
 
     try:
@@ -41,5 +41,5 @@ def image_decoder(stream: Tensor, *, pixel_format: str = "RGB") -> Tensor:
     p.expect_rank("the stream", stream, 1)
     p.expect(pixel_format in _PILLOW_MODES, f"pixel_format is not one of {', '.join(_PILLOW_MODES)}")
     mode = _PILLOW_MODES[pixel_format]
-    (image,) = unshaped_step(lambda data: [_pixels(data.tobytes(), mode)], stream)
+    (image,) = data_dependent_step(lambda data: [_decode_image(data.tobytes(), mode)], stream)
     return p.flip(image, -1) if pixel_format == "BGR" else image

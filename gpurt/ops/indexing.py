@@ -13,6 +13,7 @@ from gpurt.prims.generic import gather_along
 def _slice(
     x: Tensor, starts: Sequence[Dim], ends: Sequence[Dim], axes: Sequence[int], steps: Sequence[int]
 ) -> Tensor:
+    """Applies ONNX's Slice, with its clamping of starts and ends, as one view for each axis."""
     p.expect(
         len(starts) == len(ends) == len(axes) == len(steps), "starts, ends, axes and steps differ in length"
     )
@@ -72,7 +73,7 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 
 def index_columns(indices: Tensor) -> list[Tensor]:
-    """One tensor of coordinates for each place in the tuples along the last axis."""
+    """Splits index tuples along the last axis into one tensor for each coordinate."""
     return [p.select(indices, -1, each) for each in range(indices.shape[-1])]
 
 

@@ -1,4 +1,4 @@
-"""Matrix products and determinants."""
+"""MatMul, Gemm, their fused forms, and Det."""
 
 from gpurt import dtypes
 from gpurt import prims as p
@@ -36,7 +36,7 @@ def gemm(
     dtype = p.common_type(x for x in (a, b, c) if x is not None)
     if alpha != 1:  # in half precision, the product may overflow where the result does not
         a, b = p.widen(a), p.widen(b)
-    y = matmul(_transposed(a, transA), _transposed(b, transB))
+    y = matmul(_transpose_if(a, transA), _transpose_if(b, transB))
     if dtype in dtypes.INTEGERS and not (alpha.is_integer() and beta.is_integer()):
         y = p.cast(y, dtypes.FLOAT64)
     y = _scaled(y, alpha)
@@ -46,14 +46,15 @@ def gemm(
     return p.cast(y, dtype)
 
 
-def _transposed(x: Tensor, wanted: int) -> Tensor:
-    return p.swap_axes(x) if wanted and x.rank > 1 else x
+def _transpose_if(x: Tensor, transpose: int) -> Tensor:
+    return p.swap_axes(x) if transpose and x.rank > 1 else x
 
 
 def _scaled(x: Tensor, factor: float) -> Tensor:
+    """Multiplies by Gemm's alpha or beta, which wraps around for an integer tensor."""
     if factor == 1:
         return x
-    return x * (integers.wrapped(int(factor), x.dtype) if x.dtype in dtypes.INTEGERS else factor)
+    return x * (integers.wrapped_literal(int(factor), x.dtype) if x.dtype in dtypes.INTEGERS else factor)
 
 
 @operator("GroupedMatMul", since=29)
@@ -66,7 +67,7 @@ def grouped_matmul(
     p.expect(weights.shape[0] > 0 or groups.size == 0, "there are no groups to choose from")
     groups = p.cast(groups, dtypes.INT64)
     groups = p.require(groups, (groups >= 0) & (groups < weights.shape[0]), "a group index is out of range")
-    return expert_matmul(p.unsqueeze(x, 1), groups, _transposed(weights, not transB), bias)
+    return expert_matmul(p.unsqueeze(x, 1), groups, _transpose_if(weights, not transB), bias)
 
 
 @operator("Det", since=11)
@@ -93,7 +94,7 @@ def fused_gemm(
     y = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
     parameters = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
     given = {name: value for name, value in parameters.items() if value is not None}
-    return activations.by_name(y, activation, given) if activation else y
+    return activations.apply_named(y, activation, given) if activation else y
 
 
 @operator("FusedMatMul", domain=MICROSOFT)
@@ -107,7 +108,7 @@ def fused_matmul(
     transBatchA: int = 0,
     transBatchB: int = 0,
 ) -> Tensor:
-    """With `transBatch`, an operand's rows are its first axis, and its batch axes follow them."""
+    """Computes `alpha * a @ b` with transposes. With `transBatch`, an operand's rows are its first axis."""
     dtype = p.common_type([a, b])
     p.expect_type("A", a, dtypes.FLOATS)
     if transBatchA or transBatchB:
@@ -116,7 +117,7 @@ def fused_matmul(
         a, b = p.permute(a, rows_last) if transBatchA else a, p.permute(b, rows_last) if transBatchB else b
     if alpha != 1:  # as in Gemm
         a, b = p.widen(a), p.widen(b)
-    return p.cast(_scaled(matmul(_transposed(a, transA), _transposed(b, transB)), alpha), dtype)
+    return p.cast(_scaled(matmul(_transpose_if(a, transA), _transpose_if(b, transB)), alpha), dtype)
 
 
 @operator("TransposeMatMul", domain=MICROSOFT)

@@ -13,7 +13,7 @@ _STASH_TYPES = {dtypes.to_onnx(dtype): dtype for dtype in dtypes.FLOATS}
 def _normalize(
     x: Tensor, scale: Tensor, bias: Tensor | None, axis: int, epsilon: float, *, center: bool, dtype: DType
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The norm over `axis` and all later axes, with the mean and the inverse deviation."""
+    """Normalises over `axis` and all later axes. Returns the result, the mean and the inverse deviation."""
     axis = p.normal_axis(axis, x.rank)
     outer, inner = x.shape[:axis], x.shape[axis:]
     length = dims.product(inner)
@@ -78,6 +78,7 @@ def _skip_normalize(
     *,
     center: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Normalises `x + skip + bias`. Returns the result, the mean, the inverse deviation and that sum."""
     dtype = p.common_type(tensor for tensor in (x, skip, gamma, beta, bias) if tensor is not None)
     p.expect_rank("the input", x, 2, 3)
     p.expect_shape("skip", skip, x.shape, (1, *x.shape[-2:])[-x.rank :], x.shape[-2:])
@@ -114,10 +115,10 @@ def skip_layer_normalization(
 
 @operator("LpNormalization")
 def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
-    return _unit_length(x, axis, p)
+    return _lp_normalize(x, axis, p)
 
 
-def _unit_length(x: Tensor, axis: int, order: int) -> Tensor:
+def _lp_normalize(x: Tensor, axis: int, order: int) -> Tensor:
     p.expect(order in (1, 2), f"p must be 1 or 2, not {order}")
     is_row = p.normal_axis(axis, x.rank) == x.rank - 1 and dims.is_static(x.shape[-1]) and x.shape[-1] > 0
     if order == 2 and is_row and x.dtype == dtypes.FLOAT16:

@@ -1,7 +1,7 @@
 """onnxruntime's packing mode, in which a batch is a matrix of its tokens, with no padding.
 
-`token_offset` is [batch, length]. Read in C order, it gives each token's place in the padded batch, and then
-the places of the padding. Attention pads the batch again, so only the layers between save work.
+`token_offset` is [batch, length]. Read in C order, it gives each token's index in the padded batch, and then
+the indices of the padding. Attention pads the batch again, so only the layers between save work.
 """
 
 import math
@@ -19,7 +19,7 @@ from gpurt.prims.scatter import scatter_rows
 
 @operator("RemovePadding", domain=MICROSOFT)
 def remove_padding(x: Tensor, counts: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The tokens, `token_offset`, the running sums of the counts from 0, and the largest count."""
+    """Packs a padded batch. Returns the tokens, `token_offset`, the cumulative lengths and the longest."""
     p.expect_rank("the input", x, 3)
     batch, length, _ = x.shape
     p.expect_type("sequence_token_count", counts, INT32)
@@ -33,21 +33,21 @@ def remove_padding(x: Tensor, counts: Tensor) -> tuple[Tensor, Tensor, Tensor, T
         p.cast(p.unsqueeze(each, 1), INT64) for each in (p.narrow(sums, 0, 0, batch), counts, total)
     )
     row, column = p.iota(batch, 0, 2), p.iota(length, 1, 2)
-    places = row * length + column
-    ranks = p.where(column < kept, before + column, total + places - before - kept)
-    flat = p.reshape(p.cast(places, INT32), (batch * length,))
+    indices = row * length + column
+    ranks = p.where(column < kept, before + column, total + indices - before - kept)
+    flat = p.reshape(p.cast(indices, INT32), (batch * length,))
     offsets = p.reshape(
         scatter_rows(flat, p.reshape(ranks, flat.shape), flat, distinct=True), (batch, length)
     )
-    return _packed(x, offsets, tokens), offsets, sums, p.reduce("max", counts, [0])
+    return _pack_tokens(x, offsets, tokens), offsets, sums, p.reduce("max", counts, [0])
 
 
 @operator("RestorePadding", domain=MICROSOFT)
 def restore_padding(x: Tensor, token_offset: Tensor) -> Tensor:
-    """The padding is zeros."""
+    """Scatters packed tokens back into a batch that is padded with zeros."""
     p.expect(x.rank >= 2, "the packed tokens need two axes or more")
-    places = _places(token_offset, x.shape[0])
-    padded = scatter_rows(p.full((token_offset.size, *x.shape[1:]), 0, x.dtype), places, x)
+    indices = _token_indices(token_offset, x.shape[0])
+    padded = scatter_rows(p.full((token_offset.size, *x.shape[1:]), 0, x.dtype), indices, x)
     return p.reshape(padded, (*token_offset.shape, *x.shape[1:]))
 
 
@@ -66,7 +66,7 @@ def packed_attention(
 ) -> Tensor:
     output, *_ = projected_attention(
         *(restore_padding(x, token_offset), weights, bias),
-        mask_index=_lengths(cumulative_sequence_length, token_offset),
+        mask_index=_lengths_from_cumulative(cumulative_sequence_length, token_offset),
         attention_bias=attention_bias,
         num_heads=num_heads,
         qkv_hidden_sizes=qkv_hidden_sizes,
@@ -74,7 +74,7 @@ def packed_attention(
         mask_filter_value=-math.inf,
         used_outputs=[True],
     )
-    return _packed(output, token_offset, x.shape[0])
+    return _pack_tokens(output, token_offset, x.shape[0])
 
 
 @operator("PackedMultiHeadAttention", domain=MICROSOFT)
@@ -96,29 +96,32 @@ def packed_multi_head_attention(
     key, value = (None if each is None else restore_padding(each, token_offset) for each in (key, value))
     output, *_ = multi_head_attention(
         *(restore_padding(query, token_offset), key, value, bias),
-        key_padding_mask=_lengths(cumulative_sequence_length, token_offset),
+        key_padding_mask=_lengths_from_cumulative(cumulative_sequence_length, token_offset),
         attention_bias=attention_bias,
         num_heads=num_heads,
         scale=scale,
         mask_filter_value=-math.inf,
         used_outputs=[True],
     )
-    return _packed(output, token_offset, query.shape[0])
+    return _pack_tokens(output, token_offset, query.shape[0])
 
 
-def _places(token_offset: Tensor, tokens: Dim) -> Tensor:
+def _token_indices(token_offset: Tensor, tokens: Dim) -> Tensor:
+    """Returns each packed token's checked index in the flattened padded batch."""
     p.expect_type("token_offset", token_offset, INT32)
     p.expect_rank("token_offset", token_offset, 2)
     p.expect(tokens <= token_offset.size, "there are more tokens than token_offset has places")
-    places = p.cast(p.narrow(p.reshape(token_offset, (token_offset.size,)), 0, 0, tokens), INT64)
-    return p.require(places, (places >= 0) & (places < token_offset.size), "a token's offset is out of range")
+    indices = p.cast(p.narrow(p.reshape(token_offset, (token_offset.size,)), 0, 0, tokens), INT64)
+    return p.require(
+        indices, (indices >= 0) & (indices < token_offset.size), "a token's offset is out of range"
+    )
 
 
-def _packed(x: Tensor, token_offset: Tensor, tokens: Dim) -> Tensor:
-    return p.gather(p.reshape(x, (token_offset.size, x.shape[2])), _places(token_offset, tokens))
+def _pack_tokens(x: Tensor, token_offset: Tensor, tokens: Dim) -> Tensor:
+    return p.gather(p.reshape(x, (token_offset.size, x.shape[2])), _token_indices(token_offset, tokens))
 
 
-def _lengths(sums: Tensor, token_offset: Tensor) -> Tensor:
+def _lengths_from_cumulative(sums: Tensor, token_offset: Tensor) -> Tensor:
     batch = token_offset.shape[0]
     p.expect_shape("cumulative_sequence_length", sums, (batch + 1,))
     return p.narrow(sums, 0, 1, batch) - p.narrow(sums, 0, 0, batch)

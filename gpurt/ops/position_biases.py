@@ -16,7 +16,7 @@ _MAX_DISTANCE = 1 << 20  # there is a table with an entry for each
 def relative_position_bias(
     table: Tensor, query_length: Tensor, key_length: Tensor, *, max_distance: int, is_bidirectional: int = 0
 ) -> Tensor:
-    """The table is declared as [buckets, heads], but its elements are stored as [heads, buckets]."""
+    """Returns T5's bias [1, heads, queries, keys]. The table is stored heads first, whatever its shape."""
     p.expect_type("the table", table, dtypes.FLOATS)
     p.expect_rank("the table", table, 2)
     buckets, heads = map(int, table.shape)
@@ -29,7 +29,7 @@ def relative_position_bias(
 
 
 def _buckets_by_offset(buckets: int, max_distance: int, is_bidirectional: bool) -> NDArray:
-    """For each offset of a key from its query, from `-max_distance` to `max_distance`.
+    """Returns the bucket of each offset of a key from its query, from `-max_distance` to `max_distance`.
 
     Half of a side's buckets hold one distance each, and the others grow geometrically. The arithmetic is T5's
     own, in float32, because distances fall exactly on the edges of buckets.
@@ -61,7 +61,7 @@ def gated_relative_position_bias(
     *,
     num_heads: int,
 ) -> Tensor:
-    """Each query scales its row of the bias, by two gates that are summed from halves of a projection."""
+    """Scales each query's row of `rel_pos` by two gates, each the sum of half of a projection."""
     dtype = p.common_type([query, query_bias, rel_pos, weight, bias, eco_a])
     query = query if token_offset is None else restore_padding(query, token_offset)
     p.expect_rank("the query", query, 3)

@@ -16,8 +16,8 @@ from gpurt.prims.generic import gather_along
 from gpurt.prims.random import random_bits
 
 
-def _fractions(shape: Shape, dtype: DType, seed: float | None) -> Tensor:
-    """Evenly spaced values from 0 up to but not including 1, in the type that `dtype` is computed in."""
+def _unit_uniform(shape: Shape, dtype: DType, seed: float | None) -> Tensor:
+    """Draws uniform values in [0, 1), in the dtype that `dtype` is computed in."""
     p.expect(dtype in dtypes.FLOATS, f"random numbers cannot be {dtypes.type_name(dtype)}")
     p.expect(all(extent >= 0 for extent in shape), f"the shape {dims.show(shape)} has a negative size")
     wide = dtypes.widened(dtype)
@@ -28,12 +28,12 @@ def _fractions(shape: Shape, dtype: DType, seed: float | None) -> Tensor:
     return p.cast(p.elementwise("shift_right", bits, 64 - digits), wide) * 2.0**-digits
 
 
-def _type_or(code: int | None, like: Tensor) -> DType:
+def _dtype_or_that_of(code: int | None, like: Tensor) -> DType:
     return like.dtype if code is None else dtypes.from_onnx(code)
 
 
 def _uniform(shape: Shape, dtype: DType, low: float, high: float, seed: float | None) -> Tensor:
-    fractions = _fractions(shape, dtype, seed)
+    fractions = _unit_uniform(shape, dtype, seed)
     values = p.cast(2 * (low / 2 + fractions * (high / 2 - low / 2)), dtype)  # the whole span may overflow
     if low >= high:
         return values
@@ -42,8 +42,8 @@ def _uniform(shape: Shape, dtype: DType, low: float, high: float, seed: float | 
 
 
 def _normal(shape: Shape, dtype: DType, mean: float, scale: float, seed: float | None) -> Tensor:
-    """By the Box-Muller transform."""
-    pairs = _fractions((2, *shape), dtype, seed)
+    """Draws normal values by the Box-Muller transform."""
+    pairs = _unit_uniform((2, *shape), dtype, seed)
     size, turn = p.select(pairs, 0, 0), p.select(pairs, 0, 1)
     return p.cast(p.sqrt(-2 * p.log(1 - size)) * p.elementwise("cos", turn * math.tau) * scale + mean, dtype)
 
@@ -59,7 +59,7 @@ def random_uniform(
 def random_uniform_like(
     x: Tensor, *, dtype: int | None = None, low: float = 0.0, high: float = 1.0, seed: float | None = None
 ) -> Tensor:
-    return _uniform(x.shape, _type_or(dtype, x), low, high, seed)
+    return _uniform(x.shape, _dtype_or_that_of(dtype, x), low, high, seed)
 
 
 @operator("RandomNormal")
@@ -73,24 +73,27 @@ def random_normal(
 def random_normal_like(
     x: Tensor, *, dtype: int | None = None, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
 ) -> Tensor:
-    return _normal(x.shape, _type_or(dtype, x), mean, scale, seed)
+    return _normal(x.shape, _dtype_or_that_of(dtype, x), mean, scale, seed)
 
 
 @operator("Bernoulli", since=15)
 def bernoulli(chances: Tensor, *, dtype: int | None = None, seed: float | None = None) -> Tensor:
-    return p.cast(_fractions(chances.shape, chances.dtype, seed) < p.widen(chances), _type_or(dtype, chances))
+    return p.cast(
+        _unit_uniform(chances.shape, chances.dtype, seed) < p.widen(chances),
+        _dtype_or_that_of(dtype, chances),
+    )
 
 
 @operator("Multinomial", since=7)
 def multinomial(logits: Tensor, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None) -> Tensor:
-    """Each sample is a binary search of the running sums of its row's probabilities."""
+    """Samples classes from logits, by a binary search of each row's cumulative probabilities."""
     p.expect_rank("the input", logits, 2)
     p.expect(dtypes.from_onnx(dtype) in dtypes.INDICES, "dtype must be int32 or int64")
     batch, classes = logits.shape
     p.expect(classes > 0, "there are no classes to choose from")
     logits = p.cast(logits, FLOAT64)
     sums = p.running_sum(p.exp(logits - p.reduce("max", logits, [1])))
-    targets = _fractions((batch, sample_size), FLOAT64, seed) * p.narrow(sums, 1, classes - 1, 1)
+    targets = _unit_uniform((batch, sample_size), FLOAT64, seed) * p.narrow(sums, 1, classes - 1, 1)
     chosen = p.full(targets.shape, 0, INT64)
     for bit in reversed(range((dims.upper_bound(classes) - 1).bit_length())):
         later = p.minimum(chosen + 2**bit, classes - 1)
@@ -116,7 +119,7 @@ def dropout(
         return dropout_for_inference(x)
     share = 0.5 if ratio is None else float(p.known_value(p.reshape(ratio, ())).item())
     p.expect(0 <= share < 1, f"ratio must be at least 0 and less than 1, not {share}")
-    kept = _fractions(x.shape, x.dtype, seed) >= share
+    kept = _unit_uniform(x.shape, x.dtype, seed) >= share
     return p.cast(p.widen(x) * p.cast(kept, dtypes.widened(x.dtype)) / (1 - share), x.dtype), kept
 
 

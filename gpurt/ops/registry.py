@@ -1,4 +1,4 @@
-"""The table of operators. Each is a function: inputs are positional, and attributes are keywords."""
+"""The registry of operators. Each is a function: inputs are positional, and attributes are keywords."""
 
 import inspect
 import re
@@ -26,6 +26,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Operator:
+    """One registration of an ONNX operator: the function that traces it from opset `since` on."""
+
     domain: str
     name: str
     since: int
@@ -36,16 +38,16 @@ class Operator:
     allows_unknown_attributes: bool
 
     def ignores(self, attribute: str) -> bool:
-        """Whether the operator lacks the attribute, and its schema lets a node have it all the same."""
+        """Whether an attribute is unknown to the operator, but its schema lets a node have it."""
         is_known = attribute in self.keywords and attribute != USED_OUTPUTS
         return not is_known and (self.allows_unknown_attributes or attribute.startswith(INTERNAL_PREFIX))
 
     def check(self, present_inputs: Sequence[bool], attributes: Mapping[str, object]) -> None:
-        """Refuses a node that does not fit the function, so that nothing in it is silently ignored."""
+        """Raises `InvalidGraph` unless a node's inputs and attributes fit the function's signature."""
         for name, value in attributes.items():
             if name not in self.keywords or name == USED_OUTPUTS:
                 raise errors.InvalidGraph(f"{self.name} has no attribute {name!r} in this opset")
-            if not _is_instance(value, self.keywords[name].annotation):
+            if not _matches_annotation(value, self.keywords[name].annotation):
                 raise errors.InvalidGraph(f"the attribute {name!r} must be of another type than {value!r}")
             if _FLAGS.fullmatch(name) and value not in (0, 1):
                 raise errors.InvalidGraph(f"the attribute {name!r} must be 0 or 1, not {value}")
@@ -66,12 +68,12 @@ class Operator:
                 raise errors.InvalidGraph(f"input {index} ({parameter.name}) is required")
 
 
-def _is_instance(value: object, annotation: Any) -> bool:
+def _matches_annotation(value: object, annotation: Any) -> bool:
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is types.UnionType:
-        return any(_is_instance(value, argument) for argument in arguments)
+        return any(_matches_annotation(value, argument) for argument in arguments)
     if origin is Sequence:
-        return isinstance(value, tuple) and all(_is_instance(item, arguments[0]) for item in value)
+        return isinstance(value, tuple) and all(_matches_annotation(item, arguments[0]) for item in value)
     return isinstance(value, origin or annotation)
 
 
@@ -104,15 +106,16 @@ def operator(
 
 
 def find(domain: str, name: str, opset: int) -> Operator | None:
+    """Returns the operator's newest registration at or below `opset`, or None."""
     usable = [version for version in _OPERATORS.get((domain, name), ()) if version.since <= opset]
     return max(usable, key=lambda version: version.since, default=None)
 
 
 def versions(domain: str, name: str) -> list[Operator]:
-    """The operator's registrations, oldest first."""
+    """Returns the operator's registrations, oldest first."""
     return sorted(_OPERATORS.get((domain, name), ()), key=lambda version: version.since)
 
 
 def names() -> list[tuple[str, str]]:
-    """The domain and name of every operator."""
+    """Returns the domain and name of every registered operator."""
     return sorted(_OPERATORS)

@@ -14,6 +14,7 @@ _OPS = {"none": None, "add": "sum", "mul": "product", "max": "max", "min": "min"
 
 
 def _scatter(x: Tensor, rows: Tensor, updates: Tensor, leading: int, reduction: str) -> Tensor:
+    """Scatters `updates` to flat rows of `x`, with one of ONNX's reductions."""
     if reduction == "mean":
         return _scatter_mean(x, rows, updates, leading)
     p.expect(reduction in _OPS, f"reduction must be {', '.join(_OPS)} or mean, not {reduction!r}")
@@ -38,7 +39,7 @@ def _scatter_mean(x: Tensor, rows: Tensor, updates: Tensor, leading: int) -> Ten
         return p.cast(total(x, updates) / counts, dtype)
     shares = p.gather(p.reshape(counts, (counts.size, *unit_row)), rows)
     rest = total(p.elementwise("remainder", x, counts), p.elementwise("remainder", updates, shares))
-    whole, _ = integers.floored(total(x / counts, updates / shares), rest, counts)
+    whole, _ = integers.divmod_of_sum(total(x / counts, updates / shares), rest, counts)
     return p.cast(whole, dtype)
 
 

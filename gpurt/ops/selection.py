@@ -11,7 +11,7 @@ from gpurt.prims import Tensor
 from gpurt.prims.generic import coordinates_along, flat_index, gather_along
 from gpurt.prims.scatter import scatter_rows
 from gpurt.prims.sorting import sort_order
-from gpurt.prims.suppression import suppress
+from gpurt.prims.suppression import greedy_nms
 
 
 def _flat(x: Tensor) -> Tensor:
@@ -19,7 +19,7 @@ def _flat(x: Tensor) -> Tensor:
 
 
 def _true_positions(mask: Tensor) -> Tensor:
-    """In the flattened mask, in order."""
+    """Returns the flat indices of a mask's true elements, in order. Reading their count breaks the graph."""
     mask = _flat(mask)
     if mask.size == 0:
         return p.iota(0)
@@ -29,8 +29,8 @@ def _true_positions(mask: Tensor) -> Tensor:
     return scatter_rows(p.full((count,), 0, INT64), places, p.iota(mask.size), distinct=True)
 
 
-def _coordinates(positions: Tensor, shape: Shape) -> list[Tensor]:
-    """Of flat positions. An empty shape has none, and must not make a divisor 0."""
+def _unravel_index(positions: Tensor, shape: Shape) -> list[Tensor]:
+    """Converts flat indices to a coordinate for each axis. An empty axis counts as 1 in divisors."""
     extents = [max(extent, 1) for extent in shape]
     return [
         p.elementwise("remainder", positions / dims.product(extents[axis + 1 :]), extent)
@@ -41,7 +41,7 @@ def _coordinates(positions: Tensor, shape: Shape) -> list[Tensor]:
 @operator("NonZero", since=9)
 def non_zero(x: Tensor) -> Tensor:
     positions = _true_positions(~p.equal(x, p.literal("" if x.dtype == dtypes.STRING else 0, x.dtype)))
-    rows = [p.unsqueeze(coordinate, 0) for coordinate in _coordinates(positions, x.shape)]
+    rows = [p.unsqueeze(coordinate, 0) for coordinate in _unravel_index(positions, x.shape)]
     return p.concat(rows, 0) if rows else p.full((0, positions.size), 0, INT64)
 
 
@@ -54,8 +54,8 @@ def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor
     return p.gather(x, _true_positions(p.narrow(condition, 0, 0, min(condition.size, x.shape[axis]))), axis)
 
 
-def _runs(keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Along the last axis: the sorting order, where new values begin in it, and the rank of each key."""
+def _sort_and_rank(keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the last axis's argsort, a mask of where each distinct value starts in it, and dense ranks."""
     order, length = sort_order(keys), keys.shape[-1]
     if length == 0:
         return order, p.cast(order, BOOL), order
@@ -70,13 +70,13 @@ def _runs(keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _slice_keys(x: Tensor, axis: int) -> Tensor:
-    """One key for each slice, which orders as the slices do. Each round joins the ranks of two neighbours."""
+    """Returns a key for each slice along `axis` that sorts as the slices do, by merging ranks pairwise."""
     count, width = x.shape[axis], int(dims.product(x.shape[:axis] + x.shape[axis + 1 :]))
     if width == 0:
         return p.full((count,), 0, INT64)
     keys = p.reshape(p.permute(x, [*range(axis), *range(axis + 1, x.rank), axis]), (width, count))
     while width > 1:
-        _, _, ranks = _runs(keys)
+        _, _, ranks = _sort_and_rank(keys)
         major = np.arange(0, width, 2)
         minor = np.minimum(major + 1, width - 1)
         keys = p.gather(ranks, p.literal(major)) * count + p.gather(ranks, p.literal(minor))
@@ -87,7 +87,7 @@ def _slice_keys(x: Tensor, axis: int) -> Tensor:
 @operator("Unique", since=11)
 def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> tuple[Tensor, ...]:
     x, axis = (_flat(x), 0) if axis is None else (x, p.normal_axis(axis, x.rank))
-    order, is_new, inverse = _runs(_slice_keys(x, axis))
+    order, is_new, inverse = _sort_and_rank(_slice_keys(x, axis))
     starts = _true_positions(is_new)
     bounds = p.concat([starts, p.sizes([order.size])], 0)
     firsts, counts = p.gather(order, starts), p.narrow(bounds, 0, 1, starts.size) - starts
@@ -121,17 +121,19 @@ def non_max_suppression(
         corners = [first - second / 2, first + second / 2]
     else:
         corners = [p.minimum(first, second), p.maximum(first, second)]
-    passes = p.equal(scores, scores) if score_threshold is None else scores > _scalar(score_threshold)
+    passes = (
+        p.equal(scores, scores) if score_threshold is None else scores > _as_float32_scalar(score_threshold)
+    )
     candidates = sort_order(p.where(passes, scores, -np.inf), descending=True)
     if score_threshold is not None:
         candidates = p.where(gather_along(passes, candidates), candidates, -1)
-    threshold = p.literal(0, FLOAT32) if iou_threshold is None else _scalar(iou_threshold)
-    chosen = suppress(p.concat(corners, -1), candidates, threshold, most)
+    threshold = p.literal(0, FLOAT32) if iou_threshold is None else _as_float32_scalar(iou_threshold)
+    chosen = greedy_nms(p.concat(corners, -1), candidates, threshold, most)
 
     positions = _true_positions(chosen >= 0)
-    columns = [*_coordinates(positions, chosen.shape)[:2], p.gather(_flat(chosen), positions)]
+    columns = [*_unravel_index(positions, chosen.shape)[:2], p.gather(_flat(chosen), positions)]
     return p.concat([p.unsqueeze(column, 1) for column in columns], 1)
 
 
-def _scalar(threshold: Tensor) -> Tensor:
+def _as_float32_scalar(threshold: Tensor) -> Tensor:
     return p.cast(p.reshape(threshold, ()), FLOAT32)

@@ -18,7 +18,16 @@ from gpurt.dims import Dim
 from gpurt.ops.control import expect_arity
 from gpurt.ops.registry import operator
 from gpurt.prims import Tensor
-from gpurt.prims.containers import CONTAINERS, NOTHING, SEQUENCE, box, nothing, pack, packed_items, unbox
+from gpurt.prims.containers import (
+    CONTAINERS,
+    NOTHING,
+    SEQUENCE,
+    box,
+    empty_optional,
+    make_sequence,
+    packed_items,
+    unbox,
+)
 from gpurt.prims.host import Body, Held, Host, on_host, read_scalar
 
 # Parts of a SplitToSequence. An empty tensor can have any length, so memory alone is no limit.
@@ -27,44 +36,46 @@ _MOST_TRACED, _MOST_PARTS = 64, 1 << 24
 
 @operator("SequenceEmpty", since=11)
 def sequence_empty(*, dtype: int = 1) -> Tensor:
-    return pack([])
+    return make_sequence([])
 
 
 @operator("SequenceConstruct", since=11)
 def sequence_construct(*items: Tensor) -> Tensor:
     _expect_one_type(items)
-    return pack(items)
+    return make_sequence(items)
 
 
 @operator("SequenceLength", since=11)
 def sequence_length(sequence: Tensor) -> Tensor:
-    if (items := _items(sequence)) is not None:
+    if (items := _checked_traced_items(sequence)) is not None:
         return p.sizes(len(items))
     return on_host(lambda host, held: [np.array(len(unbox(held)), np.int64)], [sequence])[0]
 
 
 @operator("SequenceAt", since=11)
 def sequence_at(sequence: Tensor, position: Tensor) -> Tensor:
-    return _edit(lambda items, at: items[_index(at, len(items), len(items) - 1)], sequence, position)
+    return _apply_to_sequence(
+        lambda items, at: items[_checked_position(at, len(items), len(items) - 1)], sequence, position
+    )
 
 
 @operator("SequenceInsert", since=11)
 def sequence_insert(sequence: Tensor, item: Tensor, position: Tensor | None = None) -> Tensor:
     def insert(items: list[Any], at: int | None, item: Any) -> list[Any]:
         _expect_one_type([*items[:1], item])
-        items.insert(len(items) if at is None else _index(at, len(items), len(items)), item)
+        items.insert(len(items) if at is None else _checked_position(at, len(items), len(items)), item)
         return items
 
-    return _edit(insert, sequence, position, item)
+    return _apply_to_sequence(insert, sequence, position, item)
 
 
 @operator("SequenceErase", since=11)
 def sequence_erase(sequence: Tensor, position: Tensor | None = None) -> Tensor:
     def erase(items: list[Any], at: int | None) -> list[Any]:
-        del items[_index(-1 if at is None else at, len(items), len(items) - 1)]
+        del items[_checked_position(-1 if at is None else at, len(items), len(items) - 1)]
         return items
 
-    return _edit(erase, sequence, position)
+    return _apply_to_sequence(erase, sequence, position)
 
 
 @operator("SplitToSequence", since=11)
@@ -78,28 +89,30 @@ def split_to_sequence(x: Tensor, split: Tensor | None = None, *, axis: int = 0, 
     count = split.shape[0] if split.rank else _count_parts(length, *p.known_dims(split))
     if isinstance(count, int) and count <= _MOST_TRACED:
         parts = [p.narrow(x, axis, *span) for span in _spans(length, p.known_dims(split), split.rank)]
-        return pack([p.reshape(part, _without(part.shape, axis)) if is_squeezed else part for part in parts])
+        return make_sequence(
+            [p.reshape(part, _without(part.shape, axis)) if is_squeezed else part for part in parts]
+        )
 
     p.expect(count <= _MOST_PARTS, f"it would make {dims.traced_value(count)} parts, more than {_MOST_PARTS}")
-    restore = _Restore(axis, is_squeezed)
+    restore = _RestoreAxis(axis, is_squeezed)
 
-    def run(host: Host, rows: Held, extents: Held) -> list[Held]:
+    def split_rows(host: Host, rows: Held, extents: Held) -> list[Held]:
         rows, inner = host.resident(rows), rows.shape[1:]
         spans = _spans(rows.shape[0], host.read(extents).ravel().tolist(), len(extents.shape))
         parts = (host.part(rows, int(start) * math.prod(inner), (int(n), *inner)) for start, n in spans)
         return [box([restore.apply(host, part) for part in parts])]
 
-    return on_host(run, [p.permute(x, [axis, *_without(range(x.rank), axis)]), split])[0]
+    return on_host(split_rows, [p.permute(x, [axis, *_without(range(x.rank), axis)]), split])[0]
 
 
 @operator("ConcatFromSequence", since=11)
 def concat_from_sequence(sequence: Tensor, *, axis: int, new_axis: int = 0) -> Tensor:
-    if (items := _items(sequence)) is not None:
+    if (items := _checked_traced_items(sequence)) is not None:
         p.expect(items, "the sequence is empty")
         return p.concat([p.unsqueeze(item, axis) if new_axis else item for item in items], axis)
 
-    def run(host: Host, held: Held) -> list[Held]:
-        """Joins the tensors end to end, and says where the rows of each position along the axis are."""
+    def join_items(host: Host, held: Held) -> list[Held]:
+        """Joins the tensors end to end, and returns the indices that gather them into a concatenation."""
         items = unbox(held)
         p.expect(items, "the sequence is empty")
         at = p.normal_axis(axis, len(items[0].shape) + bool(new_axis))
@@ -115,7 +128,7 @@ def concat_from_sequence(sequence: Tensor, *, axis: int, new_axis: int = 0) -> T
         joined = host.join(items, (outer * total, *first[at + 1 :]))
         return [joined, starts, np.repeat(extents, extents), np.empty((*first[:at], 0), np.uint8)]
 
-    joined, starts, strides, leading = on_host(run, [sequence])
+    joined, starts, strides, leading = on_host(join_items, [sequence])
     outer = dims.product(leading.shape[:-1])
     shape = (*leading.shape[:-1], *starts.shape, *joined.shape[1:])
     return p.reshape(
@@ -127,10 +140,10 @@ def concat_from_sequence(sequence: Tensor, *, axis: int, new_axis: int = 0) -> T
 def sequence_map(
     sequence: Tensor, *others: Tensor, body: Body, used_outputs: Sequence[bool]
 ) -> tuple[Tensor, ...]:
-    _items(sequence)
+    _checked_traced_items(sequence)
     expect_arity("the body", body, 1 + len(others), len(used_outputs))
 
-    def run(host: Host, *arrays: Held) -> list[Held]:
+    def map_body(host: Host, *arrays: Held) -> list[Held]:
         length = len(unbox(arrays[0]))
         columns = [
             unbox(array)
@@ -143,12 +156,12 @@ def sequence_map(
         results = [host.run(body, arguments) for arguments in zip(*columns, strict=True)]
         return [box(each[index] for each in results) for index in range(body.output_count)]
 
-    return on_host(run, [sequence, *others, *body.captures])
+    return on_host(map_body, [sequence, *others, *body.captures])
 
 
 @operator("Optional", since=15)
 def optional(value: Tensor | None = None, *, type: ir.TypeAndShape | None = None) -> Tensor:
-    return nothing() if value is None else value
+    return empty_optional() if value is None else value
 
 
 @operator("OptionalHasElement", since=15)
@@ -162,14 +175,17 @@ def optional_get_element(value: Tensor) -> Tensor:
     return value
 
 
-def _items(sequence: Tensor) -> list[Tensor] | None:
+def _checked_traced_items(sequence: Tensor) -> list[Tensor] | None:
+    """Checks that the input is a sequence. Returns its tensors if this trace built it, and otherwise None."""
     p.expect(sequence.dtype == SEQUENCE, "the input is not a sequence of tensors")
     return packed_items(sequence)
 
 
-def _edit(function: Callable[..., Any], sequence: Tensor, position: Tensor | None, *others: Tensor) -> Tensor:
-    """`function(items, position, *others)`, which gives a list or one item, on tensors or on arrays."""
-    items = _items(sequence)
+def _apply_to_sequence(
+    function: Callable[..., Any], sequence: Tensor, position: Tensor | None, *others: Tensor
+) -> Tensor:
+    """Calls `function(items, position, *others)` while tracing if those are known, or else as a host task."""
+    items = _checked_traced_items(sequence)
     if position is not None:
         p.expect_type("the position", position, dtypes.INDICES)
         p.expect(position.size == 1, f"the position has shape {dims.show(position.shape)}, not one element")
@@ -177,18 +193,18 @@ def _edit(function: Callable[..., Any], sequence: Tensor, position: Tensor | Non
         result: Tensor | list[Tensor] = function(
             items, None if position is None else p.known_ints(position)[0], *others
         )
-        return pack(result) if isinstance(result, list) else result
+        return make_sequence(result) if isinstance(result, list) else result
     count = len(others)
 
-    def run(host: Host, held: Held, *arrays: Held) -> list[Held]:
+    def edit_arrays(host: Host, held: Held, *arrays: Held) -> list[Held]:
         at = read_scalar(host, arrays[count], "the position") if arrays[count:] else None
         result = function(list(unbox(held)), at, *arrays[:count])
         return [box(result) if isinstance(result, list) else result]
 
-    return on_host(run, [sequence, *others, *([] if position is None else [position])])[0]
+    return on_host(edit_arrays, [sequence, *others, *([] if position is None else [position])])[0]
 
 
-def _index(position: int, length: int, highest: int) -> int:
+def _checked_position(position: int, length: int, highest: int) -> int:
     p.expect(-length <= position <= highest, f"position {position} is outside a sequence of {length}")
     return position + length if position < 0 else position
 
@@ -204,7 +220,7 @@ def _count_parts(length: Dim, extent: Dim) -> Dim:
 
 
 def _spans(length: Dim, extents: Sequence[Dim], rank: int) -> list[tuple[Dim, Dim]]:
-    """The start and extent of each part. A `split` of rank 0 is the extent of all but the last."""
+    """Returns the start and extent of each part. A `split` of rank 0 is the extent of all but the last."""
     if not rank:
         (extent,) = extents
         return [(extent * i, min(extent, length - extent * i)) for i in range(_count_parts(length, extent))]
@@ -217,8 +233,8 @@ def _without(items: Sequence[Any], index: int) -> tuple[Any, ...]:
     return (*items[:index], *items[index + 1 :])
 
 
-class _Restore(Body):
-    """Puts back the axis of a part that was cut with that axis first."""
+class _RestoreAxis(Body):
+    """Moves the split axis of a part, which was sliced with that axis first, back to its position."""
 
     input_count = output_count = 1
 
@@ -230,6 +246,7 @@ class _Restore(Body):
         return (p.permute(part, [*range(1, self._axis + 1), 0, *range(self._axis + 1, part.rank)]),)
 
     def apply(self, host: Host, part: Held) -> Held:
+        """Restores the axis of `part`: as a view where no element moves, or else by running this body."""
         extent, *others = part.shape
         if extent > 1 and self._axis:
             return host.run(self, [part])[0]

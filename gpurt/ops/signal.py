@@ -8,10 +8,10 @@ from gpurt.dims import Dim
 from gpurt.dtypes import FLOAT64
 from gpurt.ops.registry import operator
 from gpurt.prims import Tensor
-from gpurt.prims.fourier import conjugate, fourier, with_length
+from gpurt.prims.fourier import conjugate, crop_or_zero_pad, fourier
 
 
-def _size(name: str, scalar: Tensor, least: int = 1) -> Dim:
+def _checked_size(name: str, scalar: Tensor, least: int = 1) -> Dim:
     p.expect_type(name, scalar, dtypes.INDICES)
     (size,) = p.known_dims(p.reshape(scalar, ()))
     p.expect(size >= least, f"{name} must be at least {least}, not {dims.traced_value(size)}")
@@ -25,16 +25,16 @@ def _expect_signal(x: Tensor) -> None:
 
 
 def _spectrum(x: Tensor, onesided: int) -> Tensor:
-    """Of [..., length, 1 or 2]."""
+    """Returns the forward DFT of a real or complex signal [..., length, 1 or 2], optionally one-sided."""
     p.expect(not onesided or x.shape[-1] == 1, "a one-sided spectrum needs a real signal")
-    spectrum = fourier(with_length(x, -1, 2))
+    spectrum = fourier(crop_or_zero_pad(x, -1, 2))
     return p.narrow(spectrum, -2, 0, x.shape[-2] // 2 + 1) if onesided else spectrum
 
 
-def _real_signal(half: Tensor, length: Dim) -> Tensor:
-    """The inverse of a one-sided spectrum, whose other side is its mirror image."""
+def _inverse_real_dft(half: Tensor, length: Dim) -> Tensor:
+    """Returns the real signal of a one-sided spectrum, whose other side is its mirrored conjugate."""
     p.expect(half.shape[-1] == 2, "a one-sided spectrum must be complex")
-    half, mirrored = with_length(half, -2, length // 2 + 1), (length - 1) // 2
+    half, mirrored = crop_or_zero_pad(half, -2, length // 2 + 1), (length - 1) // 2
     whole = p.concat([half, conjugate(p.narrow(half, -2, mirrored, mirrored, -1))], -2)
     return p.narrow(fourier(whole, inverse=True), -1, 0, 1)
 
@@ -48,16 +48,16 @@ def dft(
     p.expect(axis < x.rank - 1, "the last axis holds the parts of a complex number, and is not a signal")
     lines = p.swap_axes(p.widen(x), axis, -2)
     if dft_length is not None:
-        length = _size("dft_length", dft_length)
+        length = _checked_size("dft_length", dft_length)
     else:
         length = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
         p.expect(length > 0, f"axis {axis} of {dims.show(x.shape)} is too short to transform")
     if not inverse:
-        result = _spectrum(with_length(lines, -2, length), onesided)
+        result = _spectrum(crop_or_zero_pad(lines, -2, length), onesided)
     elif onesided:
-        result = _real_signal(lines, length)
+        result = _inverse_real_dft(lines, length)
     else:
-        result = fourier(with_length(with_length(lines, -2, length), -1, 2), inverse=True)
+        result = fourier(crop_or_zero_pad(crop_or_zero_pad(lines, -2, length), -1, 2), inverse=True)
     return p.cast(p.swap_axes(result, axis, -2), x.dtype)
 
 
@@ -86,9 +86,9 @@ def stft(
     signal = p.unsqueeze(signal, -1) if signal.rank == 2 else signal  # as PyTorch exports a real one
     p.expect_rank("the signal", signal, 3)
     _expect_signal(signal)
-    step, samples = _size("frame_step", frame_step), signal.shape[1]
+    step, samples = _checked_size("frame_step", frame_step), signal.shape[1]
     length = samples if window is None else window.size
-    length = length if frame_length is None else _size("frame_length", frame_length)
+    length = length if frame_length is None else _checked_size("frame_length", frame_length)
     p.expect(0 < length <= samples, f"frames of {dims.show([length])} do not fit {dims.show(signal.shape)}")
     starts = p.iota((samples - length) // step + 1, 0, 2) * step
     frames = p.widen(p.gather(signal, starts + p.iota(length), 1))
@@ -99,8 +99,8 @@ def stft(
 
 
 def _cosine_window(size: Tensor, periodic: int, output_datatype: int, *weights: float) -> Tensor:
-    """`weights` are those of the cosines that make no turn, one turn and so on over the window."""
-    count = _size("the size", size, least=0)
+    """Returns a cosine-sum window. `weights[k]` multiplies the cosine that makes k turns over the window."""
+    count = _checked_size("the size", size, least=0)
     angles = p.cast(p.iota(count), FLOAT64) * math.tau / (count if periodic else count - 1)
     terms = [weight * p.elementwise("cos", angles * turns) for turns, weight in enumerate(weights)]
     return p.cast(sum(terms[1:], terms[0]), dtypes.from_onnx(output_datatype))
@@ -138,9 +138,12 @@ def mel_weight_matrix(
     *,
     output_datatype: int = 1,
 ) -> Tensor:
-    """The triangles' corners are whole bins, and stop a step short of the upper edge, as in onnxruntime."""
-    bands, length = _size("num_mel_bins", num_mel_bins, least=0), _size("dft_length", dft_length)
-    rate, bins = _size("sample_rate", sample_rate), length // 2 + 1
+    """Returns mel filters whose corners are whole bins, a step short of the upper edge as in onnxruntime."""
+    bands, length = (
+        _checked_size("num_mel_bins", num_mel_bins, least=0),
+        _checked_size("dft_length", dft_length),
+    )
+    rate, bins = _checked_size("sample_rate", sample_rate), length // 2 + 1
     low, high = (float(p.known_value(p.reshape(x, ())).item()) for x in (lower_edge_hertz, upper_edge_hertz))
     fits = 0 <= low <= high < math.inf and high * int(length + 1) / int(rate) < int(bins)
     p.expect(fits, f"the band from {low} to {high} Hz is not within the spectrum")

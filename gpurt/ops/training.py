@@ -58,14 +58,14 @@ def softmax_cross_entropy(
     return p.cast(loss, scores.dtype), p.cast(logs, scores.dtype)
 
 
-def _real(scalar: Tensor) -> Tensor:
+def _as_float64_scalar(scalar: Tensor) -> Tensor:
     return p.cast(p.reshape(scalar, ()), dtypes.FLOAT64)
 
 
 def _update_each(
     step: Callable[..., Sequence[Tensor]], tensors: Sequence[Tensor], *, kinds: int
 ) -> tuple[Tensor, ...]:
-    """Inputs and outputs both list all tensors of one kind, such as the gradients, before the next kind."""
+    """Applies an optimiser `step` to each parameter. Inputs and outputs are grouped by kind, as in ONNX."""
     count, rest = divmod(len(tensors), kinds)
     p.expect(count > 0 and rest == 0, f"{len(tensors)} tensors are not {kinds} for each that is optimised")
     results = [step(*tensors[index::count]) for index in range(count)]
@@ -81,7 +81,7 @@ def adagrad(
     epsilon: float = 1e-6,
     norm_coefficient: float = 0.0,
 ) -> tuple[Tensor, ...]:
-    rate = _real(rate) / (1 + _real(time) * decay_factor)
+    rate = _as_float64_scalar(rate) / (1 + _as_float64_scalar(time) * decay_factor)
 
     def step(x: Tensor, gradient: Tensor, squares: Tensor) -> Sequence[Tensor]:
         gradient = gradient + norm_coefficient * x
@@ -102,9 +102,9 @@ def adam(
     norm_coefficient: float = 0.0,
     norm_coefficient_post: float = 0.0,
 ) -> tuple[Tensor, ...]:
-    time = _real(time)
+    time = _as_float64_scalar(time)
     correction = p.sqrt(1 - p.elementwise("power", beta, time)) / (1 - p.elementwise("power", alpha, time))
-    rate = _real(rate) * p.where(time > 0, correction, 1)
+    rate = _as_float64_scalar(rate) * p.where(time > 0, correction, 1)
 
     def step(x: Tensor, gradient: Tensor, velocity: Tensor, squares: Tensor) -> Sequence[Tensor]:
         gradient = gradient + norm_coefficient * x
@@ -130,8 +130,8 @@ def momentum(
 
     def step(x: Tensor, gradient: Tensor, velocity: Tensor) -> Sequence[Tensor]:
         gradient = gradient + norm_coefficient * x
-        velocity = alpha * velocity + p.where(_real(time) > 0, beta * gradient, gradient)
+        velocity = alpha * velocity + p.where(_as_float64_scalar(time) > 0, beta * gradient, gradient)
         direction = gradient + alpha * velocity if mode == "nesterov" else velocity
-        return x - p.cast(_real(rate), x.dtype) * direction, velocity
+        return x - p.cast(_as_float64_scalar(rate), x.dtype) * direction, velocity
 
     return _update_each(step, tensors, kinds=3)

@@ -1,4 +1,4 @@
-"""The primitives that every operator is written on, with their shape rules and their numpy meaning."""
+"""The primitives that every operator is written on, with their shape rules and numpy references."""
 
 # ruff: noqa: F401
 # mypy: implicit-reexport

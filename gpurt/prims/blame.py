@@ -1,4 +1,4 @@
-"""Turns what goes wrong in the work of a node into an error that names the node."""
+"""Turns an exception from tracing or running a node into a gpurt error that names the node."""
 
 from gpurt import errors
 from gpurt.graph.limits import LimitExceeded
@@ -9,7 +9,7 @@ FAULTS = (*_REFUSALS, MemoryError, ArithmeticError, AttributeError, LookupError,
 
 
 def blame(origin: str, fault: Exception) -> Exception:
-    """Only a failure that no check foresaw keeps its traceback, as the cause."""
+    """Returns the error to raise for `fault`, naming the node. Only an unforeseen one keeps a traceback."""
     if isinstance(fault, _REFUSALS):
         error: Exception = type(fault)(f"{origin}: {fault}")
     elif isinstance(fault, MemoryError):

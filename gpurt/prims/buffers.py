@@ -1,4 +1,4 @@
-"""Memory for the large arrays of numpy's meanings.
+"""A pool of host memory for the large arrays of the reference implementations.
 
 The C library gives large freed blocks back to the system, so every run would fault their pages in again.
 A pool keeps them. A block returns to it only when the last view of its array is gone, so whoever holds an
@@ -24,12 +24,14 @@ np.empty(16 << 20, np.uint8)
 
 
 class BufferPool:
-    """It has no lock, since the collector can return a block at any point. Each change is one atomic call."""
+    """Recycles large host buffers by size class. It has no lock, as a finalizer may run at any point."""
 
     def __init__(self) -> None:
-        self._idle: dict[int, list[NDArray]] = {}  # by size; the last to return is the likeliest to be cached
+        # By size, most recently used last. Each change to it is one atomic call.
+        self._idle: dict[int, list[NDArray]] = {}
 
     def lend(self, count: int, dtype: DType) -> NDArray:
+        """Returns an uninitialised vector, whose memory returns to the pool when its last view is gone."""
         size = _size_class(count * dtype.itemsize)
         try:
             block = self._idle[size].pop()
@@ -37,11 +39,11 @@ class BufferPool:
             block = np.empty(size, np.uint8)
         # Through a memoryview, so that views keep this array alive and not just the block.
         array = np.frombuffer(block.data, dtype, count)
-        weakref.finalize(array, self._take_back, weakref.ref(self), block).atexit = False
+        weakref.finalize(array, self._return_to_pool, weakref.ref(self), block).atexit = False
         return array
 
     @staticmethod
-    def _take_back(lender: "weakref.ref[BufferPool]", block: NDArray) -> None:
+    def _return_to_pool(lender: "weakref.ref[BufferPool]", block: NDArray) -> None:
         if (pool := lender()) is None:
             return
         if sum(size * len(blocks) for size, blocks in pool._idle.copy().items()) + block.size > _MOST_IDLE:
@@ -50,7 +52,7 @@ class BufferPool:
 
 
 def _size_class(nbytes: int) -> int:
-    """There are four to a doubling."""
+    """Rounds a byte count up to its size class. There are four classes per power of two."""
     step = 1 << (nbytes.bit_length() - 3)
     return round_up(nbytes, step)
 
@@ -59,6 +61,7 @@ current_pool: ContextVar[BufferPool | None] = ContextVar("current_pool", default
 
 
 def empty(shape: tuple[int, ...], dtype: DType) -> NDArray:
+    """Like `np.empty`, but takes large arrays from the current run's pool."""
     count = math.prod(shape)
     is_pooled = SMALLEST_POOLED <= count * dtype.itemsize <= _LARGEST_POOLED and not dtype.hasobject
     if is_pooled and (pool := current_pool.get()) is not None:

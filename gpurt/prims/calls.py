@@ -1,4 +1,4 @@
-"""A custom kernel, as a primitive whose meaning only the kernel knows."""
+"""The primitive that calls a user's custom kernel, which is opaque to every pass."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,31 +13,34 @@ from gpurt.prims.tensor import Primitive, Tensor, TensorType
 
 @dataclass(frozen=True)
 class Opaque:
+    """The custom kernel that a call node runs."""
+
     name: str
-    # Takes the operands as arrays of the backend's own kind, and gives a checked array for each result.
+    # Takes the operands as arrays of the backend's own kind, and returns a checked array for each result.
     function: Callable[[Sequence[Any], tuple[type, ...]], list[Any]]
     overwrites_first_input: bool
 
 
-def _call(*operands: NDArray | None, opaque: Opaque) -> Any:
+def _call_on_host(*operands: NDArray | None, opaque: Opaque) -> Any:
+    """Calls the kernel on read-only numpy operands, and returns results that alias nothing else."""
     arrays = [None if operand is None else np.asarray(operand, order="C").view() for operand in operands]
     for array in arrays:
         if array is not None:
             array.flags.writeable = False
     if opaque.overwrites_first_input and arrays[0] is not None:
         arrays[0] = arrays[0].copy()
-    # A kernel may give back an operand, or a buffer that it will write again.
+    # A kernel may return an operand, or a buffer that it will write again.
     results = opaque.function(arrays, (np.ndarray, np.generic))
     is_private = opaque.overwrites_first_input and np.may_share_memory(results[0], arrays[0])
     fresh = [each if index == 0 and is_private else np.array(each) for index, each in enumerate(results)]
     return fresh[0] if len(fresh) == 1 else fresh
 
 
-CALL = Primitive("call", _call)
+CALL = Primitive("call", _call_on_host)
 
 
 def call(
     opaque: Opaque, operands: Sequence[Tensor | None], results: Sequence[TensorType]
 ) -> tuple[Tensor, ...]:
-    """It is never folded, since a kernel need not be a pure function."""
+    """Records a call of a custom kernel. It is never folded, since a kernel need not be a pure function."""
     return record(CALL, operands, results, opaque=opaque)

@@ -11,7 +11,7 @@ from gpurt.prims.tensor import Primitive, Tensor
 _STATE = 3  # among the operands
 
 
-def _convolve(
+def _causal_conv_reference(
     x: NDArray,
     weight: NDArray,
     bias: NDArray | None,
@@ -38,7 +38,7 @@ def _convolve(
     return y.astype(x.dtype, copy=False), present
 
 
-CAUSAL_CONV = Primitive("causal_conv", _convolve, updates={1: _STATE})
+CAUSAL_CONV = Primitive("causal_conv", _causal_conv_reference, updates={1: _STATE})
 
 
 def causal_conv(
@@ -51,7 +51,7 @@ def causal_conv(
     silu: bool,
     transposed: bool,
 ) -> tuple[Tensor, ...]:
-    """The output and the next state, of an `x` [batch, length, channels] and a `weight` [taps, channels].
+    """Returns the output and the next state, for `x` [batch, length, channels], `weight` [taps, channels].
 
     The state is the samples before `x`, oldest first: [batch, held, channels], or [batch, channels, held] if
     `transposed`. It holds at least as many as the taps reach back. Sums are in float32.

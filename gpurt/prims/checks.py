@@ -1,4 +1,4 @@
-"""The checks that primitives and operators make on their arguments."""
+"""Argument checks for primitives and operators. Each raises `InvalidArgument`."""
 
 from collections.abc import Collection, Iterable, Sequence
 
@@ -10,6 +10,7 @@ from gpurt.prims.tensor import Tensor
 
 
 def expect(condition: object, message: str) -> None:
+    """Raises `InvalidArgument` with `message` unless `condition` is true."""
     if not condition:
         raise InvalidArgument(message)
 
@@ -34,6 +35,7 @@ def expect_shape(name: str, tensor: Tensor, *shapes: Sequence[Dim]) -> None:
 
 
 def common_type(tensors: Iterable[Tensor]) -> DType:
+    """Returns the dtype that all the tensors share, and raises if they differ."""
     types = list(dict.fromkeys(tensor.dtype for tensor in tensors))
     if len(types) != 1:
         raise InvalidArgument(
@@ -43,11 +45,13 @@ def common_type(tensors: Iterable[Tensor]) -> DType:
 
 
 def normal_axis(axis: int, rank: int) -> int:
+    """Checks an axis, which may be negative, and returns it in the range 0 to `rank` - 1."""
     expect(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
     return axis % rank
 
 
 def normal_axes(axes: Iterable[int], rank: int) -> tuple[int, ...]:
+    """Applies `normal_axis` to each axis, and raises if one repeats."""
     normal = tuple(normal_axis(axis, rank) for axis in axes)
     expect(len(set(normal)) == len(normal), f"axes {list(normal)} repeat")
     return normal

@@ -1,4 +1,4 @@
-"""4-bit weights whose codes pick from a table of levels, such as NF4's, and so are not affine."""
+"""4-bit weights that index a codebook, such as NF4's, instead of having a scale and a zero point."""
 
 from gpurt.dtypes import FLOAT32, INT32
 from gpurt.prims.generic import gather
@@ -11,20 +11,22 @@ from gpurt.prims.views import broadcast, flip, narrow, reshape, unsqueeze
 LEVELS = 16
 
 
-def _looked_up(packed: Tensor, scales: Tensor, levels: Tensor, *, count: int, block_size: int) -> Tensor:
+def _dequantize_by_gather(
+    packed: Tensor, scales: Tensor, levels: Tensor, *, count: int, block_size: int
+) -> Tensor:
     pairs = flip(unpack_bits(unsqueeze(packed, 1), 4, 2), 1)
     values = gather(levels, cast(narrow(reshape(pairs, (pairs.size,)), 0, 0, count), INT32))
     spread = broadcast(unsqueeze(cast(scales, FLOAT32), 1), (scales.size, block_size))
     return cast(values * narrow(reshape(spread, (spread.size,)), 0, 0, count), scales.dtype)
 
 
-DEQUANTIZE_CODEBOOK = Primitive("dequantize_codebook", None, decomposition=_looked_up)
+DEQUANTIZE_CODEBOOK = Primitive("dequantize_codebook", None, decomposition=_dequantize_by_gather)
 
 
 def dequantize_codebook(
     packed: Tensor, scales: Tensor, levels: Tensor, count: int, block_size: int
 ) -> Tensor:
-    """The vector of `levels[code] * scale`, in the scales' type. A byte's high half is the earlier code.
+    """Returns the vector of `levels[index] * scale`, in the scales' dtype. A byte's high nibble is first.
 
     A backend with a kernel for it keeps the weights packed, and expands them on each run.
     """

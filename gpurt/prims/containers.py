@@ -1,7 +1,7 @@
-"""Sequences and empty optionals, which travel as 0-d host arrays of types of their own.
+"""ONNX sequences and empty optionals, which are passed as 0-d host arrays with dtypes of their own.
 
-A sequence that a trace builds is a `PACK` node, which operators look through and no backend ever sees. Any
-other is opaque until the model runs. An optional that has a value is just that value.
+A sequence that a trace builds is a `MAKE_SEQUENCE` node, which operators look through and no backend ever
+sees. Any other is opaque until the model runs. An optional that has a value is just that value.
 """
 
 from collections.abc import Iterable, Sequence
@@ -17,30 +17,31 @@ SEQUENCE: DType = np.dtype([("sequence", object)])
 NOTHING: DType = np.dtype([("empty optional", np.uint8)])
 CONTAINERS = frozenset({SEQUENCE, NOTHING})
 
-PACK = Primitive("pack", None)
+PACK = Primitive("make_sequence", None)
 
 
-def pack(items: Sequence[Tensor]) -> Tensor:
+def make_sequence(items: Sequence[Tensor]) -> Tensor:
     return record(PACK, items, [(SEQUENCE, ())])[0]
 
 
 def packed_items(sequence: Tensor) -> list[Tensor] | None:
-    """None unless this trace built the sequence."""
+    """Returns the sequence's tensors if this trace built it, and otherwise None."""
     node = sequence.node
     return node.operands if node is not None and node.primitive is PACK else None
 
 
-def nothing() -> Tensor:
+def empty_optional() -> Tensor:
     return literal(np.zeros((), NOTHING))
 
 
 def box(arrays: Iterable[Any]) -> NDArray:
-    """A sequence at run time. Its arrays stay where they are."""
+    """Wraps arrays as a run-time sequence value, without copying or moving them."""
     sequence = np.empty((), SEQUENCE)
     sequence["sequence"][()] = tuple(arrays)
     return sequence
 
 
 def unbox(sequence: Any) -> tuple[Any, ...]:
+    """Returns the arrays of a run-time sequence value."""
     arrays: tuple[Any, ...] = sequence["sequence"][()]
     return arrays

@@ -1,4 +1,4 @@
-"""Changes of type beyond C's own: the narrow types, strings, and reading the same bits as another type."""
+"""Conversions that a C cast cannot do: narrow types, strings, and bit casts."""
 
 import math
 from typing import Any
@@ -14,13 +14,13 @@ from gpurt.prims.tape import apply
 from gpurt.prims.tensor import Primitive, Tensor
 
 
-def _format(value: Any) -> str:
+def _format_number(value: Any) -> str:
     if isinstance(value, int):
         return str(int(value))
     return f"{value:.8g}".replace("nan", "NaN").replace("inf", "INF")
 
 
-def _parse(text: NDArray, *, dtype: DType) -> NDArray:
+def _parse_numbers(text: NDArray, *, dtype: DType) -> NDArray:
     def number(item: str) -> float:
         return int(item) if dtype != FLOAT64 and item.strip().lstrip("+-").isdigit() else float(item)
 
@@ -30,13 +30,13 @@ def _parse(text: NDArray, *, dtype: DType) -> NDArray:
         raise InvalidArgument(f"cannot read a string as {dtypes.type_name(dtype)}: {error}") from None
 
 
-FORMAT = Primitive("format", lambda x: np.array(np.frompyfunc(_format, 1, 1)(x), STRING))
-PARSE = Primitive("parse", _parse)
+FORMAT = Primitive("format", lambda x: np.array(np.frompyfunc(_format_number, 1, 1)(x), STRING))
+PARSE = Primitive("parse", _parse_numbers)
 REINTERPRET = Primitive("reinterpret", lambda x, *, dtype: x.view(dtype), is_view=True)
 
 
 def reinterpret(x: Tensor, dtype: DType) -> Tensor:
-    """The same bytes, as another type of their size."""
+    """Returns a view of the same bytes as another dtype of the same size."""
     expect(
         x.dtype.itemsize == dtype.itemsize and STRING not in (x.dtype, dtype),
         f"the bytes of {dtypes.type_name(x.dtype)} cannot be read as {dtypes.type_name(dtype)}",
@@ -45,7 +45,7 @@ def reinterpret(x: Tensor, dtype: DType) -> Tensor:
 
 
 def convert(x: Tensor, dtype: DType, *, saturate: bool = True, round_mode: str = "up") -> Tensor:
-    """ONNX's Cast between any two types. All but the steps on strings are elementwise, so they fuse.
+    """Applies ONNX's Cast between any two dtypes. All but the steps on strings are elementwise, so they fuse.
 
     `saturate` bears on the float8 types, and `round_mode` on e8m0 alone.
     """
@@ -53,20 +53,20 @@ def convert(x: Tensor, dtype: DType, *, saturate: bool = True, round_mode: str =
         return x
     if {x.dtype, dtype} <= dtypes.ARITHMETIC:
         return round_to(x, dtype)
-    x = _as_number(x, dtype)
+    x = _to_arithmetic_type(x, dtype)
     if dtype == STRING:
         return apply(FORMAT, [x], (STRING, x.shape))
     if dtype in dtypes.NARROW_FLOATS and x.dtype not in dtypes.FLOATS:
         x = cast(x, FLOAT64 if dtype == FLOAT8_E8M0 else FLOAT32)
     if dtype == FLOAT8_E8M0:
-        x = _to_power_of_two(abs(x), saturate, round_mode)
+        x = _round_to_power_of_two(abs(x), saturate, round_mode)
     elif saturate and dtype in dtypes.FLOAT8S:
         x = clip(x, *dtypes.finite_limits(dtype))
     return x if x.dtype == dtype else round_to(x, dtype)
 
 
-def _as_number(x: Tensor, goal: DType) -> Tensor:
-    """The same values in one of C's own types."""
+def _to_arithmetic_type(x: Tensor, goal: DType) -> Tensor:
+    """Converts strings, narrow types and half precision to a plain C type, on the way to `goal`."""
     if x.dtype == STRING:
         dtype = goal if goal in dtypes.INTEGERS else INT32 if goal in dtypes.NARROW_INTEGERS else FLOAT64
         return apply(PARSE, [x], (dtype, x.shape), dtype=dtype)
@@ -75,7 +75,7 @@ def _as_number(x: Tensor, goal: DType) -> Tensor:
     return cast(x, FLOAT32) if x.dtype in dtypes.NARROW_FLOATS | dtypes.HALVES else x
 
 
-def _to_power_of_two(x: Tensor, saturate: bool, round_mode: str) -> Tensor:
+def _round_to_power_of_two(x: Tensor, saturate: bool, round_mode: str) -> Tensor:
     smallest, largest = dtypes.finite_limits(FLOAT8_E8M0)
     x = clip(x, smallest, largest) if saturate else where((x >= smallest) & (x <= largest), x, math.nan)
     below = elementwise("binade", x)

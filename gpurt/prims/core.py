@@ -17,26 +17,28 @@ from gpurt.prims.tensor import Primitive
 INDEX_OUT_OF_RANGE = "an index is out of range"
 
 
-def _view(name: str, meaning: Callable[..., NDArray]) -> Primitive:
-    return Primitive(name, meaning, is_view=True, symbolic=meaning)
+def _view_primitive(name: str, reference: Callable[..., NDArray]) -> Primitive:
+    return Primitive(name, reference, is_view=True, symbolic=reference)
 
 
 def slice_index(*, axis: int, start: int, count: int, step: int) -> tuple[slice, ...]:
+    """Returns the numpy index for the attributes of a SLICE node."""
     stop = start + count * step
     return (*[slice(None)] * axis, slice(start, stop if stop >= 0 else None, step) if count else slice(0))
 
 
-RESHAPE = _view("reshape", lambda x, *, shape: x.reshape(shape))
-PERMUTE = _view("permute", lambda x, *, axes: x.transpose(axes))
-SLICE = _view("slice", lambda x, **where: x[slice_index(**where)])
-BROADCAST = _view("broadcast", lambda x, *, shape: np.broadcast_to(x, shape))
+RESHAPE = _view_primitive("reshape", lambda x, *, shape: x.reshape(shape))
+PERMUTE = _view_primitive("permute", lambda x, *, axes: x.transpose(axes))
+SLICE = _view_primitive("slice", lambda x, **where: x[slice_index(**where)])
+BROADCAST = _view_primitive("broadcast", lambda x, *, shape: np.broadcast_to(x, shape))
 
 
-def _each(function: Callable[..., Any], *operands: NDArray) -> Any:
+def _per_element(function: Callable[..., Any], *operands: NDArray) -> Any:
     return np.frompyfunc(function, len(operands), 1)(*operands)
 
 
 def _map(*operands: NDArray, op: str) -> Any:
+    """The reference implementation of the scalar operation `op`. Half precision is computed in float32."""
     scalar, dtype = SCALARS[op], operands[0].dtype
     if dtype not in dtypes.HALVES:
         return scalar.numpy(*operands)
@@ -44,33 +46,35 @@ def _map(*operands: NDArray, op: str) -> Any:
     return result if scalar.gives_bool else result.astype(dtype)
 
 
-def _map_sizes(*operands: NDArray, op: str) -> Any:
+def _map_symbolic(*operands: NDArray, op: str) -> Any:
     symbolic = SCALARS[op].symbolic
-    return None if symbolic is None else _each(symbolic, *operands)
+    return None if symbolic is None else _per_element(symbolic, *operands)
 
 
-def _cast_sizes(x: NDArray, *, dtype: DType) -> Any:
+def _cast_symbolic(x: NDArray, *, dtype: DType) -> Any:
+    """Casts an array of `Dim`s, or returns None if one does not fit the dtype."""
     if dtype == BOOL:
-        return _each(bool, x)
+        return _per_element(bool, x)
     limits = np.iinfo(dtype)
     return x if all(limits.min <= value <= limits.max for value in x.flat) else None
 
 
 def _require(x: NDArray, condition: NDArray, *, message: str) -> NDArray:
+    """Returns a copy of `x`, or raises `message` if any of `condition` is false."""
     x, condition = np.broadcast_arrays(x, condition)
     if not condition.all():
         raise InvalidArgument(f"{message} (found {x[~condition].flat[0]})")
     return x.copy()
 
 
-def _require_sizes(x: NDArray, condition: NDArray, *, message: str) -> NDArray:
+def _require_symbolic(x: NDArray, condition: NDArray, *, message: str) -> NDArray:
     return _require(x, condition.astype(bool), message=message)
 
 
-MAP = Primitive("map", _map, symbolic=_map_sizes)
-CAST = Primitive("cast", lambda x, *, dtype, rounds=False: x.astype(dtype), symbolic=_cast_sizes)
+MAP = Primitive("map", _map, symbolic=_map_symbolic)
+CAST = Primitive("cast", lambda x, *, dtype, rounds=False: x.astype(dtype), symbolic=_cast_symbolic)
 WHERE = Primitive("where", np.where, symbolic=np.where)
-REQUIRE = Primitive("require", _require, symbolic=_require_sizes)
+REQUIRE = Primitive("require", _require, symbolic=_require_symbolic)
 ELEMENTWISE = (MAP, CAST, WHERE, REQUIRE)
 
 

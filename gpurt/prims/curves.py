@@ -1,6 +1,6 @@
-"""The S-shaped functions on arrays. They work in place on one or two temporaries.
+"""erf, GELU and sigmoid on numpy arrays. They work in place on one or two temporaries.
 
-numpy has no erf, and its exp takes half the time of its tanh, so the gates are logistic functions.
+numpy has no erf, and its exp takes half the time of its tanh, so GELU is computed as a logistic function.
 """
 
 import math
@@ -30,6 +30,7 @@ _exact_erfc = np.vectorize(math.erfc, otypes=[FLOAT64])
 
 
 def _odd_polynomial(x: NDArray, terms: list[Any]) -> Any:
+    """Evaluates `x * P(x * x)` by Horner's rule. `terms` are P's coefficients, highest power first."""
     square = np.square(x)
     total = square * terms[0]
     for term in terms[1:-1]:
@@ -41,11 +42,11 @@ def _odd_polynomial(x: NDArray, terms: list[Any]) -> Any:
 
 
 def _over_one_plus_exp(numerator: NDArray | float, exponent: Any) -> Any:
-    """It overwrites `exponent`."""
-    spare = np.asarray(exponent)  # arithmetic on 0-d arrays gives scalars
-    np.exp(spare, spare)
-    spare += 1
-    return np.divide(numerator, spare, spare)
+    """Returns `numerator / (1 + exp(exponent))`, and overwrites `exponent`."""
+    scratch = np.asarray(exponent)  # arithmetic on 0-d arrays gives scalars
+    np.exp(scratch, scratch)
+    scratch += 1
+    return np.divide(numerator, scratch, scratch)
 
 
 def erf(x: NDArray) -> Any:

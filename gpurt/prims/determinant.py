@@ -12,7 +12,7 @@ DETERMINANT = Primitive("determinant", np.linalg.det)
 
 
 def determinant(x: Tensor) -> Tensor:
-    """Of the float64 matrices in the last two axes, by elimination with row exchanges."""
+    """Returns the determinants of the float64 matrices in the last two axes, with partial pivoting."""
     expect_type("the input", x, FLOAT64)
     is_square = x.rank >= 2 and x.shape[-2] == x.shape[-1]
     expect(is_square, f"the input has shape {dims.show(x.shape)}, but must end in a square matrix")

@@ -1,4 +1,4 @@
-"""Products in which each row chooses its own matrix, as in a mixture of experts. Only those are read."""
+"""Mixture-of-experts matmuls: each token chooses its weight matrices, and only those are read."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ from gpurt.prims.tensor import Primitive, Tensor
 from gpurt.prims.views import reshape, swap_axes, unsqueeze
 
 
-def _expert_matmul(
+def _expert_matmul_reference(
     x: NDArray,
     choices: NDArray,
     bias: NDArray | None,
@@ -33,7 +33,7 @@ def _expert_matmul(
         if scales is None:
             matrix = weights[expert].astype(wide, copy=False)
         else:
-            matrix = _dequantize(
+            matrix = _dequantize_expert(
                 weights[expert], scales[expert], None if zeros is None else zeros[expert], bits
             )
         product = rows @ matrix.T
@@ -41,23 +41,23 @@ def _expert_matmul(
     return result
 
 
-def _dequantize(codes: NDArray, scales: NDArray, zeros: NDArray | None, bits: int) -> Any:
+def _dequantize_expert(packed: NDArray, scales: NDArray, zeros: NDArray | None, bits: int) -> Any:
     columns, blocks = scales.shape
-    weights = _unpack(codes, bits).astype(FLOAT32)
-    weights -= 2 ** (bits - 1) if zeros is None else _unpack(zeros, bits)[:, :blocks, None]
+    weights = _unpack_bits_array(packed, bits).astype(FLOAT32)
+    weights -= 2 ** (bits - 1) if zeros is None else _unpack_bits_array(zeros, bits)[:, :blocks, None]
     weights *= scales[..., None].astype(FLOAT32)
     return weights.reshape(columns, blocks * weights.shape[2])
 
 
-def _unpack(packed: NDArray, bits: int) -> NDArray:
+def _unpack_bits_array(packed: NDArray, bits: int) -> NDArray:
     per_byte = 8 // bits
-    codes = np.empty((*packed.shape[:-1], packed.shape[-1] * per_byte), packed.dtype)
-    for place in range(per_byte):
-        codes[..., place::per_byte] = packed >> place * bits & 2**bits - 1
-    return codes
+    values = np.empty((*packed.shape[:-1], packed.shape[-1] * per_byte), packed.dtype)
+    for index in range(per_byte):
+        values[..., index::per_byte] = packed >> index * bits & 2**bits - 1
+    return values
 
 
-def _with_gathered_weights(
+def _decompose_with_gathered_weights(
     x: Tensor,
     choices: Tensor,
     bias: Tensor | None,
@@ -67,56 +67,55 @@ def _with_gathered_weights(
     *,
     bits: int,
 ) -> Tensor:
-    shape, depth = (*choices.shape, weights.shape[1]), x.shape[2]
+    shape, k = (*choices.shape, weights.shape[1]), x.shape[2]
 
-    def chosen_columns(table: Tensor) -> Tensor:
-        return reshape(gather(table, choices), (dims.product(shape), *table.shape[2:]))
+    def gather_chosen(per_expert: Tensor) -> Tensor:
+        return reshape(gather(per_expert, choices), (dims.product(shape), *per_expert.shape[2:]))
 
-    matrices = chosen_columns(weights)
+    matrices = gather_chosen(weights)
     if scales is not None:
-        zeros = None if zeros is None else chosen_columns(zeros)
-        matrices = dequantize(matrices, chosen_columns(scales), zeros, bits=bits, depth=depth)
-    product = matmul(unsqueeze(widen(x), 2), swap_axes(reshape(widen(matrices), (*shape, depth))))
+        zeros = None if zeros is None else gather_chosen(zeros)
+        matrices = dequantize(matrices, gather_chosen(scales), zeros, bits=bits, k=k)
+    product = matmul(unsqueeze(widen(x), 2), swap_axes(reshape(widen(matrices), (*shape, k))))
     product = reshape(product, shape)
     return cast(product if bias is None else product + widen(gather(bias, choices)), x.dtype)
 
 
-EXPERT_MATMUL = Primitive("expert_matmul", _expert_matmul, decomposition=_with_gathered_weights)
+EXPERT_MATMUL = Primitive(
+    "expert_matmul", _expert_matmul_reference, decomposition=_decompose_with_gathered_weights
+)
 
 
 def expert_matmul(x: Tensor, choices: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
-    """[T, k, N]: the rows [T, 1 or k, K] by the transposes of `weights[choices]`, plus `bias[choices]`.
+    """Multiplies each token's rows by its chosen experts' transposed weights, and adds their biases.
 
-    `weights` is [E, N, K] and `bias` [E, N]. `choices` is int64 [T, k], which the caller keeps below E and
-    not negative. Half precision sums in float32.
+    `x` is [T, 1 or top_k, K], `weights` [E, N, K], `bias` [E, N] and the result [T, top_k, N]. `choices` is
+    int64 [T, top_k], which the caller keeps from 0 to E - 1. Half precision sums in float32.
     """
     common_type([x, weights])
     expect_rank("the weights", weights, 3)
-    return _record(x, choices, bias, weights, None, None, bits=0, depth=weights.shape[2])
+    return _record_expert_matmul(x, choices, bias, weights, None, None, bits=0, k=weights.shape[2])
 
 
 def quantized_expert_matmul(
     x: Tensor,
     choices: Tensor,
-    codes: Tensor,
+    packed: Tensor,
     scales: Tensor,
     zeros: Tensor | None,
     bias: Tensor | None,
     *,
     bits: int,
 ) -> Tensor:
-    """The same, with each expert's weights as `quantized_matmul` takes them, in whole blocks.
-
-    `zeros` is packed, or None.
-    """
+    """Like `expert_matmul`, with weights as for `quantized_matmul`, in whole blocks, and packed `zeros`."""
     common_type([x, scales])
-    _, _, blocks, block_bytes = codes.shape
-    return _record(
-        x, choices, bias, codes, scales, zeros, bits=bits, depth=blocks * block_bytes * (8 // bits)
+    _, _, blocks, block_bytes = packed.shape
+    return _record_expert_matmul(
+        x, choices, bias, packed, scales, zeros, bits=bits, k=blocks * block_bytes * (8 // bits)
     )
 
 
-def _record(
+def _record_expert_matmul(
     x: Tensor,
     choices: Tensor,
     bias: Tensor | None,
@@ -125,13 +124,13 @@ def _record(
     zeros: Tensor | None,
     *,
     bits: int,
-    depth: dims.Dim,
+    k: dims.Dim,
 ) -> Tensor:
     expect_type("the input", x, dtypes.FLOATS)
     expect_type("the choices", choices, INT64)
     expect_rank("the choices", choices, 2)
     tokens, slots = choices.shape
-    expect_shape("the experts' input", x, (tokens, 1, depth), (tokens, slots, depth))
+    expect_shape("the experts' input", x, (tokens, 1, k), (tokens, slots, k))
     if bias is not None:
         common_type([x, bias])
         expect(bias.shape == weights.shape[:2], f"a bias {dims.show(bias.shape)} does not fit its weights")

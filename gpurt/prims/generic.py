@@ -1,4 +1,4 @@
-"""Primitives that move or combine elements, each with one kernel template on CUDA."""
+"""Reductions, scans, gathers, concat and iota. Each has one kernel template on CUDA."""
 
 import functools
 import math
@@ -36,12 +36,12 @@ def reduction_start(op: str, dtype: DType) -> float:
 
 
 def total_type(dtype: DType) -> DType:
-    """The type in which a long series of `dtype` can be combined one element at a time."""
+    """Returns the dtype in which many values of `dtype` can be accumulated one at a time without drift."""
     return FLOAT64 if dtype in dtypes.FLOATS else dtype
 
 
-def sum_array(x: NDArray, axes: tuple[int, ...]) -> Any:
-    """numpy sums pairwise only along contiguous memory. Anywhere else a long float32 sum would drift."""
+def _accurate_sum(x: NDArray, axes: tuple[int, ...]) -> Any:
+    """Sums over `axes`, in float64 where numpy would not sum pairwise and a long float32 sum would drift."""
     first = x.ndim - len(axes)
     is_pairwise = x.flags.c_contiguous and all(axis % x.ndim >= first for axis in axes)
     if is_pairwise or math.prod(x.shape[axis] for axis in axes) <= _SHORT_SUM:
@@ -49,28 +49,28 @@ def sum_array(x: NDArray, axes: tuple[int, ...]) -> Any:
     return np.add.reduce(x, axes, total_type(x.dtype), keepdims=True).astype(x.dtype, copy=False)
 
 
-def _reduce(x: NDArray, *, op: str, axes: tuple[int, ...]) -> Any:
+def _reduce_reference(x: NDArray, *, op: str, axes: tuple[int, ...]) -> Any:
     x = x.astype(dtypes.widened(x.dtype), copy=False)
     if op == "sum":
-        return sum_array(x, axes)
+        return _accurate_sum(x, axes)
     return REDUCERS[op].reduce(x, axes, x.dtype, keepdims=True, initial=reduction_start(op, x.dtype))
 
 
-def _scan(x: NDArray, *, op: str, dtype: DType) -> Any:
+def _scan_reference(x: NDArray, *, op: str, dtype: DType) -> Any:
     totals = x.astype(total_type(x.dtype))
     return REDUCERS[op].accumulate(totals, -1, totals.dtype, totals).astype(dtype, copy=False)
 
 
-def _reduce_sizes(x: NDArray, *, op: str, axes: tuple[int, ...]) -> Any:
+def _reduce_symbolic(x: NDArray, *, op: str, axes: tuple[int, ...]) -> Any:
     return REDUCERS[op].reduce(x, axes, keepdims=True) if x.size else None
 
 
-REDUCE = Primitive("reduce", _reduce, symbolic=_reduce_sizes)
-SCAN = Primitive("scan", _scan)
+REDUCE = Primitive("reduce", _reduce_reference, symbolic=_reduce_symbolic)
+SCAN = Primitive("scan", _scan_reference)
 
 
 def reduce(op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
-    """Reduced axes stay, with size 1. Half precision is reduced in float32, and so is its result."""
+    """Reduces `axes` with `op`, keeping them with size 1. Half precision is reduced to a float32 result."""
     expect_type("the input", x, dtypes.ARITHMETIC if op in ("max", "min") else dtypes.NUMBERS)
     axes = tuple(sorted(normal_axes(axes, x.rank)))
     if not axes:
@@ -84,7 +84,7 @@ def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def scan(op: Literal["sum", "product", "log_sum_exp"], x: Tensor) -> Tensor:
-    """The inclusive running totals along the last axis. Floats are carried in float64."""
+    """Returns the inclusive prefix scan along the last axis. Floats are accumulated in float64."""
     expect_type("the input", x, dtypes.FLOATS if op == "log_sum_exp" else dtypes.NUMBERS)
     return apply(SCAN, [x], (x.dtype, x.shape), op=op, dtype=x.dtype)
 
@@ -94,7 +94,7 @@ def running_sum(x: Tensor) -> Tensor:
 
 
 def gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
-    """Negative indices count from the end. One out of range fails the run."""
+    """Takes `indices` along `axis`. Negative ones count from the end, and one out of range fails the run."""
     expect_type("the indices", indices, dtypes.INDICES)
     axis = normal_axis(axis, x.rank)
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
@@ -102,9 +102,9 @@ def gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
 
 
 def flat_index(coordinates: Sequence[Tensor], extents: Sequence[Dim]) -> Tensor:
-    """The int64 row-major position of `coordinates`, which broadcast, among the first of `extents`.
+    """Returns the int64 row-major index of `coordinates`, which broadcast, within the leading `extents`.
 
-    Negative coordinates count from the end. One out of range fails the run, and gives -1 in the meantime.
+    Negative coordinates count from the end. One out of range fails the run, and yields -1 until then.
     """
     positions: list[Tensor] = []
     checks = []
@@ -119,14 +119,14 @@ def flat_index(coordinates: Sequence[Tensor], extents: Sequence[Dim]) -> Tensor:
 
 
 def gather_at(x: Tensor, coordinates: Sequence[Tensor]) -> Tensor:
-    """`x[coordinates]`, with one index tensor for each leading axis. They broadcast against each other."""
+    """Returns `x[coordinates]`, with one index tensor for each leading axis. The indices broadcast."""
     leading = len(coordinates)
     table = reshape(x, (dims.product(x.shape[:leading]), *x.shape[leading:]))
     return gather(table, flat_index(coordinates, x.shape))
 
 
 def coordinates_along(indices: Tensor, axis: int) -> list[Tensor]:
-    """Each element's own coordinates, except that its value replaces the one on `axis`."""
+    """Returns each element's own coordinates, with `indices` replacing the coordinate on `axis`."""
     coordinates = [iota(extent, other, indices.rank) for other, extent in enumerate(indices.shape)]
     coordinates[normal_axis(axis, indices.rank)] = indices
     return coordinates
@@ -156,7 +156,7 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def iota(count: Dim, axis: int = -1, rank: int = 1) -> Tensor:
-    """The int64 values from 0 to `count` - 1, along `axis` of a tensor whose other sizes are 1."""
+    """Returns the int64 values 0 to `count` - 1, along `axis` of a tensor whose other sizes are 1."""
     shape: list[Dim] = [1] * rank
     shape[axis] = count
     return reshape(apply(IOTA, [], (INT64, (count,)), count=count), shape)

@@ -13,7 +13,7 @@ GROUP_STATISTICS = Primitive("group_statistics", None)
 
 
 def group_normalize(x: Tensor, groups: Dim, epsilon: float) -> Tensor:
-    """Without a scale and a bias, in float32 or wider.
+    """Returns the group norm of `x` with no scale or bias, in float32 or wider.
 
     With the statistics apart, the rest is elementwise: it takes any memory format and fuses onward.
     A backend that declines them gets a layer norm whose rows are the groups.

@@ -1,7 +1,7 @@
-"""Work that no plan can hold, because data decides how much of it there is: loops, and lists of tensors.
+"""Host tasks: work that no plan can hold, because data decides its amount, such as loops and sequences.
 
-An operator hands it to `on_host` as a task. The plan stops there, the task runs on real arrays, which stay
-on their device, and another plan goes on from its results.
+An operator passes a task to `run_on_host`. The plan stops there (a graph break), the task runs on real
+arrays, which stay on their device, and another plan continues from its results.
 """
 
 from __future__ import annotations
@@ -14,15 +14,15 @@ from typing import Any, Protocol, TypeAlias
 from gpurt.dtypes import DType, NDArray
 from gpurt.errors import InvalidArgument
 from gpurt.prims.containers import CONTAINERS
-from gpurt.prims.tape import interrupt
+from gpurt.prims.tape import graph_break
 from gpurt.prims.tensor import Tensor
 
-# A type and a shape, as far as they are known without running.
+# A dtype and a shape, as far as they are known without running.
 Declared: TypeAlias = tuple[DType | None, tuple[int | None, ...] | None]
 
 
 class Held(Protocol):
-    """An array that a task holds, on the host or on a device. Nobody writes to it."""
+    """A read-only array that a host task works on, in host or device memory."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -32,7 +32,7 @@ class Held(Protocol):
 
 
 class Body(abc.ABC):
-    """A function of tensors that can be traced in place, or planned once and replayed by `Host.run`."""
+    """A subgraph, such as a loop body, that is traced inline or planned once and run by `TaskRuntime.run`."""
 
     input_count: int
     output_count: int
@@ -42,7 +42,7 @@ class Body(abc.ABC):
 
     @property
     def captures(self) -> tuple[Tensor, ...]:
-        """What it reads besides its arguments and constants."""
+        """The outer tensors that the body reads besides its arguments and constants."""
         return ()
 
     def declared_input(self, index: int) -> Declared:
@@ -53,30 +53,31 @@ class Body(abc.ABC):
 
 
 class Host(Protocol):
-    """What the engine does for a task."""
+    """The runtime's services to a host task: running subgraphs, and reading, slicing and joining arrays."""
 
     def run(self, body: Body, arrays: Sequence[Held]) -> list[Held]:
-        """`arrays` are the body's arguments and then its captures. It fails once the run is terminated."""
+        """Runs `body` on its arguments followed by its captures. Fails once the run is terminated."""
 
-    def read(self, array: Held) -> NDArray: ...
+    def read(self, array: Held) -> NDArray:
+        """Returns the array's value in host memory."""
 
     def resident(self, array: Held) -> Held:
-        """The array where plans can read it many times without a transfer each time."""
+        """Moves the array to where plans can read it many times without a transfer each time."""
 
     def part(self, array: Held, start: int, shape: Sequence[int]) -> Held:
-        """A view of a resident array's elements from `start` on, in C order."""
+        """Returns a view, of this shape, of a resident array's flat elements from `start` on."""
 
     def join(self, arrays: Sequence[Held], shape: Sequence[int]) -> Held:
-        """The elements of one or more arrays of one type, end to end."""
+        """Concatenates the flat elements of arrays of one dtype into an array of this shape."""
 
 
-# It gets a `Host` and an array for each operand. It may give any number of arrays, but always as many.
+# It takes a `TaskRuntime` and an array for each operand, and must always return the same number of arrays.
 Task: TypeAlias = Callable[..., Sequence[Held]]
 
 
 def on_host(task: Task, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """The task's results. It outlives this trace, so it may refer to constants but to no other tensors."""
-    return interrupt(task, operands)
+    """Runs `task` between two plans. The task outlives this trace, so it may close over constants only."""
+    return graph_break(task, operands)
 
 
 def read_scalar(host: Host, array: Held, name: str) -> Any:
@@ -86,16 +87,16 @@ def read_scalar(host: Host, array: Held, name: str) -> Any:
     return value.item()
 
 
-def rows(host: Host, array: Held, start: int, count: int) -> Held:
+def slice_rows(host: Host, array: Held, start: int, count: int) -> Held:
     return host.part(array, start * math.prod(array.shape[1:]), (count, *array.shape[1:]))
 
 
-def row(host: Host, array: Held, index: int) -> Held:
+def select_row(host: Host, array: Held, index: int) -> Held:
     return host.part(array, index * math.prod(array.shape[1:]), array.shape[1:])
 
 
 def stack(host: Host, arrays: Sequence[Held]) -> Held:
-    """Along a new first axis."""
+    """Stacks arrays of one dtype and shape along a new first axis."""
     first = arrays[0]
     if first.dtype in CONTAINERS:
         raise InvalidArgument("an output that is gathered from every iteration must be a tensor")

@@ -18,6 +18,7 @@ _CASTABLE = dtypes.ARITHMETIC | dtypes.NARROW
 
 
 def scalar(value: float | Dim, dtype: DType) -> Tensor:
+    """Returns a 0-d tensor that holds a number or a symbolic size."""
     if isinstance(value, Sym):
         return cast(sizes(value), dtype)
     try:
@@ -31,12 +32,13 @@ def full(shape: dims.Shape, value: float | Dim, dtype: DType) -> Tensor:
 
 
 def _as_tensors(*operands: Operand) -> list[Tensor]:
-    """Plain numbers take the type of the tensors beside them."""
+    """Converts plain numbers among the operands to tensors of the other operands' dtype."""
     dtype = common_type(operand for operand in operands if isinstance(operand, Tensor))
     return [operand if isinstance(operand, Tensor) else scalar(operand, dtype) for operand in operands]
 
 
 def elementwise(op: str, *operands: Operand) -> Tensor:
+    """Applies the scalar operation named `op` in `SCALARS`, with broadcasting."""
     tensors = _as_tensors(*operands)
     expect_type("an operand", tensors[0], SCALARS[op].types)
     dtype = BOOL if SCALARS[op].gives_bool else tensors[0].dtype
@@ -47,7 +49,7 @@ Tensor.elementwise = elementwise
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
-    """A plan may skip a cast to float16, and hand its readers the unrounded value."""
+    """Casts `x` as C does. A plan may skip a cast to float16 and pass on the unrounded value."""
     if x.dtype == dtype:
         return x
     if not {x.dtype, dtype} <= _CASTABLE:
@@ -56,14 +58,14 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
 
 
 def round_to(x: Tensor, dtype: DType) -> Tensor:
-    """A cast that no plan skips. From float16 to float16, it drops any excess precision."""
+    """Like `cast`, but never skipped. From float16 to float16, it drops any excess precision."""
     if dtype != dtypes.FLOAT16 or x.dtype not in _CASTABLE:
         return cast(x, dtype)
     return apply(CAST, [x], (dtype, x.shape), dtype=dtype, rounds=True)
 
 
 def widen(x: Tensor) -> Tensor:
-    """Half precision as float32, for formulas of several steps. Other types stay as they are."""
+    """Casts half precision to float32, for formulas of several steps. Other dtypes are unchanged."""
     return cast(x, dtypes.widened(x.dtype))
 
 
@@ -74,9 +76,9 @@ def where(condition: Tensor, chosen: Operand, other: Operand) -> Tensor:
 
 
 def require(x: Tensor, condition: Tensor, message: str) -> Tensor:
-    """The integers `x`, where a false `condition` fails the run.
+    """Passes the integers `x` through, and fails the run with `message` where `condition` is false.
 
-    A GPU reports the failure only when the run ends, and goes on with 0 in the meantime.
+    A GPU reports the failure only when the run ends, and continues with 0 until then.
     """
     return apply(
         REQUIRE, [x, condition], (x.dtype, broadcast_shapes(x.shape, condition.shape)), message=message

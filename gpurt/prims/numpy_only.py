@@ -1,4 +1,4 @@
-"""Steps that only numpy can take, on strings, maps and trees. They are for `host_only` operators."""
+"""Primitives that call arbitrary numpy code, for `host_only` operators on strings, maps and trees."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from gpurt.prims.tensor import Primitive, Tensor, TensorType
 
 
 class Map(dict[Any, Any]):
-    """A map at run time. Its values are Python's numbers and strings, which do not tell their ONNX type."""
+    """An ONNX map at run time. It records the ONNX type of its values, which are plain Python objects."""
 
     def __init__(self, items: Iterable[tuple[Any, Any]], value_type: DType) -> None:
         super().__init__(items)
@@ -21,26 +21,26 @@ class Map(dict[Any, Any]):
 
 
 def numpy_step(
-    meaning: Callable[..., NDArray], operands: Sequence[Tensor], result: TensorType, /, **sizes: Any
+    function: Callable[..., NDArray], operands: Sequence[Tensor], result: TensorType, /, **sizes: Any
 ) -> Tensor:
-    """A step that calls `meaning` on the operands' arrays, with each of `sizes` as its value in that run.
+    """Records a call of `function` on the operands' arrays, with `sizes` evaluated for each run.
 
-    It is never folded, since nothing identifies what `meaning` closes over.
+    It is never folded, since nothing identifies what `function` closes over.
     """
-    return record(Primitive(meaning.__name__.lstrip("_"), meaning), operands, [result], **sizes)[0]
+    return record(Primitive(function.__name__.lstrip("_"), function), operands, [result], **sizes)[0]
 
 
-def unshaped_step(meaning: Callable[[NDArray], Sequence[NDArray]], x: Tensor) -> tuple[Tensor, ...]:
-    """The results of `meaning`, where only the data decides their shapes. The plan is split here."""
+def data_dependent_step(function: Callable[[NDArray], Sequence[NDArray]], x: Tensor) -> tuple[Tensor, ...]:
+    """Calls `function` on the value of `x`, for results whose shapes depend on data. It breaks the graph."""
 
     def task(host: Host, array: Held) -> Sequence[NDArray]:
-        return meaning(host.read(array))
+        return function(host.read(array))
 
     return on_host(task, [x])
 
 
-def for_each(function: Callable[..., Any], dtype: DType, *operands: Tensor) -> Tensor:
-    """`function` of each element, as a Python object. The operands broadcast."""
+def map_python(function: Callable[..., Any], dtype: DType, *operands: Tensor) -> Tensor:
+    """Applies a Python function to each element. The operands broadcast."""
 
     def each(*arrays: NDArray) -> NDArray:
         arrays = np.broadcast_arrays(*arrays)

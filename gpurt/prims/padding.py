@@ -1,4 +1,4 @@
-"""Padding, as slices, joins and gathers."""
+"""Padding, built from slices, concats and gathers."""
 
 from gpurt import dims, dtypes
 from gpurt.dims import Dim
@@ -15,7 +15,7 @@ MODES = ("constant", "edge", "reflect", "wrap")
 def pad(
     x: Tensor, axis: int, before: Dim, after: Dim, mode: str = "constant", value: Tensor | None = None
 ) -> Tensor:
-    """Negative amounts crop, before anything is added. `value` is a scalar, and zero by default."""
+    """Pads one axis. Negative amounts crop, before anything is added. `value` is a scalar, 0 by default."""
     axis = normal_axis(axis, x.rank)
     length = x.shape[axis]
     total = before + length + after
@@ -27,18 +27,19 @@ def pad(
         return x
     before = min(max(before, 0), total)
 
-    def with_length(count: Dim) -> dims.Shape:
+    def shape_with_length(count: Dim) -> dims.Shape:
         return (*x.shape[:axis], count, *x.shape[axis + 1 :])
 
     if mode == "constant":
         value = literal("" if x.dtype == dtypes.STRING else 0, x.dtype) if value is None else value
-        head, tail = (broadcast(value, with_length(count)) for count in (before, total - before - kept))
-        return concat([head, x, tail], axis) if kept != 0 else broadcast(value, with_length(total))
+        head, tail = (broadcast(value, shape_with_length(count)) for count in (before, total - before - kept))
+        return concat([head, x, tail], axis) if kept != 0 else broadcast(value, shape_with_length(total))
     expect(kept > 0, f"axis {axis} is empty, so {mode} padding has nothing to repeat")
-    return gather(x, _sources(iota(total) - before, kept, mode), axis)
+    return gather(x, _source_indices(iota(total) - before, kept, mode), axis)
 
 
-def _sources(positions: Tensor, length: Dim, mode: str) -> Tensor:
+def _source_indices(positions: Tensor, length: Dim, mode: str) -> Tensor:
+    """Maps positions that may lie outside an axis to the indices that edge, wrap or reflect padding reads."""
     if mode == "edge" or length == 1:
         return clip(positions, 0, length - 1)
     if mode == "wrap":

@@ -1,4 +1,4 @@
-"""Reductions over a sliding window. Padding takes no part in them."""
+"""Pooling: sum, max and argmax over a sliding window. Padding takes no part in them."""
 
 import math
 from typing import Any
@@ -9,11 +9,11 @@ from gpurt import dtypes
 from gpurt.dims import Dim
 from gpurt.dtypes import INT64, DType, NDArray
 from gpurt.prims import buffers
-from gpurt.prims.blocks import BLOCK, blocks
+from gpurt.prims.cache_blocking import BLOCK_ELEMENTS, block_indices
 from gpurt.prims.checks import expect_type
 from gpurt.prims.tape import apply
 from gpurt.prims.tensor import Primitive, Tensor
-from gpurt.prims.windows import Window, padded, unfolded
+from gpurt.prims.windows import Window, pad_for_windows, window_view
 
 _MOST_LOOPED_TAPS = 16  # beyond this, one reduction beats a numpy call for each tap
 _MOST_PADDING = 4  # a padded plane over the plane
@@ -23,12 +23,12 @@ def _result_type(op: str, dtype: DType) -> DType:
     return {"sum": dtypes.widened(dtype), "max": dtype, "argmax": INT64}[op]
 
 
-def _lines(x: NDArray, window: Window[int], axis: int, fill: float) -> NDArray:
-    """The windows along one axis, as [taps, *x.shape] with the window's size on that axis."""
+def _windows_along_axis(x: NDArray, window: Window[int], axis: int, fill: float) -> NDArray:
+    """Returns the windows along one axis, as [taps, *x.shape] with the output's size on that axis."""
     x, length = np.moveaxis(x, 2 + axis, -1), x.shape[2 + axis]
     line: Window[int] = Window(*(field[axis : axis + 1] for field in vars(window).values()))
     if line.kernel[0] <= length:
-        taps = unfolded(padded(x, line, fill), line, line.sizes)
+        taps = window_view(pad_for_windows(x, line, fill), line, line.sizes)
     else:
         # Mostly padding, so each element is a tap instead, of the windows that reach it.
         reached = np.arange(length)[:, None] + line.pads[0] - np.arange(line.sizes[0]) * line.strides[0]
@@ -37,23 +37,24 @@ def _lines(x: NDArray, window: Window[int], axis: int, fill: float) -> NDArray:
     return np.moveaxis(taps, (-2, -1), (0, 3 + axis))
 
 
-def _reduce(x: NDArray, window: Window[int], combine: np.ufunc, start: float) -> NDArray:
-    """A box is reduced one axis at a time, so the work goes with the sum of its sides."""
+def _reduce_windows(x: NDArray, window: Window[int], combine: np.ufunc, start: float) -> NDArray:
+    """Reduces each window with `combine`, one axis at a time, so the work grows with the sum of its sides."""
     reach = window.reach(window.sizes)
     if max(window.kernel) > _MOST_LOOPED_TAPS or math.prod(reach) > _MOST_PADDING * math.prod(x.shape[2:]):
         for axis in range(window.rank):
-            x = combine.reduce(_lines(x, window, axis, start), 0, initial=start)
+            x = combine.reduce(_windows_along_axis(x, window, axis, start), 0, initial=start)
         return x
     result = buffers.empty((*x.shape[:2], *window.sizes), x.dtype)
-    for index in blocks(x.shape[:2], 2 * BLOCK // math.prod(reach)):
-        result[index] = _reduce_planes(padded(x[index], window, start), window, combine)
+    for index in block_indices(x.shape[:2], 2 * BLOCK_ELEMENTS // math.prod(reach)):
+        result[index] = _reduce_planes(pad_for_windows(x[index], window, start), window, combine)
     return result
 
 
 def _reduce_planes(x: NDArray, window: Window[int], combine: np.ufunc) -> NDArray:
-    """numpy is fast only along unbroken memory, so a tap is a shift of the whole flattened block.
+    """Reduces the windows of a padded block of image planes.
 
-    That reduces a window at every position. Those that run off their row, or between strides, are dropped.
+    numpy is fast only along contiguous memory, so a tap is a shift of the whole flattened block. That reduces
+    a window at every position. Those that run off their row, or lie between strides, are dropped.
     """
     axes = zip(window.kernel, window.dilations, window.strides, window.sizes, strict=True)
     for axis, (taps, dilation, stride, size) in enumerate(axes, x.ndim - window.rank):
@@ -68,39 +69,42 @@ def _reduce_planes(x: NDArray, window: Window[int], combine: np.ufunc) -> NDArra
     return x
 
 
-def _locate(x: NDArray, window: Window[int]) -> NDArray:
-    """The last axis goes first, so that the earliest row wins a tie."""
-    places = np.broadcast_to(np.arange(math.prod(x.shape[2:])).reshape(x.shape[2:]), x.shape)
+def _argmax_windows(x: NDArray, window: Window[int]) -> NDArray:
+    """Returns the flat index of each window's maximum. The last axis goes first, so earlier rows win ties."""
+    indices = np.broadcast_to(np.arange(math.prod(x.shape[2:])).reshape(x.shape[2:]), x.shape)
     lowest = dtypes.limits(x.dtype)[0]
     for axis in reversed(range(window.rank)):
-        values, candidates = _lines(x, window, axis, lowest), _lines(places, window, axis, -1)
+        values, candidates = (
+            _windows_along_axis(x, window, axis, lowest),
+            _windows_along_axis(indices, window, axis, -1),
+        )
         x = values.max(0, initial=lowest)
-        places = np.full(x.shape, -1)
+        indices = np.full(x.shape, -1)
         for value, candidate in zip(values[::-1], candidates[::-1], strict=True):
-            np.copyto(places, candidate, where=((value == x) | (value != value)) & (candidate >= 0))
-    return places
+            np.copyto(indices, candidate, where=((value == x) | (value != value)) & (candidate >= 0))
+    return indices
 
 
-def _pool(x: NDArray, *, op: str, **geometry: Any) -> NDArray:
+def _pool_reference(x: NDArray, *, op: str, **geometry: Any) -> NDArray:
     window: Window[int] = Window(**geometry)
     dtype = _result_type(op, x.dtype)
     if 0 in window.sizes:
         return np.empty((*x.shape[:2], *window.sizes), dtype)
     x = x.astype(dtypes.widened(x.dtype), copy=False)
     if op == "sum":
-        return _reduce(x, window, np.add, 0)
+        return _reduce_windows(x, window, np.add, 0)
     if op == "max":
-        return _reduce(x, window, np.maximum, dtypes.limits(x.dtype)[0]).astype(dtype, copy=False)
-    return _locate(x, window)
+        return _reduce_windows(x, window, np.maximum, dtypes.limits(x.dtype)[0]).astype(dtype, copy=False)
+    return _argmax_windows(x, window)
 
 
-POOL = Primitive("pool", _pool)
+POOL = Primitive("pool", _pool_reference)
 
 
 def pool(op: str, x: Tensor, window: Window[Dim]) -> Tensor:
-    """`op` is sum, max or argmax. Sums of half precision are float32, and a NaN is the largest value.
+    """Pools `x` with `op`: sum, max or argmax. Sums of half precision are float32, and NaN is the largest.
 
-    argmax is the flat position of the first peak in its image's plane, or -1 for a window of padding alone.
+    argmax is the flat index of the first maximum in its image's plane, or -1 for a window of padding alone.
     """
     expect_type("the input", x, dtypes.FLOATS if op == "sum" else dtypes.NUMBERS)
     return apply(POOL, [x], (_result_type(op, x.dtype), (*x.shape[:2], *window.sizes)), op=op, **vars(window))

@@ -29,34 +29,37 @@ _MAX_EXACT_K = 2**31 // 255**2
 _SAFE_SCALES = (2.0**-100, 2.0**100)  # no 8-bit multiple of these overflows or is subnormal
 
 
-class _Quantized(NamedTuple):
-    """`(values - zero) * scale`. All three have one rank."""
+class _QuantizedOperand(NamedTuple):
+    """The 8-bit source of a float tensor, `(values - zero) * scale`. All three have one rank."""
 
     values: Tensor
     scale: Tensor
     zero: Tensor | None
 
     def is_uniform_along(self, axes: Collection[int]) -> bool:
+        """Whether one scale and one zero point serve the whole of each of these axes."""
         return all(part is None or dims.same(part.shape[axis], 1) for part in self[1:] for axis in axes)
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    left, right = _quantized(a), _quantized(b)
+    """Multiplies in integers if both operands were dequantized from 8 bits, and otherwise in floats."""
+    left, right = _match_dequantize(a), _match_dequantize(b)
     if left is None or right is None:
         return products.matmul(a, b)
     is_uniform = left.is_uniform_along([-1]) and right.is_uniform_along([-2])
-    if not _sums_exactly(left, right, is_uniform, a.shape[-1]):
+    if not _can_sum_in_int32(left, right, is_uniform, a.shape[-1]):
         return products.matmul(a, b)
     sums = integer_matmul(left.values, right.values, left.zero, right.zero)
     return cast(sums, FLOAT32) * (left.scale * right.scale)
 
 
 def convolve(x: Tensor, weights: Tensor, bias: Tensor | None, window: Window[Dim], groups: int) -> Tensor:
-    left, right = _quantized(x), _quantized(weights)
+    """Convolves in integers if both operands were dequantized from 8 bits, and otherwise in floats."""
+    left, right = _match_dequantize(x), _match_dequantize(weights)
     if left is None or right is None:
         return convolutions.convolve(x, weights, bias, window, groups=groups)
     is_uniform = left.is_uniform_along(range(x.rank)) and right.is_uniform_along(range(1, x.rank))
-    if not _sums_exactly(left, right, is_uniform, weights.shape[1] * math.prod(window.kernel)):
+    if not _can_sum_in_int32(left, right, is_uniform, weights.shape[1] * math.prod(window.kernel)):
         return convolutions.convolve(x, weights, bias, window, groups=groups)
 
     def by_channel(parameter: Tensor) -> Tensor:
@@ -67,23 +70,23 @@ def convolve(x: Tensor, weights: Tensor, bias: Tensor | None, window: Window[Dim
     return y if bias is None else y + by_channel(bias)
 
 
-def requantized(x: Tensor, scale: Tensor, zero: Tensor | None, dtype: DType) -> Tensor | None:
-    """`x` quantized with one scale and zero point, if it only rearranges or picks dequantized values.
+def try_requantize(x: Tensor, scale: Tensor, zero: Tensor | None, dtype: DType) -> Tensor | None:
+    """Quantizes `x` per tensor if it only rearranges or selects dequantized values. Otherwise returns None.
 
     Quantization is monotonic, so it can come first. If it undoes the dequantization, neither is computed.
     """
     if dtype not in BYTES or x.dtype != FLOAT32 or scale.dtype != FLOAT32 or not _is_dequantized(x):
         return None
-    wanted = _constant_parameters(scale, zero)
+    wanted = _per_tensor_parameters(scale, zero)
     if wanted is None or not _SAFE_SCALES[0] < wanted[0] < _SAFE_SCALES[1]:
         return None
 
     def quantize(x: Tensor) -> Tensor:
-        node = _rearranging(x)
+        node = _rearranging_node(x)
         if node is None:
-            source = _quantized(x)
+            source = _match_dequantize(x)
             assert source is not None
-            is_undone = source.values.dtype == dtype and _constant_parameters(*source[1:]) == wanted
+            is_undone = source.values.dtype == dtype and _per_tensor_parameters(*source[1:]) == wanted
             return source.values if is_undone else to_quantized(x / scale, zero, dtype)
         if node.primitive is CONCAT:
             return concat(list(map(quantize, node.operands)), node.attributes["axis"])
@@ -95,7 +98,8 @@ def requantized(x: Tensor, scale: Tensor, zero: Tensor | None, dtype: DType) -> 
     return quantize(x)
 
 
-def _sums_exactly(left: _Quantized, right: _Quantized, is_uniform: bool, k: Dim) -> bool:
+def _can_sum_in_int32(left: _QuantizedOperand, right: _QuantizedOperand, is_uniform: bool, k: Dim) -> bool:
+    """Whether an integer GEMM of these operands is exact. If not, it notes the reason for `explain()`."""
     known = (known_value(each.scale) for each in (left, right) if each.scale.constant is not None)
     if not is_uniform:
         reason = "a scale or a zero point varies within a sum"
@@ -115,14 +119,15 @@ def _sums_exactly(left: _Quantized, right: _Quantized, is_uniform: bool, k: Dim)
     return False
 
 
-def _constant_parameters(scale: Tensor, zero: Tensor | None) -> tuple[float, int] | None:
+def _per_tensor_parameters(scale: Tensor, zero: Tensor | None) -> tuple[float, int] | None:
+    """Returns the scale and the zero point as numbers, or None unless both are constant scalars."""
     if any(part is not None and (part.constant is None or part.size != 1) for part in (scale, zero)):
         return None
     return known_value(scale).item(), 0 if zero is None else known_value(zero).item()
 
 
-def _rearranging(x: Tensor) -> Node | None:
-    """The node that made `x`, if each of its elements is one of an operand's."""
+def _rearranging_node(x: Tensor) -> Node | None:
+    """Returns the node that produced `x`, if it only moves or selects elements of its operands."""
     node = x.node
     if node is None or (node.primitive is POOL and node.attributes["op"] != "max"):
         return None
@@ -130,41 +135,44 @@ def _rearranging(x: Tensor) -> Node | None:
 
 
 def _is_dequantized(x: Tensor, levels: int = 4) -> bool:
-    """Quantizers bracket nearly every operator, so a few levels are enough."""
-    node = _rearranging(x)
+    """Whether `x` is dequantized 8-bit values, through at most `levels` nodes that rearrange them."""
+    node = _rearranging_node(x)
     if node is None:
-        return _quantized(x) is not None
+        return _match_dequantize(x) is not None
     sources = node.operands if node.primitive is CONCAT else node.operands[:1]
     return levels > 0 and all(_is_dequantized(each, levels - 1) for each in sources)
 
 
-def _quantized(tensor: Tensor) -> _Quantized | None:
-    """What `from_quantized` made the tensor from, if that was bytes."""
+def _match_dequantize(tensor: Tensor) -> _QuantizedOperand | None:
+    """Returns the 8-bit operands that `from_quantized` made the tensor from, or None."""
     x, axes = unpermuted(tensor)
-    scaled = _operands(x, "multiply")
+    scaled = _match_elementwise(x, "multiply")
     if scaled is None or x.dtype != FLOAT32:
         return None
     steps, scale = scaled
-    real_values, real_zero = _operands(steps, "subtract") or (steps, None)
-    values, zero = _bytes_of(real_values), None if real_zero is None else _bytes_of(real_zero)
+    real_values, real_zero = _match_elementwise(steps, "subtract") or (steps, None)
+    values, zero = _int8_before_cast(real_values), None if real_zero is None else _int8_before_cast(real_zero)
     if values is None or not dims.same_shape(values.shape, x.shape):
         return None
     if real_zero is not None and (zero is None or zero.dtype != values.dtype):
         return None
 
-    def oriented(part: Tensor) -> Tensor:
+    def align_with_tensor(part: Tensor) -> Tensor:
         return permute(reshape(part, (*[1] * (x.rank - part.rank), *part.shape)), axes)
 
-    return _Quantized(oriented(values), oriented(scale), None if zero is None else oriented(zero))
+    return _QuantizedOperand(
+        align_with_tensor(values), align_with_tensor(scale), None if zero is None else align_with_tensor(zero)
+    )
 
 
-def _operands(x: Tensor, op: str) -> tuple[Tensor, ...] | None:
+def _match_elementwise(x: Tensor, op: str) -> tuple[Tensor, ...] | None:
+    """Returns the operands of `x` if it is the result of the elementwise `op`, folded or not."""
     maker = x.node or x.constant
     if maker is None or maker.primitive is not MAP or maker.attributes["op"] != op:
         return None
     return tuple(each for each in maker.inputs if each is not None)
 
 
-def _bytes_of(x: Tensor) -> Tensor | None:
+def _int8_before_cast(x: Tensor) -> Tensor | None:
     casting = x.made_by(CAST)
     return casting[0] if casting and casting[0].dtype in BYTES else None

@@ -1,4 +1,4 @@
-"""Affine quantization, where `q` stands for `(q - zero) * scale`, and exact sums of 8-bit products."""
+"""Affine quantization, where `q` stands for `(q - zero) * scale`, and exact int8 matmuls and convolutions."""
 
 import numpy as np
 
@@ -7,10 +7,10 @@ from gpurt.dims import Dim
 from gpurt.dtypes import FLOAT32, FLOAT64, INT8, INT32, INT64, UINT8, DType
 from gpurt.prims.checks import expect_type
 from gpurt.prims.conversions import convert
-from gpurt.prims.convolutions import convolve_bytes
+from gpurt.prims.convolutions import convolve_int8
 from gpurt.prims.generic import reduce
 from gpurt.prims.maps import cast, elementwise, full, minimum
-from gpurt.prims.products import matmul, product_shape
+from gpurt.prims.products import matmul, matmul_shape
 from gpurt.prims.tape import known_value, record
 from gpurt.prims.tensor import Primitive, Tensor
 from gpurt.prims.views import broadcast, narrow, reshape, unsqueeze
@@ -24,18 +24,18 @@ _MOST_PIECES = 64
 _MOST_READ_ZEROS = 2**18  # every plan reads them again
 
 
-def _unless_zero(zero: Tensor | None) -> Tensor | None:
-    """Symmetric quantization often spells its zero points out."""
+def _drop_if_all_zero(zero: Tensor | None) -> Tensor | None:
+    """Returns None for a constant zero point of all zeros, which symmetric quantization often spells out."""
     if zero is None or zero.constant is None or zero.size > _MOST_READ_ZEROS:
         return zero
     return zero if np.any(known_value(zero)) else None
 
 
 def to_quantized(steps: Tensor, zero: Tensor | None, dtype: DType, *, saturate: bool = True) -> Tensor:
-    """Quantizes values that have been divided by their scale. Among integers a NaN gets the lowest."""
+    """Quantizes values already divided by their scale. For an integer dtype, NaN becomes the lowest value."""
     is_whole = dtype not in dtypes.NARROW_FLOATS
     steps = elementwise("round", steps) if is_whole else steps
-    if (zero := _unless_zero(zero)) is not None:
+    if (zero := _drop_if_all_zero(zero)) is not None:
         steps = steps + convert(zero, steps.dtype)
     if is_whole:
         lowest, highest = dtypes.finite_limits(dtype)
@@ -44,15 +44,15 @@ def to_quantized(steps: Tensor, zero: Tensor | None, dtype: DType, *, saturate: 
 
 
 def from_quantized(values: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
-    """Dequantizes, to float32."""
+    """Dequantizes to float32."""
     steps = convert(values, FLOAT32)
-    if (zero := _unless_zero(zero)) is not None:
+    if (zero := _drop_if_all_zero(zero)) is not None:
         steps = steps - convert(zero, FLOAT32)
     return steps * convert(scale, FLOAT32)
 
 
-def _through_floats(a: Tensor, b: Tensor) -> Tensor:
-    """For BLAS, which has no integers: K goes in pieces so short that no float32 sum can round."""
+def _int8_matmul_in_floats(a: Tensor, b: Tensor) -> Tensor:
+    """Multiplies 8-bit matrices exactly on float BLAS, in pieces of K so short that no sum can round."""
     k = a.shape[-1]
     longest = _FLOAT32_WHOLE // (_LARGEST[a.dtype] * _LARGEST[b.dtype])
     if dims.upper_bound(k) <= longest:
@@ -61,36 +61,38 @@ def _through_floats(a: Tensor, b: Tensor) -> Tensor:
         return cast(cast(matmul(cast(a, FLOAT64), cast(b, FLOAT64)), INT64), INT32)
     step = dims.ceil_div(k, dims.ceil_div(k, longest))
     spans = [(start, min(step, k - start)) for start in range(0, k, step)]
-    first, *others = (_through_floats(narrow(a, -1, *span), narrow(b, -2, *span)) for span in spans)
+    first, *others = (_int8_matmul_in_floats(narrow(a, -1, *span), narrow(b, -2, *span)) for span in spans)
     return sum(others, first)
 
 
-def _decomposed(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
-    return _without_zeros(_through_floats(a, b), a, b, a_zero, b_zero)
+def _decompose_integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
+    return _subtract_zero_points(_int8_matmul_in_floats(a, b), a, b, a_zero, b_zero)
 
 
 # The zero points are scalars, and absent if `b` is constant.
-INTEGER_MATMUL = Primitive("integer_matmul", None, decomposition=_decomposed)
+INTEGER_MATMUL = Primitive("integer_matmul", None, decomposition=_decompose_integer_matmul)
 
 
 def integer_matmul(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    """`(a - a_zero) @ (b - b_zero)` in int32, which wraps around. The operands are int8 or uint8.
+    """Returns `(a - a_zero) @ (b - b_zero)` in int32, which wraps around. The operands are int8 or uint8.
 
     `a_zero` broadcasts to [..., M, 1], and `b_zero` to [..., 1, N]. Each has its operand's type.
     """
     expect_type("the first operand", a, BYTES)
     expect_type("the second operand", b, BYTES)
-    result, zeros = [(INT32, product_shape(a, b))], [_unless_zero(a_zero), _unless_zero(b_zero)]
+    result, zeros = [(INT32, matmul_shape(a, b))], [_drop_if_all_zero(a_zero), _drop_if_all_zero(b_zero)]
     if b.constant is None and all(zero is None or dims.same(zero.size, 1) for zero in zeros):
         scalars = (None if zero is None else reshape(zero, ()) for zero in zeros)
         return record(INTEGER_MATMUL, [a, b, *scalars], result)[0]
-    return _without_zeros(record(INTEGER_MATMUL, [a, b, None, None], result)[0], a, b, *zeros)
+    return _subtract_zero_points(record(INTEGER_MATMUL, [a, b, None, None], result)[0], a, b, *zeros)
 
 
-def _without_zeros(y: Tensor, a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
-    """Takes the zero points off `a @ b`, through the sums of the other operand's columns or rows."""
+def _subtract_zero_points(
+    y: Tensor, a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None
+) -> Tensor:
+    """Corrects `y = a @ b` for the zero points, using the sums of the rows of `a` and the columns of `b`."""
     if b_zero is not None:
         y = y - reduce("sum", cast(a, INT32), [-1]) * cast(b_zero, INT32)
     if a_zero is not None:
@@ -104,26 +106,26 @@ def _without_zeros(y: Tensor, a: Tensor, b: Tensor, a_zero: Tensor | None, b_zer
 def integer_convolve(
     x: Tensor, weights: Tensor, x_zero: Tensor | None, w_zero: Tensor | None, window: Window[Dim], groups: int
 ) -> Tensor:
-    """The convolution of `x - x_zero` with `weights - w_zero`, in int32. The operands are int8 or uint8.
+    """Convolves `x - x_zero` with `weights - w_zero`, in int32. The operands are int8 or uint8.
 
-    `x_zero` has one element, and `w_zero` one or one for each output. As in `integer_matmul`, they come off
-    afterwards. The padding holds `x_zero`, so that the same correction serves every pixel.
+    `x_zero` has one element, and `w_zero` one or one for each output. As in `integer_matmul`, they are
+    subtracted afterwards. The padding holds `x_zero`, so that the same correction serves every pixel.
     """
-    x_zero, w_zero = _unless_zero(x_zero), _unless_zero(w_zero)
+    x_zero, w_zero = _drop_if_all_zero(x_zero), _drop_if_all_zero(w_zero)
     padding = None if x_zero is None else reshape(x_zero, ())
     outputs, ones = weights.shape[0], (1,) * window.rank
 
-    def centered_x_with(filters: Tensor) -> Tensor:
-        sums = convolve_bytes(x, filters, padding, window, groups)
+    def convolve_centered_x(filters: Tensor) -> Tensor:
+        sums = convolve_int8(x, filters, padding, window, groups)
         if padding is None:
             return sums
         totals = reduce("sum", cast(filters, INT32), range(1, filters.rank))
         return sums - cast(padding, INT32) * reshape(totals, (filters.shape[0], *ones))
 
-    y = centered_x_with(weights)
+    y = convolve_centered_x(weights)
     if w_zero is None:
         return y
-    window_sums = centered_x_with(full((groups, *weights.shape[1:]), 1, weights.dtype))
+    window_sums = convolve_centered_x(full((groups, *weights.shape[1:]), 1, weights.dtype))
     if groups > 1:
         images, _, *plane = y.shape
         repeated = broadcast(unsqueeze(window_sums, 2), (images, groups, outputs // groups, *plane))

@@ -1,4 +1,4 @@
-"""Rotary position embedding, written so that the arithmetic is one elementwise chain."""
+"""Rotary position embedding (RoPE), written so that its arithmetic fuses into one elementwise kernel."""
 
 from gpurt.prims.generic import concat, gather
 from gpurt.prims.maps import cast, require, widen
@@ -8,6 +8,7 @@ from gpurt.prims.views import flip, narrow, reshape, unsqueeze
 
 
 def checked_positions(positions: Tensor, table: Tensor) -> Tensor:
+    """Passes position ids through, and fails the run if one is not a row of the rotary `table`."""
     inside = (positions >= 0) & (positions < table.shape[0])
     return require(positions, inside, "a position id is outside the rotary tables")
 
@@ -18,7 +19,7 @@ def look_up_angles(cos: Tensor, sin: Tensor, positions: Tensor) -> tuple[Tensor,
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Tensor:
-    """Turns pairs of channels along the last axis. `cos` and `sin` hold one angle for each pair."""
+    """Applies RoPE to pairs of channels along the last axis. `cos` and `sin` hold one angle for each pair."""
     *leading, channels = x.shape
     count = cos.shape[-1]
     axis = -1 if interleaved else -2
@@ -27,7 +28,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Tensor:
     )
     cos, sin = widen(unsqueeze(cos, axis)), widen(unsqueeze(sin, axis))
     signs = literal([-1, 1] if interleaved else [[-1], [1]], sin.dtype)
-    turned = cast(widen(pairs) * cos + widen(flip(pairs, axis)) * (sin * signs), x.dtype)
+    rotated = cast(widen(pairs) * cos + widen(flip(pairs, axis)) * (sin * signs), x.dtype)
     return concat(
-        [reshape(turned, (*leading, 2 * count)), narrow(x, -1, 2 * count, channels - 2 * count)], -1
+        [reshape(rotated, (*leading, 2 * count)), narrow(x, -1, 2 * count, channels - 2 * count)], -1
     )

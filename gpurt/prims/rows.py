@@ -5,18 +5,18 @@ from gpurt.dtypes import DType
 from gpurt.prims.checks import expect_type
 from gpurt.prims.generic import mean, reduce
 from gpurt.prims.maps import cast, elementwise, equal, exp, sqrt, where, widen
-from gpurt.prims.row_arrays import normalize_array, softmax_array
+from gpurt.prims.normalization_reference import normalize_array, softmax_array
 from gpurt.prims.tape import apply
 from gpurt.prims.tensor import Primitive, Tensor
 
 
 def inverse_deviation(x: Tensor, *, epsilon: float, center: bool) -> Tensor:
-    """What `normalize` multiplies each row by, with the last axis kept."""
+    """Returns each row's `1 / sqrt(variance + epsilon)`, or its inverse RMS without `center`."""
     x = widen(x) - mean(x, [-1]) if center else widen(x)
     return 1 / sqrt(mean(x * x, [-1]) + epsilon)
 
 
-def _normalize_in_steps(
+def _decompose_normalize(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, *, epsilon: float, center: bool, dtype: DType
 ) -> Tensor:
     y = widen(x) - mean(x, [-1]) if center else widen(x)
@@ -25,12 +25,12 @@ def _normalize_in_steps(
     return cast(y if bias is None else y + cast(bias, y.dtype), dtype)
 
 
-def _softmax_in_steps(x: Tensor, *, dtype: DType) -> Tensor:
+def _decompose_softmax(x: Tensor, *, dtype: DType) -> Tensor:
     weights = exp(widen(x) - reduce("max", x, [-1]))
     return cast(weights / reduce("sum", weights, [-1]), dtype)
 
 
-def _log_softmax_in_steps(x: Tensor, *, dtype: DType) -> Tensor:
+def _decompose_log_softmax(x: Tensor, *, dtype: DType) -> Tensor:
     shifted = widen(x) - reduce("max", x, [-1])
     # The peak's own 1 is kept out of the sum, where it would swallow the small terms.
     is_peak = equal(shifted, 0)
@@ -39,15 +39,15 @@ def _log_softmax_in_steps(x: Tensor, *, dtype: DType) -> Tensor:
     return cast(shifted - elementwise("log1p", others + ties), dtype)
 
 
-NORMALIZE = Primitive("normalize", normalize_array, decomposition=_normalize_in_steps)
-SOFTMAX = Primitive("softmax", softmax_array, decomposition=_softmax_in_steps)
-LOG_SOFTMAX = Primitive("log_softmax", None, decomposition=_log_softmax_in_steps)
+NORMALIZE = Primitive("normalize", normalize_array, decomposition=_decompose_normalize)
+SOFTMAX = Primitive("softmax", softmax_array, decomposition=_decompose_softmax)
+LOG_SOFTMAX = Primitive("log_softmax", None, decomposition=_decompose_log_softmax)
 
 
 def normalize(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, *, epsilon: float, center: bool, dtype: DType
 ) -> Tensor:
-    """Layer norm with `center`, RMS norm without, in float32 or wider. `weight` and `bias` are vectors."""
+    """Applies layer norm, or RMS norm without `center`, over the last axis, in float32 or wider."""
     expect_type("the input", x, dtypes.FLOATS)
     return apply(NORMALIZE, [x, weight, bias], (dtype, x.shape), epsilon=epsilon, center=center, dtype=dtype)
 
@@ -59,6 +59,6 @@ def softmax(x: Tensor) -> Tensor:
 
 def log_softmax(x: Tensor) -> Tensor:
     expect_type("the input", x, dtypes.FLOATS)
-    if x.constant is not None:  # only its steps can be folded
-        return _log_softmax_in_steps(x, dtype=x.dtype)
+    if x.constant is not None:  # only its decomposition can be folded
+        return _decompose_log_softmax(x, dtype=x.dtype)
     return apply(LOG_SOFTMAX, [x], (x.dtype, x.shape), dtype=x.dtype)

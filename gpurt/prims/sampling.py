@@ -1,4 +1,4 @@
-"""Weighted gathers, on which resizing, warping and pooling over regions are built."""
+"""Weighted gathers and interpolation taps, on which Resize, GridSample and ROI pooling are built."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -20,12 +20,12 @@ _FARTHEST = 2.0**48  # outside every tensor, and far inside int64
 
 
 def as_lines(shape: Shape, axis: int, batch: Dim) -> Shape:
-    """[batch, outer, length, inner], where a batch of 1 takes no axis of `shape`."""
+    """Collapses `shape` to [batch, outer, length of `axis`, inner]. A batch of 1 takes no axis of `shape`."""
     outer = shape[0 if dims.same(batch, 1) else 1 : axis]
     return batch, dims.product(outer), shape[axis], dims.product(shape[axis + 1 :])
 
 
-def _blend(
+def _weighted_gather_reference(
     x: NDArray, indices: NDArray, weights: NDArray | None, *, op: str, dtype: DType, axis: int
 ) -> NDArray:
     shape = (*x.shape[:axis], indices.shape[2], *x.shape[axis + 1 :])
@@ -50,21 +50,21 @@ def _blend(
     return result.astype(dtype, copy=False).reshape(shape)
 
 
-BLEND = Primitive("blend", _blend)
+BLEND = Primitive("weighted_gather", _weighted_gather_reference)
 
 
 class Taps(NamedTuple):
-    """Where to read, and how much of it. The first axis runs over the taps of one result."""
+    """The indices and weights of a weighted gather. The first axis runs over the taps of one result."""
 
     indices: Tensor  # int64; one outside the axis takes no part
     weights: Tensor | None = None
 
 
-def blend(x: Tensor, taps: Taps, dtype: DType, op: str = "sum", axis: int = 2) -> Tensor:
-    """The sum or the max of `weight * x[batch, ..., index, ...]` over the taps, rounded to `dtype`.
+def weighted_gather(x: Tensor, taps: Taps, dtype: DType, op: str = "sum", axis: int = 2) -> Tensor:
+    """Returns the sum or max of `weight * x[batch, ..., index, ...]` over the taps, rounded to `dtype`.
 
-    The taps are [taps, batch, ...], and their last axes, flattened, take the place of the indexed `axis`.
-    A batch of 1 serves all of `x`.
+    The taps are [taps, batch, ...], and their last axes, flattened, replace the indexed `axis`. A batch of 1
+    serves all of `x`.
     """
     expect_type("the input", x, dtypes.NUMBERS if op == "sum" else dtypes.FLOATS)
     shape = broadcast_shapes(*(each.shape for each in taps if each is not None))
@@ -77,21 +77,21 @@ def blend(x: Tensor, taps: Taps, dtype: DType, op: str = "sum", axis: int = 2) -
     return apply(BLEND, [x, *tables], result, op=op, dtype=dtype, axis=axis)
 
 
-def crossed(axes: Sequence[Taps], lengths: Sequence[Dim]) -> Taps:
-    """Every combination of the taps along several axes, as taps into those axes flattened."""
+def combine_taps(axes: Sequence[Taps], lengths: Sequence[Dim]) -> Taps:
+    """Returns every combination of the taps along several axes, as taps into those axes flattened."""
     flat, is_inside, weights = None, None, None
     for axis, (taps, length) in enumerate(zip(axes, lengths, strict=True)):
 
-        def apart(table: Tensor, axis: int = axis) -> Tensor:
+        def on_own_axis(table: Tensor, axis: int = axis) -> Tensor:
             leading = [table.shape[0] if other == axis else 1 for other in range(len(axes))]
             return reshape(table, (*leading, *table.shape[1:]))
 
-        index = apart(taps.indices)
+        index = on_own_axis(taps.indices)
         fits = (index >= 0) & (index < length)
         flat = index if flat is None else flat * length + index
         is_inside = fits if is_inside is None else is_inside & fits
         if taps.weights is not None:
-            weights = apart(taps.weights) if weights is None else weights * apart(taps.weights)
+            weights = on_own_axis(taps.weights) if weights is None else weights * on_own_axis(taps.weights)
     assert flat is not None and is_inside is not None
     shape = (dims.product(flat.shape[: len(axes)]), *flat.shape[len(axes) :])
     weights = None if weights is None else reshape(broadcast(weights, flat.shape), shape)
@@ -99,12 +99,12 @@ def crossed(axes: Sequence[Taps], lengths: Sequence[Dim]) -> Taps:
 
 
 def to_index(whole: Tensor) -> Tensor:
-    """Whole numbers as int64. What that cannot hold, NaN included, lands far outside any tensor."""
+    """Casts whole floats to int64 indices. NaN and huge values land far outside any tensor."""
     return cast(where(equal(whole, whole), clip(whole, -_FARTHEST, _FARTHEST), -_FARTHEST), INT64)
 
 
-def around(coordinates: Tensor, radius: Dim) -> tuple[Tensor, Tensor]:
-    """The `2 * radius` nearest indices, along a new first axis, and their distances from the coordinates."""
+def nearest_indices(coordinates: Tensor, radius: Dim) -> tuple[Tensor, Tensor]:
+    """Returns the `2 * radius` indices nearest each coordinate, on a new first axis, and their distances."""
     below = elementwise("floor", coordinates)
     steps = iota(2 * radius, 0, coordinates.rank + 1) - (radius - 1)
     return to_index(below) + steps, abs(cast(steps, coordinates.dtype) - (coordinates - below))
@@ -115,12 +115,13 @@ def linear_weights(distances: Tensor) -> Tensor:
 
 
 def cubic_weights(distances: Tensor, slope: float) -> Tensor:
-    """The cubic convolution kernel that has this slope at a distance of 1."""
+    """Returns bicubic interpolation weights: Keys's kernel, which has this slope at a distance of 1."""
     near = ((slope + 2) * distances - (slope + 3)) * distances * distances + 1
     far = slope * (distances - 1) * (distances - 2) * (distances - 2)
     return where(distances >= 2, 0, where(distances > 1, far, near))
 
 
 def linear_taps(coordinates: Tensor) -> Taps:
-    indices, distances = around(coordinates, 1)
+    """Returns the two taps of linear interpolation at each coordinate."""
+    indices, distances = nearest_indices(coordinates, 1)
     return Taps(indices, linear_weights(distances))

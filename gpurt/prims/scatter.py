@@ -1,4 +1,4 @@
-"""Writing to positions that are data, with the same result on every run.
+"""Deterministic scatter primitives, which write to positions that are known only at run time.
 
 Both primitives see `x` as rows, one for each position in its `leading` axes. A negative row is skipped.
 """
@@ -18,17 +18,17 @@ from gpurt.prims.views import reshape
 
 
 def _as_rows(x: NDArray, rows: NDArray, updates: NDArray, leading: int) -> tuple[NDArray, NDArray, NDArray]:
-    """A matrix that shares the memory of `x`, with the rows and the updates that are not skipped."""
+    """Returns `x` as a matrix that shares its memory, and the rows and updates that are not skipped."""
     width = math.prod(x.shape[leading:])
-    table = np.reshape(x, (math.prod(x.shape[:leading]), width), copy=False)
+    matrix = np.reshape(x, (math.prod(x.shape[:leading]), width), copy=False)
     updates, wanted = updates.reshape(rows.size, width), rows >= 0
     # numpy assigns in order, except that it may take arrays that run backwards in memory in reverse.
     if wanted.all():
-        return table, np.ascontiguousarray(rows), updates
-    return table, rows[wanted], updates[wanted]
+        return matrix, np.ascontiguousarray(rows), updates
+    return matrix, rows[wanted], updates[wanted]
 
 
-def _scatter(
+def _scatter_reference(
     x: NDArray,
     rows: NDArray,
     updates: NDArray,
@@ -38,22 +38,24 @@ def _scatter(
     in_place: Collection[int] = (),
 ) -> NDArray:
     result = x if in_place else np.array(x, order="C")
-    table, rows, updates = _as_rows(result, rows, updates, leading)
-    table[rows] = updates
+    matrix, rows, updates = _as_rows(result, rows, updates, leading)
+    matrix[rows] = updates
     return result
 
 
-def _scatter_reduce(x: NDArray, rows: NDArray, updates: NDArray, *, leading: int, op: str) -> NDArray:
+def _scatter_reduce_reference(
+    x: NDArray, rows: NDArray, updates: NDArray, *, leading: int, op: str
+) -> NDArray:
     result = np.array(x, total_type(x.dtype), order="C")
-    table, rows, updates = _as_rows(result, rows, updates, leading)
+    matrix, rows, updates = _as_rows(result, rows, updates, leading)
     # `at` is quick only on vectors of one type.
-    elements = rows[:, None] * table.shape[1] + np.arange(table.shape[1])
-    REDUCERS[op].at(table.ravel(), elements.ravel(), updates.astype(table.dtype, copy=False).ravel())
+    elements = rows[:, None] * matrix.shape[1] + np.arange(matrix.shape[1])
+    REDUCERS[op].at(matrix.ravel(), elements.ravel(), updates.astype(matrix.dtype, copy=False).ravel())
     return result.astype(x.dtype, copy=False)
 
 
-SCATTER = Primitive("scatter", _scatter, updates={0: 0})
-SCATTER_REDUCE = Primitive("scatter_reduce", _scatter_reduce)
+SCATTER = Primitive("scatter", _scatter_reference, updates={0: 0})
+SCATTER_REDUCE = Primitive("scatter_reduce", _scatter_reduce_reference)
 
 
 def scatter_rows(
@@ -65,7 +67,7 @@ def scatter_rows(
     op: str | None = None,
     distinct: bool = False,
 ) -> Tensor:
-    """`x`, with each of `updates` written to the row that the int64 `rows` names, or nowhere if that is -1.
+    """Returns `x` with each update written to the row that the int64 `rows` names, or nowhere for -1.
 
     The caller keeps `rows` within the `leading` axes. Of updates to one row the last wins, unless `op` names
     a reduction, which takes in the row's old value too. `distinct` promises that no row is named twice.

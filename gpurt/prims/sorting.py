@@ -1,4 +1,4 @@
-"""Stable sorting along the last axis, whole or of only the first few places."""
+"""Stable argsort along the last axis, whole or only the top k."""
 
 from typing import Any
 
@@ -15,37 +15,37 @@ from gpurt.prims.tensor import Primitive, Tensor
 _WORTH_SELECTING = 64
 
 
-def _stable_order(x: NDArray, descending: bool) -> Any:
+def _stable_argsort(x: NDArray, descending: bool) -> Any:
     if not descending:
         return np.argsort(x, -1, kind="stable")
     return x.shape[-1] - 1 - np.argsort(x[..., ::-1], -1, kind="stable")[..., ::-1]
 
 
-def _select(lines: NDArray, count: int, descending: bool) -> Any:
-    """Sorts only what is not beyond each line's last place, which takes linear time to find."""
-    place = lines.shape[-1] - count if descending else count - 1
-    bounds = np.partition(lines, place)[:, place, None]
+def _argsort_top_k(lines: NDArray, count: int, descending: bool) -> Any:
+    """Returns the first `count` indices of each row's stable argsort, sorting only what a partition keeps."""
+    kth = lines.shape[-1] - count if descending else count - 1
+    bounds = np.partition(lines, kth)[:, kth, None]
     line, position = np.divmod(
         np.flatnonzero(~(lines < bounds if descending else lines > bounds)), lines.shape[-1]
     )
-    order = _stable_order(lines[line, position], descending)
+    order = _stable_argsort(lines[line, position], descending)
     order = order[np.argsort(line[order], kind="stable")]
     starts = np.searchsorted(line, np.arange(len(lines)))
     return position[order[starts[:, None] + np.arange(count)]]
 
 
-def _sort(x: NDArray, *, count: int, descending: bool) -> Any:
+def _sort_reference(x: NDArray, *, count: int, descending: bool) -> Any:
     x = x.astype(dtypes.widened(x.dtype), copy=False)
     if count == 0 or x.shape[-1] < 4 * count + _WORTH_SELECTING:
-        return _stable_order(x, descending)[..., :count].astype(INT64)
-    return _select(x.reshape(-1, x.shape[-1]), count, descending).reshape(*x.shape[:-1], count)
+        return _stable_argsort(x, descending)[..., :count].astype(INT64)
+    return _argsort_top_k(x.reshape(-1, x.shape[-1]), count, descending).reshape(*x.shape[:-1], count)
 
 
-SORT = Primitive("sort", _sort)
+SORT = Primitive("sort", _sort_reference)
 
 
 def sort_order(x: Tensor, count: Dim | None = None, *, descending: bool = False) -> Tensor:
-    """The int64 positions that put the last axis in order, or the first `count` of them.
+    """Returns the int64 argsort of the last axis, or its first `count` indices.
 
     Equal elements keep their order in both directions. The two zeros are equal, and NaN is the largest.
     """

@@ -1,4 +1,4 @@
-"""The values that operators compute with, and the nodes that connect them."""
+"""The traced IR: tensors, the nodes that connect them, primitives, and lazy constants."""
 
 from __future__ import annotations
 
@@ -23,23 +23,25 @@ Operand: TypeAlias = "Tensor | float | Dim"
 
 # Constants up to this size keep their value. Larger ones are computed when a backend asks, and only it
 # holds the result.
-SMALL = 1024
+MAX_EAGER_ELEMENTS = 1024
 
 
 @dataclass(frozen=True, eq=False)
 class Primitive:
+    """A basic operation of the IR, with its reference implementation in numpy."""
+
     name: str
-    # The meaning, on arrays, with the attributes as keywords. It gives an array or a tuple of them.
+    # The reference implementation. It takes the attributes as keywords, and returns an array or a tuple.
     # None where the decomposition is the best that numpy can do.
     numpy: Callable[..., Any] | None
     # A view's result shares its operand's memory. Every other result is fresh.
     is_view: bool = False
-    # The meaning on object arrays of `Dim`s. It may give None for a case that it does not cover.
+    # The same on object arrays of `Dim`s. It may return None for a case that it does not cover.
     symbolic: Callable[..., Any] | None = None
-    # The same thing said in simpler primitives, for a backend that declines this one.
+    # Traces the same operation in simpler primitives, for a backend that declines this one.
     decomposition: Callable[..., Any] | None = None
     # Result index to operand index, for results that can be made by updating that operand in place.
-    # `numpy` gets the results for which it should do so as the keyword `in_place`.
+    # `reference` gets the results for which it should do so as the keyword `in_place`.
     updates: Mapping[int, int] = field(default_factory=dict)
 
     def __repr__(self) -> str:
@@ -47,7 +49,7 @@ class Primitive:
 
 
 class Recipe:
-    """A constant, as a source weight, a literal, or a primitive applied to other constants."""
+    """A constant that is computed on demand: a model weight, a literal, or a primitive on other constants."""
 
     def __init__(
         self,
@@ -70,25 +72,25 @@ class Recipe:
         self._computed: Callable[[], NDArray | None] = lambda: None
 
     def evaluate(self) -> NDArray:
-        """The value, which may be a strided view of a model's weight. Nobody writes to it."""
+        """Computes the value, which may be a strided view of a model's weight and must not be written to."""
         if self.value is not None:
             return self.value
-        recipes: dict[bytes, Recipe] = {}
+        constants: dict[bytes, Recipe] = {}
         values: dict[bytes, NDArray] = {}
         pending = [self]
         while pending:
-            recipe = pending.pop()
-            if (value := recipe._computed()) is not None:
-                values[recipe.key] = value
-            elif recipe.key not in recipes:
-                recipes[recipe.key] = recipe
-                pending += recipe._sources
-        sources = {key: [each.key for each in recipe._sources] for key, recipe in recipes.items()}
+            constant = pending.pop()
+            if (value := constant._computed()) is not None:
+                values[constant.key] = value
+            elif constant.key not in constants:
+                constants[constant.key] = constant
+                pending += constant._dependencies
+        sources = {key: [each.key for each in constant._dependencies] for key, constant in constants.items()}
         readers = Counter(key for keys in sources.values() for key in keys)
         for key in TopologicalSorter(sources).static_order():
             if key not in values:
-                values[key] = recipes[key]._compute(values)
-                recipes[key]._computed = weakref.ref(values[key])
+                values[key] = constants[key]._compute(values)
+                constants[key]._computed = weakref.ref(values[key])
             for source in sources.get(key, ()):
                 readers[source] -= 1
                 if not readers[source]:
@@ -96,11 +98,12 @@ class Recipe:
         return values[self.key]
 
     @property
-    def _sources(self) -> list[Recipe]:
+    def _dependencies(self) -> list[Recipe]:
         inputs = self.inputs if self.value is None else ()
         return [each.constant for each in inputs if each is not None and each.constant is not None]
 
     def _compute(self, values: Mapping[bytes, NDArray]) -> NDArray:
+        """Applies this constant's own primitive, looking up its inputs in `values` by key."""
         if self.value is not None:
             return self.value
         assert self.primitive is not None and self.primitive.numpy is not None
@@ -117,12 +120,14 @@ class Recipe:
 
 @dataclass(eq=False)
 class Node:
+    """One application of a primitive in a trace."""
+
     primitive: Primitive
     inputs: tuple[Tensor | None, ...]
     attributes: Mapping[str, Any]
     origin: str  # the ONNX node that it came from, for messages
     outputs: tuple[Tensor, ...] = ()
-    replaced: tuple[str, ...] = ()  # the origins of the nodes that a rewrite put it in place of
+    replaced: tuple[str, ...] = ()  # the origins of the nodes that it replaced in a rewrite
 
     @property
     def operands(self) -> list[Tensor]:
@@ -131,14 +136,14 @@ class Node:
 
 
 def unlink(nodes: Iterable[Node]) -> None:
-    """A node and its results refer to each other, which would keep their weights until the collector runs."""
+    """Clears the nodes' inputs and outputs, so that their weights are freed without the garbage collector."""
     for node in nodes:
         node.inputs = node.outputs = ()
 
 
 @dataclass(eq=False, repr=False)
 class Tensor:
-    """A constant, a host value (sizes, as an object array of `Dim`s), or data.
+    """A value in a trace: a constant, a host value (sizes, as an object array of `Dim`s), or run-time data.
 
     Data is the result of `node`, or else an input of the plan.
     """
@@ -162,12 +167,12 @@ class Tensor:
 
     @property
     def origin(self) -> str:
-        """For messages: the ONNX node that made it."""
+        """The ONNX node that produced this tensor, for messages."""
         maker = self.node or self.constant
         return (maker and maker.origin) or f"the tensor {self!r}"
 
     def made_by(self, primitive: Primitive) -> tuple[Tensor, Mapping[str, Any]] | None:
-        """The first operand and the attributes, if this is the result of `primitive`, folded or not."""
+        """Returns the producer's first operand and attributes, if it is `primitive`, even when folded."""
         maker = self.node or self.constant
         if maker is None or maker.primitive is not primitive or maker.inputs[0] is None:
             return None

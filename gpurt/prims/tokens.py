@@ -1,4 +1,4 @@
-"""Chooses a token from each row of logits, with no sort.
+"""Token sampling with temperature, top-k and top-p, with no sort.
 
 Tokens rank by logit, and then by lowest index. `top_k` keeps the first k. Of those, `top_p` keeps the fewest
 that together hold that share of their weight, which are the tokens that have less than that share above them.
@@ -12,7 +12,7 @@ import numpy as np
 
 from gpurt import dims, dtypes
 from gpurt.dtypes import FLOAT32, FLOAT64, INT64, NDArray
-from gpurt.errors import InvalidArgument
+from gpurt.errors import InvalidArgument, NonFiniteLogits
 from gpurt.prims.checks import expect, expect_type
 from gpurt.prims.tape import apply
 from gpurt.prims.tensor import Primitive, Tensor
@@ -28,7 +28,7 @@ _LIMITS = np.finfo(FLOAT32)
 _WORD = 2**64 - 1
 
 
-def _sample_tokens(logits: NDArray, settings: NDArray) -> NDArray:
+def _sample_tokens_reference(logits: NDArray, settings: NDArray) -> NDArray:
     tokens = np.empty((len(logits), 1), INT64)
     for row, (temperature, top_k, top_p, draw) in enumerate(settings.tolist()):
         draws_well = temperature == 0 or (0 < top_p <= 1 and 0 <= draw < 1)
@@ -37,17 +37,21 @@ def _sample_tokens(logits: NDArray, settings: NDArray) -> NDArray:
         x = logits[row].astype(FLOAT32, copy=False)
         best = x.argmax()
         if not np.isfinite(x[best]):
-            raise InvalidArgument(f"{BAD_LOGITS} (found {row})")
+            raise NonFiniteLogits(f"{BAD_LOGITS} (found {row})")
         if temperature > 0:
-            coldness = np.float32(min(max(1 / temperature, float(_LIMITS.tiny)), float(_LIMITS.max)))
-            kept = _first_ranks(x, int(top_k))
-            best = kept[_draw(x[kept], np.exp((x[kept] - x[best]) * coldness), top_p, draw)]
+            inverse_temperature = np.float32(
+                min(max(1 / temperature, float(_LIMITS.tiny)), float(_LIMITS.max))
+            )
+            kept = _top_k_indices(x, int(top_k))
+            best = kept[
+                _sample_top_p(x[kept], np.exp((x[kept] - x[best]) * inverse_temperature), top_p, draw)
+            ]
         tokens[row] = best
     return tokens
 
 
-def _first_ranks(x: NDArray, count: int) -> NDArray:
-    """The indices of the best `count`, in order of index. A count of 0 is no limit."""
+def _top_k_indices(x: NDArray, count: int) -> NDArray:
+    """Returns the indices of the largest `count` logits, in order of index. A count of 0 is no limit."""
     if not 0 < count < len(x):
         return np.arange(len(x))
     least = np.partition(x, -count)[-count]
@@ -56,7 +60,8 @@ def _first_ranks(x: NDArray, count: int) -> NDArray:
     return np.flatnonzero(is_kept)
 
 
-def _draw(x: NDArray, weights: NDArray, top_p: float, draw: float) -> int:
+def _sample_top_p(x: NDArray, weights: NDArray, top_p: float, draw: float) -> int:
+    """Samples an index by rejection from the top-p nucleus, starting from the uniform number `draw`."""
     sums = weights.cumsum(dtype=FLOAT64)
     limit = top_p * sums[-1]
     while True:
@@ -71,21 +76,21 @@ def _draw(x: NDArray, weights: NDArray, top_p: float, draw: float) -> int:
 
 
 def _next_draw(draw: float) -> float:
-    """SplitMix64, from the draw's 53 bits."""
+    """Derives the next uniform number from the 53 bits of this one, by SplitMix64."""
     bits = int(draw * 2**53) + 0x9E3779B97F4A7C15
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & _WORD
     bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & _WORD
     return ((bits ^ bits >> 31) >> 11) / 2**53
 
 
-SAMPLE_TOKENS = Primitive("sample_tokens", _sample_tokens)
+SAMPLE_TOKENS = Primitive("sample_tokens", _sample_tokens_reference)
 
 
 def sample_tokens(logits: Tensor, settings: Tensor) -> Tensor:
-    """int64 [batch, 1], from logits [batch, vocabulary].
+    """Samples one token from each row of logits [batch, vocabulary], as int64 [batch, 1].
 
     `settings` is float64 [batch, 4]: the temperature, `top_k`, `top_p`, and a uniform draw, which is the only
-    source of chance. A temperature of 0 takes the first in rank.
+    source of randomness. A temperature of 0 is greedy.
     """
     expect_type("the logits", logits, dtypes.HALVES, FLOAT32)
     expect_type("the sampling settings", settings, FLOAT64)

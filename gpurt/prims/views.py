@@ -1,4 +1,4 @@
-"""Primitives that change only how memory is indexed."""
+"""Views: reshape, permute, slice and broadcast, which change only how memory is indexed."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,7 @@ from gpurt.prims.tensor import Tensor
 
 
 def unreshaped(x: Tensor) -> Tensor:
+    """Returns the tensor that `x` is a reshape of, or else `x`."""
     reshaping = x.made_by(RESHAPE)
     return x if reshaping is None else reshaping[0]
 
@@ -32,14 +33,14 @@ def unsqueeze(x: Tensor, axis: int) -> Tensor:
 
 
 def unpermuted(x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
-    """The tensor and the axes that `x` is a permutation of: itself and the identity, if it is none."""
+    """Returns the tensor that `x` is a permutation of, and the axes; or else `x` and the identity."""
     if permutation := x.made_by(PERMUTE):
         return permutation[0], permutation[1]["axes"]
     return x, tuple(range(x.rank))
 
 
 def permute(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """Permutations compose, so a pair that cancels leaves nothing behind."""
+    """Reorders the axes. Permutations compose, so a pair that cancels leaves no node."""
     expect(sorted(axes) == list(range(x.rank)), f"{list(axes)} is not a permutation of {x.rank} axes")
     x, inner = unpermuted(x)
     axes = tuple(inner[axis] for axis in axes)
@@ -55,7 +56,7 @@ def swap_axes(x: Tensor, a: int = -2, b: int = -1) -> Tensor:
 
 
 def narrow(x: Tensor, axis: int, start: Dim, count: Dim, step: int = 1) -> Tensor:
-    """`count` elements along `axis`, from `start` on. The caller keeps them within the axis."""
+    """Returns a slice of `count` elements along `axis`, from `start`. The caller keeps it within bounds."""
     axis = normal_axis(axis, x.rank)
     if step == 1 and dims.same(count, x.shape[axis]):
         return x

@@ -14,9 +14,10 @@ Size = TypeVar("Size", bound=Dim, covariant=True)
 
 @dataclass(frozen=True)
 class Window(Generic[Size]):
-    """Along each axis, tap `t` of output `o` is input `o * stride + t * dilation - pad`.
+    """The geometry of a convolution or a pool. A primitive has these fields as its attributes.
 
-    A transposed convolution swaps input and output in that formula. A primitive has the fields as attributes.
+    Along each axis, tap `t` of output `o` reads input `o * stride + t * dilation - pad`. A transposed
+    convolution swaps input and output in that formula.
     """
 
     kernel: tuple[int, ...]
@@ -30,15 +31,15 @@ class Window(Generic[Size]):
         return len(self.kernel)
 
     def reach(self, counts: tuple[int, ...]) -> tuple[int, ...]:
-        """The length that so many windows cover along each axis."""
+        """Returns the input length that `counts` consecutive windows cover along each axis."""
         axes = zip(counts, self.kernel, self.strides, self.dilations, strict=True)
         return tuple((count - 1) * stride + (taps - 1) * step + 1 for count, taps, stride, step in axes)
 
 
-def overlap(
+def box_intersection(
     sizes: tuple[int, ...], starts: tuple[int, ...], lengths: tuple[int, ...]
 ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """What a box has in common with the last axes of an array, as an index of each."""
+    """Intersects a box with an array's last axes. Returns the index into the array, and that into the box."""
     source, target = [], []
     for start, length, size in zip(starts, lengths, sizes, strict=True):
         first = max(start, 0)
@@ -48,10 +49,10 @@ def overlap(
     return (..., *source), (..., *target)
 
 
-def reframed(x: NDArray, starts: tuple[int, ...], lengths: tuple[int, ...], fill: float) -> NDArray:
-    """A box of the last axes, with `fill` wherever it is outside `x`. It is a view if it is all inside."""
+def extract_box(x: NDArray, starts: tuple[int, ...], lengths: tuple[int, ...], fill: float) -> NDArray:
+    """Returns a box of the last axes, with `fill` wherever it lies outside `x`. A box inside is a view."""
     leading = x.ndim - len(starts)
-    source, target = overlap(x.shape[leading:], starts, lengths)
+    source, target = box_intersection(x.shape[leading:], starts, lengths)
     inside: NDArray = x[source]
     if inside.shape[leading:] == lengths:
         return inside
@@ -61,13 +62,13 @@ def reframed(x: NDArray, starts: tuple[int, ...], lengths: tuple[int, ...], fill
     return box
 
 
-def padded(x: NDArray, window: Window[int], fill: float) -> NDArray:
-    """Exactly what the windows cover."""
-    return reframed(x, tuple(-pad for pad in window.pads), window.reach(window.sizes), fill)
+def pad_for_windows(x: NDArray, window: Window[int], fill: float) -> NDArray:
+    """Pads or crops `x` to exactly the region that the windows cover."""
+    return extract_box(x, tuple(-pad for pad in window.pads), window.reach(window.sizes), fill)
 
 
-def unfolded(x: NDArray, window: Window[int], counts: tuple[int, ...]) -> NDArray:
-    """A view of `x` as [..., *kernel, *counts]. The caller has made the last axes long enough."""
+def window_view(x: NDArray, window: Window[int], counts: tuple[int, ...]) -> NDArray:
+    """Returns a strided view of `x` as [..., *kernel, *counts]. Its last axes must be long enough."""
     leading = x.ndim - window.rank
     strides = [
         stride * step

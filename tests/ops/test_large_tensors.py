@@ -71,7 +71,7 @@ def test_a_reversed_slice_and_an_unaligned_concat():
         pytest.param("ArgMin", 0, np.uint32, marks=sweep),
     ],
 )
-def test_positions_of_extremes_that_tie(shape, op_type, last, dtype):
+def test_argmax_and_argmin_with_ties(shape, op_type, last, dtype):
     x = np.round(normal(shape, np.float32) * 2).astype(np.int32).astype(dtype)
     if x.dtype.kind == "f":
         x[0, ::4], x[1] = -0.0, np.where(x[1] == 3, np.nan, x[1])

@@ -1,4 +1,4 @@
-"""Einsum, Det, and the products that onnxruntime's optimiser fuses."""
+"""Einsum, Det, and the matmuls that onnxruntime's optimiser fuses."""
 
 import numpy as np
 import pytest

@@ -188,7 +188,7 @@ def test_quantized_weights_agree_with_onnxruntime(bits, block_size, has_zeros):
 
 
 @pytest.mark.parametrize("normalizes", [0, 1])
-def test_shares_apart_from_the_logits(normalizes):
+def test_routing_weights_apart_from_the_logits(normalizes):
     model, _ = qmoe(*tokens(9), shares=abs(normal(9, EXPERTS, seed=1)), normalize_routing_weights=normalizes)
     support.assert_matches_onnxruntime(*model, support.CPU, **CLOSE)
 
@@ -241,7 +241,7 @@ def test_tokens_cost_only_their_experts(record_property, count):
     assert measured.graph_launches == 1  # so the host reads nothing on the way
     expert_bytes = sum(len(tensor.raw_data) for tensor in model.graph.initializer) / 32
     products = sum(launch.bytes_read for launch in measured.launches if launch.name == "expert_gemv")
-    # Each product also reads the choices and, for several tokens, its 34 bundles of 16 pairs.
+    # Each matmul also reads the choices and, for several tokens, its 34 bundles of 16 pairs.
     routing_bytes = 2 * (2 * count * 8 + (count > 1) * 34 * 16 * 4)
     assert 2 * expert_bytes <= products <= 2 * expert_bytes + 3 * x.nbytes + routing_bytes
     record_property("launches", len(measured.launches))

@@ -1,4 +1,4 @@
-"""The types that only store, on all of their codes and at every boundary between two of them."""
+"""The narrow storage types, on all of their bit patterns and at every boundary between two of them."""
 
 import ml_dtypes
 import numpy as np
@@ -70,7 +70,7 @@ def around(points, dtype):
 
 
 @on_both(dtypes.NARROW, quick=[E5M2])
-def test_every_code_widens_exactly(dtype, provider):
+def test_every_bit_pattern_widens_exactly(dtype, provider):
     codes = all_codes(dtype)
     assert_identical(cast(codes, np.float32, provider), codes.astype(np.float32))
 
@@ -122,7 +122,7 @@ def test_a_wide_integer_rounds_once_to_bfloat16(provider):
 
 
 @on_both([E5M2, INT4, E8M0], quick=[E5M2])
-def test_codes_move_untouched(dtype, provider):
+def test_narrow_values_move_untouched(dtype, provider):
     x = all_codes(dtype).reshape(4, -1)
     feeds = {"x": x, "mask": np.arange(8) % 3 == 0, "rows": np.array([3, -1, 0])}
     nodes = [

@@ -72,7 +72,7 @@ def test_integer_means_round_toward_zero_and_never_overflow(provider, dtype):
 
 @swept
 @pytest.mark.parametrize("dtype", [np.int32, np.int64, np.uint64])
-def test_integer_lengths_round_down(provider, dtype):
+def test_integer_l2_norms_round_down(provider, dtype):
     rng = np.random.default_rng(1)
     high = np.iinfo(dtype).max
     units = rng.integers(1, high // 6, (200, 1), dtype) >> rng.integers(0, 62, (200, 1)).astype(dtype)
@@ -97,7 +97,7 @@ def test_powers(provider):
 
 
 @swept
-def test_integer_products(provider):
+def test_integer_matmuls(provider):
     a, b, c = np.array([[2**30 + 1, 3]]), np.array([[2**29 + 1], [5]]), np.array([2**55 + 1])
     product = (2**30 + 1) * (2**29 + 1) + 15
     assert_gives(provider, [[product]], "MatMul", a, b)

@@ -56,7 +56,7 @@ def test_without_a_seed_sessions_and_nodes_differ():
 
 
 @swept
-def test_a_draw_is_the_same_on_both_sides_of_a_read(provider):
+def test_a_draw_is_the_same_on_both_sides_of_a_graph_break(provider):
     model = parse_model("""g (float[N] chances) => (float[N] drawn, int64[1, M] where) {
         drawn = Bernoulli(chances)
         where = NonZero(drawn)

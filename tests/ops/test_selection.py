@@ -82,6 +82,6 @@ def test_non_max_suppression(provider, centered):
     )
 
 
-def test_suppression_of_no_boxes():
+def test_non_max_suppression_of_no_boxes():
     inputs = np.zeros((1, 0, 4), np.float32), np.zeros((1, 2, 0), np.float32), np.array([5])
     assert_same(run(*single_node("NonMaxSuppression", *inputs), CPU), [np.zeros((0, 3), np.int64)])

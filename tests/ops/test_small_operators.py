@@ -61,7 +61,7 @@ def test_reverse_sequence(provider, time):
 @swept
 @pytest.mark.parametrize("op_type", ["CumSum", "CumProd"])
 @pytest.mark.parametrize(("exclusive", "reverse"), [(0, 0), (1, 1)])
-def test_running_totals(provider, op_type, exclusive, reverse):
+def test_cumulative_sums_and_products(provider, op_type, exclusive, reverse):
     rng = np.random.default_rng(3)
     runs = [
         (2 * rng.integers(-9, 9, shape) + 1, np.array(1)) for shape in [*SHAPES, (1, 5000, 2), (1, 4500, 1)]

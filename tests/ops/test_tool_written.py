@@ -86,7 +86,7 @@ def test_bnb4_weights_stay_packed_on_the_gpu():
     assert held(6) - held(2) < 4 * 128 * 128
 
 
-def test_bnb4_with_too_few_codes():
+def test_bnb4_with_too_few_packed_weights():
     model, feeds = bnb4((1,), 8, 32, constant=(), quant_type=0)
     with pytest.raises(gpurt.InvalidArgument, match=r"B has shape .* needs 128"):
         run(model, feeds | {"x1": codes(127)}, CPU)
@@ -105,7 +105,7 @@ def test_quantized_embeddings(dtype, is_full, provider):
     assert_matches_onnxruntime(model, feeds, provider, atol=1e-5)
 
 
-def test_integer_experts_pass_over_the_scales_of_floating_point_ones():
+def test_integer_experts_ignore_the_scales_of_floating_point_ones():
     experts = [codes(3, 16, 16), abs(normal(3, 16)) / 99, None] * 2
     unused = [*[np.float32([2, 3, 4])] * 4, *[np.full((3, 1, 1), 5, np.float32)] * 2]
     inputs = [normal(5, 16), normal(5, 3), *experts, *[None] * 7, *unused]

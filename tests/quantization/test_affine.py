@@ -54,7 +54,7 @@ def test_every_type_and_granularity(dtype, granularity):
 
 @cuda_in_sweeps
 @pytest.mark.parametrize(("dtype", "granularity"), [("int4", "blocks"), ("float6_e3m2fn", "axis")])
-def test_narrow_codes_fuse(provider, dtype, granularity):
+def test_narrow_quantized_types_fuse(provider, dtype, granularity):
     check_round_trip(provider, dtype, granularity)
 
 

@@ -178,7 +178,7 @@ def test_qgemm(provider, trans_a, trans_b):
 
 
 @cuda_in_sweeps
-def test_matmuls_that_give_floats(provider):
+def test_matmuls_that_return_floats(provider):
     rng = np.random.default_rng(0)
     a, a_scale, a_zero, b, b_scale, b_zero = operands(rng, (2, 9, 33), (33, 20), 20)
     bias, x = rng.normal(size=20).astype(np.float32), rng.normal(size=a.shape).astype(np.float32)

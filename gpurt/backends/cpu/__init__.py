@@ -1,4 +1,4 @@
-"""The CPU provider: each primitive's numpy meaning, called in the order of a plan."""
+"""The CPU provider: it calls each primitive's numpy reference implementation, in the order of the plan."""
 
 from gpurt.backends.cpu.provider import CpuFactory
 

@@ -1,4 +1,4 @@
-"""A plan as a flat list of numpy calls over numbered registers."""
+"""Runs a plan as a flat list of numpy calls over numbered registers."""
 
 import functools
 import operator
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpurt import dims, prims, profiling
-from gpurt.backends.cpu.chains import fuse_large_chains
+from gpurt.backends.cpu.elementwise_fusion import fuse_large_chains
 from gpurt.backends.cpu.steps import bind_step
 from gpurt.backends.cpu.threads import call_with_threads
 from gpurt.dtypes import NDArray
@@ -20,7 +20,7 @@ from gpurt.prims.blame import FAULTS, blame
 from gpurt.prims.buffers import BufferPool, current_pool
 
 
-class _Step(NamedTuple):
+class _NumpyStep(NamedTuple):
     function: Callable[..., Any]  # with the attributes that never change
     changing: str  # the key of the attributes that hold symbols, if there are any
     operands: Callable[[list[Any]], Sequence[Any]]
@@ -29,7 +29,7 @@ class _Step(NamedTuple):
     origin: str
 
 
-class _Output(NamedTuple):
+class _OutputRegister(NamedTuple):
     position: int
     register: int
     shared: int | None  # the input whose buffer it is bound to
@@ -59,10 +59,10 @@ class NumpyExecutable:
         for output in plan.outputs:
             last_use.pop(output, None)  # type: ignore[arg-type]
         self._changing: dict[str, dict[str, Any]] = {}  # layers repeat them, so a run evaluates each once
-        self._steps = [self._step(node, last_use) for node in nodes]
+        self._steps = [self._make_step(node, last_use) for node in nodes]
         shared = dict(plan.wiring.shared)
         self._outputs = [
-            _Output(index, self._register[tensor], shared.get(index), is_fresh, tensor.origin)
+            _OutputRegister(index, self._register[tensor], shared.get(index), is_fresh, tensor.origin)
             for index, (tensor, is_fresh) in enumerate(zip(plan.outputs, _fresh_outputs(plan), strict=True))
             if tensor is not None
         ]
@@ -71,21 +71,21 @@ class NumpyExecutable:
         return describe_nodes(self._nodes)
 
     def run(
-        self, inputs: Sequence[Array], targets: Sequence[Target], atoms: Sequence[int]
+        self, inputs: Sequence[Array], targets: Sequence[Target], symbol_values: Sequence[int]
     ) -> list[Array | None]:
-        return call_with_threads(self._threads, self._run, inputs, targets, atoms)
+        return call_with_threads(self._threads, self._run, inputs, targets, symbol_values)
 
     def _run(
-        self, inputs: Sequence[Array], targets: Sequence[Target], atoms: Sequence[int]
+        self, inputs: Sequence[Array], targets: Sequence[Target], symbol_values: Sequence[int]
     ) -> list[Array | None]:
         registers: list[Any] = self._constants.copy()
         registers[: len(inputs)] = map(to_host, inputs)
         for index, tensor, elements in self._host_values:
-            registers[index] = np.array(dims.evaluate_shape(elements, atoms), tensor.dtype).reshape(
+            registers[index] = np.array(dims.evaluate_shape(elements, symbol_values), tensor.dtype).reshape(
                 tensor.shape
             )
         current = {
-            key: {name: dims.substitute(value, atoms) for name, value in attributes.items()}
+            key: {name: dims.substitute(value, symbol_values) for name, value in attributes.items()}
             for key, attributes in self._changing.items()
         }
         steps = self._steps if profiling.current.get() is None else self._timed_steps
@@ -103,17 +103,19 @@ class NumpyExecutable:
             raise blame(origin, fault)  # noqa: B904
         finally:
             current_pool.reset(token)
-        return self._hand_over(registers, inputs, targets)
+        return self._deliver_outputs(registers, inputs, targets)
 
     @functools.cached_property
-    def _timed_steps(self) -> list[_Step]:
-        def timed(step: _Step, node: Node) -> _Step:
+    def _timed_steps(self) -> list[_NumpyStep]:
+        """The steps, each wrapped to report its time to the profiler."""
+
+        def timed(step: _NumpyStep, node: Node) -> _NumpyStep:
             described = profiling.Step(node.primitive.name, CPU, origins_of(node))
             return step._replace(function=profiling.timed(step.function, described))
 
         return list(map(timed, self._steps, self._nodes))
 
-    def _step(self, node: Node, last_use: dict[Tensor, Node]) -> _Step:
+    def _make_step(self, node: Node, last_use: dict[Tensor, Node]) -> _NumpyStep:
         fixed = {name: value for name, value in node.attributes.items() if dims.is_static(value)}
         changing = {name: value for name, value in node.attributes.items() if name not in fixed}
         if key := repr(changing) if changing else "":
@@ -123,10 +125,10 @@ class NumpyExecutable:
                 index for index, tensor in enumerate(node.outputs) if tensor in self._plan.in_place
             }
         first = self._register[node.outputs[0]]
-        return _Step(
+        return _NumpyStep(
             bind_step(node, fixed),
             key,
-            _getter([self._register[tensor] for tensor in node.inputs]),
+            _sequence_getter([self._register[tensor] for tensor in node.inputs]),
             first if len(node.outputs) == 1 else slice(first, first + len(node.outputs)),
             [
                 self._register[tensor]
@@ -136,9 +138,10 @@ class NumpyExecutable:
             node.origin,
         )
 
-    def _hand_over(
+    def _deliver_outputs(
         self, registers: list[Any], inputs: Sequence[Array], targets: Sequence[Target]
     ) -> list[Array | None]:
+        """Returns the outputs as arrays that the caller owns, or copies them into their bound targets."""
         results: list[Array | None] = [None] * len(targets)
         copies = []
         for index, register, shared, is_fresh, origin in self._outputs:
@@ -162,15 +165,15 @@ class NumpyExecutable:
         return results
 
 
-def _getter(indices: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
-    """`itemgetter` itself gives a sequence only for two indices or more."""
+def _sequence_getter(indices: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    """Like `operator.itemgetter`, but returns a sequence for any number of indices."""
     if len(indices) > 1:
         return operator.itemgetter(*indices)
     return operator.itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
 
 
 def _fresh_outputs(plan: Plan) -> list[bool]:
-    """For each output, whether it is a whole array that this run makes and no other output shares."""
+    """Returns, for each output, whether it is a new array of this run that no other output shares."""
     taken: set[Tensor] = set(plan.in_place)
     fresh = []
     for tensor in plan.outputs:

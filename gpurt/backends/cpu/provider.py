@@ -1,3 +1,5 @@
+"""The CPU execution provider and its factory."""
+
 from collections.abc import Sequence
 
 from gpurt import dtypes, prims
@@ -31,7 +33,7 @@ class CpuEp(EngineEp):
 
     def prepare(self, plan: Plan) -> Executable:
         keep_in_float32(plan, widenable(plan), self.declines_fused)  # numpy is slow in float16 anyway
-        constants = call_with_threads(self._threads, self._weights.of, plan)  # they may be products too
+        constants = call_with_threads(self._threads, self._weights.of, plan)  # folding them may call BLAS
         return NumpyExecutable(plan, constants, self._pool, self._threads)
 
 

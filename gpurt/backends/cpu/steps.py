@@ -1,6 +1,6 @@
-"""The callable for each step. Whatever the plan already knows is settled here, and not on every run.
+"""Binds each node to a numpy callable. Whatever the plan already knows is settled here, not on every run.
 
-Between two products the weights have flushed every cache, so a Python call costs several times its usual.
+Between two matmuls the weights have flushed every cache, so a Python call costs several times its usual.
 """
 
 import functools
@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from gpurt import dims, dtypes, prims
-from gpurt.backends.cpu.chains import BlockedChain
-from gpurt.backends.cpu.products import bind_product
+from gpurt.backends.cpu.elementwise_fusion import BlockedChain
+from gpurt.backends.cpu.matmul import bind_matmul
 from gpurt.dtypes import FLOAT32, DType, NDArray
 from gpurt.forking import delaying_forks
 from gpurt.plan.fusion import CHAIN
 from gpurt.prims import Node, buffers
 from gpurt.prims.attention import ATTENTION
-from gpurt.prims.attention.token import attend_one_token, is_one_plain_token
+from gpurt.prims.attention.decode import attend_one_token, is_simple_decode_step
 from gpurt.prims.calls import CALL
 from gpurt.prims.core import slice_index
 from gpurt.prims.scalars import SCALARS
@@ -30,33 +30,33 @@ _FORKABLE = {CHAIN, CALL, prims.MAP, prims.CAST, prims.WHERE, prims.CONCAT, prim
 
 
 def bind_step(node: Node, fixed: dict[str, Any]) -> Step:
-    """`fixed` are the attributes that hold no symbol. The callable takes the others as keywords."""
-    step = _bind(node, fixed)
+    """Returns the node's callable, with the `fixed` attributes bound. It takes symbolic ones as keywords."""
+    step = _choose_callable(node, fixed)
     is_forkable = node.primitive.is_view or node.primitive in _FORKABLE
     return step if is_forkable else functools.partial(delaying_forks, step)
 
 
-def _bind(node: Node, fixed: dict[str, Any]) -> Step:
+def _choose_callable(node: Node, fixed: dict[str, Any]) -> Step:
     if node.primitive is CHAIN:
         chain = BlockedChain(
             fixed["chain"], fixed["overwrites"], lambda link: bind_step(link, dict(link.attributes))
         )
         return functools.partial(chain, shape=fixed["shape"]) if "shape" in fixed else chain
-    if node.primitive is ATTENTION and is_one_plain_token(node):
+    if node.primitive is ATTENTION and is_simple_decode_step(node):
         return functools.partial(attend_one_token, **fixed)
-    shortcut = _SHORTCUTS.get(node.primitive) if fixed.keys() == node.attributes.keys() else None
-    if shortcut is not None and (step := shortcut(node, **fixed)) is not None:
+    fast_path = _FAST_PATHS.get(node.primitive) if fixed.keys() == node.attributes.keys() else None
+    if fast_path is not None and (step := fast_path(node, **fixed)) is not None:
         return step
     assert node.primitive.numpy is not None
     return functools.partial(node.primitive.numpy, **fixed)
 
 
-def _is_large(node: Node) -> bool:
+def _has_large_output(node: Node) -> bool:
     (result,) = node.outputs
     return dims.upper_bound(result.size) * result.dtype.itemsize >= buffers.SMALLEST_POOLED
 
 
-def _map(node: Node, op: str) -> Step:
+def _bind_elementwise(node: Node, op: str) -> Step:
     dtype = node.operands[0].dtype
     function: Step = np.divide if op == "divide" and dtype in dtypes.FLOATS else SCALARS[op].numpy
     if dtype not in dtypes.HALVES:
@@ -67,8 +67,8 @@ def _map(node: Node, op: str) -> Step:
     return lambda a, b: function(a.astype(FLOAT32), b.astype(FLOAT32)).astype(result)
 
 
-def _concat(node: Node, axis: int) -> Step | None:
-    return functools.partial(_pooled_concat, axis) if _is_large(node) else None
+def _bind_large_concat(node: Node, axis: int) -> Step | None:
+    return functools.partial(_pooled_concat, axis) if _has_large_output(node) else None
 
 
 def _pooled_concat(axis: int, *parts: NDArray) -> NDArray:
@@ -77,7 +77,7 @@ def _pooled_concat(axis: int, *parts: NDArray) -> NDArray:
     return np.concatenate(parts, axis, out=result)
 
 
-def _normalize(node: Node, epsilon: float, center: bool, dtype: DType) -> Step | None:
+def _bind_one_row_rms_norm(node: Node, epsilon: float, center: bool, dtype: DType) -> Step | None:
     x, weight, bias = node.inputs
     if x is None or weight is None or bias is not None or center or not epsilon > 0:
         return None
@@ -93,18 +93,18 @@ def _normalize(node: Node, epsilon: float, center: bool, dtype: DType) -> Step |
 
 
 def _rms_normalize_row(epsilon: float, x: NDArray, weight: NDArray, _: None) -> Any:
-    """With one row, the statistic is quicker in Python's own arithmetic."""
+    """RMS-normalises one row, with the statistic in Python's own arithmetic, which is quicker."""
     y = x * (float(np.vdot(x, x)) / x.size + epsilon) ** -0.5
     y *= weight
     return y
 
 
-# Each takes the node and its attributes, and gives None if the primitive's own meaning is as good.
-_SHORTCUTS: dict[prims.Primitive, Callable[..., Step | None]] = {
-    prims.MAP: _map,
-    prims.MATMUL: lambda node: bind_product(node, _is_large(node)),
-    prims.CONCAT: _concat,
-    prims.NORMALIZE: _normalize,
+# Each takes the node and its attributes, and returns None if the reference implementation is as good.
+_FAST_PATHS: dict[prims.Primitive, Callable[..., Step | None]] = {
+    prims.MAP: _bind_elementwise,
+    prims.MATMUL: lambda node: bind_matmul(node, _has_large_output(node)),
+    prims.CONCAT: _bind_large_concat,
+    prims.NORMALIZE: _bind_one_row_rms_norm,
     prims.CAST: lambda _, dtype, rounds=False: operator.methodcaller("astype", dtype),
     prims.RESHAPE: lambda _, shape: operator.methodcaller("reshape", shape),
     prims.PERMUTE: lambda _, axes: operator.methodcaller("transpose", axes),

@@ -1,4 +1,4 @@
-"""Holds BLAS, the only part of a run that has threads, to a session's `intra_op_num_threads`.
+"""Limits BLAS, the only part of a run that has threads, to a session's `intra_op_num_threads`.
 
 The BLAS in numpy's wheels has one setting for the whole process. While runs overlap, the lowest of their
 limits holds, so that none exceeds its own. A setting is never raised, and it is put back after the last run.
@@ -17,8 +17,8 @@ from gpurt.forking import fork_safe_lock
 Result = TypeVar("Result")
 
 
-class _Setting:
-    """A library's count of threads, and the limits of the runs in progress."""
+class _BlasThreadCount:
+    """One BLAS library's thread count, kept at the lowest limit of the runs in progress."""
 
     def __init__(self, library: Any) -> None:
         self._library = library
@@ -26,6 +26,7 @@ class _Setting:
         self._unlimited: int | None = None  # known for as long as the count may be lowered
 
     def hold(self, run: object, limit: int) -> None:
+        """Limits the library to `limit` threads until `run` is released."""
         if self._unlimited is None:
             self._unlimited = self._library.get_num_threads()
         self._holds[run] = threading.get_ident(), limit
@@ -40,6 +41,7 @@ class _Setting:
         self._apply()
 
     def _apply(self) -> None:
+        """Sets the thread count to the lowest limit held, or restores it if there is none."""
         if self._unlimited is None:
             return
         count = min([self._unlimited, *(limit for _, limit in self._holds.values())])
@@ -50,14 +52,17 @@ class _Setting:
             self._unlimited = None
 
 
-class _ThreadSetting(_Setting, threading.local):
-    """For MKL and for builds on OpenMP, where each thread has its own."""
+class _PerThreadBlasCount(_BlasThreadCount, threading.local):
+    """The same for MKL and for builds on OpenMP, where each calling thread has its own count."""
 
 
 @functools.cache
-def _settings() -> list[_Setting]:
+def _blas_thread_counts() -> list[_BlasThreadCount]:
     libraries = ThreadpoolController().select(user_api="blas").lib_controllers
-    return [_ThreadSetting(each) if _is_per_thread(each.info()) else _Setting(each) for each in libraries]
+    return [
+        _PerThreadBlasCount(each) if _is_per_thread(each.info()) else _BlasThreadCount(each)
+        for each in libraries
+    ]
 
 
 def _is_per_thread(info: dict[str, Any]) -> bool:
@@ -69,8 +74,8 @@ _lock = fork_safe_lock()
 
 
 def _after_fork_in_child() -> None:
-    """The other threads' runs will never end here."""
-    for setting in _settings() if _settings.cache_info().currsize else ():
+    """Drops the limits of other threads' runs, which will never end in the child process."""
+    for setting in _blas_thread_counts() if _blas_thread_counts.cache_info().currsize else ():
         setting.forget_other_threads()
 
 
@@ -79,23 +84,23 @@ if hasattr(os, "register_at_fork"):
 
 
 def call_with_threads(limit: int, function: Callable[..., Result], *arguments: Any) -> Result:
-    """A limit below 1 leaves BLAS alone."""
+    """Calls `function` with BLAS limited to `limit` threads. A limit below 1 leaves BLAS alone."""
     if limit < 1:
         return function(*arguments)
     run = object()
     try:
         with _lock:
-            for setting in _settings():
+            for setting in _blas_thread_counts():
                 setting.hold(run, limit)
         result = function(*arguments)
-        _release(run)
+        _release_limits(run)
     except BaseException:  # not `finally`, since an interrupt may have cut the release itself short
-        _release(run)
+        _release_limits(run)
         raise
     return result
 
 
-def _release(run: object) -> None:
+def _release_limits(run: object) -> None:
     with _lock:
-        for setting in _settings():
+        for setting in _blas_thread_counts():
             setting.release(run)

@@ -1,4 +1,4 @@
-"""The caches of GroupQueryAttention: their types, layouts and sizes."""
+"""Checks the KV cache inputs of GroupQueryAttention: their dtypes, layouts and sizes."""
 
 from gpurt import dims, errors
 from gpurt import prims as p
@@ -6,11 +6,13 @@ from gpurt.dims import Dim
 from gpurt.dtypes import FLOAT8_E4M3, FLOAT32, INT8, UINT8
 from gpurt.prims import Tensor
 
-_CODE_TYPES = {4: (UINT8,), 8: (INT8, FLOAT8_E4M3)}
+_QUANTIZED_TYPES = {4: (UINT8,), 8: (INT8, FLOAT8_E4M3)}
 
 
-def scales(side: str, kind: str, given: Tensor | None, groups: int, head_size: Dim) -> Tensor | None:
-    """[G, 1, H], or None for a cache that is not quantized."""
+def quantization_scales(
+    side: str, kind: str, given: Tensor | None, groups: int, head_size: Dim
+) -> Tensor | None:
+    """Returns the key or value cache's scales as [G, 1, H], or None if it is not quantized."""
     if kind == "NONE":
         return None
     shapes = {"PER_TENSOR": (1, 1, 1), "PER_CHANNEL": (groups, 1, head_size)}
@@ -25,17 +27,17 @@ def scales(side: str, kind: str, given: Tensor | None, groups: int, head_size: D
     return p.broadcast(p.reshape(given, shapes[kind]), shapes["PER_CHANNEL"])
 
 
-def past(
+def checked_past(
     key: Tensor | None, value: Tensor | None, query: Tensor, groups: int, bits: int | None
 ) -> tuple[Tensor, Tensor, bool]:
-    """The two caches as they lie in memory, and whether the values are BNHS. `bits` is None for floats.
+    """Returns both past caches as stored, and whether the values are BNHS. `bits` is None for floats.
 
     This is the fusion of Transpose, GroupQueryAttention, Transpose. Where the past values are a transposed
-    view, attention works on the buffer beneath it and gives the present as the same kind of view, which the
+    view, attention works on the buffer beneath it and returns the present as the same kind of view, which the
     second Transpose cancels.
     """
     p.expect((key is None) == (value is None), "give both past_key and past_value, or neither")
-    p.expect(bits is None or bits in _CODE_TYPES, f"kv_cache_bit_width must be 4 or 8, not {bits}")
+    p.expect(bits is None or bits in _QUANTIZED_TYPES, f"kv_cache_bit_width must be 4 or 8, not {bits}")
     batch, _, _, size = query.shape
     size = size // 2 if bits == 4 else size
     if key is None or value is None:
@@ -45,7 +47,7 @@ def past(
     if bits is None:
         p.common_type([query, key, value])
     else:
-        p.expect_type(f"a cache of {bits} bits", key, _CODE_TYPES[bits])
+        p.expect_type(f"a cache of {bits} bits", key, _QUANTIZED_TYPES[bits])
         p.common_type([key, value])
     p.expect_rank("past_key", key, 4)
     shape = (batch, groups, key.shape[2], size)
@@ -57,6 +59,7 @@ def past(
 
 
 def present_rows(total: Dim, capacity: Dim, appended: Dim) -> Dim:
+    """Returns the present cache's row count: the past's capacity if the tokens fit, or else their total."""
     if total <= capacity:
         return capacity
     tokens, held, new = map(dims.traced_value, (total, capacity, appended))
@@ -67,10 +70,11 @@ def present_rows(total: Dim, capacity: Dim, appended: Dim) -> Dim:
     return total
 
 
-def check_sliding(capacity: Dim, window: int, *, is_borrowed: bool, shows_scores: bool) -> None:
+def check_sliding(capacity: Dim, window: int, *, is_borrowed: bool, outputs_scores: bool) -> None:
+    """Raises unless the node's settings allow a sliding-window cache."""
     p.expect(window > 0, "sliding_window_cache needs a local_window_size")
     rows = dims.traced_value(capacity)
     p.expect(capacity >= window, f"a sliding cache of {rows} rows cannot hold a window of {window}")
     p.expect(not is_borrowed, "sliding_window_cache needs new keys and values, not a borrowed cache")
-    if shows_scores:
+    if outputs_scores:
         raise errors.NotImplemented("qk_output does not go with sliding_window_cache")

@@ -11,12 +11,17 @@ from gpurt.ops.registry import operator
 from gpurt.prims import Tensor
 from gpurt.prims.attention.dense import DenseAttention, Scoring
 
-# What each `qk_matmul_output_mode` shows.
-_STEPS = (DenseAttention.products, DenseAttention.capped, DenseAttention.masked, DenseAttention.weights)
+# What each `qk_matmul_output_mode` outputs.
+_STEPS = (
+    DenseAttention.raw_scores,
+    DenseAttention.capped_scores,
+    DenseAttention.masked_scores,
+    DenseAttention.weights,
+)
 
 
 def split_heads(name: str, x: Tensor, heads: int) -> Tensor:
-    """[B, S, heads * size] as [B, S, heads, size]."""
+    """Reshapes [B, S, heads * size] to [B, S, heads, size]."""
     p.expect_rank(name, x, 3)
     batch, width, hidden = x.shape
     p.expect(heads > 0 and hidden % heads == 0, f"{name} {dims.show(x.shape)} is not {heads} whole heads")
@@ -32,8 +37,8 @@ def default_scale(head_size: Dim) -> float:
     return 1 / math.sqrt(max(int(head_size), 1))
 
 
-def after_past(name: str, past: Tensor | None, new: Tensor) -> Tensor:
-    """The rows of `past` [B, heads, P, size] and then those of `new`, laid out like `new`."""
+def append_to_past(name: str, past: Tensor | None, new: Tensor) -> Tensor:
+    """Concatenates `past` [B, heads, P, size] and `new` [B, S, heads, size], in the layout of `new`."""
     if past is None:
         return new
     batch, _, heads, size = new.shape
@@ -69,9 +74,9 @@ def attention(
     p.expect(past_key is None or nonpad_kv_seqlen is None, "nonpad_kv_seqlen does not go with a past")
     p.expect_rank("Q", query, 3, 4)
     dtype, rank = p.common_type([query, key]), query.rank
-    query = _heads("Q", query, rank, q_num_heads)
-    key = after_past("past_key", past_key, _heads("K", key, rank, kv_num_heads))
-    value = after_past("past_value", past_value, _heads("V", value, rank, kv_num_heads))
+    query = _as_heads("Q", query, rank, q_num_heads)
+    key = append_to_past("past_key", past_key, _as_heads("K", key, rank, kv_num_heads))
+    value = append_to_past("past_value", past_value, _as_heads("V", value, rank, kv_num_heads))
     batch, total = key.shape[:2]
 
     working = _working_type(dtype, value.dtype, softmax_precision)
@@ -80,7 +85,7 @@ def attention(
         p.cast(key, working),
         p.cast(value, working),
         None if attn_mask is None else _mask_as_bias(attn_mask, total, working),
-        None if nonpad_kv_seqlen is None else _lengths(nonpad_kv_seqlen, batch, total),
+        None if nonpad_kv_seqlen is None else _checked_key_lengths(nonpad_kv_seqlen, batch, total),
         Scoring(
             scale=default_scale(query.shape[3]) if scale is None else scale,
             softcap=max(softcap, 0.0),
@@ -97,8 +102,8 @@ def attention(
     return *outputs, p.cast(_STEPS[qk_matmul_output_mode](call), dtype)
 
 
-def _heads(name: str, x: Tensor, rank: int, heads: int | None) -> Tensor:
-    """[B, S, heads, size], from either of the operator's layouts."""
+def _as_heads(name: str, x: Tensor, rank: int, heads: int | None) -> Tensor:
+    """Returns `x` as [B, S, heads, size], from either of the operator's layouts."""
     p.expect_rank(name, x, rank)
     if rank == 4:
         p.expect(heads in (None, x.shape[1]), f"{name} {dims.show(x.shape)} does not have {heads} heads")
@@ -108,13 +113,14 @@ def _heads(name: str, x: Tensor, rank: int, heads: int | None) -> Tensor:
 
 
 def _working_type(keys: DType, values: DType, softmax_precision: int | None) -> DType:
-    """Softmax is in float32 at least, so only float64 asks for more."""
+    """Returns the dtype that attention runs in. Softmax is always in float32 or wider."""
     softmax = dtypes.from_onnx(softmax_precision) if softmax_precision else FLOAT32
     p.expect({keys, values, softmax} <= dtypes.FLOATS, "Q, K, V and softmax_precision must be float types")
     return FLOAT64 if FLOAT64 in (keys, values, softmax) else keys if keys == values else FLOAT32
 
 
 def _mask_as_bias(mask: Tensor, total: Dim, dtype: DType) -> Tensor:
+    """Converts a bool or numeric mask to an additive bias of rank 4, padded with -inf to `total` keys."""
     p.expect_rank("attn_mask", mask, 0, 1, 2, 3, 4)
     if mask.dtype == BOOL:
         mask = p.where(mask, p.scalar(0, dtype), -math.inf)
@@ -128,7 +134,7 @@ def _mask_as_bias(mask: Tensor, total: Dim, dtype: DType) -> Tensor:
     return p.concat([mask, p.full((*mask.shape[:3], total - mask.shape[3]), -math.inf, mask.dtype)], 3)
 
 
-def _lengths(lengths: Tensor, batch: Dim, total: Dim) -> Tensor:
+def _checked_key_lengths(lengths: Tensor, batch: Dim, total: Dim) -> Tensor:
     p.expect_type("nonpad_kv_seqlen", lengths, INT64)
     p.expect_shape("nonpad_kv_seqlen", lengths, (batch,))
     fits = (lengths >= 0) & (lengths <= total)

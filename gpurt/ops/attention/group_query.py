@@ -1,4 +1,4 @@
-"""GroupQueryAttention."""
+"""GroupQueryAttention: attention over a KV cache, with optional RoPE, QK norm and cache quantization."""
 
 import math
 from collections.abc import Sequence
@@ -71,11 +71,11 @@ def group_query_attention(
 
     query, key, value = _split_heads(query, key, value, num_heads, kv_num_heads)
     batch, width, _, head_size = query.shape
-    key_scales = caches.scales("k", k_quant_type, k_scale, kv_num_heads, head_size)
-    value_scales = caches.scales("v", v_quant_type, v_scale, kv_num_heads, head_size)
+    key_scales = caches.quantization_scales("k", k_quant_type, k_scale, kv_num_heads, head_size)
+    value_scales = caches.quantization_scales("v", v_quant_type, v_scale, kv_num_heads, head_size)
     p.expect((key_scales is None) == (value_scales is None), "quantize both caches or neither")
     bits = None if key_scales is None else kv_cache_bit_width
-    past_key, past_value, is_transposed = caches.past(past_key, past_value, query, kv_num_heads, bits)
+    past_key, past_value, is_transposed = caches.checked_past(past_key, past_value, query, kv_num_heads, bits)
     p.expect_type("total_sequence_length", total_sequence_length, INT32)
     p.expect_shape("total_sequence_length", total_sequence_length, (), (1,))
     (total,) = p.known_dims(total_sequence_length)
@@ -84,7 +84,7 @@ def group_query_attention(
     p.expect(total > 0, f"total_sequence_length is {dims.traced_value(total)}, but must be positive")
     if slides:
         caches.check_sliding(
-            capacity, local_window_size, is_borrowed=key is None, shows_scores=bool(qk_output)
+            capacity, local_window_size, is_borrowed=key is None, outputs_scores=bool(qk_output)
         )
     rows = capacity if slides else caches.present_rows(total, capacity, 0 if key is None else width)
 
@@ -104,14 +104,14 @@ def group_query_attention(
     counts = None
     if query_seqlens is not None:
         p.expect(key is not None, "query_seqlens needs new keys and values, not a borrowed cache")
-        counts = _lengths("query_seqlens", query_seqlens, batch)
+        counts = _checked_lengths("query_seqlens", query_seqlens, batch)
     cos = sin = positions = None
     if do_rotary == 1:
-        cos, sin = _rotary_tables(cos_cache, sin_cache, head_size, total)
+        cos, sin = _checked_rotary_tables(cos_cache, sin_cache, head_size, total)
         if position_ids is None:
             longest = min(longest, cos.shape[0])
         else:
-            positions = _positions(position_ids, query, cos, counts, is_first_prompt)
+            positions = _rotary_positions(position_ids, query, cos, counts, is_first_prompt)
     if attention_bias is not None:
         shapes = [(entries, heads, width, total) for entries in (batch, 1) for heads in (num_heads, 1)]
         p.expect_shape("attention_bias", attention_bias, *shapes)
@@ -129,7 +129,7 @@ def group_query_attention(
     p.common_type(tensor for tensor in floats if tensor is not None)
 
     inputs = AttentionInputs(
-        query, key, value, past_key, past_value, _lengths("seqlens_k", seqlens_k, batch), counts,
+        query, key, value, past_key, past_value, _checked_lengths("seqlens_k", seqlens_k, batch), counts,
         cos, sin, positions, attention_bias, head_sink, q_norm_weight, k_norm_weight,
         key_scales, value_scales,
     )  # fmt: skip
@@ -158,7 +158,7 @@ def group_query_attention(
 def _split_heads(
     query: Tensor, key: Tensor | None, value: Tensor | None, heads: int, groups: int
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """[B, S, heads, H] each. A borrowed cache, which has no new rows, gives no key and no value."""
+    """Returns query, key and value as [B, S, heads, H]. With a borrowed cache, key and value are None."""
     p.expect(
         0 < groups <= heads and heads % groups == 0,
         f"kv_num_heads {groups} does not divide num_heads {heads}",
@@ -187,13 +187,13 @@ def _split_heads(
     return query, p.reshape(key, kv_shape), p.reshape(value, kv_shape)
 
 
-def _lengths(name: str, lengths: Tensor, batch: Dim) -> Tensor:
+def _checked_lengths(name: str, lengths: Tensor, batch: Dim) -> Tensor:
     p.expect_type(name, lengths, INT32)
     p.expect_shape(name, lengths, (batch,), (batch, 1))
     return p.reshape(lengths, (batch,))
 
 
-def _rotary_tables(
+def _checked_rotary_tables(
     cos: Tensor | None, sin: Tensor | None, head_size: Dim, total: Dim
 ) -> tuple[Tensor, Tensor]:
     if cos is None or sin is None:
@@ -213,9 +213,10 @@ def _rotary_tables(
     return cos, sin
 
 
-def _positions(
+def _rotary_positions(
     position_ids: Tensor, query: Tensor, table: Tensor, counts: Tensor | None, is_first_prompt: bool
 ) -> Tensor:
+    """Returns each token's checked row in the rotary tables, as [B, S]."""
     p.expect_type("position_ids", position_ids, INT64)
     p.expect_shape("position_ids", position_ids, query.shape[:2])
     if is_first_prompt and position_ids.size > 0:  # onnxruntime counts on from the first id, for every entry

@@ -10,7 +10,7 @@ from gpurt import dims, errors
 from gpurt import prims as p
 from gpurt.dims import Dim
 from gpurt.dtypes import FLOAT32, INT32, INT64
-from gpurt.ops.attention.dense import after_past, default_scale, join_heads, split_heads
+from gpurt.ops.attention.dense import append_to_past, default_scale, join_heads, split_heads
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.prims import Tensor
 from gpurt.prims.attention.dense import DenseAttention, Scoring
@@ -20,8 +20,8 @@ _ROTARY_BASE = 10000.0
 
 
 @dataclass(frozen=True)
-class Masking:
-    """How onnxruntime's operators weigh their keys. A masked key is not hidden: it gets `filter_value`."""
+class MultiHeadMasking:
+    """The mask, bias and scale of onnxruntime's attention. A masked key gets `filter_value`, not -inf."""
 
     mask: Tensor | None
     attention_bias: Tensor | None
@@ -29,13 +29,14 @@ class Masking:
     unidirectional: int
     scale: float
 
-    def call(self, query: Tensor, key: Tensor, value: Tensor, past_length: Dim) -> DenseAttention:
+    def to_attention(self, query: Tensor, key: Tensor, value: Tensor, past_length: Dim) -> DenseAttention:
+        """Builds the dense attention call that applies this masking to these heads."""
         (batch, width, heads, size), total, dtype = query.shape, key.shape[1], query.dtype
         lowest = float(ml_dtypes.finfo(dtype).min)
         bias = None
         if self.mask is not None:
             penalty = self.filter_value if np.isinf(self.filter_value) else max(self.filter_value, lowest)
-            bias = p.where(_kept(self.mask, batch, width, total), p.scalar(0, dtype), penalty)
+            bias = p.where(_visible_keys(self.mask, batch, width, total), p.scalar(0, dtype), penalty)
 
         is_causal = self.unidirectional == 1 and width > 1
         # onnxruntime gives later keys the lowest float, in every row but the last. That differs from hiding
@@ -56,8 +57,8 @@ class Masking:
         return DenseAttention(query, key, value, bias, None, scoring, past_length)
 
 
-def _kept(mask: Tensor, batch: Dim, width: Dim, total: Dim) -> Tensor:
-    """Which keys a mask of any form keeps, as [B or 1, 1, S or 1, T]."""
+def _visible_keys(mask: Tensor, batch: Dim, width: Dim, total: Dim) -> Tensor:
+    """Returns which keys a mask of any form leaves visible, as bool [B or 1, 1, S or 1, T]."""
     p.expect_type("the mask", mask, INT32)
     p.expect_rank("the mask", mask, 1, 2, 3, 4)
     if mask.rank == 1:
@@ -104,30 +105,30 @@ def multi_head_attention(
     p.expect((past_key is None) == (past_value is None), "give both past_key and past_value, or neither")
     query, key, value = _biased_heads(query, key, value, bias, num_heads)
     new_rows = key.shape[1]
-    present_key, key = _update("past_key", past_key, key, past_sequence_length)
-    present_value, value = _update("past_value", past_value, value, past_sequence_length)
+    present_key, key = _append_to_cache("past_key", past_key, key, past_sequence_length)
+    present_value, value = _append_to_cache("past_value", past_value, value, past_sequence_length)
     past_length = key.shape[1] - new_rows
     if cache_indirection is not None:
         key, value = (_follow_beams(x, cache_indirection, past_length) for x in (key, value))
-    masking = Masking(key_padding_mask, attention_bias, mask_filter_value, unidirectional, scale)
-    call = masking.call(query, key, value, past_length)
+    masking = MultiHeadMasking(key_padding_mask, attention_bias, mask_filter_value, unidirectional, scale)
+    call = masking.to_attention(query, key, value, past_length)
     outputs = join_heads(call.output()), present_key, present_value
     if not any(used_outputs[3:]):
         return outputs
     lowest = float(ml_dtypes.finfo(query.dtype).min)
-    return *outputs, p.cast(p.maximum(call.masked(), lowest), query.dtype)
+    return *outputs, p.cast(p.maximum(call.masked_scores(), lowest), query.dtype)
 
 
 def _biased_heads(
     query: Tensor, key: Tensor | None, value: Tensor | None, bias: Tensor | None, heads: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """[B, rows, heads, size] each, from any of the operator's packings."""
+    """Returns query, key and value as [B, rows, heads, size] with their bias, from any of the packings."""
     biased = 3
     if key is None:
         p.expect(value is None, "a value needs a key")
-        parts = _unpack("a packed query", query, heads, 3)
+        parts = _unpack_heads("a packed query", query, heads, 3)
     elif value is None:
-        parts = [split_heads("query", query, heads), *_unpack("a packed key", key, heads, 2)]
+        parts = [split_heads("query", query, heads), *_unpack_heads("a packed key", key, heads, 2)]
     elif key.rank == 4:  # an earlier run's present, which has had its bias
         p.expect_rank("value", value, 4)
         p.expect(key.shape[1] == heads, f"key {dims.show(key.shape)} does not have {heads} heads")
@@ -145,17 +146,20 @@ def _biased_heads(
     return parts[0], parts[1], parts[2]
 
 
-def _unpack(name: str, packed: Tensor, heads: int, count: int) -> list[Tensor]:
+def _unpack_heads(name: str, packed: Tensor, heads: int, count: int) -> list[Tensor]:
+    """Splits [B, S, heads, count, size] into `count` tensors of [B, S, heads, size]."""
     p.expect_rank(name, packed, 5)
     batch, width, _, _, size = packed.shape
     p.expect_shape(name, packed, (batch, width, heads, count, size))
     return [p.select(packed, 3, index) for index in range(count)]
 
 
-def _update(name: str, past: Tensor | None, new: Tensor, length: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The present cache, and its live rows laid out like `new`. With `length`, the past has room to spare."""
+def _append_to_cache(
+    name: str, past: Tensor | None, new: Tensor, length: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Returns the present cache, and its live rows laid out like `new`. A preallocated past has `length`."""
     if past is None or length is None:
-        live = after_past(name, past, new)
+        live = append_to_past(name, past, new)
         return p.swap_axes(live, 1, 2), live
     p.expect_rank(name, past, 4)
     p.expect_type("past_sequence_length", length, INT32)
@@ -164,12 +168,12 @@ def _update(name: str, past: Tensor | None, new: Tensor, length: Tensor | None) 
     total, capacity = held + new.shape[1], past.shape[2]
     message = f"past_sequence_length is {dims.traced_value(held)}, which does not fit {dims.show(past.shape)}"
     p.expect(held >= 0 and total <= capacity, message)
-    live = after_past(name, p.narrow(past, 2, 0, held), new)
+    live = append_to_past(name, p.narrow(past, 2, 0, held), new)
     return p.concat([p.swap_axes(live, 1, 2), p.narrow(past, 2, total, capacity - total)], 2), live
 
 
 def _follow_beams(x: Tensor, indirection: Tensor, past_length: Dim) -> Tensor:
-    """Takes each past row of [B, T, heads, size] from the beam that wrote it."""
+    """Gathers each past row of [B, T, heads, size] from the beam that wrote it, for beam search."""
     p.expect_type("cache_indirection", indirection, INT32)
     p.expect_rank("cache_indirection", indirection, 3)
     (batch, total), (searches, beams, longest) = x.shape[:2], indirection.shape
@@ -212,28 +216,28 @@ def projected_attention(
         raise errors.InvalidArgument("past_present_share_buffer needs past_sequence_length")
     return attend_to_projection(
         projection,
-        Masking(mask_index, attention_bias, mask_filter_value, unidirectional, scale),
+        MultiHeadMasking(mask_index, attention_bias, mask_filter_value, unidirectional, scale),
         past,
         past_sequence_length if past_present_share_buffer else None,
         num_heads=num_heads,
         hidden_sizes=qkv_hidden_sizes,
         rotated=rotary_embedding_dim if do_rotary else None,
-        wants_present=any(used_outputs[1:]),
+        needs_present=any(used_outputs[1:]),
     )
 
 
 def attend_to_projection(
     projection: Tensor,
-    masking: Masking,
+    masking: MultiHeadMasking,
     past: Tensor | None,
     past_sequence_length: Tensor | None = None,
     *,
     num_heads: int,
     hidden_sizes: Sequence[int] = (),
     rotated: int | None = None,
-    wants_present: bool,
+    needs_present: bool,
 ) -> tuple[Tensor, ...]:
-    """The output and the present, for queries, keys and values that lie side by side along the last axis.
+    """Runs attention on a packed QKV projection. Returns the output and, if needed, the present cache.
 
     `rotated` is the number of rotary channels, where 0 means all.
     """
@@ -255,17 +259,17 @@ def attend_to_projection(
             p.expect_shape("past_sequence_length", past_sequence_length, (), (1,))
             (past_length,) = p.known_dims(past_sequence_length)
     if rotated is not None:
-        query, key = (_rotate(heads, rotated, past_length) for heads in (query, key))
-    present_key, key = _update("the past's key", past_key, key, past_sequence_length)
-    present_value, value = _update("the past's value", past_value, value, past_sequence_length)
-    output = join_heads(masking.call(query, key, value, past_length).output())
-    if not wants_present:
+        query, key = (_apply_rope(heads, rotated, past_length) for heads in (query, key))
+    present_key, key = _append_to_cache("the past's key", past_key, key, past_sequence_length)
+    present_value, value = _append_to_cache("the past's value", past_value, value, past_sequence_length)
+    output = join_heads(masking.to_attention(query, key, value, past_length).output())
+    if not needs_present:
         return (output,)
     p.expect(sizes[1] == sizes[2], "a present needs keys and values of one size")
     return output, p.concat([p.unsqueeze(present_key, 0), p.unsqueeze(present_value, 0)], 0)
 
 
-def _rotate(heads: Tensor, channels: int, past_length: Dim) -> Tensor:
+def _apply_rope(heads: Tensor, channels: int, past_length: Dim) -> Tensor:
     size = int(heads.shape[3])
     channels = channels or size
     p.expect(0 < channels <= size and channels % 2 == 0, f"cannot rotate {channels} of {size} channels")

@@ -12,7 +12,7 @@ from gpurt.prims import Tensor
 
 
 def _as_heads(x: Tensor, head_size: Dim) -> Tensor:
-    """[B, S, heads, H], from [B, S, heads * H] or [B, heads, S, H]."""
+    """Returns `x` as [B, S, heads, H], from [B, S, heads * H] or [B, heads, S, H]."""
     if x.rank == 4:
         return p.swap_axes(x, 1, 2)
     p.expect(
@@ -21,8 +21,10 @@ def _as_heads(x: Tensor, head_size: Dim) -> Tensor:
     return p.reshape(x, (*x.shape[:2], x.shape[2] // head_size, head_size))
 
 
-def _rotate(x: Tensor, heads: Tensor, cos: Tensor, sin: Tensor, channels: Dim, interleaved: int) -> Tensor:
-    """`cos` and `sin` are [B or 1, S, pairs]."""
+def _apply_rope(
+    x: Tensor, heads: Tensor, cos: Tensor, sin: Tensor, channels: Dim, interleaved: int
+) -> Tensor:
+    """Rotates `heads` by `cos` and `sin` [B or 1, S, pairs], and returns them in the layout of `x`."""
     p.expect_shape("sin_cache", sin, cos.shape)
     p.expect(channels >= 0, "rotary_embedding_dim is negative")
     fits = channels % 2 == 0 and channels <= heads.shape[3] and channels // 2 <= cos.shape[-1]
@@ -30,8 +32,8 @@ def _rotate(x: Tensor, heads: Tensor, cos: Tensor, sin: Tensor, channels: Dim, i
         fits, f"tables of shape {dims.show(cos.shape)} do not fit heads of shape {dims.show(heads.shape)}"
     )
     cos, sin = (p.unsqueeze(p.narrow(table, -1, 0, channels // 2), 2) for table in (cos, sin))
-    turned = p.rotate(heads, cos, sin, interleaved=bool(interleaved))
-    return p.swap_axes(turned, 1, 2) if x.rank == 4 else p.reshape(turned, x.shape)
+    rotated = p.rotate(heads, cos, sin, interleaved=bool(interleaved))
+    return p.swap_axes(rotated, 1, 2) if x.rank == 4 else p.reshape(rotated, x.shape)
 
 
 @operator("RotaryEmbedding", domain=MICROSOFT)
@@ -62,7 +64,7 @@ def microsoft_rotary_embedding(
     else:
         p.expect_shape("position_ids", position_ids, heads.shape[:2])
     cos, sin = p.look_up_angles(cos_cache, sin_cache, position_ids)
-    return _rotate(x, heads, cos, sin, rotary_embedding_dim or heads.shape[3], interleaved)
+    return _apply_rope(x, heads, cos, sin, rotary_embedding_dim or heads.shape[3], interleaved)
 
 
 @operator("RotaryEmbedding", since=23)
@@ -84,7 +86,7 @@ def rotary_embedding(
     if position_ids is not None:
         p.expect_shape("position_ids", position_ids, heads.shape[:2])
         cos_cache, sin_cache = p.look_up_angles(cos_cache, sin_cache, position_ids)
-    return _rotate(x, heads, cos_cache, sin_cache, rotary_embedding_dim or heads.shape[3], interleaved)
+    return _apply_rope(x, heads, cos_cache, sin_cache, rotary_embedding_dim or heads.shape[3], interleaved)
 
 
 @operator("MRotaryEmbedding", domain=MICROSOFT)
@@ -102,7 +104,7 @@ def multimodal_rotary_embedding(
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
 ) -> Tensor:
-    """A token has a position in time, height and width, and each pair of channels follows one of them."""
+    """M-RoPE: a token has positions in time, height and width, and each channel pair uses one of them."""
     p.expect_rank("the input", x, 3, 4)
     p.expect_rank("cos_cache", cos_cache, 2)
     p.expect_shape("sin_cache", sin_cache, cos_cache.shape)
@@ -114,7 +116,7 @@ def multimodal_rotary_embedding(
     p.expect_shape("position_ids", position_ids, (3, *heads.shape[:2]))
     channels = rotary_embedding_dim or heads.shape[3]
     p.expect(0 < channels <= 2 * width, f"tables of shape {dims.show(cos_cache.shape)} do not fit the heads")
-    followed = p.literal(_followed_positions(mrope_section, mrope_layout, int(channels) // 2))
+    followed = p.literal(_mrope_axes(mrope_section, mrope_layout, int(channels) // 2))
 
     time, height, across = (p.permute(p.narrow(position_ids, 0, axis, 1), (1, 2, 0)) for axis in range(3))
     positions = p.where(p.equal(followed, 0), time, p.where(p.equal(followed, 1), height, across))
@@ -122,11 +124,11 @@ def multimodal_rotary_embedding(
     cos, sin = (p.widen(p.gather(p.reshape(each, (rows * width,)), cells)) for each in (cos_cache, sin_cache))
     if scale != 1:
         cos, sin = cos * scale, sin * scale
-    return _rotate(x, heads, cos, sin, channels, interleaved)
+    return _apply_rope(x, heads, cos, sin, channels, interleaved)
 
 
-def _followed_positions(sections: Sequence[int], layout: int, pairs: int) -> dtypes.NDArray:
-    """For each pair of channels, 0 for time, 1 for height or 2 for width."""
+def _mrope_axes(sections: Sequence[int], layout: int, pairs: int) -> dtypes.NDArray:
+    """Returns the position that each pair of channels uses: 0 for time, 1 for height or 2 for width."""
     fits = len(sections) == 3 and min(sections) >= 0 and sum(sections) == pairs
     p.expect(fits, f"mrope_section must be three counts that add up to {pairs}, not {list(sections)}")
     p.expect(layout in (0, 1), f"mrope_layout must be 0 or 1, not {layout}")

@@ -7,26 +7,26 @@ import numpy as np
 from gpurt import dtypes, errors
 from gpurt import prims as p
 from gpurt.dtypes import FLOAT32, INT64, STRING, NDArray
-from gpurt.ops.ml.arguments import Floats, Ints, Strings, ml_operator, one_list
+from gpurt.ops.ml.arguments import Floats, Ints, Strings, given_list, ml_operator
 from gpurt.prims import Tensor
-from gpurt.prims.numpy_only import for_each
+from gpurt.prims.numpy_only import map_python
 
 
-def _key(value: Any) -> Any:
-    """Every NaN is the same key."""
+def _dict_key(value: Any) -> Any:
+    """Returns the value as a dict key under which all NaNs are equal."""
     return value if value == value else None
 
 
-def _places(x: Tensor, keys: NDArray) -> Tensor:
-    """Where each element last occurs in `keys`, or the length of `keys` if it does not."""
+def _indices_in(x: Tensor, keys: NDArray) -> Tensor:
+    """Returns the last index of each element of `x` in `keys`, or `len(keys)` if it is missing."""
     p.expect_type("the input", x, keys.dtype)
-    places = {_key(key): place for place, key in enumerate(keys.tolist())}
-    return for_each(lambda value: places.get(_key(value), len(keys)), INT64, x)
+    indices = {_dict_key(key): index for index, key in enumerate(keys.tolist())}
+    return map_python(lambda value: indices.get(_dict_key(value), len(keys)), INT64, x)
 
 
-def _translated(x: Tensor, keys: NDArray, values: NDArray, default: Any) -> Tensor:
+def _map_keys_to_values(x: Tensor, keys: NDArray, values: NDArray, default: Any) -> Tensor:
     p.expect(len(keys) == len(values), f"there are {len(keys)} keys for {len(values)} values")
-    return p.gather(p.literal([*values, default], values.dtype), _places(x, keys))
+    return p.gather(p.literal([*values, default], values.dtype), _indices_in(x, keys))
 
 
 @ml_operator("CategoryMapper")
@@ -40,8 +40,8 @@ def category_mapper(
 ) -> Tensor:
     numbers, names = np.array(cats_int64s, INT64), np.array(cats_strings, STRING)
     if x.dtype == STRING:
-        return _translated(x, names, numbers, default_int64)
-    return _translated(x, numbers, names, default_string)
+        return _map_keys_to_values(x, names, numbers, default_int64)
+    return _map_keys_to_values(x, numbers, names, default_string)
 
 
 @ml_operator("LabelEncoder")
@@ -74,30 +74,30 @@ def label_encoder(
     values_strings: Strings = (),
     values_tensor: np.ndarray[Any, Any] | None = None,
 ) -> Tensor:
-    keys = one_list("the keys", keys_floats, keys_int64s, keys_strings, keys_tensor)
-    values = one_list("the values", values_floats, values_int64s, values_strings, values_tensor)
+    keys = given_list("the keys", keys_floats, keys_int64s, keys_strings, keys_tensor)
+    values = given_list("the values", values_floats, values_int64s, values_strings, values_tensor)
     if default_tensor is not None:
         p.expect(
             default_tensor.size == 1 and default_tensor.dtype == values.dtype,
             "default_tensor must be one element of the values' type",
         )
-        return _translated(x, keys, values, default_tensor.item())
+        return _map_keys_to_values(x, keys, values, default_tensor.item())
     default = {"O": default_string, "f": default_float}.get(values.dtype.kind, default_int64)
-    return _translated(x, keys, values, default)
+    return _map_keys_to_values(x, keys, values, default)
 
 
 @ml_operator("OneHotEncoder")
 def one_hot_encoder(
     x: Tensor, *, cats_int64s: Ints = (), cats_strings: Strings = (), zeros: int = 1
 ) -> Tensor:
-    categories = one_list("the categories", cats_int64s, cats_strings)
+    categories = given_list("the categories", cats_int64s, cats_strings)
     x = p.cast(x, INT64) if x.dtype in dtypes.NUMBERS else x
-    places = _places(x, categories)
+    indices = _indices_in(x, categories)
 
-    def known(place: int, value: Any) -> int:
-        if place == len(categories):
+    def check_known(index: int, value: Any) -> int:
+        if index == len(categories):
             raise errors.InvalidArgument(f"{value!r} is not one of the categories")
-        return place
+        return index
 
-    places = places if zeros else for_each(known, INT64, places, x)
-    return p.cast(p.equal(p.unsqueeze(places, -1), p.iota(len(categories))), FLOAT32)
+    indices = indices if zeros else map_python(check_known, INT64, indices, x)
+    return p.cast(p.equal(p.unsqueeze(indices, -1), p.iota(len(categories))), FLOAT32)

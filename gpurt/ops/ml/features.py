@@ -9,13 +9,13 @@ from gpurt.ops.ml.arguments import Floats, Ints, ml_operator
 from gpurt.prims import Tensor
 
 
-def _numbers(x: Tensor) -> Tensor:
+def _as_float64(x: Tensor) -> Tensor:
     p.expect_type("the input", x, dtypes.NUMBERS)
     return p.cast(x, FLOAT64)
 
 
-def _by_feature(name: str, values: Floats, x: Tensor) -> Tensor:
-    """One value for all of the last axis, or one for each place on it."""
+def _per_feature_constant(name: str, values: Floats, x: Tensor) -> Tensor:
+    """Returns a list attribute as a constant: one value for all features of `x`, or one for each."""
     if len(values) == 1:
         return p.literal(values[0], x.dtype)
     p.expect(
@@ -34,12 +34,12 @@ def array_feature_extractor(x: Tensor, indices: Tensor) -> Tensor:
 
 @ml_operator("Binarizer")
 def binarizer(x: Tensor, *, threshold: float = 0.0) -> Tensor:
-    return p.cast(_numbers(x) > threshold, x.dtype)
+    return p.cast(_as_float64(x) > threshold, x.dtype)
 
 
 @ml_operator("FeatureVectorizer")
 def feature_vectorizer(*inputs: Tensor, inputdimensions: Ints) -> Tensor:
-    """Each input is cut, or filled with zeros, to its stated width."""
+    """Concatenates the inputs' features, each input cropped or zero-padded to its stated width."""
     p.expect(
         len(inputs) == len(inputdimensions) and min(inputdimensions, default=-1) >= 0,
         f"inputdimensions must have a width for each of {len(inputs)} inputs",
@@ -47,7 +47,7 @@ def feature_vectorizer(*inputs: Tensor, inputdimensions: Ints) -> Tensor:
     parts = []
     for x, width in zip(inputs, inputdimensions, strict=True):
         count, length = (x.shape[0], dims.product(x.shape[1:])) if x.rank > 1 else (1, x.size)
-        rows, kept = p.reshape(p.cast(_numbers(x), FLOAT32), (count, length)), min(length, width)
+        rows, kept = p.reshape(p.cast(_as_float64(x), FLOAT32), (count, length)), min(length, width)
         parts += [p.narrow(rows, 1, 0, kept), p.full((count, width - kept), 0, FLOAT32)]
     return p.concat(parts, 1)
 
@@ -67,14 +67,14 @@ def imputer(
     else:
         name, imputed, replaced = "imputed_value_int64s", imputed_value_int64s, replaced_value_int64
     is_missing = ~p.equal(x, x) if math.isnan(replaced) else p.equal(x, replaced)
-    return p.where(is_missing, _by_feature(name, imputed, x), x)
+    return p.where(is_missing, _per_feature_constant(name, imputed, x), x)
 
 
 @ml_operator("Normalizer")
 def normalizer(x: Tensor, *, norm: str = "MAX") -> Tensor:
     p.expect(norm in ("MAX", "L1", "L2"), f"norm must be MAX, L1 or L2, not {norm!r}")
     p.expect_rank("the input", x, 1, 2)
-    x = _numbers(x)
+    x = _as_float64(x)
     if norm == "L2":
         divisor = p.sqrt(p.reduce("sum", x * x, [-1]))
     else:
@@ -85,5 +85,7 @@ def normalizer(x: Tensor, *, norm: str = "MAX") -> Tensor:
 @ml_operator("Scaler")
 def scaler(x: Tensor, *, offset: Floats = (0.0,), scale: Floats = (1.0,)) -> Tensor:
     # float32 rounds after each step as it did in training, since a tree's threshold may lie in between.
-    x = x if x.dtype == FLOAT32 else _numbers(x)
-    return p.cast((x - _by_feature("offset", offset, x)) * _by_feature("scale", scale, x), FLOAT32)
+    x = x if x.dtype == FLOAT32 else _as_float64(x)
+    return p.cast(
+        (x - _per_feature_constant("offset", offset, x)) * _per_feature_constant("scale", scale, x), FLOAT32
+    )

@@ -1,4 +1,4 @@
-"""Decision trees as flat tables, which every row walks in every tree at once."""
+"""Evaluates decision trees, stored as flat arrays, for all rows and all trees at once."""
 
 from dataclasses import dataclass
 
@@ -30,8 +30,8 @@ _WALKS = 1 << 16
 
 
 @dataclass(frozen=True)
-class Branches:
-    """Parallel lists. A link is the index of a branch, or else `~index` of a leaf."""
+class TreeBranches:
+    """The inner nodes of all trees, as parallel arrays. A link is a branch's index, or `~index` of a leaf."""
 
     features: NDArray
     tests: NDArray
@@ -42,8 +42,8 @@ class Branches:
 
 
 @dataclass(frozen=True)
-class Votes:
-    """Parallel lists of what reaching a leaf gives to a target."""
+class LeafVotes:
+    """The weight that each leaf adds to each target, as parallel arrays."""
 
     leaves: NDArray
     targets: NDArray
@@ -51,12 +51,13 @@ class Votes:
 
 
 def expect_indices(name: str, indices: NDArray, count: int) -> None:
+    """Raises unless every index is from 0 to `count` - 1."""
     outside = indices[(indices < 0) | (indices >= count)]
     p.expect(not outside.size, f"{name} must lie below {count} and not below 0 (found {outside[:1]})")
 
 
 def _expect_no_cycle(links: NDArray) -> None:
-    """Strips the branches that nothing links to, level by level. Only a cycle survives that."""
+    """Raises if the links between branches form a cycle, found by peeling off branches with no parent."""
     parents = np.bincount(links[links >= 0], minlength=len(links))
     level = np.flatnonzero(parents == 0)
     while level.size:
@@ -67,8 +68,15 @@ def _expect_no_cycle(links: NDArray) -> None:
 
 
 class Forest:
+    """A validated ensemble of decision trees."""
+
     def __init__(
-        self, roots: NDArray, branches: Branches, votes: Votes, leaves: int, members: NDArray | None = None
+        self,
+        roots: NDArray,
+        branches: TreeBranches,
+        votes: LeafVotes,
+        leaves: int,
+        members: NDArray | None = None,
     ) -> None:
         """Links must be in range. `members` lists the set of each membership test, with NaN between sets."""
         expect_indices("the modes", branches.tests, len(TESTS))
@@ -83,7 +91,7 @@ class Forest:
 
         self._is_set = branches.tests == MEMBER
         self._has_sets = self._is_set.any()
-        self._members = self._pair_members(np.empty(0) if members is None else members.astype(FLOAT64))
+        self._members = self._sorted_members(np.empty(0) if members is None else members.astype(FLOAT64))
 
         order = np.argsort(votes.leaves, kind="stable")
         self._targets, self._weights = votes.targets[order], votes.weights[order].astype(FLOAT64)
@@ -91,7 +99,7 @@ class Forest:
         self._first_votes = np.cumsum(self._vote_counts) - self._vote_counts
 
     def scores(self, rows: Tensor, targets: int, aggregate: str) -> Tensor:
-        """[rows, targets] in float64. A target that gets no vote scores 0."""
+        """Traces the aggregated votes for `rows`, as float64 [rows, targets]. No vote means a score of 0."""
         p.expect(aggregate in AGGREGATES, f"the aggregate function is not one of {', '.join(AGGREGATES)}")
         p.expect(targets > 0, f"there must be a target, and there are {targets}")
         expect_indices("the targets", self._targets, targets)
@@ -102,22 +110,22 @@ class Forest:
         def walk_forest(x: NDArray) -> NDArray:
             scores = np.empty((len(x), targets))
             for start in range(0, len(x), batch):
-                reached = self._walk(x[start : start + batch])
-                scores[start : start + batch] = self._tally(reached, targets, AGGREGATES[aggregate])
+                reached = self._find_leaves(x[start : start + batch])
+                scores[start : start + batch] = self._combine_votes(reached, targets, AGGREGATES[aggregate])
             return scores / trees if aggregate == "AVERAGE" else scores
 
         return numpy_step(walk_forest, [rows], (FLOAT64, (rows.shape[0], targets)))
 
-    def _pair_members(self, members: NDArray) -> NDArray:
-        """Each member with its branch as one complex number, so that one search serves every set."""
+    def _sorted_members(self, members: NDArray) -> NDArray:
+        """Returns every set member paired with its branch, sorted, so that one search serves all sets."""
         is_gap = np.isnan(members)
         owners, sets = np.flatnonzero(self._is_set), np.cumsum(is_gap)[~is_gap]
         listed = is_gap.sum() + (not is_gap[-1:].all())
         p.expect(listed == len(owners), f"there are {listed} sets of members for {len(owners)} tests of them")
-        return np.sort(_paired(owners[sets], members[~is_gap]))
+        return np.sort(_as_complex_keys(owners[sets], members[~is_gap]))
 
-    def _walk(self, x: NDArray) -> NDArray:
-        """The leaf that each row reaches in each tree."""
+    def _find_leaves(self, x: NDArray) -> NDArray:
+        """Returns the leaf that each row reaches in each tree."""
         reached = np.tile(self._roots, len(x))
         walks = np.flatnonzero(reached >= 0)
         at = reached[walks]
@@ -133,10 +141,12 @@ class Forest:
         return ~reached.reshape(len(x), -1)
 
     def _are_members(self, branches: NDArray, values: NDArray) -> NDArray:
-        pairs = _paired(branches, values)
+        """Whether each value is in the set of its branch's membership test."""
+        pairs = _as_complex_keys(branches, values)
         return np.searchsorted(self._members, pairs, "right") > np.searchsorted(self._members, pairs)
 
-    def _tally(self, reached: NDArray, targets: int, combine: np.ufunc) -> NDArray:
+    def _combine_votes(self, reached: NDArray, targets: int, combine: np.ufunc) -> NDArray:
+        """Returns the scores [rows, targets] from the votes of the leaves that each row reached."""
         counts = self._vote_counts[reached]
         rows = np.repeat(np.arange(len(reached)), counts.sum(1))
         counts = counts.ravel()
@@ -148,5 +158,6 @@ class Forest:
         return (scores if combine is np.add else np.where(np.isnan(scores), 0, scores)).reshape(-1, targets)
 
 
-def _paired(branches: NDArray, values: NDArray) -> NDArray:
+def _as_complex_keys(branches: NDArray, values: NDArray) -> NDArray:
+    """Packs (branch, value) pairs as complex numbers, which numpy sorts and searches lexicographically."""
     return np.stack([branches.astype(FLOAT64), values], 1).view(np.complex128).ravel()

@@ -6,14 +6,14 @@ from gpurt import dims, dtypes, errors
 from gpurt import prims as p
 from gpurt.dtypes import FLOAT32, INT64, STRING, NDArray
 from gpurt.ops.casts import cast
-from gpurt.ops.ml.arguments import Ints, Strings, ml_operator, one_list
+from gpurt.ops.ml.arguments import Ints, Strings, given_list, ml_operator
 from gpurt.prims import Tensor
-from gpurt.prims.numpy_only import Map, numpy_step, unshaped_step
+from gpurt.prims.numpy_only import Map, data_dependent_step, numpy_step
 
 _CASTS = {"TO_FLOAT": FLOAT32, "TO_INT64": INT64, "TO_STRING": STRING}
 
 
-def _map_in(array: NDArray) -> Map:
+def _unwrap_map(array: NDArray) -> Map:
     if array.ndim or not isinstance(mapping := array.item(), Map):
         raise errors.InvalidArgument("the input must be a map")
     return mapping
@@ -21,14 +21,14 @@ def _map_in(array: NDArray) -> Map:
 
 @ml_operator("DictVectorizer")
 def dict_vectorizer(x: Tensor, *, int64_vocabulary: Ints = (), string_vocabulary: Strings = ()) -> Tensor:
-    keys = one_list("the vocabulary", int64_vocabulary, string_vocabulary).tolist()
+    keys = given_list("the vocabulary", int64_vocabulary, string_vocabulary).tolist()
 
     def vectorize(array: NDArray) -> list[NDArray]:
-        mapping = _map_in(array)
+        mapping = _unwrap_map(array)
         blank = "" if mapping.value_type == STRING else 0
         return [np.array([[mapping.get(key, blank) for key in keys]], mapping.value_type)]
 
-    return unshaped_step(vectorize, x)[0]
+    return data_dependent_step(vectorize, x)[0]
 
 
 @ml_operator("CastMap")
@@ -39,26 +39,27 @@ def cast_map(x: Tensor, *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", m
     dtype = _CASTS[cast_to]
 
     def in_key_order(array: NDArray) -> list[NDArray]:
-        mapping = _map_in(array)
+        mapping = _unwrap_map(array)
         keys = sorted(mapping)
         return [np.array(keys, INT64), np.array([mapping[key] for key in keys], mapping.value_type)]
 
-    def spread(keys: NDArray, values: NDArray) -> NDArray:
+    def scatter_into_row(keys: NDArray, values: NDArray) -> NDArray:
         p.expect(((keys >= 0) & (keys < max_map)).all(), f"a key is not from 0 to {max_map - 1}")
         row = np.full(max_map, "0.f" if dtype == STRING else 0, dtype)  # onnxruntime's filler
         row[keys] = values
         return row
 
-    keys, values = unshaped_step(in_key_order, x)
+    keys, values = data_dependent_step(in_key_order, x)
     values = cast(values, to=dtypes.to_onnx(dtype))
     return p.unsqueeze(
-        values if map_form == "DENSE" else numpy_step(spread, [keys, values], (dtype, (max_map,))), 0
+        values if map_form == "DENSE" else numpy_step(scatter_into_row, [keys, values], (dtype, (max_map,))),
+        0,
     )
 
 
 @ml_operator("ZipMap")
 def zip_map(x: Tensor, *, classlabels_int64s: Ints = (), classlabels_strings: Strings = ()) -> Tensor:
-    labels = one_list("the labels", classlabels_int64s, classlabels_strings).tolist()
+    labels = given_list("the labels", classlabels_int64s, classlabels_strings).tolist()
     p.expect_type("the input", x, FLOAT32)
     p.expect(
         x.rank in (1, 2) and x.shape[-1] == len(labels),

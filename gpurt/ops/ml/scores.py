@@ -1,4 +1,4 @@
-"""From a predictor's raw scores, [rows, targets] in float64, to its results."""
+"""Turns a predictor's raw scores, float64 [rows, targets], into its output scores and labels."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import numpy as np
 from gpurt import prims as p
 from gpurt.dtypes import FLOAT32, FLOAT64, DType, NDArray
 from gpurt.prims import Tensor
-from gpurt.prims.numpy_only import for_each, numpy_step
+from gpurt.prims.numpy_only import map_python, numpy_step
 
 
 def _softmax_of_nonzero(scores: Tensor) -> Tensor:
@@ -29,22 +29,22 @@ TRANSFORMS: dict[str, Callable[[Tensor], Tensor]] = {
     "SOFTMAX": p.softmax,
     "LOGISTIC": p.sigmoid,
     "SOFTMAX_ZERO": _softmax_of_nonzero,
-    "PROBIT": lambda scores: for_each(_probit, FLOAT64, scores),
+    "PROBIT": lambda scores: map_python(_probit, FLOAT64, scores),
 }
 
 
-def transformed(scores: Tensor, post_transform: str, dtype: DType = FLOAT32) -> Tensor:
+def apply_post_transform(scores: Tensor, post_transform: str, dtype: DType = FLOAT32) -> Tensor:
     p.expect(post_transform in TRANSFORMS, f"post_transform is not one of {', '.join(TRANSFORMS)}")
     return p.cast(TRANSFORMS[post_transform](scores), dtype)
 
 
 def for_both_classes(score: Tensor, *, is_probability: bool = False) -> Tensor:
-    """A binary classifier's two columns, from the second class's score alone."""
+    """Expands a binary classifier's score for the second class into a column for each class."""
     return p.concat([1 - score if is_probability else -score, score], 1)
 
 
 def best_labels(scores: Tensor, labels: NDArray) -> Tensor:
-    """The label of each row's highest score, and of the first if several tie."""
+    """Returns the label of each row's highest score, or of the first if several tie."""
     p.expect(scores.shape[1] == len(labels), f"there are {len(labels)} labels for {scores.shape[1]} scores")
 
     def label(rows: NDArray) -> NDArray:

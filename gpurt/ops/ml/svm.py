@@ -6,8 +6,17 @@ import numpy as np
 
 from gpurt import prims as p
 from gpurt.dtypes import FLOAT64, INT64, NDArray
-from gpurt.ops.ml.arguments import Floats, Ints, Strings, affine, as_rows, matrix, ml_operator, one_list
-from gpurt.ops.ml.scores import best_labels, for_both_classes, transformed
+from gpurt.ops.ml.arguments import (
+    Floats,
+    Ints,
+    Strings,
+    as_rows,
+    attribute_matrix,
+    given_list,
+    linear_scores,
+    ml_operator,
+)
+from gpurt.ops.ml.scores import apply_post_transform, best_labels, for_both_classes
 from gpurt.prims import Tensor
 from gpurt.prims.numpy_only import numpy_step
 
@@ -16,11 +25,12 @@ _KERNELS = ("LINEAR", "POLY", "RBF", "SIGMOID")
 _LEAST_CHANCE, _TOLERANCE, _MAX_SWEEPS = 1e-7, 0.005, 100
 
 
-def _similarities(rows: Tensor, vectors: NDArray, kernel_type: str, kernel_params: Floats) -> Tensor:
+def _kernel_values(rows: Tensor, vectors: NDArray, kernel_type: str, kernel_params: Floats) -> Tensor:
+    """Evaluates the SVM's kernel function between each row and each support vector."""
     p.expect(kernel_type in _KERNELS, f"kernel_type is not one of {', '.join(_KERNELS)}")
     p.expect(len(kernel_params) in (0, 3), "kernel_params must be gamma, coef0 and degree")
     gamma, offset, degree = kernel_params or (0, 0, 0)
-    products = affine(rows, vectors)
+    products = linear_scores(rows, vectors)
     if kernel_type == "RBF":
         lengths = p.reduce("sum", rows * rows, [1]) + p.literal(np.vecdot(vectors, vectors))
         return p.exp(-gamma * p.maximum(lengths - 2 * products, 0))
@@ -44,12 +54,12 @@ def svm_regressor(
 ) -> Tensor:
     rows = as_rows(x)
     if n_supports:
-        vectors = matrix("support_vectors", support_vectors, n_supports)
-        rows = _similarities(rows, vectors, kernel_type, kernel_params)
-    scores = affine(rows, matrix("coefficients", coefficients, 1), rho)
+        vectors = attribute_matrix("support_vectors", support_vectors, n_supports)
+        rows = _kernel_values(rows, vectors, kernel_type, kernel_params)
+    scores = linear_scores(rows, attribute_matrix("coefficients", coefficients, 1), rho)
     if one_class:
         scores = p.where(scores > 0, p.scalar(1, FLOAT64), -1)
-    return transformed(scores, post_transform)
+    return apply_post_transform(scores, post_transform)
 
 
 @ml_operator("SVMClassifier")
@@ -68,11 +78,11 @@ def svm_classifier(
     support_vectors: Floats = (),
     vectors_per_class: Ints = (),
 ) -> tuple[Tensor, Tensor]:
-    rows, labels = as_rows(x), one_list("the labels", classlabels_ints, classlabels_strings)
+    rows, labels = as_rows(x), given_list("the labels", classlabels_ints, classlabels_strings)
     classes = len(labels)
     if not any(vectors_per_class):
-        scores = affine(rows, matrix("coefficients", coefficients, classes), rho)
-        return best_labels(scores, labels), transformed(scores, post_transform)
+        scores = linear_scores(rows, attribute_matrix("coefficients", coefficients, classes), rho)
+        return best_labels(scores, labels), apply_post_transform(scores, post_transform)
 
     pairs = classes * (classes - 1) // 2
     p.expect(
@@ -83,24 +93,24 @@ def svm_classifier(
         len(rho) == pairs and len(prob_a) == len(prob_b) and len(prob_a) in (0, pairs),
         f"rho, prob_a and prob_b must have a value for each of {pairs} pairs of classes",
     )
-    vectors = matrix("support_vectors", support_vectors, sum(vectors_per_class))
-    similarities = _similarities(rows, vectors, kernel_type, kernel_params)
-    weights = matrix("coefficients", coefficients, classes - 1)
-    margins = _margins(similarities, weights, vectors_per_class) + p.literal(rho, FLOAT64)
+    vectors = attribute_matrix("support_vectors", support_vectors, sum(vectors_per_class))
+    similarities = _kernel_values(rows, vectors, kernel_type, kernel_params)
+    weights = attribute_matrix("coefficients", coefficients, classes - 1)
+    margins = _one_vs_one_margins(similarities, weights, vectors_per_class) + p.literal(rho, FLOAT64)
 
     by_class = (FLOAT64, (rows.shape[0], classes))
     if prob_a:
         chances = p.sigmoid(-(margins * p.literal(prob_a, FLOAT64) + p.literal(prob_b, FLOAT64)))
         chances = p.clip(chances, _LEAST_CHANCE, 1 - _LEAST_CHANCE)
-        scores = numpy_step(_couple, [chances], by_class, classes=classes)
+        scores = numpy_step(_couple_probabilities, [chances], by_class, classes=classes)
     else:
         scores = for_both_classes(margins) if classes == 2 else margins
-    votes = numpy_step(_vote, [margins], by_class, classes=classes)
-    return best_labels(votes, labels), transformed(scores, post_transform)
+    votes = numpy_step(_count_pairwise_wins, [margins], by_class, classes=classes)
+    return best_labels(votes, labels), apply_post_transform(scores, post_transform)
 
 
-def _margins(similarities: Tensor, weights: NDArray, counts: Ints) -> Tensor:
-    """For each pair of classes, how far the first is ahead. Its own vectors and the second's both count.
+def _one_vs_one_margins(similarities: Tensor, weights: NDArray, counts: Ints) -> Tensor:
+    """Returns the decision value for each pair of classes, from the support vectors of both.
 
     A column of `weights` belongs to one vector, and has a row for each class other than that vector's.
     """
@@ -108,7 +118,7 @@ def _margins(similarities: Tensor, weights: NDArray, counts: Ints) -> Tensor:
     spans = itertools.pairwise([0, *itertools.accumulate(counts)])
     shares = p.concat(
         [
-            affine(p.narrow(similarities, 1, start, end - start), weights[:, start:end])
+            linear_scores(p.narrow(similarities, 1, start, end - start), weights[:, start:end])
             for start, end in spans
         ],
         1,
@@ -118,21 +128,21 @@ def _margins(similarities: Tensor, weights: NDArray, counts: Ints) -> Tensor:
     return p.gather(shares, p.literal(of_first, INT64), 1) + p.gather(shares, p.literal(of_second, INT64), 1)
 
 
-def _pairwise(wins: NDArray, classes: int) -> NDArray:
-    """[row, i, j] is how much class i beats class j."""
+def _pairwise_matrix(wins: NDArray, classes: int) -> NDArray:
+    """Expands one result for each pair of classes into [row, i, j]: how much class i beats class j."""
     table = np.zeros((len(wins), classes, classes))
     first, second = np.triu_indices(classes, 1)
     table[:, first, second], table[:, second, first] = wins, 1 - wins
     return table
 
 
-def _vote(margins: NDArray, *, classes: int) -> NDArray:
-    return np.asarray(_pairwise((margins > 0).astype(FLOAT64), classes).sum(2))
+def _count_pairwise_wins(margins: NDArray, *, classes: int) -> NDArray:
+    return np.asarray(_pairwise_matrix((margins > 0).astype(FLOAT64), classes).sum(2))
 
 
-def _couple(chances: NDArray, *, classes: int) -> NDArray:
-    """Wu, Lin and Weng's second method: the distribution that minimises a quadratic form, class by class."""
-    wins = _pairwise(chances, classes)
+def _couple_probabilities(chances: NDArray, *, classes: int) -> NDArray:
+    """Turns pairwise probabilities into class probabilities, by Wu, Lin and Weng's second method."""
+    wins = _pairwise_matrix(chances, classes)
     form = np.eye(classes) * (wins**2).sum(1, keepdims=True) - wins * wins.mT
     estimate = np.full((len(wins), classes), 1 / classes)
 

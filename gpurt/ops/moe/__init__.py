@@ -5,8 +5,8 @@ import math
 from gpurt import dims, errors
 from gpurt import prims as p
 from gpurt.dtypes import FLOAT32
-from gpurt.ops.moe.blocks import PREPACKED, in_blocks
-from gpurt.ops.moe.layers import Mixture, Projection
+from gpurt.ops.moe.blocks import PREPACKED, to_block_layout
+from gpurt.ops.moe.layers import MoeLayer, Projection
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.prims import Tensor
 from gpurt.prims.experts import expert_matmul, quantized_expert_matmul
@@ -35,7 +35,7 @@ def moe(
 ) -> Tensor:
     if fc2_weights is None:
         raise errors.InvalidGraph("fc2_experts_weights is required")
-    mixture = Mixture(
+    mixture = MoeLayer(
         k=k,
         normalize_routing_weights=normalize_routing_weights,
         use_sparse_mixer=use_sparse_mixer,
@@ -50,9 +50,9 @@ def moe(
 
     def projection(name: str, weights: Tensor, bias: Tensor | None) -> Projection:
         def project(rows: Tensor, choices: Tensor) -> Tensor:
-            experts, columns, depth = _expert_shape(name, weights, router_probs)
+            experts, columns, in_features = _checked_expert_shape(name, weights, router_probs)
             # Early exporters swapped the last two sizes, though not the elements.
-            shape = weights.shape if depth == rows.shape[2] else (experts, depth, columns)
+            shape = weights.shape if in_features == rows.shape[2] else (experts, in_features, columns)
             return expert_matmul(rows, choices, p.reshape(weights, shape), bias)
 
         return project
@@ -104,12 +104,12 @@ def quantized_moe(
     swiglu_limit: float = math.inf,
     swiglu_limit_after_activation: int = 0,
 ) -> Tensor:
-    """The last six inputs scale floating-point weights and activations. Integer experts pass over them."""
+    """QMoE with integer weights. It ignores the last six inputs, which only float quantization uses."""
     if quant_type != "int":
         raise errors.NotImplemented(f"only integer weights are supported, not {quant_type!r}")
     if weights_prepacked == 1:
         raise errors.NotImplemented(PREPACKED)
-    mixture = Mixture(
+    mixture = MoeLayer(
         k=k,
         normalize_routing_weights=normalize_routing_weights,
         use_sparse_mixer=use_sparse_mixer,
@@ -124,22 +124,22 @@ def quantized_moe(
 
     def projection(
         name: str,
-        codes: Tensor | None,
+        packed: Tensor | None,
         scales: Tensor | None,
         zeros: Tensor | None,
         bias: Tensor | None,
         bits: int,
     ) -> Projection:
-        if codes is None or scales is None:
+        if packed is None or scales is None:
             raise errors.InvalidGraph(f"{name} needs weights and scales")
         bits = bits or expert_weight_bits
         if bits not in (2, 4, 8):
             raise errors.NotImplemented(f"{name} has weights of {bits} bits, and gpurt takes 2, 4 or 8")
 
         def project(rows: Tensor, choices: Tensor) -> Tensor:
-            _expert_shape(name, codes, router_probs)
-            blocks, block_scales, block_zeros = in_blocks(
-                name, codes, scales, zeros, rows.shape[2], bits, block_size
+            _checked_expert_shape(name, packed, router_probs)
+            blocks, block_scales, block_zeros = to_block_layout(
+                name, packed, scales, zeros, rows.shape[2], bits, block_size
             )
             dtype = rows.dtype if scales.dtype == rows.dtype else FLOAT32
             shift = None if bias is None else p.cast(bias, dtype)
@@ -163,7 +163,7 @@ def quantized_moe(
     return mixture.apply(x, router_probs, router_weights, fc1, fc2, fc3)
 
 
-def _expert_shape(name: str, weights: Tensor, logits: Tensor) -> dims.Shape:
+def _checked_expert_shape(name: str, weights: Tensor, logits: Tensor) -> dims.Shape:
     fits = weights.rank == 3 and weights.shape[0] == logits.shape[1]
     experts = dims.traced_value(logits.shape[1])
     p.expect(

@@ -1,4 +1,4 @@
-"""QMoE's weights, in the form of MatMulNBits."""
+"""Converts QMoE's weights to the block layout of MatMulNBits."""
 
 from gpurt import dims, errors
 from gpurt import prims as p
@@ -9,20 +9,20 @@ from gpurt.prims import Tensor
 PREPACKED = "the weights are prepacked for onnxruntime's CUDA kernels; export with weights_prepacked=0"
 
 
-def in_blocks(
-    name: str, codes: Tensor, scales: Tensor, zeros: Tensor | None, depth: Dim, bits: int, block_size: int
+def to_block_layout(
+    name: str, weights: Tensor, scales: Tensor, zeros: Tensor | None, k: Dim, bits: int, block_size: int
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Codes [E, N, blocks, bytes], scales [E, N, blocks], and zero points packed along the blocks."""
-    p.expect_type(f"the weights of {name}", codes, UINT8)
+    """Returns weights [E, N, blocks, bytes], scales [E, N, blocks], and zero points packed by block."""
+    p.expect_type(f"the weights of {name}", weights, UINT8)
     p.expect_type(f"the scales of {name}", scales, FLOATS)
     p.expect_rank(f"the scales of {name}", scales, 2, 3)
-    (experts, columns, row_bytes), per_byte = codes.shape, 8 // bits
-    if columns == depth and row_bytes * per_byte == scales.shape[1] != depth:
+    (experts, columns, row_bytes), per_byte = weights.shape, 8 // bits
+    if columns == k and row_bytes * per_byte == scales.shape[1] != k:
         raise errors.NotImplemented(PREPACKED)
-    p.expect_shape(f"the weights of {name}", codes, (experts, scales.shape[1], depth // per_byte))
+    p.expect_shape(f"the weights of {name}", weights, (experts, scales.shape[1], k // per_byte))
     blocks = scales.shape[2] if scales.rank == 3 else 1
-    size = depth if blocks == 1 else block_size or depth // max(blocks, 1)
-    is_whole = size * blocks == depth and (
+    size = k if blocks == 1 else block_size or k // max(blocks, 1)
+    is_whole = size * blocks == k and (
         blocks == 1 or (size >= 16 and dims.next_power_of_two(int(size)) == size)
     )
     p.expect(is_whole, f"the scales of {name} are {dims.show(scales.shape)}, which does not fit block_size")
@@ -37,4 +37,4 @@ def in_blocks(
         if scales.rank == 2:
             zeros = p.unsqueeze(p.unpack_bits(zeros, bits, columns), 2)
     shape = (experts, columns, blocks)
-    return p.reshape(codes, (*shape, size // per_byte)), p.reshape(scales, shape), zeros
+    return p.reshape(weights, (*shape, size // per_byte)), p.reshape(scales, shape), zeros

@@ -10,7 +10,7 @@ from gpurt.ops.activations import gelu
 from gpurt.ops.moe.routing import route
 from gpurt.prims import Tensor
 
-# Takes the rows [tokens, 1 or k, depth] and the choices [tokens, k].
+# Takes the rows [tokens, 1 or k, features] and the choices [tokens, k].
 Projection: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -25,8 +25,8 @@ _APART, _INTERLEAVED = 0, 1  # of swiglu_fusion, where 2 is side by side
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mixture:
-    """The attributes that MoE and QMoE share."""
+class MoeLayer:
+    """A mixture-of-experts layer, with the attributes that MoE and QMoE share."""
 
     k: int
     normalize_routing_weights: int
@@ -47,29 +47,32 @@ class Mixture:
         self,
         x: Tensor,
         logits: Tensor,
-        shares: Tensor | None,
+        routing_weights: Tensor | None,
         fc1: Projection,
         fc2: Projection,
         fc3: Projection | None,
     ) -> Tensor:
+        """Routes each token to `k` experts, runs their MLPs, and sums the results by routing weight."""
         p.expect_type("the input", x, dtypes.HALVES, dtypes.FLOAT32)
         p.expect_rank("the input", x, 2, 3)
         p.expect_rank("router_probs", logits, 2)
         tokens, hidden = dims.product(x.shape[:-1]), x.shape[-1]
         p.expect_shape("router_probs", logits, (tokens, logits.shape[1]))
         normalizes, is_sparse_mixer = self.normalize_routing_weights == 1, self.use_sparse_mixer == 1
-        choices, shares = route(
-            logits, shares, self.k, normalizes=normalizes, is_sparse_mixer=is_sparse_mixer
+        choices, routing_weights = route(
+            logits, routing_weights, self.k, normalizes=normalizes, is_sparse_mixer=is_sparse_mixer
         )
         rows = p.reshape(x, (tokens, 1, hidden))
-        gate, linear = self._branches(fc1(rows, choices), None if fc3 is None else fc3(rows, choices))
+        gate, linear = self._split_gate_and_linear(
+            fc1(rows, choices), None if fc3 is None else fc3(rows, choices)
+        )
         results = fc2(p.cast(self._activate(gate, linear), x.dtype), choices)
         p.expect_shape("the output of fc2", results, (tokens, self.k, hidden))
-        weighted = p.widen(results) * p.unsqueeze(shares, 2)
+        weighted = p.widen(results) * p.unsqueeze(routing_weights, 2)
         return p.reshape(p.cast(p.reduce("sum", weighted, [1]), x.dtype), x.shape)
 
-    def _branches(self, first: Tensor, third: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """What goes through the activation, and what multiplies that."""
+    def _split_gate_and_linear(self, first: Tensor, third: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Returns the activation's input and, for a gated activation, the values that multiply its result."""
         is_gated = self.activation_type in ("swiglu", "geglu")
         if not is_gated or self.swiglu_fusion == _APART:
             p.expect(

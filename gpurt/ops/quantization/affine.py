@@ -1,4 +1,4 @@
-"""QuantizeLinear and its relatives: between real and quantized values."""
+"""QuantizeLinear, DequantizeLinear and DynamicQuantizeLinear."""
 
 from gpurt import dims, dtypes, errors
 from gpurt import prims as p
@@ -13,13 +13,13 @@ _REALS = dtypes.HALVES | {FLOAT32}
 
 
 def required(name: str, x: Tensor | None) -> Tensor:
-    """An input that has a default only because an optional one comes before it."""
+    """Returns an input that is required although it follows an optional one, and raises if it is missing."""
     if x is None:
         raise errors.InvalidGraph(f"{name} is required")
     return x
 
 
-def per_element(per_block: Tensor, axis: int, length: Dim, block_size: Dim) -> Tensor:
+def repeat_per_block(per_block: Tensor, axis: int, length: Dim, block_size: Dim) -> Tensor:
     """Repeats each entry along `axis` for the elements of its block."""
     if per_block.shape[axis] == 1:
         return per_block
@@ -28,8 +28,10 @@ def per_element(per_block: Tensor, axis: int, length: Dim, block_size: Dim) -> T
     return p.narrow(p.reshape(repeated, (*before, blocks * block_size, *after)), axis, 0, length)
 
 
-def spread(name: str, parameter: Tensor, x: Tensor, axis: int | None = None, block_size: int = 0) -> Tensor:
-    """Scales or zero points, shaped to broadcast over `x`: one, or one for each index or block of `axis`."""
+def align_parameter(
+    name: str, parameter: Tensor, x: Tensor, axis: int | None = None, block_size: int = 0
+) -> Tensor:
+    """Shapes scales or zero points to broadcast over `x`: per tensor, or per index or block of `axis`."""
     if parameter.size == 1 and (parameter.rank <= 1 or not block_size):
         return p.reshape(parameter, ())
     p.expect(axis is not None, f"{name} has shape {dims.show(parameter.shape)}, but must be a scalar")
@@ -40,7 +42,7 @@ def spread(name: str, parameter: Tensor, x: Tensor, axis: int | None = None, blo
         return p.reshape(parameter, (length, *[1] * len(after)))
     p.expect(block_size > 0, f"block_size must not be negative, but is {block_size}")
     p.expect_shape(name, parameter, (*before, (length + block_size - 1) // block_size, *after))
-    return per_element(parameter, axis, length, block_size)
+    return repeat_per_block(parameter, axis, length, block_size)
 
 
 @operator("QuantizeLinear", since=23)
@@ -61,13 +63,13 @@ def quantize_linear(
     p.expect(dtype in _QUANTIZED_TYPES, f"cannot quantize to {dtypes.type_name(dtype)}")
     if zero is not None:
         p.expect_type("the zero point", zero, dtype)
-        zero = spread("the zero point", zero, x, axis, block_size)
+        zero = align_parameter("the zero point", zero, x, axis, block_size)
     # A type that cannot hold a quotient gives way to one that holds all of its own values.
     real = dtypes.from_onnx(precision) if precision else scale.dtype
     real = {INT32: FLOAT64, FLOAT8_E8M0: FLOAT32}.get(real, real)
     p.expect(real in dtypes.FLOATS, f"cannot divide in {dtypes.type_name(real)}")
-    x, scale = p.convert(x, real), p.convert(spread("the scale", scale, x, axis, block_size), real)
-    if (y := qdq.requantized(x, scale, zero, dtype)) is not None:
+    x, scale = p.convert(x, real), p.convert(align_parameter("the scale", scale, x, axis, block_size), real)
+    if (y := qdq.try_requantize(x, scale, zero, dtype)) is not None:
         return y
     return to_quantized(
         p.widen(p.round_to(p.round_to(x, real) / scale, real)), zero, dtype, saturate=bool(saturate)
@@ -85,7 +87,7 @@ def quantize_in_float32(
     output_dtype: int = 0,
     saturate: int = 1,
 ) -> Tensor:
-    """These opsets leave the precision open, and onnxruntime divides halves in float32."""
+    """QuantizeLinear before opset 23, which leaves the precision open. onnxruntime divides in float32."""
     return quantize_linear(
         x,
         p.widen(scale),
@@ -113,8 +115,8 @@ def dequantize_linear(
     p.expect(dtype in _REALS, f"cannot dequantize to {dtypes.type_name(dtype)}")
     if zero is not None:
         p.expect_type("the zero point", zero, x.dtype)
-        zero = spread("the zero point", zero, x, axis, block_size)
-    return p.cast(from_quantized(x, spread("the scale", scale, x, axis, block_size), zero), dtype)
+        zero = align_parameter("the zero point", zero, x, axis, block_size)
+    return p.cast(from_quantized(x, align_parameter("the scale", scale, x, axis, block_size), zero), dtype)
 
 
 @operator("QuantizeLinear", domain=MICROSOFT)

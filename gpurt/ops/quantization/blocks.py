@@ -1,13 +1,13 @@
-"""Operators on block-quantized weights."""
+"""MatMulNBits and GatherBlockQuantized, the operators on block-quantized weights."""
 
 from gpurt import dims, dtypes, errors
 from gpurt import prims as p
 from gpurt.dims import Dim
 from gpurt.dtypes import FLOAT32, UINT8
-from gpurt.ops.quantization.affine import per_element
+from gpurt.ops.quantization.affine import repeat_per_block
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.prims import Tensor
-from gpurt.prims.products import quantized_rows
+from gpurt.prims.products import quantized_gather
 
 _ACTIVATIONS = dtypes.HALVES | {FLOAT32}
 
@@ -20,7 +20,7 @@ def check_packing(bits: int, block_size: int) -> None:
     )
 
 
-def _table(name: str, x: Tensor, rows: int, columns: int) -> Tensor:
+def _as_matrix(name: str, x: Tensor, rows: int, columns: int) -> Tensor:
     p.expect_shape(name, x, (rows, columns), (rows * columns,))
     return p.reshape(x, (rows, columns))
 
@@ -54,19 +54,17 @@ def matmul_n_bits(
         blocks = dims.ceil_div(K, block_size)
         p.expect_shape("B", b, (N, blocks, block_size * bits // 8))
         p.expect_type("scales", scales, a.dtype)
-        scales = _table("scales", scales, N, blocks)
+        scales = _as_matrix("scales", scales, N, blocks)
         if zero_points is not None:
             p.expect_type("zero_points", zero_points, UINT8, a.dtype)
             width = dims.ceil_div(blocks * bits, 8) if zero_points.dtype == UINT8 else blocks
-            zero_points = _table("zero_points", zero_points, N, width)
+            zero_points = _as_matrix("zero_points", zero_points, N, width)
         rows = p.unsqueeze(a, 0) if a.rank == 1 else a
         if g_idx is None:
             y = p.quantized_matmul(rows, b, scales, zero_points, bits=bits)
         else:
             p.expect_shape("g_idx", g_idx, (K,), (blocks * block_size,))
-            weights = p.dequantize(
-                b, scales, zero_points, bits=bits, depth=K, block_of=p.narrow(g_idx, 0, 0, K)
-            )
+            weights = p.dequantize(b, scales, zero_points, bits=bits, k=K, block_of=p.narrow(g_idx, 0, 0, K))
             y = p.cast(p.matmul(p.widen(rows), p.swap_axes(weights)), a.dtype)
         y = p.reshape(y, shape)
     if bias is None:
@@ -114,28 +112,28 @@ def gather_block_quantized(
     )
     if is_embedding and data.size != 0 and indices.constant is None:
         packed = p.reshape(data, (*block_shape, block_size * bits // 8))
-        return quantized_rows(indices, packed, scales, zero_points, bits=bits)
+        return quantized_gather(indices, packed, scales, zero_points, bits=bits)
 
     inside = (indices >= -shape[along]) & (indices < shape[along])
     rows = p.where(inside, p.where(indices < 0, indices + shape[along], indices), 0)
 
-    def look_up(table: Tensor, at: Tensor, width: Dim) -> Tensor:
+    def gather_as_float32(table: Tensor, at: Tensor, width: Dim) -> Tensor:
         if table.dtype not in dtypes.ARITHMETIC:  # the narrowest type that holds it exactly
             table = p.convert(table, dtypes.FLOAT16 if is_float else dtypes.INT8)
         found = p.gather(table, at, along)
         return p.cast(p.unpack_bits(found, bits, width) if table.dtype == UINT8 else found, FLOAT32)
 
-    def look_up_blocks(table: Tensor) -> Tensor:
+    def gather_block_parameter(table: Tensor) -> Tensor:
         if along == blocked:
-            return look_up(table, rows / block, block_shape[-1])
+            return gather_as_float32(table, rows / block, block_shape[-1])
         axis = blocked if blocked < along else blocked + indices.rank - 1
-        return per_element(look_up(table, rows, block_shape[-1]), axis, shape[blocked], block)
+        return repeat_per_block(gather_as_float32(table, rows, block_shape[-1]), axis, shape[blocked], block)
 
-    values = look_up(data, rows, shape[-1])
+    values = gather_as_float32(data, rows, shape[-1])
     if zero_points is not None:
-        values = values - look_up_blocks(zero_points)
+        values = values - gather_block_parameter(zero_points)
     elif is_packed:
         values = values - 2 ** (bits - 1)
     # An index out of range gives zeros, as in onnxruntime.
     inside = p.reshape(inside, (*indices.shape, *[1] * (data.rank - along - 1)))
-    return p.cast(p.where(inside, values * look_up_blocks(scales), 0), scales.dtype)
+    return p.cast(p.where(inside, values * gather_block_parameter(scales), 0), scales.dtype)

@@ -30,7 +30,7 @@ def matmul_bnb4(
     transB: int = 1,
     training_mode: int = 0,  # only keeps onnxruntime from reusing its own table
 ) -> Tensor:
-    """The weights are [N, K]. Their blocks run on from one row into the next."""
+    """Multiplies by FP4 or NF4 weights [N, K], whose blocks run on from one row into the next."""
     check_packing(4, block_size)
     p.expect(quant_type in (0, 1), f"quant_type must be 0 for FP4 or 1 for NF4, not {quant_type}")
     p.expect(min(K, N) >= 0, f"K and N cannot be {K} and {N}")

@@ -6,22 +6,22 @@ from gpurt import dims, dtypes
 from gpurt import prims as p
 from gpurt.dtypes import FLOAT32, INT32
 from gpurt.ops.linear import drop_vector_axes, matmul
-from gpurt.ops.quantization.affine import dynamic_quantize_linear, required, spread
+from gpurt.ops.quantization.affine import align_parameter, dynamic_quantize_linear, required
 from gpurt.ops.quantization.layers import channels_first, channels_restored
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.ops.spatial.convolutions import checked_kernel
-from gpurt.ops.spatial.windows import Sliding
+from gpurt.ops.spatial.windows import WindowAttributes
 from gpurt.prims import Tensor
 from gpurt.prims.quantization import BYTES, from_quantized, integer_convolve, integer_matmul, to_quantized
 
 _ROWS, _COLUMNS = -2, -1
 
 
-def _per_line(name: str, parameter: Tensor, x: Tensor, lines: int) -> Tensor:
-    """A parameter for all of the operand `x`, or for each of its rows or its columns."""
+def _per_row_or_column(name: str, parameter: Tensor, x: Tensor, axis: int) -> Tensor:
+    """Shapes a scale or zero point to broadcast over the matrix `x`: per tensor, or per row or column."""
     if parameter.rank <= 1 or parameter.size == 1:
-        return spread(name, parameter, x, lines if x.rank > 1 else None)
-    shape = (*x.shape[:-1], 1) if lines == _ROWS else (*x.shape[:-2], 1, x.shape[-1])
+        return align_parameter(name, parameter, x, axis if x.rank > 1 else None)
+    shape = (*x.shape[:-1], 1) if axis == _ROWS else (*x.shape[:-2], 1, x.shape[-1])
     p.expect(
         p.broadcast_shapes(parameter.shape, shape) == shape,
         f"{name} has shape {dims.show(parameter.shape)}, which does not broadcast to {dims.show(shape)}",
@@ -29,41 +29,41 @@ def _per_line(name: str, parameter: Tensor, x: Tensor, lines: int) -> Tensor:
     return parameter
 
 
-def _zero_of(name: str, x: Tensor, zero: Tensor | None, lines: int) -> Tensor | None:
+def _checked_zero_point(name: str, x: Tensor, zero: Tensor | None, axis: int) -> Tensor | None:
     if zero is None:
         return None
     p.expect_type(f"the zero point of {name}", zero, x.dtype)
-    return _per_line(f"the zero point of {name}", zero, x, lines)
+    return _per_row_or_column(f"the zero point of {name}", zero, x, axis)
 
 
-def _scale_of(name: str, x: Tensor, scale: Tensor, lines: int) -> Tensor:
+def _checked_scale(name: str, x: Tensor, scale: Tensor, axis: int) -> Tensor:
     p.expect_type(f"the scale of {name}", scale, dtypes.HALVES, FLOAT32)
-    return p.widen(_per_line(f"the scale of {name}", scale, x, lines))
+    return p.widen(_per_row_or_column(f"the scale of {name}", scale, x, axis))
 
 
-def _sums(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
-    """As a matrix, even where an operand is a vector."""
+def _int32_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
+    """Returns `(a - a_zero) @ (b - b_zero)` in int32, as a matrix even where an operand is a vector."""
     return integer_matmul(
         p.unsqueeze(a, 0) if a.rank == 1 else a,
         p.unsqueeze(b, 1) if b.rank == 1 else b,
-        _zero_of("A", a, a_zero, _ROWS),
-        _zero_of("B", b, b_zero, _COLUMNS),
+        _checked_zero_point("A", a, a_zero, _ROWS),
+        _checked_zero_point("B", b, b_zero, _COLUMNS),
     )
 
 
-def _requantized(sums: Tensor, scale: Tensor, y_scale: Tensor, y_zero: Tensor | None) -> Tensor:
-    """`scale` is that of the sums."""
+def _requantize(sums: Tensor, scale: Tensor, y_scale: Tensor, y_zero: Tensor | None) -> Tensor:
+    """Requantizes `sums`, whose scale is `scale`, to the output's scale and zero point."""
     y_zero = required("the output's zero point", y_zero)
     p.expect_type("the output's zero point", y_zero, BYTES, dtypes.FLOAT8S)
-    steps = p.cast(sums, FLOAT32) * (scale / p.widen(spread("the output's scale", y_scale, sums)))
-    return to_quantized(steps, spread("the output's zero point", y_zero, sums), y_zero.dtype)
+    steps = p.cast(sums, FLOAT32) * (scale / p.widen(align_parameter("the output's scale", y_scale, sums)))
+    return to_quantized(steps, align_parameter("the output's zero point", y_zero, sums), y_zero.dtype)
 
 
 @operator("MatMulInteger", since=10)
 def matmul_integer(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    return drop_vector_axes(_sums(a, b, a_zero, b_zero), a, b)
+    return drop_vector_axes(_int32_matmul(a, b, a_zero, b_zero), a, b)
 
 
 @operator("QLinearMatMul", since=10)
@@ -77,15 +77,15 @@ def qlinear_matmul(
     y_scale: Tensor,
     y_zero: Tensor,
 ) -> Tensor:
-    a_scale, b_scale = _scale_of("A", a, a_scale, _ROWS), _scale_of("B", b, b_scale, _COLUMNS)
+    a_scale, b_scale = _checked_scale("A", a, a_scale, _ROWS), _checked_scale("B", b, b_scale, _COLUMNS)
     if {a.dtype, b.dtype} <= BYTES:
-        y = _requantized(_sums(a, b, a_zero, b_zero), a_scale * b_scale, y_scale, y_zero)
+        y = _requantize(_int32_matmul(a, b, a_zero, b_zero), a_scale * b_scale, y_scale, y_zero)
         return drop_vector_axes(y, a, b)
     for name, x in (("A", a), ("B", b)):
         p.expect_type(name, x, BYTES, dtypes.FLOAT8S)
-    left = from_quantized(a, a_scale, _zero_of("A", a, a_zero, _ROWS))
-    right = from_quantized(b, b_scale, _zero_of("B", b, b_zero, _COLUMNS))
-    return _requantized(matmul(left, right), p.scalar(1, FLOAT32), y_scale, y_zero)
+    left = from_quantized(a, a_scale, _checked_zero_point("A", a, a_zero, _ROWS))
+    right = from_quantized(b, b_scale, _checked_zero_point("B", b, b_zero, _COLUMNS))
+    return _requantize(matmul(left, right), p.scalar(1, FLOAT32), y_scale, y_zero)
 
 
 @operator("MatMulIntegerToFloat", domain=MICROSOFT)
@@ -100,7 +100,7 @@ def matmul_integer_to_float(
 ) -> Tensor:
     dtype = p.common_type([a_scale, b_scale])
     # onnxruntime's optimiser moves a multiplier in here without asking which operand it belongs to.
-    y = p.cast(_sums(a, b, a_zero, b_zero), FLOAT32) * (p.widen(a_scale) * p.widen(b_scale))
+    y = p.cast(_int32_matmul(a, b, a_zero, b_zero), FLOAT32) * (p.widen(a_scale) * p.widen(b_scale))
     if bias is not None:
         p.expect_shape("the bias", bias, y.shape[-1:])
         y = y + p.widen(bias)
@@ -134,20 +134,22 @@ def qgemm(
     p.expect_rank("A", a, 2)
     p.expect_rank("B", b, 2)
     a, b = p.swap_axes(a) if transA else a, p.swap_axes(b) if transB else b
-    sums = _sums(a, b, a_zero, b_zero)
+    sums = _int32_matmul(a, b, a_zero, b_zero)
     if c is not None:
         p.expect(p.broadcast_shapes(c.shape, sums.shape) == sums.shape, "C is larger than the product")
         sums = sums + c
-    scale = alpha * _scale_of("A", a, a_scale, _ROWS) * _scale_of("B", b, b_scale, _COLUMNS)
-    return p.cast(sums, FLOAT32) * scale if y_scale is None else _requantized(sums, scale, y_scale, y_zero)
+    scale = alpha * _checked_scale("A", a, a_scale, _ROWS) * _checked_scale("B", b, b_scale, _COLUMNS)
+    return p.cast(sums, FLOAT32) * scale if y_scale is None else _requantize(sums, scale, y_scale, y_zero)
 
 
-def _conv_zero(name: str, x: Tensor, zero: Tensor | None, axis: int | None = None) -> Tensor | None:
+def _checked_conv_zero_point(
+    name: str, x: Tensor, zero: Tensor | None, axis: int | None = None
+) -> Tensor | None:
     p.expect_type(name, x, BYTES)
     if zero is None:
         return None
     p.expect_type(f"the zero point of {name}", zero, x.dtype)
-    return spread(f"the zero point of {name}", zero, x, axis)
+    return align_parameter(f"the zero point of {name}", zero, x, axis)
 
 
 @operator("ConvInteger", since=10)
@@ -164,9 +166,14 @@ def conv_integer(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    x_zero, w_zero = _conv_zero("x", x, x_zero), _conv_zero("w", w, w_zero, axis=0)
+    x_zero, w_zero = (
+        _checked_conv_zero_point("x", x, x_zero),
+        _checked_conv_zero_point("w", w, w_zero, axis=0),
+    )
     kernel = checked_kernel(x, w, None, kernel_shape, group, transposed=False)
-    window = Sliding.of(len(kernel), kernel, strides, dilations, pads, auto_pad).over(x.shape[2:])
+    window = WindowAttributes.checked(len(kernel), kernel, strides, dilations, pads, auto_pad).window_over(
+        x.shape[2:]
+    )
     return integer_convolve(x, w, x_zero, w_zero, window, group)
 
 
@@ -203,6 +210,8 @@ def qlinear_conv(
     if bias is not None:
         p.expect_type("the bias", bias, INT32)
         p.expect_shape("the bias", bias, w.shape[:1])
-        sums = sums + spread("the bias", bias, sums, axis=1)
-    scale = spread("the scale of x", x_scale, x) * spread("the scale of w", w_scale, sums, axis=1)
-    return channels_restored(_requantized(sums, scale, y_scale, y_zero), channels_last)
+        sums = sums + align_parameter("the bias", bias, sums, axis=1)
+    scale = align_parameter("the scale of x", x_scale, x) * align_parameter(
+        "the scale of w", w_scale, sums, axis=1
+    )
+    return channels_restored(_requantize(sums, scale, y_scale, y_zero), channels_last)

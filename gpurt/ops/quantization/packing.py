@@ -1,4 +1,4 @@
-"""Pack and Unpack: small codes as a stream of bits, the earliest in the lowest bits of the first word."""
+"""Pack and Unpack: small integers as a stream of bits, the earliest in the lowest bits of the first word."""
 
 from dataclasses import dataclass
 
@@ -12,14 +12,14 @@ from gpurt.prims.padding import pad
 
 
 @dataclass(frozen=True)
-class _Grouping:
-    """`size` codes are the digits of one number, which takes `width` bits of the stream."""
+class _DigitGrouping:
+    """A packing scheme: `size` values are the digits, in base `radix`, of one field of `width` bits."""
 
     radix: int
     size: int
 
     @classmethod
-    def of(cls, bits: int | None, radix: int | None, group_size: int | None) -> "_Grouping":
+    def from_attributes(cls, bits: int | None, radix: int | None, group_size: int | None) -> "_DigitGrouping":
         p.expect(
             (radix is None) == (group_size is None) == (bits is not None),
             "give either bits, or both radix and group_size",
@@ -40,15 +40,15 @@ class _Grouping:
     def place_values(self) -> Tensor:
         return p.literal([self.radix**place for place in range(self.size)], INT64)
 
-    def groups(self, codes: Dim) -> Dim:
-        return (codes + self.size - 1) // self.size
+    def group_count(self, value_count: Dim) -> Dim:
+        return (value_count + self.size - 1) // self.size
 
-    def words(self, codes: Dim, word_bits: int) -> Dim:
-        return (self.groups(codes) * self.width + word_bits - 1) // word_bits
+    def word_count(self, value_count: Dim, word_bits: int) -> Dim:
+        return (self.group_count(value_count) * self.width + word_bits - 1) // word_bits
 
 
-def _recut(fields: Tensor, width: int, new_width: int, count: Dim) -> Tensor:
-    """Reads fields of `width` bits along the last axis as `count` of `new_width` bits, with zeros to end."""
+def _resplit_bits(fields: Tensor, width: int, new_width: int, count: Dim) -> Tensor:
+    """Reads fields of `width` bits along the last axis as `count` fields of `new_width` bits, zero-padded."""
     starts = p.iota(count, 0, 2) * new_width
     most_overlapped = (new_width + 2 * width - 2) // width
     sources = starts / width + p.iota(most_overlapped)
@@ -71,18 +71,18 @@ def pack(
     output_type: int = dtypes.to_onnx(UINT8),
     radix: int | None = None,
 ) -> Tensor:
-    grouping, dtype = _Grouping.of(bits, radix, group_size), dtypes.from_onnx(output_type)
+    grouping, dtype = _DigitGrouping.from_attributes(bits, radix, group_size), dtypes.from_onnx(output_type)
     p.expect_type("the input", x, UINT8)
     p.expect(dtype in (UINT8, UINT32), f"cannot pack into {dtypes.type_name(dtype)}")
     rows = p.swap_axes(x, p.normal_axis(axis, x.rank))
     *outer, count = rows.shape
     if grouping.size > 1:
-        groups = grouping.groups(count)
+        groups = grouping.group_count(count)
         digits = p.reshape(pad(rows, -1, 0, groups * grouping.size - count), (*outer, groups, grouping.size))
         numbers = p.reduce("sum", p.cast(digits, INT64) * grouping.place_values, [-1])
         rows = p.reshape(numbers, (*outer, groups))
     word_bits = dtypes.bit_width(dtype)
-    words = _recut(rows, grouping.width, word_bits, grouping.words(count, word_bits))
+    words = _resplit_bits(rows, grouping.width, word_bits, grouping.word_count(count, word_bits))
     return p.swap_axes(p.cast(words, dtype), axis)
 
 
@@ -96,18 +96,18 @@ def unpack(
     group_size: int | None = None,
     radix: int | None = None,
 ) -> Tensor:
-    grouping = _Grouping.of(bits, radix, group_size)
+    grouping = _DigitGrouping.from_attributes(bits, radix, group_size)
     p.expect_type("the input", x, UINT8, UINT32)
     p.expect_type("count", count, INT64)
     p.expect_rank("count", count, 0)
-    (codes,), word_bits = p.known_dims(count), dtypes.bit_width(x.dtype)
+    (value_count,), word_bits = p.known_dims(count), dtypes.bit_width(x.dtype)
     rows = p.swap_axes(x, p.normal_axis(axis, x.rank))
     *outer, words = rows.shape
-    fits = codes >= 0 and words == grouping.words(codes, word_bits)
+    fits = value_count >= 0 and words == grouping.word_count(value_count, word_bits)
     p.expect(fits, f"count does not fit the {word_bits}-bit words along axis {axis}")
-    if x.dtype == UINT8 and bits in (1, 2, 4, 8):  # no code spans two words
-        return p.swap_axes(p.unpack_bits(rows, bits, codes), axis)
-    numbers = _recut(rows, word_bits, grouping.width, grouping.groups(codes))
+    if x.dtype == UINT8 and bits in (1, 2, 4, 8):  # no value spans two words
+        return p.swap_axes(p.unpack_bits(rows, bits, value_count), axis)
+    numbers = _resplit_bits(rows, word_bits, grouping.width, grouping.group_count(value_count))
     digits = p.elementwise("remainder", p.unsqueeze(numbers, -1) / grouping.place_values, grouping.radix)
     digits = p.reshape(p.cast(digits, UINT8), (*outer, numbers.shape[-1] * grouping.size))
-    return p.swap_axes(p.narrow(digits, -1, 0, codes), axis)
+    return p.swap_axes(p.narrow(digits, -1, 0, value_count), axis)

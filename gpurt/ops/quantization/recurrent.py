@@ -7,7 +7,7 @@ from gpurt.dims import Dim
 from gpurt.dtypes import FLOAT32
 from gpurt.ops.quantization.affine import required
 from gpurt.ops.quantization.linear import dynamic_quantize_matmul
-from gpurt.ops.recurrent.directions import Layer, both_biases, lstm_pass
+from gpurt.ops.recurrent.directions import RecurrentLayer, lstm_pass, summed_biases
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.prims import Tensor
 
@@ -43,7 +43,7 @@ def dynamic_quantize_lstm(
     input_forget: int = 0,
     used_outputs: Sequence[bool],
 ) -> tuple[Tensor, ...]:
-    layer = Layer(direction, 0, activations, activation_alpha, activation_beta, clip)
+    layer = RecurrentLayer(direction, 0, activations, activation_alpha, activation_beta, clip)
     of_input = [w, required("W_scale", w_scale), required("W_zero_point", w_zero)]
     of_state = [r, required("R_scale", r_scale), required("R_zero_point", r_zero)]
     p.expect_rank("X", x, 3)
@@ -61,7 +61,7 @@ def dynamic_quantize_lstm(
         passes.append(
             lstm_pass(
                 cell,
-                dynamic_quantize_matmul(x, values, scale, zero, both_biases(b, index)),
+                dynamic_quantize_matmul(x, values, scale, zero, summed_biases(b, index)),
                 dynamic_quantize_matmul,
                 [p.select(each, 0, index) for each in of_state],
                 None if peepholes is None else p.select(peepholes, 0, index),

@@ -10,8 +10,8 @@ from gpurt.prims.causal_conv import causal_conv
 MAX_STATE_WINDOW = 8  # as in onnxruntime
 
 
-def _reach(weight: Tensor, dilation: int) -> Dim:
-    """How many samples the taps reach back."""
+def _history_length(weight: Tensor, dilation: int) -> Dim:
+    """Returns how many earlier samples the convolution reads."""
     p.expect_rank("the weight", weight, 3)
     p.expect(weight.shape[2] > 0 and dilation > 0, "the kernel's size and the dilation must be positive")
     return (weight.shape[2] - 1) * dilation
@@ -27,7 +27,7 @@ def _convolve(
     *,
     transposed: bool,
 ) -> tuple[Tensor, ...]:
-    """`x` and the output are [batch, length, channels]."""
+    """Checks the operands, and returns the output [batch, length, channels] and the next state."""
     p.expect(activation in ("none", "silu", "swish"), f"activation must be none or silu, not {activation!r}")
     p.expect_type("the input", x, dtypes.FLOAT32, dtypes.HALVES)
     p.common_type(each for each in (x, weight, bias, state) if each is not None)
@@ -42,7 +42,7 @@ def _convolve(
 
 
 def state_or_zeros(state: Tensor | None, shape: dims.Shape, dtype: dtypes.DType, window: int = 0) -> Tensor:
-    """The state to start from. With a `window`, `state` has that many along a first axis, the newest last."""
+    """Returns the past state, or zeros. With a `window`, it is the last of that many along the first axis."""
     p.expect(0 <= window <= MAX_STATE_WINDOW, f"state_window must be from 0 to {MAX_STATE_WINDOW}")
     if state is None:
         return p.full(shape, 0, dtype)
@@ -61,7 +61,7 @@ def causal_conv_with_state(
     dilation: int = 1,
 ) -> tuple[Tensor, Tensor]:
     p.expect_rank("the input", x, 3)
-    state = state_or_zeros(past_state, (*x.shape[:2], _reach(weight, dilation)), x.dtype)
+    state = state_or_zeros(past_state, (*x.shape[:2], _history_length(weight, dilation)), x.dtype)
     y, present = _convolve(p.swap_axes(x), weight, bias, state, activation, dilation, transposed=True)
     return p.swap_axes(y), present
 
@@ -93,7 +93,7 @@ def microsoft_causal_conv_with_state(
     p.expect(x.rank == 3 or (channels_last and x.rank > 3), f"the input has shape {dims.show(x.shape)}")
     rows = x if channels_last else p.swap_axes(x)
     batch, length, *channel_axes = rows.shape
-    channels, reach = dims.product(channel_axes), _reach(weight, dilation)
+    channels, reach = dims.product(channel_axes), _history_length(weight, dilation)
     held = state_length or reach
     p.expect(held >= reach, f"state_length must be at least {reach}")
     transposed = not (channels_last if state_channels_last == -1 else state_channels_last)
@@ -111,7 +111,7 @@ def microsoft_causal_conv_with_state(
 
 
 def _last_states(state: Tensor, x: Tensor, window: int) -> Tensor:
-    """[window, batch, held, channels]: the states after the last positions, and zeros for those before x."""
+    """Returns the states after the last `window` positions, zero-padded: [window, batch, held, channels]."""
     samples, length, held = p.concat([state, x], 1), x.shape[1], state.shape[1]
     slots = [
         p.narrow(samples, 1, length - age, held) if age < length else p.full(state.shape, 0, x.dtype)

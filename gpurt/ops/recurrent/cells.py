@@ -32,7 +32,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
 def named_activations(
     names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
 ) -> list[Activation]:
-    """The alphas and the betas go, in order, to the functions that take one."""
+    """Returns the named activations. The alphas and betas go, in order, to those that take one."""
     given = {"alpha": iter(alphas), "beta": iter(betas)}
     functions: list[Activation] = []
     for name in names:
@@ -44,8 +44,8 @@ def named_activations(
 
 
 @dataclass(frozen=True)
-class Cell:
-    """Each step takes the states, the projected input with its biases, and the parameters."""
+class RecurrentCell:
+    """One time step of RNN, GRU or LSTM: from the states and the projected input to the next states."""
 
     activations: Sequence[Activation]
     clip: float | None
@@ -56,7 +56,9 @@ class Cell:
     def gru(self, states: Sequence[Tensor], x: Tensor, r_gates: Tensor, r_new: Tensor) -> list[Tensor]:
         (h,) = states
         size = h.shape[1]
-        update, reset = _gates(self._activate(0, p.narrow(x, 1, 0, 2 * size) + p.matmul(h, r_gates)), size, 2)
+        update, reset = _split_gates(
+            self._activate(0, p.narrow(x, 1, 0, 2 * size) + p.matmul(h, r_gates)), size, 2
+        )
         new = self._activate(1, p.narrow(x, 1, 2 * size, size) + p.matmul(reset * h, r_new))
         return [(1 - update) * new + update * h]
 
@@ -64,13 +66,13 @@ class Cell:
         self, states: Sequence[Tensor], x: Tensor, r: Tensor, bias: Tensor
     ) -> list[Tensor]:
         (h,) = states
-        x_update, x_reset, x_new = _gates(x, h.shape[1], 3)
-        h_update, h_reset, h_new = _gates(p.matmul(h, r), h.shape[1], 3)
+        x_update, x_reset, x_new = _split_gates(x, h.shape[1], 3)
+        h_update, h_reset, h_new = _split_gates(p.matmul(h, r), h.shape[1], 3)
         update, reset = self._activate(0, x_update + h_update), self._activate(0, x_reset + h_reset)
         return [(1 - update) * self._activate(1, x_new + reset * (h_new + bias)) + update * h]
 
     def lstm(self, c: Tensor, sums: Tensor, peepholes: Tensor | None, *, input_forget: bool) -> list[Tensor]:
-        """`sums` are those of all four gates, over both the input and the hidden state."""
+        """Returns the next hidden and cell states. `sums` are the four gates' pre-activations."""
         size = c.shape[1]
 
         def gate(index: int, state: Tensor) -> Tensor:
@@ -87,5 +89,5 @@ class Cell:
         return self.activations[index](x if self.clip is None else p.clip(x, -self.clip, self.clip))
 
 
-def _gates(x: Tensor, size: Dim, count: int) -> list[Tensor]:
+def _split_gates(x: Tensor, size: Dim, count: int) -> list[Tensor]:
     return [p.narrow(x, 1, index * size, size) for index in range(count)]

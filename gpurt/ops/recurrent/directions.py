@@ -8,15 +8,15 @@ from typing import NamedTuple
 from gpurt import dtypes, errors
 from gpurt import prims as p
 from gpurt.dims import Dim
-from gpurt.ops.recurrent.cells import Cell, named_activations
-from gpurt.ops.recurrent.stepping import recur
+from gpurt.ops.recurrent.cells import RecurrentCell, named_activations
+from gpurt.ops.recurrent.stepping import run_over_time
 from gpurt.prims import Tensor
 
 _DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}  # whether reversed
 
 
-class Pass(NamedTuple):
-    """One direction of a layer."""
+class DirectionPass(NamedTuple):
+    """One direction of a recurrent layer: its projected input, step function and weights."""
 
     projected: Tensor  # [time, batch, gates * hidden]
     step: Callable[..., list[Tensor]]  # from the states, a row of `projected` and the parameters
@@ -24,8 +24,8 @@ class Pass(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layer:
-    """The attributes that the three operators share."""
+class RecurrentLayer:
+    """The attributes that RNN, GRU and LSTM share, and the loop over their directions."""
 
     direction: str
     layout: int
@@ -36,48 +36,51 @@ class Layer:
 
     @property
     def count(self) -> int:
-        """Of its directions."""
+        """The number of directions."""
         if self.direction not in _DIRECTIONS:
             raise errors.InvalidGraph(f"direction is {self.direction!r}, not one of {', '.join(_DIRECTIONS)}")
         return len(_DIRECTIONS[self.direction])
 
-    def cells(self, *defaults: str) -> list[Cell]:
-        """One for each direction."""
+    def cells(self, *defaults: str) -> list[RecurrentCell]:
+        """Returns a cell for each direction, with the node's activations or else `defaults`."""
         names, each = self.activations or defaults * self.count, len(defaults)
         if len(names) not in (each * self.count, each * 2):
             raise errors.InvalidGraph(f"it needs {each * self.count} activations, not {len(names)}")
         p.expect(self.clip is None or self.clip > 0, f"clip is {self.clip}, but must be positive")
         functions = named_activations(names, self.alphas, self.betas)
-        return [Cell(functions[index * each : (index + 1) * each], self.clip) for index in range(self.count)]
+        return [
+            RecurrentCell(functions[index * each : (index + 1) * each], self.clip)
+            for index in range(self.count)
+        ]
 
     def time_first(self, x: Tensor) -> Tensor:
-        """An input or a state from this layout to the default one, or a state back."""
+        """Swaps the first two axes if the layout is batch first, and otherwise returns `x`."""
         p.expect(self.layout in (0, 1), f"layout is {self.layout}, but must be 0 or 1")
         p.expect_rank("an input", x, 3)
         return p.swap_axes(x, 0, 1) if self.layout else x
 
     def run(
         self,
-        passes: Sequence[Pass],
+        passes: Sequence[DirectionPass],
         hidden: Dim,
         initial: Sequence[Tensor | None],
         lengths: Tensor | None,
         dtype: dtypes.DType,
         used_outputs: Sequence[bool],
     ) -> tuple[Tensor, ...]:
-        """Y, and then each final state."""
+        """Runs each direction over the sequence, and returns the output Y and then the final states."""
         length, batch, _ = passes[0].projected.shape
         shape = (self.count, batch, hidden)
         zeros = p.full(shape, 0, dtypes.widened(dtype))
         starts = [zeros if state is None else p.widen(self.time_first(state)) for state in initial]
         for state in starts:
             p.expect_shape("an initial state", state, shape)
-        masks = [] if lengths is None else [_mask(lengths, length, batch)]
+        masks = [] if lengths is None else [_time_mask(lengths, length, batch)]
         outputs, finals = [], []
         for index, (each, is_reversed) in enumerate(zip(passes, _DIRECTIONS[self.direction], strict=True)):
             states, y = [p.select(state, 0, index) for state in starts], None
             if length != 0:
-                states, y = recur(
+                states, y = run_over_time(
                     functools.partial(_masked_step, each.step),
                     states,
                     [each.projected, *masks],
@@ -97,34 +100,34 @@ class Layer:
 
 
 def lstm_pass(
-    cell: Cell,
+    cell: RecurrentCell,
     projected: Tensor,
     multiply: Callable[..., Tensor],
     weights: Sequence[Tensor],
     peepholes: Tensor | None,
     *,
     input_forget: bool,
-) -> Pass:
-    """`multiply(h, *weights)` is the recurrent product."""
+) -> DirectionPass:
+    """Builds one direction of an LSTM whose recurrent matmul is `multiply(h, *weights)`."""
     count = len(weights)
 
     def step(states: Sequence[Tensor], x: Tensor, *parameters: Tensor) -> list[Tensor]:
         sums = x + multiply(states[0], *parameters[:count])
         return cell.lstm(states[1], sums, next(iter(parameters[count:]), None), input_forget=input_forget)
 
-    return Pass(projected, step, [*weights, *([] if peepholes is None else [peepholes])])
+    return DirectionPass(projected, step, [*weights, *([] if peepholes is None else [peepholes])])
 
 
-def both_biases(b: Tensor | None, index: int) -> Tensor | None:
-    """The input's and the recurrent ones, added."""
+def summed_biases(b: Tensor | None, index: int) -> Tensor | None:
+    """Returns the sum of the input bias and the recurrent bias for direction `index`, or None."""
     if b is None:
         return None
     halves = p.reshape(p.widen(p.select(b, 0, index)), (2, b.shape[1] // 2))
     return p.select(halves, 0, 0) + p.select(halves, 0, 1)
 
 
-def _mask(lengths: Tensor, length: Dim, batch: Dim) -> Tensor:
-    """[time, batch, 1]: whether a step is part of its sequence."""
+def _time_mask(lengths: Tensor, length: Dim, batch: Dim) -> Tensor:
+    """Returns bool [time, batch, 1]: whether each step is within its sequence's length."""
     p.expect_type("sequence_lens", lengths, dtypes.INDICES)
     p.expect_shape("sequence_lens", lengths, (batch,))
     lengths = p.cast(lengths, dtypes.INT64)
@@ -138,7 +141,7 @@ def _masked_step(
     items: Sequence[Tensor],
     parameters: Sequence[Tensor],
 ) -> tuple[list[Tensor], Tensor]:
-    """Outside its sequence, a state stays as it is and the output is zero."""
+    """Runs one time step. Past its sequence's end, a state stays as it is and the output is zero."""
     x, *masks = items
     following = step(states, x, *parameters)
     if not masks:

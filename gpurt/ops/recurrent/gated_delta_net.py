@@ -36,7 +36,7 @@ def gated_delta_net(
     state_update_capacity: int = 0,
     update_rule: str = "gated_delta",
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Tokens are [batch, length], or one axis that `cu_seqlens` or the state's batch divides."""
+    """GatedDeltaNet. Tokens are [batch, length], or one axis split by `cu_seqlens` or the state's batch."""
     if state_update_capacity or capture_count is not None:
         raise errors.NotImplemented("state_update_capacity is not implemented")
     expect_gates(update_rule, decay, beta)
@@ -46,19 +46,19 @@ def gated_delta_net(
         p.expect_type("initial_state", initial_state, dtypes.FLOAT32)
     if key is None or value is None:
         p.expect(key is value, "key and value must be given together")
-        query, key, value = _unpack(query, initial_state)
+        query, key, value = _unpack_qkv(query, initial_state)
     p.expect_rank("query", query, 3, 4)
     p.expect_shape("key", key, query.shape)
     tokens, key_size = query.shape[:-2], int(query.shape[-1])
     p.expect_shape("value", value, (*tokens, *value.shape[-2:]))
     heads, value_size = value.shape[-2:]
-    batch, length, starts = _sequences(tokens, cu_seqlens, initial_state)
+    batch, length, starts = _sequence_layout(tokens, cu_seqlens, initial_state)
     sequences = batch if starts is None else starts.size - 1
 
     query, key, values = (p.reshape(x, (batch, length, *x.shape[-2:])) for x in (query, key, value))
     expect_heads(query, key, values)
     if qk_l2_norm:
-        query, key = _unit_vectors(query), _unit_vectors(key)
+        query, key = _l2_normalize(query), _l2_normalize(key)
     if decay is not None:
         p.expect_shape("decay", decay, (*tokens, heads), (*tokens, heads, key_size))
         width = 1 if decay.rank == len(tokens) + 1 else key_size
@@ -74,7 +74,7 @@ def gated_delta_net(
     return p.reshape(y, value.shape), final_state, p.full((sequences, 0), 0, dtypes.FLOAT32)
 
 
-def _unpack(packed: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+def _unpack_qkv(packed: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     if state is None:
         raise errors.InvalidArgument("a packed query needs initial_state")
     p.expect_rank("a packed query", packed, 2, 3)
@@ -94,10 +94,10 @@ def _unpack(packed: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor, Tenso
     )
 
 
-def _sequences(
+def _sequence_layout(
     tokens: dims.Shape, starts: Tensor | None, state: Tensor | None
 ) -> tuple[Dim, Dim, Tensor | None]:
-    """The batch, the length, and checked starts if the sequences are ragged."""
+    """Returns the batch size, the length and, for ragged sequences, their checked start offsets."""
     if len(tokens) == 2:
         p.expect(starts is None, "cu_seqlens needs the tokens on one axis")
         return tokens[0], tokens[1], None
@@ -116,7 +116,7 @@ def _sequences(
     return 1, total, p.require(starts, is_valid, "cu_seqlens must rise from 0 to the number of tokens")
 
 
-def _unit_vectors(x: Tensor) -> Tensor:
+def _l2_normalize(x: Tensor) -> Tensor:
     size = int(x.shape[-1])
     weight = p.full((size,), size**-0.5, dtypes.FLOAT32)
     return p.normalize(x, weight, None, epsilon=_L2_EPSILON / size, center=False, dtype=dtypes.FLOAT32)
@@ -125,6 +125,7 @@ def _unit_vectors(x: Tensor) -> Tensor:
 def _log_decay(
     raw: Tensor, a_log: Tensor | None, dt_bias: Tensor | None, activation: str, lower_bound: float
 ) -> Tensor:
+    """Applies the gate's activation to the raw decay, and returns the logarithm of the state's decay."""
     if activation == "none":
         return raw
     p.expect(

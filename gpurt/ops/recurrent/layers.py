@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gpurt import dtypes
 from gpurt import prims as p
 from gpurt.dims import Dim
-from gpurt.ops.recurrent.directions import Layer, Pass, both_biases, lstm_pass
+from gpurt.ops.recurrent.directions import DirectionPass, RecurrentLayer, lstm_pass, summed_biases
 from gpurt.ops.registry import operator
 from gpurt.prims import Tensor
 
@@ -28,10 +28,14 @@ def rnn(
     layout: int = 0,
     used_outputs: Sequence[bool],
 ) -> tuple[Tensor, ...]:
-    layer = Layer(direction, layout, activations, activation_alpha, activation_beta, clip)
-    hidden = _check(layer, 1, hidden_size, x, w, r, b, initial_h)
+    layer = RecurrentLayer(direction, layout, activations, activation_alpha, activation_beta, clip)
+    hidden = _check_operands(layer, 1, hidden_size, x, w, r, b, initial_h)
     passes = [
-        Pass(_project(layer, x, w, both_biases(b, index), index), cell.rnn, [_matrix(r, index)])
+        DirectionPass(
+            _project_input(layer, x, w, summed_biases(b, index), index),
+            cell.rnn,
+            [_transposed_weights(r, index)],
+        )
         for index, cell in enumerate(layer.cells("Tanh"))
     ]
     return layer.run(passes, hidden, [initial_h], sequence_lens, x.dtype, used_outputs)
@@ -56,12 +60,12 @@ def gru(
     linear_before_reset: int = 0,
     used_outputs: Sequence[bool],
 ) -> tuple[Tensor, ...]:
-    layer = Layer(direction, layout, activations, activation_alpha, activation_beta, clip)
-    hidden = _check(layer, 3, hidden_size, x, w, r, b, initial_h)
+    layer = RecurrentLayer(direction, layout, activations, activation_alpha, activation_beta, clip)
+    hidden = _check_operands(layer, 3, hidden_size, x, w, r, b, initial_h)
     b = p.full((layer.count, 6 * hidden), 0, x.dtype) if b is None else b
     passes = []
     for index, cell in enumerate(layer.cells("Sigmoid", "Tanh")):
-        matrix, bias = _matrix(r, index), both_biases(b, index)
+        matrix, bias = _transposed_weights(r, index), summed_biases(b, index)
         assert bias is not None
         if linear_before_reset:  # the reset gate scales the last of the recurrent biases, so that stays apart
             of_input, of_state = (
@@ -69,11 +73,13 @@ def gru(
             )
             bias = p.concat([p.narrow(bias, 0, 0, 2 * hidden), of_input], 0)
             passes.append(
-                Pass(_project(layer, x, w, bias, index), cell.gru_linear_before_reset, [matrix, of_state])
+                DirectionPass(
+                    _project_input(layer, x, w, bias, index), cell.gru_linear_before_reset, [matrix, of_state]
+                )
             )
         else:
             parts = [p.narrow(matrix, 1, 0, 2 * hidden), p.narrow(matrix, 1, 2 * hidden, hidden)]
-            passes.append(Pass(_project(layer, x, w, bias, index), cell.gru, parts))
+            passes.append(DirectionPass(_project_input(layer, x, w, bias, index), cell.gru, parts))
     return layer.run(passes, hidden, [initial_h], sequence_lens, x.dtype, used_outputs)
 
 
@@ -98,16 +104,16 @@ def lstm(
     layout: int = 0,
     used_outputs: Sequence[bool],
 ) -> tuple[Tensor, ...]:
-    layer = Layer(direction, layout, activations, activation_alpha, activation_beta, clip)
-    hidden = _check(layer, 4, hidden_size, x, w, r, b, initial_h, initial_c, peepholes)
+    layer = RecurrentLayer(direction, layout, activations, activation_alpha, activation_beta, clip)
+    hidden = _check_operands(layer, 4, hidden_size, x, w, r, b, initial_h, initial_c, peepholes)
     if peepholes is not None:
         p.expect_shape("P", peepholes, (layer.count, 3 * hidden))
     passes = [
         lstm_pass(
             cell,
-            _project(layer, x, w, both_biases(b, index), index),
+            _project_input(layer, x, w, summed_biases(b, index), index),
             p.matmul,
-            [_matrix(r, index)],
+            [_transposed_weights(r, index)],
             None if peepholes is None else p.widen(p.select(peepholes, 0, index)),
             input_forget=bool(input_forget),
         )
@@ -116,8 +122,8 @@ def lstm(
     return layer.run(passes, hidden, [initial_h, initial_c], sequence_lens, x.dtype, used_outputs)
 
 
-def _check(
-    layer: Layer,
+def _check_operands(
+    layer: RecurrentLayer,
     gates: int,
     hidden: Dim | None,
     x: Tensor,
@@ -126,7 +132,7 @@ def _check(
     b: Tensor | None,
     *others: Tensor | None,
 ) -> Dim:
-    """Gives the hidden size."""
+    """Checks the dtypes and shapes of a layer's operands, and returns the hidden size."""
     p.common_type(each for each in (x, w, r, b, *others) if each is not None)
     p.expect_type("X", x, dtypes.FLOATS)
     p.expect_rank("X", x, 3)
@@ -139,10 +145,11 @@ def _check(
     return hidden
 
 
-def _matrix(weights: Tensor, index: int) -> Tensor:
+def _transposed_weights(weights: Tensor, index: int) -> Tensor:
+    """Returns the weights of direction `index`, transposed for a matmul and in float32 or wider."""
     return p.swap_axes(p.widen(p.select(weights, 0, index)))
 
 
-def _project(layer: Layer, x: Tensor, w: Tensor, bias: Tensor | None, index: int) -> Tensor:
-    product = p.matmul(p.widen(layer.time_first(x)), _matrix(w, index))
+def _project_input(layer: RecurrentLayer, x: Tensor, w: Tensor, bias: Tensor | None, index: int) -> Tensor:
+    product = p.matmul(p.widen(layer.time_first(x)), _transposed_weights(w, index))
     return product if bias is None else product + bias

@@ -1,4 +1,4 @@
-"""The two LinearAttention operators, which differ in how heads are grouped and which states they give."""
+"""The two LinearAttention operators, which differ in how heads are grouped and which states they return."""
 
 from collections.abc import Sequence
 
@@ -20,13 +20,17 @@ _RULES = {
 }
 
 
-def _terms(update_rule: str) -> tuple[bool, bool]:
+def _gates_of_rule(update_rule: str) -> tuple[bool, bool]:
+    """Returns whether the update rule has a decay, and whether it has a rate (beta)."""
     p.expect(update_rule in _RULES, f"update_rule must be one of {', '.join(_RULES)}, not {update_rule!r}")
     return _RULES[update_rule]
 
 
 def expect_gates(update_rule: str, decay: Tensor | None, beta: Tensor | None) -> None:
-    for name, gate, is_needed in zip(("decay", "beta"), (decay, beta), _terms(update_rule), strict=True):
+    """Raises unless `decay` and `beta` are given exactly where the update rule uses them."""
+    for name, gate, is_needed in zip(
+        ("decay", "beta"), (decay, beta), _gates_of_rule(update_rule), strict=True
+    ):
         p.expect(gate is not None or not is_needed, f"the update rule {update_rule} needs {name}")
         p.expect(gate is None or is_needed, f"the update rule {update_rule} takes no {name}")
         if gate is not None:
@@ -41,7 +45,7 @@ def _split_heads(name: str, x: Tensor, heads: Dim) -> Tensor:
 
 
 def expect_heads(query: Tensor, key: Tensor, value: Tensor) -> None:
-    """Each is [batch, length, heads, size]."""
+    """Raises unless query, key and value, each [batch, length, heads, size], fit each other."""
     p.expect_type("query", query, _TYPES)
     p.common_type([query, key, value])
     p.expect(all(size > 0 for x in (query, key, value) for size in x.shape[2:]), "a head is empty")
@@ -62,7 +66,7 @@ def _attend_packed(
     scale: float,
     snapshots: Dim,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gates and the output have their heads packed into the last axis."""
+    """Runs linear attention with gates and an output whose heads are packed into the last axis."""
     expect_heads(query, key, value)
     p.expect_type("the past state", state, _TYPES)
     (batch, length, heads, _), key_size = value.shape, key.shape[3]
@@ -124,8 +128,8 @@ def microsoft_linear_attention(
     state_window: int = 0,
     update_rule: str = "gated_delta",
 ) -> tuple[Tensor, Tensor]:
-    """Keys may have fewer than `kv_num_heads` heads. A gate that the rule does not use is ignored."""
-    decays, has_rate = _terms(update_rule)
+    """onnxruntime's form: keys may have fewer than `kv_num_heads` heads, and unused gates are ignored."""
+    decays, has_rate = _gates_of_rule(update_rule)
     decay, beta = decay if decays else None, beta if has_rate else None
     expect_gates(update_rule, decay, beta)
     query, value = _split_heads("query", query, q_num_heads), _split_heads("value", value, kv_num_heads)

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from gpurt import prims as p
 from gpurt.prims import Tensor
-from gpurt.prims.host import Body, Held, Host, on_host, rows
+from gpurt.prims.host import Body, Held, Host, on_host, slice_rows
 
 # From the states, one row of each sequence and the parameters: the next states, and a row of the output.
 Step: TypeAlias = Callable[
@@ -17,7 +17,7 @@ Step: TypeAlias = Callable[
 _UNROLLED = 16
 
 
-def recur(
+def run_over_time(
     step: Step,
     states: Sequence[Tensor],
     sequences: Sequence[Tensor],
@@ -26,7 +26,7 @@ def recur(
     is_reversed: bool,
     keeps_output: bool,
 ) -> tuple[list[Tensor], Tensor | None]:
-    """The last states, and the output in the order of the sequences, which must not be empty.
+    """Applies `step` along non-empty sequences. Returns the final states and the stacked outputs.
 
     `step` outlives this trace, so any tensor that it needs must be among its arguments.
     """
@@ -34,17 +34,17 @@ def recur(
     constants = [None if each.constant is None else each for each in parameters]
     operands = [*states, *sequences, *(each for each in parameters if each.constant is None)]
     steps = {
-        count: _Steps(step, count, carried, scanned, constants, is_reversed, keeps_output)
+        count: _UnrolledSteps(step, count, carried, scanned, constants, is_reversed, keeps_output)
         for count in range(1, _UNROLLED + 1)
     }
 
-    def run(host: Host, *arrays: Held) -> list[Held]:
+    def run_in_pieces(host: Host, *arrays: Held) -> list[Held]:
         resident = list(map(host.resident, arrays))
         current, length = resident[:carried], resident[carried].shape[0]
         pieces = []
         for done, count in _pieces(length):
             start = length - done - count if is_reversed else done
-            slices = [rows(host, each, start, count) for each in resident[carried : carried + scanned]]
+            slices = [slice_rows(host, each, start, count) for each in resident[carried : carried + scanned]]
             results = host.run(steps[count], [*current, *slices, *resident[carried + scanned :]])
             current = results[:carried]
             pieces += results[carried:]
@@ -53,12 +53,12 @@ def recur(
         return [*current, host.join(pieces[::-1] if is_reversed else pieces, (length, *pieces[0].shape[1:]))]
 
     is_short = isinstance(length, int) and length <= _UNROLLED
-    results = steps[int(length)](*operands) if is_short else on_host(run, operands)
+    results = steps[int(length)](*operands) if is_short else on_host(run_in_pieces, operands)
     return list(results[:carried]), results[carried] if keeps_output else None
 
 
 def _pieces(length: int) -> Iterator[tuple[int, int]]:
-    """How many steps come before each piece, and how many it has."""
+    """Splits a length into runs of steps that one plan executes, and yields each one's start and count."""
     done = 0
     while done < length:
         count = min(1 << (length - done).bit_length() - 1, _UNROLLED)
@@ -67,8 +67,8 @@ def _pieces(length: int) -> Iterator[tuple[int, int]]:
 
 
 @dataclass(eq=False)
-class _Steps(Body):
-    """Takes the states, `count` rows of each sequence, and the parameters that are not constants."""
+class _UnrolledSteps(Body):
+    """`count` unrolled steps. Takes the states, rows of each sequence and the non-constant parameters."""
 
     step: Step
     count: int

@@ -12,9 +12,9 @@ from gpurt import dims, dtypes
 from gpurt import prims as p
 from gpurt.dims import Dim
 from gpurt.ops.registry import operator
-from gpurt.ops.resizing.axis import CROP, MODES, ROUNDINGS, TRANSFORMS, Resampling, Stretch
+from gpurt.ops.resizing.axis import CROP, MODES, ROUNDINGS, TRANSFORMS, AxisResize, Resampling
 from gpurt.prims import Tensor
-from gpurt.prims.formulas import derived_numbers
+from gpurt.prims.size_formulas import derived_numbers
 
 _POLICIES = ("stretch", "not_larger", "not_smaller")
 _LARGEST_DENOMINATOR = 4096
@@ -27,10 +27,7 @@ def _expect_choice(name: str, value: str, choices: Sequence[str]) -> None:
 
 @functools.lru_cache(1024)
 def _as_ratio(scale: float) -> tuple[int, int]:
-    """The simple fraction that a float32 stands for, such as 7 / 10, so that coordinates are exact.
-
-    It is 0 / 0 for a scale that is out of range.
-    """
+    """Returns the simple fraction, such as 7 / 10, that a float32 stands for, or 0 / 0 if out of range."""
     if not 0 < scale < 2**31:
         return 0, 0
     simple = Fraction(scale).limit_denominator(_LARGEST_DENOMINATOR)
@@ -50,8 +47,8 @@ def _checked_ratio(scale: float) -> tuple[int, int]:
     return _as_ratio(scale)
 
 
-def _ratios(scales: Tensor) -> Sequence[tuple[Dim, Dim]]:
-    """Scales that are computed from the shape, as `size / shape`, stay symbolic."""
+def _scales_as_ratios(scales: Tensor) -> Sequence[tuple[Dim, Dim]]:
+    """Returns each scale as (numerator, denominator). Scales computed from the shape stay symbolic."""
     p.expect_type("scales", scales, dtypes.FLOATS)
     new, old = (derived_numbers(scales, part, (1, _LARGEST_TERM)) for part in (_numerator, _denominator))
     if new and old and all(0 < dims.traced_value(term) <= _LARGEST_TERM for term in new + old):
@@ -59,16 +56,16 @@ def _ratios(scales: Tensor) -> Sequence[tuple[Dim, Dim]]:
     return [_checked_ratio(float(scale)) for scale in p.known_value(scales).flat]
 
 
-def _by_scales(x: Tensor, axes: Sequence[int], ratios: Sequence[tuple[Dim, Dim]]) -> list[Stretch]:
+def _axes_from_scales(x: Tensor, axes: Sequence[int], ratios: Sequence[tuple[Dim, Dim]]) -> list[AxisResize]:
     p.expect(len(ratios) == len(axes), f"{len(axes)} axes need as many scales, not {len(ratios)}")
     return [
-        Stretch(axis, _scaled_size(x.shape[axis], new, old), new, old)
+        AxisResize(axis, _scaled_size(x.shape[axis], new, old), new, old)
         for axis, (new, old) in zip(axes, ratios, strict=True)
     ]
 
 
 def _scaled_size(length: Dim, new: Dim, old: Dim) -> Dim:
-    """The product is rounded to float32, as in onnxruntime: 28 elements by 31 / 28 are 30."""
+    """Returns `length * new / old`, rounded through float32 as in onnxruntime: 28 by 31 / 28 is 30."""
     if isinstance(new, int) and isinstance(old, int) and _LARGEST_DENOMINATOR % old == 0:  # so it is exact
         return length * new // old
     scale = p.cast(p.scalar(new, dtypes.FLOAT64) / p.scalar(old, dtypes.FLOAT64), dtypes.FLOAT32)
@@ -76,9 +73,10 @@ def _scaled_size(length: Dim, new: Dim, old: Dim) -> Dim:
     return size
 
 
-def _by_sizes(x: Tensor, axes: Sequence[int], sizes: Sequence[Dim], policy: str) -> list[Stretch]:
+def _axes_from_sizes(x: Tensor, axes: Sequence[int], sizes: Sequence[Dim], policy: str) -> list[AxisResize]:
+    """Returns how each axis is resized to `sizes`, under a `keep_aspect_ratio_policy`."""
     p.expect(len(sizes) == len(axes), f"{len(axes)} axes need as many sizes, not {len(sizes)}")
-    stretches = [Stretch(axis, size, size, x.shape[axis]) for axis, size in zip(axes, sizes, strict=True)]
+    stretches = [AxisResize(axis, size, size, x.shape[axis]) for axis, size in zip(axes, sizes, strict=True)]
     fits = all(each.size >= 0 and (each.old > 0 or each.size == 0) for each in stretches)
     p.expect(fits, f"cannot resize {dims.show(x.shape)} to the sizes {dims.show(sizes)}")
     scaled = [each for each in stretches if each.old > 0]
@@ -89,10 +87,10 @@ def _by_sizes(x: Tensor, axes: Sequence[int], sizes: Sequence[Dim], policy: str)
         if (each.new * chosen.old < chosen.new * each.old) == (policy == "not_larger"):
             chosen = each
     new, old = chosen.new, chosen.old
-    return [Stretch(axis, (2 * x.shape[axis] * new + old) // (2 * old), new, old) for axis in axes]
+    return [AxisResize(axis, (2 * x.shape[axis] * new + old) // (2 * old), new, old) for axis in axes]
 
 
-def _cropped(stretches: Sequence[Stretch], roi: Tensor | None) -> list[Stretch]:
+def _with_crop_regions(stretches: Sequence[AxisResize], roi: Tensor | None) -> list[AxisResize]:
     count = len(stretches)
     roi = p.literal([0.0] * count + [1.0] * count) if roi is None or roi.size == 0 else roi
     p.expect_shape("roi", roi, (2 * count,))
@@ -105,12 +103,13 @@ def _cropped(stretches: Sequence[Stretch], roi: Tensor | None) -> list[Stretch]:
     ]
 
 
-def _turn(stretch: Stretch) -> tuple[int, int]:
-    """Axes shrink before others grow. The last axis, the slowest to resize, then has the least to do."""
+def _resize_order(stretch: AxisResize) -> tuple[int, int]:
+    """The sort key that shrinks axes before others grow, so the last axis, the slowest, has least to do."""
     return (1, -stretch.axis) if stretch.new > stretch.old else (0, stretch.axis)
 
 
-def _resize(x: Tensor, steps: Sequence[tuple[Resampling, Stretch]], mode: str) -> Tensor:
+def _resize(x: Tensor, steps: Sequence[tuple[Resampling, AxisResize]], mode: str) -> Tensor:
+    """Resizes `x` one axis at a time, and rounds to its dtype only at the end."""
     _expect_choice("mode", mode, MODES)
     shape = list(x.shape)
     for _, stretch in steps:
@@ -118,7 +117,7 @@ def _resize(x: Tensor, steps: Sequence[tuple[Resampling, Stretch]], mode: str) -
     if dims.product(shape) == 0:
         return p.broadcast(p.literal("" if x.dtype == dtypes.STRING else 0, x.dtype), shape)
     steps = [(resampling, stretch) for resampling, stretch in steps if not resampling.is_identity(x, stretch)]
-    steps.sort(key=lambda step: _turn(step[1]))
+    steps.sort(key=lambda step: _resize_order(step[1]))
     is_rounded = bool(steps) and mode != "nearest" and x.dtype in dtypes.INTEGERS
     y = p.cast(x, dtypes.FLOAT32 if x.dtype.itemsize == 1 else dtypes.FLOAT64) if is_rounded else x
     last = y.dtype
@@ -128,7 +127,7 @@ def _resize(x: Tensor, steps: Sequence[tuple[Resampling, Stretch]], mode: str) -
 
 
 def _to_integers(x: Tensor, dtype: dtypes.DType) -> Tensor:
-    """Cubic weights overshoot, so the result saturates."""
+    """Rounds to an integer dtype, with saturation, since cubic weights overshoot."""
     lowest, highest = dtypes.limits(dtype)
     highest = highest if float(highest) == highest else math.nextafter(highest, 0)
     return p.cast(p.clip(p.elementwise("round", x), lowest, highest), dtype)
@@ -137,7 +136,7 @@ def _to_integers(x: Tensor, dtype: dtypes.DType) -> Tensor:
 def _upsample(x: Tensor, ratios: Sequence[tuple[Dim, Dim]], mode: str) -> Tensor:
     steps = [
         (Resampling(mode, "asymmetric", "ceil" if stretch.new < stretch.old else "floor"), stretch)
-        for stretch in _by_scales(x, range(x.rank), ratios)
+        for stretch in _axes_from_scales(x, range(x.rank), ratios)
     ]
     return _resize(x, steps, mode)
 
@@ -150,7 +149,7 @@ def upsample_by_attribute(x: Tensor, *, scales: Sequence[float], mode: str = "ne
 @operator("Upsample", since=9)
 @operator("Resize", since=10)
 def upsample(x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Tensor:
-    return _upsample(x, _ratios(scales), mode)
+    return _upsample(x, _scales_as_ratios(scales), mode)
 
 
 @operator("Resize", since=11)
@@ -179,13 +178,13 @@ def resize(
     scales, sizes = (None if given is None or given.size == 0 else given for given in (scales, sizes))
     p.expect((scales is None) != (sizes is None), "exactly one of scales and sizes must be given")
     if scales is not None:
-        stretches = _by_scales(x, axes, _ratios(scales))
+        stretches = _axes_from_scales(x, axes, _scales_as_ratios(scales))
     else:
         assert sizes is not None
         p.expect_type("sizes", sizes, dtypes.INDICES)
-        stretches = _by_sizes(x, axes, p.known_dims(sizes), keep_aspect_ratio_policy)
+        stretches = _axes_from_sizes(x, axes, p.known_dims(sizes), keep_aspect_ratio_policy)
     if transform == CROP:
-        stretches = _cropped(stretches, roi)
+        stretches = _with_crop_regions(stretches, roi)
     resampling = Resampling(
         mode, transform, nearest_mode, cubic_coeff_a, bool(antialias), bool(exclude_outside)
     )

@@ -21,8 +21,8 @@ TRANSFORMS = (
 
 
 @dataclass(frozen=True)
-class Stretch:
-    """What happens to one axis. Its scale is `new / old`, of which `size` may be a rounded multiple."""
+class AxisResize:
+    """The resizing of one axis to `size`. Its scale is `new / old`, and `size` may have been rounded."""
 
     axis: int
     size: Dim
@@ -33,6 +33,8 @@ class Stretch:
 
 @dataclass(frozen=True)
 class Resampling:
+    """Resize's interpolation mode, coordinate transform and rounding, applied to one axis at a time."""
+
     mode: str
     transform: str
     rounding: str
@@ -40,12 +42,12 @@ class Resampling:
     antialias: bool = False
     exclude_outside: bool = False
 
-    def is_identity(self, x: Tensor, stretch: Stretch) -> bool:
+    def is_identity(self, x: Tensor, stretch: AxisResize) -> bool:
         is_unscaled = stretch.new == stretch.old and stretch.size == x.shape[stretch.axis]
         return is_unscaled and stretch.region is None
 
-    def coordinates(self, length: Dim, stretch: Stretch) -> Tensor:
-        """Where each result lies in the input."""
+    def coordinates(self, length: Dim, stretch: AxisResize) -> Tensor:
+        """Returns the input coordinate of each output position along the axis."""
         size, new, old = stretch.size, stretch.new, stretch.old
         at = p.cast(p.iota(size), FLOAT64)
         if stretch.region is not None:
@@ -64,20 +66,20 @@ class Resampling:
                 return ((2 * at + (1 - size)) * old + (length - 1) * new) / (2 * new)
         return ((2 * at + 1) * old - new) / (2 * new)
 
-    def resize(self, x: Tensor, stretch: Stretch, dtype: DType) -> Tensor:
-        """An interpolated result is rounded to `dtype`."""
+    def resize(self, x: Tensor, stretch: AxisResize, dtype: DType) -> Tensor:
+        """Resizes one axis of `x`. An interpolated result is rounded to `dtype`."""
         axis, length = stretch.axis, x.shape[stretch.axis]
         before, after = x.shape[:axis], x.shape[axis + 1 :]
-        if self._repeats(length, stretch):
+        if self._only_repeats(length, stretch):
             y = p.broadcast(p.unsqueeze(x, axis + 1), (*before, length, stretch.new, *after))
         elif self.mode == "nearest":
             nearest = sampling.to_index(self._round(self.coordinates(length, stretch)))
             y = p.gather(x, p.clip(nearest, 0, length - 1), axis)
         else:
-            y = sampling.blend(x, self._taps(length, stretch), dtype, axis=axis)
+            y = sampling.weighted_gather(x, self._taps(length, stretch), dtype, axis=axis)
         return p.reshape(y, (*before, stretch.size, *after))
 
-    def _repeats(self, length: Dim, stretch: Stretch) -> bool:
+    def _only_repeats(self, length: Dim, stretch: AxisResize) -> bool:
         """Whether each element is only repeated a whole number of times."""
         is_whole = dims.same(stretch.old, 1) and dims.same(stretch.size, length * stretch.new)
         is_centered = self.transform == "half_pixel" and self.rounding.startswith("round")
@@ -92,12 +94,15 @@ class Resampling:
                 return p.elementwise("floor", coordinates + 0.5)
         return p.elementwise(self.rounding, coordinates)
 
-    def _taps(self, length: Dim, stretch: Stretch) -> sampling.Taps:
+    def _taps(self, length: Dim, stretch: AxisResize) -> sampling.Taps:
+        """Returns the input indices and weights of linear or cubic interpolation along the axis."""
         radius: Dim = 1 if self.mode == "linear" else 2
         is_widened = self.antialias and stretch.new < stretch.old
         if is_widened:
             radius = (radius * stretch.old + stretch.new - 1) // stretch.new
-        indices, distances = sampling.around(p.unsqueeze(self.coordinates(length, stretch), 0), radius)
+        indices, distances = sampling.nearest_indices(
+            p.unsqueeze(self.coordinates(length, stretch), 0), radius
+        )
         if is_widened:
             distances = distances * stretch.new / stretch.old
         if self.mode == "linear":

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gpurt import dims, dtypes
 from gpurt import prims as p
 from gpurt.ops.registry import operator
-from gpurt.ops.spatial.windows import Sliding
+from gpurt.ops.spatial.windows import WindowAttributes
 from gpurt.prims import Tensor, sampling
 
 
@@ -49,13 +49,15 @@ def col2im(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    """Each pixel gathers from the blocks that cover it, so no two threads add to one place."""
+    """Sums column blocks into an image. Each pixel gathers from its blocks, so no atomics are needed."""
     p.expect_rank("the input", x, 3)
     for name, shape in (("image_shape", image_shape), ("block_shape", block_shape)):
         p.expect_type(name, shape, dtypes.INDICES)
     plane = tuple(p.known_dims(image_shape))
     p.expect(all(length >= 0 for length in plane), f"image_shape is {dims.show(plane)}")
-    window = Sliding.of(len(plane), p.known_ints(block_shape), strides, dilations, pads).over(plane)
+    window = WindowAttributes.checked(
+        len(plane), p.known_ints(block_shape), strides, dilations, pads
+    ).window_over(plane)
     taps, blocks = dims.product(window.kernel), dims.product(window.sizes)
     p.expect(
         x.shape[1] % taps == 0 and x.shape[2] == blocks,
@@ -67,8 +69,10 @@ def col2im(
         starts = pixels - p.iota(window.kernel[axis], 0, pixels.rank) * window.dilations[axis]
         block = starts / window.strides[axis]
         axes.append(sampling.Taps(p.where(p.equal(block * window.strides[axis], starts), block, -1)))
-    found = sampling.crossed(axes, window.sizes).indices
+    found = sampling.combine_taps(axes, window.sizes).indices
     sources = p.where(found < 0, -1, p.iota(taps, 0, found.rank) * blocks + found)
     images, channels = x.shape[0], x.shape[1] // taps
     columns = p.reshape(x, (1, images * channels, taps * blocks, 1))
-    return p.reshape(sampling.blend(columns, sampling.Taps(sources), x.dtype), (images, channels, *plane))
+    return p.reshape(
+        sampling.weighted_gather(columns, sampling.Taps(sources), x.dtype), (images, channels, *plane)
+    )

@@ -8,7 +8,7 @@ from gpurt.dims import Dim
 from gpurt.dtypes import DType
 from gpurt.ops.activations import swish
 from gpurt.ops.registry import MICROSOFT, operator
-from gpurt.ops.spatial.windows import Sliding, to_channels_first, to_channels_last
+from gpurt.ops.spatial.windows import WindowAttributes, to_channels_first, to_channels_last
 from gpurt.prims import Tensor
 from gpurt.prims.group_norm import group_normalize
 from gpurt.prims.pools import pool
@@ -21,11 +21,12 @@ def _channel_count(x: Tensor) -> Dim:
 
 
 def _by_channel(name: str, vector: Tensor, x: Tensor, dtype: DType) -> Tensor:
+    """Shapes a per-channel vector to broadcast over `x` [images, channels, ...], as `dtype`."""
     p.expect_shape(name, vector, (_channel_count(x),))
     return p.reshape(p.cast(vector, dtype), (x.shape[1], *[1] * (x.rank - 2)))
 
 
-def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+def _mean_and_variance(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     mean = p.mean(x, axes)
     centered = p.widen(x) - mean
     return mean, p.mean(centered * centered, axes)
@@ -34,6 +35,7 @@ def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
 def _batch_normalize(
     x: Tensor, parameters: Sequence[Tensor], epsilon: float, momentum: float, training: bool
 ) -> tuple[Tensor, ...]:
+    """Applies batch norm with (scale, bias, mean, variance). Training also returns the running statistics."""
     images = p.unsqueeze(x, 1) if x.rank == 1 else x
     types = {tensor.dtype for tensor in (x, *parameters)}
     wide = dtypes.FLOAT64 if dtypes.FLOAT64 in types else dtypes.FLOAT32
@@ -45,10 +47,10 @@ def _batch_normalize(
     )
     images = p.cast(images, wide)
     if not training:
-        # With constant parameters this leaves a product and a sum, which join a convolution's epilogue.
+        # With constant parameters this leaves a multiply and an add, which join a convolution's epilogue.
         factor = scale / p.sqrt(variance + epsilon)
         return (p.reshape(p.cast(images * factor + (bias - mean * factor), x.dtype), x.shape),)
-    moments = _moments(images, [0, *range(2, images.rank)])
+    moments = _mean_and_variance(images, [0, *range(2, images.rank)])
     y = (images - moments[0]) * (scale / p.sqrt(moments[1] + epsilon)) + bias
     running = (
         p.cast(p.reshape(old * momentum + new * (1 - momentum), given.shape), given.dtype)
@@ -70,7 +72,7 @@ def batch_normalization_by_outputs(
     spatial: int = 1,
     used_outputs: Sequence[bool],
 ) -> tuple[Tensor, ...]:
-    """Before opset 14, a node asks for training by having more than one output."""
+    """BatchNormalization before opset 14, where more than one output asks for training."""
     if any(used_outputs[3:]):
         raise errors.NotImplemented("ONNX does not define the values of saved_mean and saved_var")
     parameters, training = (scale, bias, mean, variance), any(used_outputs[1:])
@@ -99,7 +101,7 @@ def batch_normalization(
 
 
 def _group_normalize(x: Tensor, scale: Tensor, bias: Tensor, groups: Dim, epsilon: float) -> Tensor:
-    """The result is not yet rounded to half precision."""
+    """Applies group norm with a per-channel scale and bias. The result is float32 or wider."""
     channels, wide = _channel_count(x), dtypes.widened(x.dtype)
     fits = groups >= 1 and channels % groups == 0
     p.expect(
@@ -111,7 +113,7 @@ def _group_normalize(x: Tensor, scale: Tensor, bias: Tensor, groups: Dim, epsilo
 
 @operator("InstanceNormalization", since=6)
 def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
-    """PyTorch writes a group norm as this operator between two reshapes, with a scale of 1 and no bias."""
+    """InstanceNormalization. Between reshapes, with scale 1 and bias 0, it is PyTorch's group norm."""
     groups, images = _channel_count(x), p.unreshaped(x)
     is_group_norm = (
         images.rank >= 2
@@ -134,7 +136,7 @@ def _is_filled_with(vector: Tensor, value: int, length: Dim) -> bool:
 def group_normalization_by_group(
     x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5
 ) -> Tensor:
-    """Until opset 21, the channels of a group share one scale and one bias."""
+    """GroupNormalization before opset 21, where a group's channels share one scale and one bias."""
 
     def repeated(name: str, vector: Tensor) -> Tensor:
         p.expect_shape(name, vector, (num_groups,))
@@ -153,11 +155,11 @@ def group_normalization(
 
 
 def _activated_group_norm(
-    x: Tensor, gamma: Tensor, beta: Tensor, groups: int, epsilon: float, activation: int, is_last: int
+    x: Tensor, gamma: Tensor, beta: Tensor, groups: int, epsilon: float, activation: int, channels_last: int
 ) -> Tensor:
     p.expect(activation in (0, 1), f"activation must be 0 or 1, not {activation}")
-    y = _group_normalize(to_channels_first(x) if is_last else x, gamma, beta, groups, epsilon)
-    y = to_channels_last(y) if is_last else y
+    y = _group_normalize(to_channels_first(x) if channels_last else x, gamma, beta, groups, epsilon)
+    y = to_channels_last(y) if channels_last else y
     return swish(y) if activation else y
 
 
@@ -208,8 +210,8 @@ def local_response_normalization(
     p.expect(size >= 1, f"size must be at least 1, not {size}")
     channels, wide = _channel_count(x), p.widen(x)
     squares = p.reshape(wide * wide, (x.shape[0], 1, channels, dims.product(x.shape[2:])))
-    sliding = Sliding.of(2, (size, 1), None, None, ((size - 1) // 2, 0, size // 2, 0))
-    sums = p.reshape(pool("sum", squares, sliding.over(squares.shape[2:])), x.shape)
+    sliding = WindowAttributes.checked(2, (size, 1), None, None, ((size - 1) // 2, 0, size // 2, 0))
+    sums = p.reshape(pool("sum", squares, sliding.window_over(squares.shape[2:])), x.shape)
     return p.cast(wide / p.elementwise("power", sums * (alpha / size) + bias, beta), x.dtype)
 
 
@@ -221,7 +223,7 @@ def mean_variance_normalization_of_images(
     if normalize_variance:
         return mean_variance_normalization(x, axes=axes)
     p.expect_type("the input", x, dtypes.FLOATS)
-    return p.cast(p.widen(x) - _moments(x, axes)[0], x.dtype)
+    return p.cast(p.widen(x) - _mean_and_variance(x, axes)[0], x.dtype)
 
 
 @operator("MeanVarianceNormalization", since=9)
@@ -229,5 +231,5 @@ def mean_variance_normalization(
     x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
 ) -> Tensor:
     p.expect_type("the input", x, dtypes.FLOATS)
-    mean, variance = _moments(x, axes or range(x.rank))
+    mean, variance = _mean_and_variance(x, axes or range(x.rank))
     return p.cast((p.widen(x) - mean) / (p.sqrt(variance) + epsilon), x.dtype)

@@ -6,7 +6,13 @@ from gpurt import dims
 from gpurt import prims as p
 from gpurt.ops import activations
 from gpurt.ops.registry import MICROSOFT, operator
-from gpurt.ops.spatial.windows import Sliding, per_axis, spatial_shape, to_channels_first, to_channels_last
+from gpurt.ops.spatial.windows import (
+    WindowAttributes,
+    per_axis,
+    spatial_shape,
+    to_channels_first,
+    to_channels_last,
+)
 from gpurt.prims import Tensor, qdq
 from gpurt.prims.convolutions import convolve
 
@@ -19,7 +25,7 @@ def checked_kernel(
     group: int,
     transposed: bool,
 ) -> tuple[int, ...]:
-    """The kernel's shape, once the operands are known to fit each other."""
+    """Checks that a convolution's operands fit each other, and returns the kernel's spatial shape."""
     p.expect_rank("the weight", weights, 2 + len(spatial_shape(x)))
     p.expect(group >= 1, f"group must be at least 1, not {group}")
     whole, part = weights.shape[0], weights.shape[1] * group
@@ -36,7 +42,7 @@ def checked_kernel(
     return kernel
 
 
-def _slide(
+def _convolve(
     x: Tensor,
     weights: Tensor,
     bias: Tensor | None,
@@ -48,7 +54,9 @@ def _slide(
     strides: Sequence[int] | None,
 ) -> Tensor:
     kernel = checked_kernel(x, weights, bias, kernel_shape, group, transposed=False)
-    window = Sliding.of(len(kernel), kernel, strides, dilations, pads, auto_pad).over(x.shape[2:])
+    window = WindowAttributes.checked(len(kernel), kernel, strides, dilations, pads, auto_pad).window_over(
+        x.shape[2:]
+    )
     return qdq.convolve(x, weights, bias, window, group)
 
 
@@ -65,7 +73,7 @@ def conv(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    return _slide(x, weights, bias, auto_pad, dilations, group, kernel_shape, pads, strides)
+    return _convolve(x, weights, bias, auto_pad, dilations, group, kernel_shape, pads, strides)
 
 
 @operator("ConvTranspose")
@@ -87,7 +95,7 @@ def conv_transpose(
     rank = len(kernel)
     if output_shape and len(output_shape) == x.rank:  # some exporters include the batch and the channels
         output_shape = output_shape[2:]
-    window = Sliding.of(rank, kernel, strides, dilations, pads, auto_pad).transposed(
+    window = WindowAttributes.checked(rank, kernel, strides, dilations, pads, auto_pad).transposed(
         x.shape[2:],
         per_axis("output_padding", output_padding, rank, 0),
         per_axis("output_shape", output_shape, rank, 0) if output_shape else None,
@@ -111,11 +119,11 @@ def fused_conv(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    y = _slide(x, weights, bias, auto_pad, dilations, group, kernel_shape, pads, strides)
+    y = _convolve(x, weights, bias, auto_pad, dilations, group, kernel_shape, pads, strides)
     if residual is not None:
         p.expect_shape("the residual", residual, y.shape)
         y = y + residual
-    return activations.by_name(y, activation, activation_params) if activation else y
+    return activations.apply_named(y, activation, activation_params) if activation else y
 
 
 @operator("NhwcConv", domain=MICROSOFT)
@@ -131,7 +139,9 @@ def nhwc_conv(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    """The weights have their channels last too."""
+    """Conv with the input, the weights and the output all channels last."""
     p.expect_rank("the weight", weights, 2 + len(spatial_shape(x)))
     x, weights = to_channels_first(x), to_channels_first(weights)
-    return to_channels_last(_slide(x, weights, bias, auto_pad, dilations, group, kernel_shape, pads, strides))
+    return to_channels_last(
+        _convolve(x, weights, bias, auto_pad, dilations, group, kernel_shape, pads, strides)
+    )

@@ -6,7 +6,7 @@ from gpurt import dims, dtypes, errors, prims
 from gpurt.dims import Dim, Shape
 from gpurt.dtypes import INT64
 from gpurt.ops.registry import operator
-from gpurt.ops.spatial.windows import Sliding, spatial_shape
+from gpurt.ops.spatial.windows import WindowAttributes, spatial_shape
 from gpurt.prims import Tensor
 from gpurt.prims.generic import flat_index
 from gpurt.prims.pools import pool
@@ -19,18 +19,19 @@ def _spatial_axes(x: Tensor) -> range:
 
 
 def _pool(op: str, x: Tensor, window: Window[Dim]) -> Tensor:
-    """One window over the whole plane is a reduction, which shares it out among threads."""
+    """Pools `x`. One window over the whole plane becomes a reduction, which uses more threads."""
     is_global = dims.same_shape(window.kernel, x.shape[2:]) and set(window.dilations) == {1}
     if is_global and dims.same_shape((*window.sizes, *window.pads), (*[1] * window.rank, *[0] * window.rank)):
         return prims.reduce(op, x, _spatial_axes(x))
     return pool(op, x, window)
 
 
-def _in_column_major(places: Tensor, plane: Shape) -> Tensor:
+def _in_column_major(indices: Tensor, plane: Shape) -> Tensor:
+    """Converts flat row-major indices within `plane` to column-major ones."""
     result = prims.full((), 0, INT64)
     for length in reversed(plane):
-        result = result * length + prims.elementwise("modulo", places, max(length, 1))
-        places = places / max(length, 1)
+        result = result * length + prims.elementwise("modulo", indices, max(length, 1))
+        indices = indices / max(length, 1)
     return result
 
 
@@ -48,8 +49,8 @@ def max_pool(
 ) -> tuple[Tensor, Tensor]:
     prims.expect(storage_order in (0, 1), f"storage_order must be 0 or 1, not {storage_order}")
     plane = spatial_shape(x)
-    sliding = Sliding.of(len(plane), kernel_shape, strides, dilations, pads, auto_pad)
-    window = sliding.over(plane, ceil=bool(ceil_mode))
+    sliding = WindowAttributes.checked(len(plane), kernel_shape, strides, dilations, pads, auto_pad)
+    window = sliding.window_over(plane, ceil=bool(ceil_mode))
     found = pool("argmax", x, window)
     planes = prims.reshape(prims.iota(x.shape[0] * x.shape[1]), (*x.shape[:2], *[1] * len(plane)))
     indices = planes * dims.product(plane) + (_in_column_major(found, plane) if storage_order else found)
@@ -57,7 +58,7 @@ def max_pool(
 
 
 def _taps_between(window: Window[Dim], axis: int, start: Dim, stop: Dim) -> Tensor | int:
-    """How many taps of each window lie in that part of the axis."""
+    """Returns how many taps of each window lie from `start` to `stop` along the axis."""
     taps, stride, step = window.kernel[axis], window.strides[axis], window.dilations[axis]
     size, first = window.sizes[axis], -window.pads[axis]
     if first >= start and first + (size - 1) * stride + (taps - 1) * step < stop:
@@ -83,10 +84,10 @@ def average_pool(
 ) -> Tensor:
     prims.expect_type("the input", x, dtypes.FLOATS)
     plane = spatial_shape(x)
-    sliding = Sliding.of(len(plane), kernel_shape, strides, dilations, pads, auto_pad)
-    window = sliding.over(plane, ceil=bool(ceil_mode))
+    sliding = WindowAttributes.checked(len(plane), kernel_shape, strides, dilations, pads, auto_pad)
+    window = sliding.window_over(plane, ceil=bool(ceil_mode))
     sums = _pool("sum", x, window)
-    if count_include_pad and max(window.dilations) > 1 and window.sizes != sliding.over(plane).sizes:
+    if count_include_pad and max(window.dilations) > 1 and window.sizes != sliding.window_over(plane).sizes:
         raise errors.NotImplemented(
             "a dilated window overhangs the padding, and ONNX and onnxruntime disagree on whether "
             "count_include_pad counts the overhang"
@@ -106,7 +107,7 @@ def _power(x: Tensor, exponent: float) -> Tensor:
     return prims.elementwise("power", x, exponent)
 
 
-def _powers(x: Tensor, order: int) -> Tensor:
+def _abs_to_the_power(x: Tensor, order: int) -> Tensor:
     prims.expect_type("the input", x, dtypes.FLOATS)
     prims.expect(order >= 1, f"p must be at least 1, not {order}")
     return _power(abs(prims.widen(x)), order)
@@ -125,8 +126,8 @@ def lp_pool(
     strides: Sequence[int] | None = None,
 ) -> Tensor:
     plane = spatial_shape(x)
-    sliding = Sliding.of(len(plane), kernel_shape, strides, dilations, pads, auto_pad)
-    sums = _pool("sum", _powers(x, p), sliding.over(plane, ceil=bool(ceil_mode)))
+    sliding = WindowAttributes.checked(len(plane), kernel_shape, strides, dilations, pads, auto_pad)
+    sums = _pool("sum", _abs_to_the_power(x, p), sliding.window_over(plane, ceil=bool(ceil_mode)))
     return prims.cast(_power(sums, 1 / p), x.dtype)
 
 
@@ -143,7 +144,7 @@ def global_max_pool(x: Tensor) -> Tensor:
 
 @operator("GlobalLpPool", since=2)
 def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
-    sums = prims.reduce("sum", _powers(x, p), _spatial_axes(x))
+    sums = prims.reduce("sum", _abs_to_the_power(x, p), _spatial_axes(x))
     return prims.cast(_power(sums, 1 / p), x.dtype)
 
 
@@ -160,7 +161,7 @@ def max_unpool(
     plane = spatial_shape(x)
     prims.expect_type("the indices", indices, INT64)
     prims.expect_shape("the indices", indices, x.shape)
-    sliding = Sliding.of(len(plane), kernel_shape, strides, None, pads)
+    sliding = WindowAttributes.checked(len(plane), kernel_shape, strides, None, pads)
     if output_shape is None:
         shape = (*x.shape[:2], *sliding.transposed(plane, [0] * len(plane), None).sizes)
     else:

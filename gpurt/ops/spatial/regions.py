@@ -1,7 +1,7 @@
 """Pooling over regions of interest.
 
-Every bin of every region gets as many taps as the largest needs, and the spare ones point outside the image.
-Tables are [taps, regions, rows, columns].
+Every bin of every region gets as many taps as the largest needs, and the extra ones point outside the image.
+Indices and weights are [taps, regions, rows, columns].
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from gpurt.prims import Tensor, sampling
 from gpurt.prims.sampling import Taps
 
 
-def _check(x: Tensor, regions: Tensor, fields: int, bins: Sequence[int]) -> None:
+def _check_roi_inputs(x: Tensor, regions: Tensor, fields: int, bins: Sequence[int]) -> None:
     p.expect_type("the input", x, dtypes.FLOATS)
     p.expect_type("rois", regions, x.dtype)
     p.expect_rank("the input", x, 4)
@@ -24,33 +24,35 @@ def _check(x: Tensor, regions: Tensor, fields: int, bins: Sequence[int]) -> None
     p.expect(len(bins) == 2 and min(bins) >= 1, f"the result needs a height and a width, not {list(bins)}")
 
 
-def _field(regions: Tensor, index: int) -> Tensor:
+def _roi_column(regions: Tensor, index: int) -> Tensor:
     return p.reshape(p.widen(p.narrow(regions, 1, index, 1)), (regions.shape[0], 1, 1))
 
 
-def _most(counts: Tensor) -> Dim:
+def _read_max_count(counts: Tensor) -> Dim:
+    """Reads the largest count on the host, and returns it, or 1 if that is more."""
     return max(p.known_dims(p.reduce("max", counts, range(counts.rank)))[0], 1)
 
 
-def _pool(x: Tensor, images: Tensor, axes: Sequence[Taps], op: str, dtype: DType) -> Tensor:
+def _pool_regions(x: Tensor, images: Tensor, axes: Sequence[Taps], op: str, dtype: DType) -> Tensor:
+    """Sums or takes the max of the taps along both image axes, as [regions, channels, rows, columns]."""
     images = p.require(images, (images >= 0) & (images < x.shape[0]), "a region's image is not in the batch")
-    taps = sampling.crossed([Taps(p.unsqueeze(images, 0)), *axes], (x.shape[0], *x.shape[2:]))
+    taps = sampling.combine_taps([Taps(p.unsqueeze(images, 0)), *axes], (x.shape[0], *x.shape[2:]))
     one_batch = Taps(*(None if table is None else p.unsqueeze(table, 1) for table in taps))  # type: ignore[arg-type]
     pixels = p.reshape(p.swap_axes(x, 0, 1), (1, x.shape[1], x.shape[0] * x.shape[2] * x.shape[3], 1))
-    y = sampling.blend(pixels, one_batch, dtype, op)
+    y = sampling.weighted_gather(pixels, one_batch, dtype, op)
     return p.swap_axes(p.reshape(y, (x.shape[1], *taps.indices.shape[1:])), 0, 1)
 
 
 def _aligned_taps(
     start: Tensor, extent: Tensor, bins: Tensor, length: Dim, ratio: int
 ) -> tuple[Taps, Tensor]:
-    """Along one axis: the taps of evenly spaced samples in each bin, and the number of samples."""
+    """Returns, along one axis, RoiAlign's bilinear taps for each bin, and the number of samples in a bin."""
     size = extent / bins.size
     counts = p.full(size.shape, ratio, size.dtype) if ratio else p.maximum(p.elementwise("ceil", size), 0)
-    most = ratio or _most(sampling.to_index(counts))
+    most = ratio or _read_max_count(sampling.to_index(counts))
     samples = p.cast(p.iota(most, 0, 4), size.dtype)
     at = start + p.cast(bins, size.dtype) * size + (samples + 0.5) * size / counts
-    indices, distances = sampling.around(p.clip(at, 0, length - 1), 1)
+    indices, distances = sampling.nearest_indices(p.clip(at, 0, length - 1), 1)
     # A sample beyond the image still counts, as a zero.
     weights = p.where((at >= -1) & (at <= length), sampling.linear_weights(distances), 0)
     indices = p.where(samples < counts, p.clip(indices, 0, length - 1), -1)
@@ -72,7 +74,7 @@ def roi_align(
     spatial_scale: float = 1.0,
 ) -> Tensor:
     transform, bins = coordinate_transformation_mode, (output_height, output_width)
-    _check(x, regions, 4, bins)
+    _check_roi_inputs(x, regions, 4, bins)
     p.expect_type("batch_indices", batch_indices, dtypes.INT64)
     p.expect_shape("batch_indices", batch_indices, regions.shape[:1])
     p.expect(mode in ("avg", "max"), f"mode must be avg or max, not {mode!r}")
@@ -80,7 +82,7 @@ def roi_align(
     p.expect(sampling_ratio >= 0, f"sampling_ratio must be at least 0, not {sampling_ratio}")
     axes, counts = [], []
     for axis, count in enumerate(bins):
-        start, end = (_field(regions, index - axis) * spatial_scale for index in (1, 3))
+        start, end = (_roi_column(regions, index - axis) * spatial_scale for index in (1, 3))
         start, extent = (
             (start - 0.5, end - start) if transform == "half_pixel" else (start, p.maximum(end - start, 1))
         )
@@ -91,7 +93,7 @@ def roi_align(
         counts.append(samples)
     images = p.reshape(batch_indices, (regions.shape[0], 1, 1))
     samples = p.unsqueeze(counts[0] * counts[1], 1)
-    y = _pool(x, images, axes, "sum" if mode == "avg" else "max", samples.dtype)
+    y = _pool_regions(x, images, axes, "sum" if mode == "avg" else "max", samples.dtype)
     return p.cast(p.where(samples > 0, y / samples if mode == "avg" else y, 0), x.dtype)
 
 
@@ -120,7 +122,7 @@ def roi_align_without_shift(
     )
 
 
-def _rounded_away(x: Tensor) -> Tensor:
+def _round_half_away_from_zero(x: Tensor) -> Tensor:
     return p.elementwise("sign", x) * p.elementwise("floor", abs(x) + 0.5)
 
 
@@ -128,17 +130,19 @@ def _rounded_away(x: Tensor) -> Tensor:
 def max_roi_pool(
     x: Tensor, regions: Tensor, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
 ) -> Tensor:
-    _check(x, regions, 5, pooled_shape)
+    _check_roi_inputs(x, regions, 5, pooled_shape)
     axes, counts = [], []
     for axis, (bins, length) in enumerate(zip(pooled_shape, x.shape[2:], strict=True)):
-        start, end = (_rounded_away(_field(regions, index - axis) * spatial_scale) for index in (2, 4))
+        start, end = (
+            _round_half_away_from_zero(_roi_column(regions, index - axis) * spatial_scale) for index in (2, 4)
+        )
         size, index = p.maximum(end - start + 1, 1) / bins, p.cast(p.iota(bins, 1 + axis, 3), start.dtype)
         first, stop = (
             p.clip(sampling.to_index(start + p.elementwise(rounding, edge * size)), 0, length)
             for rounding, edge in (("floor", index), ("ceil", index + 1))
         )
-        pixels = first + p.iota(_most(stop - first), 0, 4)
+        pixels = first + p.iota(_read_max_count(stop - first), 0, 4)
         axes.append(Taps(p.where(pixels < stop, pixels, -1)))
         counts.append(stop - first)
-    y = _pool(x, sampling.to_index(_field(regions, 0)), axes, "max", x.dtype)
+    y = _pool_regions(x, sampling.to_index(_roi_column(regions, 0)), axes, "max", x.dtype)
     return p.where(p.unsqueeze((counts[0] > 0) & (counts[1] > 0), 1), y, 0)

@@ -1,4 +1,4 @@
-"""Operators that read an image at positions that are themselves data."""
+"""GridSample, AffineGrid and DeformConv, which read an image at positions that are computed at run time."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from gpurt import prims as p
 from gpurt.dims import Dim
 from gpurt.ops.registry import operator
 from gpurt.ops.spatial.convolutions import checked_kernel
-from gpurt.ops.spatial.windows import Sliding, spatial_shape
+from gpurt.ops.spatial.windows import WindowAttributes, spatial_shape
 from gpurt.prims import Tensor, sampling
 from gpurt.prims.sampling import Taps
 
@@ -22,8 +22,8 @@ _PADDING_MODES = ("zeros", "border", "reflection")
 _CUBIC_SLOPE = -0.75
 
 
-def _confined(at: Tensor, length: Dim, padding_mode: str, align_corners: int) -> Tensor:
-    """Brings coordinates or indices into the image, unless it is padded with zeros."""
+def _apply_padding_mode(at: Tensor, length: Dim, padding_mode: str, align_corners: int) -> Tensor:
+    """Clamps or reflects coordinates or indices into the image. Padding with zeros leaves them unchanged."""
     if padding_mode == "reflection" and length > 1:
         # The mirrors are at the centres of the outer pixels, or at their outer edges.
         margin = 0 if align_corners else 1
@@ -34,13 +34,13 @@ def _confined(at: Tensor, length: Dim, padding_mode: str, align_corners: int) ->
 
 
 def _grid_taps(unit: Tensor, length: Dim, mode: str, padding_mode: str, align_corners: int) -> Taps:
-    """`unit` runs from -1 to 1 across the image."""
+    """Returns GridSample's taps along one axis, for coordinates `unit` that run from -1 to 1."""
     at = (unit + 1) / 2 * (length - 1) if align_corners else ((unit + 1) * length - 1) / 2
     if mode == "cubic":
-        indices, distances = sampling.around(at, 2)
+        indices, distances = sampling.nearest_indices(at, 2)
         weights = sampling.cubic_weights(distances, _CUBIC_SLOPE)
-        return Taps(_confined(indices, length, padding_mode, align_corners), weights)
-    at = _confined(at, length, padding_mode, align_corners)
+        return Taps(_apply_padding_mode(indices, length, padding_mode, align_corners), weights)
+    at = _apply_padding_mode(at, length, padding_mode, align_corners)
     if mode == "linear":
         return sampling.linear_taps(at)
     return Taps(p.unsqueeze(sampling.to_index(p.elementwise("round", at)), 0))
@@ -69,7 +69,7 @@ def grid_sample(
     ]
     is_exact = x.dtype in dtypes.FLOATS or (mode == "nearest" and x.dtype in dtypes.INTEGERS)
     pixels = p.reshape(x if is_exact else p.cast(x, dtypes.FLOAT64), (*x.shape[:2], dims.product(plane), 1))
-    y = sampling.blend(pixels, sampling.crossed(axes, plane), pixels.dtype)
+    y = sampling.weighted_gather(pixels, sampling.combine_taps(axes, plane), pixels.dtype)
     return p.reshape(p.cast(y, x.dtype), (*x.shape[:2], *grid.shape[1:-1]))
 
 
@@ -106,12 +106,12 @@ def deform_conv(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    """Samples each tap of each window, and multiplies the weights by that unfolded input."""
+    """Deformable convolution: an im2col that samples at offset positions, and then a matmul."""
     p.expect_type("the input", x, dtypes.FLOATS)
     dtype = p.common_type(each for each in (x, weights, offsets, bias, mask) if each is not None)
     kernel = checked_kernel(x, weights, bias, kernel_shape, group, transposed=False)
     (images, channels, *plane), rank, taps = x.shape, len(kernel), dims.product(kernel)
-    window = Sliding.of(rank, kernel, strides, dilations, pads).over(tuple(plane))
+    window = WindowAttributes.checked(rank, kernel, strides, dilations, pads).window_over(tuple(plane))
     p.expect(offset_group >= 1 and channels % offset_group == 0, "offset_group must divide the channels")
     p.expect_shape("the offset", offsets, (images, offset_group * taps * rank, *window.sizes))
     batch = images * offset_group
@@ -122,14 +122,14 @@ def deform_conv(
         start = p.iota(window.sizes[axis], 1 + rank + axis, 1 + 2 * rank) * window.strides[axis]
         moved = sampling.linear_taps(p.select(shifts, 1 + rank, axis))
         axes.append(Taps(moved.indices + (start + tap - window.pads[axis]), moved.weights))
-    indices, shares = sampling.crossed(axes, plane)
-    if mask is not None and shares is not None:
+    indices, tap_weights = sampling.combine_taps(axes, plane)
+    if mask is not None and tap_weights is not None:
         p.expect_shape("the mask", mask, (images, offset_group * taps, *window.sizes))
-        shares = shares * p.reshape(p.widen(mask), shares.shape[1:])
+        tap_weights = tap_weights * p.reshape(p.widen(mask), tap_weights.shape[1:])
     pixels = p.reshape(x, (batch, channels // offset_group, dims.product(plane), 1))
-    depth, outputs = channels // group * taps, weights.shape[0]
-    columns = sampling.blend(pixels, Taps(indices, shares), dtypes.widened(dtype))
-    columns = p.reshape(columns, (images, group, depth, dims.product(window.sizes)))
-    y = p.matmul(p.reshape(p.widen(weights), (group, outputs // group, depth)), columns)
+    k, outputs = channels // group * taps, weights.shape[0]
+    columns = sampling.weighted_gather(pixels, Taps(indices, tap_weights), dtypes.widened(dtype))
+    columns = p.reshape(columns, (images, group, k, dims.product(window.sizes)))
+    y = p.matmul(p.reshape(p.widen(weights), (group, outputs // group, k)), columns)
     y = p.reshape(y, (images, outputs, *window.sizes))
     return p.cast(y if bias is None else y + p.reshape(p.widen(bias), (outputs, *[1] * rank)), dtype)

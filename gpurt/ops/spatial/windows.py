@@ -1,4 +1,4 @@
-"""Turns the attributes that convolutions and pools share into a `Window`."""
+"""Turns the attributes that convolutions and pools share into a `SlidingWindow`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ def to_channels_last(x: Tensor) -> Tensor:
 
 
 def per_axis(name: str, values: Sequence[int] | None, count: int, least: int) -> tuple[int, ...]:
-    """A list attribute whose default is also its least value."""
+    """Checks a list attribute of `count` values, none below `least`, which is also their default."""
     values = tuple(values or [least] * count)
     p.expect(len(values) == count, f"{name} must have {count} values, not {len(values)}")
     p.expect(min(values) >= least, f"{name} must be at least {least}, not {list(values)}")
@@ -36,8 +36,8 @@ def per_axis(name: str, values: Sequence[int] | None, count: int, least: int) ->
 
 
 @dataclass(frozen=True)
-class Sliding:
-    """A node's attributes, checked and with their defaults."""
+class WindowAttributes:
+    """The window attributes of a convolution or a pool, checked and with their defaults."""
 
     kernel: tuple[int, ...]
     strides: tuple[int, ...]
@@ -46,7 +46,7 @@ class Sliding:
     auto_pad: str
 
     @classmethod
-    def of(
+    def checked(
         cls,
         rank: int,
         kernel: Sequence[int],
@@ -54,7 +54,7 @@ class Sliding:
         dilations: Sequence[int] | None,
         pads: Sequence[int] | None,
         auto_pad: str = "NOTSET",
-    ) -> "Sliding":
+    ) -> "WindowAttributes":
         auto_pad = auto_pad or "NOTSET"
         p.expect(auto_pad in _AUTO_PADS, f"auto_pad must be one of {', '.join(_AUTO_PADS)}, not {auto_pad!r}")
         p.expect(kernel, "the kernel has no axes")
@@ -67,17 +67,18 @@ class Sliding:
         )
 
     def span(self, axis: int) -> int:
+        """Returns the input length that one dilated window covers along `axis`."""
         return (self.kernel[axis] - 1) * self.dilations[axis] + 1
 
     def padding(self, axis: int, length: Dim) -> tuple[Dim, Dim]:
-        """Before and after an input of that length."""
+        """Returns the padding before and after an input of this length along `axis`."""
         if not self.auto_pad.startswith("SAME"):
             return self._stated_padding(axis)
         stride = self.strides[axis]
-        return self._split(max((length - 1) // stride * stride + self.span(axis) - length, 0))
+        return self._split_same_padding(max((length - 1) // stride * stride + self.span(axis) - length, 0))
 
-    def over(self, lengths: Shape, *, ceil: bool = False) -> Window[Dim]:
-        """With `ceil`, a last window may overhang the padding, as long as it does not start there."""
+    def window_over(self, lengths: Shape, *, ceil: bool = False) -> Window[Dim]:
+        """Returns the window over an input of spatial shape `lengths`. `ceil` is ONNX's `ceil_mode`."""
         pads, sizes = [], []
         for axis, (length, stride) in enumerate(zip(lengths, self.strides, strict=True)):
             before, after = self.padding(axis, length)
@@ -97,17 +98,17 @@ class Sliding:
         return Window(self.kernel, self.strides, self.dilations, tuple(pads), tuple(sizes))
 
     def transposed(self, lengths: Shape, extras: Sequence[int], wanted: Sequence[int] | None) -> Window[Dim]:
-        """`extras` and `wanted` are ConvTranspose's output_padding and output_shape."""
+        """Returns a transposed convolution's window. `extras` is output_padding, `wanted` output_shape."""
         pads, sizes = [], []
         for axis, (length, stride) in enumerate(zip(lengths, self.strides, strict=True)):
             full = (length - 1) * stride + self.span(axis) + extras[axis]
             before: Dim
             if wanted is not None:
                 size: Dim = wanted[axis]
-                before = self._split(max(full - size, 0))[0]
+                before = self._split_same_padding(max(full - size, 0))[0]
             elif self.auto_pad.startswith("SAME"):
                 size = length * stride
-                before = self._split(max(full - size, 0))[0]
+                before = self._split_same_padding(max(full - size, 0))[0]
             else:
                 before, after = self._stated_padding(axis)
                 size = full - before - after
@@ -120,7 +121,7 @@ class Sliding:
     def _stated_padding(self, axis: int) -> tuple[int, int]:
         return self.pads[axis], self.pads[axis + len(self.kernel)]
 
-    def _split(self, total: Dim) -> tuple[Dim, Dim]:
+    def _split_same_padding(self, total: Dim) -> tuple[Dim, Dim]:
         half = total // 2
         return (half, total - half) if self.auto_pad == "SAME_UPPER" else (total - half, half)
 

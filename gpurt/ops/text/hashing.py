@@ -12,19 +12,19 @@ from gpurt.prims.numpy_only import numpy_step
 _KEYS = frozenset({INT32, UINT32, dtypes.INT64, dtypes.UINT64, dtypes.FLOAT32, dtypes.FLOAT64, STRING})
 
 
-def _rotated(words: NDArray, bits: int) -> NDArray:
+def _rotate_left(words: NDArray, bits: int) -> NDArray:
     return words << bits | words >> (32 - bits)
 
 
 def _hash_rows(keys: NDArray, seed: int) -> NDArray:
-    """The 32-bit hash of each row of bytes."""
+    """Returns the 32-bit MurmurHash3 of each row of bytes."""
     count, length = keys.shape
     words = np.pad(keys, [(0, 0), (0, -length % 4)]).view("<u4")
     hashes = np.full(count, seed % 2**32, UINT32)
-    for index, column in enumerate((_rotated(words * 0xCC9E2D51, 15) * 0x1B873593).T):
+    for index, column in enumerate((_rotate_left(words * 0xCC9E2D51, 15) * 0x1B873593).T):
         hashes ^= column
         if index < length // 4:  # a last, partial word is not stirred in
-            hashes = _rotated(hashes, 13) * 5 + 0xE6546B64
+            hashes = _rotate_left(hashes, 13) * 5 + 0xE6546B64
     hashes ^= length
     hashes = (hashes ^ hashes >> 16) * 0x85EBCA6B
     hashes = (hashes ^ hashes >> 13) * 0xC2B2AE35

@@ -15,7 +15,7 @@ from gpurt.prims.numpy_only import numpy_step
 
 
 def _pooled_ngrams(pool: Sequence[Any], starts: Sequence[int]) -> Iterator[tuple[Any, ...]]:
-    """The pool lists the items of every 1-gram, then those of every 2-gram, and so on."""
+    """Yields the n-grams of a pool, which lists every 1-gram's items, then every 2-gram's, and so on."""
     for length, (start, end) in enumerate(itertools.pairwise([*starts, len(pool)]), 1):
         p.expect(
             0 <= start <= end <= len(pool) and (end - start) % length == 0,
@@ -25,9 +25,10 @@ def _pooled_ngrams(pool: Sequence[Any], starts: Sequence[int]) -> Iterator[tuple
 
 
 def _ngrams(items: Sequence[Any], length: int, max_skip: int) -> Iterator[tuple[Any, ...]]:
+    """Yields the n-grams of `length` in `items`, at every skip up to `max_skip`."""
     widest = 1 if length == 1 else min(max_skip + 1, (len(items) - 1) // (length - 1))
     for step in range(1, widest + 1):
-        yield from zip(*(items[place * step :] for place in range(length)), strict=False)
+        yield from zip(*(items[offset * step :] for offset in range(length)), strict=False)
 
 
 @operator("TfIdfVectorizer", since=9, host_only=True)
@@ -55,14 +56,14 @@ def tf_idf_vectorizer(
         len(pooled) == len(ngram_indexes) > 0 and min(ngram_indexes) >= 0,
         f"ngram_indexes must give a place to each of the {len(pooled)} n-grams",
     )
-    places, width = dict(zip(pooled, ngram_indexes, strict=True)), max(ngram_indexes) + 1
+    columns, width = dict(zip(pooled, ngram_indexes, strict=True)), max(ngram_indexes) + 1
     lengths = {len(ngram) for ngram in pooled if min_gram_length <= len(ngram) <= max_gram_length}
 
     def count_ngrams(items: NDArray) -> NDArray:
         counts = np.zeros((*items.shape[:-1], width), FLOAT32)
         for row, tally in zip(np.atleast_2d(items).tolist(), np.atleast_2d(counts), strict=True):
             seen = (ngram for length in lengths for ngram in _ngrams(row, length, max_skip_count))
-            np.add.at(tally, [places[ngram] for ngram in seen if ngram in places], 1)
+            np.add.at(tally, [columns[ngram] for ngram in seen if ngram in columns], 1)
         return counts
 
     counts = numpy_step(count_ngrams, [x], (FLOAT32, (*x.shape[:-1], width)))
@@ -70,6 +71,6 @@ def tf_idf_vectorizer(
     if mode == "TF" or not weights:
         return counts
     p.expect(len(weights) == len(pooled), f"there are {len(weights)} weights for {len(pooled)} n-grams")
-    by_place = np.zeros(width, FLOAT32)
-    by_place[list(ngram_indexes)] = weights
-    return counts * p.literal(by_place)
+    by_column = np.zeros(width, FLOAT32)
+    by_column[list(ngram_indexes)] = weights
+    return counts * p.literal(by_column)

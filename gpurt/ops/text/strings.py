@@ -12,12 +12,12 @@ from gpurt.dtypes import BOOL, INT64, STRING, NDArray
 from gpurt.forking import delaying_forks
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.prims import Tensor
-from gpurt.prims.numpy_only import for_each, unshaped_step
+from gpurt.prims.numpy_only import data_dependent_step, map_python
 
 _START_OF_TEXT, _END_OF_TEXT = "\x02", "\x03"
 
 
-def _compile(pattern: str, *, longest_match: bool = False) -> Any:
+def _compile_re2(pattern: str, *, longest_match: bool = False) -> Any:
     try:
         re2 = delaying_forks(importlib.import_module, "re2")  # a child would wait for ever on half an import
     except ImportError:
@@ -33,7 +33,7 @@ def _compile(pattern: str, *, longest_match: bool = False) -> Any:
 
 
 def _padded(lists: Sequence[list[str]], shape: tuple[int, ...], padding: str) -> NDArray:
-    """A list for each element of `shape`, along one more axis."""
+    """Returns an array of `shape` plus one axis, which holds each element's list padded to the longest."""
     width = max(map(len, lists), default=0)
     return np.array([items + [padding] * (width - len(items)) for items in lists], STRING).reshape(
         *shape, width
@@ -43,14 +43,14 @@ def _padded(lists: Sequence[list[str]], shape: tuple[int, ...], padding: str) ->
 @operator("StringConcat", since=20, host_only=True)
 def string_concat(a: Tensor, b: Tensor) -> Tensor:
     p.expect_type("an operand", a, STRING)
-    return for_each(str.__add__, p.common_type([a, b]), a, b)
+    return map_python(str.__add__, p.common_type([a, b]), a, b)
 
 
 @operator("RegexFullMatch", since=20, host_only=True)
 def regex_full_match(x: Tensor, *, pattern: str) -> Tensor:
     p.expect_type("the input", x, STRING)
-    regex = _compile(pattern)
-    return for_each(lambda text: regex.fullmatch(text) is not None, BOOL, x)
+    regex = _compile_re2(pattern)
+    return map_python(lambda text: regex.fullmatch(text) is not None, BOOL, x)
 
 
 @operator("StringSplit", since=20, host_only=True)
@@ -65,11 +65,11 @@ def string_split(x: Tensor, *, delimiter: str = "", maxsplit: int = -1) -> tuple
         return [_padded(parts, texts.shape, ""), np.array(list(map(len, parts)), INT64).reshape(texts.shape)]
 
     p.expect_type("the input", x, STRING)
-    return unshaped_step(split_all, x)
+    return data_dependent_step(split_all, x)
 
 
 def _by_character(change: Callable[[str], str]) -> Callable[[str], str]:
-    """As in onnxruntime, each character changes by itself and stays one character, so ß is not SS."""
+    """Makes a case conversion work one character to one, as in onnxruntime, so ß does not become SS."""
 
     def changed(text: str) -> str:
         if text.isascii():
@@ -107,7 +107,7 @@ def string_normalizer(
         kept = [change(word) for word in words.flat if fold(word) not in stopped]
         return [np.array(kept or [""], STRING, ndmin=words.ndim)]
 
-    return unshaped_step(normalize, x)[0]
+    return data_dependent_step(normalize, x)[0]
 
 
 @operator("Tokenizer", domain=MICROSOFT, host_only=True)
@@ -125,7 +125,7 @@ def tokenizer(
     p.expect(bool(separators) != bool(tokenexp), "exactly one of separators and tokenexp must be given")
     p.expect(mincharnum > 0, f"mincharnum must be positive, not {mincharnum}")
     is_by_character = tuple(separators) == ("",) or tokenexp == "."
-    regexes = [_compile(pattern, longest_match=True) for pattern in separators or [tokenexp]]
+    regexes = [_compile_re2(pattern, longest_match=True) for pattern in separators or [tokenexp]]
 
     def tokenize(text: str) -> list[str]:
         if is_by_character:
@@ -144,4 +144,4 @@ def tokenizer(
             lists = [[_START_OF_TEXT, *tokens, _END_OF_TEXT] for tokens in lists]
         return [_padded(lists, texts.shape, pad_value) if lists else texts.copy()]
 
-    return unshaped_step(tokenize_all, x)[0]
+    return data_dependent_step(tokenize_all, x)[0]

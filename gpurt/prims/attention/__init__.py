@@ -1,9 +1,9 @@
-"""Grouped-query attention over a cache. `definition.py` says what it means."""
+"""Grouped-query attention over a KV cache. `definition.py` specifies it."""
 
 from gpurt.dims import Dim
-from gpurt.prims.attention.decomposition import UnfusedAttention, attend_in_steps
+from gpurt.prims.attention.decomposition import UnfusedAttention, decompose_attention
 from gpurt.prims.attention.definition import BAD_COUNTS, BAD_LENGTHS, AttentionInputs, AttentionSettings
-from gpurt.prims.attention.meaning import attend
+from gpurt.prims.attention.reference import attention_reference
 from gpurt.prims.tape import record
 from gpurt.prims.tensor import Primitive, Tensor
 
@@ -19,8 +19,8 @@ __all__ = [
 
 ATTENTION = Primitive(
     "attention",
-    attend,
-    decomposition=attend_in_steps,
+    attention_reference,
+    decomposition=decompose_attention,
     updates={1: AttentionInputs._fields.index("past_key"), 2: AttentionInputs._fields.index("past_value")},
 )
 
@@ -28,7 +28,7 @@ ATTENTION = Primitive(
 def cached_attention(
     inputs: AttentionInputs[Tensor], settings: AttentionSettings, rows: Dim, shortest: Dim, longest: Dim
 ) -> tuple[Tensor, ...]:
-    """The output [B, S, N, H], and the two present caches of `rows` rows, laid out like the past."""
+    """Appends to the KV cache and attends. Returns the output [B, S, N, H] and two caches of `rows` rows."""
     batch, groups, _, stored_size = inputs.past_key.shape
     key_shape = (batch, groups, rows, stored_size)
     value_shape = (batch, groups, stored_size, rows) if settings.transposed_values else key_shape

@@ -1,4 +1,4 @@
-"""What the attention primitive takes and means.
+"""The specification of attention over a KV cache: its inputs, settings and semantics.
 
 B is the batch, S the query rows, N and G the query and key/value heads, H the head size, and C the rows of
 the past cache. Each batch entry has its own lengths, which are device data:
@@ -12,14 +12,14 @@ and all S without. With no new rows (a borrowed cache) it keeps T rows. Its othe
 alone where it is updated in place. The past's other rows may hold anything, NaN included.
 
 Query row s sees the keys j <= P + s (every j < T if not causal), and with a window W only j > P + s - W.
-A row that sees no key with a finite score gives zeros.
+A row that sees no key with a finite score outputs zeros.
 
 A sliding cache has C >= W rows, which hold the positions from `oldest_position(T)` on, in order, whatever the
 calls that brought them. It takes only real rows, needs no room for padding, and is never borrowed. Its other
 rows are unspecified.
 
-A quantized cache holds codes, as `codes.py` says. New rows are rounded to the query's type and encoded before
-anything attends to them.
+A quantized cache is described in `kv_quantization.py`. New rows are rounded to the query's dtype and
+quantized before anything attends to them.
 """
 
 from dataclasses import dataclass
@@ -41,12 +41,12 @@ class AttentionInputs(NamedTuple, Generic[T]):
     past_value: T  # [B, G, C, H], or [B, G, H, C] with `transposed_values`
     last: T  # int32 [B]; T must be from the attribute `shortest` to `longest`, or BAD_LENGTHS
     counts: T | None  # int32 [B]; 0 <= Q <= min(S, T) and P + S <= the attribute `rows`, or BAD_COUNTS
-    cos: T | None  # [positions, rotated channels / 2]; turns the query and the new keys
+    cos: T | None  # [positions, rotated channels / 2]; rotates the query and the new keys
     sin: T | None
     positions: T | None  # int64 [B, S] table rows, all in range; P + s if None, where s < Q or is appended
     bias: T | None  # [B or 1, N or 1, S, at least T], added after the soft cap
     sinks: T | None  # [N]: one more logit in each head's softmax, with no value
-    query_weight: T | None  # [H]: RMS-normalises each query head before it is turned
+    query_weight: T | None  # [H]: RMS-normalises each query head before RoPE
     key_weight: T | None  # the same for each new key head
     key_scales: T | None  # float32 [G, 1, H] for a quantized cache
     value_scales: T | None
@@ -66,6 +66,6 @@ class AttentionSettings:
 
 
 def oldest_position(tokens: int, capacity: int, window: int) -> int:
-    """Of a sliding cache. When it is full, all the rows before the next token's window leave at once."""
+    """Returns the first position in a sliding cache. A full one evicts all rows before the window at once."""
     batch = capacity - window + 1
     return ceil_div(max(tokens - capacity, 0), batch) * batch

@@ -8,9 +8,9 @@
     fill     like the bias, and applied after it. It replaces the score wherever it is not NaN
 
 Query row s is at position `offset` + s or, with `lengths`, ends where the real keys do. A row at position p
-sees the keys from p - `behind` to p + `ahead`. A row that sees no key gives `unseen`.
+sees the keys from p - `behind` to p + `ahead`. A row that sees no key outputs `unseen`.
 
-Strict attention stands for a graph of MatMul, Add, Where and Softmax, and gives what that gives for any
+Strict attention stands for a graph of MatMul, Add, Where and Softmax, and matches that graph for any
 numbers. Nothing is hidden from it: a bias of -inf is added like any other, the keys past `ahead` get
 `future_bias` and `future_fill`, and a weight of 0 passes on a NaN in its value. If `unseen` is 0, the weights
 of a row whose softmax is NaN become zeros. It has no `lengths` and no `behind`.
@@ -28,8 +28,8 @@ from gpurt.prims import buffers
 from gpurt.prims.checks import common_type, expect, expect_shape, expect_type
 from gpurt.prims.generic import iota, reduce
 from gpurt.prims.maps import cast, equal, exp, full, maximum, tanh, where, widen
+from gpurt.prims.normalization_reference import row_sums
 from gpurt.prims.products import matmul
-from gpurt.prims.row_arrays import row_sums
 from gpurt.prims.tape import record
 from gpurt.prims.tensor import Node, Primitive, Tensor
 from gpurt.prims.views import permute, reshape, swap_axes
@@ -41,11 +41,13 @@ _VANISHES = 750  # the exponential of minus this is 0, even in float64
 
 @dataclass(frozen=True)
 class Scoring:
+    """How dense attention scales, caps and masks its scores. The module's docstring defines the fields."""
+
     scale: float
     softcap: float = 0.0  # 0 for none
-    behind: int | None = None  # None for no limit
-    ahead: int | None = None
-    unseen: float = 0.0  # or NaN, as from a plain softmax
+    behind: int | None = None  # the left window; None for no limit
+    ahead: int | None = None  # the right window; 0 is causal
+    unseen: float = 0.0  # the output of a fully masked row: 0, or NaN as from a plain softmax
     is_strict: bool = False
     future_bias: float = 0.0
     future_fill: float = math.nan
@@ -56,14 +58,14 @@ class Scoring:
 
     @property
     def skipping_limit(self) -> float:
-        """If no score is as large as this, strict attention gives the keys past `ahead` a weight of 0."""
+        """The score bound below which strict attention weighs future keys 0, so that they can be skipped."""
         mask = self.future_bias if math.isnan(self.future_fill) else self.future_fill
         return min((-mask - _VANISHES) / 2, _LARGEST_SCORE)
 
 
 @dataclass(frozen=True)
 class DenseAttention:
-    """One call. `output` is the fused primitive, and the other methods are its steps, as [B, N, S, T]."""
+    """One attention call. `output` traces it fused; the other methods trace its steps, as [B, N, S, T]."""
 
     query: Tensor
     key: Tensor
@@ -92,23 +94,23 @@ class DenseAttention:
             )
 
     def output(self) -> Tensor:
-        """[B, S, N, V]."""
+        """Traces the fused primitive, and returns its output [B, S, N, V]."""
         dtype, shape = self.query.dtype, (*self.query.shape[:3], self.value.shape[3])
         if self.key.shape[1] == 0 or dims.product(shape) == 0:
             return full(shape, 0, dtype)
         inputs = self.query, self.key, self.value, self.bias, self.lengths, self.fill
         return record(DENSE_ATTENTION, inputs, [(dtype, shape)], scoring=self.scoring, offset=self.offset)[0]
 
-    def products(self) -> Tensor:
+    def raw_scores(self) -> Tensor:
         query, key = swap_axes(widen(self.query), 1, 2), permute(widen(self.key), (0, 2, 3, 1))
-        return _grouped_product(query, key) * self.scoring.scale
+        return _grouped_matmul(query, key) * self.scoring.scale
 
-    def capped(self) -> Tensor:
+    def capped_scores(self) -> Tensor:
         cap = self.scoring.softcap
-        return tanh(self.products() / cap) * cap if cap else self.products()
+        return tanh(self.raw_scores() / cap) * cap if cap else self.raw_scores()
 
-    def masked(self) -> Tensor:
-        scores, scoring = self.capped(), self.scoring
+    def masked_scores(self) -> Tensor:
+        scores, scoring = self.capped_scores(), self.scoring
         _, _, width, total = scores.shape
         if self.bias is not None:
             bias = cast(self.bias, scores.dtype)
@@ -119,8 +121,8 @@ class DenseAttention:
         if self.lengths is None:
             position = position + self.offset
         else:
-            position = position + (_per_entry(self.lengths) - width)
-            scores = where(column < _per_entry(self.lengths), scores, -np.inf)
+            position = position + (_per_batch_entry(self.lengths) - width)
+            scores = where(column < _per_batch_entry(self.lengths), scores, -np.inf)
         if scoring.behind is not None:
             scores = where(position - column <= scoring.behind, scores, -np.inf)
         if scoring.ahead is not None:
@@ -130,39 +132,39 @@ class DenseAttention:
         return scores
 
     def weights(self) -> Tensor:
-        scores = self.masked()
+        """Returns the softmax of the masked scores."""
+        scores = self.masked_scores()
         weights = exp(scores - maximum(reduce("max", scores, [3]), float(np.finfo(scores.dtype).min)))
         total = reduce("sum", weights, [3])
         # The total is at least 1, from the peak, unless every key is hidden.
         weights = weights / (maximum(total, 1) if self.scoring.unseen == 0 else total)
         return where(equal(total, total), weights, 0) if self.scoring.zeroes_nan_rows else weights
 
-    def mixed(self, weights: Tensor) -> Tensor:
-        """The output for these weights."""
+    def weighted_values(self, weights: Tensor) -> Tensor:
         value = swap_axes(cast(self.value, weights.dtype), 1, 2)
         if self.lengths is not None:
-            value = where(iota(value.shape[2], 2, 4) < _per_entry(self.lengths), value, 0)
-        return cast(swap_axes(_grouped_product(weights, value), 1, 2), self.query.dtype)
+            value = where(iota(value.shape[2], 2, 4) < _per_batch_entry(self.lengths), value, 0)
+        return cast(swap_axes(_grouped_matmul(weights, value), 1, 2), self.query.dtype)
 
 
 def masks_of(node: Node) -> list[Tensor]:
-    """The bias and the fill of a node of dense attention, where it has them."""
+    """Returns whichever of the bias and the fill a dense attention node has."""
     return [mask for mask in (node.inputs[3], node.inputs[5]) if mask is not None]
 
 
-def _per_entry(lengths: Tensor) -> Tensor:
+def _per_batch_entry(lengths: Tensor) -> Tensor:
     return cast(reshape(lengths, (lengths.size, 1, 1, 1)), INT64)
 
 
-def _grouped_product(per_head: Tensor, per_group: Tensor) -> Tensor:
-    """The heads of a group become extra rows, so that they share one product."""
-    batch, heads, width, depth = per_head.shape
+def _grouped_matmul(per_head: Tensor, per_group: Tensor) -> Tensor:
+    """Multiplies each query head's matrix by its key/value head's, stacking a group's heads as rows."""
+    batch, heads, width, k = per_head.shape
     _, groups, _, columns = per_group.shape
-    stacked = reshape(per_head, (batch, groups, heads // groups * width, depth))
+    stacked = reshape(per_head, (batch, groups, heads // groups * width, k))
     return reshape(matmul(stacked, per_group), (batch, heads, width, columns))
 
 
-def _attend_in_steps(
+def _decompose_dense_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -174,10 +176,10 @@ def _attend_in_steps(
     offset: Dim,
 ) -> Tensor:
     steps = DenseAttention(query, key, value, bias, lengths, scoring, offset, fill)
-    return steps.mixed(steps.weights())
+    return steps.weighted_values(steps.weights())
 
 
-def _attend(
+def _dense_attention_reference(
     query: NDArray,
     key: NDArray,
     value: NDArray,
@@ -200,7 +202,9 @@ def _attend(
         start = offset if lengths is None else end - width
         keys, values = (x[entry, :end].swapaxes(0, 1).astype(wide, copy=False) for x in (key, value))
         has_keys_to_skip = start + min(width, _ROWS_AT_ONCE) + ahead < end
-        skips = not scoring.is_strict or (has_keys_to_skip and _may_skip(query[entry], keys, values, scoring))
+        skips = not scoring.is_strict or (
+            has_keys_to_skip and _can_skip_future_keys(query[entry], keys, values, scoring)
+        )
         for first in range(0, width, _ROWS_AT_ONCE):
             rows = slice(first, min(first + _ROWS_AT_ONCE, width))
             earliest, latest = start + rows.start, start + rows.stop - 1
@@ -208,31 +212,31 @@ def _attend(
             if seen.start >= seen.stop:
                 output[entry, rows] = scoring.unseen
                 continue
-            scores = _scores(query[entry, rows].swapaxes(0, 1), keys[:, seen], scoring)
+            scores = _capped_scores_array(query[entry, rows].swapaxes(0, 1), keys[:, seen], scoring)
             if bias is not None:
-                _add_bias(scores, _part(bias, entry, rows, seen), scoring)
+                _add_bias(scores, _mask_block(bias, entry, rows, seen), scoring)
             if fill is not None:
-                part = _part(fill, entry, rows, seen).astype(wide, copy=False)
+                part = _mask_block(fill, entry, rows, seen).astype(wide, copy=False)
                 np.copyto(scores, part, where=~np.isnan(part))
             if seen.start < latest - behind or seen.stop > earliest + ahead + 1:
                 age = np.arange(earliest, latest + 1)[:, None] - np.arange(seen.start, seen.stop)
                 _mask_window(scores, (age > behind) | (age < -ahead), scoring)
-            output[entry, rows] = _mix(scores, values[:, seen], scoring).swapaxes(0, 1)
+            output[entry, rows] = _softmax_times_values(scores, values[:, seen], scoring).swapaxes(0, 1)
     return output
 
 
-def _may_skip(query: NDArray, keys: NDArray, values: NDArray, scoring: Scoring) -> bool:
-    """Whether the keys past `ahead` can have no effect. No dot product exceeds its operands' norms."""
+def _can_skip_future_keys(query: NDArray, keys: NDArray, values: NDArray, scoring: Scoring) -> bool:
+    """Whether the keys past `ahead` can have no effect, bounding each score by its operands' norms."""
     norms = (np.sqrt(np.vecdot(x, x).max()) for x in (query.astype(keys.dtype, copy=False), keys))
     largest = math.prod(map(float, norms)) * max(abs(scoring.scale), 1)
     return largest < scoring.skipping_limit and bool(np.isfinite(values).all())
 
 
-def _part(mask: NDArray, entry: int, rows: slice, keys: slice) -> NDArray:
+def _mask_block(mask: NDArray, entry: int, rows: slice, keys: slice) -> NDArray:
     return mask[entry % len(mask), :, rows if mask.shape[2] > 1 else slice(1), keys]
 
 
-def _scores(query: NDArray, keys: NDArray, scoring: Scoring) -> NDArray:
+def _capped_scores_array(query: NDArray, keys: NDArray, scoring: Scoring) -> NDArray:
     heads, count, size = query.shape
     groups, length, _ = keys.shape
     is_scaled_first = abs(scoring.scale) <= 1  # so that nothing overflows before the scores do
@@ -254,6 +258,7 @@ def _add_bias(scores: NDArray, bias: NDArray, scoring: Scoring) -> None:
 
 
 def _mask_window(scores: NDArray, is_outside: NDArray, scoring: Scoring) -> None:
+    """Masks, in place, the scores of the keys outside each row's window."""
     fill = scoring.future_fill if scoring.is_strict else -np.inf
     if math.isnan(fill):
         scores += np.where(is_outside, scores.dtype.type(scoring.future_bias), 0)
@@ -261,7 +266,7 @@ def _mask_window(scores: NDArray, is_outside: NDArray, scoring: Scoring) -> None
         np.copyto(scores, fill, where=is_outside)
 
 
-def _mix(scores: NDArray, values: NDArray, scoring: Scoring) -> NDArray:
+def _softmax_times_values(scores: NDArray, values: NDArray, scoring: Scoring) -> NDArray:
     groups, length, size = values.shape
     scores -= scores.max(-1, keepdims=True, initial=np.finfo(scores.dtype).min)
     np.exp(scores, out=scores)
@@ -273,4 +278,6 @@ def _mix(scores: NDArray, values: NDArray, scoring: Scoring) -> NDArray:
     return mixed
 
 
-DENSE_ATTENTION = Primitive("dense_attention", _attend, decomposition=_attend_in_steps)
+DENSE_ATTENTION = Primitive(
+    "dense_attention", _dense_attention_reference, decomposition=_decompose_dense_attention
+)

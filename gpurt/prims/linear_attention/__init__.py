@@ -1,9 +1,9 @@
-"""Attention over a recurrent state of fixed size. `definition.py` says what it means."""
+"""Linear attention, over a recurrent state of fixed size. `definition.py` specifies it."""
 
 from gpurt.dims import Dim
-from gpurt.prims.linear_attention.decomposition import attend_in_steps
+from gpurt.prims.linear_attention.decomposition import decompose_linear_attention
 from gpurt.prims.linear_attention.definition import LinearAttentionInputs
-from gpurt.prims.linear_attention.meaning import attend
+from gpurt.prims.linear_attention.reference import linear_attention_reference
 from gpurt.prims.tape import record
 from gpurt.prims.tensor import Primitive, Tensor
 
@@ -11,8 +11,8 @@ __all__ = ["LINEAR_ATTENTION", "LinearAttentionInputs", "linear_attention"]
 
 LINEAR_ATTENTION = Primitive(
     "linear_attention",
-    attend,
-    decomposition=attend_in_steps,
+    linear_attention_reference,
+    decomposition=decompose_linear_attention,
     updates={1: LinearAttentionInputs._fields.index("state")},
 )
 
@@ -20,7 +20,7 @@ LINEAR_ATTENTION = Primitive(
 def linear_attention(
     x: LinearAttentionInputs[Tensor], *, scale: float, transposed: bool = False, snapshots: Dim = 0
 ) -> tuple[Tensor, ...]:
-    """The output, the last state and the snapshots."""
+    """Traces linear attention. Returns the output, the final state and the snapshots of the state."""
     batch, length, heads, value_size = x.value.shape
     results = [
         (x.value.dtype, (batch, length, max(x.query.shape[2], heads), value_size)),

@@ -1,4 +1,4 @@
-"""Linear attention in simpler primitives, token by token. The plan is tied to the length, and as long."""
+"""Linear attention in simpler primitives, unrolled token by token, which ties the plan to the length."""
 
 from itertools import pairwise
 
@@ -11,11 +11,13 @@ from gpurt.prims.tensor import Tensor
 from gpurt.prims.views import broadcast, narrow, reshape, swap_axes, unsqueeze
 
 
-def attend_in_steps(*operands: Tensor, scale: float, transposed: bool, snapshots: Dim) -> tuple[Tensor, ...]:
+def decompose_linear_attention(
+    *operands: Tensor, scale: float, transposed: bool, snapshots: Dim
+) -> tuple[Tensor, ...]:
     x = LinearAttentionInputs(*operands)
     batch, length, heads, value_size = x.value.shape
 
-    def stored(state: Tensor) -> Tensor:
+    def to_stored_layout(state: Tensor) -> Tensor:
         return cast(swap_axes(state) if transposed else state, x.state.dtype)
 
     first = widen(swap_axes(x.state) if transposed else x.state)
@@ -29,16 +31,17 @@ def attend_in_steps(*operands: Tensor, scale: float, transposed: bool, snapshots
             state, output = _step(x, state, position)
             outputs.append(output)
             if position >= length - snapshots:
-                history.append(unsqueeze(stored(state), 1))
-        last.append(stored(state))
+                history.append(unsqueeze(to_stored_layout(state), 1))
+        last.append(to_stored_layout(state))
     return cast(concat(outputs, 1) * scale, x.value.dtype), concat(last, 0), concat(history, 1)
 
 
 def _step(x: LinearAttentionInputs[Tensor], state: Tensor, position: int) -> tuple[Tensor, Tensor]:
+    """Advances the state by the token at `position`, and returns the new state and that token's output."""
     batch, heads, _, value_size = state.shape
 
     def columns(tensor: Tensor) -> Tensor:
-        """The token's vectors, as [B, H, channels, vectors for each head]."""
+        """Returns the token's vectors, as [B, H, channels, vectors for each head]."""
         own_heads, channels = tensor.shape[2:]
         token = reshape(widen(narrow(tensor, 1, position, 1)), (batch, own_heads, 1, channels))
         token = broadcast(token, (batch, own_heads, max(heads // own_heads, 1), channels))

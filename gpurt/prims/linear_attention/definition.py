@@ -1,4 +1,4 @@
-"""What the linear attention primitive takes and means.
+"""The specification of the linear attention primitive.
 
 B is the batch, T the tokens, H the heads of the state, and K and V the sizes of keys and values. Each head
 carries a K by V matrix S from token to token, in float32:

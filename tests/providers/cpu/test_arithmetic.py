@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from gpurt.prims.attention.codes import decode_array
+from gpurt.prims.attention.kv_quantization import dequantize_kv_array
 from tests.support import CPU, run, single_node
 
 WIDE = np.logspace(-30, 38, 500)
@@ -37,4 +37,4 @@ def test_gelu_is_within_two_units_of_its_argument(approximate, curve):
 def test_a_cache_widens_every_half_exactly(is_finite):
     halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
     halves = halves[np.isfinite(halves)] if is_finite else halves
-    assert decode_array(halves, None).tobytes() == halves.astype(np.float32).tobytes()
+    assert dequantize_kv_array(halves, None).tobytes() == halves.astype(np.float32).tobytes()

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gpurt.prims.blocks import blocks
+from gpurt.prims.cache_blocking import block_indices
 from tests.support import (
     CPU,
     assert_matches_onnxruntime,
@@ -20,20 +20,20 @@ def noise(*shape, dtype=np.float32):
 
 
 @pytest.mark.parametrize("shape", [(), (0, 9), (9, 0), (23,), (3, 5, 2), (2, 3, 11), (1, 1, 6)])
-@pytest.mark.parametrize("room", [0, 1, 4, 10, 100])
-def test_blocks_cover_every_element_once(shape, room):
+@pytest.mark.parametrize("max_size", [0, 1, 4, 10, 100])
+def test_blocks_cover_every_element_once(shape, max_size):
     numbers = np.arange(np.prod(shape, dtype=int)).reshape(shape)
-    parts = [np.ravel(numbers[index]) for index in blocks(shape, room)]
+    parts = [np.ravel(numbers[index]) for index in block_indices(shape, max_size)]
     assert [each for part in parts for each in part] == list(range(numbers.size))
-    assert all(part.size <= max(room, 1) for part in parts)
+    assert all(part.size <= max(max_size, 1) for part in parts)
 
 
 CHAINS = {
     "broadcasts": "s = Exp(column) a = Mul(x, s) b = Add(a, row) y = Relu(b)",
     "a value read twice": "a = Add(x, row) b = Sigmoid(a) c = Neg(a) d = Mul(b, c) y = Sub(d, a)",
     "other types": "m = Less(x, row) f = Cast<to = 1>(m) a = Add(f, x) y = Where(m, a, column)",
-    "a product overwritten": "p = MatMul(column, row) a = Tanh(p) b = Mul(a, x) y = Sub(b, p)",
-    "a product read later": "p = MatMul(column, row) a = Add(p, x) s = Softmax(a) y = Add(s, p)",
+    "a matmul overwritten": "p = MatMul(column, row) a = Tanh(p) b = Mul(a, x) y = Sub(b, p)",
+    "a matmul read later": "p = MatMul(column, row) a = Add(p, x) s = Softmax(a) y = Add(s, p)",
     "a view": "p = MatMul(column, row) t = Transpose(p) a = Add(p, x) u = Transpose(a) y = Add(u, t)",
     "a transposed operand": "t = Transpose(x) r = Transpose(row) a = Min(t, r) y = Erf(a)",
     "a norm": "w = Squeeze(row) n = LayerNormalization(x, w, w) a = Gelu(n) y = Add(a, x)",
@@ -41,7 +41,7 @@ CHAINS = {
 
 
 @pytest.mark.parametrize("body", CHAINS.values(), ids=CHAINS)
-def test_chains(body):
+def test_fused_elementwise_chains(body):
     model = parse_model(f"g (float[N, M] x, float[1, M] row, float[N, 1] column) => (y) {{ {body} }}")
     ours, oracle = session(model, CPU), oracle_session(model)
     for rows, columns in [(300, 301), (3, 40_000), (257, 290), (140, 270), (2, 3)]:
@@ -84,7 +84,7 @@ def test_a_nan_survives_a_clip():
         ((1, 64, 120, 90), (4, 32, 1, 1), {"strides": [2, 2]}),
     ],
 )
-def test_each_way_to_unfold(shape, weights, attributes):
+def test_each_im2col_form(shape, weights, attributes):
     operands = noise(*shape), noise(*weights), noise(weights[0])
     model, feeds = single_node("Conv", *operands, group=shape[1] // weights[1], **attributes)
     assert_matches_onnxruntime(model, feeds, CPU, atol=5e-5)

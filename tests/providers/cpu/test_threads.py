@@ -33,7 +33,7 @@ def process_setting():
 
 
 def watched_session(limit, watch):
-    """Once it is planned, it calls `watch` just before its product."""
+    """Once it is planned, it calls `watch` just before its matmul."""
     options, watchers, bind_step = gpurt.SessionOptions(), [], executable.bind_step
     options.intra_op_num_threads = limit
 
@@ -124,8 +124,11 @@ class PerThreadLibrary(threading.local):
 
 def test_a_library_with_a_count_for_each_thread_keeps_them_apart():
     library, seen = PerThreadLibrary(), []
-    setting = threads._ThreadSetting(library)
-    with mock.patch.object(threads, "_settings", return_value=[setting]), ThreadPoolExecutor(1) as pool:
+    setting = threads._PerThreadBlasCount(library)
+    with (
+        mock.patch.object(threads, "_blas_thread_counts", return_value=[setting]),
+        ThreadPoolExecutor(1) as pool,
+    ):
         paused = Paused(pool, 1)
         watched_session(3, lambda: seen.append(library.count)).run(None, FEEDS)
         paused.finish()

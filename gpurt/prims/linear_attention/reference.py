@@ -1,4 +1,4 @@
-"""Linear attention on numpy. A prompt goes in chunks, so that nearly all the work is matrix products."""
+"""The numpy reference for linear attention. A prompt goes in chunks, so that most of the work is matmuls."""
 
 from collections.abc import Collection
 from itertools import pairwise
@@ -12,8 +12,8 @@ from gpurt.prims.linear_attention.definition import LinearAttentionInputs
 _CHUNK = 64  # tokens; a chunk's own work grows with the square of this
 
 
-class _Tokens(NamedTuple):
-    """A stretch of tokens in float32, as [B, H, queries of a head or 1, tokens, channels]."""
+class _TokenSpan(NamedTuple):
+    """The operands and output of consecutive tokens, as float32 [B, H, queries or 1, tokens, channels]."""
 
     query: NDArray
     key: NDArray
@@ -22,18 +22,18 @@ class _Tokens(NamedTuple):
     rate: NDArray | None
     output: NDArray
 
-    def between(self, start: int, stop: int) -> "_Tokens":
-        return _Tokens._make(None if each is None else each[..., start:stop, :] for each in self)
+    def between(self, start: int, stop: int) -> "_TokenSpan":
+        return _TokenSpan._make(None if each is None else each[..., start:stop, :] for each in self)
 
 
-def attend(
+def linear_attention_reference(
     *operands: NDArray, scale: float, transposed: bool, snapshots: int, in_place: Collection[int]
 ) -> tuple[NDArray, NDArray, NDArray]:
     x = LinearAttentionInputs(*operands)
     batch, length, heads, value_size = x.value.shape
     output = np.empty((batch, length, max(x.query.shape[2], heads), value_size), np.float32)
     rate = None if x.rate is None else x.rate[..., None]
-    tokens = _Tokens._make(
+    tokens = _TokenSpan._make(
         None if each is None else _by_head(each, heads)
         for each in (x.query, x.key, x.value, x.decay, rate, output)
     )
@@ -47,7 +47,7 @@ def attend(
         for index, (start, stop) in enumerate(pairwise(x.starts)):
             _advance(matrices[index : index + 1], tokens.between(start, stop))
     for index, position in enumerate(range(length - snapshots, length)):
-        _step(matrices, tokens.between(position, position + 1))
+        _advance_one_token(matrices, tokens.between(position, position + 1))
         history[:, index] = state
 
     output *= scale
@@ -58,6 +58,7 @@ def attend(
 
 
 def _by_head(x: NDArray, heads: int) -> NDArray:
+    """Rearranges [B, T, own heads, channels] to float32 [B, heads, vectors for each head, T, channels]."""
     batch, length, own_heads, channels = x.shape
     x = x.astype(np.float32, copy=False)
     if own_heads < heads:
@@ -65,17 +66,18 @@ def _by_head(x: NDArray, heads: int) -> NDArray:
     return x.reshape(batch, length, heads, x.shape[2] // heads, channels).transpose(0, 2, 3, 1, 4)
 
 
-def _advance(state: NDArray, tokens: _Tokens) -> None:
+def _advance(state: NDArray, tokens: _TokenSpan) -> None:
+    """Updates the state in place over all the tokens, in chunks where possible, and writes their outputs."""
     decays_by_row = tokens.decay is not None and tokens.decay.shape[-1] > 1
     for start in range(0, tokens.key.shape[-2], _CHUNK):
         chunk = tokens.between(start, start + _CHUNK)
         length = chunk.key.shape[-2]
-        if length == 1 or decays_by_row or not _leap(state, chunk):
+        if length == 1 or decays_by_row or not _try_advance_chunk(state, chunk):
             for position in range(length):
-                _step(state, chunk.between(position, position + 1))
+                _advance_one_token(state, chunk.between(position, position + 1))
 
 
-def _step(state: NDArray, token: _Tokens) -> None:
+def _advance_one_token(state: NDArray, token: _TokenSpan) -> None:
     if token.decay is not None:
         state *= np.exp(token.decay).mT
     update = token.value if token.rate is None else token.rate * (token.value - token.key @ state)
@@ -84,10 +86,11 @@ def _step(state: NDArray, token: _Tokens) -> None:
     token.output[...] = token.query @ state
 
 
-def _leap(state: NDArray, chunk: _Tokens) -> bool:
-    """Takes a chunk at once: every state within it is a weighted sum of the first one and the updates.
+def _try_advance_chunk(state: NDArray, chunk: _TokenSpan) -> bool:
+    """Advances the state over a whole chunk with matmuls, as a weighted sum of the first state and updates.
 
-    Declines, leaving the state alone, if an output is not finite. A token's NaN would spoil those before it.
+    Returns False, with the state unchanged, if an output is not finite: a token's NaN would spoil those
+    before it.
     """
     length = chunk.key.shape[-2]
     decay = np.zeros((length, 1), np.float32) if chunk.decay is None else chunk.decay

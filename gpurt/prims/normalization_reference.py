@@ -1,4 +1,4 @@
-"""Norms and softmax on numpy, a cache-sized block of rows at a time."""
+"""Reference implementations of norms and softmax, one cache-sized block of rows at a time."""
 
 import functools
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import numpy as np
 from gpurt import dtypes
 from gpurt.dtypes import DType, NDArray
 from gpurt.prims import buffers
-from gpurt.prims.blocks import BLOCK, blocks
+from gpurt.prims.cache_blocking import BLOCK_ELEMENTS, block_indices
 
 # A dot product adds in order, so a longer one would drift.
 _LONGEST_DOT = 16384
@@ -22,18 +22,18 @@ def _ones(dtype: DType) -> NDArray:
 
 
 def row_sums(x: NDArray) -> Any:
-    """Of contiguous rows, with the axis kept. A dot product takes a third of the time of numpy's own sum."""
+    """Sums contiguous rows, keeping the axis. A dot product takes a third of the time of numpy's sum."""
     length = x.shape[-1]
     return (np.vecdot(x, _ones(x.dtype)[:length]) if length <= _LONGEST_DOTTED_SUM else x.sum(-1))[..., None]
 
 
-def _by_blocks(function: Callable[[NDArray, Any], NDArray], x: NDArray, dtype: DType) -> NDArray:
-    """`function` takes contiguous rows in float32 or wider, and the array for its result or None."""
+def _map_row_blocks(function: Callable[[NDArray, Any], NDArray], x: NDArray, dtype: DType) -> NDArray:
+    """Calls `function(rows, out or None)` on each cache-sized block of rows, in float32 or wider."""
     wide = dtypes.widened(x.dtype)
-    if x.size <= BLOCK:
+    if x.size <= BLOCK_ELEMENTS:
         return function(x.astype(wide, "C", copy=False), None).astype(dtype, copy=False)
     result = buffers.empty(x.shape, dtype)
-    for index in blocks(x.shape[:-1], BLOCK // x.shape[-1]):
+    for index in block_indices(x.shape[:-1], BLOCK_ELEMENTS // x.shape[-1]):
         rows = x[index].astype(wide, "C", copy=False)
         if dtype == wide:
             function(rows, result[index])
@@ -59,7 +59,7 @@ def normalize_array(
             result += bias
         return result
 
-    return _by_blocks(normalize, x, dtype)
+    return _map_row_blocks(normalize, x, dtype)
 
 
 def _softmax(rows: NDArray, out: NDArray | None) -> NDArray:
@@ -70,4 +70,4 @@ def _softmax(rows: NDArray, out: NDArray | None) -> NDArray:
 
 
 def softmax_array(x: NDArray, *, dtype: DType) -> NDArray:
-    return _by_blocks(_softmax, x, dtype)
+    return _map_row_blocks(_softmax, x, dtype)

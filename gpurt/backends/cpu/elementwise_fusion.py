@@ -1,4 +1,4 @@
-"""Elementwise chains over large tensors, run one cache-sized block at a time.
+"""Elementwise fusion on the CPU: a chain of ops over large tensors runs one cache-sized block at a time.
 
 Only a chain's result is ever whole in memory, and it overwrites an operand if nothing else reads that.
 Small tensors stay in the cache anyway, so their steps are left as they are.
@@ -15,7 +15,7 @@ from gpurt.dtypes import NDArray
 from gpurt.plan.fusion import Chain, fuse_chains, is_immediate
 from gpurt.plan.plan import Plan, count_readers
 from gpurt.prims import Node, Tensor, buffers
-from gpurt.prims.blocks import BLOCK, blocks
+from gpurt.prims.cache_blocking import BLOCK_ELEMENTS, block_indices
 from gpurt.prims.convolutions import CONVOLVE
 
 # Their results are new arrays in row-major order, as a rule, and belong to the run alone.
@@ -23,8 +23,11 @@ _OVERWRITABLE = (prims.MATMUL, CONVOLVE, prims.NORMALIZE, prims.SOFTMAX, prims.M
 
 
 def fuse_large_chains(plan: Plan) -> list[Node]:
-    """Each chain has the attributes `chain`, `shape` and `overwrites`: an operand's index or None."""
-    members = dict.fromkeys(filter(_is_worth_blocks, plan.nodes))
+    """Returns the plan's nodes, with each elementwise chain over large tensors fused into one node.
+
+    That node has the attributes `chain`, `shape` and `overwrites`, which is an operand's index or None.
+    """
+    members = dict.fromkeys(filter(_is_large_elementwise, plan.nodes))
     if not members:
         return plan.nodes
     # What is broadcast ends a chain, or each block would compute it again.
@@ -43,19 +46,20 @@ def fuse_large_chains(plan: Plan) -> list[Node]:
     readers = count_readers(nodes, plan.outputs)
     for node in chains.values():
         (result,) = node.outputs
-        spare = (i for i, tensor in enumerate(node.operands) if _can_overwrite(tensor, result, readers))
-        node.attributes = {**node.attributes, "shape": result.shape, "overwrites": next(spare, None)}
+        reusable = (i for i, tensor in enumerate(node.operands) if _can_overwrite(tensor, result, readers))
+        node.attributes = {**node.attributes, "shape": result.shape, "overwrites": next(reusable, None)}
     return nodes
 
 
-def _is_worth_blocks(node: Node) -> bool:
+def _is_large_elementwise(node: Node) -> bool:
     if node.primitive not in (prims.MAP, prims.CAST, prims.WHERE):
         return False
     has_strings = any(tensor.dtype.hasobject for tensor in node.operands)
-    return not has_strings and dims.upper_bound(node.outputs[0].size) >= 2 * BLOCK
+    return not has_strings and dims.upper_bound(node.outputs[0].size) >= 2 * BLOCK_ELEMENTS
 
 
 def _can_overwrite(tensor: Tensor, result: Tensor, readers: Mapping[Tensor, int]) -> bool:
+    """Whether a chain may write its `result` into the buffer of its operand `tensor`."""
     if tensor.dtype != result.dtype or not dims.same_shape(tensor.shape, result.shape):
         return False
     while readers[tensor] == 1 and tensor.node is not None:
@@ -65,34 +69,38 @@ def _can_overwrite(tensor: Tensor, result: Tensor, readers: Mapping[Tensor, int]
     return False
 
 
-class _Link(NamedTuple):
+class _ChainOp(NamedTuple):
+    """One elementwise op of a fused chain."""
+
     function: Callable[..., Any]
-    operands: list[int]  # among the chain's operands, and then the results of its links
+    operands: list[int]  # among the chain's operands, and then the results of its ops
     takes_out: bool
-    spent: int | None  # an earlier link's result that this one can overwrite
+    spent: int | None  # an earlier op's result that this one can overwrite
 
 
 class BlockedChain:
+    """Runs a fused elementwise chain one cache-sized block at a time."""
+
     def __init__(
         self, chain: Chain, overwrites: int | None, bind: Callable[[Node], Callable[..., Any]]
     ) -> None:
         self._dtype, self._overwrites = chain.result.dtype, overwrites
         made = [node.outputs[0] for node in chain.nodes]
-        place = {tensor: index for index, tensor in enumerate([*chain.operands, *made])}
+        index_of = {tensor: index for index, tensor in enumerate([*chain.operands, *made])}
         last_reader = {tensor: node for node in chain.nodes for tensor in node.operands}
-        self._links = []
+        self._ops = []
         for node in chain.nodes:
             function = bind(node)
             takes_out = isinstance(function, np.ufunc)
             if function in (np.maximum, np.minimum) and is_immediate(node.operands[1]):
-                function = functools.partial(_against_number, function)
+                function = functools.partial(_min_max_with_scalar, function)
             spent = (
-                place[tensor]
+                index_of[tensor]
                 for tensor in node.operands
                 if tensor in made and last_reader[tensor] is node and tensor.dtype == node.outputs[0].dtype
             )
-            self._links.append(
-                _Link(function, [place[x] for x in node.operands], takes_out, next(spent, None))
+            self._ops.append(
+                _ChainOp(function, [index_of[x] for x in node.operands], takes_out, next(spent, None))
             )
 
     def __call__(self, *operands: NDArray, shape: tuple[int, ...]) -> NDArray:
@@ -105,16 +113,16 @@ class BlockedChain:
             x if x.shape == shape else x.reshape(()) if x.size == 1 else np.broadcast_to(x, shape)
             for x in operands
         ]
-        for index in blocks(shape):
-            self._fill(result[index], [x[index] if x.ndim else x for x in whole])
+        for index in block_indices(shape):
+            self._compute_block(result[index], [x[index] if x.ndim else x for x in whole])
         return result
 
-    def _fill(self, target: NDArray, values: list[Any]) -> None:
-        last = self._links[-1]
-        for link in self._links:
-            function, operands, takes_out, spent = link
+    def _compute_block(self, target: NDArray, values: list[Any]) -> None:
+        last = self._ops[-1]
+        for op in self._ops:
+            function, operands, takes_out, spent = op
             arguments = [values[index] for index in operands]
-            if takes_out and link is last:
+            if takes_out and op is last:
                 function(*arguments, out=target)
                 return
             if takes_out and spent is not None and values[spent].ndim:
@@ -124,11 +132,11 @@ class BlockedChain:
         target[...] = values[-1]
 
 
-def _against_number(function: np.ufunc, x: NDArray, number: NDArray, out: NDArray | None = None) -> Any:
-    """numpy's maximum and minimum are three times faster against a whole array."""
-    return function(x, _filled(number.tobytes(), number.dtype)[: x.size].reshape(x.shape), out=out)
+def _min_max_with_scalar(function: np.ufunc, x: NDArray, number: NDArray, out: NDArray | None = None) -> Any:
+    """Applies numpy's maximum or minimum with the scalar expanded to an array: three times faster."""
+    return function(x, _block_filled_with(number.tobytes(), number.dtype)[: x.size].reshape(x.shape), out=out)
 
 
 @functools.lru_cache(16)
-def _filled(number: bytes, dtype: np.dtype[Any]) -> NDArray:
-    return np.frombuffer(number * BLOCK, dtype)
+def _block_filled_with(number: bytes, dtype: np.dtype[Any]) -> NDArray:
+    return np.frombuffer(number * BLOCK_ELEMENTS, dtype)

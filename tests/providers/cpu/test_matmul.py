@@ -1,4 +1,4 @@
-"""Products with weights large enough that a few rows take them a block at a time."""
+"""Matmuls with weights large enough that a few rows take them a block at a time."""
 
 import numpy as np
 import pytest
@@ -14,15 +14,15 @@ def whole_numbers(*shape):
 
 @pytest.mark.parametrize("by_columns", [False, True])
 @pytest.mark.parametrize(
-    ("depth", "columns"), [(512, 1024), (1031, 1543), (2, 800_001), (800_001, 2), (1, 1 << 20), (1 << 20, 1)]
+    ("k", "columns"), [(512, 1024), (1031, 1543), (2, 800_001), (800_001, 2), (1, 1 << 20), (1 << 20, 1)]
 )
-def test_every_count_of_rows(depth, columns, by_columns):
-    g, weights = Graph(), whole_numbers(depth, columns)
+def test_every_count_of_rows(k, columns, by_columns):
+    g, weights = Graph(), whole_numbers(k, columns)
     stored = weights.astype(np.float32)
     matrix = g.constant(stored.T).transpose(1, 0) if by_columns else g.constant(stored)
-    ours = session(g.model(g.input("x", "B", "S", depth) @ matrix), CPU)
+    ours = session(g.model(g.input("x", "B", "S", k) @ matrix), CPU)
     for leading in [(2, 2), (1, 1), (3, 1), (1, 2), (2, 3), (0, 2), (1, 4), (1, 3), (1, 5), (2, 2)]:
-        x = whole_numbers(*leading, depth)
+        x = whole_numbers(*leading, k)
         expected = (x @ weights).astype(np.float32)
         assert_same(ours.run(None, {"x": x.astype(np.float32)}), [expected], rtol=0, atol=0)
 
@@ -30,6 +30,6 @@ def test_every_count_of_rows(depth, columns, by_columns):
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 def test_rows_that_are_a_view(dtype):
     g, weights, x = Graph(dtype), whole_numbers(1100, 1000), whole_numbers(1100, 3)
-    product = g.input("x", *x.shape).transpose(1, 0) @ g.constant(weights.astype(dtype))
-    outputs = session(g.model(product), CPU).run(None, {"x": x.astype(dtype)})
+    matmul = g.input("x", *x.shape).transpose(1, 0) @ g.constant(weights.astype(dtype))
+    outputs = session(g.model(matmul), CPU).run(None, {"x": x.astype(dtype)})
     assert_same(outputs, [(x.T @ weights).astype(dtype)], rtol=0, atol=0)

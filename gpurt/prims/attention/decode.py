@@ -1,6 +1,7 @@
-"""Attention on numpy for one new token of one sequence, with no more calls than that needs.
+"""A fast path of the numpy attention for decoding one token of one sequence, with the fewest numpy calls.
 
-Each layer's weights flush the caches, so in decode `attend` spends more on its calls than on the arithmetic.
+Each layer's weights flush the CPU caches, so in decode the general code spends more on calls than on
+arithmetic.
 """
 
 from collections.abc import Collection
@@ -12,13 +13,14 @@ from gpurt import dims
 from gpurt.dtypes import FLOAT32, NDArray
 from gpurt.errors import InvalidArgument
 from gpurt.prims import buffers
-from gpurt.prims.attention.codes import decode_array
 from gpurt.prims.attention.definition import BAD_LENGTHS, AttentionInputs, AttentionSettings
-from gpurt.prims.attention.meaning import LOWEST, SIGNS, TINY, normalized_heads
+from gpurt.prims.attention.kv_quantization import dequantize_kv_array
+from gpurt.prims.attention.reference import LOWEST, SIGNS, TINY, normalized_heads
 from gpurt.prims.tensor import Node
 
 
-def is_one_plain_token(node: Node) -> bool:
+def is_simple_decode_step(node: Node) -> bool:
+    """Whether an attention node decodes one token of one sequence, using only the fast path's features."""
     x: AttentionInputs[Any] = AttentionInputs(*node.inputs)
     settings: AttentionSettings = node.attributes["settings"]
     extras = (x.counts, x.positions, x.bias, x.sinks, x.key_scales)
@@ -46,17 +48,19 @@ def attend_one_token(
         heads = np.concatenate(normalized_heads([query, key], AttentionInputs(*operands), settings), 2)
     if cos is not None:
         count, pairs = heads.shape[2], cos.shape[1]
-        turned = heads if 2 * pairs == size else heads[..., : 2 * pairs]
+        rotated = heads if 2 * pairs == size else heads[..., : 2 * pairs]
         paired = (
-            turned.reshape(count, pairs, 2).mT if settings.interleaved else turned.reshape(count, 2, pairs)
+            rotated.reshape(count, pairs, 2).mT if settings.interleaved else rotated.reshape(count, 2, pairs)
         )
         crossed = paired[:, ::-1] * (sin[position] * SIGNS)
         paired *= cos[position]
         paired += crossed
 
-    present_key = keys if 1 in in_place else _grown(keys, 2, position, rows)
+    present_key = keys if 1 in in_place else _copy_into_larger_cache(keys, 2, position, rows)
     present_value = (
-        values if 2 in in_place else _grown(values, 2 + settings.transposed_values, position, rows)
+        values
+        if 2 in in_place
+        else _copy_into_larger_cache(values, 2 + settings.transposed_values, position, rows)
     )
     seen = slice(max(end - settings.window, 0) if settings.window else 0, end)
     keys = present_key[0, :, seen]
@@ -64,7 +68,7 @@ def attend_one_token(
     keys[:, -1] = heads[0, 0, -groups:]
     values[:, -1] = value[0, 0]
     if keys.dtype != FLOAT32:
-        keys, values = decode_array(keys, None), decode_array(values, None)
+        keys, values = dequantize_kv_array(keys, None), dequantize_kv_array(values, None)
 
     scores = (heads[0, 0, :-groups] * settings.scale).reshape(groups, -1, size) @ keys.mT
     scores -= np.maximum.reduce(scores, 2, keepdims=True, initial=LOWEST)
@@ -74,8 +78,8 @@ def attend_one_token(
     return output.reshape(query.shape).astype(query.dtype, copy=False), present_key, present_value
 
 
-def _grown(past: NDArray, axis: int, position: int, rows: int) -> NDArray:
-    """A present cache, in which only the row at `position` is still to be written."""
+def _copy_into_larger_cache(past: NDArray, axis: int, position: int, rows: int) -> NDArray:
+    """Returns a cache of `rows` rows with the past copied in. The row at `position` is left unwritten."""
     present = buffers.empty((*past.shape[:axis], rows, *past.shape[axis + 1 :]), past.dtype)
     before = (slice(None),) * axis
     present[*before, :position] = past[*before, :position]

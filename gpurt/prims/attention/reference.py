@@ -1,4 +1,4 @@
-"""Attention on numpy. It touches only the live rows of the caches, in either value layout."""
+"""The numpy reference for attention over a KV cache. It touches only live rows, in either value layout."""
 
 from collections.abc import Collection
 from typing import Any
@@ -8,7 +8,6 @@ import numpy as np
 from gpurt.dtypes import FLOAT32, NDArray
 from gpurt.errors import InvalidArgument
 from gpurt.prims import buffers
-from gpurt.prims.attention.codes import decode_array, encode_array
 from gpurt.prims.attention.definition import (
     BAD_COUNTS,
     BAD_LENGTHS,
@@ -16,7 +15,8 @@ from gpurt.prims.attention.definition import (
     AttentionSettings,
     oldest_position,
 )
-from gpurt.prims.row_arrays import normalize_array
+from gpurt.prims.attention.kv_quantization import dequantize_kv_array, quantize_kv_array
+from gpurt.prims.normalization_reference import normalize_array
 
 # Query rows are taken this many at a time, which keeps the scores linear in the length and skips
 # most of the masked ones.
@@ -25,7 +25,7 @@ LOWEST, TINY = np.finfo(np.float32).min, np.finfo(np.float32).tiny
 SIGNS = np.array([[-1], [1]], np.float32)
 
 
-def attend(
+def attention_reference(
     *operands: Any,
     settings: AttentionSettings,
     rows: int,
@@ -49,20 +49,24 @@ def attend(
     output = np.zeros(x.query.shape, x.query.dtype)
     for entry, (start, end) in enumerate(spans):
         count = width if x.counts is None and not settings.slides else end - start
-        new = _prepare(x, settings, entry, start, count).swapaxes(0, 1)
+        new = _normalize_and_rotate(x, settings, entry, start, count).swapaxes(0, 1)
         new_keys = new_values = None
         if x.value is not None:
             new_keys, new_values = new[heads:], x.value[entry, :count].swapaxes(0, 1)
             if x.key_scales is not None and x.value_scales is not None:
-                new_keys = encode_array(new_keys.astype(output.dtype), x.key_scales, stored)
-                new_values = encode_array(new_values, x.value_scales, stored)
+                new_keys = quantize_kv_array(new_keys.astype(output.dtype), x.key_scales, stored)
+                new_values = quantize_kv_array(new_values, x.value_scales, stored)
         origin = evicted = 0
         if settings.slides:
             origin = oldest_position(start, rows, settings.window)
             evicted = oldest_position(end, rows, settings.window) - origin
         kept = (end if x.value is None else start) - origin
-        all_keys = _append(x.past_key[entry], kept, new_keys, present_key[entry], 1 in in_place, evicted)
-        all_values = _append(past_values[entry], kept, new_values, values[entry], 2 in in_place, evicted)
+        all_keys = _append_to_cache(
+            x.past_key[entry], kept, new_keys, present_key[entry], 1 in in_place, evicted
+        )
+        all_values = _append_to_cache(
+            past_values[entry], kept, new_values, values[entry], 2 in in_place, evicted
+        )
         for first in range(0, end - start, _ROWS_AT_ONCE):
             block = slice(first, min(first + _ROWS_AT_ONCE, end - start))
             low = max(start + first + 1 - settings.window, 0) if settings.window else 0
@@ -70,16 +74,19 @@ def attend(
             bias = None if x.bias is None else x.bias[entry % len(x.bias), :, block, low:high]
             seen = all_keys[:, low - origin : high - origin], all_values[:, low - origin : high - origin]
             if stored != FLOAT32:
-                seen = decode_array(seen[0], x.key_scales), decode_array(seen[1], x.value_scales)
-            mixed = _mix(new[:heads, block], *seen, bias, x.sinks, settings)
+                seen = (
+                    dequantize_kv_array(seen[0], x.key_scales),
+                    dequantize_kv_array(seen[1], x.value_scales),
+                )
+            mixed = _attend_rows(new[:heads, block], *seen, bias, x.sinks, settings)
             output[entry, block] = mixed.swapaxes(0, 1)
     return output, present_key, present_value
 
 
-def _append(
+def _append_to_cache(
     past: NDArray, start: int, new: NDArray | None, present: NDArray, in_place: bool, evicted: int
 ) -> NDArray:
-    """Writes one entry's present [G, rows, H], and gives all its rows as they were before any eviction."""
+    """Writes one batch entry's present cache [G, rows, H], and returns its rows before any eviction."""
     end = start if new is None else start + new.shape[1]
     if evicted:
         assert new is not None
@@ -99,7 +106,7 @@ def _append(
 def _checked_spans(
     x: AttentionInputs[NDArray], settings: AttentionSettings, rows: int, shortest: int, longest: int
 ) -> list[tuple[int, int]]:
-    """Each entry's P and T. All are checked before any cache is written."""
+    """Returns each batch entry's first new position and total length, checked before any cache is written."""
     width = x.query.shape[1]
     spans = []
     for entry, last in enumerate(x.last.tolist()):
@@ -113,10 +120,10 @@ def _checked_spans(
     return spans
 
 
-def _prepare(
+def _normalize_and_rotate(
     x: AttentionInputs[NDArray], settings: AttentionSettings, entry: int, start: int, count: int
 ) -> NDArray:
-    """One entry's query heads and then its new key heads, normalised and turned: float32 [rows, N + G, H]."""
+    """Returns one entry's query and new key heads after RMS norm and RoPE, as float32 [rows, N + G, H]."""
     parts = [x.query[entry, :count]] if x.key is None else [x.query[entry, :count], x.key[entry, :count]]
     if x.query_weight is not None:
         parts = normalized_heads(parts, x, settings)
@@ -124,12 +131,12 @@ def _prepare(
     if x.cos is not None and x.sin is not None:
         at = slice(start, start + count) if x.positions is None else x.positions[entry, :count]
         pairs, leading = x.cos.shape[1], heads.shape[:2]
-        turned = heads[..., : 2 * pairs]
+        rotated = heads[..., : 2 * pairs]
         # A view in which the two channels of each pair lie along axis 2.
         paired = (
-            turned.reshape(*leading, pairs, 2).swapaxes(2, 3)
+            rotated.reshape(*leading, pairs, 2).swapaxes(2, 3)
             if settings.interleaved
-            else turned.reshape(*leading, 2, pairs)
+            else rotated.reshape(*leading, 2, pairs)
         )
         crossed = paired[:, :, ::-1] * (x.sin[at, None, None] * SIGNS)
         paired *= x.cos[at, None, None]
@@ -140,7 +147,7 @@ def _prepare(
 def normalized_heads(
     parts: list[NDArray], x: AttentionInputs[NDArray], settings: AttentionSettings
 ) -> list[NDArray]:
-    """`parts` are query heads and, if there are any, key heads."""
+    """RMS-normalises `parts`, which are the query heads and, if there are any, the key heads."""
     norms = zip(
         parts, (x.query_weight, x.key_weight), (settings.query_epsilon, settings.key_epsilon), strict=False
     )
@@ -150,7 +157,7 @@ def normalized_heads(
     ]
 
 
-def _mix(
+def _attend_rows(
     query: NDArray,
     keys: NDArray,
     values: NDArray,
@@ -158,11 +165,11 @@ def _mix(
     sinks: NDArray | None,
     settings: AttentionSettings,
 ) -> Any:
-    """The output [N, rows, H] for consecutive query rows. If causal, the last key is the last row's own."""
+    """Attends from consecutive query rows, as [N, rows, H]. If causal, the last key is the last row's."""
     heads, count, head_size = query.shape
     groups, length, _ = keys.shape
 
-    # The heads of a group become extra rows, so that they share one product with its keys.
+    # The heads of a group become extra rows, so that they share one matmul with its keys.
     grouped = buffers.empty((groups, heads // groups * count, length), FLOAT32)
     scaled = np.multiply(query, settings.scale, order="C")
     np.matmul(scaled.reshape(groups, -1, head_size), keys.swapaxes(1, 2), out=grouped)
