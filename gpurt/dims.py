@@ -75,9 +75,7 @@ class Scope:
     def quotient(self, dividend: Dim, divisor: Dim) -> Sym:
         """Returns a derived symbol for `dividend // divisor`. The divisor must be positive."""
         corners = [a // max(b, 1) for a in _value_range(dividend) for b in _value_range(divisor)]
-        return self.derive(
-            _Quotient(_as_polynomial(dividend), _as_polynomial(divisor)), (min(corners), max(corners))
-        )
+        return self.derive(_Quotient(_terms(dividend), _terms(divisor)), (min(corners), max(corners)))
 
     def derive(
         self, derivation: Derivation, limits: tuple[int, int] | None = None, *, is_size: bool = True
@@ -158,12 +156,12 @@ class Sym:
 
     @_on_integers
     def __add__(self, other: Dim) -> Dim:
-        return self._from_terms((*self.terms, *_as_polynomial(other)))
+        return self._from_terms((*self.terms, *_terms(other)))
 
     @_on_integers
     def __mul__(self, other: Dim) -> Dim:
         return self._from_terms(
-            (tuple(sorted(a + b)), x * y) for a, x in self.terms for b, y in _as_polynomial(other)
+            (tuple(sorted(a + b)), x * y) for a, x in self.terms for b, y in _terms(other)
         )
 
     __radd__ = __add__
@@ -242,7 +240,7 @@ class Sym:
             raise ZeroDivisionError("a size is divided by zero")
         if divisor < 0:
             return self._divide(-dividend, -divisor)
-        exact = _exact_quotient(_as_polynomial(dividend), _as_polynomial(divisor))
+        exact = _exact_quotient(_terms(dividend), _terms(divisor))
         return self.scope.quotient(dividend, divisor) if exact is None else self._from_terms(exact)
 
 
@@ -250,8 +248,8 @@ Dim: TypeAlias = int | Sym
 Shape: TypeAlias = tuple[Dim, ...]
 
 
-def evaluate(dim: Dim, symbol_values: Sequence[int]) -> int:
-    return _evaluate(dim.terms, symbol_values) if isinstance(dim, Sym) else dim
+def evaluate(dim: Dim, atoms: Sequence[int]) -> int:
+    return _evaluate(dim.terms, atoms) if isinstance(dim, Sym) else dim
 
 
 def evaluate_shape(shape: Sequence[Dim], symbol_values: Sequence[int]) -> tuple[int, ...]:
@@ -296,7 +294,7 @@ def upper_bound(dim: Dim) -> int:
 
 def same(a: Dim, b: Dim) -> bool:
     """Whether two sizes are equal in every run. It records no guard, so it suits optional shortcuts."""
-    return _as_polynomial(a) == _as_polynomial(b)
+    return _terms(a) == _terms(b)
 
 
 def same_shape(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
@@ -305,7 +303,7 @@ def same_shape(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
 
 def always_multiple(dim: Dim, factor: int) -> bool:
     """Whether `factor` divides `dim` in every run. It records no guard."""
-    return all(coefficient % factor == 0 for _, coefficient in _as_polynomial(dim))
+    return all(coefficient % factor == 0 for _, coefficient in _terms(dim))
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -327,7 +325,8 @@ def next_power_of_two(value: int) -> int:
     return 1 << max(value - 1, 0).bit_length()
 
 
-def _as_polynomial(dim: Dim) -> Polynomial:
+def _terms(dim: Dim) -> Polynomial:
+    """Returns a size, symbolic or not, as a polynomial."""
     if isinstance(dim, Sym):
         return dim.terms
     return (((), int(dim)),) if dim else ()
@@ -369,7 +368,7 @@ def _guarded_is_not_negative(dim: Dim) -> bool:
     low, high = _value_range(dim)
     outcome = traced_value(dim) >= 0
     if isinstance(dim, Sym) and low < 0 <= high:
-        dim.scope.guards[Guard(_as_polynomial(dim if outcome else -dim - 1), ">=")] = None
+        dim.scope.guards[Guard(_terms(dim if outcome else -dim - 1), ">=")] = None
     return outcome
 
 

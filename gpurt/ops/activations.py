@@ -172,10 +172,7 @@ _FUSED_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
 
 def apply_named(x: Tensor, name: str, parameters: Sequence[float] | Mapping[str, float] = ()) -> Tensor:
     """Applies a fused operator's activation, given by name, with its parameters in order or by key."""
-    p.expect(
-        name in _FUSED_ACTIVATIONS,
-        f"the activation must be one of {', '.join(_FUSED_ACTIVATIONS)}, not {name!r}",
-    )
+    p.expect_one_of("the activation", name, _FUSED_ACTIVATIONS)
     function, names = _FUSED_ACTIVATIONS[name]
     if not isinstance(parameters, Mapping):
         p.expect(len(parameters) == len(names), f"{name} needs {len(names)} activation_params")

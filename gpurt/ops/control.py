@@ -49,10 +49,7 @@ def loop(
             states = results[:carried]
             for rows, result in zip(scanned, results[carried:], strict=True):
                 rows.append(result)
-        return [
-            *states,
-            *(_stack_iterations(host, rows, body, at) for at, rows in enumerate(scanned, 1 + carried)),
-        ]
+        return states + [_stack_outputs(host, rows, body, at) for at, rows in enumerate(scanned, 1 + carried)]
 
     return on_host(run_iterations, [trip_count, condition, *initial, *body.captures])
 
@@ -79,9 +76,8 @@ def scan(
 
     def run_iterations(host: Host, *arrays: Held) -> list[Held]:
         resident = list(map(host.resident, arrays))
-        states, scanned = _run_scan_body(
-            host, body, resident, carried, inputs_reversed, resident[carried].shape[0]
-        )
+        length = resident[carried].shape[0]
+        states, scanned = _run_scan(host, body, resident, carried, inputs_reversed, length)
         ordered = (rows[::-1] if flag else rows for rows, flag in zip(scanned, outputs_reversed, strict=True))
         return [*states, *(stack(host, rows) for rows in ordered)]
 
@@ -121,7 +117,7 @@ def scan_batches(
         for index, length in enumerate(host.read(lengths).tolist()):
             p.expect(0 < length <= longest, f"sequence_lens has {length}, but must be from 1 to {longest}")
             own = [select_row(host, array, index) for array in resident[:count]] + resident[count:]
-            states, scanned = _run_scan_body(host, body, own, carried, is_reversed, length)
+            states, scanned = _run_scan(host, body, own, carried, is_reversed, length)
             padded = (
                 rows + [np.zeros(rows[0].shape, rows[0].dtype)] * (longest - length) for rows in scanned
             )
@@ -140,7 +136,7 @@ def expect_arity(name: str, body: Body, inputs: int, outputs: int) -> None:
         )
 
 
-def _run_scan_body(
+def _run_scan(
     host: Host, body: Body, arrays: Sequence[Held], carried: int, is_reversed: Sequence[bool], length: int
 ) -> tuple[list[Held], list[list[Held]]]:
     """Iterates a Scan over `arrays` (states, sequences, captures). Returns final states and output rows."""
@@ -158,7 +154,7 @@ def _run_scan_body(
     return states, scanned
 
 
-def _stack_iterations(host: Host, rows: Sequence[Held], body: Body, output: int) -> Held:
+def _stack_outputs(host: Host, rows: Sequence[Held], body: Body, output: int) -> Held:
     """Stacks a loop's per-iteration outputs. With none, returns an empty array of the declared type."""
     if rows:
         return stack(host, rows)

@@ -22,7 +22,7 @@ _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 _CANDIDATES = 12
 
 
-class _LabelledTensor(NamedTuple):
+class _EinsumTerm(NamedTuple):
     """An operand of an einsum, with a label for each axis."""
 
     tensor: Tensor
@@ -48,10 +48,7 @@ def einsum(*operands: Tensor, equation: str) -> Tensor:
 
     # Half precision is rounded once, so only a lone matmul is done in it.
     widen = len(operands) > 2
-    terms = [
-        _simplify_operand(p.widen(x) if widen else x, labels)
-        for x, labels in zip(operands, inputs, strict=True)
-    ]
+    terms = list(map(_simplify, map(p.widen, operands) if widen else operands, inputs))
     uses = Counter(itertools.chain(output, *(term.labels for term in terms)))
     terms = [_sum_over_labels(term, [label for label in term.labels if uses[label] == 1]) for term in terms]
     while len(terms) > 1:
@@ -85,7 +82,7 @@ def _parse_equation(equation: str, ranks: Sequence[int]) -> tuple[list[list[Labe
     return inputs, output
 
 
-def _simplify_operand(x: Tensor, labels: Sequence[Label]) -> _LabelledTensor:
+def _simplify(x: Tensor, labels: Sequence[Label]) -> _EinsumTerm:
     """Drops axes of size 1, which broadcast, and takes the diagonal for each repeated label."""
     for label, extent in zip(labels, x.shape, strict=True):
         p.expect(extent == x.shape[labels.index(label)], f"a diagonal of {dims.show(x.shape)} is not square")
@@ -97,24 +94,24 @@ def _simplify_operand(x: Tensor, labels: Sequence[Label]) -> _LabelledTensor:
             p.iota(x.shape[labels.index(label)], axis, len(distinct)) for axis, label in enumerate(distinct)
         ]
         x = p.gather_at(x, [ranges[distinct.index(label)] for label in labels])
-    return _LabelledTensor(x, distinct)
+    return _EinsumTerm(x, distinct)
 
 
-def _sum_over_labels(term: _LabelledTensor, labels: Sequence[Label]) -> _LabelledTensor:
+def _sum_over_labels(term: _EinsumTerm, labels: Sequence[Label]) -> _EinsumTerm:
     if not labels:
         return term
     total = p.reduce("sum", term.tensor, [term.labels.index(label) for label in labels])
     kept = {label: size for label, size in zip(term.labels, total.shape, strict=True) if label not in labels}
-    return _LabelledTensor(p.reshape(total, list(kept.values())), list(kept))
+    return _EinsumTerm(p.reshape(total, list(kept.values())), list(kept))
 
 
-def _contracted_labels(a: _LabelledTensor, b: _LabelledTensor, uses: Counter[Label]) -> list[Label]:
+def _contracted_labels(a: _EinsumTerm, b: _EinsumTerm, uses: Counter[Label]) -> list[Label]:
     """Returns the labels that these two operands share and nothing else needs."""
     return [label for label in a.labels if label in b.labels and uses[label] == 2]
 
 
 def _cheapest_pair(
-    terms: Sequence[_LabelledTensor], uses: Counter[Label], extents: dict[Label, Dim]
+    terms: Sequence[_EinsumTerm], uses: Counter[Label], extents: dict[Label, Dim]
 ) -> tuple[int, int]:
     """Returns the indices of the pair whose contraction frees the most memory, then takes the least work."""
 
@@ -124,26 +121,25 @@ def _cheapest_pair(
     def cost(pair: tuple[int, int]) -> tuple[int, int]:
         a, b = terms[pair[0]], terms[pair[1]]
         labels = {*a.labels, *b.labels}
-        return size(labels - set(_contracted_labels(a, b, uses))) - size(a.labels) - size(b.labels), size(
-            labels
-        )
+        kept = labels - set(_contracted_labels(a, b, uses))
+        return size(kept) - size(a.labels) - size(b.labels), size(labels)
 
     return min(itertools.combinations(range(len(terms)), 2), key=cost)
 
 
 def _contract(
-    a: _LabelledTensor, b: _LabelledTensor, summed: Sequence[Label], extents: dict[Label, Dim]
-) -> _LabelledTensor:
+    a: _EinsumTerm, b: _EinsumTerm, summed: Sequence[Label], extents: dict[Label, Dim]
+) -> _EinsumTerm:
     """Multiplies two operands and sums over the `summed` labels, by a matmul if there are any."""
     if a.tensor.dtype != b.tensor.dtype:  # one of them is a sum, and so is wider already
-        a, b = (_LabelledTensor(p.widen(term.tensor), term.labels) for term in (a, b))
+        a, b = (_EinsumTerm(p.widen(term.tensor), term.labels) for term in (a, b))
     if not summed:
         labels = list(dict.fromkeys(a.labels + b.labels))
         axes = [[label] for label in labels]
-        return _LabelledTensor(a.with_grouped_axes(*axes) * b.with_grouped_axes(*axes), labels)
+        return _EinsumTerm(a.with_grouped_axes(*axes) * b.with_grouped_axes(*axes), labels)
     batch = [label for label in a.labels if label in b.labels and label not in summed]
     rows = [label for label in a.labels if label not in b.labels]
     columns = [label for label in b.labels if label not in a.labels]
     axes, labels = [[label] for label in batch], batch + rows + columns
     product = p.matmul(a.with_grouped_axes(*axes, rows, summed), b.with_grouped_axes(*axes, summed, columns))
-    return _LabelledTensor(p.reshape(product, [extents[label] for label in labels]), labels)
+    return _EinsumTerm(p.reshape(product, [extents[label] for label in labels]), labels)

@@ -12,7 +12,7 @@ from gpurt.prims import Tensor
 from gpurt.prims.quantization import BYTES, from_quantized
 
 
-class _EmbeddingTable(NamedTuple):
+class _Embedding(NamedTuple):
     """An embedding table. Only the rows that are looked up are widened or dequantized."""
 
     rows: Tensor
@@ -38,8 +38,8 @@ def embed_layer_normalization(
         raise errors.InvalidGraph("word_embedding, position_embedding, gamma and beta are required")
     tables = word_embedding, position_embedding, segment_embedding
     dtype = p.common_type(tensor for tensor in (*tables, gamma, beta) if tensor is not None)
-    segments = None if segment_embedding is None else _EmbeddingTable(segment_embedding)
-    words, positions = _EmbeddingTable(word_embedding), _EmbeddingTable(position_embedding)
+    segments = None if segment_embedding is None else _Embedding(segment_embedding)
+    words, positions = _Embedding(word_embedding), _Embedding(position_embedding)
     total = _sum_embeddings(words, positions, segments, input_ids, position_ids, segment_ids, gamma, beta)
     output = p.normalize(total, gamma, beta, epsilon=epsilon, center=True, dtype=dtype)
     return output, _lengths_from_mask(mask, input_ids), p.cast(total, dtype)
@@ -68,26 +68,24 @@ def quantized_embed_layer_normalization(
     *,
     epsilon: float = 1e-12,
 ) -> tuple[Tensor, Tensor]:
-    def quantized_table(
-        name: str, values: Tensor | None, scale: Tensor | None, zero: Tensor | None
-    ) -> _EmbeddingTable:
+    def quantized(name: str, values: Tensor | None, scale: Tensor | None, zero: Tensor | None) -> _Embedding:
         if values is None or scale is None or zero is None:
             raise errors.InvalidGraph(f"{name} needs values, a scale and a zero point")
         p.expect_type(name, values, BYTES)
         p.expect_type(f"the zero point of {name}", zero, values.dtype)
         p.expect(scale.size == 1 and zero.size == 1, f"{name} must have one scale and one zero point")
-        return _EmbeddingTable(
+        return _Embedding(
             values, partial(from_quantized, scale=p.reshape(scale, ()), zero=p.reshape(zero, ()))
         )
 
-    words = quantized_table("the word embedding", word_embedding, word_scale, word_zero)
-    positions = quantized_table("the position embedding", position_embedding, position_scale, position_zero)
+    words = quantized("the word embedding", word_embedding, word_scale, word_zero)
+    positions = quantized("the position embedding", position_embedding, position_scale, position_zero)
     segments = None
     if segment_embedding is not None:
-        segments = quantized_table("the segment embedding", segment_embedding, segment_scale, segment_zero)
+        segments = quantized("the segment embedding", segment_embedding, segment_scale, segment_zero)
     vectors = (
-        quantized_table("gamma", gamma, gamma_scale, gamma_zero),
-        quantized_table("beta", beta, beta_scale, beta_zero),
+        quantized("gamma", gamma, gamma_scale, gamma_zero),
+        quantized("beta", beta, beta_scale, beta_zero),
     )
     gamma, beta = (each.widen(each.rows) for each in vectors)
     total = _sum_embeddings(words, positions, segments, input_ids, None, segment_ids, gamma, beta)
@@ -96,9 +94,9 @@ def quantized_embed_layer_normalization(
 
 
 def _sum_embeddings(
-    words: _EmbeddingTable,
-    positions: _EmbeddingTable,
-    segments: _EmbeddingTable | None,
+    words: _Embedding,
+    positions: _Embedding,
+    segments: _Embedding | None,
     input_ids: Tensor,
     position_ids: Tensor | None,
     segment_ids: Tensor | None,
@@ -112,7 +110,7 @@ def _sum_embeddings(
     p.expect_shape("beta", beta, gamma.shape)
     (batch, width), (hidden,) = input_ids.shape, gamma.shape
 
-    def look_up(name: str, table: _EmbeddingTable, ids: Tensor) -> Tensor:
+    def look_up(name: str, table: _Embedding, ids: Tensor) -> Tensor:
         fits = table.rows.rank == 2 and table.rows.shape[1] == hidden
         p.expect(fits, f"the {name} embedding {dims.show(table.rows.shape)} does not fit gamma")
         return table.widen(p.gather(table.rows, p.require(ids, ids >= 0, f"a {name} id is negative")))

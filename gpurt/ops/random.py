@@ -78,10 +78,8 @@ def random_normal_like(
 
 @operator("Bernoulli", since=15)
 def bernoulli(chances: Tensor, *, dtype: int | None = None, seed: float | None = None) -> Tensor:
-    return p.cast(
-        _unit_uniform(chances.shape, chances.dtype, seed) < p.widen(chances),
-        _dtype_or_that_of(dtype, chances),
-    )
+    draws = _unit_uniform(chances.shape, chances.dtype, seed)
+    return p.cast(draws < p.widen(chances), _dtype_or_that_of(dtype, chances))
 
 
 @operator("Multinomial", since=7)

@@ -121,13 +121,11 @@ def non_max_suppression(
         corners = [first - second / 2, first + second / 2]
     else:
         corners = [p.minimum(first, second), p.maximum(first, second)]
-    passes = (
-        p.equal(scores, scores) if score_threshold is None else scores > _as_float32_scalar(score_threshold)
-    )
+    passes = p.equal(scores, scores) if score_threshold is None else scores > _float32_scalar(score_threshold)
     candidates = sort_order(p.where(passes, scores, -np.inf), descending=True)
     if score_threshold is not None:
         candidates = p.where(gather_along(passes, candidates), candidates, -1)
-    threshold = p.literal(0, FLOAT32) if iou_threshold is None else _as_float32_scalar(iou_threshold)
+    threshold = p.literal(0, FLOAT32) if iou_threshold is None else _float32_scalar(iou_threshold)
     chosen = greedy_nms(p.concat(corners, -1), candidates, threshold, most)
 
     positions = _true_positions(chosen >= 0)
@@ -135,5 +133,5 @@ def non_max_suppression(
     return p.concat([p.unsqueeze(column, 1) for column in columns], 1)
 
 
-def _as_float32_scalar(threshold: Tensor) -> Tensor:
+def _float32_scalar(threshold: Tensor) -> Tensor:
     return p.cast(p.reshape(threshold, ()), FLOAT32)

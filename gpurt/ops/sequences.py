@@ -54,8 +54,8 @@ def sequence_length(sequence: Tensor) -> Tensor:
 
 @operator("SequenceAt", since=11)
 def sequence_at(sequence: Tensor, position: Tensor) -> Tensor:
-    return _apply_to_sequence(
-        lambda items, at: items[_checked_position(at, len(items), len(items) - 1)], sequence, position
+    return _call_on_items(
+        lambda items, at: items[_checked_index(at, len(items), len(items) - 1)], sequence, position
     )
 
 
@@ -63,19 +63,19 @@ def sequence_at(sequence: Tensor, position: Tensor) -> Tensor:
 def sequence_insert(sequence: Tensor, item: Tensor, position: Tensor | None = None) -> Tensor:
     def insert(items: list[Any], at: int | None, item: Any) -> list[Any]:
         _expect_one_type([*items[:1], item])
-        items.insert(len(items) if at is None else _checked_position(at, len(items), len(items)), item)
+        items.insert(len(items) if at is None else _checked_index(at, len(items), len(items)), item)
         return items
 
-    return _apply_to_sequence(insert, sequence, position, item)
+    return _call_on_items(insert, sequence, position, item)
 
 
 @operator("SequenceErase", since=11)
 def sequence_erase(sequence: Tensor, position: Tensor | None = None) -> Tensor:
     def erase(items: list[Any], at: int | None) -> list[Any]:
-        del items[_checked_position(-1 if at is None else at, len(items), len(items) - 1)]
+        del items[_checked_index(-1 if at is None else at, len(items), len(items) - 1)]
         return items
 
-    return _apply_to_sequence(erase, sequence, position)
+    return _call_on_items(erase, sequence, position)
 
 
 @operator("SplitToSequence", since=11)
@@ -181,7 +181,7 @@ def _checked_traced_items(sequence: Tensor) -> list[Tensor] | None:
     return packed_items(sequence)
 
 
-def _apply_to_sequence(
+def _call_on_items(
     function: Callable[..., Any], sequence: Tensor, position: Tensor | None, *others: Tensor
 ) -> Tensor:
     """Calls `function(items, position, *others)` while tracing if those are known, or else as a host task."""
@@ -204,7 +204,7 @@ def _apply_to_sequence(
     return on_host(edit_arrays, [sequence, *others, *([] if position is None else [position])])[0]
 
 
-def _checked_position(position: int, length: int, highest: int) -> int:
+def _checked_index(position: int, length: int, highest: int) -> int:
     p.expect(-length <= position <= highest, f"position {position} is outside a sequence of {length}")
     return position + length if position < 0 else position
 

@@ -139,10 +139,8 @@ def mel_weight_matrix(
     output_datatype: int = 1,
 ) -> Tensor:
     """Returns mel filters whose corners are whole bins, a step short of the upper edge as in onnxruntime."""
-    bands, length = (
-        _checked_size("num_mel_bins", num_mel_bins, least=0),
-        _checked_size("dft_length", dft_length),
-    )
+    bands = _checked_size("num_mel_bins", num_mel_bins, least=0)
+    length = _checked_size("dft_length", dft_length)
     rate, bins = _checked_size("sample_rate", sample_rate), length // 2 + 1
     low, high = (float(p.known_value(p.reshape(x, ())).item()) for x in (lower_edge_hertz, upper_edge_hertz))
     fits = 0 <= low <= high < math.inf and high * int(length + 1) / int(rate) < int(bins)

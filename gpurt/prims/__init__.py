@@ -14,6 +14,7 @@ from gpurt.prims.checks import (
     broadcast_shapes,
     common_type,
     expect,
+    expect_one_of,
     expect_rank,
     expect_shape,
     expect_type,

@@ -15,6 +15,10 @@ def expect(condition: object, message: str) -> None:
         raise InvalidArgument(message)
 
 
+def expect_one_of(name: str, value: str, choices: Collection[str]) -> None:
+    expect(value in choices, f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
 def expect_type(name: str, tensor: Tensor, *allowed: DType | Collection[DType]) -> None:
     types = [dtype for item in allowed for dtype in (item if isinstance(item, Collection) else [item])]
     if tensor.dtype not in types:

@@ -52,9 +52,8 @@ def _convolve_with_blas(
     if 0 in (x.size, weights.size, *shape):
         result = np.zeros(shape, x.dtype)
     else:
-        result = (col2im_convolve_transpose if transposed else im2col_convolve)(
-            x, weights, groups, **geometry
-        ).reshape(shape)
+        function = col2im_convolve_transpose if transposed else im2col_convolve
+        result = function(x, weights, groups, **geometry).reshape(shape)
     if bias is not None:
         result += bias.reshape(-1, *[1] * (x.ndim - 2))
     return result

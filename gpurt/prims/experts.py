@@ -57,7 +57,7 @@ def _unpack_bits_array(packed: NDArray, bits: int) -> NDArray:
     return values
 
 
-def _decompose_with_gathered_weights(
+def _decompose_by_gather(
     x: Tensor,
     choices: Tensor,
     bias: Tensor | None,
@@ -81,9 +81,7 @@ def _decompose_with_gathered_weights(
     return cast(product if bias is None else product + widen(gather(bias, choices)), x.dtype)
 
 
-EXPERT_MATMUL = Primitive(
-    "expert_matmul", _expert_matmul_reference, decomposition=_decompose_with_gathered_weights
-)
+EXPERT_MATMUL = Primitive("expert_matmul", _expert_matmul_reference, decomposition=_decompose_by_gather)
 
 
 def expert_matmul(x: Tensor, choices: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:

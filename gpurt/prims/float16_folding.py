@@ -59,13 +59,11 @@ def fold_in_float32(
 
 def _was_rounded(x: Tensor, depth: int = _MAX_VIEWS) -> bool:
     """Whether a float16 constant may have overflowed. A lone sum does not count, so masks keep their form."""
-    constant = x.constant
-    if x.dtype != FLOAT16 or constant is None or constant.primitive is None:
+    lazy = x.constant
+    if x.dtype != FLOAT16 or lazy is None or lazy.primitive is None:
         return False
-    if constant.primitive in (RESHAPE, PERMUTE, SLICE, BROADCAST, CONCAT):
-        return depth > 0 and any(
-            _was_rounded(each, depth - 1) for each in constant.inputs if each is not None
-        )
-    if constant.primitive is CAST:
-        return "rounds" not in constant.attributes
-    return constant.primitive.name == "scan" or constant.attributes.get("op") in _OVERFLOWING_OPS
+    if lazy.primitive in (RESHAPE, PERMUTE, SLICE, BROADCAST, CONCAT):
+        return depth > 0 and any(each is not None and _was_rounded(each, depth - 1) for each in lazy.inputs)
+    if lazy.primitive is CAST:
+        return "rounds" not in lazy.attributes
+    return lazy.primitive.name == "scan" or lazy.attributes.get("op") in _OVERFLOWING_OPS

@@ -74,10 +74,8 @@ def _argmax_windows(x: NDArray, window: Window[int]) -> NDArray:
     indices = np.broadcast_to(np.arange(math.prod(x.shape[2:])).reshape(x.shape[2:]), x.shape)
     lowest = dtypes.limits(x.dtype)[0]
     for axis in reversed(range(window.rank)):
-        values, candidates = (
-            _windows_along_axis(x, window, axis, lowest),
-            _windows_along_axis(indices, window, axis, -1),
-        )
+        values = _windows_along_axis(x, window, axis, lowest)
+        candidates = _windows_along_axis(indices, window, axis, -1)
         x = values.max(0, initial=lowest)
         indices = np.full(x.shape, -1)
         for value, candidate in zip(values[::-1], candidates[::-1], strict=True):

@@ -110,12 +110,8 @@ def _can_sum_in_int32(left: _QuantizedOperand, right: _QuantizedOperand, is_unif
     else:
         return True
     tape = current_tape()
-    tape.notes.append(
-        Note.of(
-            NoteKind.KEPT_IN_FLOAT32,
-            f"{tape.origin}: its operands are dequantized to float32, because {reason}",
-        )
-    )
+    text = f"{tape.origin}: its operands are dequantized to float32, because {reason}"
+    tape.notes.append(Note.of(NoteKind.KEPT_IN_FLOAT32, text))
     return False
 
 
@@ -157,11 +153,11 @@ def _match_dequantize(tensor: Tensor) -> _QuantizedOperand | None:
     if real_zero is not None and (zero is None or zero.dtype != values.dtype):
         return None
 
-    def align_with_tensor(part: Tensor) -> Tensor:
+    def align_axes(part: Tensor) -> Tensor:
         return permute(reshape(part, (*[1] * (x.rank - part.rank), *part.shape)), axes)
 
     return _QuantizedOperand(
-        align_with_tensor(values), align_with_tensor(scale), None if zero is None else align_with_tensor(zero)
+        align_axes(values), align_axes(scale), None if zero is None else align_axes(zero)
     )
 
 

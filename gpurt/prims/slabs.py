@@ -26,10 +26,8 @@ def slabs(constant: Recipe, shape: _Extents, size: int) -> Iterator[NDArray]:
         yield constant.evaluate()
         return
     axis = next(axis for axis, extent in enumerate(shape) if extent > 1)
-    compute_slice, step = (
-        _make_slicer(constant, shape, axis, iter(range(_MAX_STEPS))),
-        max(size * shape[axis] // total, 1),
-    )
+    compute_slice = _make_slicer(constant, shape, axis, iter(range(_MAX_STEPS)))
+    step = max(size * shape[axis] // total, 1)
     for start in range(0, shape[axis], step):
         yield compute_slice(start, min(start + step, shape[axis]))
 
@@ -72,10 +70,7 @@ def _make_slicer(constant: Recipe, shape: _Extents, axis: int, steps: Iterator[i
             return lambda start, stop: constant._compute(
                 whole | {key: part(start, stop) for key, part in parts.items()}
             )
-        if (
-            primitive is RESHAPE
-            and (along := _matching_source_axis(operands[0].shape, shape, axis)) is not None
-        ):
+        if primitive is RESHAPE and (along := _source_axis(operands[0].shape, shape, axis)) is not None:
             return _reshape_slicer(
                 operand_slicer(operands[0], along), math.prod(operands[0].shape[along + 1 :]), shape, axis
             )
@@ -97,7 +92,7 @@ def _concat_slicer(parts: list[_Slicer], extents: list[int], axis: int) -> _Slic
     return compute_slice
 
 
-def _matching_source_axis(source: _Extents, shape: _Extents, axis: int) -> int | None:
+def _source_axis(source: _Extents, shape: _Extents, axis: int) -> int | None:
     """Returns the axis of a reshape's input that can be sliced in place of its output's `axis`, or None."""
     before, after = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
     for along in range(len(source)):

@@ -176,11 +176,8 @@ def record(
     node = Node(primitive, tuple(inputs), attributes, tape.origin)
     node.outputs = tuple(Tensor(dtype, shape, node=node) for dtype, shape in results)
     if primitive.decomposition is not None and (reason := tape.declines(node)):
-        tape.notes.append(
-            Note.of(
-                NoteKind.DECOMPOSED, f"{tape.origin}: {primitive} runs as its decomposition, because {reason}"
-            )
-        )
+        text = f"{tape.origin}: {primitive} runs as its decomposition, because {reason}"
+        tape.notes.append(Note.of(NoteKind.DECOMPOSED, text))
         unlink([node])
         outputs = primitive.decomposition(*inputs, **attributes)
         return outputs if isinstance(outputs, tuple) else (outputs,)

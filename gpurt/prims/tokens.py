@@ -39,13 +39,9 @@ def _sample_tokens_reference(logits: NDArray, settings: NDArray) -> NDArray:
         if not np.isfinite(x[best]):
             raise NonFiniteLogits(f"{BAD_LOGITS} (found {row})")
         if temperature > 0:
-            inverse_temperature = np.float32(
-                min(max(1 / temperature, float(_LIMITS.tiny)), float(_LIMITS.max))
-            )
+            scale = np.float32(min(max(1 / temperature, float(_LIMITS.tiny)), float(_LIMITS.max)))
             kept = _top_k_indices(x, int(top_k))
-            best = kept[
-                _sample_top_p(x[kept], np.exp((x[kept] - x[best]) * inverse_temperature), top_p, draw)
-            ]
+            best = kept[_sample_top_p(x[kept], np.exp((x[kept] - x[best]) * scale), top_p, draw)]
         tokens[row] = best
     return tokens
 

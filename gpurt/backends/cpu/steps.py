@@ -38,9 +38,7 @@ def bind_step(node: Node, fixed: dict[str, Any]) -> Step:
 
 def _choose_callable(node: Node, fixed: dict[str, Any]) -> Step:
     if node.primitive is CHAIN:
-        chain = BlockedChain(
-            fixed["chain"], fixed["overwrites"], lambda link: bind_step(link, dict(link.attributes))
-        )
+        chain = BlockedChain(fixed["chain"], fixed["overwrites"], lambda op: bind_step(op, {**op.attributes}))
         return functools.partial(chain, shape=fixed["shape"]) if "shape" in fixed else chain
     if node.primitive is ATTENTION and is_simple_decode_step(node):
         return functools.partial(attend_one_token, **fixed)

@@ -17,7 +17,7 @@ from gpurt.forking import fork_safe_lock
 Result = TypeVar("Result")
 
 
-class _BlasThreadCount:
+class _BlasThreads:
     """One BLAS library's thread count, kept at the lowest limit of the runs in progress."""
 
     def __init__(self, library: Any) -> None:
@@ -52,16 +52,15 @@ class _BlasThreadCount:
             self._unlimited = None
 
 
-class _PerThreadBlasCount(_BlasThreadCount, threading.local):
+class _LocalBlasThreads(_BlasThreads, threading.local):
     """The same for MKL and for builds on OpenMP, where each calling thread has its own count."""
 
 
 @functools.cache
-def _blas_thread_counts() -> list[_BlasThreadCount]:
+def _blas_thread_counts() -> list[_BlasThreads]:
     libraries = ThreadpoolController().select(user_api="blas").lib_controllers
     return [
-        _PerThreadBlasCount(each) if _is_per_thread(each.info()) else _BlasThreadCount(each)
-        for each in libraries
+        _LocalBlasThreads(each) if _is_per_thread(each.info()) else _BlasThreads(each) for each in libraries
     ]
 
 

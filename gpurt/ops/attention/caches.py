@@ -9,9 +9,7 @@ from gpurt.prims import Tensor
 _QUANTIZED_TYPES = {4: (UINT8,), 8: (INT8, FLOAT8_E4M3)}
 
 
-def quantization_scales(
-    side: str, kind: str, given: Tensor | None, groups: int, head_size: Dim
-) -> Tensor | None:
+def checked_scales(side: str, kind: str, given: Tensor | None, groups: int, head_size: Dim) -> Tensor | None:
     """Returns the key or value cache's scales as [G, 1, H], or None if it is not quantized."""
     if kind == "NONE":
         return None

@@ -11,14 +11,6 @@ from gpurt.ops.registry import operator
 from gpurt.prims import Tensor
 from gpurt.prims.attention.dense import DenseAttention, Scoring
 
-# What each `qk_matmul_output_mode` outputs.
-_STEPS = (
-    DenseAttention.raw_scores,
-    DenseAttention.capped_scores,
-    DenseAttention.masked_scores,
-    DenseAttention.weights,
-)
-
 
 def split_heads(name: str, x: Tensor, heads: int) -> Tensor:
     """Reshapes [B, S, heads * size] to [B, S, heads, size]."""
@@ -68,7 +60,7 @@ def attention(
     right_window_size: int = -1,
     used_outputs: Sequence[bool],
 ) -> tuple[Tensor, ...]:
-    p.expect(0 <= qk_matmul_output_mode < len(_STEPS), "qk_matmul_output_mode must be from 0 to 3")
+    p.expect(0 <= qk_matmul_output_mode <= 3, "qk_matmul_output_mode must be from 0 to 3")
     p.expect(min(left_window_size, right_window_size) >= -1, "a window's size must be -1 or more")
     p.expect((past_key is None) == (past_value is None), "give both past_key and past_value, or neither")
     p.expect(past_key is None or nonpad_kv_seqlen is None, "nonpad_kv_seqlen does not go with a past")
@@ -99,7 +91,8 @@ def attention(
     outputs = y, p.swap_axes(key, 1, 2), p.swap_axes(value, 1, 2)
     if not any(used_outputs[3:]):
         return outputs
-    return *outputs, p.cast(_STEPS[qk_matmul_output_mode](call), dtype)
+    steps = call.raw_scores, call.capped_scores, call.masked_scores, call.weights
+    return *outputs, p.cast(steps[qk_matmul_output_mode](), dtype)
 
 
 def _as_heads(name: str, x: Tensor, rank: int, heads: int | None) -> Tensor:

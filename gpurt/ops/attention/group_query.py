@@ -71,8 +71,8 @@ def group_query_attention(
 
     query, key, value = _split_heads(query, key, value, num_heads, kv_num_heads)
     batch, width, _, head_size = query.shape
-    key_scales = caches.quantization_scales("k", k_quant_type, k_scale, kv_num_heads, head_size)
-    value_scales = caches.quantization_scales("v", v_quant_type, v_scale, kv_num_heads, head_size)
+    key_scales = caches.checked_scales("k", k_quant_type, k_scale, kv_num_heads, head_size)
+    value_scales = caches.checked_scales("v", v_quant_type, v_scale, kv_num_heads, head_size)
     p.expect((key_scales is None) == (value_scales is None), "quantize both caches or neither")
     bits = None if key_scales is None else kv_cache_bit_width
     past_key, past_value, is_transposed = caches.checked_past(past_key, past_value, query, kv_num_heads, bits)

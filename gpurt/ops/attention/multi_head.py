@@ -105,8 +105,8 @@ def multi_head_attention(
     p.expect((past_key is None) == (past_value is None), "give both past_key and past_value, or neither")
     query, key, value = _biased_heads(query, key, value, bias, num_heads)
     new_rows = key.shape[1]
-    present_key, key = _append_to_cache("past_key", past_key, key, past_sequence_length)
-    present_value, value = _append_to_cache("past_value", past_value, value, past_sequence_length)
+    present_key, key = _extend_cache("past_key", past_key, key, past_sequence_length)
+    present_value, value = _extend_cache("past_value", past_value, value, past_sequence_length)
     past_length = key.shape[1] - new_rows
     if cache_indirection is not None:
         key, value = (_follow_beams(x, cache_indirection, past_length) for x in (key, value))
@@ -154,7 +154,7 @@ def _unpack_heads(name: str, packed: Tensor, heads: int, count: int) -> list[Ten
     return [p.select(packed, 3, index) for index in range(count)]
 
 
-def _append_to_cache(
+def _extend_cache(
     name: str, past: Tensor | None, new: Tensor, length: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Returns the present cache, and its live rows laid out like `new`. A preallocated past has `length`."""
@@ -260,8 +260,8 @@ def attend_to_projection(
             (past_length,) = p.known_dims(past_sequence_length)
     if rotated is not None:
         query, key = (_apply_rope(heads, rotated, past_length) for heads in (query, key))
-    present_key, key = _append_to_cache("the past's key", past_key, key, past_sequence_length)
-    present_value, value = _append_to_cache("the past's value", past_value, value, past_sequence_length)
+    present_key, key = _extend_cache("the past's key", past_key, key, past_sequence_length)
+    present_value, value = _extend_cache("the past's value", past_value, value, past_sequence_length)
     output = join_heads(masking.to_attention(query, key, value, past_length).output())
     if not needs_present:
         return (output,)

@@ -21,9 +21,7 @@ def _as_heads(x: Tensor, head_size: Dim) -> Tensor:
     return p.reshape(x, (*x.shape[:2], x.shape[2] // head_size, head_size))
 
 
-def _apply_rope(
-    x: Tensor, heads: Tensor, cos: Tensor, sin: Tensor, channels: Dim, interleaved: int
-) -> Tensor:
+def _rope(x: Tensor, heads: Tensor, cos: Tensor, sin: Tensor, channels: Dim, interleaved: int) -> Tensor:
     """Rotates `heads` by `cos` and `sin` [B or 1, S, pairs], and returns them in the layout of `x`."""
     p.expect_shape("sin_cache", sin, cos.shape)
     p.expect(channels >= 0, "rotary_embedding_dim is negative")
@@ -64,7 +62,7 @@ def microsoft_rotary_embedding(
     else:
         p.expect_shape("position_ids", position_ids, heads.shape[:2])
     cos, sin = p.look_up_angles(cos_cache, sin_cache, position_ids)
-    return _apply_rope(x, heads, cos, sin, rotary_embedding_dim or heads.shape[3], interleaved)
+    return _rope(x, heads, cos, sin, rotary_embedding_dim or heads.shape[3], interleaved)
 
 
 @operator("RotaryEmbedding", since=23)
@@ -86,7 +84,7 @@ def rotary_embedding(
     if position_ids is not None:
         p.expect_shape("position_ids", position_ids, heads.shape[:2])
         cos_cache, sin_cache = p.look_up_angles(cos_cache, sin_cache, position_ids)
-    return _apply_rope(x, heads, cos_cache, sin_cache, rotary_embedding_dim or heads.shape[3], interleaved)
+    return _rope(x, heads, cos_cache, sin_cache, rotary_embedding_dim or heads.shape[3], interleaved)
 
 
 @operator("MRotaryEmbedding", domain=MICROSOFT)
@@ -124,7 +122,7 @@ def multimodal_rotary_embedding(
     cos, sin = (p.widen(p.gather(p.reshape(each, (rows * width,)), cells)) for each in (cos_cache, sin_cache))
     if scale != 1:
         cos, sin = cos * scale, sin * scale
-    return _apply_rope(x, heads, cos, sin, channels, interleaved)
+    return _rope(x, heads, cos, sin, channels, interleaved)
 
 
 def _mrope_axes(sections: Sequence[int], layout: int, pairs: int) -> dtypes.NDArray:

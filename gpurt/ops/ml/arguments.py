@@ -28,7 +28,7 @@ def as_rows(x: Tensor) -> Tensor:
     return p.cast(x if x.rank == 2 else p.unsqueeze(x, 0), FLOAT64)
 
 
-def given_list(name: str, *spellings: Sequence[Any] | NDArray | None) -> NDArray:
+def one_list(name: str, *spellings: Sequence[Any] | NDArray | None) -> NDArray:
     """Returns, as an array, the one list that is given among alternative attributes of different types."""
     given = [each for each in spellings if each is not None and len(np.atleast_1d(each))]
     p.expect(len(given) == 1, f"{name} must be given in exactly one attribute, not in {len(given)}")
@@ -38,13 +38,13 @@ def given_list(name: str, *spellings: Sequence[Any] | NDArray | None) -> NDArray
     return np.array(values, {int: INT64, float: FLOAT32, str: STRING}[type(values[0])])
 
 
-def attribute_matrix(name: str, values: Floats, rows: int) -> NDArray:
+def as_matrix(name: str, values: Floats, rows: int) -> NDArray:
     """Reshapes a flat list attribute to a float64 matrix with this many rows."""
     p.expect(rows > 0 and values and len(values) % rows == 0, f"{len(values)} {name} do not fill {rows} rows")
     return np.array(values, FLOAT64).reshape(rows, -1)
 
 
-def linear_scores(x: Tensor, weights: NDArray, biases: Floats = ()) -> Tensor:
+def affine(x: Tensor, weights: NDArray, biases: Floats = ()) -> Tensor:
     """Returns `x @ weights.T + biases`."""
     p.expect(len(biases) in (0, 1, len(weights)), f"there are {len(biases)} biases for {len(weights)} scores")
     scores = p.matmul(x, p.literal(weights.T))

@@ -7,7 +7,7 @@ import numpy as np
 from gpurt import dtypes, errors
 from gpurt import prims as p
 from gpurt.dtypes import FLOAT32, INT64, STRING, NDArray
-from gpurt.ops.ml.arguments import Floats, Ints, Strings, given_list, ml_operator
+from gpurt.ops.ml.arguments import Floats, Ints, Strings, ml_operator, one_list
 from gpurt.prims import Tensor
 from gpurt.prims.numpy_only import map_python
 
@@ -74,8 +74,8 @@ def label_encoder(
     values_strings: Strings = (),
     values_tensor: np.ndarray[Any, Any] | None = None,
 ) -> Tensor:
-    keys = given_list("the keys", keys_floats, keys_int64s, keys_strings, keys_tensor)
-    values = given_list("the values", values_floats, values_int64s, values_strings, values_tensor)
+    keys = one_list("the keys", keys_floats, keys_int64s, keys_strings, keys_tensor)
+    values = one_list("the values", values_floats, values_int64s, values_strings, values_tensor)
     if default_tensor is not None:
         p.expect(
             default_tensor.size == 1 and default_tensor.dtype == values.dtype,
@@ -90,7 +90,7 @@ def label_encoder(
 def one_hot_encoder(
     x: Tensor, *, cats_int64s: Ints = (), cats_strings: Strings = (), zeros: int = 1
 ) -> Tensor:
-    categories = given_list("the categories", cats_int64s, cats_strings)
+    categories = one_list("the categories", cats_int64s, cats_strings)
     x = p.cast(x, INT64) if x.dtype in dtypes.NUMBERS else x
     indices = _indices_in(x, categories)
 

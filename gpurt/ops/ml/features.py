@@ -14,7 +14,7 @@ def _as_float64(x: Tensor) -> Tensor:
     return p.cast(x, FLOAT64)
 
 
-def _per_feature_constant(name: str, values: Floats, x: Tensor) -> Tensor:
+def _per_feature(name: str, values: Floats, x: Tensor) -> Tensor:
     """Returns a list attribute as a constant: one value for all features of `x`, or one for each."""
     if len(values) == 1:
         return p.literal(values[0], x.dtype)
@@ -67,7 +67,7 @@ def imputer(
     else:
         name, imputed, replaced = "imputed_value_int64s", imputed_value_int64s, replaced_value_int64
     is_missing = ~p.equal(x, x) if math.isnan(replaced) else p.equal(x, replaced)
-    return p.where(is_missing, _per_feature_constant(name, imputed, x), x)
+    return p.where(is_missing, _per_feature(name, imputed, x), x)
 
 
 @ml_operator("Normalizer")
@@ -86,6 +86,4 @@ def normalizer(x: Tensor, *, norm: str = "MAX") -> Tensor:
 def scaler(x: Tensor, *, offset: Floats = (0.0,), scale: Floats = (1.0,)) -> Tensor:
     # float32 rounds after each step as it did in training, since a tree's threshold may lie in between.
     x = x if x.dtype == FLOAT32 else _as_float64(x)
-    return p.cast(
-        (x - _per_feature_constant("offset", offset, x)) * _per_feature_constant("scale", scale, x), FLOAT32
-    )
+    return p.cast((x - _per_feature("offset", offset, x)) * _per_feature("scale", scale, x), FLOAT32)

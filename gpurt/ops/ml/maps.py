@@ -6,7 +6,7 @@ from gpurt import dims, dtypes, errors
 from gpurt import prims as p
 from gpurt.dtypes import FLOAT32, INT64, STRING, NDArray
 from gpurt.ops.casts import cast
-from gpurt.ops.ml.arguments import Ints, Strings, given_list, ml_operator
+from gpurt.ops.ml.arguments import Ints, Strings, ml_operator, one_list
 from gpurt.prims import Tensor
 from gpurt.prims.numpy_only import Map, data_dependent_step, numpy_step
 
@@ -21,7 +21,7 @@ def _unwrap_map(array: NDArray) -> Map:
 
 @ml_operator("DictVectorizer")
 def dict_vectorizer(x: Tensor, *, int64_vocabulary: Ints = (), string_vocabulary: Strings = ()) -> Tensor:
-    keys = given_list("the vocabulary", int64_vocabulary, string_vocabulary).tolist()
+    keys = one_list("the vocabulary", int64_vocabulary, string_vocabulary).tolist()
 
     def vectorize(array: NDArray) -> list[NDArray]:
         mapping = _unwrap_map(array)
@@ -59,7 +59,7 @@ def cast_map(x: Tensor, *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", m
 
 @ml_operator("ZipMap")
 def zip_map(x: Tensor, *, classlabels_int64s: Ints = (), classlabels_strings: Strings = ()) -> Tensor:
-    labels = given_list("the labels", classlabels_int64s, classlabels_strings).tolist()
+    labels = one_list("the labels", classlabels_int64s, classlabels_strings).tolist()
     p.expect_type("the input", x, FLOAT32)
     p.expect(
         x.rank in (1, 2) and x.shape[-1] == len(labels),

@@ -6,16 +6,7 @@ import numpy as np
 
 from gpurt import prims as p
 from gpurt.dtypes import FLOAT64, INT64, NDArray
-from gpurt.ops.ml.arguments import (
-    Floats,
-    Ints,
-    Strings,
-    as_rows,
-    attribute_matrix,
-    given_list,
-    linear_scores,
-    ml_operator,
-)
+from gpurt.ops.ml.arguments import Floats, Ints, Strings, affine, as_matrix, as_rows, ml_operator, one_list
 from gpurt.ops.ml.scores import apply_post_transform, best_labels, for_both_classes
 from gpurt.prims import Tensor
 from gpurt.prims.numpy_only import numpy_step
@@ -30,7 +21,7 @@ def _kernel_values(rows: Tensor, vectors: NDArray, kernel_type: str, kernel_para
     p.expect(kernel_type in _KERNELS, f"kernel_type is not one of {', '.join(_KERNELS)}")
     p.expect(len(kernel_params) in (0, 3), "kernel_params must be gamma, coef0 and degree")
     gamma, offset, degree = kernel_params or (0, 0, 0)
-    products = linear_scores(rows, vectors)
+    products = affine(rows, vectors)
     if kernel_type == "RBF":
         lengths = p.reduce("sum", rows * rows, [1]) + p.literal(np.vecdot(vectors, vectors))
         return p.exp(-gamma * p.maximum(lengths - 2 * products, 0))
@@ -54,9 +45,9 @@ def svm_regressor(
 ) -> Tensor:
     rows = as_rows(x)
     if n_supports:
-        vectors = attribute_matrix("support_vectors", support_vectors, n_supports)
+        vectors = as_matrix("support_vectors", support_vectors, n_supports)
         rows = _kernel_values(rows, vectors, kernel_type, kernel_params)
-    scores = linear_scores(rows, attribute_matrix("coefficients", coefficients, 1), rho)
+    scores = affine(rows, as_matrix("coefficients", coefficients, 1), rho)
     if one_class:
         scores = p.where(scores > 0, p.scalar(1, FLOAT64), -1)
     return apply_post_transform(scores, post_transform)
@@ -78,10 +69,10 @@ def svm_classifier(
     support_vectors: Floats = (),
     vectors_per_class: Ints = (),
 ) -> tuple[Tensor, Tensor]:
-    rows, labels = as_rows(x), given_list("the labels", classlabels_ints, classlabels_strings)
+    rows, labels = as_rows(x), one_list("the labels", classlabels_ints, classlabels_strings)
     classes = len(labels)
     if not any(vectors_per_class):
-        scores = linear_scores(rows, attribute_matrix("coefficients", coefficients, classes), rho)
+        scores = affine(rows, as_matrix("coefficients", coefficients, classes), rho)
         return best_labels(scores, labels), apply_post_transform(scores, post_transform)
 
     pairs = classes * (classes - 1) // 2
@@ -93,9 +84,9 @@ def svm_classifier(
         len(rho) == pairs and len(prob_a) == len(prob_b) and len(prob_a) in (0, pairs),
         f"rho, prob_a and prob_b must have a value for each of {pairs} pairs of classes",
     )
-    vectors = attribute_matrix("support_vectors", support_vectors, sum(vectors_per_class))
+    vectors = as_matrix("support_vectors", support_vectors, sum(vectors_per_class))
     similarities = _kernel_values(rows, vectors, kernel_type, kernel_params)
-    weights = attribute_matrix("coefficients", coefficients, classes - 1)
+    weights = as_matrix("coefficients", coefficients, classes - 1)
     margins = _one_vs_one_margins(similarities, weights, vectors_per_class) + p.literal(rho, FLOAT64)
 
     by_class = (FLOAT64, (rows.shape[0], classes))
@@ -118,7 +109,7 @@ def _one_vs_one_margins(similarities: Tensor, weights: NDArray, counts: Ints) ->
     spans = itertools.pairwise([0, *itertools.accumulate(counts)])
     shares = p.concat(
         [
-            linear_scores(p.narrow(similarities, 1, start, end - start), weights[:, start:end])
+            affine(p.narrow(similarities, 1, start, end - start), weights[:, start:end])
             for start, end in spans
         ],
         1,

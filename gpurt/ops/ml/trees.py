@@ -8,7 +8,7 @@ import numpy as np
 from gpurt import dtypes, errors
 from gpurt import prims as p
 from gpurt.dtypes import FLOAT64, INT64, NDArray
-from gpurt.ops.ml.arguments import Floats, Ints, Strings, as_rows, given_list, ml_operator
+from gpurt.ops.ml.arguments import Floats, Ints, Strings, as_rows, ml_operator, one_list
 from gpurt.ops.ml.forest import AGGREGATES, TESTS, Forest, LeafVotes, TreeBranches, expect_indices
 from gpurt.ops.ml.scores import TRANSFORMS, apply_post_transform, best_labels, for_both_classes
 from gpurt.prims import Tensor
@@ -132,7 +132,8 @@ def _forest_by_ids(
     return Forest(roots, branches, leaf_votes, modes.count("LEAF"))
 
 
-def _add_base_values(scores: Tensor, base: NDArray) -> Tensor:
+def _add_base(scores: Tensor, base: NDArray) -> Tensor:
+    """Adds each target's base value to its scores, if there are any."""
     p.expect(
         len(base) in (0, scores.shape[1]), f"{len(base)} base values do not fit {scores.shape[1]} scores"
     )
@@ -165,6 +166,8 @@ def tree_ensemble_regressor(
     target_weights: Floats = (),
     target_weights_as_tensor: Array | None = None,
 ) -> Tensor:
+    weights = _list_or_tensor(target_weights, target_weights_as_tensor)
+    base = _list_or_tensor(base_values, base_values_as_tensor)
     forest = _forest_by_ids(
         nodes_treeids,
         nodes_nodeids,
@@ -174,17 +177,10 @@ def tree_ensemble_regressor(
         nodes_missing_value_tracks_true,
         nodes_truenodeids,
         nodes_falsenodeids,
-        (
-            target_treeids,
-            target_nodeids,
-            target_ids,
-            _list_or_tensor(target_weights, target_weights_as_tensor),
-        ),
+        (target_treeids, target_nodeids, target_ids, weights),
     )
     scores = forest.scores(as_rows(x), n_targets, aggregate_function)
-    return apply_post_transform(
-        _add_base_values(scores, _list_or_tensor(base_values, base_values_as_tensor)), post_transform
-    )
+    return apply_post_transform(_add_base(scores, base), post_transform)
 
 
 @ml_operator("TreeEnsembleClassifier")
@@ -213,7 +209,7 @@ def tree_ensemble_classifier(
     nodes_values_as_tensor: Array | None = None,
     post_transform: str = "NONE",
 ) -> tuple[Tensor, Tensor]:
-    labels = given_list("the labels", classlabels_int64s, classlabels_strings)
+    labels = one_list("the labels", classlabels_int64s, classlabels_strings)
     weights = _list_or_tensor(class_weights, class_weights_as_tensor)
     base = _list_or_tensor(base_values, base_values_as_tensor)
     forest = _forest_by_ids(
@@ -232,10 +228,8 @@ def tree_ensemble_classifier(
         # Converters store only the second class's score, though under the id 0. Nothing says whether it is a
         # probability or a margin, so the weights' signs decide, as in onnxruntime.
         column = class_ids[0]
-        score = _add_base_values(
-            p.narrow(scores, 1, column, 1), base[column:][:1] if len(base) == 2 else base
-        )
+        score = _add_base(p.narrow(scores, 1, column, 1), base[column:][:1] if len(base) == 2 else base)
         scores = for_both_classes(score, is_probability=post_transform != "LOGISTIC" and weights.min() >= 0)
     else:
-        scores = _add_base_values(scores, base)
+        scores = _add_base(scores, base)
     return best_labels(scores, labels), apply_post_transform(scores, post_transform)

@@ -63,15 +63,13 @@ class MoeLayer:
             logits, routing_weights, self.k, normalizes=normalizes, is_sparse_mixer=is_sparse_mixer
         )
         rows = p.reshape(x, (tokens, 1, hidden))
-        gate, linear = self._split_gate_and_linear(
-            fc1(rows, choices), None if fc3 is None else fc3(rows, choices)
-        )
+        gate, linear = self._split_gate(fc1(rows, choices), None if fc3 is None else fc3(rows, choices))
         results = fc2(p.cast(self._activate(gate, linear), x.dtype), choices)
         p.expect_shape("the output of fc2", results, (tokens, self.k, hidden))
         weighted = p.widen(results) * p.unsqueeze(routing_weights, 2)
         return p.reshape(p.cast(p.reduce("sum", weighted, [1]), x.dtype), x.shape)
 
-    def _split_gate_and_linear(self, first: Tensor, third: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def _split_gate(self, first: Tensor, third: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Returns the activation's input and, for a gated activation, the values that multiply its result."""
         is_gated = self.activation_type in ("swiglu", "geglu")
         if not is_gated or self.swiglu_fusion == _APART:

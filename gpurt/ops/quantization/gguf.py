@@ -55,7 +55,7 @@ def _centered(quants: Tensor, middle: int = 0) -> Tensor:
     return p.cast(quants, FLOAT32) - middle
 
 
-def _scale_sub_blocks(quants: Tensor, scales: Tensor, minimums: Tensor | None = None) -> Tensor:
+def _apply_scales(quants: Tensor, scales: Tensor, minimums: Tensor | None = None) -> Tensor:
     """Dequantizes equal sub-blocks of each block, each with its own scale and optional minimum."""
     blocks, shares = scales.shape
     values = p.reshape(p.cast(quants, FLOAT32), (blocks, shares, quants.shape[1] // shares))
@@ -67,20 +67,20 @@ def _unpack_five_bits(b: _BlockBytes, start: int) -> Tensor:
     return b.unpack(start, 4, 1) * 16 + b.unpack(start + 4, 16, 4, run=16)
 
 
-def _look_up_iq4_levels(quants: Tensor) -> Tensor:
+def _iq4_levels(quants: Tensor) -> Tensor:
     return p.gather(p.literal(_IQ4_LEVELS, FLOAT32), p.cast(quants, INT32))
 
 
 def _dequantize_q2_k(b: _BlockBytes) -> Tensor:
     pairs = _centered(b.unpack(0, 16, 4, run=16))
     scales, minimums = p.narrow(pairs, 1, 0, 16), p.narrow(pairs, 1, 16, 16)
-    return _scale_sub_blocks(b.unpack(16, 64, 2, run=32), b.float_at(80) * scales, b.float_at(82) * minimums)
+    return _apply_scales(b.unpack(16, 64, 2, run=32), b.float_at(80) * scales, b.float_at(82) * minimums)
 
 
 def _dequantize_q3_k(b: _BlockBytes) -> Tensor:
     quants = b.unpack(0, 32, 1, run=32) * 4 + b.unpack(32, 64, 2, run=32)
     scales = b.unpack(104, 4, 2, run=4) * 16 + b.unpack(96, 8, 4, run=8)
-    return _scale_sub_blocks(_centered(quants, 4), b.float_at(108) * _centered(scales, 32))
+    return _apply_scales(_centered(quants, 4), b.float_at(108) * _centered(scales, 32))
 
 
 def _with_six_bit_scales(b: _BlockBytes, quants: Tensor) -> Tensor:
@@ -94,21 +94,19 @@ def _with_six_bit_scales(b: _BlockBytes, quants: Tensor) -> Tensor:
         return _centered(p.concat([first & 63, first / 64 * 16 + low_bits], 1))
 
     last = b.bytes(12, 4)
-    return _scale_sub_blocks(
+    return _apply_scales(
         quants, b.float_at(0) * unpack_eight(4, last & 15), b.float_at(2) * unpack_eight(8, last / 16)
     )
 
 
 def _dequantize_q6_k(b: _BlockBytes) -> Tensor:
     quants = b.unpack(128, 64, 2, run=32) * 16 + b.unpack(0, 128, 4, run=64)
-    return _scale_sub_blocks(_centered(quants, 32), b.float_at(208) * _centered(b.int8s(192, 16)))
+    return _apply_scales(_centered(quants, 32), b.float_at(208) * _centered(b.int8s(192, 16)))
 
 
 def _dequantize_iq4_xs(b: _BlockBytes) -> Tensor:
     scales = b.unpack(2, 2, 2) * 16 + b.unpack(4, 4, 4)
-    return _scale_sub_blocks(
-        _look_up_iq4_levels(b.unpack(8, 128, 4, run=16)), b.float_at(0) * _centered(scales, 32)
-    )
+    return _apply_scales(_iq4_levels(b.unpack(8, 128, 4, run=16)), b.float_at(0) * _centered(scales, 32))
 
 
 def _dequantize_tq1_0(b: _BlockBytes) -> Tensor:
@@ -137,7 +135,7 @@ def _dequantize_nvfp4(b: _BlockBytes) -> Tensor:
     scales = p.where(
         p.equal(quants, 127), 0, p.where(quants > 254, 480, _bits_as_float(quants & 127, FLOAT8_E4M3))
     )
-    return _scale_sub_blocks(_bits_as_float(b.unpack(4, 32, 4, run=8), FLOAT4), scales)
+    return _apply_scales(_bits_as_float(b.unpack(4, 32, 4, run=8), FLOAT4), scales)
 
 
 @dataclass(frozen=True)
@@ -170,9 +168,7 @@ FORMATS = {
     ),
     "gguf:q6_k": _GgufFormat(256, 210, _dequantize_q6_k),
     "gguf:q8_k": _GgufFormat(256, 292, lambda b: b.float_at(0, FLOAT32) * _centered(b.int8s(4, 256))),
-    "gguf:iq4_nl": _GgufFormat(
-        32, 18, lambda b: b.float_at(0) * _look_up_iq4_levels(b.unpack(2, 16, 4, run=16))
-    ),
+    "gguf:iq4_nl": _GgufFormat(32, 18, lambda b: b.float_at(0) * _iq4_levels(b.unpack(2, 16, 4, run=16))),
     "gguf:iq4_xs": _GgufFormat(256, 136, _dequantize_iq4_xs),
     "gguf:tq1_0": _GgufFormat(256, 54, _dequantize_tq1_0),
     "gguf:tq2_0": _GgufFormat(256, 66, lambda b: b.float_at(64) * _centered(b.unpack(0, 64, 2, run=32), 1)),

@@ -21,9 +21,8 @@ def _checked_scale_and_zero(
     p.expect_type("a scale", scale, FLOAT32)
     if zero is not None:
         p.expect_type("a zero point", zero, dtype)
-    return align_parameter("a scale", scale, x), None if zero is None else align_parameter(
-        "a zero point", zero, x
-    )
+    scale = align_parameter("a scale", scale, x)
+    return scale, None if zero is None else align_parameter("a zero point", zero, x)
 
 
 def _dequantize(x: Tensor, scale: Tensor | None, zero: Tensor | None) -> Tensor:

@@ -10,7 +10,7 @@ from gpurt.ops.quantization.affine import align_parameter, dynamic_quantize_line
 from gpurt.ops.quantization.layers import channels_first, channels_restored
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.ops.spatial.convolutions import checked_kernel
-from gpurt.ops.spatial.windows import WindowAttributes
+from gpurt.ops.spatial.windows import WindowSpec
 from gpurt.prims import Tensor
 from gpurt.prims.quantization import BYTES, from_quantized, integer_convolve, integer_matmul, to_quantized
 
@@ -142,9 +142,7 @@ def qgemm(
     return p.cast(sums, FLOAT32) * scale if y_scale is None else _requantize(sums, scale, y_scale, y_zero)
 
 
-def _checked_conv_zero_point(
-    name: str, x: Tensor, zero: Tensor | None, axis: int | None = None
-) -> Tensor | None:
+def _checked_conv_zero(name: str, x: Tensor, zero: Tensor | None, axis: int | None = None) -> Tensor | None:
     p.expect_type(name, x, BYTES)
     if zero is None:
         return None
@@ -166,12 +164,9 @@ def conv_integer(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    x_zero, w_zero = (
-        _checked_conv_zero_point("x", x, x_zero),
-        _checked_conv_zero_point("w", w, w_zero, axis=0),
-    )
+    x_zero, w_zero = _checked_conv_zero("x", x, x_zero), _checked_conv_zero("w", w, w_zero, axis=0)
     kernel = checked_kernel(x, w, None, kernel_shape, group, transposed=False)
-    window = WindowAttributes.checked(len(kernel), kernel, strides, dilations, pads, auto_pad).window_over(
+    window = WindowSpec.checked(len(kernel), kernel, strides, dilations, pads, auto_pad).window_over(
         x.shape[2:]
     )
     return integer_convolve(x, w, x_zero, w_zero, window, group)
@@ -211,7 +206,6 @@ def qlinear_conv(
         p.expect_type("the bias", bias, INT32)
         p.expect_shape("the bias", bias, w.shape[:1])
         sums = sums + align_parameter("the bias", bias, sums, axis=1)
-    scale = align_parameter("the scale of x", x_scale, x) * align_parameter(
-        "the scale of w", w_scale, sums, axis=1
-    )
+    x_scale = align_parameter("the scale of x", x_scale, x)
+    scale = x_scale * align_parameter("the scale of w", w_scale, sums, axis=1)
     return channels_restored(_requantize(sums, scale, y_scale, y_zero), channels_last)

@@ -56,9 +56,8 @@ class RecurrentCell:
     def gru(self, states: Sequence[Tensor], x: Tensor, r_gates: Tensor, r_new: Tensor) -> list[Tensor]:
         (h,) = states
         size = h.shape[1]
-        update, reset = _split_gates(
-            self._activate(0, p.narrow(x, 1, 0, 2 * size) + p.matmul(h, r_gates)), size, 2
-        )
+        gates = self._activate(0, p.narrow(x, 1, 0, 2 * size) + p.matmul(h, r_gates))
+        update, reset = _split_gates(gates, size, 2)
         new = self._activate(1, p.narrow(x, 1, 2 * size, size) + p.matmul(reset * h, r_new))
         return [(1 - update) * new + update * h]
 

@@ -15,7 +15,7 @@ from gpurt.prims import Tensor
 _DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}  # whether reversed
 
 
-class DirectionPass(NamedTuple):
+class RnnDirection(NamedTuple):
     """One direction of a recurrent layer: its projected input, step function and weights."""
 
     projected: Tensor  # [time, batch, gates * hidden]
@@ -48,10 +48,7 @@ class RecurrentLayer:
             raise errors.InvalidGraph(f"it needs {each * self.count} activations, not {len(names)}")
         p.expect(self.clip is None or self.clip > 0, f"clip is {self.clip}, but must be positive")
         functions = named_activations(names, self.alphas, self.betas)
-        return [
-            RecurrentCell(functions[index * each : (index + 1) * each], self.clip)
-            for index in range(self.count)
-        ]
+        return [RecurrentCell(functions[index * each :][:each], self.clip) for index in range(self.count)]
 
     def time_first(self, x: Tensor) -> Tensor:
         """Swaps the first two axes if the layout is batch first, and otherwise returns `x`."""
@@ -61,7 +58,7 @@ class RecurrentLayer:
 
     def run(
         self,
-        passes: Sequence[DirectionPass],
+        passes: Sequence[RnnDirection],
         hidden: Dim,
         initial: Sequence[Tensor | None],
         lengths: Tensor | None,
@@ -107,7 +104,7 @@ def lstm_pass(
     peepholes: Tensor | None,
     *,
     input_forget: bool,
-) -> DirectionPass:
+) -> RnnDirection:
     """Builds one direction of an LSTM whose recurrent matmul is `multiply(h, *weights)`."""
     count = len(weights)
 
@@ -115,7 +112,7 @@ def lstm_pass(
         sums = x + multiply(states[0], *parameters[:count])
         return cell.lstm(states[1], sums, next(iter(parameters[count:]), None), input_forget=input_forget)
 
-    return DirectionPass(projected, step, [*weights, *([] if peepholes is None else [peepholes])])
+    return RnnDirection(projected, step, [*weights, *([] if peepholes is None else [peepholes])])
 
 
 def summed_biases(b: Tensor | None, index: int) -> Tensor | None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gpurt import dtypes
 from gpurt import prims as p
 from gpurt.dims import Dim
-from gpurt.ops.recurrent.directions import DirectionPass, RecurrentLayer, lstm_pass, summed_biases
+from gpurt.ops.recurrent.directions import RecurrentLayer, RnnDirection, lstm_pass, summed_biases
 from gpurt.ops.registry import operator
 from gpurt.prims import Tensor
 
@@ -31,7 +31,7 @@ def rnn(
     layer = RecurrentLayer(direction, layout, activations, activation_alpha, activation_beta, clip)
     hidden = _check_operands(layer, 1, hidden_size, x, w, r, b, initial_h)
     passes = [
-        DirectionPass(
+        RnnDirection(
             _project_input(layer, x, w, summed_biases(b, index), index),
             cell.rnn,
             [_transposed_weights(r, index)],
@@ -73,13 +73,13 @@ def gru(
             )
             bias = p.concat([p.narrow(bias, 0, 0, 2 * hidden), of_input], 0)
             passes.append(
-                DirectionPass(
+                RnnDirection(
                     _project_input(layer, x, w, bias, index), cell.gru_linear_before_reset, [matrix, of_state]
                 )
             )
         else:
             parts = [p.narrow(matrix, 1, 0, 2 * hidden), p.narrow(matrix, 1, 2 * hidden, hidden)]
-            passes.append(DirectionPass(_project_input(layer, x, w, bias, index), cell.gru, parts))
+            passes.append(RnnDirection(_project_input(layer, x, w, bias, index), cell.gru, parts))
     return layer.run(passes, hidden, [initial_h], sequence_lens, x.dtype, used_outputs)
 
 

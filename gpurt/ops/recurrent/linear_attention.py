@@ -22,15 +22,14 @@ _RULES = {
 
 def _gates_of_rule(update_rule: str) -> tuple[bool, bool]:
     """Returns whether the update rule has a decay, and whether it has a rate (beta)."""
-    p.expect(update_rule in _RULES, f"update_rule must be one of {', '.join(_RULES)}, not {update_rule!r}")
+    p.expect_one_of("update_rule", update_rule, _RULES)
     return _RULES[update_rule]
 
 
 def expect_gates(update_rule: str, decay: Tensor | None, beta: Tensor | None) -> None:
     """Raises unless `decay` and `beta` are given exactly where the update rule uses them."""
-    for name, gate, is_needed in zip(
-        ("decay", "beta"), (decay, beta), _gates_of_rule(update_rule), strict=True
-    ):
+    has_decay, has_rate = _gates_of_rule(update_rule)
+    for name, gate, is_needed in ("decay", decay, has_decay), ("beta", beta, has_rate):
         p.expect(gate is not None or not is_needed, f"the update rule {update_rule} needs {name}")
         p.expect(gate is None or is_needed, f"the update rule {update_rule} takes no {name}")
         if gate is not None:

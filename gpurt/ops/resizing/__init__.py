@@ -21,10 +21,6 @@ _LARGEST_DENOMINATOR = 4096
 _LARGEST_TERM = 2**36  # of a symbolic ratio, which holds any float32 scale from 1/4096 up
 
 
-def _expect_choice(name: str, value: str, choices: Sequence[str]) -> None:
-    p.expect(value in choices, f"{name} must be one of {', '.join(choices)}, not {value!r}")
-
-
 @functools.lru_cache(1024)
 def _as_ratio(scale: float) -> tuple[int, int]:
     """Returns the simple fraction, such as 7 / 10, that a float32 stands for, or 0 / 0 if out of range."""
@@ -110,7 +106,7 @@ def _resize_order(stretch: AxisResize) -> tuple[int, int]:
 
 def _resize(x: Tensor, steps: Sequence[tuple[Resampling, AxisResize]], mode: str) -> Tensor:
     """Resizes `x` one axis at a time, and rounds to its dtype only at the end."""
-    _expect_choice("mode", mode, MODES)
+    p.expect_one_of("mode", mode, MODES)
     shape = list(x.shape)
     for _, stretch in steps:
         shape[stretch.axis] = stretch.size
@@ -170,10 +166,10 @@ def resize(
     nearest_mode: str = "round_prefer_floor",
 ) -> Tensor:
     transform = coordinate_transformation_mode
-    _expect_choice("coordinate_transformation_mode", transform, TRANSFORMS)
+    p.expect_one_of("coordinate_transformation_mode", transform, TRANSFORMS)
     if mode == "nearest":
-        _expect_choice("nearest_mode", nearest_mode, ROUNDINGS)
-    _expect_choice("keep_aspect_ratio_policy", keep_aspect_ratio_policy, _POLICIES)
+        p.expect_one_of("nearest_mode", nearest_mode, ROUNDINGS)
+    p.expect_one_of("keep_aspect_ratio_policy", keep_aspect_ratio_policy, _POLICIES)
     axes = p.normal_axes(axes or range(x.rank), x.rank)
     scales, sizes = (None if given is None or given.size == 0 else given for given in (scales, sizes))
     p.expect((scales is None) != (sizes is None), "exactly one of scales and sizes must be given")

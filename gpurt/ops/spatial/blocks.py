@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gpurt import dims, dtypes
 from gpurt import prims as p
 from gpurt.ops.registry import operator
-from gpurt.ops.spatial.windows import WindowAttributes
+from gpurt.ops.spatial.windows import WindowSpec
 from gpurt.prims import Tensor, sampling
 
 
@@ -55,9 +55,9 @@ def col2im(
         p.expect_type(name, shape, dtypes.INDICES)
     plane = tuple(p.known_dims(image_shape))
     p.expect(all(length >= 0 for length in plane), f"image_shape is {dims.show(plane)}")
-    window = WindowAttributes.checked(
-        len(plane), p.known_ints(block_shape), strides, dilations, pads
-    ).window_over(plane)
+    window = WindowSpec.checked(len(plane), p.known_ints(block_shape), strides, dilations, pads).window_over(
+        plane
+    )
     taps, blocks = dims.product(window.kernel), dims.product(window.sizes)
     p.expect(
         x.shape[1] % taps == 0 and x.shape[2] == blocks,
@@ -73,6 +73,5 @@ def col2im(
     sources = p.where(found < 0, -1, p.iota(taps, 0, found.rank) * blocks + found)
     images, channels = x.shape[0], x.shape[1] // taps
     columns = p.reshape(x, (1, images * channels, taps * blocks, 1))
-    return p.reshape(
-        sampling.weighted_gather(columns, sampling.Taps(sources), x.dtype), (images, channels, *plane)
-    )
+    sums = sampling.weighted_gather(columns, sampling.Taps(sources), x.dtype)
+    return p.reshape(sums, (images, channels, *plane))

@@ -8,7 +8,7 @@ from gpurt.dims import Dim
 from gpurt.dtypes import DType
 from gpurt.ops.activations import swish
 from gpurt.ops.registry import MICROSOFT, operator
-from gpurt.ops.spatial.windows import WindowAttributes, to_channels_first, to_channels_last
+from gpurt.ops.spatial.windows import WindowSpec, to_channels_first, to_channels_last
 from gpurt.prims import Tensor
 from gpurt.prims.group_norm import group_normalize
 from gpurt.prims.pools import pool
@@ -210,7 +210,7 @@ def local_response_normalization(
     p.expect(size >= 1, f"size must be at least 1, not {size}")
     channels, wide = _channel_count(x), p.widen(x)
     squares = p.reshape(wide * wide, (x.shape[0], 1, channels, dims.product(x.shape[2:])))
-    sliding = WindowAttributes.checked(2, (size, 1), None, None, ((size - 1) // 2, 0, size // 2, 0))
+    sliding = WindowSpec.checked(2, (size, 1), None, None, ((size - 1) // 2, 0, size // 2, 0))
     sums = p.reshape(pool("sum", squares, sliding.window_over(squares.shape[2:])), x.shape)
     return p.cast(wide / p.elementwise("power", sums * (alpha / size) + bias, beta), x.dtype)
 

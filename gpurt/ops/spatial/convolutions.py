@@ -6,13 +6,7 @@ from gpurt import dims
 from gpurt import prims as p
 from gpurt.ops import activations
 from gpurt.ops.registry import MICROSOFT, operator
-from gpurt.ops.spatial.windows import (
-    WindowAttributes,
-    per_axis,
-    spatial_shape,
-    to_channels_first,
-    to_channels_last,
-)
+from gpurt.ops.spatial.windows import WindowSpec, per_axis, spatial_shape, to_channels_first, to_channels_last
 from gpurt.prims import Tensor, qdq
 from gpurt.prims.convolutions import convolve
 
@@ -42,7 +36,7 @@ def checked_kernel(
     return kernel
 
 
-def _convolve(
+def _conv(
     x: Tensor,
     weights: Tensor,
     bias: Tensor | None,
@@ -54,7 +48,7 @@ def _convolve(
     strides: Sequence[int] | None,
 ) -> Tensor:
     kernel = checked_kernel(x, weights, bias, kernel_shape, group, transposed=False)
-    window = WindowAttributes.checked(len(kernel), kernel, strides, dilations, pads, auto_pad).window_over(
+    window = WindowSpec.checked(len(kernel), kernel, strides, dilations, pads, auto_pad).window_over(
         x.shape[2:]
     )
     return qdq.convolve(x, weights, bias, window, group)
@@ -73,7 +67,7 @@ def conv(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    return _convolve(x, weights, bias, auto_pad, dilations, group, kernel_shape, pads, strides)
+    return _conv(x, weights, bias, auto_pad, dilations, group, kernel_shape, pads, strides)
 
 
 @operator("ConvTranspose")
@@ -95,7 +89,7 @@ def conv_transpose(
     rank = len(kernel)
     if output_shape and len(output_shape) == x.rank:  # some exporters include the batch and the channels
         output_shape = output_shape[2:]
-    window = WindowAttributes.checked(rank, kernel, strides, dilations, pads, auto_pad).transposed(
+    window = WindowSpec.checked(rank, kernel, strides, dilations, pads, auto_pad).transposed(
         x.shape[2:],
         per_axis("output_padding", output_padding, rank, 0),
         per_axis("output_shape", output_shape, rank, 0) if output_shape else None,
@@ -119,7 +113,7 @@ def fused_conv(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    y = _convolve(x, weights, bias, auto_pad, dilations, group, kernel_shape, pads, strides)
+    y = _conv(x, weights, bias, auto_pad, dilations, group, kernel_shape, pads, strides)
     if residual is not None:
         p.expect_shape("the residual", residual, y.shape)
         y = y + residual
@@ -142,6 +136,4 @@ def nhwc_conv(
     """Conv with the input, the weights and the output all channels last."""
     p.expect_rank("the weight", weights, 2 + len(spatial_shape(x)))
     x, weights = to_channels_first(x), to_channels_first(weights)
-    return to_channels_last(
-        _convolve(x, weights, bias, auto_pad, dilations, group, kernel_shape, pads, strides)
-    )
+    return to_channels_last(_conv(x, weights, bias, auto_pad, dilations, group, kernel_shape, pads, strides))

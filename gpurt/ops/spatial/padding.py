@@ -10,7 +10,7 @@ from gpurt.prims import Tensor, padding
 
 
 def _pad(x: Tensor, pads: Sequence[Dim], axes: Sequence[int], mode: str, value: Tensor | None) -> Tensor:
-    p.expect(mode in padding.MODES, f"mode must be one of {', '.join(padding.MODES)}, not {mode!r}")
+    p.expect_one_of("mode", mode, padding.MODES)
     p.expect(len(pads) == 2 * len(axes), f"{len(axes)} axes need {2 * len(axes)} pads, not {len(pads)}")
     for axis, before, after in zip(p.normal_axes(axes, x.rank), pads, pads[len(axes) :], strict=False):
         x = padding.pad(x, axis, before, after, mode, value)

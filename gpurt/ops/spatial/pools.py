@@ -6,7 +6,7 @@ from gpurt import dims, dtypes, errors, prims
 from gpurt.dims import Dim, Shape
 from gpurt.dtypes import INT64
 from gpurt.ops.registry import operator
-from gpurt.ops.spatial.windows import WindowAttributes, spatial_shape
+from gpurt.ops.spatial.windows import WindowSpec, spatial_shape
 from gpurt.prims import Tensor
 from gpurt.prims.generic import flat_index
 from gpurt.prims.pools import pool
@@ -49,7 +49,7 @@ def max_pool(
 ) -> tuple[Tensor, Tensor]:
     prims.expect(storage_order in (0, 1), f"storage_order must be 0 or 1, not {storage_order}")
     plane = spatial_shape(x)
-    sliding = WindowAttributes.checked(len(plane), kernel_shape, strides, dilations, pads, auto_pad)
+    sliding = WindowSpec.checked(len(plane), kernel_shape, strides, dilations, pads, auto_pad)
     window = sliding.window_over(plane, ceil=bool(ceil_mode))
     found = pool("argmax", x, window)
     planes = prims.reshape(prims.iota(x.shape[0] * x.shape[1]), (*x.shape[:2], *[1] * len(plane)))
@@ -84,7 +84,7 @@ def average_pool(
 ) -> Tensor:
     prims.expect_type("the input", x, dtypes.FLOATS)
     plane = spatial_shape(x)
-    sliding = WindowAttributes.checked(len(plane), kernel_shape, strides, dilations, pads, auto_pad)
+    sliding = WindowSpec.checked(len(plane), kernel_shape, strides, dilations, pads, auto_pad)
     window = sliding.window_over(plane, ceil=bool(ceil_mode))
     sums = _pool("sum", x, window)
     if count_include_pad and max(window.dilations) > 1 and window.sizes != sliding.window_over(plane).sizes:
@@ -126,7 +126,7 @@ def lp_pool(
     strides: Sequence[int] | None = None,
 ) -> Tensor:
     plane = spatial_shape(x)
-    sliding = WindowAttributes.checked(len(plane), kernel_shape, strides, dilations, pads, auto_pad)
+    sliding = WindowSpec.checked(len(plane), kernel_shape, strides, dilations, pads, auto_pad)
     sums = _pool("sum", _abs_to_the_power(x, p), sliding.window_over(plane, ceil=bool(ceil_mode)))
     return prims.cast(_power(sums, 1 / p), x.dtype)
 
@@ -161,7 +161,7 @@ def max_unpool(
     plane = spatial_shape(x)
     prims.expect_type("the indices", indices, INT64)
     prims.expect_shape("the indices", indices, x.shape)
-    sliding = WindowAttributes.checked(len(plane), kernel_shape, strides, None, pads)
+    sliding = WindowSpec.checked(len(plane), kernel_shape, strides, None, pads)
     if output_shape is None:
         shape = (*x.shape[:2], *sliding.transposed(plane, [0] * len(plane), None).sizes)
     else:

@@ -122,7 +122,7 @@ def roi_align_without_shift(
     )
 
 
-def _round_half_away_from_zero(x: Tensor) -> Tensor:
+def _round_half_away(x: Tensor) -> Tensor:
     return p.elementwise("sign", x) * p.elementwise("floor", abs(x) + 0.5)
 
 
@@ -134,7 +134,7 @@ def max_roi_pool(
     axes, counts = [], []
     for axis, (bins, length) in enumerate(zip(pooled_shape, x.shape[2:], strict=True)):
         start, end = (
-            _round_half_away_from_zero(_roi_column(regions, index - axis) * spatial_scale) for index in (2, 4)
+            _round_half_away(_roi_column(regions, index - axis) * spatial_scale) for index in (2, 4)
         )
         size, index = p.maximum(end - start + 1, 1) / bins, p.cast(p.iota(bins, 1 + axis, 3), start.dtype)
         first, stop = (

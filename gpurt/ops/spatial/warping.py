@@ -7,7 +7,7 @@ from gpurt import prims as p
 from gpurt.dims import Dim
 from gpurt.ops.registry import operator
 from gpurt.ops.spatial.convolutions import checked_kernel
-from gpurt.ops.spatial.windows import WindowAttributes, spatial_shape
+from gpurt.ops.spatial.windows import WindowSpec, spatial_shape
 from gpurt.prims import Tensor, sampling
 from gpurt.prims.sampling import Taps
 
@@ -111,7 +111,7 @@ def deform_conv(
     dtype = p.common_type(each for each in (x, weights, offsets, bias, mask) if each is not None)
     kernel = checked_kernel(x, weights, bias, kernel_shape, group, transposed=False)
     (images, channels, *plane), rank, taps = x.shape, len(kernel), dims.product(kernel)
-    window = WindowAttributes.checked(rank, kernel, strides, dilations, pads).window_over(tuple(plane))
+    window = WindowSpec.checked(rank, kernel, strides, dilations, pads).window_over(tuple(plane))
     p.expect(offset_group >= 1 and channels % offset_group == 0, "offset_group must divide the channels")
     p.expect_shape("the offset", offsets, (images, offset_group * taps * rank, *window.sizes))
     batch = images * offset_group

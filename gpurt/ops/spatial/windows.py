@@ -36,7 +36,7 @@ def per_axis(name: str, values: Sequence[int] | None, count: int, least: int) ->
 
 
 @dataclass(frozen=True)
-class WindowAttributes:
+class WindowSpec:
     """The window attributes of a convolution or a pool, checked and with their defaults."""
 
     kernel: tuple[int, ...]
@@ -54,9 +54,9 @@ class WindowAttributes:
         dilations: Sequence[int] | None,
         pads: Sequence[int] | None,
         auto_pad: str = "NOTSET",
-    ) -> "WindowAttributes":
+    ) -> "WindowSpec":
         auto_pad = auto_pad or "NOTSET"
-        p.expect(auto_pad in _AUTO_PADS, f"auto_pad must be one of {', '.join(_AUTO_PADS)}, not {auto_pad!r}")
+        p.expect_one_of("auto_pad", auto_pad, _AUTO_PADS)
         p.expect(kernel, "the kernel has no axes")
         return cls(
             per_axis("the kernel's shape", kernel, rank, 1),

@@ -56,11 +56,9 @@ def attend_one_token(
         paired *= cos[position]
         paired += crossed
 
-    present_key = keys if 1 in in_place else _copy_into_larger_cache(keys, 2, position, rows)
+    present_key = keys if 1 in in_place else _grow_cache(keys, 2, position, rows)
     present_value = (
-        values
-        if 2 in in_place
-        else _copy_into_larger_cache(values, 2 + settings.transposed_values, position, rows)
+        values if 2 in in_place else _grow_cache(values, 2 + settings.transposed_values, position, rows)
     )
     seen = slice(max(end - settings.window, 0) if settings.window else 0, end)
     keys = present_key[0, :, seen]
@@ -78,7 +76,7 @@ def attend_one_token(
     return output.reshape(query.shape).astype(query.dtype, copy=False), present_key, present_value
 
 
-def _copy_into_larger_cache(past: NDArray, axis: int, position: int, rows: int) -> NDArray:
+def _grow_cache(past: NDArray, axis: int, position: int, rows: int) -> NDArray:
     """Returns a cache of `rows` rows with the past copied in. The row at `position` is left unwritten."""
     present = buffers.empty((*past.shape[:axis], rows, *past.shape[axis + 1 :]), past.dtype)
     before = (slice(None),) * axis

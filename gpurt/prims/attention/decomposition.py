@@ -56,9 +56,8 @@ class UnfusedAttention:
         x, settings = self.x, self.settings
         key = None if x.key is None else self._normalize_and_rotate(x.key, x.key_weight, settings.key_epsilon)
         past_value = swap_axes(x.past_value) if settings.transposed_values else x.past_value
-        return self._append_to_cache(x.past_key, key, x.key_scales), self._append_to_cache(
-            past_value, x.value, x.value_scales
-        )
+        present_key = self._append_to_cache(x.past_key, key, x.key_scales)
+        return present_key, self._append_to_cache(past_value, x.value, x.value_scales)
 
     def evict(self, staged: Tensor) -> Tensor:
         """Drops the oldest rows of a staged sliding cache. Any other cache is returned unchanged."""
@@ -145,9 +144,8 @@ class UnfusedAttention:
         placed = self._take_rows(cast(new, self.x.query.dtype), clip(row - self.start, 0, self.width - 1))
         takes_padding = self.x.counts is None and not self.settings.slides
         appended_end = self.start + self.width if takes_padding else self.end
-        return where(
-            row < self.start, past, where(row < appended_end, quantize_kv(placed, scales, past.dtype), 0)
-        )
+        appended = where(row < appended_end, quantize_kv(placed, scales, past.dtype), 0)
+        return where(row < self.start, past, appended)
 
 
 def decompose_attention(

@@ -164,7 +164,7 @@ def _grouped_matmul(per_head: Tensor, per_group: Tensor) -> Tensor:
     return reshape(matmul(stacked, per_group), (batch, heads, width, columns))
 
 
-def _decompose_dense_attention(
+def _decompose_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -179,7 +179,7 @@ def _decompose_dense_attention(
     return steps.weighted_values(steps.weights())
 
 
-def _dense_attention_reference(
+def _attention_reference(
     query: NDArray,
     key: NDArray,
     value: NDArray,
@@ -278,6 +278,4 @@ def _softmax_times_values(scores: NDArray, values: NDArray, scoring: Scoring) ->
     return mixed
 
 
-DENSE_ATTENTION = Primitive(
-    "dense_attention", _dense_attention_reference, decomposition=_decompose_dense_attention
-)
+DENSE_ATTENTION = Primitive("dense_attention", _attention_reference, decomposition=_decompose_attention)

@@ -61,12 +61,8 @@ def attention_reference(
             origin = oldest_position(start, rows, settings.window)
             evicted = oldest_position(end, rows, settings.window) - origin
         kept = (end if x.value is None else start) - origin
-        all_keys = _append_to_cache(
-            x.past_key[entry], kept, new_keys, present_key[entry], 1 in in_place, evicted
-        )
-        all_values = _append_to_cache(
-            past_values[entry], kept, new_values, values[entry], 2 in in_place, evicted
-        )
+        all_keys = _append_kv(x.past_key[entry], kept, new_keys, present_key[entry], 1 in in_place, evicted)
+        all_values = _append_kv(past_values[entry], kept, new_values, values[entry], 2 in in_place, evicted)
         for first in range(0, end - start, _ROWS_AT_ONCE):
             block = slice(first, min(first + _ROWS_AT_ONCE, end - start))
             low = max(start + first + 1 - settings.window, 0) if settings.window else 0
@@ -74,16 +70,14 @@ def attention_reference(
             bias = None if x.bias is None else x.bias[entry % len(x.bias), :, block, low:high]
             seen = all_keys[:, low - origin : high - origin], all_values[:, low - origin : high - origin]
             if stored != FLOAT32:
-                seen = (
-                    dequantize_kv_array(seen[0], x.key_scales),
-                    dequantize_kv_array(seen[1], x.value_scales),
-                )
+                keys = dequantize_kv_array(seen[0], x.key_scales)
+                seen = keys, dequantize_kv_array(seen[1], x.value_scales)
             mixed = _attend_rows(new[:heads, block], *seen, bias, x.sinks, settings)
             output[entry, block] = mixed.swapaxes(0, 1)
     return output, present_key, present_value
 
 
-def _append_to_cache(
+def _append_kv(
     past: NDArray, start: int, new: NDArray | None, present: NDArray, in_place: bool, evicted: int
 ) -> NDArray:
     """Writes one batch entry's present cache [G, rows, H], and returns its rows before any eviction."""

@@ -124,7 +124,7 @@ class PerThreadLibrary(threading.local):
 
 def test_a_library_with_a_count_for_each_thread_keeps_them_apart():
     library, seen = PerThreadLibrary(), []
-    setting = threads._PerThreadBlasCount(library)
+    setting = threads._LocalBlasThreads(library)
     with (
         mock.patch.object(threads, "_blas_thread_counts", return_value=[setting]),
         ThreadPoolExecutor(1) as pool,
