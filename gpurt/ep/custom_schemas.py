@@ -6,7 +6,6 @@ from types import GenericAlias
 from typing import Any, Literal, TypeAlias, get_args, get_origin
 
 import numpy as np
-import onnx
 
 from gpurt import dtypes, errors
 from gpurt.dtypes import DType, NDArray
@@ -181,26 +180,6 @@ class Definition:
     schema: OperatorSchema
     type_inferrer: TypeInferrer | None = None
     shape_inferrer: ShapeInferrer | None = None
-
-
-def standard_definition(domain: str, name: str, opset: int) -> Definition | None:
-    """As much of ONNX's own schema as kernels are matched by."""
-    if not onnx.defs.has(name, opset, domain):
-        return None
-    schema = onnx.defs.get_schema(name, opset, domain)
-
-    def parameters(formals: Sequence[Any]) -> list[Parameter]:
-        return [Parameter(formal.type_str, formal.option.name.lower()) for formal in formals]
-
-    defaults = {
-        key: onnx.helper.get_attribute_value(attribute.default_value)
-        for key, attribute in schema.attributes.items()
-        if attribute.default_value.name
-    }
-    defaults = {key: value.decode() if isinstance(value, bytes) else value for key, value in defaults.items()}
-    inputs, outputs = parameters(schema.inputs), parameters(schema.outputs)
-    converted = OperatorSchema(name, schema.since_version, inputs, outputs, default_attributes=defaults)
-    return Definition(converted)
 
 
 def tensor_types(types: Collection[Any]) -> frozenset[DType]:

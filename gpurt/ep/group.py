@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import onnx_ir as ir
 
@@ -12,6 +12,7 @@ from gpurt.ep.custom_schemas import Definition
 from gpurt.graph import Model, scopes
 from gpurt.plan.plan import KernelChoice
 from gpurt.prims.notes import Note
+from gpurt.trace import Call
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +25,7 @@ class Group:
     constants: Mapping[ir.Value, NDArray]
     opsets: Mapping[str, int]
     redefined: Mapping[ir.Node, Definition]  # the nodes whose meaning a custom schema gives
-    kernels: Mapping[ir.Node, Any] = field(default_factory=dict)
+    custom_calls: Mapping[ir.Node, Call] = field(default_factory=dict)  # for the nodes with custom kernels
 
     @classmethod
     def of_model(cls, model: Model) -> "Group":

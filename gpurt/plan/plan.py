@@ -1,18 +1,13 @@
 """A plan: the primitives of one kind of run, and what was decided about them."""
 
-import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from gpurt.dims import Dim, Scope
-from gpurt.plan.cuts import move_cuts_back
 from gpurt.plan.wiring import Wiring
 from gpurt.prims import Node, Tensor
-from gpurt.prims.notes import Note, NoteKind
-from gpurt.prims.tape import RUN_NUMBER
-from gpurt.prims.tensor import unlink
-from gpurt.trace import Trace
+from gpurt.prims.notes import Note
 
 
 @dataclass(frozen=True)
@@ -25,38 +20,6 @@ class Plan:
     # The outputs that are made by updating an input in place, each with the index of that input.
     in_place: dict[Tensor, int]
     notes: list[Note]  # the reasons for decisions that cost speed
-
-
-def make_plan(scope: Scope, wiring: Wiring, inputs: tuple[Tensor, ...], trace: Trace) -> Plan:
-    """Each run number that the trace asked for becomes a further input, on the host."""
-    numbers = [node.outputs[0] for node in trace.nodes if node.primitive is RUN_NUMBER]
-    nodes = move_cuts_back([node for node in trace.nodes if node.primitive is not RUN_NUMBER], trace.outputs)
-    for tensor in numbers:
-        tensor.node = None
-    wiring = wiring._replace(inputs=(*wiring.inputs, *["cpu"] * len(numbers)))
-    plan = Plan(scope, wiring, (*inputs, *numbers), nodes, trace.outputs, {}, list(trace.notes))
-    weakref.finalize(plan, unlink, plan.nodes).atexit = False
-    readers = count_readers(plan.nodes, plan.outputs)
-    for output_index, input_index in wiring.shared:
-        source, result = inputs[input_index], plan.outputs[output_index]
-        if result is None or result.node is None:
-            continue
-        node = result.node
-        updated = node.primitive.updates.get(node.outputs.index(result))
-        if updated is None or node.inputs[updated] is not source or source.shape != result.shape:
-            reason = "it is not an update of that input"
-        elif readers[source] > 1:
-            reason = "something else reads that input"
-        else:
-            plan.in_place[result] = input_index
-            continue
-        plan.notes.append(
-            Note.of(
-                NoteKind.NOT_IN_PLACE,
-                f"{node.origin}: output {output_index} is copied over input {input_index}, because {reason}",
-            )
-        )
-    return plan
 
 
 def count_readers(nodes: Iterable[Node], outputs: Iterable[Tensor | None]) -> Counter[Tensor]:

@@ -1,6 +1,6 @@
 """Traces, plans and replays a group of nodes on a backend. Both built-in providers stand on it."""
 
-from gpurt.runtime.backend import Backend, Executable, PlanTooLarge, WeightStore
+from gpurt.runtime.backend import Backend, Executable, PlanTooLarge
 from gpurt.runtime.provider import EngineEp
 
-__all__ = ["Backend", "EngineEp", "Executable", "PlanTooLarge", "WeightStore"]
+__all__ = ["Backend", "EngineEp", "Executable", "PlanTooLarge"]

@@ -1,26 +1,14 @@
 """The arrays of a binding, of which few are replaced from one run to the next."""
 
-import bisect
 import functools
-import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gpurt.ep.arrays import Array, Memory, Target, span_of
-from gpurt.plan.wiring import ALIGNMENT, Span
-
-
-class Reach:
-    """Tells by bisection whether a span overlaps any of many."""
-
-    def __init__(self, spans: Iterable[Span]) -> None:
-        self._spans = sorted(span for span in spans if span.nbytes)
-        self._ends = list(itertools.accumulate(((s.place, s.address + s.nbytes) for s in self._spans), max))
-
-    def overlaps(self, span: Span) -> bool:
-        place, address, nbytes = span
-        before = bisect.bisect_left(self._spans, (place, address + nbytes))
-        return before > 0 and self._ends[before - 1] > (place, address)
+from gpurt.plan.signature import Fact, Signature
+from gpurt.plan.wiring import ALIGNMENT, Span, Wiring
+from gpurt.runtime.frames import value_fact
+from gpurt.runtime.locations import Reach
 
 
 class Standing(list[Array]):
@@ -68,3 +56,38 @@ class Standing(list[Array]):
             return Reach(span_of(each) for each in kept if not (each is None or isinstance(each, Memory)))
 
         return reach(self, self.loose_inputs), reach(self.targets, self.loose_targets)
+
+
+class Shortcut:
+    def __init__(
+        self,
+        arrays: Standing,
+        outline: list[object],
+        wiring: Wiring,
+        signature: Signature,
+        facts: list[Fact],
+        read: Sequence[int],
+    ) -> None:
+        """The plan fits `arrays` now. `facts` are all of theirs but the values of the inputs `read`."""
+        self._outline = outline
+        self._facts, self._read, self._first_value = facts, read, len(facts)
+        self._target_facts = [
+            (len(arrays) + wiring.bound.index(index), index) for index in arrays.loose_targets
+        ]
+        values = range(len(facts), len(facts) + len(read))
+        self._signature = signature.narrowed(
+            {*arrays.loose_inputs, *(position for position, _ in self._target_facts), *values}
+        )
+
+    def match(self, arrays: Standing) -> list[int] | None:
+        """The values of the plan's atoms, if it still fits."""
+        if arrays.outline() != self._outline:
+            return None
+        facts = self._facts
+        for index in arrays.loose_inputs:
+            facts[index] = arrays[index].shape
+        for position, index in self._target_facts:
+            facts[position] = arrays.targets[index].shape
+        if self._read:
+            facts[self._first_value :] = [value_fact(arrays[index]) for index in self._read]
+        return self._signature.match(facts)

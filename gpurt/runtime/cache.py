@@ -21,14 +21,13 @@ from gpurt.prims.notes import Note
 from gpurt.prims.tensor import unlink
 from gpurt.runtime import routes
 from gpurt.runtime.backend import Executable, PlanTooLarge
-from gpurt.runtime.bound_arrays import Standing
-from gpurt.runtime.chain import check_bound_output
+from gpurt.runtime.bound_arrays import Shortcut, Standing
 from gpurt.runtime.frames import Frame, Past, pass_on, value_fact
 from gpurt.runtime.host import EngineHost
 from gpurt.runtime.interrupted import Interrupted
 from gpurt.runtime.locations import find_wiring
 from gpurt.runtime.shared import Shared
-from gpurt.runtime.shortcut import Shortcut
+from gpurt.runtime.stages import check_bound_output
 from gpurt.runtime.warming import Blank, Foresight, NotWarm, Ranges, Runs, Sizes
 from gpurt.trace import HostWanted, InputsWanted, Routine, Trace, trace
 
@@ -97,7 +96,7 @@ class PlanCache:
                 reports += executable.reports()
         return reports
 
-    def rehearse(self, inputs: Sequence[Array]) -> None:
+    def check_traceable(self, inputs: Sequence[Array]) -> None:
         """Traces without planning, to raise any `HostWanted` that a call would."""
         with self._lock:
             unlink(self._trace(self._history, inputs, self._routine.outputs)[1].nodes)

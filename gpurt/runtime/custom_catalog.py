@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from gpurt import errors
@@ -17,8 +18,8 @@ from gpurt.ep.custom_schemas import (
     InferenceContext,
     InferredShape,
     OperatorSchema,
+    Parameter,
     ShapeInferrer,
-    standard_definition,
 )
 from gpurt.ep.views import ValueInfo
 from gpurt.graph import attribute_values, describe_node
@@ -68,7 +69,28 @@ class Catalog:
 
     def definition(self, node: ir.Node, opsets: Mapping[str, int]) -> Definition | None:
         custom = self.custom_definition(node, opsets)
-        return custom or standard_definition(node.domain, node.op_type, opsets.get(node.domain, 0))
+        return custom or _standard_definition(node.domain, node.op_type, opsets.get(node.domain, 0))
+
+
+def _standard_definition(domain: str, name: str, opset: int) -> Definition | None:
+    """As much of ONNX's own schema as kernels are matched by."""
+    if not onnx.defs.has(name, opset, domain):
+        return None
+    schema = onnx.defs.get_schema(name, opset, domain)
+
+    def parameters(formals: Sequence[Any]) -> list[Parameter]:
+        return [Parameter(formal.type_str, formal.option.name.lower()) for formal in formals]
+
+    defaults = {
+        key: onnx.helper.get_attribute_value(attribute.default_value)
+        for key, attribute in schema.attributes.items()
+        if attribute.default_value.name
+    }
+    defaults = {key: value.decode() if isinstance(value, bytes) else value for key, value in defaults.items()}
+    inputs, outputs = parameters(schema.inputs), parameters(schema.outputs)
+    return Definition(
+        OperatorSchema(name, schema.since_version, inputs, outputs, default_attributes=defaults)
+    )
 
 
 @dataclass(frozen=True)

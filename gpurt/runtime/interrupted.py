@@ -23,13 +23,8 @@ class Interrupted:
     ) -> None:
         """`resume` makes the cache of plans for the rest, given the inputs that answer the interruption."""
         assert traced.stop is not None
-        self._first, self._stop, self._frame, self._host, self._resume = (
-            first,
-            traced.stop,
-            frame,
-            host,
-            resume,
-        )
+        self._first, self._stop, self._frame = first, traced.stop, frame
+        self._host, self._resume = host, resume
         self._targets = [ANYWHERE] * len(traced.outputs)
         self._rest: Compute | None = None
 

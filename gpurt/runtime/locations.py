@@ -1,12 +1,26 @@
 """Finds the wiring of a run from its arrays. Most runs pass through here, so it is written for speed."""
 
-from collections.abc import Sequence
+import bisect
+import itertools
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from gpurt.ep import Array, DeviceArray, Target, span_of
 from gpurt.plan.wiring import Location, Span, Wiring, wire
-from gpurt.runtime.bound_arrays import Reach
+
+
+class Reach:
+    """Tells by bisection whether a span overlaps any of many."""
+
+    def __init__(self, spans: Iterable[Span]) -> None:
+        self._spans = sorted(span for span in spans if span.nbytes)
+        self._ends = list(itertools.accumulate(((s.place, s.address + s.nbytes) for s in self._spans), max))
+
+    def overlaps(self, span: Span) -> bool:
+        place, address, nbytes = span
+        before = bisect.bisect_left(self._spans, (place, address + nbytes))
+        return before > 0 and self._ends[before - 1] > (place, address)
 
 
 def find_wiring(inputs: Sequence[Array], targets: Sequence[Target]) -> Wiring:

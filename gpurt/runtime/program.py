@@ -8,9 +8,8 @@ from gpurt.ep import Array, Group, Memory, PlanReport, Target
 from gpurt.plan.signature import History
 from gpurt.runtime.backend import Backend
 from gpurt.runtime.cache import PlanCache
-from gpurt.runtime.custom_tracing import bind_custom
+from gpurt.runtime.graph_breaks import Stages
 from gpurt.runtime.shared import Shared
-from gpurt.runtime.stages import Stages
 from gpurt.runtime.warming import Capturing, NotWarm, Ranges
 from gpurt.trace import HostWanted, Routine, bind
 
@@ -30,16 +29,12 @@ class Program:
         self._history = history or History()
         typed = range(len(routine.inputs)) if typed is None else typed
         self._whole: PlanCache | None = PlanCache(routine, shared, self._history, typed)
-        self._staged: dict[
-            tuple[bool, ...], Stages
-        ] = {}  # by the outputs that are wanted; replaced, never changed
+        # By which outputs are requested. It is replaced and never changed, so runs read it without a lock.
+        self._staged: dict[tuple[bool, ...], Stages] = {}
 
     @classmethod
     def of(cls, group: Group, backend: Backend, memory: Memory, history: History | None = None) -> "Program":
-        calls = tuple(
-            bind_custom(node, group.kernels[node]) if node in group.kernels else bind(node, group.opsets)
-            for node in group.nodes
-        )
+        calls = tuple(group.custom_calls.get(node) or bind(node, group.opsets) for node in group.nodes)
         # A session checks the type of each tensor that it is fed.
         typed = [
             index

@@ -14,8 +14,7 @@ from gpurt import dims, errors
 from gpurt.dims import Scope
 from gpurt.ep import Array, Target
 from gpurt.ep.arrays import ANYWHERE
-from gpurt.plan.plan import make_plan
-from gpurt.plan.rewrites import rewrite
+from gpurt.plan.pipeline import apply_rewrites, make_plan
 from gpurt.plan.wiring import Wiring
 from gpurt.prims import Tensor, containers
 from gpurt.prims.notes import Note
@@ -41,7 +40,7 @@ def prepare(
             raise errors.InvalidArgument(
                 f"{node.origin}: it takes tensors, not a sequence or an empty optional"
             )
-    traced = rewrite(traced, shared.backend.declines_fused)
+    traced = apply_rewrites(traced, shared.backend.declines_fused)
     overwrites_inputs = bool(wiring.overlapping)
     if traced.stop is not None:  # its outputs are for the host and the next plan
         wiring = wiring.with_new_outputs((ANYWHERE.place,) * len(traced.outputs))

@@ -11,9 +11,10 @@ from gpurt.ep.devices import CPU
 from gpurt.graph import Model, decoding, describe_node, value_layout
 from gpurt.options import COMPILE_ONLY, Settings
 from gpurt.prims.notes import Note, NoteKind
-from gpurt.providers.computes import FusedCompute, KernelsCompute
+from gpurt.providers.computes.fused import FusedCompute
+from gpurt.providers.computes.kernels import KernelsCompute
 from gpurt.providers.instance import Provider
-from gpurt.runtime.chain import Chain, Link
+from gpurt.runtime.stages import GroupSequence
 from gpurt.session.explanation import Explanation, OrtEpAssignedSubgraph
 from gpurt.session.partition import Partition
 from gpurt.session.restoring import DISABLE_COMPILE
@@ -79,13 +80,15 @@ def _check_compiled_nodes(partition: Partition, restored: Collection[ir.Node], o
 
 
 def _compile(partition: Partition, providers: Sequence[Provider]) -> Compute:
-    for kernel in partition.whole.kernels.values():
+    for kernel in partition.kernels.values():
         kernel.make_early()
     computes: dict[Group, Compute] = {}
     for provider in providers:
         for unit, group in partition.pieces:
             if unit.provider is provider and not unit.is_compiled:
-                computes[group] = KernelsCompute(group, provider, _why_alone(partition, group))
+                computes[group] = KernelsCompute(
+                    group, provider, partition.kernels, _why_alone(partition, group)
+                )
         with partition.compiling(provider) as compiled:
             results = [(piece, info) for piece, _, info in compiled]
         for piece, info in results:
@@ -96,8 +99,10 @@ def _compile(partition: Partition, providers: Sequence[Provider]) -> Compute:
                 if isinstance(info, Compute)
                 else FusedCompute(group, provider, info, piece.operands, group.results())
             )
-    links = [Link(group, computes[group], unit.provider.resources.memory) for unit, group in partition.pieces]
-    return links[0].compute if len(links) == 1 else Chain(partition.whole, links)
+    if len(computes) == 1:
+        return computes.popitem()[1]
+    groups = [(group, computes[group], unit.provider.resources.memory) for unit, group in partition.pieces]
+    return GroupSequence(partition.whole, groups)
 
 
 def _why_alone(partition: Partition, group: Group) -> list[Note]:

@@ -16,6 +16,7 @@ from gpurt.graph import Model, describe_node, scopes
 from gpurt.options import Settings
 from gpurt.providers.instance import Provider
 from gpurt.runtime.custom_catalog import Catalog
+from gpurt.runtime.custom_tracing import bind_custom
 from gpurt.session.claims import Claim, Offer, Unit
 from gpurt.session.explanation import Placement
 from gpurt.session.schedule import gather_parts
@@ -56,8 +57,9 @@ class Partition:
         if options.config.get(DISABLE_CPU_FALLBACK) == "1":
             self._refuse_cpu_nodes()
 
-        kernels = {node: claim.kernel for node, claim in self.claims.items() if claim.kernel}
-        self.whole = whole = dataclasses.replace(whole, kernels=kernels)
+        self.kernels = {node: claim.kernel for node, claim in self.claims.items() if claim.kernel}
+        custom_calls = {node: bind_custom(node, kernel) for node, kernel in self.kernels.items()}
+        self.whole = whole = dataclasses.replace(whole, custom_calls=custom_calls)
         units = {node: self.claims[node].unit for node in whole.nodes}
         parts = gather_parts(units, {unit for unit in units.values() if unit.fixed})
         parts = parts or [

@@ -6,14 +6,5 @@ from gpurt.trace.subgraphs import Routine
 from gpurt.trace.tracer import HostWanted, InputsWanted, Progress, Stop, Trace, trace
 
 __all__ = [
-    "Call",
-    "HostWanted",
-    "InputsWanted",
-    "Progress",
-    "Routine",
-    "Stop",
-    "Trace",
-    "bind",
-    "trace",
-    "unknown_attributes",
-]
+    "Call", "HostWanted", "InputsWanted", "Progress", "Routine", "Stop", "Trace", "bind", "trace", "unknown_attributes",
+]  # fmt: skip

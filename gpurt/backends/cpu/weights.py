@@ -1,5 +1,8 @@
 """Constants in the form that BLAS reads fastest, as far as that takes no second copy of the model."""
 
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
+
 import numpy as np
 
 from gpurt import prims
@@ -7,42 +10,43 @@ from gpurt.dtypes import NDArray
 from gpurt.plan.plan import Plan
 from gpurt.prims import Recipe, Tensor
 from gpurt.prims.convolutions import CONVOLVE
-from gpurt.runtime import WeightStore
+from gpurt.runtime.weights import WeightStore
+
+_Layout: TypeAlias = Callable[[NDArray], NDArray]  # lays a weight out in memory
+_Key: TypeAlias = tuple[bytes, _Layout]
 
 
 class Weights:
     def __init__(self) -> None:
-        self._plain: WeightStore[NDArray] = WeightStore(np.asarray)
-        self._dense: WeightStore[NDArray] = WeightStore(_dense)
-        self._row_major: WeightStore[NDArray] = WeightStore(_row_major)
+        self._store: WeightStore[_Key, NDArray] = WeightStore()
 
     def of(self, plan: Plan) -> dict[Tensor, NDArray]:
-        """The value of each constant that the plan reads."""
-        multiplied = {
-            tensor
-            for node in plan.nodes
-            if node.primitive in (prims.MATMUL, CONVOLVE)
-            for tensor in node.operands
-        }
-        tensors = dict.fromkeys([*(tensor for node in plan.nodes for tensor in node.operands), *plan.outputs])
-        return {
-            tensor: self._store(tensor.constant, tensor in multiplied).get(tensor.constant)
-            for tensor in tensors
-            if tensor is not None and tensor.constant is not None
-        }
-
-    def _store(self, recipe: Recipe, is_multiplied: bool) -> WeightStore[NDArray]:
-        if not is_multiplied:
-            return self._plain
-        return self._dense if _is_view_of_model(recipe) else self._row_major
+        """Returns the array of each constant that the plan reads."""
+        gemms = (node for node in plan.nodes if node.primitive in (prims.MATMUL, CONVOLVE))
+        gemm_operands = {tensor for node in gemms for tensor in node.operands}
+        tensors = [*(tensor for node in plan.nodes for tensor in node.operands), *plan.outputs]
+        constants = {x: x.constant for x in tensors if x is not None and x.constant is not None}
+        keys = {x: (each.key, _choose_layout(each, x in gemm_operands)) for x, each in constants.items()}
+        arrays = self._store.get_or_create({keys[x]: each for x, each in constants.items()}, _evaluate)
+        return {tensor: arrays[key] for tensor, key in keys.items()}
 
 
-def _is_view_of_model(recipe: Recipe) -> bool:
-    while recipe.primitive is not None and recipe.primitive.is_view:
-        source = recipe.inputs[0]
+def _evaluate(constants: Mapping[_Key, Recipe]) -> dict[_Key, NDArray]:
+    return {(key, layout): layout(constant.evaluate()) for (key, layout), constant in constants.items()}
+
+
+def _choose_layout(constant: Recipe, is_gemm_operand: bool) -> _Layout:
+    if not is_gemm_operand:
+        return np.asarray
+    return _dense if _is_view_of_model(constant) else _row_major
+
+
+def _is_view_of_model(constant: Recipe) -> bool:
+    while constant.primitive is not None and constant.primitive.is_view:
+        source = constant.inputs[0]
         assert source is not None and source.constant is not None
-        recipe = source.constant
-    return recipe.primitive is None
+        constant = source.constant
+    return constant.primitive is None
 
 
 def _dense(array: NDArray) -> NDArray:

@@ -4,16 +4,11 @@ Rules look at primitives, where shape arithmetic has vanished and every opset re
 result beyond rounding, and computes in no narrower type than the graph does.
 """
 
-from collections.abc import Callable
-from dataclasses import replace
-
 from gpurt import prims as p
 from gpurt.plan.rewrites import attention, biases, gelu, norms, padding, ramps, rotary, views
-from gpurt.plan.rewrites.graph import Graph, Rules
-from gpurt.prims import Node
+from gpurt.plan.rewrites.graph import Rules
 from gpurt.prims.attention.dense import DENSE_ATTENTION
 from gpurt.prims.convolutions import CONVOLVE
-from gpurt.trace import Trace
 
 RULES: Rules = {
     p.PERMUTE: [views.compose_permutations],
@@ -29,10 +24,3 @@ RULES: Rules = {
     "multiply": [norms.fold_into_norm, norms.fuse_norm, gelu.fuse_gelu],
     "divide": [norms.fuse_norm, gelu.fuse_gelu],
 }
-
-
-def rewrite(trace: Trace, declines: Callable[[Node], str | None]) -> Trace:
-    """The nodes of `trace` are used up."""
-    graph = Graph(trace.nodes, trace.outputs, declines)
-    nodes = graph.rewrite(RULES)
-    return replace(trace, nodes=nodes, outputs=tuple(graph.outputs), notes=[*trace.notes, *graph.notes])

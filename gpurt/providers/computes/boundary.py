@@ -24,7 +24,7 @@ from gpurt.ep.arrays import read_only
 from gpurt.ep.views import element_type
 from gpurt.graph import describe_node
 from gpurt.providers.instance import Provider
-from gpurt.runtime.chain import check_bound_output
+from gpurt.runtime.stages import check_bound_output
 
 
 class Boundary:

@@ -1,6 +1,6 @@
 """Runs a group of custom kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -16,29 +16,32 @@ from gpurt.ep.arrays import read_only
 from gpurt.prims.notes import Note
 from gpurt.providers.computes.boundary import Boundary
 from gpurt.providers.instance import Provider
+from gpurt.runtime.custom_kernel import BoundKernel
 
 
 class KernelsCompute(Boundary):
     """Calls each node's kernel in turn, outside any plan."""
 
-    def __init__(self, group: Group, provider: Provider, notes: Sequence[Note]) -> None:
+    def __init__(
+        self, group: Group, provider: Provider, kernels: Mapping[ir.Node, BoundKernel], notes: Sequence[Note]
+    ) -> None:
         super().__init__(group, provider)
         self._call_kernel = provider.ep.bound("call_kernel")
-        self._notes = tuple(notes)
+        self._kernels, self._notes = kernels, tuple(notes)
         for node in group.nodes:
-            bound = group.kernels[node]
+            bound = kernels[node]
             for index, value in enumerate(node.inputs):
                 if value in group.constants and value is not None and index not in bound.host_inputs:
                     self._weights[value] = self._store_weight(value, narrow=not bound.takes_64_bits_anywhere)
 
     def reports(self) -> list[PlanReport]:
-        steps = tuple(self._group.kernels[node].culprit for node in self._group.nodes)
+        steps = tuple(self._kernels[node].culprit for node in self._group.nodes)
         return [PlanReport(self._name, (), steps, self._notes)]
 
     def _compute(self, arrays: dict[ir.Value, Array], in_flight: list[Array]) -> None:
         constants, resources = self._group.constants, self._resources
         for node in self._group.nodes:
-            bound = self._group.kernels[node]
+            bound = self._kernels[node]
             narrow = not bound.takes_64_bits_anywhere
             operands: list[Any] = []
             for index, value in enumerate(node.inputs):

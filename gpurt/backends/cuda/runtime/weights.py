@@ -1,7 +1,5 @@
 """A session's constants on the device. They stream there from the host, several at once."""
 
-import threading
-import weakref
 from collections.abc import Callable, Collection
 from math import prod
 
@@ -10,6 +8,7 @@ from gpurt.backends.cuda.driver.staging import CHUNK_BYTES, borrow_lane
 from gpurt.backends.cuda.steps import WeightBuffer
 from gpurt.concurrency import parallel_map
 from gpurt.prims.slabs import slabs
+from gpurt.runtime.weights import WeightStore
 
 
 class Weight:
@@ -26,25 +25,24 @@ class Weights:
 
     def __init__(self, allocator: CudaAllocator) -> None:
         self._allocator = allocator
-        self._stored: weakref.WeakValueDictionary[bytes, Weight] = weakref.WeakValueDictionary()
-        self._lock = threading.Lock()
+        self._store: WeightStore[bytes, Weight] = WeightStore()
 
     def upload(
         self, buffers: Collection[WeightBuffer], meanwhile: Callable[[], object] | None = None
     ) -> dict[WeightBuffer, Weight]:
         """The weights on the device. The missing ones travel while `meanwhile` runs."""
-        with self._lock:
-            weights = dict(self._stored.items())
-            missing = {each.recipe.key: each for each in buffers if each.recipe.key not in weights}
-            weights |= {key: Weight(self._allocator, each) for key, each in missing.items()}
+
+        def create(missing: dict[bytes, WeightBuffer]) -> dict[bytes, Weight]:
+            weights = {key: Weight(self._allocator, buffer) for key, buffer in missing.items()}
+            largest_first = sorted(missing, key=lambda key: -missing[key].nbytes)
             # One thread copies or transposes far slower than the bus carries.
             parallel_map(
-                lambda buffer: self._upload(buffer, weights[buffer.recipe.key]),
-                sorted(missing.values(), key=lambda buffer: -buffer.nbytes),
-                meanwhile=meanwhile,
+                lambda key: self._upload(missing[key], weights[key]), largest_first, meanwhile=meanwhile
             )
-            self._stored.update(weights)
-            return {each: weights[each.recipe.key] for each in buffers}
+            return weights
+
+        weights = self._store.get_or_create({each.recipe.key: each for each in buffers}, create)
+        return {each: weights[each.recipe.key] for each in buffers}
 
     def _upload(self, buffer: WeightBuffer, weight: Weight) -> None:
         device_id, address = self._allocator.device_id, weight.address
