@@ -1,4 +1,4 @@
-"""What an execution provider sees: arrays and their memories, groups of nodes, and compiled groups."""
+"""The execution provider (EP) plugin interface. `gpurt.plugins` exports its public names."""
 
 from gpurt.ep.arrays import (
     HOST,

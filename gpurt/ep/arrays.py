@@ -15,7 +15,7 @@ from gpurt.plan.wiring import Span
 
 
 class Memory(abc.ABC):
-    """Somewhere that arrays can be allocated."""
+    """The host's memory or one device's, in which arrays can be allocated."""
 
     def __init__(self, info: OrtMemoryInfo) -> None:
         self.info = info
@@ -24,7 +24,7 @@ class Memory(abc.ABC):
 
     @abc.abstractmethod
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> Array:
-        """An array whose content is undefined."""
+        """Returns an uninitialised array."""
 
 
 class HostMemory(Memory):
@@ -39,7 +39,7 @@ class DeviceMemory(Memory):
 
     @abc.abstractmethod
     def copy(self, targets: Sequence[Array], sources: Sequence[Array], stream: Any = None) -> None:
-        """With no stream, it waits until the data has arrived."""
+        """Copies each source to its target. With no stream, it waits until the data has arrived."""
 
 
 class _Anywhere(HostMemory):
@@ -54,7 +54,7 @@ ANYWHERE = _Anywhere()
 
 
 class DeviceArray:
-    """A contiguous array in a provider's memory. `buffer` is what its allocator gave, if one did."""
+    """A contiguous array in a provider's memory. `buffer` is what its allocator returned, if one did."""
 
     __slots__ = ("__weakref__", "_owner", "buffer", "dtype", "memory", "shape", "span")
 
@@ -86,6 +86,7 @@ def span_of(array: Array) -> Span:
 
 
 def copy(target: Array, source: Array) -> None:
+    """Copies between any two arrays, through the host if their devices cannot copy directly."""
     if isinstance(target, DeviceArray) and isinstance(source, DeviceArray):
         for memory in (target.memory, source.memory):
             if memory.can_copy(source.memory.info, target.memory.info):
@@ -99,14 +100,14 @@ def copy(target: Array, source: Array) -> None:
 
 
 def deliver(source: Array, target: Array | Memory) -> Array:
-    """A copy of `source`, in `target`."""
+    """Copies `source` into an array, or into a new one in a memory space, and returns that."""
     result = target.allocate(source.shape, source.dtype) if isinstance(target, Memory) else target
     copy(result, source)
     return result
 
 
 def to_host(array: Array) -> NDArray:
-    """The array itself, or a copy if it is on a device."""
+    """Returns the array itself, or a host copy if it is on a device."""
     if not isinstance(array, DeviceArray):
         return array
     result = HOST.allocate(array.shape, array.dtype)

@@ -9,7 +9,10 @@ _OWN_ERRORS = tuple(kind for kind in vars(errors).values() if isinstance(kind, t
 
 
 def blamed(error: Exception, culprit: str) -> Exception:
-    """gpurt's own classes are kept, so that a plugin can raise `InvalidArgument`. The rest become `Fail`."""
+    """Returns a plugin's exception as a gpurt error whose message names `culprit`.
+
+    gpurt's own classes are kept, so that a plugin can raise `InvalidArgument`. The rest become `Fail`.
+    """
     kind = next((kind for kind in _OWN_ERRORS if isinstance(error, kind)), None)
     if kind is None:
         return errors.Fail(f"{culprit} raised {type(error).__name__}: {error}")
@@ -18,6 +21,7 @@ def blamed(error: Exception, culprit: str) -> Exception:
 
 @contextmanager
 def blaming(culprit: str) -> Iterator[None]:
+    """Re-raises any exception from the body as a gpurt error that names `culprit`."""
     try:
         yield
     except Exception as error:

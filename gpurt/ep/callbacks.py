@@ -11,7 +11,7 @@ _NO_LIMIT = 2**64 - 1
 
 
 class Callback(NamedTuple):
-    """The state belongs to whoever set it, and is passed to `function` first."""
+    """A function with the application's state, which is passed as its first argument."""
 
     function: Callable[..., Any]
     state: Any = None
@@ -40,6 +40,7 @@ class EpContextConfig:
 
 @contextmanager
 def _failing(kind: str, name: str) -> Iterator[None]:
+    """Re-raises a callback's exception as a `Fail` that names the payload."""
     try:
         yield
     except Exception as error:
@@ -47,7 +48,7 @@ def _failing(kind: str, name: str) -> Iterator[None]:
 
 
 class _Lent:
-    """What a callback gets in onnxruntime's Python form. It is valid until the callback returns."""
+    """An object that is passed to an onnxruntime-style callback, and is valid until that returns."""
 
     _is_valid = True
 
@@ -57,6 +58,7 @@ class _Lent:
 
 
 class OrtEpContextData(_Lent):
+    """The payload that a write callback receives."""
     def __init__(self, data: bytes) -> None:
         self._data = data
 
@@ -73,6 +75,7 @@ class OrtEpContextData(_Lent):
 
 
 class OrtEpContextDataBuffer(_Lent):
+    """The buffer that a read callback allocates, and fills with a payload."""
     def __init__(self, max_size: int) -> None:
         self._max_size = max_size
         self._data: bytearray | None = None
@@ -110,7 +113,7 @@ class OrtEpContextDataBuffer(_Lent):
 
 
 def writing_with(function: Callable[[str, OrtEpContextData], None]) -> Callback:
-    """From onnxruntime's Python form."""
+    """Adapts a write callback from onnxruntime's Python signature."""
 
     def write(_: None, name: str, data: bytes) -> None:
         lent = OrtEpContextData(data)
@@ -124,7 +127,7 @@ def writing_with(function: Callable[[str, OrtEpContextData], None]) -> Callback:
 
 
 def reading_with(function: Callable[[str, OrtEpContextDataBuffer], None], max_size: int) -> Callback:
-    """From onnxruntime's Python form."""
+    """Adapts a read callback from onnxruntime's Python signature."""
 
     def read(_: None, name: str, allocate: object) -> bytearray | None:
         lent = OrtEpContextDataBuffer(max_size)

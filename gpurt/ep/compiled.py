@@ -27,6 +27,7 @@ class OrtCompiledModelCompatibility(enum.IntEnum):
 
 
 class Verdict(NamedTuple):
+    """Whether a compiled model can run on a device, and why."""
     compatibility: OrtCompiledModelCompatibility
     reason: str = ""
 
@@ -58,7 +59,7 @@ class StoredContext:
 
 @dataclass(frozen=True)
 class Restored:
-    """The ONNX subgraph that takes the place of an EPContext node."""
+    """The ONNX subgraph that replaces an EPContext node."""
 
     subgraph: ir.Model
     cache: Any = None  # for the provider, in `EpInfo.restored`

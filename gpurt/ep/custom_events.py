@@ -1,4 +1,4 @@
-"""Registration events. They go to listeners in this process, and nowhere else."""
+"""Telemetry events for custom operator registration. They go only to listeners in this process."""
 
 import uuid
 import warnings
@@ -39,6 +39,7 @@ def disable_telemetry_events() -> None:
 
 
 def emit(event: str, /, **fields: int | str) -> None:
+    """Sends an event to every listener, and turns a listener's exception into a warning."""
     for listener in list(_listeners) if _is_enabled else ():
         try:
             listener(TelemetryEvent(event, dict(fields)))

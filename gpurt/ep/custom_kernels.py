@@ -1,4 +1,4 @@
-"""How a kernel is described, and what it is told when it is made."""
+"""The description of a custom kernel, and the information that its factory receives."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ class ExecutionType(enum.IntEnum):
 
 @dataclass(frozen=True)
 class KernelDescription:
+    """The operator, opsets, device and dtypes that a custom kernel implements."""
     domain: str
     name: str
     minimum_version: int = 1  # the kernel serves from this opset until the schema next changes
@@ -48,6 +49,7 @@ class KernelDescription:
 
 @dataclass(frozen=True)
 class KernelInfo:
+    """What a kernel's factory is told about its node and its session."""
     node_name: str
     op_type: str
     attributes: Mapping[str, Any]  # with the defaults filled in
@@ -74,13 +76,13 @@ class KernelInfo:
         return self._output_shapes
 
     def upload(self, array: NDArray) -> Any:
-        """The array in the form of the kernel's inputs: on CUDA, a CuPy array on the session's GPU."""
+        """Copies an array to where the kernel's inputs are: on CUDA, a CuPy array on the session's GPU."""
         received: list[Any] = []
         self._call_kernel(received.append, [self.context.upload(array)])
         return read_only(received[0]) if isinstance(received[0], np.ndarray) else received[0]
 
     def get_config_entries(self) -> dict[str, str]:
-        """A new copy of all the session's config entries, the providers' options among them."""
+        """Returns a copy of all the session's config entries, the providers' options among them."""
         return dict(self._config)
 
 
@@ -108,7 +110,7 @@ class Kernel:
     def takes_type(
         self, dtype: DType, device_has: Callable[[DType], bool], *, is_from_elsewhere: bool
     ) -> bool:
-        """Whether it can have a tensor of `dtype` on a device. The first rule that applies decides."""
+        """Whether the kernel accepts a tensor of `dtype` on this device, by its 64-bit flags."""
         if dtype not in NARROWED:
             return device_has(dtype)
         if self.supports_64bit_tensors_via_emulation or (self.supports_64bit_directly and device_has(dtype)):

@@ -54,12 +54,13 @@ class CustomRegistry:
         type_inferrer: TypeInferrer | None = None,
         shape_inferrer: ShapeInferrer | None = None,
     ) -> Callable[[Function], Function]:
-        """Makes a function an operator: inputs are positional, and attributes are annotated keywords.
+        """Returns a decorator that registers a function as an operator and as its kernel.
 
-        A keyword annotated `KernelInfo` gets that. Unless the inferrers say otherwise, each output has the
-        type and the shape of the first input. With `cuda`, the function also runs on CuPy arrays, captured
-        in the graph, so it must not wait for the GPU or read data back from it. One whose shape inferrer
-        leaves a size as None may do both: it is called on every run.
+        Inputs are positional, and attributes are annotated keywords. A keyword annotated `KernelInfo` gets
+        that. Unless the inferrers say otherwise, each output has the type and the shape of the first input.
+        With `cuda`, the function also runs on CuPy arrays, captured in the CUDA graph, so it must not wait
+        for the GPU or read data back from it. One whose shape inferrer leaves a size as None may do both: it
+        is called on every run.
         """
 
         def register(function: Function) -> Function:
@@ -120,7 +121,10 @@ class CustomRegistry:
         allows_64bit_via_strides_from_any_ep: bool = False,
         supports_64bit_tensors_via_emulation: bool = False,
     ) -> None:
-        """`factory(info)` makes the kernel for a node. `docs/custom-operators.md` explains the keywords."""
+        """Registers `factory(info)`, which creates the kernel for a node.
+
+        `docs/custom-operators.md` explains the keywords.
+        """
         if not is_internal_operator:
             fields = {"name": description.name, "domain": description.domain}
             custom_events.emit("RegisterOperatorKernel", **fields, executionType=description.execution_type)
@@ -155,7 +159,7 @@ class CustomRegistry:
         self._extend(other.operator_sets, other.kernels)
 
     def schemas(self) -> "CustomRegistry":
-        """A registry with the same schemas, and no kernels."""
+        """Returns a registry with the same schemas, and no kernels."""
         registry = CustomRegistry()
         registry._extend(self.operator_sets, [])
         return registry
@@ -169,6 +173,7 @@ class CustomRegistry:
         type_inferrer: TypeInferrer | None,
         shape_inferrer: ShapeInferrer | None,
     ) -> None:
+        """Validates the schemas, and registers them as one operator set."""
         for schema in schemas:
             custom_events.emit(
                 "RegisterOperatorSetSchema",
@@ -200,6 +205,7 @@ class CustomRegistry:
         self._extend([OperatorSet(domain, baseline, version, tuple(definitions.values()))], [])
 
     def _extend(self, operator_sets: Collection[OperatorSet], kernels: Collection[Kernel]) -> None:
+        """Adds operator sets and kernels, or raises and adds none if any is a duplicate."""
         for new in operator_sets:
             if any(_identity(new) == _identity(old) for old in self.operator_sets):
                 raise errors.InvalidArgument(f"{_identity(new)} is registered already")
@@ -215,12 +221,14 @@ class CustomRegistry:
 
 
 def _identity(each: OperatorSet) -> str:
+    """Returns the text that identifies an operator set, for comparison and for messages."""
     if each.version is None:
         return f"the operator {each.domain}::{each.definitions[0].schema.name} {each.baseline + 1}"
     return f"the operator set {each.domain!r} from {each.baseline} to {each.version}"
 
 
 def _conflict(a: KernelDescription, b: KernelDescription) -> bool:
+    """Whether two kernels serve the same operator, opset and provider, with overlapping dtypes."""
     if (a.domain, a.name, a.minimum_version, a.provider) != (b.domain, b.name, b.minimum_version, b.provider):
         return False
     labels = a.type_constraints.keys() & b.type_constraints.keys()
@@ -230,23 +238,25 @@ def _conflict(a: KernelDescription, b: KernelDescription) -> bool:
 
 
 def _like_first_input(context: InferenceContext) -> list[tuple[int, ...]]:
+    """The default shape inferrer: every output has the shape of the first input."""
     return [context.input_shapes[0] or ()] * context.output_count
 
 
 def _uploaded(value: Any, info: KernelInfo) -> Any:
-    """A tensor attribute goes where the inputs are, since a captured function cannot copy it there."""
+    """Uploads a tensor attribute to the kernel's device, since a captured function cannot copy it."""
     if isinstance(value, tuple):
         return tuple(_uploaded(each, info) for each in value)
     return info.upload(value) if isinstance(value, np.ndarray) and not value.dtype.hasobject else value
 
 
 def _type_of(default: object) -> Any:
+    """Returns the attribute type that a default value implies."""
     is_list = isinstance(default, list | tuple) and default
     return GenericAlias(list, type(default[0])) if is_list else type(default)  # type: ignore[index]
 
 
 def _attribute_type(annotation: Any) -> Any:
-    """The schema's name for an annotation such as `int | None`, `Sequence[int]` or `NDArray[np.float32]`."""
+    """Converts an annotation, such as `Sequence[int]` or an optional, to an attribute type."""
     origin = get_origin(annotation)
     arguments = {each for each in get_args(annotation) if each not in (NoneType, ...)}
     if origin in (Union, UnionType) and len(arguments) == 1:
@@ -260,7 +270,7 @@ def _attribute_type(annotation: Any) -> Any:
 def _read_signature(
     function: Callable[..., Any], name: str, version: int, outputs: Sequence[Parameter]
 ) -> tuple[OperatorSchema, list[str]]:
-    """The schema, and the keywords that want the `KernelInfo`."""
+    """Returns the schema that a function's signature implies, and its `KernelInfo` keywords."""
     inputs: list[Parameter] = []
     defaults: dict[str, Any] = {}
     attributes, info_keywords = [], []

@@ -1,4 +1,4 @@
-"""What an operator takes and gives, and the check of a node against that."""
+"""Schemas of custom operators: inputs, outputs, attributes, and the check of a node against them."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -31,7 +31,7 @@ class Attribute:
     required: bool = False
 
     def accepts(self, value: object) -> bool:
-        """None is the default of an optional attribute that has no other."""
+        """Whether `value` has this attribute's type. An optional attribute also accepts None."""
         if value is None:
             return not self.required
         if get_origin(self.type) is list:
@@ -40,7 +40,7 @@ class Attribute:
         return _is_of(self.type, value)
 
     def read(self, stored: Any) -> Any:
-        """The value that a model stores, where a bool is 0 or 1. A tensor is shared, and so read-only."""
+        """Converts a model's stored value to the declared type: 0 or 1 to a bool, a tensor to read-only."""
         if isinstance(stored, tuple):
             return tuple(map(self.read, stored))
         if self.type in (bool, list[bool]) and type(stored) is int and stored in (0, 1):
@@ -64,6 +64,7 @@ class OperatorSchema:
     default_attributes: Mapping[str, Any] = field(default_factory=dict)
 
     def validate(self) -> None:
+        """Raises if the schema itself is malformed."""
         for parameters in (self.inputs, self.outputs):
             for index, parameter in enumerate(parameters, 1):
                 options = (
@@ -88,7 +89,7 @@ class OperatorSchema:
                 )
 
     def read_attributes(self, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """A node's attributes in their declared types, without those that a tool has left on it."""
+        """Returns a node's attributes in their declared types, without those that tools add."""
         declared = {attribute.name: attribute for attribute in self.attributes}
         return {
             name: declared[name].read(value) if name in declared else value
@@ -99,7 +100,7 @@ class OperatorSchema:
     def check_node(
         self, inputs: Sequence[bool], outputs: Sequence[bool], attributes: Mapping[str, Any]
     ) -> None:
-        """`inputs` and `outputs` say which of the node's are present."""
+        """Raises `InvalidGraph` unless a node fits. `inputs` and `outputs` say which are present."""
         for what, parameters, present in (("input", self.inputs, inputs), ("output", self.outputs, outputs)):
             if len(list(_paired(parameters, present))) < len(present):
                 raise errors.InvalidGraph(f"it has {len(present)} {what}s, and its schema {len(parameters)}")
@@ -117,14 +118,14 @@ class OperatorSchema:
     def labelled(
         self, inputs: Sequence[DType | None], outputs: Sequence[DType | None]
     ) -> list[tuple[Any, DType]]:
-        """Each known type, with the label or the fixed type of its parameter."""
+        """Pairs each known dtype with its parameter's type label or fixed type."""
         pairs = (*_paired(self.inputs, inputs), *_paired(self.outputs, outputs))
         return [(parameter.type, dtype) for parameter, dtype in pairs if dtype is not None]
 
     def bind_labels(
         self, inputs: Sequence[DType | None], outputs: Sequence[DType | None]
     ) -> dict[str, DType]:
-        """The type that each label stands for, once the types are checked. None is absent or unknown."""
+        """Checks dtypes against the type constraints, and returns each label's. None is unknown."""
         labels: dict[str, DType] = {}
         for label, dtype in self.labelled(inputs, outputs):
             if isinstance(label, str):
@@ -140,7 +141,7 @@ class OperatorSchema:
         return labels
 
     def output_types(self, inputs: Sequence[DType | None], count: int) -> list[DType | None]:
-        """As far as the labels settle them."""
+        """Returns the output dtypes that the type constraints imply, with None for the others."""
         labels = {
             label: next(iter(tensor_types(only)))
             for label, only in self.type_constraints.items()
@@ -155,7 +156,7 @@ class OperatorSchema:
 
 @dataclass(frozen=True)
 class InferenceContext:
-    """One node, for an inferrer. An omitted input is None in each list."""
+    """What a type or shape inferrer is told about a node. An omitted input is None in each list."""
 
     op_type: str
     attributes: Mapping[str, Any]  # with the defaults filled in
@@ -183,6 +184,7 @@ class Definition:
 
 
 def tensor_types(types: Collection[Any]) -> frozenset[DType]:
+    """Converts a user's collection of types to dtypes, and raises if one is not an ONNX element type."""
     try:
         found = frozenset(dtypes.STRING if each is str else np.dtype(each) for each in types)
         if any(each == dtypes.STRING for each in found) and not {str, object, dtypes.STRING} & set(types):
@@ -195,6 +197,7 @@ def tensor_types(types: Collection[Any]) -> frozenset[DType]:
 
 
 def _paired(parameters: Sequence[Parameter], items: Sequence[Any]) -> Iterator[tuple[Parameter, Any]]:
+    """Pairs each item with its formal parameter, repeating a variadic one."""
     for index, item in enumerate(items):
         if index < len(parameters) or (parameters and parameters[-1].option == "variadic"):
             yield parameters[min(index, len(parameters) - 1)], item

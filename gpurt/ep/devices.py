@@ -149,7 +149,7 @@ class OrtEpDevice:
         return self._memories.get("READ_ONLY")
 
     def create_sync_stream(self) -> Any:
-        """An `OrtSyncStream` on this device."""
+        """Returns a new `OrtSyncStream` on this device."""
         if self._open_stream is None:
             raise errors.InvalidArgument(f"{self!r} is not registered")
         return self._open_stream(self)

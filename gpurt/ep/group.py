@@ -34,18 +34,18 @@ class Group:
         return cls(model.nodes, inputs, tuple(graph.outputs), model.constants, model.onnx.opset_imports, {})
 
     def operands(self, *, with_constants: bool) -> list[ir.Value]:
-        """What the nodes read from outside, in the order of first use."""
+        """Returns the values that the nodes read from outside the group, in the order of first use."""
         made = {value for node in self.nodes for value in node.outputs}
         reads = (value for value in dict.fromkeys(_operands(self.nodes)) if value not in made)
         return [value for value in reads if with_constants or value not in self.constants]
 
     def results(self) -> list[ir.Value]:
-        """The outputs that the nodes make."""
+        """Returns the outputs that the nodes compute, without inputs or constants that pass through."""
         nodes = set(self.nodes)
         return [value for value in self.outputs if value.producer() in nodes]
 
     def split(self, parts: Sequence[Collection[ir.Node]]) -> list["Group"]:
-        """Consecutive groups that together do the same. No part may depend on a later one."""
+        """Returns a group for each part, to be run in order. No part may depend on a later one."""
         made = {value for node in self.nodes for value in node.outputs}
         passed_through = [value for value in self.outputs if value not in made]
         needed_later = set(self.outputs)
@@ -69,6 +69,7 @@ def _operands(nodes: Iterable[ir.Node]) -> list[ir.Value]:
 
 @dataclass(frozen=True)
 class PlanReport:
+    """One plan, as `explain()` shows it."""
     provider: str
     guards: tuple[str, ...]  # what the plan assumes
     steps: tuple[str, ...]  # its numpy calls, or its kernels
@@ -81,7 +82,7 @@ class Compute(Protocol):
     """A compiled group. Any number of threads may call it at once."""
 
     def __call__(self, inputs: Sequence[Array], targets: Sequence[Target]) -> list[Array | None]:
-        """Gives each output in its target, with all device work finished. Arrays may be in any memory."""
+        """Returns each output in its target, with all device work finished. Arrays may be anywhere."""
 
     def reports(self) -> list[PlanReport]:
-        """The plans that it holds."""
+        """Describes the plans that it holds, for `explain()`."""

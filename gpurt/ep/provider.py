@@ -50,13 +50,13 @@ class EpInfo:
 
 
 class NodeComputeInfo(Versioned, Protocol):
-    """A compiled group. `compile` may give a plain function of the inputs instead."""
+    """A compiled group. `compile` may return a plain function of the inputs instead."""
 
     def create_state(self, context: ComputeContext) -> Any:
         return None
 
     def compute(self, state: Any, inputs: Sequence[Array], context: ComputeContext) -> Sequence[Array]:
-        """The group's outputs. The inputs are in the provider's memory, and must not be written."""
+        """Returns the group's outputs. The inputs are in the provider's memory, and are read-only."""
         raise NotImplementedError
 
     def release_state(self, state: Any) -> None:
@@ -64,7 +64,7 @@ class NodeComputeInfo(Versioned, Protocol):
 
 
 class Ep(Versioned, Protocol):
-    """A provider in one session."""
+    """An execution provider in one session."""
 
     # The element types that the device has, or None for all. See docs/custom-operators.md on 64-bit ones.
     element_types: Collection[Any] | None = None
@@ -75,18 +75,18 @@ class Ep(Versioned, Protocol):
             support.add_single_node(node)
 
     def compile(self, graphs: Sequence[GraphView]) -> Sequence[NodeComputeInfo | Callable[..., Any]]:
-        """One result for each group that was claimed for fusing."""
+        """Compiles the groups that were claimed for fusing, and returns one result for each."""
         raise NotImplementedError
 
     def release_node_compute_infos(self, infos: Sequence[Any]) -> None:
         return None
 
     def create_allocator(self, info: OrtMemoryInfo) -> Allocator | None:
-        """For this session, in preference to the factory's. The factory still releases it."""
+        """Returns an allocator for this session, to replace the factory's. The factory releases it."""
         return None
 
     def create_sync_stream_for_device(self, info: OrtMemoryInfo) -> SyncStream | None:
-        """For this session, in preference to the factory's."""
+        """Returns a stream for this session, to replace the factory's."""
         return None
 
     @since(23)
@@ -103,7 +103,7 @@ class Ep(Versioned, Protocol):
 
     @since(23)
     def get_compiled_model_compatibility_info(self) -> str:
-        """What the payloads that it has made need. Only its own factory interprets the text."""
+        """Returns what its payloads need of a device. Only its own factory interprets the text."""
         return ""
 
     @since(24)
@@ -112,7 +112,7 @@ class Ep(Versioned, Protocol):
 
     @since(24)
     def is_concurrent_run_supported(self) -> bool:
-        """If not, the session takes one run at a time."""
+        """Whether threads may run it at once. If not, the session takes one run at a time."""
         return True
 
     @since(25)
@@ -126,34 +126,34 @@ class Ep(Versioned, Protocol):
 
     @since(27)
     def get_default_memory_device(self) -> OrtMemoryInfo | None:
-        """By default, the memory of the first of its devices."""
+        """Returns the memory for its tensors, or None for that of its first device."""
         return None
 
     @since(29)
     def get_weightless_support(self) -> str:
-        """`none`, `external_only`, `all` or `all_or_external_only`. Asked only if a mode is requested."""
+        """Returns `none`, `external_only`, `all` or `all_or_external_only`, if a mode is requested."""
         return "none"
 
     @since(31)
     def get_ep_context_data_callback_support(self) -> int:
-        """gpurt reads and writes payloads itself. Clear a bit if the provider has files of its own too."""
+        """Returns the payload callbacks that it supports. Clear a bit if it has files of its own."""
         return CallbackSupport.READ | CallbackSupport.WRITE
 
     @since(32)
     def get_ep_context(self, graph: GraphView, compiled: Any) -> EpContext | None:
-        """Saves what `compile` gave for `graph`. With None, its nodes stay in the compiled model."""
+        """Serializes what `compile` returned for `graph`. With None, its nodes stay in the model."""
         return None
 
     @since(32)
     def making_kernels(self) -> AbstractContextManager[Any]:
-        """What is in force while a kernel's factory runs, such as the current device."""
+        """Returns a context manager to run kernel factories in, such as one that sets the device."""
         return nullcontext()
 
     @since(32)
     def call_kernel(
         self, kernel: Callable[..., Any], inputs: Sequence[Array | None], context: ComputeContext
     ) -> Any:
-        """Lets a provider give its kernels arrays of another kind, and take their results back."""
+        """Calls a custom kernel. A provider may override it to convert the arrays in both directions."""
         return kernel(*inputs)
 
     @since(32)
@@ -163,7 +163,7 @@ class Ep(Versioned, Protocol):
 
 
 class EpFactory(Versioned, Protocol):
-    """A provider as a library offers it. The library's `create_ep_factories()` gives up to four."""
+    """Creates one provider for sessions. A library's `create_ep_factories()` returns up to four."""
 
     name: str
     vendor: str = ""
@@ -171,7 +171,7 @@ class EpFactory(Versioned, Protocol):
     version: str = "0.0.0"
 
     def get_supported_devices(self, hardware: Sequence[OrtHardwareDevice]) -> Sequence[OrtEpDevice]:
-        """Up to eight, on the hardware given or on devices of its own making. By default, the CPU."""
+        """Returns up to eight devices, on this hardware or on its own. By default, the CPU."""
         return [OrtEpDevice(device) for device in hardware if device.type == OrtHardwareDeviceType.CPU]
 
     def create_ep(self, devices: Sequence[OrtEpDevice], info: EpInfo) -> Ep:
@@ -196,7 +196,7 @@ class EpFactory(Versioned, Protocol):
         return None
 
     def release(self) -> None:
-        """The last call. No provider device refers to the factory's hardware devices by then."""
+        """Frees the factory. It is the last call, and no provider device refers to its hardware by then."""
         return None
 
     @since(23)
@@ -213,12 +213,12 @@ class EpFactory(Versioned, Protocol):
 
     @since(24)
     def get_custom_op_domains(self) -> Sequence[CustomRegistry]:
-        """Operators for every session that uses this provider."""
+        """Returns custom operators for every session that uses this provider."""
         return ()
 
     @since(32)
     def restore_subgraph(self, devices: Sequence[OrtEpDevice], stored: StoredContext) -> Restored | None:
-        """For a payload that holds its ONNX nodes. With None, the EPContext node is offered like any other.
+        """Returns the ONNX nodes that a payload holds. With None, the EPContext node is claimed as usual.
 
         There are no devices when the model is only to be compiled again.
         """

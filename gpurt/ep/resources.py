@@ -16,20 +16,20 @@ from gpurt.ep.versioning import Versioned
 
 class Allocator(Versioned, Protocol):
     def alloc(self, nbytes: int) -> Any:
-        """Any object that stands for the memory: it becomes a `DeviceArray`'s `buffer`.
+        """Allocates memory, and returns any object that stands for it, as a `DeviceArray`'s `buffer`.
 
         If it has an integer `ptr`, that is its address.
         """
         raise NotImplementedError
 
     def free(self, buffer: Any) -> None:
-        """Called once for each buffer, when nothing uses it any more."""
+        """Frees a buffer. It is called once for each, when nothing uses it any more."""
         return None
 
 
 class DataTransfer(Versioned, Protocol):
     def can_copy(self, source: OrtMemoryInfo, target: OrtMemoryInfo) -> bool:
-        """Asked only of two device memories; other copies go through the host, which is always allowed."""
+        """Whether it can copy directly between two device memories. Host copies must always work."""
         return source.name == target.name
 
     def copy_tensors(
@@ -43,8 +43,9 @@ class DataTransfer(Versioned, Protocol):
 
 
 class SyncNotification(Versioned, Protocol):
+    """An event on a stream, as a CUDA event is."""
     def activate(self) -> None:
-        """Marks the work that its stream holds now."""
+        """Records the event after the work that its stream holds now."""
         return None
 
     def wait_on_host(self) -> None:
@@ -83,7 +84,7 @@ class ComputeContext(Protocol):
     stream: SyncStream | None
 
     def allocate(self, shape: Sequence[int], dtype: DType) -> Array:
-        """An array in the provider's default memory, or a numpy array. It never outlasts the session."""
+        """Returns a new array in the provider's default memory. It never outlasts the session."""
 
     def upload(self, weight: NDArray) -> Array:
-        """A copy in the provider's read-only memory, with 64-bit integers narrowed if it has none."""
+        """Copies a weight to the provider's read-only memory, narrowing 64-bit integers if need be."""

@@ -10,7 +10,7 @@ Member = TypeVar("Member", bound=Callable[..., Any])
 
 
 def since(version: int) -> Callable[[Member], Member]:
-    """A plugin that declares an older `ort_version_supported` gets the default, whatever it defines."""
+    """Marks a hook with the API version that added it. A plugin of an older version gets the default."""
 
     def mark(member: Member) -> Member:
         member.__dict__["since"] = version

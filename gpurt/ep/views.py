@@ -1,4 +1,4 @@
-"""What a provider sees of a model. A view is valid only during the call that it is given to."""
+"""Read-only views of a model for providers. Each is valid only during the call that receives it."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class ValueInfo:
     def of_each(
         cls, values: Iterable[ir.Value | None], constants: Mapping[ir.Value, NDArray]
     ) -> list[ValueInfo | None]:
-        """A node's inputs or outputs, with None for an omitted one."""
+        """Describes a node's inputs or outputs, with None for an omitted one."""
         return [cls.of(value, constants) if value is not None and value.name else None for value in values]
 
 
@@ -47,7 +47,7 @@ def element_type(value: ir.Value) -> DType | None:
 
 
 class Scope:
-    """The call during which views are valid."""
+    """Gives views access to their group, until the plugin hook that received them returns."""
 
     def __init__(self, group: Group, hook: str) -> None:
         self._group: Group | None = group
@@ -62,6 +62,7 @@ class Scope:
     @classmethod
     @contextmanager
     def during(cls, group: Group, hook: str) -> Iterator[Scope]:
+        """Yields a lifetime that ends with the `with` block."""
         scope = cls(group, hook)
         try:
             yield scope
@@ -102,7 +103,7 @@ class NodeView:
 
     @property
     def inputs(self) -> list[ValueInfo | None]:
-        """None for an omitted one."""
+        """The node's inputs, with None for an omitted one."""
         return ValueInfo.of_each(self._node.inputs, self._scope.group.constants)
 
     @property
@@ -147,7 +148,7 @@ class SessionResources(ComputeContext, Protocol):
 
 
 class GraphView:
-    """For `get_capability`, the nodes that are still free. For `compile`, one group. Nodes are in order."""
+    """Nodes in topological order: the unclaimed ones for `get_capability`, one group for `compile`."""
 
     def __init__(
         self,
@@ -162,7 +163,7 @@ class GraphView:
 
     @property
     def group(self) -> Group:
-        """The same as onnx-ir has it. It must not be changed."""
+        """The underlying onnx-ir nodes and values. They must not be changed."""
         return self._scope.group
 
     @property
@@ -172,13 +173,13 @@ class GraphView:
 
     @property
     def inputs(self) -> list[ValueInfo]:
-        """What `compute` gets, in that order."""
+        """The inputs that `compute` receives, in order."""
         constants = self.group.constants
         return [ValueInfo.of(value, constants) for value in self._inputs]
 
     @property
     def outputs(self) -> list[ValueInfo]:
-        """What `compute` gives, in that order."""
+        """The outputs that `compute` returns, in order."""
         constants = self.group.constants
         return [ValueInfo.of(value, constants) for value in self._outputs]
 

@@ -1,1 +1,1 @@
-"""Everything that is decided once and replayed: guards, aliasing, fusion, strides and the arena."""
+"""The passes that serve every backend, and the plan that they make. `pipeline.py` has their order."""

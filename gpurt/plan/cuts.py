@@ -1,4 +1,4 @@
-"""Where only one position of a result is read, does the row-wise work before it for that position alone.
+"""Last-token slicing: where one position of a result is read, computes only that position.
 
 A decoder's last logits then cost one row of its head, and of all that follows its last attention.
 """
@@ -16,12 +16,16 @@ _PRODUCTS = (prims.MATMUL, prims.QUANTIZED_MATMUL)
 
 
 class _Cut(NamedTuple):
+    """One index along one axis."""
     axis: int  # any but the last
     position: Dim
 
 
 def move_cuts_back(nodes: list[Node], outputs: Sequence[Tensor | None]) -> list[Node]:
-    """Takes over the nodes. Those that are cut keep their results, with new shapes."""
+    """Moves single-position slices before the row-wise nodes that feed them, and returns the nodes.
+
+    It changes the nodes in place: those that are sliced keep their result tensors, with new shapes.
+    """
     cuts = _find_cuts(nodes, outputs)
     if not any(node.primitive in _PRODUCTS for node in cuts):  # nothing else is worth a strided read
         return nodes
@@ -40,7 +44,7 @@ def move_cuts_back(nodes: list[Node], outputs: Sequence[Tensor | None]) -> list[
 def _find_cuts(
     nodes: Sequence[Node], outputs: Sequence[Tensor | None]
 ) -> dict[Node, tuple[_Cut, list[_Cut | None]]]:
-    """The row-wise nodes of which every reader wants the same position, with what they want in turn."""
+    """Finds the row-wise nodes of which one position is read, and the position needed of each input."""
     wanted: dict[Tensor | None, _Cut | None] = dict.fromkeys(outputs)  # None for the whole
     cuts = {}
     for node in reversed(nodes):
@@ -58,6 +62,7 @@ def _agree(a: _Cut | None, b: _Cut | None) -> bool:
 
 
 def _own_cuts(node: Node) -> list[_Cut | None]:
+    """Returns the position that a single-position slice reads, and None for any other node's inputs."""
     where = node.attributes
     if node.primitive is prims.SLICE and dims.same(where["count"], 1):
         shape = node.operands[0].shape
@@ -67,7 +72,7 @@ def _own_cuts(node: Node) -> list[_Cut | None]:
 
 
 def _operand_cuts(node: Node, cut: _Cut) -> list[_Cut | None] | None:
-    """What the node needs of each input to make that position, if it makes each row on its own."""
+    """Returns the position needed of each input to compute `position`, or None if rows interact."""
     primitive, rank = node.primitive, node.outputs[0].rank
     if primitive in (MAP, CAST, WHERE):
         return [_broadcast_cut(tensor, rank, cut) for tensor in node.operands]
@@ -80,12 +85,13 @@ def _operand_cuts(node: Node, cut: _Cut) -> list[_Cut | None] | None:
 
 
 def _broadcast_cut(tensor: Tensor, rank: int, cut: _Cut) -> _Cut | None:
+    """Maps a position of an elementwise result to its operand, or to None if that is broadcast there."""
     axis = cut.axis - (rank - tensor.rank)
     return None if axis < 0 or dims.same(tensor.shape[axis], 1) else cut._replace(axis=axis)
 
 
 def _cut(node: Node, cut: _Cut, needs: Sequence[_Cut | None]) -> None:
-    """An operand that has been cut already is left as it is by `narrow`."""
+    """Slices a node's inputs and shrinks its result. `narrow` leaves an input that is sliced already."""
     node.inputs = tuple(
         tensor if tensor is None or need is None else prims.narrow(tensor, need.axis, need.position, 1)
         for tensor, need in zip(node.inputs, needs, strict=True)

@@ -33,7 +33,7 @@ def widenable(
     takes_float32: Callable[[Node], bool] = lambda node: True,
     may_copy: Callable[[Tensor], bool] = lambda output: True,
 ) -> set[Tensor]:
-    """The float16 values that could be float32 for all their readers, so that all see the same number.
+    """Returns the float16 tensors that every reader could take in float32.
 
     An output that has other readers counts if `may_copy`. The caller then gets a rounded copy.
     """
@@ -58,19 +58,22 @@ def widenable(
 
 
 def computed_halves(node: Node) -> list[Tensor]:
-    """Its float16 operands that are not constants."""
+    """Returns the node's float16 operands that are not constants."""
     return [x for x in node.operands if x.constant is None and x.dtype == FLOAT16]
 
 
 def keep_in_float32(plan: Plan, values: Collection[Tensor], declines: Callable[[Node], str | None]) -> None:
-    """Rewrites the plan in place. `values` are some of those that are `widenable`."""
+    """Rewrites the plan in place to hold `values`, all of which are widenable, in float32."""
     if values:
         rule = _Widening(values).rewrite
         rewrite_plan(plan, {kind_of(node): [rule] for node in plan.nodes}, declines)
 
 
 class _Widening:
-    """Each value becomes a cast of its float32 form. Its readers skip that cast, which leaves it unread."""
+    """The rewrite rule that computes chosen float16 tensors in float32.
+
+    Each becomes a cast of its float32 form. Its readers skip that cast, which leaves it unread.
+    """
 
     def __init__(self, values: Collection[Tensor]) -> None:
         self._values = values
@@ -98,6 +101,7 @@ class _Widening:
         return rounded
 
     def _changes(self, node: Node) -> bool:
+        """Whether the node has to be recomputed in float32."""
         result = node.outputs[0]
         is_wide = [x in self._unrounded for x in computed_halves(node)]
         if node.primitive in MOVEMENTS:
@@ -108,6 +112,7 @@ class _Widening:
         return any(is_wide) or result in self._values
 
     def _in_float32(self, node: Node) -> Tensor:
+        """Records the node again on float32 operands, and returns its result."""
         (result,), x = node.outputs, node.operands[0]
         if node.primitive is p.CAST:
             return p.round_to(self._unrounded[x], result.dtype)
@@ -126,6 +131,7 @@ class _Widening:
         return record(node.primitive, inputs, [(dtype, result.shape)], **attributes)[0]
 
     def _widened(self, x: Tensor) -> Tensor:
+        """Returns a float16 operand in float32, unrounded if that form exists."""
         if x.dtype != FLOAT16:
             return x
         source = self._unrounded.get(x, x)

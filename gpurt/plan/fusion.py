@@ -35,11 +35,11 @@ class Chain:
         return [tensor for tensor in dict.fromkeys(reads) if tensor not in made]
 
     def after(self, nodes: Sequence[Node]) -> "Chain":
-        """With those nodes first, so that it computes their results instead of reading them."""
+        """Returns the chain with `nodes` prepended, so that it computes their results itself."""
         return replace(self, nodes=tuple(dict.fromkeys((*nodes, *self.nodes))))
 
     def only(self, result: Tensor) -> "Chain":
-        """The part that computes one of the results."""
+        """Returns the part of the chain that computes `result`."""
         needed, nodes = {result}, []
         for node in reversed(self.nodes):
             if node.outputs[0] in needed:
@@ -49,7 +49,7 @@ class Chain:
 
 
 def chain_node(chain: Chain, origin: str) -> Node:
-    """As a pass of its own, whose operands are in memory already and need not be stored again."""
+    """Wraps a chain as a node. Extra results that are also its operands are not stored again."""
     operands = tuple(chain.operands)
     chain = replace(chain, extra_results=tuple(x for x in chain.extra_results if x not in operands))
     return Node(CHAIN, operands, {"chain": chain}, origin, chain.results)
@@ -61,7 +61,10 @@ def is_immediate(tensor: Tensor) -> bool:
 
 
 def fuse_chains(nodes: Sequence[Node], outputs: Sequence[Tensor | None]) -> list[Node]:
-    """A node joins a chain if nothing outside that chain reads its result. Otherwise it ends a chain."""
+    """Replaces elementwise nodes with chain nodes.
+
+    A node joins a chain if nothing outside that chain reads its result. Otherwise it ends a chain.
+    """
     readers: dict[Tensor | None, set[Node | None]] = {tensor: {None} for tensor in outputs}
     members: dict[Node, list[Node]] = {}  # by the last node of each chain, in reverse order
     for node in reversed(nodes):

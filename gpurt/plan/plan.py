@@ -1,4 +1,4 @@
-"""A plan: the primitives of one kind of run, and what was decided about them."""
+"""The plan, which is the optimised primitives for one class of runs, and how `explain()` shows it."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -23,7 +23,7 @@ class Plan:
 
 
 def count_readers(nodes: Iterable[Node], outputs: Iterable[Tensor | None]) -> Counter[Tensor]:
-    """How often each tensor is an operand or an output."""
+    """Counts how often each tensor is an operand or an output."""
     operands = (tensor for node in nodes for tensor in node.operands)
     return Counter([*operands, *(tensor for tensor in outputs if tensor is not None)])
 
@@ -49,14 +49,14 @@ class KernelChoice:
 
 
 def distinct_choices(steps: Iterable[str]) -> tuple[KernelChoice, ...]:
-    """One for each problem. The steps of one node share one object."""
+    """Returns the steps' kernel choices, one for each problem, with the number of nodes that use it."""
     by_node = {id(step.choice): step.choice for step in steps if isinstance(step, StepLine) and step.choice}
     uses = Counter(choice.problem for choice in by_node.values())
     return tuple({each.problem: replace(each, uses=uses[each.problem]) for each in by_node.values()}.values())
 
 
 class StepLine(str):
-    """Describes a step to the user."""
+    """A step's line in `explain()`, with the details behind it as attributes."""
 
     origins: tuple[str, ...] = ()
     source: str = ""  # if it is a CUDA kernel
@@ -65,6 +65,7 @@ class StepLine(str):
 
     @classmethod
     def of(cls, text: str, origins: tuple[str, ...], source: str = "") -> "StepLine":
+        """Returns `text` with the first ONNX node that the step comes from as a comment."""
         line = cls(f"{text}  # {origins[0]}")
         line.origins, line.source = origins, source
         return line
@@ -80,14 +81,14 @@ def describe_nodes(nodes: Iterable[Node]) -> Iterator[str]:
 
 
 def origins_of(node: Node) -> tuple[str, ...]:
-    """The ONNX nodes whose work a node does, fused or not. Its own origin is the first."""
+    """Returns the labels of the ONNX nodes whose work a node does, its own origin first."""
     return tuple(
         dict.fromkeys(origin for part in fused_nodes(node) for origin in (part.origin, *part.replaced))
     )
 
 
 def fused_nodes(node: Node) -> tuple[Node, ...]:
-    """The node, and then the traced nodes between its operands and its results."""
+    """Returns the node, followed by the traced nodes that were fused into it."""
     boundary, inside, pending = set(node.operands), {node: None}, list(node.outputs)
     while pending:
         tensor = pending.pop()

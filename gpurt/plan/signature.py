@@ -1,7 +1,7 @@
-"""What a plan assumes of a run's sizes and values, and the check of it before each replay.
+"""Guards: what a plan assumes of a run's shapes, dtypes and values, and the check before each replay.
 
-A fact is a tuple: the shape of an input or a bound output, the types of the bound outputs, or the elements of
-an input that is read as a value. A pattern is a fact with `Sym`s in it.
+An observation is a tuple: the shape of an input or a bound output, the dtypes that may change, or the
+elements of an input that is read as a value. A pattern is an observation with `Sym`s in it.
 """
 
 import bisect
@@ -17,19 +17,23 @@ Fact: TypeAlias = tuple[Any, ...]
 
 
 class History:
-    """Remembers which numbers have changed between plans. Those become symbols in later plans."""
+    """Remembers which sizes and values have changed between plans. Later plans make those symbols."""
 
     def __init__(self) -> None:
         self._first_seen: dict[tuple[Hashable, int, int], object] = {}
         self._changing: set[tuple[Hashable, int, int]] = set()
 
     def expect_changes(self, name: Hashable, pattern: Fact) -> None:
+        """Marks the symbolic positions of `pattern` as changing."""
         self._changing.update(
             (name, len(pattern), axis) for axis, dim in enumerate(pattern) if isinstance(dim, Sym)
         )
 
     def generalise(self, facts: Mapping[Hashable, Fact], scope: Scope) -> list[Fact]:
-        """A pattern for each fact, with new symbols of `scope`. Numbers that are equal now share one."""
+        """Returns each observation with new symbols for the numbers that have ever changed.
+
+        Numbers that are equal now share a symbol.
+        """
         values: set[int] = set()
         for name, fact in facts.items():
             for axis, value in enumerate(fact):
@@ -49,14 +53,16 @@ class History:
 
 
 def _bound(value: int, ordered: Sequence[int]) -> int:
+    """Returns the upper bound for a new symbol: a power of two that covers nearby sizes too."""
     # Sizes that are close, like a past and a total length, grow together. With one bound between them,
     # they outgrow their plan together.
     return dims.next_power_of_two(ordered[bisect.bisect(ordered, value + value // 8 + 1) - 1])
 
 
 class Signature:
+    """The shapes, dtypes and values that a plan accepts."""
     def __init__(self, scope: Scope, patterns: Sequence[Fact | None]) -> None:
-        """A pattern of None takes any fact."""
+        """A pattern of None matches anything."""
         self._scope = scope
         given = {index: pattern for index, pattern in enumerate(patterns) if pattern is not None}
         self._static = {index: pattern for index, pattern in given.items() if dims.is_static(pattern)}
@@ -74,7 +80,7 @@ class Signature:
         self._sources = [sources[symbol.terms] for symbol in scope.symbols]
 
     def narrowed(self, changing: Collection[int]) -> "Signature":
-        """For facts that have matched before, and have since changed only at these positions."""
+        """Returns a faster signature, for observations that matched and change only at `changing`."""
         narrow = copy.copy(self)
         narrow._fix(index for index in changing if index in self._static)
         narrow._changing = []
@@ -86,12 +92,13 @@ class Signature:
         return narrow
 
     def _fix(self, indices: Iterable[int]) -> None:
+        """Sets which static patterns `match` compares."""
         fixed = list(indices)
         self._get_fixed: Any = operator.itemgetter(*fixed) if fixed else lambda facts: None
         self._fixed = self._get_fixed(self._static)
 
     def match(self, facts: Sequence[Fact]) -> list[int] | None:
-        """The values of the scope's atoms, if the plan is right for these facts."""
+        """Returns the symbol values if the plan's guards hold for `observed`, and otherwise None."""
         if self._get_fixed(facts) != self._fixed:
             return None
         try:

@@ -1,4 +1,4 @@
-"""Tensors as strides over buffers, so that reshaping, permuting, slicing and broadcasting move nothing."""
+"""Strided views of buffers, so that reshaping, permuting, slicing and broadcasting move no data."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Order: TypeAlias = tuple[int, ...]  # of axes in memory, the outermost first
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """A piece of memory. Its address is a multiple of `ALIGNMENT`."""
+    """An allocation that a plan uses. Its address is a multiple of `ALIGNMENT`."""
 
     nbytes: Dim
 
@@ -32,6 +32,7 @@ class View:
 
     @classmethod
     def whole(cls, buffer: Buffer, dtype: DType, shape: Sequence[Dim], order: Order | None = None) -> View:
+        """Returns a dense view of a buffer, with its axes stored in `order`, or else in C order."""
         if order is None:
             return cls(buffer, dtype, tuple(shape), dense_strides(shape))
         lying = cls.whole(buffer, dtype, [shape[axis] for axis in order])
@@ -43,6 +44,7 @@ class View:
 
     @property
     def is_dense(self) -> bool:
+        """Whether it is contiguous in C order."""
         axes = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
         return all(dims.same(size, 1) or dims.same(stride, dense) for size, stride, dense in axes)
 
@@ -53,10 +55,11 @@ class View:
 
     @property
     def order(self) -> Order:
+        """The axes, from the largest stride to the smallest."""
         return tuple(sorted(range(len(self.shape)), key=lambda axis: -_reach(self.strides[axis])))
 
     def lies_in(self, order: Order) -> bool:
-        """Whether strides fall along those axes. One that is broadcast or has size 1 fits anywhere."""
+        """Whether the strides decrease along those axes, ignoring any that is broadcast or of size 1."""
         reaches = [_reach(self.strides[axis]) for axis in order if not dims.same(self.shape[axis], 1)]
         return all(outer >= inner for outer, inner in itertools.pairwise(filter(None, reaches)))
 
@@ -81,7 +84,7 @@ class View:
         )
 
     def transposed(self) -> View:
-        """With its last two axes swapped."""
+        """Returns the view with its last two axes swapped."""
         rank = len(self.shape)
         return self.permute((*range(rank - 2), rank - 1, rank - 2))
 
@@ -97,7 +100,7 @@ class View:
         return replace(self, shape=tuple(shape), strides=(*[0] * (len(shape) - len(kept)), *kept))
 
     def reshape(self, shape: Sequence[Dim]) -> View | None:
-        """None if no strides can express it."""
+        """Returns the reshaped view, or None if that needs a copy."""
         if self.is_dense:
             return replace(self, shape=tuple(shape), strides=dense_strides(shape))
         run_sizes, (run_strides,) = collapse(self.shape, [self.strides])
@@ -118,12 +121,12 @@ def c_order(rank: int) -> Order:
 
 
 def channels_last(rank: int) -> Order:
-    """For [images, channels, ...]."""
+    """Returns the NHWC axis order for an [N, C, ...] tensor."""
     return (0, *range(2, rank), 1) if rank > 2 else c_order(rank)
 
 
 def _reach(stride: Dim) -> int:
-    """Ranks strides without recording a guard."""
+    """Returns an upper bound of a stride's magnitude, to sort strides without recording a guard."""
     return max(dims.upper_bound(stride), dims.upper_bound(-stride))
 
 
@@ -132,7 +135,7 @@ def dense_strides(shape: Sequence[Dim]) -> Shape:
 
 
 def collapse(shape: Sequence[Dim], strides: Sequence[Shape]) -> tuple[list[Dim], list[list[Dim]]]:
-    """Drops axes of size 1, and merges neighbours that every set of strides walks as one axis."""
+    """Drops axes of size 1, and merges neighbours that are contiguous in every set of strides."""
     sizes: list[Dim] = []
     merged: list[list[Dim]] = [[] for _ in strides]
     for axis, size in enumerate(shape):

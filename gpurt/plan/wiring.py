@@ -1,4 +1,4 @@
-"""Where a run's buffers are, and which of them overlap. A plan is made for one wiring."""
+"""Buffer bindings: where a run's inputs and outputs are, and which of them alias."""
 
 import functools
 from typing import NamedTuple, TypeAlias
@@ -7,6 +7,7 @@ ALIGNMENT = 16  # of the widest load in any kernel
 
 
 class Span(NamedTuple):
+    """A range of addresses on the host or on one device."""
     place: str  # "cpu", or a device such as "cuda:0"
     address: int
     nbytes: int
@@ -21,6 +22,7 @@ Location: TypeAlias = Span | str | None
 
 
 class Wiring(NamedTuple):
+    """The locations, alignment and aliasing of a run's buffers. A plan is specialised to these."""
     inputs: tuple[str, ...]  # places
     outputs: tuple[str | None, ...]
     device_types: frozenset[str]  # of all those places
@@ -31,13 +33,14 @@ class Wiring(NamedTuple):
     shared: tuple[tuple[int, int], ...]  # (output, input) pairs that are one buffer, and overlap no other
 
     def with_new_outputs(self, places: tuple[str, ...]) -> "Wiring":
-        """The same inputs, and outputs that are none of the caller's buffers."""
+        """Returns bindings with the same inputs, and newly allocated outputs at `locations`."""
         none: frozenset[int] = frozenset()
         return self._replace(outputs=places, unaligned_outputs=none, bound=(), overlapping=none, shared=())
 
 
 @functools.lru_cache(maxsize=64)
 def wire(inputs: tuple[Span | str, ...], outputs: tuple[Location, ...]) -> Wiring:
+    """Works out the alignment and the aliasing of a run's buffers from their addresses."""
     locations = (*inputs, *outputs)
     spans = sorted(
         (span, index) for index, span in enumerate(locations) if isinstance(span, Span) and span.nbytes

@@ -1,1 +1,1 @@
-"""The registry of providers, their use in a session, and the two that are built in."""
+"""Loads, registers, selects and calls execution providers, built-in ones and plugins alike."""

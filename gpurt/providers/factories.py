@@ -1,4 +1,4 @@
-"""A registered factory: its devices, and the memories and streams that belong to no session."""
+"""The runtime's wrapper around a provider's `EpFactory`."""
 
 import copy
 import functools
@@ -20,6 +20,7 @@ MAX_DEVICES = 8  # of a plugin; CUDA has one for each GPU
 
 
 class Factory:
+    """A registered factory, with its devices, and the memories and streams that belong to no session."""
     def __init__(self, factory: Any, library: str, releases: ExitStack) -> None:
         self.hooks = Hooks(factory, EpFactory, library)
         releases.callback(self.hooks.release, "release")
@@ -45,6 +46,7 @@ class Factory:
         allows_virtual: bool,
         releases: ExitStack,
     ) -> None:
+        """Asks the plugin for its devices and its data transfer, and registers them."""
         hooks = self.hooks
         offered = hooks.call_for_list("get_supported_devices", OrtEpDevice, hardware)
         hooks.expect(
@@ -63,7 +65,7 @@ class Factory:
         self._transfer = self.create_transfer(releases)
 
     def adopt(self, original: OrtEpDevice, metadata: Mapping[str, str]) -> OrtEpDevice:
-        """A copy, completed with what the runtime knows."""
+        """Returns a copy of a plugin's device, with the provider's name, vendor and version filled in."""
         device = copy.deepcopy(original, {id(original.device): original.device})
         device.ep_name, device.ep_vendor = self.name, self.hooks.attribute("vendor", str)
         device.ep_metadata |= {"version": self.hooks.attribute("version", str), **metadata}
@@ -74,17 +76,19 @@ class Factory:
         return device._open_stream == self._open_stream
 
     def hold(self, user: str, releases: ExitStack) -> None:
+        """Keeps the factory from being unregistered until `releases` is closed."""
         self.users[user] += 1
         releases.callback(self.users.subtract, [user])
 
     def incompatibility(self, device: OrtHardwareDevice) -> Incompatibility | None:
+        """Returns the plugin's reason for not supporting a hardware device, if it has one."""
         hook = "get_hardware_device_incompatibility_details"
         details: Incompatibility | None = self.hooks.call(hook, device)
         self.hooks.expect(hook, isinstance(details, Incompatibility | None), f"gave {details!r}")
         return details
 
     def judge(self, devices: Sequence[OrtEpDevice], info: str) -> Verdict:
-        """Whether a payload that needs `info` runs on these devices."""
+        """Asks the plugin whether a model with the compatibility string `info` runs on these devices."""
         hook = "validate_compiled_model_compatibility_info"
         answer = self.hooks.call(hook, list(devices), info)
         compatibility, reason = answer if isinstance(answer, Verdict) else (answer, "")
@@ -123,6 +127,7 @@ class Factory:
         return None if stream is None else OrtSyncStream(self.hooks.child(stream, SyncStream), releases)
 
     def shared_memory(self, info: OrtMemoryInfo) -> PluginMemory:
+        """Returns the memory for values that belong to no session, creating it on first use."""
         if info not in self._shared:
             lease = Lease()
             self._shared[info] = self.create_memory(info, self._transfer, lease, None)
@@ -130,7 +135,7 @@ class Factory:
         return self._shared[info]
 
     def close_shared_memories(self) -> None:
-        """Each is released now, or when the last value or binding that holds it is dropped."""
+        """Releases each shared memory, now or when the last value or binding in it is dropped."""
         self._shared.clear()
 
     @functools.cached_property
@@ -139,10 +144,12 @@ class Factory:
         return vendor_id
 
     def _prefer_ep(self, ep: Hooks | None, hook: str, info: OrtMemoryInfo) -> Any:
+        """Calls a creation hook on the session's provider, and on the factory if that returns None."""
         made = None if ep is None else ep.call(hook, info)
         return self.hooks.call(hook, info) if made is None else made
 
     def _open_stream(self, device: OrtEpDevice) -> OrtSyncStream:
+        """Creates a stream that belongs to no session, and is released when it is dropped."""
         info = device.memory_info()
         if info is None:
             raise RuntimeError(f"{device!r} has no device memory of its own, and so no streams")

@@ -25,5 +25,5 @@ def cpu_device() -> OrtHardwareDevice:
 
 
 def hardware_devices() -> list[OrtHardwareDevice]:
-    """The CPU, then every NVIDIA GPU, usable or not."""
+    """Returns the CPU, then every NVIDIA GPU, usable or not."""
     return [cpu_device(), *gpu_devices()]

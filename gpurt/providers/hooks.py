@@ -1,4 +1,4 @@
-"""Every call into a plugin passes through here: for the version handshake, the defaults and the blame."""
+"""Every call into a plugin passes through here, for version checks, defaults and error messages."""
 
 import functools
 import warnings
@@ -10,7 +10,7 @@ from gpurt.ep.blame import blamed, blaming
 
 
 class Hooks:
-    """One object of a plugin, in the `role` that it plays."""
+    """Calls the hooks of one plugin object. `role` is the interface that it implements."""
 
     def __init__(self, target: Any, role: type, plugin: str) -> None:
         self.target, self._role, self.plugin = target, role, plugin
@@ -21,19 +21,22 @@ class Hooks:
         return version
 
     def child(self, target: Any, role: type) -> "Hooks":
+        """Wraps another object of the same plugin."""
         return Hooks(target, role, self.plugin)
 
     def culprit(self, name: str) -> str:
+        """Returns a hook's full name, for error messages."""
         return f"{self.plugin}'s {self._role.__name__}.{name}"
 
     def attribute(self, name: str, kind: Any) -> Any:
+        """Returns the object's attribute, or the interface's default, checked to be of type `kind`."""
         with blaming(self.culprit(name)):
             value = getattr(self.target, name, getattr(self._role, name, None))
         self.expect(name, isinstance(value, kind), f"is {value!r}, which is of the wrong type")
         return value
 
     def offers(self, name: str) -> bool:
-        """Whether the plugin has its own `name`, and declares a version that knew of it."""
+        """Whether the plugin overrides the hook, and declares an API version that has it."""
         default, member = getattr(self._role, name), getattr(self.target, name, None)
         is_known = not hasattr(default, "since") or self.version >= default.since
         return is_known and member is not None and getattr(member, "__func__", None) is not default
@@ -42,6 +45,7 @@ class Hooks:
         return self.bound(name)(*arguments)
 
     def bound(self, name: str) -> Callable[..., Any]:
+        """Returns the hook, or its default, as a function whose errors name the plugin."""
         is_offered = self.offers(name)
         member, first = (
             (getattr(self.target, name), ()) if is_offered else (getattr(self._role, name), (self.target,))
@@ -59,18 +63,20 @@ class Hooks:
         return call
 
     def call_for_list(self, name: str, kind: Any, *arguments: Any) -> list[Any]:
+        """Calls a hook, and checks that it returns a list of `kind`."""
         result = self.call(name, *arguments)
         fits = isinstance(result, list | tuple) and all(isinstance(item, kind) for item in result)
         self.expect(name, fits, f"gave {result!r}, and not a list of {kind.__name__}")
         return list(result)
 
     def release(self, name: str, *arguments: Any) -> None:
-        """A failure to let go must not keep anything else from being released."""
+        """Calls a cleanup hook. A failure only warns, so that everything else is still released."""
         try:
             self.call(name, *arguments)
         except Exception as error:
             warnings.warn(str(error), stacklevel=2)
 
     def expect(self, name: str, condition: bool, problem: str) -> None:
+        """Raises `Fail`, naming the hook and the `problem`, unless `condition` holds."""
         if not condition:
             raise errors.Fail(f"{self.culprit(name)} {problem}")

@@ -49,7 +49,7 @@ class Resources:
 
     @contextmanager
     def working(self) -> Iterator[list[Array]]:
-        """Keeps what this thread allocates, and what it adds to the list, until the stream has finished."""
+        """Yields a list that keeps arrays alive, new allocations too, and waits for the stream at exit."""
         outer = getattr(self._call, "in_flight", None)
         in_flight: list[Array] = []
         self._call.in_flight = in_flight
@@ -67,10 +67,11 @@ class Resources:
         return self._element_types is None or dtype in self._element_types
 
     def stored_type(self, dtype: DType) -> DType:
-        """On a device without them, 64-bit integers travel as 32-bit ones."""
+        """Returns the dtype on the device, where 64-bit integers may have to be 32-bit."""
         return dtype if self.has_type(dtype) else NARROWED.get(dtype, dtype)
 
     def narrowed(self, array: Array, what: str) -> Array:
+        """Casts an array to its dtype on the device, and raises if a value does not fit."""
         stored = self.stored_type(array.dtype)
         if stored == array.dtype:
             return array
@@ -84,19 +85,20 @@ class Resources:
 
 
 def _lend(memory: Memory, shape: tuple[int, ...], dtype: DType) -> Array:
+    """Allocates an array that is freed, at the latest, when the session ends."""
     return memory.lend(shape, dtype) if isinstance(memory, PluginMemory) else memory.allocate(shape, dtype)
 
 
 def _call_kernel(
     call: Callable[..., Any], resources: Resources, kernel: Callable[..., Any], inputs: Sequence[Array | None]
 ) -> Any:
-    """Its results are complete when this returns."""
+    """Calls a custom kernel through the provider, and waits for its results."""
     with resources.working():
         return call(kernel, inputs, resources)
 
 
 class Provider:
-    """Everything that it makes goes on `releases`, which the session closes."""
+    """An execution provider in one session. Its cleanup goes on `releases`, which the session closes."""
 
     def __init__(self, choice: Choice, info: EpInfo, releases: ExitStack) -> None:
         factory = registry.factory_of(choice.devices[0])
@@ -151,7 +153,7 @@ class Provider:
             self.operator_registries.append(self.kernel_registry.schemas())
 
     def require_callback_support(self, kind: CallbackSupport) -> None:
-        """For a payload outside its model, where the application has set that kind of callback."""
+        """Raises if the application has set that payload callback, and the provider cannot use it."""
         if (self._callbacks.read if kind == CallbackSupport.READ else self._callbacks.write) is None:
             return
         hook = "get_ep_context_data_callback_support"

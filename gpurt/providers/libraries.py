@@ -21,7 +21,7 @@ Source: TypeAlias = str | os.PathLike[str] | ModuleType | None
 
 
 def load(name: str, source: Source, releases: ExitStack) -> tuple[Callable[[], Any], str]:
-    """The library's `create_ep_factories`, and its path."""
+    """Imports a plugin library, and returns its `create_ep_factories` and its path."""
     with blaming(f"importing the plugin library {name!r}"):
         found = _from_entry_point(name) if source is None else _import(source, releases)
     create = getattr(found, "create_ep_factories", found)
@@ -38,6 +38,7 @@ def _from_entry_point(name: str) -> Any:
 
 
 def _import(source: str | os.PathLike[str] | ModuleType, releases: ExitStack) -> ModuleType:
+    """Imports a module by name, or from a file or a folder under a unique name."""
     if isinstance(source, ModuleType):
         return source
     if (

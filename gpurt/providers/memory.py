@@ -19,11 +19,12 @@ _made_up_addresses = itertools.count(1 << 48, 1 << 48)
 
 
 class _Share:
+    """A token that can be weakly referenced."""
     pass
 
 
 class Lease:
-    """Runs what is pushed on `releases`, newest first, once its owner and every holder of `share` let go."""
+    """Shared ownership of cleanup: `releases` closes once the owner and all holders of `share` let go."""
 
     def __init__(self) -> None:
         self.releases = ExitStack()
@@ -35,7 +36,7 @@ class Lease:
 
 
 class PluginMemory(DeviceMemory):
-    """Each array holds a share of `lease`, so the allocator and the transfer outlast it."""
+    """A plugin's device memory. Each array holds a share of `lease`, so the allocator outlasts it."""
 
     def __init__(self, info: OrtMemoryInfo, allocator: Hooks, transfer: Hooks, lease: Lease) -> None:
         super().__init__(info)
@@ -49,7 +50,7 @@ class PluginMemory(DeviceMemory):
         return self._allocate(shape, dtype, self.lease.share, None)
 
     def lend(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
-        """An array for the provider's own use, which `recall` frees whoever still holds it."""
+        """Allocates an array for the provider's own use, which `free_scoped` frees whoever holds it."""
         return self._allocate(shape, dtype, None, self._lent)
 
     def recall(self) -> None:
@@ -75,6 +76,7 @@ class PluginMemory(DeviceMemory):
 
 
 def _free(allocator: Hooks, buffer: Any, share: object) -> None:
+    """Frees a buffer. `share` is passed only to keep the allocator alive until then."""
     allocator.release("free", buffer)
 
 
@@ -103,6 +105,7 @@ class OrtSyncStream:
             )
 
     def _after_queued_work(self, wait: Callable[[Hooks], None]) -> None:
+        """Records an event after the queued work, and passes it to `wait`."""
         notification = self.hooks.child(self.hooks.call("create_notification"), SyncNotification)
         try:
             notification.call("activate")

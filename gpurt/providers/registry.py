@@ -42,6 +42,7 @@ _plugins: dict[str, _Library] = {}
 
 
 def register(name: str, source: libraries.Source) -> None:
+    """Loads a plugin library, and makes its providers available."""
     with lock, ExitStack() as releases:
         if name in _plugins:
             raise errors.Fail(f"a plugin library is registered as {name!r} already")
@@ -50,6 +51,7 @@ def register(name: str, source: libraries.Source) -> None:
 
 
 def unregister(name: str) -> None:
+    """Releases a plugin library, or raises if sessions, values or streams still use it."""
     with lock:
         if name not in _plugins:
             raise errors.Fail(f"no plugin library is registered as {name!r}")
@@ -64,7 +66,7 @@ def unregister(name: str) -> None:
 
 
 def find(name: str) -> Factory | None:
-    """Finding the CPU provider or a plugin leaves CUDA untouched."""
+    """Returns a provider's factory, or None. Only asking for the CUDA provider initialises CUDA."""
     with lock:
         if name in (CPU, CUDA) and name not in _built_in:
             package, hardware = (cpu, [cpu_device()]) if name == CPU else (cuda, hardware_devices())
@@ -100,7 +102,7 @@ def factory_of(device: OrtEpDevice) -> Factory:
 
 
 def memory_of(device_type: str, device_id: int) -> Memory:
-    """For values that belong to no session."""
+    """Returns a device's memory, for values that belong to no session."""
     wanted = {"gpu": "cuda"}.get(device_type.lower(), device_type.lower())
     if wanted == "cpu":
         return HOST
@@ -133,7 +135,7 @@ def _start(
     hardware: Sequence[OrtHardwareDevice],
     releases: ExitStack,
 ) -> _Library:
-    """On success, the library takes over `releases`."""
+    """Creates and checks a library's factories. On success, the library owns `releases`."""
     owner = f"the plugin library ({name})"
     with blaming(f"{owner}'s create_ep_factories"):
         made = list(create())

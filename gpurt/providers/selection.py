@@ -40,7 +40,7 @@ _PREFERRED = {
 
 @dataclass(frozen=True)
 class Choice:
-    """One provider for a session."""
+    """A provider that is selected for a session, as its devices and its options."""
 
     devices: tuple[OrtEpDevice, ...]
     options: Mapping[str, str]
@@ -54,7 +54,7 @@ class Choice:
 
 
 def options_in(config: Mapping[str, str], provider: str) -> dict[str, str]:
-    """A provider's options, which are the config entries that start with `ep.<its name in lower case>.`."""
+    """Returns a provider's options: the config entries that start with `ep.<lower-case name>.`."""
     # onnxruntime's CUDA plugin reads the shorter prefix, and some options with none. The longest wins.
     options = {key: config[key] for key in _BARE_CUDA_OPTIONS if provider == CUDA and key in config}
     for prefix in ("ep.cuda.", _prefix(CUDA)) if provider == CUDA else (_prefix(provider),):
@@ -67,6 +67,7 @@ def _prefix(provider: str) -> str:
 
 
 def for_devices(devices: Sequence[OrtEpDevice], options: Mapping[str, str]) -> Choice:
+    """Selects the provider of these devices, narrowed to the `device_id` option if there is one."""
     if len({registry.factory_of(device) for device in devices}) != 1:
         raise errors.InvalidArgument("give one or more devices, all of the same provider")
     wanted = options.get("device_id")
@@ -82,7 +83,7 @@ def for_devices(devices: Sequence[OrtEpDevice], options: Mapping[str, str]) -> C
 
 
 def by_name(name: str, options: Mapping[str, str]) -> Choice | None:
-    """The provider's first device, or the one that `device_id` names. If it has none, a warning."""
+    """Selects a provider's first device, or the one that `device_id` names. If it has none, warns."""
     factory = registry.find(name)
     if factory is None or not factory.devices:
         why = (
@@ -97,7 +98,7 @@ def by_name(name: str, options: Mapping[str, str]) -> Choice | None:
 
 
 def available_names() -> list[str]:
-    """The providers that work here. A GPU that is present but unusable draws a warning."""
+    """Returns the providers that work here. It warns of a GPU that is present but unusable."""
     names = [name for name in registry.names() if (factory := registry.find(name)) and factory.devices]
     if CUDA not in names and (problems := _problems(CUDA, faults_only=True)):
         warnings.warn(
@@ -107,6 +108,7 @@ def available_names() -> list[str]:
 
 
 def by_policy(policy: OrtExecutionProviderDevicePolicy) -> list[Choice]:
+    """Selects the best device of the type that the policy prefers, and then the best CPU device."""
     devices = _sorted_devices()
     firsts = (
         next((device for device in devices if device.device.type == kind), None)
@@ -116,6 +118,7 @@ def by_policy(policy: OrtExecutionProviderDevicePolicy) -> list[Choice]:
 
 
 def by_delegate(delegate: Delegate, model_metadata: dict[str, str]) -> list[Choice]:
+    """Selects the devices that the application's callback picks."""
     devices = _sorted_devices()
     try:
         with blaming("the selection delegate"):
@@ -130,6 +133,7 @@ def by_delegate(delegate: Delegate, model_metadata: dict[str, str]) -> list[Choi
 
 
 def _by_provider(devices: Sequence[OrtEpDevice]) -> list[Choice]:
+    """Groups devices into one choice for each provider, in order."""
     names = dict.fromkeys(device.ep_name for device in devices)
     return [
         for_devices([device for device in dict.fromkeys(devices) if device.ep_name == name], {})
@@ -138,6 +142,7 @@ def _by_provider(devices: Sequence[OrtEpDevice]) -> list[Choice]:
 
 
 def _sorted_devices() -> list[OrtEpDevice]:
+    """Returns the real devices, the most preferred first."""
     def rank(device: OrtEpDevice) -> tuple[object, ...]:
         hardware = device.device
         return (
@@ -152,6 +157,7 @@ def _sorted_devices() -> list[OrtEpDevice]:
 
 
 def _problems(name: str, faults_only: bool = False) -> list[str]:
+    """Returns a provider's reasons for not using this machine's hardware, as sentences."""
     factory = registry.find(name)
     assert factory is not None
     details = filter(None, map(factory.incompatibility, hardware_devices()))

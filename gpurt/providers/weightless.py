@@ -1,4 +1,4 @@
-"""Whether a provider supports the weightless mode that a session requests."""
+"""Checks that a provider supports the weightless mode that a session requests."""
 
 from collections.abc import Sequence
 
@@ -12,16 +12,18 @@ _HOOK = "get_weightless_support"
 
 
 class ModeRefused(errors.EPFail, RuntimeError):
-    """onnxruntime's `ModelCompiler` raises this one as a `RuntimeError`."""
+    """An unsupported weightless mode. onnxruntime's `ModelCompiler` raises it as a `RuntimeError`."""
 
 
 def check_devices(devices: Sequence[OrtEpDevice], mode: WeightlessMode) -> None:
+    """Raises unless each device's metadata advertises the mode."""
     for device in devices:
         if not _includes(advertised := _advertised(device), mode):
             raise ModeRefused(f"{device!r} has the weightless support {advertised!r}, not {_name(mode)!r}")
 
 
 def check_provider(provider: Provider, device: OrtEpDevice, mode: WeightlessMode) -> None:
+    """Raises unless the provider itself reports support for the mode."""
     if provider.ep.version < 29:  # it had no way to answer
         return
     if not provider.ep.offers(_HOOK):
@@ -36,6 +38,7 @@ def check_provider(provider: Provider, device: OrtEpDevice, mode: WeightlessMode
 
 
 def _advertised(device: OrtEpDevice) -> str:
+    """Returns the weightless support that a device's metadata declares."""
     single = device.ep_metadata.get("weightless_support", "none")
     return device.ep_metadata.get("weightless_supported_modes", "none" if single == _EITHER else single)
 

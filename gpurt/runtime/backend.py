@@ -1,4 +1,4 @@
-"""What the engine needs of a backend."""
+"""The interface that a backend (numpy or CUDA) implements for the runtime."""
 
 from collections.abc import Iterable, Sequence
 from typing import Protocol
@@ -10,23 +10,25 @@ from gpurt.prims import Node
 
 
 class PlanTooLarge(errors.Fail):
-    """The memory that a plan sets aside for its bounds is not there. Nothing has run yet."""
+    """The memory for a plan's upper bounds cannot be allocated. Nothing has run yet."""
 
 
 class Executable(Protocol):
+    """A plan, lowered by a backend and ready to run."""
     def run(
         self, inputs: Sequence[Array], targets: Sequence[Target], atoms: Sequence[int]
     ) -> list[Array | None]:
-        """Replays the plan, whose guards hold. `atoms` are the values of its symbols."""
+        """Runs the plan, whose guards must hold, and returns the outputs in their targets."""
 
     def describe(self) -> Iterable[str]:
-        """A line for each step."""
+        """Returns a line of `explain()` for each step."""
 
 
 class Backend(Protocol):
     name: str
 
     def declines_fused(self, node: Node) -> str | None:
-        """Why a primitive should run as its decomposition, or None if the backend takes it whole."""
+        """Returns why a fused primitive must be decomposed, or None if the backend supports it."""
 
+                                                 """Lowers a plan to an executable."""
     def prepare(self, plan: Plan) -> Executable: ...

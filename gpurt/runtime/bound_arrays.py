@@ -1,4 +1,4 @@
-"""The arrays of a binding, of which few are replaced from one run to the next."""
+"""The fast path for IOBinding, whose arrays mostly stay the same from one run to the next."""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -12,10 +12,11 @@ from gpurt.runtime.locations import Reach
 
 
 class Standing(list[Array]):
-    """Inputs that come with the same `targets` on every run, so that each layer examines them only once.
+    """The inputs of an IOBinding, with its output `targets`, so that each layer examines them only once.
 
-    Its maker may put other arrays at the loose positions. The rest are settled: they keep their address,
-    type and shape for as long as this object is used, and `memos` keeps what was learnt of them, by learner.
+    The binding may replace the arrays at the rebound positions. The rest keep their address, dtype and shape
+    for as long as this object is used. In `memos`, each plan cache or executable keeps what it knows of
+    those.
     """
 
     def __init__(
@@ -31,7 +32,7 @@ class Standing(list[Array]):
         self.memos: dict[object, Any] = {}
 
     def outline(self) -> list[object] | None:
-        """All that a plan assumes of the loose arrays besides their shapes. None if one is in an overlap."""
+        """Returns the rebound arrays' locations, alignments and dtypes, or None if one aliases a buffer."""
         read, written = self._settled
         outline: list[object] = []
         loose_written: list[Span] = []
@@ -51,6 +52,7 @@ class Standing(list[Array]):
 
     @functools.cached_property
     def _settled(self) -> tuple[Reach, Reach]:
+        """The memory of the inputs, and of the outputs, that are never rebound."""
         def reach(items: Sequence[Target], loose: tuple[int, ...]) -> Reach:
             kept = (each for index, each in enumerate(items) if index not in loose)
             return Reach(span_of(each) for each in kept if not (each is None or isinstance(each, Memory)))
@@ -59,6 +61,7 @@ class Standing(list[Array]):
 
 
 class Shortcut:
+    """Rechecks the guards of a binding's last plan, for only the arrays that may have changed since."""
     def __init__(
         self,
         arrays: Standing,
@@ -68,7 +71,7 @@ class Shortcut:
         facts: list[Fact],
         read: Sequence[int],
     ) -> None:
-        """The plan fits `arrays` now. `facts` are all of theirs but the values of the inputs `read`."""
+        """The plan fits `arrays` now. `observed` holds their shapes and dtypes, but no values."""
         self._outline = outline
         self._facts, self._read, self._first_value = facts, read, len(facts)
         self._target_facts = [
@@ -80,7 +83,7 @@ class Shortcut:
         )
 
     def match(self, arrays: Standing) -> list[int] | None:
-        """The values of the plan's atoms, if it still fits."""
+        """Returns the plan's symbol values if its guards still hold, and otherwise None."""
         if arrays.outline() != self._outline:
             return None
         facts = self._facts

@@ -1,4 +1,4 @@
-"""A routine with its cache of plans. A run replays the first plan whose guards hold, or makes one."""
+"""The plan cache of one graph. A run replays the first plan whose guards hold, or makes a new one."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ MAX_PLANS = 64
 
 
 class _Entry(NamedTuple):
+    """A cached plan, with the conditions under which it may be replayed."""
     wiring: Wiring
     signature: Signature
     executable: Executable
@@ -43,7 +44,10 @@ class _Entry(NamedTuple):
 
 
 class PlanCache:
-    """Calling it raises `HostWanted`, with nothing run, if a routine of several calls must be split."""
+    """Runs a graph through its cached plans.
+
+    A call raises `HostSyncRequired`, with nothing run, if a graph of several nodes needs a graph break.
+    """
 
     def __init__(
         self,
@@ -53,7 +57,7 @@ class PlanCache:
         typed: Iterable[int],
         past: Past | None = None,
     ) -> None:
-        """`typed` are the inputs whose type may change. With a `past`, it finishes an interrupted call."""
+        """`dynamic_dtypes` are the inputs whose dtype may change. `resume` continues after a graph break."""
         self._routine, self._shared, self._history, self._past = routine, shared, history, past
         self._typed = tuple(typed)
         self._reachable = {"cpu", shared.memory.device_type, ANYWHERE.device_type}
@@ -86,6 +90,7 @@ class PlanCache:
         return self._run_exactly(entry.executable, entry.wiring, inputs, targets)
 
     def reports(self) -> list[PlanReport]:
+        """Describes each cached plan for `explain()`."""
         reports = []
         for wiring, _, executable, frame, notes in self._entries:
             guards, steps = frame.describe(self._routine, wiring), tuple(executable.describe())
@@ -97,12 +102,15 @@ class PlanCache:
         return reports
 
     def check_traceable(self, inputs: Sequence[Array]) -> None:
-        """Traces without planning, to raise any `HostWanted` that a call would."""
+        """Traces without planning, to raise any `HostSyncRequired` that a run would."""
         with self._lock:
             unlink(self._trace(self._history, inputs, self._routine.outputs)[1].nodes)
 
     def plan_ahead(self, ranges: Ranges, targets: Sequence[Target]) -> Runs:
-        """Every run in the ranges, for each plan that could serve it. The targets are host memory or None."""
+        """Makes plans for all the shapes in `ranges`, and returns the runs that each plan can serve.
+
+        Each target is host memory or None.
+        """
         places = tuple(None if target is None else "cpu" for target in targets)
         wiring = wire(("cpu",) * len(self._routine.inputs), places)
         unserved = dict(enumerate(ranges))  # `popitem` gives the largest, whose plan has room for the rest
@@ -126,6 +134,7 @@ class PlanCache:
         return runs
 
     def _foresee(self, ranges: Ranges, sizes: Sizes, wiring: Wiring, targets: Sequence[Target]) -> _Entry:
+        """Makes a warm-up plan for `sizes`, without input data."""
         blanks: Any = ranges.blanks(sizes)
         try:
             entry = self._make_entry(Foresight(ranges, sizes), wiring, blanks, targets)
@@ -140,7 +149,7 @@ class PlanCache:
     def _run_exactly(
         self, too_large: Executable, wiring: Wiring, inputs: Sequence[Array], targets: Sequence[Target]
     ) -> list[Array | None]:
-        """Replaces a plan whose bounds do not fit in memory with one for exactly these sizes."""
+        """Replans for exactly these sizes and runs, when a plan's upper bounds do not fit in memory."""
         with self._lock:
             entry = self._make_entry(None, wiring, inputs, targets)
             self._keep(entry, too_large)
@@ -150,7 +159,7 @@ class PlanCache:
             raise errors.Fail(str(error)) from None
 
     def _run_through_host(self, inputs: Sequence[Array], targets: Sequence[Target]) -> list[Array | None]:
-        """For arrays in another provider's memory."""
+        """Runs with arrays in another provider's memory, by copying those through the host."""
 
         def is_foreign(each: Target) -> bool:
             memory = each.memory if isinstance(each, DeviceArray) else each
@@ -168,6 +177,7 @@ class PlanCache:
         return results
 
     def _leave_shortcut(self, arrays: Standing, entry: _Entry) -> None:
+        """Stores the plan in the binding, so that its next run rechecks only what has changed."""
         arrays.memos.clear()  # those of the former plan, which they would keep alive
         if (outline := arrays.outline()) is not None:
             facts = self._facts(entry.wiring, arrays, arrays.targets)
@@ -175,7 +185,7 @@ class PlanCache:
             arrays.memos[self] = entry, shortcut
 
     def _facts(self, wiring: Wiring, inputs: Sequence[Array], targets: Sequence[Target]) -> list[Fact]:
-        """The shapes and the types. The values that plans read come after these."""
+        """Returns the shapes and dtypes that guards check. The caller appends any input values."""
         facts: list[Fact] = [array.shape for array in inputs]
         if not (wiring.bound or self._typed):
             return [*facts, ()]
@@ -187,6 +197,7 @@ class PlanCache:
     def _find(
         self, wiring: Wiring, inputs: Sequence[Array], targets: Sequence[Target]
     ) -> tuple[_Entry, list[int]] | None:
+        """Returns the first cached plan whose guards hold, with its symbol values."""
         entries = self._entries  # before `_read`, so that the facts cover all that these plans read
         facts = self._facts(wiring, inputs, targets)
         facts += [value_fact(inputs[index]) for index in self._read]
@@ -198,11 +209,12 @@ class PlanCache:
         return None
 
     def _promote(self, entry: _Entry) -> None:
-        """Makes it the most recently used. A plan that has been dropped meanwhile stays dropped."""
+        """Makes a plan the most recently used, unless it has been evicted meanwhile."""
         with self._ordering:
             self._entries = tuple(sorted(self._entries, key=lambda other: other is not entry))
 
     def _keep(self, entry: _Entry, replaced: Executable) -> None:
+        """Caches `entry` in place of `replaced`, evicting the least recently used plan if need be."""
         with self._ordering:
             others = (other for other in self._entries if other.executable is not replaced)
             self._entries = (entry, *others)[:MAX_PLANS]
@@ -210,6 +222,7 @@ class PlanCache:
     def _plan(
         self, wiring: Wiring, inputs: Sequence[Array], targets: Sequence[Target]
     ) -> tuple[_Entry, list[int]]:
+        """Makes and caches a plan for this run, and returns it with its symbol values."""
         with self._lock:
             if found := self._find(wiring, inputs, targets):  # another thread has just made it
                 return found
@@ -221,7 +234,7 @@ class PlanCache:
     def _trace(
         self, history: History | None, inputs: Sequence[Array], wanted: Sequence[ir.Value | None]
     ) -> tuple[Frame, Trace]:
-        """With no history, every new size is exact."""
+        """Traces the graph, retrying if operators need input values. With no history, sizes are static."""
         routine, declines = self._routine, self._shared.backend.declines_fused
         is_blank = any(isinstance(array, Blank) for array in inputs)
         index_of = {value: index for index, value in enumerate(routine.inputs)}
@@ -252,6 +265,7 @@ class PlanCache:
     def _make_entry(
         self, history: History | None, wiring: Wiring, inputs: Sequence[Array], targets: Sequence[Target]
     ) -> _Entry:
+        """Traces, plans and lowers the graph for these inputs, without caching the result."""
         routine = self._routine
         wanted = [
             value if place else None for value, place in zip(routine.outputs, wiring.outputs, strict=True)

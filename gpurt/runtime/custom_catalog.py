@@ -1,4 +1,4 @@
-"""The custom operators of one session: finding a node's schema, and inferring from it."""
+"""The custom operators of one session: finds a node's schema, and infers dtypes and shapes from it."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ from gpurt.graph import attribute_values, describe_node
 
 
 class Catalog:
-    """A snapshot, so that later registrations do not reach a session."""
+    """A session's custom schemas and kernels. It is a snapshot, which later registrations do not change."""
 
     def __init__(self, registries: Iterable[CustomRegistry]) -> None:
         merged = CustomRegistry()
@@ -36,7 +36,7 @@ class Catalog:
         self._kernels = merged.kernels
 
     def newest_version(self, domain: str) -> int | None:
-        """For a model that uses the domain and does not import it."""
+        """Returns the newest registered opset of a domain, for a model that does not import it."""
         versions = (each.version or each.baseline + 1 for each in self._sets if each.domain == domain)
         return max(versions, default=None)
 
@@ -44,10 +44,12 @@ class Catalog:
         return [kernel for kernel in self._kernels if kernel.description.provider == provider]
 
     def kernels_of(self, node: ir.Node) -> list[Kernel]:
+        """Returns the kernels that any provider has for the node's operator."""
         wanted = (node.domain, node.op_type)
         return [each for each in self._kernels if (each.description.domain, each.description.name) == wanted]
 
     def custom_definition(self, node: ir.Node, opsets: Mapping[str, int]) -> Definition | None:
+        """Returns the registered schema that applies to the node in the model's opset, if any."""
         sets = [each for each in self._sets if each.domain == node.domain]
         version = opsets.get(node.domain, 0)
         while sets:
@@ -68,12 +70,13 @@ class Catalog:
         return None
 
     def definition(self, node: ir.Node, opsets: Mapping[str, int]) -> Definition | None:
+        """Returns the node's custom schema, or else ONNX's."""
         custom = self.custom_definition(node, opsets)
         return custom or _standard_definition(node.domain, node.op_type, opsets.get(node.domain, 0))
 
 
 def _standard_definition(domain: str, name: str, opset: int) -> Definition | None:
-    """As much of ONNX's own schema as kernels are matched by."""
+    """Converts as much of ONNX's own schema as is needed to match kernels."""
     if not onnx.defs.has(name, opset, domain):
         return None
     schema = onnx.defs.get_schema(name, opset, domain)
@@ -95,7 +98,7 @@ def _standard_definition(domain: str, name: str, opset: int) -> Definition | Non
 
 @dataclass(frozen=True)
 class NodeFacts:
-    """What is known of a node before any run."""
+    """A node's attributes, dtypes, shapes and constant inputs, as far as they are known before any run."""
 
     label: str
     op_type: str
@@ -129,7 +132,7 @@ class NodeFacts:
 
     @property
     def fixed_shapes(self) -> list[tuple[int, ...] | None]:
-        """None for an input that is omitted, or whose shape is not wholly known."""
+        """The static shape of each input, or None if it is omitted or not wholly known."""
         shapes = [None if each is None else each.shape for each in self.inputs]
         return [
             tuple(map(int, shape)) if shape is not None and all(type(dim) is int for dim in shape) else None  # type: ignore[arg-type]
@@ -144,6 +147,7 @@ class NodeFacts:
         )
 
     def infer_types(self, definition: Definition) -> Sequence[DType | None]:
+        """Returns the output dtypes, from the user's type inferrer or else from the schema."""
         types = definition.schema.output_types(self.input_types, len(self.outputs))
         if definition.type_inferrer is None:
             return types
@@ -157,6 +161,7 @@ class NodeFacts:
         shapes: Sequence[tuple[int, ...] | None],
         values: Sequence[NDArray | None],
     ) -> list[InferredShape]:
+        """Calls the user's shape inferrer, and returns the checked output shapes."""
         with blaming(f"the shape inferrer of the {self.label}"):
             inferred = [
                 None if shape is None else tuple(None if size is None else int(size) for size in shape)
@@ -174,6 +179,7 @@ class NodeFacts:
         )
 
     def _one_each(self, results: Sequence[Any]) -> Sequence[Any]:
+        """Trims an inferrer's results to one for each output, and raises if there are too few."""
         if len(results) < len(self.outputs):
             raise errors.Fail(f"it gave {results!r}, and not a list with an entry for each output")
         return results[: len(self.outputs)]

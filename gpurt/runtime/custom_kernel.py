@@ -1,4 +1,4 @@
-"""A kernel that has been chosen for a node."""
+"""Creates and calls the custom kernel that was chosen for a node, and checks its outputs."""
 
 import dataclasses
 import functools
@@ -22,6 +22,7 @@ _KERNELS_KEPT = 64  # for one node, where each is tied to its shapes
 
 
 class BoundKernel:
+    """A custom kernel bound to one node. It caches the callables that the kernel's factory creates."""
     def __init__(
         self,
         kernel: Kernel,
@@ -48,7 +49,7 @@ class BoundKernel:
         )
 
     def make_early(self) -> None:
-        """Makes the kernel while the session is created, if enough is known by then."""
+        """Calls the kernel's factory at session creation, if enough is known by then."""
         facts = self.facts
         has_values = all(facts.inputs[i] is None or facts.constants[i] is not None for i in self.host_inputs)
         if self._is_dynamic:
@@ -59,7 +60,7 @@ class BoundKernel:
     def prepare(
         self, shapes: Shapes, values: Sequence[NDArray | None]
     ) -> tuple[Callable[..., Any], InferredShapes | None]:
-        """The kernel for these input shapes, and its output shapes if they can be known beforehand.
+        """Returns the callable for these input shapes, and its output shapes if they can be inferred.
 
         `values` holds at least the host inputs.
         """
@@ -74,7 +75,7 @@ class BoundKernel:
     def call_now(
         self, kernel: Callable[..., Any], inputs: Sequence[Array | None], shapes: InferredShapes
     ) -> list[Array]:
-        """Runs it between two plans, and gives a copy of each output that the node has."""
+        """Runs the kernel at a graph break, and returns a copy of each output that the node has."""
         memory = self._memory
 
         def placed(index: int, array: Array) -> Array:
@@ -101,7 +102,7 @@ class BoundKernel:
         types: Sequence[DType | None],
         shapes: InferredShapes | None,
     ) -> list[Any]:
-        """One array for each output of the node, with None for an omitted one."""
+        """Validates what the kernel returned, and returns one array or None for each output."""
         arrays = list(results) if isinstance(results, list | tuple) else [results]
         outputs = self.facts.outputs
         if len(arrays) > self._most_results:
@@ -128,6 +129,7 @@ def check_result(
     dtype: DType | None,
     shape: Sequence[Any] | None,
 ) -> None:
+    """Raises `Fail`, naming `culprit`, unless a plugin's output has the right class, dtype and shape."""
     if not isinstance(array, kinds):
         raise errors.Fail(
             f"{culprit} gave {type(array)} for {name!r}, and not an array in the provider's memory"
@@ -142,7 +144,7 @@ def check_result(
 
 
 def fits(shape: Sequence[int | None], expected: Sequence[Any] | None) -> bool:
-    """Sizes that are not integers are unknown."""
+    """Whether `shape` agrees with `expected`, where sizes that are not integers match anything."""
     if expected is None:
         return True
     sizes = zip(shape, expected, strict=False)
@@ -159,6 +161,7 @@ def _make(
     inputs: Shapes | None,
     outputs: Any,
 ) -> Callable[..., Any]:
+    """Calls a kernel's factory, and wraps the result so that its errors name the kernel."""
     with blaming(f"the factory of {culprit}"), scope():
         made = kernel.factory(dataclasses.replace(info, _input_shapes=inputs, _output_shapes=outputs))
         if not callable(made):

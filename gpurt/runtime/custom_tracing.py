@@ -1,6 +1,6 @@
-"""Puts a custom kernel into a plan. The plan is then tied to the exact shapes of the kernel's inputs.
+"""Traces a custom kernel into a plan, which is then specialised to the exact shapes of its inputs.
 
-If the data decides the shape of an output, the plan splits there, and the kernel runs between its parts.
+If an output's shape depends on data, the kernel runs at a graph break instead.
 """
 
 from collections.abc import Sequence
@@ -19,6 +19,7 @@ from gpurt.trace import Call
 
 
 def bind_custom(node: ir.Node, bound: BoundKernel) -> Call:
+    """Wraps a node's custom kernel as an operator call that the tracer can run."""
     facts = bound.facts
 
     def operator(*tensors: Tensor | None) -> tuple[Tensor, ...]:

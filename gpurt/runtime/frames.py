@@ -1,4 +1,4 @@
-"""The input tensors of one trace: the arrays of a run, with symbols for the numbers that change."""
+"""Turns a run's arrays into the input tensors of a trace, with symbols for the sizes that change."""
 
 from __future__ import annotations
 
@@ -19,9 +19,10 @@ from gpurt.trace import Progress, Routine, Stop
 
 @dataclass(frozen=True)
 class Past:
-    """What a call's earlier plans hand to its next one, whose inputs are theirs, their results and answers.
+    """State for resuming the trace of one node after a graph break.
 
-    The next trace has their symbols and bounds, so up to the last interruption it records the same nodes.
+    The next plan takes the earlier plans' inputs, their kept results, and the host's results. It reuses their
+    symbols and bounds, so that retracing reproduces the nodes that have already run.
     """
 
     scope: Scope
@@ -34,6 +35,7 @@ class Past:
 
 
 class Frame:
+    """The symbolic input tensors of one trace, and the patterns that its plan's guards will check."""
     def __init__(
         self,
         routine: Routine,
@@ -72,17 +74,19 @@ class Frame:
         self.shapes = [patterns.get(index, ()) for index in range(len(arrays))]
 
     def progress(self) -> Progress:
+        """Returns what the tracer needs to skip the work before earlier graph breaks."""
         answers = {
             number: tuple(self.tensors[i] for i in span) for number, span in self._past.answers.items()
         }
         return Progress(answers, self._past.done)
 
     def reuse(self, results: Sequence[Tensor]) -> None:
-        """Takes the tensors of the inputs that only the trace can describe."""
+        """Fills in the inputs that are results of earlier plans, whose shapes only the trace knows."""
         for index, tensor in zip(self._past.reused, results, strict=True):
             self.tensors[index], self.shapes[index] = tensor, tensor.shape
 
     def then(self, stop: Stop, kept: int, answered: int) -> Past:
+        """Returns the state for the next trace, whose inputs grow by the kept and the host's results."""
         past, start = self._past, len(self.tensors)
         answer = range(start + kept, start + kept + answered)
         return Past(
@@ -96,7 +100,7 @@ class Frame:
         )
 
     def describe(self, routine: Routine, wiring: Wiring) -> tuple[str, ...]:
-        """The guards of its plan."""
+        """Returns the plan's guards as lines of `explain()`."""
 
         def show(tensor: Tensor) -> str:
             is_read = tensor.constant is not None or tensor.host is not None
@@ -113,13 +117,14 @@ class Frame:
 
 
 def pass_on(value: ir.Value, tensor: Tensor, history: History) -> None:
-    """Tells the plans that take `value` as an input which of its numbers change, before they see it."""
+    """Marks an output's symbolic sizes as changing, so that plans that read it start with symbols."""
     history.expect_changes(("shape", value), tensor.shape)
     if tensor.host is not None:
         history.expect_changes(("value", value), tuple(tensor.host.flat))
 
 
 def value_fact(array: Array) -> Fact:
+    """Returns an array's content as a tuple that guards can compare."""
     host = to_host(array)
     is_listed = host.dtype in dtypes.INDICES or host.dtype == dtypes.STRING
     return tuple(host.ravel().tolist()) if is_listed else (host.tobytes(),)

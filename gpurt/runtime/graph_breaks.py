@@ -1,4 +1,4 @@
-"""Runs a routine as consecutive stages, between which the host reads data or runs a task.
+"""Splits a graph into stages at its graph breaks, where the host reads data or runs a task.
 
 Stages are found as a run reaches them, since a trace needs the values that came before. Finding one takes
 time in proportion to its own length, and any stage may be split again later.
@@ -33,8 +33,9 @@ class _Segment(NamedTuple):
 
 
 class Stages:
+    """Runs a graph that has graph breaks, with a plan cache for each segment between them."""
     def __init__(self, routine: Routine, wanted: Sequence[bool], shared: Shared, history: History) -> None:
-        """It serves only runs that give a target for just the `wanted` outputs."""
+        """It serves only runs that request exactly the `wanted` outputs."""
         self._outputs = dict.fromkeys(itertools.compress(routine.outputs, wanted))
         routine = replace(routine, calls=tuple(needed_calls(routine.calls, self._outputs)))
         self._routine = routine = _fold_constants(routine, shared)
@@ -69,7 +70,7 @@ class Stages:
         return [report for _, each in sorted(self._segments.items()) for report in each.plans.reports()]
 
     def _discover(self, start: int, arrays: dict[ir.Value, Array]) -> _Segment:
-        """The longest stage from `start` on, found by tracing ever longer ones."""
+        """Returns the longest segment from `start` with no graph break, by tracing ever longer ones."""
         count, length = len(self._routine.calls), _FIRST_LOOK
         while True:
             segment = self._segment(start, min(start + length, count))
@@ -82,10 +83,11 @@ class Stages:
             length *= 4
 
     def _segment_up_to(self, start: int, call: Call) -> _Segment:
-        """Up to a call that needs the host. If it still does as the first call, it is a stage by itself."""
+        """Returns the segment that ends before `call`, or `call` alone if that is the first."""
         return self._segment(start, max(self._position[call], start + 1))
 
     def _segment(self, start: int, end: int) -> _Segment:
+        """Returns the calls from `start` to `end` as a stage with an empty plan cache."""
         whole = self._routine
         calls = whole.calls[start:end]
         made = dict.fromkeys(value for call in calls for value in call.outputs if value is not None)
@@ -103,7 +105,7 @@ class Stages:
 
 
 def _fold_constants(routine: Routine, shared: Shared) -> Routine:
-    """What depends only on weights stays a constant for every stage, instead of passing between them."""
+    """Folds the calls that depend only on weights, so that their results do not pass between stages."""
     folded: dict[ir.Value, Tensor] = {}
     constants: Any = ChainMap(folded, routine.constants)  # type: ignore[arg-type]
     calls = []

@@ -1,4 +1,4 @@
-"""Runs the tasks of operators, between two plans."""
+"""Runs the host tasks of operators, such as a Loop's iterations, at a graph break."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _RESIDENT_BYTES = 1024
 
 
 class EngineHost:
-    """`prims.host.Host`, for the task of one plan."""
+    """Implements `prims.host.Host` for one plan's task: runs subgraphs, and moves and slices arrays."""
 
     def __init__(self, shared: Shared) -> None:
         self._shared, self._memory = shared, shared.memory
@@ -32,6 +32,7 @@ class EngineHost:
         return [report for program in list(self._programs.values()) for report in program.reports()]
 
     def run(self, body: Body, arrays: Sequence[Array]) -> list[Any]:
+        """Runs a subgraph, through a plan cache that is created on first use."""
         options = run_options.get()
         if options is not None and options.terminate:
             raise errors.Fail("the run is stopped, because its terminate flag is set")
@@ -43,6 +44,7 @@ class EngineHost:
         return to_host(array)
 
     def resident(self, array: Array) -> Array:
+        """Returns the array in the backend's memory. Small arrays and strings stay on the host."""
         if self._memory is HOST:
             return to_host(array)
         if isinstance(array, DeviceArray):
@@ -52,6 +54,7 @@ class EngineHost:
         return array if stays else deliver(array, self._memory)
 
     def part(self, array: Array, start: int, shape: Sequence[int]) -> Array:
+        """Returns a contiguous view of `shape` that begins at the flat index `start`."""
         end = start + math.prod(shape)
         assert 0 <= start <= end <= math.prod(array.shape)
         if not isinstance(array, DeviceArray):
@@ -60,6 +63,7 @@ class EngineHost:
         return DeviceArray(array.memory, address, tuple(shape), array.dtype, owner=array)
 
     def join(self, arrays: Sequence[Array], shape: Sequence[int]) -> Array:
+        """Concatenates the flattened arrays into one array of `shape`."""
         if len(arrays) == 1:
             return self.part(self.resident(arrays[0]), 0, shape)
         is_on_host = not any(isinstance(array, DeviceArray) for array in arrays)

@@ -1,4 +1,4 @@
-"""A plan up to where an operator needs the host, the host's part, and the plans for what is left."""
+"""Runs a node that has a graph break inside it."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -13,6 +13,7 @@ from gpurt.trace import Trace
 
 
 class Interrupted:
+    """An executable of three parts: the plan up to a graph break, the host's work, and the rest."""
     def __init__(
         self,
         first: Executable,
@@ -21,7 +22,7 @@ class Interrupted:
         host: EngineHost,
         resume: Callable[[Iterable[int], Past], Compute],
     ) -> None:
-        """`resume` makes the cache of plans for the rest, given the inputs that answer the interruption."""
+        """`resume` creates the plan cache for the rest, given the positions of the host's results."""
         assert traced.stop is not None
         self._first, self._stop, self._frame = first, traced.stop, frame
         self._host, self._resume = host, resume

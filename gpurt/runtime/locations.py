@@ -1,4 +1,4 @@
-"""Finds the wiring of a run from its arrays. Most runs pass through here, so it is written for speed."""
+"""Finds the buffer bindings of a run from its arrays. Most runs pass through here, so it is tuned."""
 
 import bisect
 import itertools
@@ -11,7 +11,7 @@ from gpurt.plan.wiring import Location, Span, Wiring, wire
 
 
 class Reach:
-    """Tells by bisection whether a span overlaps any of many."""
+    """A sorted set of memory spans, which answers overlap queries by bisection."""
 
     def __init__(self, spans: Iterable[Span]) -> None:
         self._spans = sorted(span for span in spans if span.nbytes)
@@ -24,6 +24,7 @@ class Reach:
 
 
 def find_wiring(inputs: Sequence[Array], targets: Sequence[Target]) -> Wiring:
+    """Returns where a run's inputs and outputs are, and which of them alias."""
     written: list[Span] = []  # the caller's host memory that the run writes
 
     def locate_target(target: Target) -> Location:
@@ -39,7 +40,7 @@ def find_wiring(inputs: Sequence[Array], targets: Sequence[Target]) -> Wiring:
     reach = Reach(written)
 
     def locate_input(array: Array) -> Span | str:
-        """An address that overlaps nothing is left out, so that a new feed finds the cached wiring."""
+        """An address that overlaps nothing is left out, so that a new feed finds the cached bindings."""
         span = span_of(array)
         return span if reach.overlaps(span) else "cpu"
 

@@ -1,4 +1,4 @@
-"""A group of nodes, or a subgraph, on a backend. It is one cache of plans until the host has to step in."""
+"""The runtime's entry point for running a group of nodes, or a subgraph, on a backend."""
 
 from collections.abc import Iterable, Sequence
 
@@ -17,6 +17,7 @@ _MAX_SELECTIONS = 16  # of outputs, each with stages of its own
 
 
 class Program:
+    """Runs a graph as one plan or, once it has met a graph break, as a series of stages."""
     def __init__(
         self,
         routine: Routine,
@@ -24,7 +25,7 @@ class Program:
         typed: Iterable[int] | None = None,
         history: History | None = None,
     ) -> None:
-        """`typed` are the inputs whose type may change from run to run; by default, all."""
+        """`dynamic_dtypes` are the inputs whose dtype may change from run to run; by default, all."""
         self._routine, self._shared = routine, shared
         self._history = history or History()
         typed = range(len(routine.inputs)) if typed is None else typed
@@ -34,6 +35,7 @@ class Program:
 
     @classmethod
     def of(cls, group: Group, backend: Backend, memory: Memory, history: History | None = None) -> "Program":
+        """Binds a group's nodes to their operators, and returns their runner."""
         calls = tuple(group.custom_calls.get(node) or bind(node, group.opsets) for node in group.nodes)
         # A session checks the type of each tensor that it is fed.
         typed = [
@@ -59,6 +61,7 @@ class Program:
         return stages(inputs, targets)
 
     def warm_up(self, ranges: Ranges, targets: Sequence[Target], threads: int) -> None:
+        """Makes the plans for all the shapes in `ranges`, and has the backend capture its CUDA graphs."""
         whole, backend = self._whole, self._shared.backend
         if whole is None:
             raise NotWarm("its plans depend on data")

@@ -1,4 +1,4 @@
-"""The provider's side of the engine, which the CPU and CUDA providers share."""
+"""The base of the CPU and CUDA execution providers."""
 
 import abc
 from collections.abc import Container, Sequence
@@ -19,6 +19,7 @@ from gpurt.runtime.program import Program
 
 
 class EngineEp(Ep, abc.ABC):
+    """An execution provider that claims the operators that gpurt implements, and runs them as plans."""
     name: str
     runs_host_operators = False
 
@@ -39,6 +40,7 @@ class EngineEp(Ep, abc.ABC):
         return True
 
     def _why_not(self, node: NodeView) -> str | None:
+        """Returns why this provider cannot run the node, or None if it can."""
         if not implements(node.domain, node.op_type, node.opset):
             return "it has no such operator"
         operator = ops.find(node.domain, node.op_type, node.opset)
@@ -47,7 +49,7 @@ class EngineEp(Ep, abc.ABC):
         return self.declines(node)
 
     def _why_not_inside(self, node: NodeView, redefined: Container[ir.Node]) -> str | None:
-        """A node and its subgraphs run on one provider."""
+        """Returns why it cannot run a node of the node's subgraphs, which must share its provider."""
         for inner in node.nested_nodes:
             if inner.onnx in redefined:
                 return f"the {describe_node(inner.onnx)} is custom, and those run only in the main graph"
@@ -56,7 +58,7 @@ class EngineEp(Ep, abc.ABC):
         return None
 
     def declines(self, node: NodeView) -> str | None:
-        """Why the backend leaves a node of a known operator to another provider."""
+        """Returns why the backend leaves a node of a known operator to another provider, or None."""
         return None
 
     @abc.abstractmethod

@@ -1,9 +1,9 @@
-"""Finds the plans that a group can need, with no inputs and no device.
+"""Enumerates ahead of time the plans that a group can need, with no inputs and no device.
 
-Each size that the inputs leave open becomes a symbol, and the group is planned for some values of them. The
-guards then say which other values would take another path, so the next trials cross one guard each. A trial
-that fails is mended the same way, by crossing its last guards: that is how a head size that the model
-declares only by name is found. The search goes on from trials that showed something new.
+Each dynamic size of the inputs becomes a symbol, and the group is planned for some values of them. The guards
+then say which other values would take another path, so the next trials flip one guard each. A trial that
+fails is retried the same way, by flipping its last guards: that is how a head size that the model declares
+only by name is found. The search goes on from trials that found something new.
 """
 
 import bisect
@@ -50,15 +50,20 @@ class _Open(NamedTuple):
 
 
 def _fill_in(shape: Sequence[int | _Open], sizes: Sequence[Any]) -> tuple[Any, ...]:
+    """Returns `shape` with each dynamic size replaced by its entry in `sizes`."""
     return tuple(sizes[each.position] if isinstance(each, _Open) else each for each in shape)
 
 
 class _Endless(Exception):
+    """Ends a trial whose loop does not terminate on made-up data."""
     pass
 
 
 class Rehearsal:
-    """`examine` is shown each plan, and says whether it held anything new."""
+    """A stand-in backend that searches over input sizes, and shows each plan to `examine`.
+
+    `examine` returns whether the plan held anything new.
+    """
 
     name = "rehearsal"
 
@@ -72,6 +77,7 @@ class Rehearsal:
         self.failure: str | None = None  # until a trial succeeds, why the last one did not
 
     def explore(self) -> None:
+        """Runs the search. It leaves a reason in `failure` if no sizes could be planned."""
         for value in self._group.inputs:
             if declared_shape(value) is None or element_type(value) is None:
                 self.failure = f"{value.name!r} is not a tensor of a declared rank"
@@ -113,6 +119,7 @@ class Rehearsal:
         return _Pretence(plan, self._pretend)
 
     def _open_sizes(self, value: ir.Value) -> list[int | _Open]:
+        """Returns an input's declared shape, numbering its dynamic sizes. Equal names share a number."""
         sizes: list[int | _Open] = []
         for axis, size in enumerate(declared_shape(value) or ()):
             if isinstance(size, int):
@@ -124,7 +131,10 @@ class Rehearsal:
         return sizes
 
     def _plainer(self, sizes: tuple[int, ...], plain: int) -> Iterator[tuple[int, ...]]:
-        """Sizes of 0 and 1 are never symbols, so no guard leads to them. Unnamed sizes move by axis."""
+        """Yields `sizes` with one dynamic size at a time set to `constant`, which is 0 or 1.
+
+        Those are never symbols, so no guard leads to them. Unnamed sizes on the same axis change together.
+        """
         moves: dict[Hashable, set[int]] = {}
         for index, (name, axis) in enumerate(self._axes.items()):
             moves.setdefault(name if isinstance(name, str) else axis, set()).add(index)
@@ -132,14 +142,14 @@ class Rehearsal:
             yield tuple(plain if index in moved else size for index, size in enumerate(sizes))
 
     def _vary(self, trial: _Trial) -> None:
-        """A session's first plan has no symbols, and a caller may want only some outputs."""
+        """Also plans a trial with static shapes, as a first run does, and for subsets of the outputs."""
         self._plan(trial, History())
         count = len(self._group.outputs)
         for wanted in (range(1), range(1, count)) if count > 1 else ():
             self._plan(trial, _Symbols(self._shapes, trial.sizes), wanted)
 
     def _plan(self, trial: _Trial, history: History, wanted: range | None = None) -> str | None:
-        """Why the group refuses these sizes, if it does."""
+        """Runs the group on fake inputs of the trial's sizes, and returns the error message if it fails."""
         self._is_new, self._fill, self._runs = False, trial.fill, 0
         inputs = [
             self._pretend(_fill_in(shape, trial.sizes), element_type(value))
@@ -156,6 +166,7 @@ class Rehearsal:
         return None
 
     def _pretend(self, shape: Sequence[int], dtype: np.dtype | None) -> Array:
+        """Returns an array of the trial's fill value that takes no memory."""
         self._runs += 1
         if self._runs > _MAX_RUNS:
             raise _Endless
@@ -163,7 +174,7 @@ class Rehearsal:
 
 
 class _Pretence(NamedTuple):
-    """Gives outputs of the right shapes, which take no memory."""
+    """An executable that computes nothing, and returns fake outputs of the right shapes."""
 
     plan: Plan
     pretend: Callable[[Sequence[int], np.dtype], Array]
@@ -181,7 +192,7 @@ class _Pretence(NamedTuple):
 
 
 class _Symbols(History):
-    """Gives each open size a symbol of its own from the start."""
+    """A shape history that makes every dynamic size a symbol from the first trace on."""
 
     def __init__(self, shapes: Mapping[ir.Value, Sequence[int | _Open]], sizes: tuple[int, ...]) -> None:
         super().__init__()
@@ -209,22 +220,24 @@ class _Symbols(History):
         ]
 
     def _open_axes(self, name: Any, fact: Fact) -> list[int]:
+        """Returns the positions in a shape or a value that may change between runs."""
         if name in self._shapes:
             return [axis for axis, size in enumerate(self._shapes[name]) if isinstance(size, _Open)]
         return list(range(len(fact))) if name[0] == "value" else []
 
     def serve(self, sizes: tuple[int, ...]) -> bool:
-        """Whether the plan that was made with these symbols holds for other sizes too."""
+        """Whether the plan that was traced with these symbols is valid for `sizes` too."""
         if self._reads_data or any(min(a, 2) != min(b, 2) for a, b in zip(sizes, self._sizes, strict=True)):
             return False
         atoms = self.scope.atoms([sizes[index] for index in self._symbolic])
         return all(guard.holds(atoms) for guard in self.scope.guards)
 
     def crossings(self, guards: Iterable[Guard]) -> list[tuple[int, ...]]:
+        """Returns sizes near the current ones that violate each of the guards."""
         return [sizes for guard in guards for sizes in self._across(guard)]
 
     def _across(self, guard: Guard) -> Iterator[tuple[int, ...]]:
-        """The nearest sizes on the guard's other side, one for each size that can reach it alone."""
+        """Yields the nearest sizes that violate the guard, changing one size at a time."""
         for index in self._symbolic:
 
             def moved(size: int, index: int = index) -> tuple[int, ...]:

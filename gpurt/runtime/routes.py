@@ -1,4 +1,4 @@
-"""Gets to their targets the outputs that a backend need not or cannot make.
+"""Separates the outputs that the backend computes from those that it need not or cannot.
 
 Between plans, an input that is passed through stays where it is, and sizes stay on the host. A sequence is
 put together from the backend's results.
@@ -32,7 +32,7 @@ _Route: TypeAlias = Callable[[Sequence[Array], Sequence[Array | None], Sequence[
 def prepare(
     shared: Shared, scope: Scope, wiring: Wiring, inputs: tuple[Tensor, ...], traced: Trace
 ) -> tuple[Executable, list[Note]]:
-    """The executable for a trace, and its notes."""
+    """Optimises and lowers a trace, and returns the executable with the plan's notes."""
     for node in traced.nodes:
         if node.primitive is not containers.PACK and any(
             x.dtype in containers.CONTAINERS for x in node.operands
@@ -54,6 +54,7 @@ def prepare(
 
 
 class _Routed:
+    """Wraps a backend's executable to supply run numbers, and to assemble the outputs that bypass it."""
     def __init__(
         self,
         shared: Shared,
@@ -101,9 +102,11 @@ class _Routed:
         return [route(inputs, results, atoms) for route in self._routes]
 
     def _only_direct(self, items: Sequence[Item]) -> list[Item | None]:
+        """Replaces with None the items of outputs that the backend does not write to their targets."""
         return [item if is_direct else None for item, is_direct in zip(items, self._direct, strict=True)]
 
     def _route(self, tensor: Tensor) -> _Route:
+        """Returns a function that fetches an output from the inputs, the host or the backend's results."""
         if (items := containers.packed_items(tensor)) is not None:
             routes = [self._route(item) for item in items]
             return lambda *state: containers.box([route(*state) for route in routes])

@@ -1,4 +1,4 @@
-"""What all the plans of one group share, those of its stages and its subgraphs included."""
+"""The state that all the plans of one group share, those of its stages and subgraphs included."""
 
 import itertools
 from collections.abc import Callable, Iterator

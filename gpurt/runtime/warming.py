@@ -1,4 +1,4 @@
-"""Plans ahead for ranges of sizes, with no inputs, and has the backend capture what those runs would."""
+"""Warm-up: the ranges of input sizes for which plans and CUDA graphs are made before any run."""
 
 import bisect
 import itertools
@@ -24,33 +24,33 @@ _DENSITIES = (32, 16, 8, 4, 2, 1)  # sizes an octave
 
 
 class NotWarm(Exception):
-    """Says why some of the work is left to the runs."""
+    """Warm-up could not prepare everything, so the first runs will. The message says why."""
 
 
 @runtime_checkable
 class Capturing(Protocol):
-    """A backend that keeps more for a run than its plan."""
+    """A backend that captures graphs, such as CUDA graphs, for its runs."""
 
     def capture_ahead(self, runs: Runs, threads: int) -> None:
-        """Runs nothing. The inputs and the outputs of these runs are on the host."""
+        """Captures the graphs of these runs without running them. Inputs and outputs are on the host."""
 
 
 class Blank(NamedTuple):
-    """An input of which only this is known."""
+    """An input's dtype and shape, with no data."""
 
     dtype: DType
     shape: Fact
 
 
 class Ranges:
-    """The runs to prepare for."""
+    """The input shapes to warm up: a range of values for each dynamic size."""
 
     def __init__(self, inputs: Mapping[ir.Value, Blank], sizes: Mapping[Name, range]) -> None:
-        """The shapes of `inputs` hold names for their open sizes."""
+        """The shapes of `inputs` hold the names of their dynamic sizes."""
         self._inputs, self._sizes = inputs, sizes
 
     def __iter__(self) -> Iterator[Sizes]:
-        """From the smallest to the largest."""
+        """Yields the combinations of sizes, from the smallest to the largest."""
         for combination in itertools.product(*_thinned(list(self._sizes.values()))):
             yield dict(zip(self._sizes, combination, strict=True))
 
@@ -62,7 +62,7 @@ class Ranges:
         return [Blank(each.dtype, shape) for each, shape in pairs]
 
     def patterns(self, sizes: Sizes, scope: Scope) -> list[Fact]:
-        """Each size that varies gets a symbol of its own."""
+        """Returns the input shapes at `sizes`, with a new symbol for each size that varies."""
         varying = (name for name, size in sizes.items() if size > 1 and len(self._sizes[name]) > 1)
         return self.shapes(
             {**sizes, **{name: _symbol(scope, sizes[name], self._sizes[name]) for name in varying}}
@@ -70,7 +70,7 @@ class Ranges:
 
 
 class Foresight(History):
-    """Takes the place of a history for one plan."""
+    """A shape history for one warm-up plan, whose symbols come from the ranges and not from past runs."""
 
     def __init__(self, ranges: Ranges, sizes: Sizes) -> None:
         super().__init__()
@@ -81,7 +81,10 @@ class Foresight(History):
 
 
 def _symbol(scope: Scope, size: int, sizes: range) -> Sym:
-    """Grids are sized for a plan's bounds, so the low end of a wide range has plans of its own."""
+    """Returns a symbol for `size`, with an upper bound from its range.
+
+    Grids are sized for a plan's bounds, so the low end of a wide range has plans of its own.
+    """
     split = sizes[-1] // _LOW_END
     if split < 2 * max(sizes[0], 2):
         return scope.symbol(size, sizes[-1])
@@ -91,7 +94,7 @@ def _symbol(scope: Scope, size: int, sizes: range) -> Sym:
 
 
 def _thinned(ranges: Sequence[range]) -> Sequence[Sequence[int]]:
-    """All the sizes or, if they combine in too many ways, geometric series that keep both ends."""
+    """Returns all of each range or, if there are too many combinations, a geometric sample of it."""
     samples = ([_series(each, density) for each in ranges] for density in _DENSITIES)
     for sample in itertools.chain([ranges], samples):
         if math.prod(map(len, sample)) <= _MAX_COMBINATIONS:
@@ -100,6 +103,7 @@ def _thinned(ranges: Sequence[range]) -> Sequence[Sequence[int]]:
 
 
 def _series(sizes: range, density: int) -> list[int]:
+    """Returns `density` sizes from each octave of the range, and both its ends."""
     marks = (2 ** (step / density) for step in range(density * sizes[-1].bit_length()))
     found = {sizes[bisect.bisect_left(sizes, mark)] for mark in marks if mark <= sizes[-1]}
     return sorted({sizes[0], *found, sizes[-1]})

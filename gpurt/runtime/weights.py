@@ -21,7 +21,7 @@ class WeightStore(Generic[Key, Stored]):
     def get_or_create(
         self, sources: Mapping[Key, Source], create: Callable[[dict[Key, Source]], Mapping[Key, Stored]]
     ) -> dict[Key, Stored]:
-        """Returns a weight for each key. One call of `create` makes all the missing ones from their sources."""
+        """Returns a weight for each key. One call of `create` makes all that are missing."""
         with self._lock:
             weights = {key: weight for key in sources if (weight := self._stored.get(key)) is not None}
             weights.update(create({key: source for key, source in sources.items() if key not in weights}))

@@ -1,4 +1,4 @@
-"""Shares a model's nodes among providers, and runs the pieces in order."""
+"""Partitions a model among providers and compiles it, and saves and restores compiled models."""
 
 from gpurt.session.executor import Executor
 from gpurt.session.explanation import Explanation, OrtEpAssignedSubgraph, Placement

@@ -1,4 +1,4 @@
-"""Offers the free nodes to one provider, and judges what it claims."""
+"""Asks one provider which nodes it claims, and validates its claims."""
 
 import functools
 import warnings
@@ -20,7 +20,10 @@ from gpurt.session.schedule import FixedGroups
 
 @dataclass(frozen=True)
 class Unit:
-    """Nodes with equal units may share a group. Those of a fixed unit must, with no others."""
+    """The key by which claimed nodes are grouped. Nodes with equal keys may share a group.
+
+    Those with a `fixed` key must form exactly one group.
+    """
 
     provider: Provider
     is_compiled: bool  # by the provider; otherwise the runtime calls each node's kernel
@@ -36,7 +39,7 @@ class Claim:
 
 
 class Offer:
-    """The `GraphSupportInfo` of one `get_capability` call."""
+    """Implements `GraphSupportInfo`, and collects the claims of one `get_capability` call."""
 
     def __init__(
         self, provider: Provider, whole: Group, catalog: Catalog, taken: Mapping[ir.Node, Claim]
@@ -49,6 +52,7 @@ class Offer:
         self._kernel_failure: Exception | None = None
 
     def make(self) -> None:
+        """Calls `get_capability` on the unclaimed nodes. If it raises, the provider gets none."""
         whole, provider = self._whole, self._provider
         free = [node for node in whole.nodes if node not in self._taken]
         try:
@@ -101,7 +105,7 @@ class Offer:
 
     @functools.cached_property
     def _fixed_groups(self) -> FixedGroups:
-        """Those of earlier providers, to which `add_nodes_to_fuse` adds its own."""
+        """The fused groups of earlier providers, to which `add_nodes_to_fuse` adds its own."""
         members: dict[Unit, list[ir.Node]] = {}
         for node, claim in self._taken.items():
             if claim.unit.fixed:
@@ -112,6 +116,7 @@ class Offer:
         return groups
 
     def _are_free(self, nodes: list[ir.Node]) -> bool:
+        """Whether none of the nodes is claimed yet. Otherwise it rejects the group."""
         for node in nodes:
             if claim := self._taken.get(node) or self.claims.get(node):
                 self._refuse(nodes, f"{claim.unit.provider.name} has taken the {describe_node(node)}")
@@ -119,6 +124,7 @@ class Offer:
         return True
 
     def _device_has_types(self, nodes: list[ir.Node]) -> bool:
+        """Whether the device supports the nodes' dtypes. Otherwise it rejects the group."""
         resources = self._provider.resources
         for value in (value for node in nodes for value in (*node.inputs, *node.outputs)):
             dtype = None if value is None or value in self._whole.constants else element_type(value)
@@ -134,6 +140,7 @@ class Offer:
         return True
 
     def _refuse(self, nodes: list[ir.Node], why: str) -> None:
+        """Warns that a claimed group is skipped, and records the reason for `explain()`."""
         culprit = self._provider.ep.culprit("get_capability")
         warnings.warn(f"{culprit} claims a bad group, which is skipped: {why}", stacklevel=3)
         self.reasons.update(dict.fromkeys(nodes, f"its group was skipped, because {why}"))

@@ -1,4 +1,4 @@
-"""A whole model, compiled for a list of providers."""
+"""Compiles a partitioned model into one callable."""
 
 from collections.abc import Collection, Sequence
 
@@ -21,6 +21,7 @@ from gpurt.session.restoring import DISABLE_COMPILE
 
 
 class Executor:
+    """A session's compiled model, as `compute`, with the placement of each node."""
     def __init__(
         self,
         model: Model,
@@ -53,6 +54,7 @@ class Executor:
 
 
 class _Refusal:
+    """Stands in for the compiled model in a session that cannot run, and raises when called."""
     def __init__(self, reason: str) -> None:
         self._reason = reason
 
@@ -64,6 +66,7 @@ class _Refusal:
 
 
 def _check_compiled_nodes(partition: Partition, restored: Collection[ir.Node], options: Settings) -> None:
+    """Raises if a provider must compile where that is disabled, or cannot use the read callback."""
     for node, claim in partition.claims.items():
         provider = claim.unit.provider
         if is_ep_context(node):
@@ -80,6 +83,7 @@ def _check_compiled_nodes(partition: Partition, restored: Collection[ir.Node], o
 
 
 def _compile(partition: Partition, providers: Sequence[Provider]) -> Compute:
+    """Has each provider compile its groups, and returns a callable that runs them in order."""
     for kernel in partition.kernels.values():
         kernel.make_early()
     computes: dict[Group, Compute] = {}
@@ -106,6 +110,7 @@ def _compile(partition: Partition, providers: Sequence[Provider]) -> Compute:
 
 
 def _why_alone(partition: Partition, group: Group) -> list[Note]:
+    """Returns notes on why the group's custom kernels run outside a plan."""
     notes = {node: partition.claims[node].note for node in group.nodes}
     return [
         Note.of(NoteKind.NOT_FUSED, f"{describe_node(node)}: runs on its own, because {note}")

@@ -1,4 +1,4 @@
-"""What a session says of its own decisions."""
+"""The result of `explain()`."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ from gpurt.ep import PlanReport
 
 @dataclass(frozen=True)
 class Placement:
+    """The provider that one node runs on."""
     name: str
     domain: str
     op_type: str

@@ -1,6 +1,6 @@
-"""Completes the types of a graph's values past the operators that ONNX does not know.
+"""Infers the dtypes of a graph's values, past the operators that ONNX does not know.
 
-Custom kernels and plugins choose nodes by type, so every value that can have one needs it.
+Custom kernels and plugins choose nodes by dtype, so every value that can have one needs it.
 """
 
 from typing import TypeAlias
@@ -64,6 +64,7 @@ def complete_types(model: Model, catalog: Catalog) -> None:
 
 
 def _infer_custom(node: ir.Node, definition: Definition, model: Model, catalog: Catalog) -> None:
+    """Checks a custom node against its schema, and sets its outputs' dtypes and shapes."""
     schema = definition.schema
     facts = NodeFacts.of(node, model.constants, schema)
     present = [[each is not None for each in side] for side in (facts.inputs, facts.outputs)]
@@ -94,6 +95,7 @@ def _infer_custom(node: ir.Node, definition: Definition, model: Model, catalog: 
 
 
 def _infer_contrib(node: ir.Node) -> None:
+    """Sets the output dtypes of one of onnxruntime's contrib operators."""
     sources = _CONTRIB_OUTPUTS.get(node.op_type, (0,) * len(node.outputs))
     if cache := _QUANTIZED_CACHES.get(node.attributes.get_int("kv_cache_bit_width")):
         sources = (0, [3, cache], [4, cache], 0)
@@ -112,6 +114,7 @@ def _infer_contrib(node: ir.Node) -> None:
 
 
 def _infer_standard(node: ir.Node, model: Model) -> None:
+    """Sets a node's missing output types with ONNX's own inference."""
     typed = [value for value in node.inputs if value is not None and isinstance(value.type, ir.TensorType)]
     known = {value: inference.tensor_type(value.dtype or 0, declared_shape(value)) for value in typed}
     inference.infer_outputs(node, model.onnx.opset_imports, known, model.constants)

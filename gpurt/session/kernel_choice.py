@@ -1,4 +1,4 @@
-"""Whether one of a provider's custom kernels takes a node, and whether that node can be fused."""
+"""Selects the custom kernel for a node, and decides whether it can run inside a plan."""
 
 from collections.abc import Container
 
@@ -31,7 +31,7 @@ class KernelChooser:
     def choose(
         self, node: ir.Node, made_here: Container[ir.Node | None]
     ) -> tuple[BoundKernel, str | None] | str:
-        """The kernel, with the reason if it cannot be fused; or else why no kernel takes the node."""
+        """Returns the kernel with any reason why it cannot be fused, or else why no kernel fits."""
         definition = self._catalog.definition(node, self._whole.opsets)
         if definition is None:
             return "its kernel has no schema in this opset"
@@ -61,6 +61,7 @@ class KernelChooser:
     def _mismatch(
         self, kernel: Kernel, definition: Definition, node: ir.Node, facts: NodeFacts
     ) -> str | None:
+        """Returns why the kernel's opset or type constraints exclude the node, or None."""
         opset, description = self._whole.opsets.get(node.domain, 0), kernel.description
         if not definition.schema.since_version <= description.minimum_version <= opset:
             return f"its kernel from version {description.minimum_version} does not serve opset {opset}"
@@ -72,6 +73,7 @@ class KernelChooser:
         return None
 
     def _unwanted(self, kernel: Kernel, node: ir.Node, facts: NodeFacts) -> str | None:
+        """Returns a reason if the kernel's support query declines the node."""
         if kernel.support_query is None:
             return None
         culprit = f"the support query of {self._provider.name}'s kernel for the {facts.label}"
@@ -82,6 +84,7 @@ class KernelChooser:
     def _wrong_types(
         self, kernel: Kernel, node: ir.Node, facts: NodeFacts, made_here: Container[ir.Node | None]
     ) -> str | None:
+        """Returns why the kernel cannot have the node's tensors on this device, or None."""
         for index, info in enumerate([*facts.inputs, *facts.outputs]):
             if info is None:
                 continue
@@ -98,6 +101,7 @@ class KernelChooser:
         return None
 
     def _why_not_fused(self, kernel: Kernel, bound: BoundKernel) -> str | None:
+        """Returns why the kernel has to run outside a plan, or None."""
         facts, provider = bound.facts, self._provider
         on_device = [dtype for index, dtype in enumerate(facts.input_types) if index not in bound.host_inputs]
         has_64_bits = all(map(provider.resources.has_type, NARROWED)) or bound.takes_64_bits_anywhere

@@ -1,4 +1,4 @@
-"""Shares a model's nodes among providers, in groups that can run one after another."""
+"""Partitions a model's nodes among providers, in groups that can run one after another."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,12 +31,12 @@ class Piece(NamedTuple):
 
     @property
     def operands(self) -> list[ir.Value]:
-        """What its provider's compiled form takes."""
+        """The inputs of the provider's compiled form, with the constants unless it drops them."""
         return self.group.operands(with_constants=not self.unit.drops_constants)
 
 
 class Partition:
-    """Takes `inputs` and gives `outputs`, in those orders. Every other weight of the model is a constant."""
+    """A model's nodes, assigned to providers and grouped. Weights that are not `inputs` are constants."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class Partition:
 
     @contextmanager
     def compiling(self, provider: Provider) -> Iterator[list[tuple[Piece, GraphView, Any]]]:
-        """Each piece that the provider compiles, with a view that lasts for the body, and the result."""
+        """Has a provider compile its groups, and yields each with a temporary view and the result."""
         pieces = [
             piece for piece in self.pieces if piece.unit.provider is provider and piece.unit.is_compiled
         ]
@@ -104,7 +104,7 @@ class Partition:
 def _place(
     whole: Group, providers: Sequence[Provider], catalog: Catalog
 ) -> tuple[dict[ir.Node, Claim], dict[ir.Node, Placement]]:
-    """Gives each node to the first provider that claims it."""
+    """Assigns each node to the first provider that claims it, and raises if none does."""
     claims: dict[ir.Node, Claim] = {}
     declined: dict[ir.Node, dict[str, str]] = {node: {} for node in whole.nodes}
     for provider in providers:

@@ -1,4 +1,4 @@
-"""Loads a compiled model's EPContext nodes: judges them, finds their payloads, and restores subgraphs."""
+"""Loads a compiled model's EPContext nodes: checks them, finds their payloads, and restores subgraphs."""
 
 import contextlib
 import functools
@@ -31,13 +31,14 @@ DISABLE_COMPILE = "session.disable_model_compile"
 
 @dataclass
 class Restoration:
-    """What loading took out of a model's payloads."""
+    """The kernel caches and the nodes that were restored from a model's payloads."""
 
     caches: dict[str, list[Any]] = field(default_factory=dict)  # by provider
     nodes: set[ir.Node] = field(default_factory=set)
 
 
 def check_compatibility(model: ir.Model, label: str, choices: Sequence[Choice], options: Settings) -> None:
+    """Raises or warns if a provider finds the compiled model unsupported or suboptimal here."""
     for choice in choices:
         info = model.metadata_props.get(COMPATIBILITY_KEY + choice.name)
         if not info:
@@ -59,7 +60,7 @@ def restore(
     options: Settings,
     callbacks: EpContextConfig,
 ) -> Restoration:
-    """Replaces each EPContext node whose maker can give back its subgraph. The others wait to be claimed."""
+    """Replaces each EPContext node with its subgraph, where its provider can restore that."""
     restoration, stale = Restoration(), {}
     by_name = {choice.name: choice for choice in choices}
     for node, stored in stored_contexts(model, source, options, callbacks).items():
@@ -88,6 +89,7 @@ def restore(
 def stored_contexts(
     model: ir.Model, source: Path | bytes, options: Settings, callbacks: EpContextConfig
 ) -> dict[ir.Node, StoredContext]:
+    """Returns the attributes and a payload reader for each EPContext node."""
     found = {}
     surroundings_for = functools.cache(lambda filename: Surroundings.of(source, filename, options))
     for node in filter(is_ep_context, model.graph):

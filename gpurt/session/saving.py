@@ -29,7 +29,10 @@ _OPTIONAL_ATTRIBUTES = {"partition_name", "ep_sdk_version", "hardware_architectu
 
 @dataclass
 class CompiledModel:
-    """The payloads go to `store_payload(provider, pieces)`, which names them, or with None into the nodes."""
+    """Builds a compiled model.
+
+    `store_payload(provider, pieces)` stores a payload and returns its name. With None, payloads are embedded.
+    """
 
     model: Model
     source_filename: str
@@ -48,6 +51,7 @@ class CompiledModel:
                 source.graph.inputs.remove(value)
 
     def compile(self, partition: Partition, providers: Sequence[Provider]) -> None:
+        """Compiles the groups, and replaces those that providers can save with EPContext nodes."""
         replacements: dict[Piece, ir.Node] = {}
         for provider in providers:
             if provider.ep.offers("get_ep_context"):
@@ -59,7 +63,7 @@ class CompiledModel:
                 self._nodes += [self._carried_over(node) for node in piece.group.nodes]
 
     def to_bytes(self, store: serializing.Store) -> bytes:
-        """`store` places the weights that remain in the graph."""
+        """Serializes the compiled model. `store` decides where the remaining weights go."""
         source, constants = self.model.onnx, self.model.constants
         graph = source.graph
 
@@ -103,6 +107,7 @@ class CompiledModel:
         return metadata | self._metadata | {"external_dependencies": dependencies}
 
     def _compile_for(self, provider: Provider, partition: Partition) -> dict[Piece, ir.Node]:
+        """Returns an EPContext node for each of the provider's groups that it saves."""
         nodes = {}
         with partition.compiling(provider) as compiled:
             for piece, view, result in compiled:
@@ -120,6 +125,7 @@ class CompiledModel:
         return nodes
 
     def _node(self, provider: Provider, piece: Piece, context: EpContext) -> ir.Node:
+        """Builds a group's EPContext node, and stores its payload."""
         unknown = sorted(context.attributes.keys() - _OPTIONAL_ATTRIBUTES)
         provider.ep.expect("get_ep_context", not unknown, f"sets the unknown attributes {unknown}")
         name = (
@@ -143,7 +149,7 @@ class CompiledModel:
         return _ep_context(name, piece.operands, piece.group.results(), attributes)
 
     def _carried_over(self, node: ir.Node) -> ir.Node:
-        """An EPContext node that stays as it is still needs its payload in the new place."""
+        """Returns a node that is not compiled now. An EPContext node has its payload stored again."""
         if not is_ep_context(node) or not node.attributes.get_int("main_context", 1):
             return node
         stored = node.meta[STORED_CONTEXT]
@@ -152,6 +158,7 @@ class CompiledModel:
         return _ep_context(node.name, node.inputs, node.outputs, attributes)
 
     def _payload_attributes(self, maker: str, payload: Bytes | Sequence[Bytes]) -> dict[str, object]:
+        """Embeds or stores a payload, and returns the node attributes that refer to it."""
         pieces = [payload] if isinstance(payload, bytes | bytearray | memoryview) else payload
         if self.store_payload is None:
             if sum(map(len, pieces)) > files.PROTOBUF_LIMIT:
@@ -161,6 +168,7 @@ class CompiledModel:
         return {"main_context": 1, "ep_cache_context": self.store_payload(maker, pieces)}
 
     def _note_weights_left_out(self, piece: Piece) -> None:
+        """Records the files that a weightless payload depends on for its weights."""
         mode = WeightlessMode.in_effect(self.options.config)
         for value in serializing.used_values(piece.group.nodes):
             if detached.left_out(value, mode):
@@ -173,7 +181,7 @@ def _ep_context(
     outputs: Sequence[ir.Value],
     attributes: dict[str, object],
 ) -> ir.Node:
-    """It belongs to no graph, and is only to be serialized."""
+    """Returns an EPContext node that belongs to no graph, and is only to be serialized."""
     copies = [ir.Value(name=value.name, type=value.type, shape=value.shape) for value in outputs]
     members = [
         ir.Attr(key, ir.AttributeType.INT if isinstance(value, int) else ir.AttributeType.STRING, value)

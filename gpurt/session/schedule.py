@@ -14,7 +14,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 class FixedGroups:
-    """The groups that each run as one node, among nodes that are in order."""
+    """The groups that each run as one fused node, for detecting cycles that a new group would create."""
 
     def __init__(self, nodes: Sequence[ir.Node]) -> None:
         self._position = {node: index for index, node in enumerate(nodes)}
@@ -30,7 +30,7 @@ class FixedGroups:
             self._reach[index] = max(self._reach[index], end)
 
     def leaves_and_returns(self, group: Collection[ir.Node]) -> ir.Node | None:
-        """An outside node that both follows and precedes `group`."""
+        """Returns an outside node that both follows and precedes `group`, if there is one."""
         inside = set(group)
         # Only a group leads backwards, so no path returns from beyond a position that none spans.
         horizon = max(self._position[node] for node in group)
@@ -55,7 +55,7 @@ class FixedGroups:
 
 
 def gather_parts(keys: Mapping[ir.Node, Key], fixed: Collection[Key]) -> list[tuple[Key, set[ir.Node]]]:
-    """Sets of nodes with one key each. The nodes of a key in `fixed` all land in one set."""
+    """Groups nodes of equal keys, in an order that can run. Each key in `fixed` makes one group."""
     part_keys: list[Key] = []
     parts_with: dict[Key, list[int]] = {}
     part_of: dict[ir.Node, int] = {}
@@ -84,7 +84,7 @@ def gather_parts(keys: Mapping[ir.Node, Key], fixed: Collection[Key]) -> list[tu
 
 
 def _in_order(keys: Mapping[ir.Node, Key], fixed: Collection[Key]) -> Iterator[Sequence[ir.Node]]:
-    """The nodes, with each fixed group as one item, as near to the model's own order as they can be."""
+    """Yields the nodes in topological order, near the model's own, with each fixed group as one item."""
     first_of: dict[Key, int] = {}
     item_of = {
         node: first_of.setdefault(key, index) if key in fixed else index

@@ -1,4 +1,4 @@
-"""Walks ONNX nodes into primitives."""
+"""Traces ONNX nodes into primitives, by running their operators on symbolic tensors."""
 
 from gpurt.trace.binding import bind, unknown_attributes
 from gpurt.trace.calls import Call
@@ -6,5 +6,6 @@ from gpurt.trace.subgraphs import Routine
 from gpurt.trace.tracer import HostWanted, InputsWanted, Progress, Stop, Trace, trace
 
 __all__ = [
-    "Call", "HostWanted", "InputsWanted", "Progress", "Routine", "Stop", "Trace", "bind", "trace", "unknown_attributes",
+    "Call", "HostWanted", "InputsWanted", "Progress", "Routine", "Stop", "Trace",
+    "bind", "trace", "unknown_attributes",
 ]  # fmt: skip

@@ -1,4 +1,4 @@
-"""Binds a node to its operator. Whatever can be refused without inputs is refused here, on loading."""
+"""Binds each node to its operator function, at load time, which is when bad attributes are refused."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,6 +23,7 @@ _Types = tuple[tuple[DType, tuple[int | None, ...]] | None, ...]
 
 
 def bind(node: ir.Node, opsets: Mapping[str, int]) -> Call:
+    """Looks up and checks a node's operator, and returns the call that traces it."""
     label = describe_node(node)
     outputs = tuple(value if value.name else None for value in node.outputs)
     try:
@@ -36,7 +37,7 @@ def bind(node: ir.Node, opsets: Mapping[str, int]) -> Call:
 
 
 def unknown_attributes(node: ir.Node, opsets: Mapping[str, int]) -> list[str]:
-    """Those that binding passes over, though the model's author may have meant something by them."""
+    """Returns the node's attributes that its operator ignores, so that the session can warn."""
     operator = ops.find(node.domain, node.op_type, opsets.get(node.domain, 0))
     if operator is None or not operator.allows_unknown_attributes:
         return []
@@ -44,6 +45,7 @@ def unknown_attributes(node: ir.Node, opsets: Mapping[str, int]) -> list[str]:
 
 
 def _find(node: ir.Node, opsets: Mapping[str, int]) -> ops.Operator | onnx.defs.OpSchema:
+    """Returns gpurt's operator for the node, or else the ONNX schema whose function body defines it."""
     opset = opsets.get(node.domain)
     name = f"{node.domain or 'ai.onnx'}::{node.op_type}"
     if opset is None:
@@ -68,6 +70,7 @@ def _bind_operator(
     operator: ops.Operator,
     opsets: Mapping[str, int],
 ) -> Call:
+    """Returns the call of a built-in operator, with its attributes and subgraphs as keywords."""
     inputs = list(node.inputs)
     while inputs and inputs[-1] is None:
         inputs.pop()
@@ -97,6 +100,7 @@ def _bind_operator(
 
 
 def _bind_graph(graph: ir.Graph, opsets: Mapping[str, int]) -> Routine:
+    """Binds the nodes that a subgraph's outputs need, and collects its constants."""
     arrays = {node.outputs[0]: constant_value(node) for node in graph if is_constant(node)}
     for value in graph.initializers.values():
         if value.const_value is not None:
@@ -129,7 +133,7 @@ class _Literals(Mapping[ir.Value, Tensor]):
 
 
 class _FunctionBody:
-    """Runs a node as the function that defines it. Many such functions depend on the inputs' types."""
+    """Traces a node as the ONNX function that defines it, which may depend on the input types."""
 
     def __init__(self, node: ir.Node, schema: onnx.defs.OpSchema, opsets: Mapping[str, int]) -> None:
         functions.check(node, schema)
@@ -150,6 +154,7 @@ class _FunctionBody:
         return Subgraph(replace(routine, inputs=()), dict(zip(routine.inputs, operands, strict=True)))()
 
     def _types(self, operands: Sequence[Tensor], size: Callable[[dims.Dim], int | None]) -> _Types:
+        """Returns the operands' dtypes and shapes, if the function body depends on them."""
         if not self._is_typed:
             return ()
         types = ((tensor.dtype, tuple(map(size, tensor.shape))) for tensor in operands)
@@ -163,6 +168,7 @@ def _static(dim: dims.Dim) -> int | None:
 def _bind_function(
     node: ir.Node, schema: onnx.defs.OpSchema, opsets: Mapping[str, int], types: _Types
 ) -> Routine | None:
+    """Expands a node's function body for these input types, or returns None if ONNX has none."""
     protos = [
         onnx.TypeProto() if each is None else inference.tensor_type(dtypes.to_onnx(each[0]), each[1])
         for each in types

@@ -1,4 +1,4 @@
-"""Nodes that are bound to their operators, and the walk that runs those on tensors."""
+"""Nodes that are bound to their operator functions, and the interpreter that traces them."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ Constants: TypeAlias = Mapping[ir.Value, NDArray | Tensor]
 
 @dataclass(frozen=True, eq=False)
 class Call:
+    """An ONNX node, bound to the Python function that traces it."""
     label: str
     function: Callable[..., Any]
     inputs: tuple[ir.Value | None, ...]  # the node's own, and then what its subgraphs capture
@@ -26,7 +27,7 @@ class Call:
 
 
 class Walk:
-    """The tensor of each value so far."""
+    """Runs operator calls on symbolic tensors, and holds the tensor of each ONNX value so far."""
 
     def __init__(self, inputs: Mapping[ir.Value, Tensor], constants: Constants) -> None:
         self._tensors = dict(inputs)
@@ -40,9 +41,11 @@ class Walk:
         return self._tensors[value]
 
     def each(self, values: Iterable[ir.Value | None]) -> tuple[Tensor | None, ...]:
+        """Returns the tensor of each value, with None for an omitted one."""
         return tuple(None if value is None else self[value] for value in values)
 
     def run(self, call: Call) -> None:
+        """Traces one call onto the current tape, and stores its outputs."""
         tape = current_tape()
         outer = tape.origin
         tape.origin = f"{outer}: {call.label}" if outer else call.label
@@ -63,6 +66,7 @@ class Walk:
 
 
 def needed_calls(calls: Sequence[Call], outputs: Iterable[ir.Value | None]) -> list[Call]:
+    """Returns the calls that `outputs` depend on, in order."""
     needed, kept = set(outputs), []
     for call in reversed(calls):
         if any(value in needed for value in call.outputs if value):

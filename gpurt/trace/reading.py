@@ -1,4 +1,4 @@
-"""Finds the inputs that settle a value which an operator wants to read. Reading those splits no plan."""
+"""Computes shapes and indices from small graph inputs while tracing, which avoids a graph break."""
 
 from collections.abc import Callable, Mapping, Sequence
 from graphlib import TopologicalSorter
@@ -15,7 +15,7 @@ _SHAPE_SIZED = 8
 
 
 class InputReader:
-    """Works such values out from this run's inputs, so that one trace finds every input that must be read."""
+    """Evaluates tensors from this run's inputs, so that one trace finds all inputs whose values matter."""
 
     def __init__(self, inputs: Mapping[ir.Value, Tensor], read: Callable[[ir.Value], NDArray]) -> None:
         self._inputs = {tensor: value for value, tensor in inputs.items()}
@@ -24,7 +24,7 @@ class InputReader:
         self.wanted: list[ir.Value] = []
 
     def settle(self, tensor: Tensor, operands: Sequence[Tensor | None]) -> NDArray | None:
-        """The value of `tensor`, for a call with these operands, or None if it takes more than inputs."""
+        """Returns the value of `tensor` for a call with these operands, or None if it needs the device."""
         source = prims.unreshaped(tensor)
         if source not in self._inputs:
             # What an operator computes itself is work for the device, however small its inputs.
@@ -39,7 +39,7 @@ class InputReader:
         return value if self.wanted else None
 
     def _shape_arithmetic(self, result: Tensor) -> dict[Tensor, list[Tensor]] | None:
-        """The operands of each step, if all are of the kind that host values can do, on a few integers."""
+        """Returns the dependency graph of `result`, if it is only arithmetic on a few integers."""
         history: dict[Tensor, list[Tensor]] = {}
         pending = [result]
         while pending:
@@ -64,12 +64,13 @@ class InputReader:
         return history
 
     def _evaluate(self, tensor: Tensor) -> NDArray:
-        """Its operands are evaluated already."""
+        """Returns a tensor's value, cached. Its operands must have been evaluated."""
         if tensor not in self._values:
             self._values[tensor] = np.asarray(self._compute(tensor))
         return self._values[tensor]
 
     def _compute(self, tensor: Tensor) -> Any:
+        """Computes a tensor's value with numpy, and records any graph input that it reads."""
         if tensor.constant is not None:
             return tensor.constant.evaluate()
         if tensor.host is not None:

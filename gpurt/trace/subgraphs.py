@@ -1,4 +1,4 @@
-"""Graphs as operators and the engine see them."""
+"""Graphs of operator calls, and the subgraphs that control-flow operators trace or run."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from gpurt.trace.calls import Call, Constants, Walk
 
 @dataclass(frozen=True, eq=False)
 class Routine:
-    """Calls in order, which read only inputs, constants and each other. Any of those may be an output."""
+    """Operator calls in topological order. An output may also be an input or a constant."""
 
     calls: tuple[Call, ...]
     inputs: tuple[ir.Value, ...]
@@ -27,7 +27,7 @@ class Routine:
 
     @classmethod
     def of(cls, body: Body) -> Routine:
-        """It takes the body's arguments and then its captures."""
+        """Returns a body as a graph whose inputs are its arguments and then its captures."""
         if isinstance(body, Subgraph):
             return body.closed()
         inputs = tuple(ir.Value(name=f"argument {index}") for index in range(body.input_count))
@@ -50,7 +50,7 @@ class Subgraph(Body):
         return tuple(self._variables.values())
 
     def __call__(self, *arguments: Tensor) -> tuple[Tensor, ...]:
-        """It becomes part of the caller's plan, unless the host has to step in somewhere inside it."""
+        """Inlines the subgraph into the current trace or, if it has a graph break, runs it as a task."""
         routine, operands = self.closed(), (*arguments, *self.captures)
         walk = Walk(dict(zip(routine.inputs, operands, strict=True)), routine.constants)
         try:
@@ -61,6 +61,7 @@ class Subgraph(Body):
         return tuple(walk[value] for value in routine.outputs)
 
     def closed(self) -> Routine:
+        """Returns the graph with its captured outer values as extra inputs."""
         routine = self._routine
         return Routine(routine.calls, (*routine.inputs, *self._variables), routine.outputs, self._constants)
 
@@ -72,6 +73,7 @@ class Subgraph(Body):
 
 
 def _declared(value: ir.Value) -> Declared:
+    """Returns the dtype and the shape that the model declares for a value."""
     shape = declared_shape(value)
     return (
         dtypes.from_onnx(value.dtype) if value.dtype else None,

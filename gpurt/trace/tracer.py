@@ -1,4 +1,4 @@
-"""Runs each node's operator on tensors, and keeps the primitives that the outputs depend on."""
+"""The tracer: runs each node's operator on symbolic tensors, and keeps the primitives that are needed."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,7 +20,7 @@ from gpurt.trace.reading import InputReader
 
 @dataclass(frozen=True)
 class Progress:
-    """How far earlier plans have taken one operator. Tracing it again, the same way, goes on from there."""
+    """What earlier plans have computed of one operator, so that retracing it continues from there."""
 
     answers: Mapping[int, tuple[Tensor, ...]] = field(default_factory=dict)  # by interruption
     done: tuple[int, ...] = ()  # the nodes whose results were kept, by their place on the tape
@@ -28,7 +28,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Stop:
-    """Where a trace ends early. Its outputs are the task's operands, and then the results of `done`."""
+    """The graph break at which a trace ends. It outputs the task's operands, then the results of `done`."""
 
     label: str
     number: int  # of the interruption
@@ -47,14 +47,14 @@ class Trace:
 
 
 class HostWanted(Exception):
-    """`call` cannot be traced until the host has read some data, or run a task."""
+    """`call` needs a graph break: the host must read data, or run a task, before it can be traced."""
 
     def __init__(self, call: Call) -> None:
         self.call = call
 
 
 class InputsWanted(Exception):
-    """Operators read these inputs, or sizes computed from them, so they must be traced as values."""
+    """Operators need the values of these inputs, so the graph must be traced again with them."""
 
     def __init__(self, values: Sequence[ir.Value]) -> None:
         self.values = values
@@ -69,9 +69,11 @@ def trace(
     progress: Progress | None = None,
     read: Callable[[ir.Value], NDArray] | None = None,
 ) -> Trace:
-    """With `progress`, it gives a trace that stops where it would otherwise raise `HostWanted`.
+    """Traces the calls that `outputs` need into primitives.
 
-    With `read`, which gives an input's value in this run, it raises `InputsWanted` where that is enough.
+    At a graph break it raises `HostSyncRequired` or, given `progress`, returns the trace so far. Given
+    `read`, which returns an input's value in this run, it raises `InputValuesRequired` where that avoids the
+    break.
     """
     walk = Walk(inputs, constants)
     tape = Tape(declines, answers={} if progress is None else progress.answers)
@@ -104,6 +106,7 @@ def trace(
 
 
 def _detach(tape: Tape, progress: Progress | None) -> tuple[Tensor, ...]:
+    """Turns the results that earlier plans computed into inputs of this trace, and returns them."""
     reused = tuple(t for index in (progress.done if progress else ()) for t in tape.nodes[index].outputs)
     for tensor in reused:
         tensor.node = None
@@ -111,7 +114,10 @@ def _detach(tape: Tape, progress: Progress | None) -> tuple[Tensor, ...]:
 
 
 def _stopped(tape: Tape, interruption: Interruption, label: str, reused: tuple[Tensor, ...]) -> Trace:
-    """Keeps what is costly or unsafe to compute twice. Views and elementwise work fuse into their readers."""
+    """Returns the trace up to a graph break, which also outputs what is costly or unsafe to recompute.
+
+    Views and elementwise nodes are not kept, since they fuse into their readers.
+    """
     nodes = _needed_nodes(tape.nodes, interruption.operands)
     kept = {
         node

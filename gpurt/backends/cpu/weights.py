@@ -42,6 +42,7 @@ def _choose_layout(constant: Recipe, is_gemm_operand: bool) -> _Layout:
 
 
 def _is_view_of_model(constant: Recipe) -> bool:
+    """Whether the constant is a stored weight, or only a reshaped, transposed or sliced one."""
     while constant.primitive is not None and constant.primitive.is_view:
         source = constant.inputs[0]
         assert source is not None and source.constant is not None
@@ -50,12 +51,12 @@ def _is_view_of_model(constant: Recipe) -> bool:
 
 
 def _dense(array: NDArray) -> NDArray:
-    """BLAS takes a matrix by rows or by columns. numpy would copy any other on every run."""
+    """Returns the array if it is row-major or column-major, as BLAS needs, and otherwise a copy."""
     is_dense = array.itemsize in array.strides[-2:] and min(array.strides) >= 0 and array.flags.aligned
     return array if is_dense else _row_major(array)
 
 
 def _row_major(array: NDArray) -> NDArray:
-    """For weights that are computed anyway. With few rows, BLAS streams these a third faster than columns."""
+    """Returns a computed weight in C order, which BLAS streams a third faster for a few rows."""
     is_repeated = 0 in array.strides  # a broadcast stays one
     return array if is_repeated else np.require(array, requirements=["C", "ALIGNED"])

@@ -1,4 +1,4 @@
-"""Finds the fused primitives in the decomposed forms that exporters write, for every backend.
+"""Pattern rewrites, which find fused primitives in the decomposed forms that exporters write.
 
 Rules look at primitives, where shape arithmetic has vanished and every opset reads alike. A rule changes no
 result beyond rounding, and computes in no narrower type than the graph does.

@@ -1,6 +1,6 @@
-"""Attention, from two matmuls with a softmax between them.
+"""Fuses two matmuls with a softmax between them into the attention primitive.
 
-The fused primitive is strict: it gives the graph's result for fully masked rows, NaN and infinities too.
+The fused primitive is strict: it returns the graph's result for fully masked rows, NaN and infinities too.
 """
 
 import math
@@ -25,6 +25,7 @@ _LARGEST_FOLDED = 256
 
 
 def fuse_attention(node: Node, graph: Graph) -> Tensor | None:
+    """Rewrites `softmax(scores) @ value` as attention, if `node` is that matmul."""
     weights = same_rows(node.operands[0])
     guarded = _before_nan_guard(weights)
     probabilities = weights if guarded is None else same_rows(guarded)
@@ -40,7 +41,7 @@ def fuse_attention(node: Node, graph: Graph) -> Tensor | None:
 
 
 def _before_nan_guard(weights: Tensor) -> Tensor | None:
-    """PyTorch's scaled_dot_product_attention turns the NaNs of a fully masked row into zeros."""
+    """Returns `x` if `weights` is `where(isnan(x), 0, x)`, as PyTorch writes for fully masked rows."""
     parts = operands(weights, p.WHERE)
     negated = operands(parts[0], "not") if parts and number(parts[1]) == 0 else []
     compared = operands(negated[0], "equal") if negated else []
@@ -48,6 +49,7 @@ def _before_nan_guard(weights: Tensor) -> Tensor | None:
 
 
 def _attend(graph: Graph, node: Node, scores: Scores, *, is_guarded: bool) -> Tensor:
+    """Builds the fused attention that replaces `node`, or raises `NearMiss` with the obstacle."""
     (weights, value), (result,), product = node.operands, node.outputs, scores.product
     query, key = scores.factors
     width, total = product.shape[-2:]
@@ -97,6 +99,7 @@ def _attend(graph: Graph, node: Node, scores: Scores, *, is_guarded: bool) -> Te
 
 
 def _as_operand(mask: Tensor | None, dtype: DType, total: Dim) -> Tensor | None:
+    """Casts a bias or a fill to `dtype`, and broadcasts its last axis over all the keys."""
     if mask is None:
         return None
     mask = p.cast(mask, dtype) if (narrow := masks.narrowed(mask, dtype)) is None else narrow
@@ -104,14 +107,14 @@ def _as_operand(mask: Tensor | None, dtype: DType, total: Dim) -> Tensor | None:
 
 
 class _Frame(NamedTuple):
-    """The axes before the last two, as a batch and heads."""
+    """The leading axes of the scores, folded into a batch and heads."""
 
     batch: Dim
     heads: Dim
 
     @classmethod
     def around(cls, scores: Scores) -> "_Frame":
-        """Some models merge the two for the matmuls, and part them again for the mask."""
+        """Infers the batch and the heads, which some models merge for the matmuls but not for the mask."""
         query = scores.factors[0]
         leading = scores.product.shape[:-2]
         shapes = (*(shape for _, shape in scores.masks), scores.product.shape, p.unreshaped(query).shape)
@@ -121,7 +124,7 @@ class _Frame(NamedTuple):
         return cls(dims.product(leading), 1)
 
     def of(self, x: Tensor, context: Shape) -> Tensor:
-        """`x` at rank 4. It broadcasts along the leading axes of `context`, and still does where it can."""
+        """Reshapes `x`, which broadcasts to `context`, to [batch, heads, ...], keeping broadcast axes."""
         leading, matrix = context[:-2], (1, 1, *x.shape)[-2:]
         own = (*[1] * len(context), *x.shape)[-len(context) : -2]
         has_heads = bool(leading) and dims.same(leading[-1], self.heads)
@@ -138,7 +141,7 @@ class _Frame(NamedTuple):
 
 
 def _unscaled(x: Tensor, depth: int = MAX_DEPTH) -> tuple[Tensor, float]:
-    """A query or a key, apart from the factor that has been applied to it."""
+    """Splits a query or a key into the unscaled tensor and its constant factor."""
     x = unwidened(x)
     if depth and (scaling := scaled(x)):
         source, factor = _unscaled(scaling[0], depth - 1)
@@ -152,7 +155,7 @@ def _unscaled(x: Tensor, depth: int = MAX_DEPTH) -> tuple[Tensor, float]:
 
 
 def _grouped(key: Tensor, value: Tensor, frame: _Frame) -> Iterator[Tensor]:
-    """Both with the whole batch, and without the copies that were made for the heads of a group."""
+    """Returns the key and the value for the whole batch, undoing grouped-query attention's repeat."""
     pair = [_unrepeated(key), _unrepeated(value)]
     groups = pair[0].shape[1]
     if not dims.same(groups, pair[1].shape[1]):
@@ -161,6 +164,7 @@ def _grouped(key: Tensor, value: Tensor, frame: _Frame) -> Iterator[Tensor]:
 
 
 def _unrepeated(x: Tensor) -> Tensor:
+    """Returns a key or a value as it was before its heads were repeated, or else `x` itself."""
     merged, axes = p.unpermuted(x)
     repeated, axis = p.unreshaped(merged), axes[1]
     (source,) = operands(repeated, p.BROADCAST) or [repeated]

@@ -1,4 +1,4 @@
-"""Tidies the bias of attention that is fused already, by an operator or by a rule."""
+"""Simplifies and deduplicates the masks of attention nodes that are already fused."""
 
 import math
 from dataclasses import replace
@@ -12,7 +12,7 @@ from gpurt.prims.attention.dense import DenseAttention, Scoring, masks_of
 
 
 def simplify_mask(node: Node, graph: Graph) -> Tensor | None:
-    """Exporters give the Attention operator a whole square of flags, which is often padding or causal."""
+    """Reduces an Attention operator's full boolean mask to a causal flag and what remains of it."""
     query, key, value = node.operands[:3]
     bias, lengths = node.inputs[3:5]
     scoring: Scoring = node.attributes["scoring"]
@@ -30,7 +30,7 @@ def simplify_mask(node: Node, graph: Graph) -> Tensor | None:
 
 
 def share_masks(node: Node, graph: Graph) -> Tensor | None:
-    """Each layer of an export works out the same bias, or the same fill, again."""
+    """Makes attention layers share one bias or fill, which exporters compute again for each."""
     for mask in masks_of(node):
         if mask.node is not None:
             first = graph.first_alike(mask)

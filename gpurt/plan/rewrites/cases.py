@@ -1,4 +1,4 @@
-"""Tensors that hold one of two values, by one condition.
+"""Recognises tensors that hold one of two constants, chosen by one condition.
 
 Exporters reach a mask through triangles of ones, comparisons, casts and arithmetic. Working out both values
 sees through all of those.
@@ -17,14 +17,14 @@ from gpurt.prims import Tensor
 
 
 class Cases(NamedTuple):
-    """`where(condition, *values)`, less any broadcasting. There is no condition if none plays a part."""
+    """`where(condition, *values)`, ignoring broadcasting. A constant has no condition."""
 
     condition: Tensor | None
     values: NDArray
 
 
 def as_cases(tensor: Tensor) -> Cases | None:
-    """A tensor of flags always has cases: at worst it is its own condition."""
+    """Expresses a tensor as a choice between two constants. A boolean tensor can be its own condition."""
 
     @functools.cache
     def cases(x: Tensor, depth: int) -> Cases | None:
@@ -49,7 +49,7 @@ def as_cases(tensor: Tensor) -> Cases | None:
 
 
 def _unspread(x: Tensor) -> Tensor | None:
-    """The operand of a view that does only what broadcasting would."""
+    """Returns the operand of a broadcast, or of a reshape that only adds leading axes."""
     source = p.unreshaped(x)
     if source is not x and dims.same_shape(source.shape, x.shape[max(x.rank - source.rank, 0) :]):
         return source

@@ -1,4 +1,4 @@
-"""GELU, as `x * (1 + erf(...)) / 2` or `x * (1 + tanh(...)) / 2`, in any order of the factors."""
+"""Fuses GELU, written as `x * (1 + erf(...)) / 2` or with tanh, in any order of the factors."""
 
 import math
 from itertools import zip_longest
@@ -39,6 +39,7 @@ def fuse_gelu(node: Node, graph: Graph) -> Tensor | None:
 
 
 def _operation(gate: Tensor, x: Tensor) -> str | None:
+    """Returns which GELU variant has `gate` as its `1 + f(x)` factor, or None."""
     for curve, one in either_way(gate, "add"):
         for function, (op, wanted) in _FORMS.items():
             if number(one) != 1 or not (argument := operands(curve, function)):
@@ -52,7 +53,7 @@ def _operation(gate: Tensor, x: Tensor) -> str | None:
 
 
 def _polynomial(value: Tensor, x: Tensor, depth: int) -> NDArray | None:
-    """The coefficients of `value` in `x`, the constant first."""
+    """Returns the coefficients of `value` as a polynomial in `x`, the constant first, or None."""
     if value is x:
         return np.array([0.0, 1.0])
     if (constant := number(value)) is not None:

@@ -1,4 +1,4 @@
-"""The primitives of a trace, while rules replace some of them."""
+"""The rewrite driver: applies rules to a graph of primitives, tracking readers and removing dead nodes."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ class NearMiss(Exception):
 
 
 class Graph:
+    """A graph of primitives that is being rewritten."""
     def __init__(
         self, nodes: Sequence[Node], outputs: Sequence[Tensor | None], declines: Callable[[Node], str | None]
     ) -> None:
@@ -47,7 +48,7 @@ class Graph:
                 self._readers[tensor][None] = None
 
     def rewrite(self, rules: Rules) -> list[Node]:
-        """Shows the rules each node in order, the nodes that they make included, and gives what is left."""
+        """Applies the rules to each node in order, new nodes included, and returns the live nodes."""
         with recording(self._tape):
             while self.pending:
                 node = self.pending[0]
@@ -65,11 +66,11 @@ class Graph:
         return node in self._live
 
     def readers(self, tensor: Tensor) -> list[Node | None]:
-        """None stands for the plan's outputs."""
+        """Returns the nodes that read a tensor, with None if it is an output of the plan."""
         return list(self._readers.get(tensor, ()))
 
     def first_alike(self, tensor: Tensor) -> Tensor:
-        """Of the live results that this has been asked about, the first that is the same computation."""
+        """Returns the first live tensor passed here that is the same computation as `tensor`."""
         number = self._numbers.of(tensor)
         first = self._first_by_number.get(number)
         if first is None or first.node not in self._live:
@@ -77,7 +78,7 @@ class Graph:
         return first
 
     def between(self, result: Tensor, operands: Iterable[Tensor]) -> set[Node]:
-        """The nodes on the way from `operands` to `result`."""
+        """Returns the nodes that compute `result` from `operands`."""
         boundary, inside, pending = set(operands), set(), [result]
         while pending:
             tensor = pending.pop()
@@ -87,13 +88,13 @@ class Graph:
         return inside
 
     def escapes(self, result: Tensor, nodes: Collection[Node]) -> bool:
-        """Whether anything else reads what these nodes make, other than `result`."""
+        """Whether any output of `nodes` other than `result` is read outside them."""
         made = (tensor for node in nodes for tensor in node.outputs if tensor is not result)
         return any(reader not in nodes for tensor in made for reader in self.readers(tensor))
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
-        """Gives up if the backend declines a primitive, whose decomposition would be no gain."""
+        """Raises `NearMiss` if the backend declines a fused primitive, rather than decomposing it."""
         declines = self._tape.declines
 
         def insist(node: Node) -> None:
@@ -108,7 +109,10 @@ class Graph:
             self._tape.declines = declines
 
     def replace(self, old: Tensor, new: Tensor) -> None:
-        """`new` is made of what precedes the current node, and the readers of `old` do not precede it."""
+        """Redirects all readers of `old` to `new`, and removes the nodes that become dead.
+
+        `new` is made of what precedes the current node, and the readers of `old` do not precede it.
+        """
         unlinked = [new]
         while unlinked:
             node = unlinked.pop().node
@@ -130,6 +134,7 @@ class Graph:
             new.node.replaced += tuple(origin for node in pruned for origin in (node.origin, *node.replaced))
 
     def _try(self, rules: Sequence[Rule], node: Node) -> None:
+        """Applies the first rule that matches the node, and notes any near misses."""
         self._tape.origin = node.origin
         for rule in rules:
             try:
@@ -142,11 +147,13 @@ class Graph:
                 return
 
     def _link(self, node: Node) -> None:
+        """Marks a node as live, and as a reader of its operands."""
         self._live.add(node)
         for tensor in node.operands:
             self._readers[tensor][node] = None
 
     def _prune(self, tensor: Tensor) -> list[Node]:
+        """Removes the dead nodes that lead to `tensor`, and returns them in order."""
         unread, pruned = [tensor], []
         while unread:
             node = unread.pop().node
@@ -160,7 +167,7 @@ class Graph:
 
 
 def rewrite_plan(plan: Plan, rules: Rules, declines: Callable[[Node], str | None]) -> None:
-    """In place, for a backend's own rules. The plan's outputs stay the same tensors."""
+    """Applies a backend's own rules to a plan, in place. The plan's outputs stay the same tensors."""
     graph = Graph(plan.nodes, plan.outputs, declines)
     plan.nodes[:] = graph.rewrite(rules)
     plan.notes.extend(graph.notes)

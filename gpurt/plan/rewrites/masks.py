@@ -1,4 +1,4 @@
-"""The masks between attention's scores and its softmax, as the fused primitive takes them.
+"""Converts the masks between attention's scores and its softmax to the fused primitive's operands.
 
 Any series of additions and `Where`s comes to one bias, which is added, and one fill, which replaces.
 """
@@ -24,7 +24,7 @@ _AFTER_A_SUM = (p.MAP, p.WHERE, p.RESHAPE, p.PERMUTE, p.SLICE, p.BROADCAST)
 
 
 class Choice(NamedTuple):
-    """`where(condition == keeps, scores, fill)`."""
+    """A mask that replaces scores: `where(condition == keeps, scores, fill)`."""
 
     condition: Tensor
     keeps: bool
@@ -32,6 +32,7 @@ class Choice(NamedTuple):
 
 
 class Masking(NamedTuple):
+    """All of one attention's masks, as an additive bias, a replacing fill and a causal diagonal."""
     bias: Tensor | None = None
     fill: Tensor | None = None  # NaN where the score stays
     diagonal: Dim | None = None  # row s masks the keys after s + diagonal, with one of the next two
@@ -40,7 +41,10 @@ class Masking(NamedTuple):
 
 
 def combine(masks: Sequence[Tensor | Choice], width: Dim, total: Dim) -> Masking:
-    """`masks` are of rank 4, in the order in which they are applied. A tensor is added to the scores."""
+    """Merges rank-4 masks, given in the order of use, and extracts a causal mask where that is exact.
+
+    A plain tensor is added to the scores.
+    """
     masks = [mask for mask in masks if isinstance(mask, Choice) or number(mask) != 0]
     causal = Masking()
     biases: list[Tensor] = []
@@ -70,7 +74,7 @@ def combine(masks: Sequence[Tensor | Choice], width: Dim, total: Dim) -> Masking
 
 
 def _is_final(masks: Sequence[Tensor | Choice], position: int, value: float) -> bool:
-    """Whether one mask leaves its keys at -inf, whatever the others hold. A finite fill may compete."""
+    """Whether the mask at `position` leaves its masked scores at -inf, whatever the others hold."""
 
     def is_tame(bias: Tensor) -> bool:
         cases = as_cases(bias)
@@ -84,13 +88,14 @@ def _is_final(masks: Sequence[Tensor | Choice], position: int, value: float) -> 
 
 
 def _overwritten(earlier: Choice | None, keep: Tensor, fill: Tensor) -> Choice:
+    """Composes an earlier fill mask with a later one."""
     if earlier is None:
         return Choice(keep, True, fill)
     return Choice(earlier.condition & keep, True, p.where(keep, *_promoted([earlier.fill, fill])))
 
 
 def unrounded(mask: Tensor | Choice) -> Tensor | Choice:
-    """A float16 bias in float32, if the graph has summed it from several (see `_total`) or scaled it up."""
+    """Recomputes a float16 bias in float32 if it is a sum of several, which could overflow."""
 
     @functools.cache
     def in_float32(x: Tensor, depth: int) -> Tensor:
@@ -121,7 +126,7 @@ def is_scaled_up(mask: Tensor) -> bool:
 
 
 def narrowed(mask: Tensor, dtype: DType) -> Tensor | None:
-    """A bias or a fill in `dtype`, if that holds its values exactly."""
+    """Returns a bias or a fill in `dtype` if that holds its values exactly, and otherwise None."""
     if unwidened(mask).dtype == dtype:
         return unwidened(mask)
     parts = operands(mask, p.WHERE)
@@ -133,7 +138,7 @@ def narrowed(mask: Tensor, dtype: DType) -> Tensor | None:
 
 
 def as_choice(bias: Tensor) -> Choice | None:
-    """A bias that is 0 or one other number, by a condition."""
+    """Expresses a bias that is either 0 or one other number as a condition and that number."""
     cases = as_cases(bias)
     if cases is None or cases.condition is None or 0 not in cases.values:
         return None
@@ -151,7 +156,7 @@ class _Term(NamedTuple):
 
 
 def _terms(condition: Tensor, holds: bool, depth: int) -> list[_Term]:
-    """Those of which the condition is the conjunction, less any that are always met."""
+    """Splits `condition == holds` into a conjunction of terms, dropping those that are always true."""
     cases = as_cases(condition)
     assert cases is not None
     if (cases.values == holds).all():
@@ -167,6 +172,7 @@ def _terms(condition: Tensor, holds: bool, depth: int) -> list[_Term]:
 
 
 def _pop_diagonal(terms: list[_Term], width: Dim, total: Dim) -> Dim | None:
+    """Removes the first causal term from `terms`, and returns its diagonal offset."""
     for index, term in enumerate(terms):
         if (diagonal := _diagonal(term, width, total)) is not None:
             del terms[index]
@@ -175,7 +181,7 @@ def _pop_diagonal(terms: list[_Term], width: Dim, total: Dim) -> Dim | None:
 
 
 def _diagonal(term: _Term, width: Dim, total: Dim) -> Dim | None:
-    """If the term is a causal mask under which every row sees a key."""
+    """Returns the diagonal offset if the term is a causal mask under which every row sees a key."""
     margin = Ramps().margin(term.condition)
     if margin is None or not dims.same_shape(margin.shape[-2:], (width, total)):
         return None
@@ -187,6 +193,7 @@ def _diagonal(term: _Term, width: Dim, total: Dim) -> Dim | None:
 
 
 def _conjunction(terms: Sequence[_Term]) -> Tensor:
+    """Returns the logical and of the terms, at rank 4."""
     first, *others = (_viewed_first(term.condition) for term in terms)
     keep = first if terms[0].holds else ~first
     for term, other in zip(terms[1:], others, strict=True):
@@ -195,7 +202,7 @@ def _conjunction(terms: Sequence[_Term]) -> Tensor:
 
 
 def _viewed_first(condition: Tensor) -> Tensor:
-    """Of rank 4, and reshaped before it is cast, so that the cast joins the chain that follows."""
+    """Reshapes a condition to rank 4 before any cast, so that the cast fuses with its readers."""
     source = p.unreshaped(condition)
     if source.node is None or source.node.primitive is not p.CAST:
         return _with_rank_4(condition)
@@ -203,7 +210,7 @@ def _viewed_first(condition: Tensor) -> Tensor:
 
 
 def _promoted(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """In one type that holds them all."""
+    """Casts the tensors to one float type that holds them all."""
     types = {each.dtype for each in tensors}
     if len(types) == 1:
         return list(tensors)
@@ -211,7 +218,7 @@ def _promoted(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _total(biases: Sequence[Tensor]) -> Tensor:
-    """Two masks of float16's lowest number add up to more than it holds."""
+    """Sums biases, in float32 if they are float16: two of its lowest number would overflow."""
     if len(biases) > 1:
         biases = [p.widen(each) if each.dtype == dtypes.FLOAT16 else each for each in biases]
     first, *others = _promoted(biases)

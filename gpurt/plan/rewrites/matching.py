@@ -1,4 +1,4 @@
-"""What rules ask about a tensor. They see through folded constants, so fixed sizes match as symbols do."""
+"""Pattern matchers for rewrite rules. They see through folded constants, so static shapes match too."""
 
 import math
 from collections.abc import Hashable, Iterator
@@ -17,12 +17,12 @@ _PURE = {*p.ELEMENTWISE, p.RESHAPE, p.PERMUTE, p.SLICE, p.BROADCAST, p.REDUCE, p
 
 
 def kind_of(maker: Node | Recipe) -> Primitive | str | None:
-    """The primitive or, for a map, its scalar operation."""
+    """Returns a node's primitive or, for an elementwise map, the name of its scalar operation."""
     return maker.attributes["op"] if maker.primitive is p.MAP else maker.primitive
 
 
 def operands(x: Tensor, kind: Primitive | str) -> list[Tensor]:
-    """What `x` is made from, if `kind` made it. Otherwise nothing."""
+    """Returns the operands that `x` was computed from if `kind` made it, and otherwise an empty list."""
     maker = x.node or x.constant
     if maker is None or kind_of(maker) != kind:
         return []
@@ -30,14 +30,14 @@ def operands(x: Tensor, kind: Primitive | str) -> list[Tensor]:
 
 
 def either_way(x: Tensor, op: str) -> Iterator[tuple[Tensor, Tensor]]:
-    """The operands of an operation that commutes, in both orders."""
+    """Yields the two operands of `x` in both orders, if the commutative `op` made it."""
     if pair := operands(x, op):
         yield pair[0], pair[1]
         yield pair[1], pair[0]
 
 
 def number(x: Tensor) -> float | None:
-    """The one value of a constant scalar, which may be broadcast."""
+    """Returns the value of a constant scalar, which may be broadcast, or None."""
     value = _scalar(x)
     return None if value is None else float(value.item())
 
@@ -51,25 +51,25 @@ def _scalar(x: Tensor) -> NDArray | None:
 
 
 def is_about(value: float, wanted: float, dtype: DType) -> bool:
-    """Whether they differ by no more than a few roundings to `dtype`."""
+    """Whether two numbers differ by no more than a few roundings to `dtype`."""
     return math.isclose(value, wanted, rel_tol=2 * float(ml_dtypes.finfo(dtype).eps))
 
 
 def cast_from(x: Tensor) -> Tensor | None:
-    """The operand, if `x` is a cast from one float type to another."""
+    """Returns the operand if `x` is a cast from one float type to another."""
     source = operands(x, p.CAST)
     return source[0] if source and {x.dtype, source[0].dtype} <= dtypes.FLOATS else None
 
 
 def unwidened(x: Tensor) -> Tensor:
-    """The same values, before any cast to a wider float type."""
+    """Returns `x` as it was before any casts to wider float types."""
     while (source := cast_from(x)) is not None and source.dtype.itemsize < x.dtype.itemsize:
         x = source
     return x
 
 
 def scaled(x: Tensor) -> tuple[Tensor, float] | None:
-    """The tensor and the factor, if `x` is one multiplied or divided by a finite number other than 0."""
+    """Returns the operand and the factor if `x` is a multiplication or division by a nonzero number."""
     pairs = [(source, number(factor)) for source, factor in either_way(x, "multiply")]
     if (pair := operands(x, "divide")) and (divisor := number(pair[1])):
         pairs = [(pair[0], 1 / divisor)]
@@ -80,7 +80,7 @@ def scaled(x: Tensor) -> tuple[Tensor, float] | None:
 
 
 class ValueNumbers:
-    """Numbers tensors so that the same computation gets the same number, looking MAX_DEPTH nodes back."""
+    """Value numbering: equal computations get equal numbers, looking `MAX_DEPTH` nodes back."""
 
     def __init__(self) -> None:
         self._by_form: dict[Hashable, int] = {}
@@ -93,6 +93,7 @@ class ValueNumbers:
         return self._known[x, depth]
 
     def _form(self, x: Tensor, depth: int) -> Hashable:
+        """Returns a hashable key of how `x` is computed."""
         if x.constant is not None:
             return x.constant.key if (value := _scalar(x)) is None else value.tobytes()
         if x.host is not None:
@@ -104,13 +105,13 @@ class ValueNumbers:
 
 
 def alike(a: Tensor, b: Tensor) -> bool:
-    """Whether the two are the same computation. Exporters often write one out again for each use."""
+    """Whether two tensors are computed the same way. Exporters often repeat a computation for each use."""
     numbers = ValueNumbers()
     return a is b or (dims.same_shape(a.shape, b.shape) and numbers.of(a) == numbers.of(b))
 
 
 def same_rows(x: Tensor) -> Tensor:
-    """Before any casts, and any reshapes that leave the last axis alone."""
+    """Returns `x` as it was before any float casts, and any reshapes that keep the last axis."""
     while True:
         source = p.unreshaped(x) if (uncast := cast_from(x)) is None else uncast
         if source is x or not dims.same_shape(source.shape[-1:], x.shape[-1:]):

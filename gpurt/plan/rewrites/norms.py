@@ -1,4 +1,4 @@
-"""Layer norm and RMS norm, from a mean of squares and a square root. The scale and the shift join later."""
+"""Fuses layer norm and RMS norm from their decomposed forms, and then their scale and bias."""
 
 from gpurt import dims, dtypes
 from gpurt import prims as p
@@ -18,12 +18,13 @@ from gpurt.prims import Node, Tensor
 
 
 class _Reading:
-    """Follows casts between float types, and remembers the widest that it meets."""
+    """Matches the parts of a norm through float casts, and remembers the widest dtype that it meets."""
 
     def __init__(self, dtype: DType) -> None:
         self.widest = dtypes.widened(dtype)
 
     def uncast(self, x: Tensor) -> Tensor:
+        """Returns `x` as it was before any float casts."""
         while True:
             self.widest = max(self.widest, x.dtype, key=lambda each: each.itemsize)
             if (source := cast_from(x)) is None:
@@ -31,7 +32,7 @@ class _Reading:
             x = source
 
     def root_of(self, x: Tensor, exponent: float) -> Tensor | None:
-        """The base, if `x` is its square root (0.5) or the inverse of that (-0.5)."""
+        """Returns the base if `x` is its square root (0.5) or its reciprocal square root (-0.5)."""
         x = self.uncast(x)
         if (pair := operands(x, "power")) and number(pair[1]) == exponent:
             return self.uncast(pair[0])
@@ -41,7 +42,7 @@ class _Reading:
         return self.root_of(pair[1], 0.5) if pair and number(pair[0]) == 1 else None
 
     def mean_of(self, x: Tensor) -> tuple[Tensor, tuple[int, ...]] | None:
-        """The operand and the axes."""
+        """Returns the operand and the axes if `x` is a mean."""
         total, factor = scaled(self.uncast(x)) or (x, 0)
         total = self.uncast(total)
         if not factor or total.node is None or total.node.primitive is not p.REDUCE:
@@ -52,7 +53,7 @@ class _Reading:
         return (terms, axes) if is_mean and total.node.attributes["op"] == "sum" else None
 
     def uncentered(self, x: Tensor) -> Tensor | None:
-        """The rows, if `x` is what is left of them without their means."""
+        """Returns `y` if `x` is `y - mean(y)` over the last axis."""
         pair = operands(x, "subtract")
         mean = self.mean_of(pair[1]) if pair else None
         if mean is None or mean[1] != (x.rank - 1,) or not alike(unwidened(mean[0]), unwidened(pair[0])):
@@ -61,6 +62,7 @@ class _Reading:
 
 
 def fuse_norm(node: Node, graph: Graph) -> Tensor | None:
+    """Rewrites `x / sqrt(mean(x * x) + epsilon)` as an RMS norm, or as a layer norm if `x` is centred."""
     (result,) = node.outputs
     if result.dtype not in dtypes.FLOATS:
         return None
@@ -85,6 +87,7 @@ def fuse_norm(node: Node, graph: Graph) -> Tensor | None:
 def _normalized(
     graph: Graph, reading: _Reading, result: Tensor, uses: list[Tensor], axes: tuple[int, ...], epsilon: float
 ) -> Tensor:
+    """Builds the fused norm that replaces `result`, or raises `NearMiss` with the obstacle."""
     if axes != (result.rank - 1,):
         raise NearMiss("it is not fused as a norm, because its mean is not over the last axis alone")
     if graph.escapes(result, graph.between(result, uses)):
@@ -97,7 +100,7 @@ def _normalized(
 
 
 def fold_into_norm(node: Node, graph: Graph) -> Tensor | None:
-    """A scale, then a shift, each along the last axis, and a cast to a narrower type at any point."""
+    """Folds a scale, a bias or a narrowing cast into the norm that it follows."""
     (result,) = node.outputs
     op = node.attributes.get("op")
     for normed, other in zip(node.operands, reversed(node.operands), strict=True):
@@ -121,7 +124,10 @@ def fold_into_norm(node: Node, graph: Graph) -> Tensor | None:
 
 
 def _is_vector_for(vector: Tensor, rows: Tensor) -> bool:
-    """Data of a higher rank would be a vector only at a batch of one."""
+    """Whether `vector` can be a norm's scale or bias for `rows`.
+
+    Data of a higher rank cannot, since it would be a vector only at a batch of one.
+    """
     is_fixed = vector is not rows and (vector.rank == 1 or vector.constant is not None)
     along_rows = (*[1] * (vector.rank - 1), rows.shape[-1])
     return is_fixed and vector.rank <= rows.rank and dims.same_shape(vector.shape, along_rows)

@@ -1,4 +1,4 @@
-"""Zero padding before a convolution and trimming after it, which its window does at no cost."""
+"""Folds zero padding before a convolution, and trimming after it, into the convolution."""
 
 from gpurt import dims, dtypes
 from gpurt import prims as p
@@ -13,7 +13,7 @@ _FIRST_SPATIAL = 2
 
 
 def fold_padding(node: Node, graph: Graph) -> Tensor | None:
-    """One axis at a time. Exporters write a Pad for "same" and causal convolutions."""
+    """Folds one axis of explicit zero padding, as of a "same" or causal convolution, into its pads."""
     x = node.operands[0]
     padding = x.made_by(p.CONCAT)
     if padding is None or node.attributes["transposed"] or x.dtype not in dtypes.FLOATS:
@@ -30,7 +30,7 @@ def fold_padding(node: Node, graph: Graph) -> Tensor | None:
 
 
 def fold_trimming(node: Node, graph: Graph) -> Tensor | None:
-    """A slice that drops a convolution's last outputs."""
+    """Folds a slice that drops a convolution's last outputs into its output size."""
     (y,), where = node.operands, node.attributes
     conv, axis = y.node, where["axis"]
     if (
@@ -53,6 +53,7 @@ def _replaced(values: dims.Shape, index: int, value: Dim) -> dims.Shape:
 
 
 def _changed(conv: Node, x: Tensor, like: Tensor, **changes: dims.Shape) -> Tensor:
+    """Records the convolution again on `x`, with changed attributes and the output type of `like`."""
     attributes = {**conv.attributes, **changes}
     (result,) = record(CONVOLVE, [x, *conv.inputs[1:]], [(like.dtype, like.shape)], **attributes)
     if result.node is not None:

@@ -1,4 +1,4 @@
-"""Indices that only count positions. A gather by them is a view, and a comparison of them is a band.
+"""Recognises affine index tensors. A gather by one is a view, and a comparison of two is a band mask.
 
 Exporters spell a slice of position embeddings, or a mask's new axes, as ranges, arithmetic and gathers.
 """
@@ -22,12 +22,13 @@ _LONGEST_TABLE = 1 << 16  # of constant indices that are read to see whether the
 
 
 class Ramps:
-    """Answers questions about indices. An answer that holds only for some sizes records its guard."""
+    """Affine analysis of integer tensors. A result that holds only for some sizes records a guard."""
 
     def __init__(self) -> None:
         self._known: dict[Tensor, View | None] = {}
 
     def of(self, x: Tensor) -> View | None:
+        """Returns the offset and strides that generate `x` from its coordinates, or None if none do."""
         if x not in self._known:
             self._known[x] = None
             if x.dtype in dtypes.INDICES and len(self._known) <= _MOST_TENSORS and not dims.same(x.size, 0):
@@ -39,7 +40,7 @@ class Ramps:
         return self._known[x]
 
     def margin(self, condition: Tensor) -> View | None:
-        """A ramp that is at least 0 just where the condition holds."""
+        """Returns an affine form that is at least 0 exactly where the condition holds."""
         if negated := operands(condition, "not"):
             inner = self.margin(negated[0]) if operands(negated[0], "not") == [] else None
             return inner and _combined(inner.shape, -1, (inner, -1))
@@ -50,7 +51,7 @@ class Ramps:
         return None
 
     def verdict(self, condition: Tensor, depth: int = 4) -> bool | None:
-        """What the condition is everywhere, if it can be shown to be the same everywhere."""
+        """Returns the condition's value if it is provably the same everywhere, and otherwise None."""
         if (constant := number(condition)) is not None:
             return bool(constant)
         if depth and (pair := operands(condition, "and")):
@@ -63,6 +64,7 @@ class Ramps:
         return None
 
     def _derive(self, x: Tensor) -> View | None:
+        """Derives the affine form of `x` from those of its operands."""
         maker = x.node or x.constant
         if maker is None or maker.primitive is None:
             return None
@@ -92,11 +94,13 @@ class Ramps:
         return None
 
     def _spread(self, source: Tensor, like: Tensor) -> View | None:
+        """Returns the affine form of `source`, broadcast to the shape of `like`."""
         ramp = self.of(source)
         return ramp and ramp.broadcast(like.shape)
 
 
 def gather_as_view(node: Node, graph: Graph) -> Tensor | None:
+    """Rewrites a gather by affine indices as a strided slice."""
     (table, indices), axis = node.operands, node.attributes["axis"]
     ramp = Ramps().of(indices)
     if ramp is None:
@@ -117,7 +121,7 @@ def gather_as_view(node: Node, graph: Graph) -> Tensor | None:
 
 
 def _combined(shape: dims.Shape, constant: Dim, *terms: tuple[View, Dim]) -> View:
-    """A constant plus multiples of ramps."""
+    """Returns a constant plus a weighted sum of affine forms."""
     strides: list[Dim] = [0] * len(shape)
     for ramp, factor in terms:
         constant = constant + ramp.offset * factor
@@ -126,6 +130,7 @@ def _combined(shape: dims.Shape, constant: Dim, *terms: tuple[View, Dim]) -> Vie
 
 
 def _extremes(ramp: View) -> tuple[Dim, Dim] | None:
+    """Returns the least and the greatest element, or None if the sign of a stride is unknown."""
     low = high = ramp.offset
     for size, stride in zip(ramp.shape, ramp.strides, strict=True):
         if dims.upper_bound(-stride) <= 0:
@@ -138,7 +143,7 @@ def _extremes(ramp: View) -> tuple[Dim, Dim] | None:
 
 
 def _tabulated(x: Tensor) -> View | None:
-    """From the values themselves, as in a stored buffer of position ids."""
+    """Fits an affine form to a constant's values, such as stored position ids."""
     whole = View.whole(_NUMBERS, dtypes.INT64, x.shape)
     if x.host is not None and x.host.size == 1:
         return replace(whole, offset=x.host.item())
@@ -152,7 +157,7 @@ def _tabulated(x: Tensor) -> View | None:
 
 
 def _part_of_concat(x: Tensor, *, axis: int, start: Dim, count: Dim, step: int) -> Tensor | None:
-    """GatherND takes apart the coordinates that an exporter has just joined."""
+    """Returns the operand of a concat that a slice takes back out, as GatherND's slices do."""
     joining = x.made_by(p.CONCAT)
     if joining is None or joining[1]["axis"] != axis or step != 1:
         return None

@@ -1,4 +1,4 @@
-"""Rotary embeddings, as `x * cos + partners(x) * sin`, where a concat lines up the partners.
+"""Fuses rotary embeddings that are written as `x * cos + rotate_half(x) * sin`, with a concat.
 
 The concat becomes a reversed view, so the whole formula is one elementwise chain. It rounds as before.
 """
@@ -27,7 +27,10 @@ def fuse_rotary(node: Node, graph: Graph) -> Tensor | None:
 
 
 def _pair_axis(partners: Tensor, x: Tensor) -> int | None:
-    """With the channels as a matrix, the axis that holds a pair: -2 for two halves, -1 for neighbours."""
+    """Returns -2 if `partners` swaps the halves of `x`, -1 if it swaps neighbours, and else None.
+
+    That is the axis that holds a pair, when the channels are seen as a matrix.
+    """
     joined = p.unreshaped(partners)
     parts = operands(joined, p.CONCAT) if joined.node is not None else []
     if (
@@ -49,12 +52,14 @@ def _pair_axis(partners: Tensor, x: Tensor) -> int | None:
 
 
 def _is_channels(part: Tensor, x: Tensor, start: dims.Dim, count: dims.Dim, step: int) -> bool:
+    """Whether `part` is that slice of the last axis of `x`."""
     source, where = p.unreshaped(part).made_by(p.SLICE) or (None, {})
     found = [where[name] for name in ("axis", "start", "count", "step")] if source is x else []
     return dims.same_shape(found, (x.rank - 1, start, count, step))
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, axis: int) -> Tensor:
+    """Builds the rotary embedding with a flipped view in place of the concat."""
     half = x.shape[-1] // 2
     matrix, signs = ((2, half), [[-1], [1]]) if axis == -2 else ((half, 2), [-1, 1])
     pairs, cos, sin = (p.reshape(each, (*each.shape[:-1], *matrix)) for each in (x, cos, sin))

@@ -1,4 +1,4 @@
-"""Reads back from a softmax to the product of queries and keys."""
+"""Matches attention's scores: the scale, soft cap and masks between `Q @ K` and the softmax."""
 
 import math
 from dataclasses import dataclass, field
@@ -27,6 +27,7 @@ class Scores:
 
     @property
     def factors(self) -> list[Tensor]:
+        """The two operands of the matmul: the queries and the transposed keys."""
         return operands(self.product, p.MATMUL)
 
     @property
@@ -37,7 +38,7 @@ class Scores:
         return [*(tensor for each in parts for tensor in each), *self.subtracted]
 
     def follow(self, node: Node, source: Tensor) -> None:
-        """Takes in one more step, which reads the scores so far as `source`."""
+        """Adds one elementwise node, which reads the scores so far as `source`, to the formula."""
         (result,), inputs = node.outputs, node.operands
         op = node.attributes.get("op", node.primitive.name)
         scaling = scaled(result)
@@ -66,7 +67,7 @@ def _is_number(x: Tensor) -> bool:
 
 
 def _is_narrowed(x: Tensor, source: Tensor) -> bool:
-    """Whether a cast between the two may overflow, which would turn a finite mask into -inf."""
+    """Whether a cast from `source` to `x` may overflow, which would turn a finite mask into -inf."""
     while x is not source:
         if x.dtype != source.dtype and x.dtype.itemsize <= source.dtype.itemsize:
             return True
@@ -75,6 +76,7 @@ def _is_narrowed(x: Tensor, source: Tensor) -> bool:
 
 
 def read_scores(logits: Tensor) -> Scores | None:
+    """Walks back from a softmax's input to a matmul, and returns the formula between them, if any."""
     seen: set[Tensor] = set()
 
     def search(viewed: Tensor) -> Scores | None:

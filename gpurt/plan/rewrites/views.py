@@ -1,4 +1,4 @@
-"""Views of views, which exporters write and which other rules leave behind."""
+"""Simplifies chains of reshapes, transposes and slices, which exporters and other rules leave."""
 
 from gpurt import dims
 from gpurt import prims as p
@@ -18,7 +18,7 @@ def compose_reshapes(node: Node, graph: Graph) -> Tensor | None:
 
 
 def join_adjacent_slices(node: Node, graph: Graph) -> Tensor | None:
-    """A concat of neighbouring slices of one tensor, which is how a split is often put together again."""
+    """Rewrites a concat of adjacent slices of one tensor as one slice."""
     axis = node.attributes["axis"]
     parts: list[Tensor] = []
     for part in node.operands:
@@ -31,6 +31,7 @@ def join_adjacent_slices(node: Node, graph: Graph) -> Tensor | None:
 
 
 def _joined(before: Tensor, after: Tensor, axis: int) -> Tensor | None:
+    """Returns one slice that covers two adjacent slices of a tensor, or None."""
     first, second = before.made_by(p.SLICE), after.made_by(p.SLICE)
     if first is None or second is None or first[0] is not second[0]:
         return None
@@ -42,7 +43,10 @@ def _joined(before: Tensor, after: Tensor, axis: int) -> Tensor | None:
 
 
 def transpose_in_place(node: Node, graph: Graph) -> Tensor | None:
-    """To swap the last two axes, the dynamo exporter first merges all the others, which copies."""
+    """Rewrites reshape, transpose, reshape as one swap of the last two axes, which needs no copy.
+
+    The dynamo exporter merges the leading axes in order to transpose.
+    """
     (swapped,), shape = node.operands, node.attributes["shape"]
     merged, axes = p.unpermuted(swapped)
     is_swap = merged.rank >= 2 and axes == (*range(merged.rank - 2), merged.rank - 1, merged.rank - 2)
@@ -52,7 +56,7 @@ def transpose_in_place(node: Node, graph: Graph) -> Tensor | None:
 
 
 def unflatten_matmul(node: Node, graph: Graph) -> Tensor | None:
-    """Gemm takes only matrices, and the reshapes around it would part it from its norm and its epilogue."""
+    """Removes the reshapes around a Gemm, which would keep it from fusing with its norm and epilogue."""
     (flat,), shape = node.operands, node.attributes["shape"]
     rows = [(x, bias) for x, bias in either_way(flat, "add") if bias.constant is not None and bias.rank == 1]
     matmul, bias = rows[0] if rows else (flat, None)

@@ -1,4 +1,4 @@
-"""The edge of a group: copies its inputs to the provider's memory, and delivers its outputs."""
+"""The copies around a plugin's group: inputs to the provider's memory, and outputs to their targets."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -28,6 +28,7 @@ from gpurt.runtime.stages import check_bound_output
 
 
 class Boundary:
+    """The base of groups that run without a plan. It makes the copies, and a subclass computes."""
     def __init__(self, group: Group, provider: Provider) -> None:
         self._group = group
         self._name = provider.name
@@ -64,11 +65,11 @@ class Boundary:
         ]
 
     def _compute(self, arrays: dict[ir.Value, Array], in_flight: list[Array]) -> None:
-        """Adds the group's outputs to `arrays`."""
+        """Runs the group, and adds its outputs to `arrays`. `in_flight` keeps arrays alive meanwhile."""
         raise NotImplementedError
 
     def _bring(self, value: ir.Value, array: Array, in_flight: list[Array], *, narrow: bool = True) -> Array:
-        """The array in the provider's memory."""
+        """Returns the array in the provider's memory, starting a copy on its stream if need be."""
         resources, memory = self._resources, self._resources.memory
         array = resources.narrowed(array, repr(value.name)) if narrow else array
         if not isinstance(memory, DeviceMemory):
@@ -81,6 +82,7 @@ class Boundary:
         return target
 
     def _store_weight(self, value: ir.Value, *, narrow: bool = True) -> Array:
+        """Returns a constant in the provider's memory for weights."""
         resources, weight = self._resources, self._group.constants[value]
         stored = resources.narrowed(weight, repr(value.name)) if narrow else weight
         if resources.weights_memory is HOST:
@@ -88,11 +90,13 @@ class Boundary:
         return deliver(stored, resources.weights_memory)
 
     def _fit_for(self, array: Array, target: Array | Memory) -> Array | Memory:
+        """Returns `target`, or the host if that is a device memory that cannot hold the array's dtype."""
         return (
             HOST if target is self._resources.memory and not self._resources.has_type(array.dtype) else target
         )
 
 
 def _widened(array: Any, dtype: DType | None) -> Array:
+    """Casts an output back to its declared dtype, if the device held it in a narrower one."""
     array = array if isinstance(array, DeviceArray) else np.asarray(array, order="C")
     return array if dtype is None or array.dtype == dtype else to_host(array).astype(dtype)

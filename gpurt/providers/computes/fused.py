@@ -25,7 +25,7 @@ from gpurt.runtime.custom_kernel import check_result
 
 
 class _Function:
-    """A plain function, in the role of a compute info."""
+    """Adapts a plain function to the `NodeComputeInfo` interface."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
@@ -88,7 +88,7 @@ def _release_state(info: Hooks, state: list[Any]) -> None:
 def _infer_shapes(
     group: Group, outputs: Sequence[ir.Value], inputs: tuple[tuple[DType, tuple[int, ...]], ...]
 ) -> list[Sequence[Any] | None]:
-    """What ONNX makes of these inputs, or failing that what the model declares."""
+    """Returns the output shapes that ONNX infers for these inputs, or else the declared ones."""
     types = (inference.tensor_type(dtypes.to_onnx(dtype), shape) for dtype, shape in inputs)
     known = dict(zip(group.inputs, types, strict=True))
     for node in group.nodes:
@@ -104,6 +104,7 @@ def _infer_shapes(
 
 
 def _infer_custom_outputs(node: ir.Node, group: Group, known: inference.Known) -> None:
+    """Adds a custom node's output shapes to `known`, if its shape inferrer can tell them."""
     definition = group.redefined[node]
     facts = NodeFacts.of(node, group.constants, definition.schema)
     shapes: list[Any] = [

@@ -12,7 +12,7 @@ from gpurt.runtime.weights import WeightStore
 
 
 class Weight:
-    """In C order."""
+    """The device allocation of one weight, which is stored in C order."""
 
     def __init__(self, allocator: CudaAllocator, buffer: WeightBuffer) -> None:
         purpose = f"a weight that comes from {buffer.recipe.origin}" if buffer.recipe.origin else "a weight"
@@ -21,7 +21,7 @@ class Weight:
 
 
 class Weights:
-    """Plans share them, and each lasts as long as a plan uses it."""
+    """The weights that a session has on the GPU."""
 
     def __init__(self, allocator: CudaAllocator) -> None:
         self._allocator = allocator
@@ -30,7 +30,7 @@ class Weights:
     def upload(
         self, buffers: Collection[WeightBuffer], meanwhile: Callable[[], object] | None = None
     ) -> dict[WeightBuffer, Weight]:
-        """The weights on the device. The missing ones travel while `meanwhile` runs."""
+        """Returns the device copy of each buffer, uploading the missing ones while `meanwhile` runs."""
 
         def create(missing: dict[bytes, WeightBuffer]) -> dict[bytes, Weight]:
             weights = {key: Weight(self._allocator, buffer) for key, buffer in missing.items()}
@@ -45,6 +45,7 @@ class Weights:
         return {each: weights[each.recipe.key] for each in buffers}
 
     def _upload(self, buffer: WeightBuffer, weight: Weight) -> None:
+        """Evaluates a constant in chunks, and copies each to the device through pinned memory."""
         device_id, address = self._allocator.device_id, weight.address
         slab_size = CHUNK_BYTES * prod(buffer.shape) // max(int(buffer.nbytes), 1)
         with working(device_id, "uploading a weight"), borrow_lane(device_id) as lane:
