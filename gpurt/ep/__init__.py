@@ -12,9 +12,9 @@ from gpurt.ep.arrays import (
     span_of,
     to_host,
 )
-from gpurt.ep.group import Compute, Group, PlanReport
+from gpurt.ep.group import CompiledGroup, Group, PlanReport
 
 __all__ = [
-    "HOST", "Array", "Compute", "DeviceArray", "DeviceMemory", "Group", "Memory",
+    "HOST", "Array", "CompiledGroup", "DeviceArray", "DeviceMemory", "Group", "Memory",
     "PlanReport", "Target", "copy", "deliver", "span_of", "to_host",
 ]  # fmt: skip

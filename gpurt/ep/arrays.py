@@ -49,7 +49,7 @@ class _Anywhere(HostMemory):
 
 
 HOST = HostMemory(HOST_INFO)
-# The target of a value that only the engine will read. It may be left in any memory, and may alias an input.
+# The target of a value that only the runtime will read. It may be left in any memory, and may alias an input.
 ANYWHERE = _Anywhere()
 
 

@@ -21,7 +21,7 @@ class Callback(NamedTuple):
 class EpContextConfig:
     """A fixed copy of a session's callbacks. Where one is None, payloads are files."""
 
-    read: Callback | None = None  # (state, name, allocate) gives the payload; allocate(size) is a bytearray
+    read: Callback | None = None  # (state, name, allocate) returns the payload; allocate(size) is a bytearray
     write: Callback | None = None  # (state, name, data)
 
     def read_payload(self, name: str) -> memoryview:
@@ -29,7 +29,7 @@ class EpContextConfig:
         with _failing("read", name):
             data = self.read.function(self.read.state, name, bytearray)
         if not isinstance(data, bytes | bytearray | memoryview):
-            raise errors.InvalidArgument(f"the read callback gave no data for the payload {name!r}")
+            raise errors.InvalidArgument(f"the read callback returned no data for the payload {name!r}")
         return memoryview(data).cast("B")
 
     def write_payload(self, name: str, data: bytes) -> None:
@@ -47,7 +47,7 @@ def _failing(kind: str, name: str) -> Iterator[None]:
         raise errors.Fail(f"the {kind} callback failed on the payload {name!r}: {error}") from error
 
 
-class _Lent:
+class _CallbackArgument:
     """An object that is passed to an onnxruntime-style callback, and is valid until that returns."""
 
     _is_valid = True
@@ -57,8 +57,9 @@ class _Lent:
             raise RuntimeError(f"an {type(self).__name__} is valid only during its callback")
 
 
-class OrtEpContextData(_Lent):
+class OrtEpContextData(_CallbackArgument):
     """The payload that a write callback receives."""
+
     def __init__(self, data: bytes) -> None:
         self._data = data
 
@@ -74,8 +75,9 @@ class OrtEpContextData(_Lent):
         return self._data[offset:end]
 
 
-class OrtEpContextDataBuffer(_Lent):
+class OrtEpContextDataBuffer(_CallbackArgument):
     """The buffer that a read callback allocates, and fills with a payload."""
+
     def __init__(self, max_size: int) -> None:
         self._max_size = max_size
         self._data: bytearray | None = None

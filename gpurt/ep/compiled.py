@@ -28,6 +28,7 @@ class OrtCompiledModelCompatibility(enum.IntEnum):
 
 class Verdict(NamedTuple):
     """Whether a compiled model can run on a device, and why."""
+
     compatibility: OrtCompiledModelCompatibility
     reason: str = ""
 

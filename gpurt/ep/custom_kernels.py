@@ -32,6 +32,7 @@ class ExecutionType(enum.IntEnum):
 @dataclass(frozen=True)
 class KernelDescription:
     """The operator, opsets, device and dtypes that a custom kernel implements."""
+
     domain: str
     name: str
     minimum_version: int = 1  # the kernel serves from this opset until the schema next changes
@@ -50,6 +51,7 @@ class KernelDescription:
 @dataclass(frozen=True)
 class KernelInfo:
     """What a kernel's factory is told about its node and its session."""
+
     node_name: str
     op_type: str
     attributes: Mapping[str, Any]  # with the defaults filled in
@@ -86,12 +88,12 @@ class KernelInfo:
         return dict(self._config)
 
 
-# A kernel takes the node's inputs, with None for an omitted one, and gives an array or a tuple of them.
+# A kernel takes the node's inputs, with None for an omitted one, and returns an array or a tuple of them.
 KernelFactory: TypeAlias = Callable[[KernelInfo], Callable[..., Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Kernel:
+class CustomKernel:
     """A registered kernel. `CustomRegistry.register_operator_kernel` says what each field means."""
 
     description: KernelDescription

@@ -12,11 +12,11 @@ import numpy.typing as npt
 
 from gpurt import errors
 from gpurt.ep import custom_events
-from gpurt.ep.custom_kernels import ExecutionType, Kernel, KernelDescription, KernelFactory, KernelInfo
+from gpurt.ep.custom_kernels import CustomKernel, ExecutionType, KernelDescription, KernelFactory, KernelInfo
 from gpurt.ep.custom_schemas import (
     Attribute,
-    Definition,
     InferenceContext,
+    OperatorDefinition,
     OperatorSchema,
     Parameter,
     ShapeInferrer,
@@ -35,13 +35,13 @@ class OperatorSet:
     domain: str
     baseline: int
     version: int | None
-    definitions: tuple[Definition, ...]
+    definitions: tuple[OperatorDefinition, ...]
 
 
 class CustomRegistry:
     def __init__(self) -> None:
         self.operator_sets: list[OperatorSet] = []
-        self.kernels: list[Kernel] = []
+        self.kernels: list[CustomKernel] = []
 
     def operator(
         self,
@@ -138,7 +138,7 @@ class CustomRegistry:
             raise errors.InvalidArgument(f"the factory of {description.name} is {factory!r}, not a callable")
         for types in description.type_constraints.values():
             tensor_types(types)
-        kernel = Kernel(
+        kernel = CustomKernel(
             description=description,
             factory=factory,
             shape_inferrer=shape_inferrer,
@@ -188,7 +188,7 @@ class CustomRegistry:
             raise errors.InvalidArgument(
                 f"the baseline version {baseline} is not below the version {version}"
             )
-        definitions: dict[tuple[str, int], Definition] = {}
+        definitions: dict[tuple[str, int], OperatorDefinition] = {}
         for schema in schemas:
             schema.validate()
             if version is not None and schema.since_version > version:
@@ -200,11 +200,11 @@ class CustomRegistry:
                     f"{schema.name} {schema.since_version} is repeated; the first stays", stacklevel=3
                 )
             definitions.setdefault(
-                (schema.name, schema.since_version), Definition(schema, type_inferrer, shape_inferrer)
+                (schema.name, schema.since_version), OperatorDefinition(schema, type_inferrer, shape_inferrer)
             )
         self._extend([OperatorSet(domain, baseline, version, tuple(definitions.values()))], [])
 
-    def _extend(self, operator_sets: Collection[OperatorSet], kernels: Collection[Kernel]) -> None:
+    def _extend(self, operator_sets: Collection[OperatorSet], kernels: Collection[CustomKernel]) -> None:
         """Adds operator sets and kernels, or raises and adds none if any is a duplicate."""
         for new in operator_sets:
             if any(_identity(new) == _identity(old) for old in self.operator_sets):

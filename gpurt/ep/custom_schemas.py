@@ -169,13 +169,13 @@ class InferenceContext:
 # A size is None if only the data decides it, and so is a shape whose rank it decides.
 InferredShape: TypeAlias = tuple[int | None, ...] | None
 
-# Each gives a list with an entry for every output.
+# Each returns a list with an entry for every output.
 TypeInferrer: TypeAlias = Callable[[InferenceContext], Sequence[Any]]
 ShapeInferrer: TypeAlias = Callable[[InferenceContext], Sequence[Sequence[int | None] | None]]
 
 
 @dataclass(frozen=True)
-class Definition:
+class OperatorDefinition:
     """A schema, with the inferrers that it was registered with."""
 
     schema: OperatorSchema

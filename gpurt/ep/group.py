@@ -8,11 +8,11 @@ import onnx_ir as ir
 
 from gpurt.dtypes import NDArray
 from gpurt.ep.arrays import Array, Target
-from gpurt.ep.custom_schemas import Definition
+from gpurt.ep.custom_schemas import OperatorDefinition
 from gpurt.graph import Model, scopes
 from gpurt.plan.plan import KernelChoice
 from gpurt.prims.notes import Note
-from gpurt.trace import Call
+from gpurt.trace import OperatorCall
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,8 +24,8 @@ class Group:
     outputs: tuple[ir.Value, ...]
     constants: Mapping[ir.Value, NDArray]
     opsets: Mapping[str, int]
-    redefined: Mapping[ir.Node, Definition]  # the nodes whose meaning a custom schema gives
-    custom_calls: Mapping[ir.Node, Call] = field(default_factory=dict)  # for the nodes with custom kernels
+    redefined: Mapping[ir.Node, OperatorDefinition]  # the nodes that a custom schema defines
+    custom_calls: Mapping[ir.Node, OperatorCall] = field(default_factory=dict)  # of the custom kernels
 
     @classmethod
     def of_model(cls, model: Model) -> "Group":
@@ -70,6 +70,7 @@ def _operands(nodes: Iterable[ir.Node]) -> list[ir.Value]:
 @dataclass(frozen=True)
 class PlanReport:
     """One plan, as `explain()` shows it."""
+
     provider: str
     guards: tuple[str, ...]  # what the plan assumes
     steps: tuple[str, ...]  # its numpy calls, or its kernels
@@ -78,7 +79,7 @@ class PlanReport:
 
 
 @runtime_checkable
-class Compute(Protocol):
+class CompiledGroup(Protocol):
     """A compiled group. Any number of threads may call it at once."""
 
     def __call__(self, inputs: Sequence[Array], targets: Sequence[Target]) -> list[Array | None]:

@@ -44,6 +44,7 @@ class DataTransfer(Versioned, Protocol):
 
 class SyncNotification(Versioned, Protocol):
     """An event on a stream, as a CUDA event is."""
+
     def activate(self) -> None:
         """Records the event after the work that its stream holds now."""
         return None

@@ -46,7 +46,7 @@ def element_type(value: ir.Value) -> DType | None:
     return dtypes.from_onnx(value.dtype) if isinstance(value.type, ir.TensorType) and value.dtype else None
 
 
-class Scope:
+class ViewLifetime:
     """Gives views access to their group, until the plugin hook that received them returns."""
 
     def __init__(self, group: Group, hook: str) -> None:
@@ -61,23 +61,25 @@ class Scope:
 
     @classmethod
     @contextmanager
-    def during(cls, group: Group, hook: str) -> Iterator[Scope]:
+    def during(cls, group: Group, hook: str) -> Iterator[ViewLifetime]:
         """Yields a lifetime that ends with the `with` block."""
-        scope = cls(group, hook)
+        lifetime = cls(group, hook)
         try:
-            yield scope
+            yield lifetime
         finally:
-            scope._group = None
+            lifetime._group = None
 
 
 class NodeView:
-    def __init__(self, node: ir.Node, scope: Scope, defaults: Mapping[str, Any] | None = None) -> None:
-        self._node, self._scope, self._defaults = node, scope, defaults or {}
+    def __init__(
+        self, node: ir.Node, lifetime: ViewLifetime, defaults: Mapping[str, Any] | None = None
+    ) -> None:
+        self._node, self._lifetime, self._defaults = node, lifetime, defaults or {}
 
     @property
     def onnx(self) -> ir.Node:
         """The node as onnx-ir has it. It must not be changed."""
-        _ = self._scope.group
+        _ = self._lifetime.group
         return self._node
 
     @property
@@ -95,7 +97,7 @@ class NodeView:
     @property
     def opset(self) -> int:
         """The version of its domain that the model imports."""
-        return self._scope.group.opsets.get(self._node.domain, 0)
+        return self._lifetime.group.opsets.get(self._node.domain, 0)
 
     @property
     def attributes(self) -> dict[str, Any]:
@@ -104,29 +106,29 @@ class NodeView:
     @property
     def inputs(self) -> list[ValueInfo | None]:
         """The node's inputs, with None for an omitted one."""
-        return ValueInfo.of_each(self._node.inputs, self._scope.group.constants)
+        return ValueInfo.of_each(self._node.inputs, self._lifetime.group.constants)
 
     @property
     def outputs(self) -> list[ValueInfo | None]:
-        return ValueInfo.of_each(self._node.outputs, self._scope.group.constants)
+        return ValueInfo.of_each(self._node.outputs, self._lifetime.group.constants)
 
     @property
     def producers(self) -> list[NodeView | None]:
         """For each input, the node that makes it, which an earlier provider may have claimed."""
-        constants = self._scope.group.constants
+        constants = self._lifetime.group.constants
         nodes = [
             None if value is None or value in constants else value.producer() for value in self._node.inputs
         ]
-        return [None if node is None else NodeView(node, self._scope) for node in nodes]
+        return [None if node is None else NodeView(node, self._lifetime) for node in nodes]
 
     @property
     def consumers(self) -> list[NodeView]:
-        return [NodeView(node, self._scope) for node in self.onnx.successors()]
+        return [NodeView(node, self._lifetime) for node in self.onnx.successors()]
 
     @property
     def nested_nodes(self) -> list[NodeView]:
         """The nodes of its subgraphs, at any depth."""
-        return [NodeView(node, self._scope) for node in scopes.nested_nodes(self.onnx)]
+        return [NodeView(node, self._lifetime) for node in scopes.nested_nodes(self.onnx)]
 
     def read_payload(self) -> memoryview:
         """An EPContext node's payload, from the node itself, its file or the read callback."""
@@ -152,24 +154,24 @@ class GraphView:
 
     def __init__(
         self,
-        scope: Scope,
+        lifetime: ViewLifetime,
         nodes: Sequence[ir.Node],
         inputs: Sequence[ir.Value],
         outputs: Sequence[ir.Value],
         context: SessionResources,
     ) -> None:
-        self._scope, self._nodes, self._inputs, self._outputs = scope, nodes, inputs, outputs
+        self._lifetime, self._nodes, self._inputs, self._outputs = lifetime, nodes, inputs, outputs
         self.context = context  # lasts as long as the session
 
     @property
     def group(self) -> Group:
         """The underlying onnx-ir nodes and values. They must not be changed."""
-        return self._scope.group
+        return self._lifetime.group
 
     @property
     def nodes(self) -> list[NodeView]:
         _ = self.group
-        return [NodeView(node, self._scope) for node in self._nodes]
+        return [NodeView(node, self._lifetime) for node in self._nodes]
 
     @property
     def inputs(self) -> list[ValueInfo]:

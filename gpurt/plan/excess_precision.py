@@ -22,7 +22,7 @@ from gpurt.prims.tape import record
 
 MOVEMENTS = (p.RESHAPE, p.PERMUTE, p.SLICE, p.BROADCAST, p.CONCAT, p.GATHER)
 _ELEMENTWISE = (p.MAP, p.CAST, p.WHERE)
-# These can give float32, though their factors stay as they are.
+# These can output float32, though their operands stay as they are.
 GEMMS = (p.MATMUL, p.QUANTIZED_MATMUL, CONVOLVE)
 # These take their first operand in either type.
 _REDUCTIONS = (p.REDUCE, POOL, POSITION, p.SCAN, p.SOFTMAX, LOG_SOFTMAX, p.NORMALIZE, BLEND, SORT)
@@ -122,7 +122,7 @@ class _Widening:
             attributes["widens"] = True
             if node.primitive is CONVOLVE and (bias := inputs[2]) is not None:
                 inputs[2] = p.widen(bias)
-        elif "dtype" in attributes:  # a scan, a blend, a softmax or a norm converts as it loads and stores
+        elif "dtype" in attributes:  # scans, weighted gathers, softmax and norms convert as they go
             attributes["dtype"] = dtype = FLOAT32 if result in self._values else result.dtype
             inputs[0] = self._widened(x) if x in self._unrounded else x
         else:

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from gpurt.dims import Scope
-from gpurt.plan.cuts import move_cuts_back
+from gpurt.plan.last_token import hoist_slices
 from gpurt.plan.plan import Plan, count_readers
 from gpurt.plan.rewrites import RULES
 from gpurt.plan.rewrites.graph import Graph
@@ -38,7 +38,7 @@ def apply_rewrites(trace: Trace, declines: Callable[[Node], str | None]) -> Trac
 def make_plan(scope: Scope, wiring: Wiring, inputs: tuple[Tensor, ...], trace: Trace) -> Plan:
     """Turns a rewritten trace into a plan. Each run number that it uses becomes an extra host input."""
     numbers = [node.outputs[0] for node in trace.nodes if node.primitive is RUN_NUMBER]
-    nodes = move_cuts_back([node for node in trace.nodes if node.primitive is not RUN_NUMBER], trace.outputs)
+    nodes = hoist_slices([node for node in trace.nodes if node.primitive is not RUN_NUMBER], trace.outputs)
     for tensor in numbers:
         tensor.node = None
     wiring = wiring._replace(inputs=(*wiring.inputs, *["cpu"] * len(numbers)))

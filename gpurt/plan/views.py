@@ -35,8 +35,8 @@ class View:
         """Returns a dense view of a buffer, with its axes stored in `order`, or else in C order."""
         if order is None:
             return cls(buffer, dtype, tuple(shape), dense_strides(shape))
-        lying = cls.whole(buffer, dtype, [shape[axis] for axis in order])
-        return lying.permute([order.index(axis) for axis in range(len(shape))])
+        stored = cls.whole(buffer, dtype, [shape[axis] for axis in order])
+        return stored.permute([order.index(axis) for axis in range(len(shape))])
 
     @property
     def size(self) -> Dim:
@@ -56,12 +56,14 @@ class View:
     @property
     def order(self) -> Order:
         """The axes, from the largest stride to the smallest."""
-        return tuple(sorted(range(len(self.shape)), key=lambda axis: -_reach(self.strides[axis])))
+        return tuple(sorted(range(len(self.shape)), key=lambda axis: -_stride_magnitude(self.strides[axis])))
 
     def lies_in(self, order: Order) -> bool:
         """Whether the strides decrease along those axes, ignoring any that is broadcast or of size 1."""
-        reaches = [_reach(self.strides[axis]) for axis in order if not dims.same(self.shape[axis], 1)]
-        return all(outer >= inner for outer, inner in itertools.pairwise(filter(None, reaches)))
+        magnitudes = [
+            _stride_magnitude(self.strides[axis]) for axis in order if not dims.same(self.shape[axis], 1)
+        ]
+        return all(outer >= inner for outer, inner in itertools.pairwise(filter(None, magnitudes)))
 
     @property
     def has_aligned_rows(self) -> bool:
@@ -125,7 +127,7 @@ def channels_last(rank: int) -> Order:
     return (0, *range(2, rank), 1) if rank > 2 else c_order(rank)
 
 
-def _reach(stride: Dim) -> int:
+def _stride_magnitude(stride: Dim) -> int:
     """Returns an upper bound of a stride's magnitude, to sort strides without recording a guard."""
     return max(dims.upper_bound(stride), dims.upper_bound(-stride))
 

@@ -7,7 +7,6 @@ ALIGNMENT = 16  # of the widest load in any kernel
 
 
 class Span(NamedTuple):
-    """A range of addresses on the host or on one device."""
     place: str  # "cpu", or a device such as "cuda:0"
     address: int
     nbytes: int
@@ -17,33 +16,34 @@ class Span(NamedTuple):
         return self.place == other.place and max(self.address, other.address) < end
 
 
-# A span; only a place, for a buffer that can overlap no other; or None, for an unwanted output.
-Location: TypeAlias = Span | str | None
+# A span; only a location, for a buffer that can overlap no other; or None, for an output not requested.
+BufferRef: TypeAlias = Span | str | None
 
 
 class Wiring(NamedTuple):
     """The locations, alignment and aliasing of a run's buffers. A plan is specialised to these."""
-    inputs: tuple[str, ...]  # places
+
+    inputs: tuple[str, ...]  # locations
     outputs: tuple[str | None, ...]
-    device_types: frozenset[str]  # of all those places
+    device_types: frozenset[str]  # of all those locations
     unaligned_inputs: frozenset[int]
     unaligned_outputs: frozenset[int]
     bound: tuple[int, ...]  # the outputs that go to the caller's own buffers
     overlapping: frozenset[int]  # those that overlap any other buffer
     shared: tuple[tuple[int, int], ...]  # (output, input) pairs that are one buffer, and overlap no other
 
-    def with_new_outputs(self, places: tuple[str, ...]) -> "Wiring":
+    def with_new_outputs(self, locations: tuple[str, ...]) -> "Wiring":
         """Returns bindings with the same inputs, and newly allocated outputs at `locations`."""
         none: frozenset[int] = frozenset()
-        return self._replace(outputs=places, unaligned_outputs=none, bound=(), overlapping=none, shared=())
+        return self._replace(outputs=locations, unaligned_outputs=none, bound=(), overlapping=none, shared=())
 
 
 @functools.lru_cache(maxsize=64)
-def wire(inputs: tuple[Span | str, ...], outputs: tuple[Location, ...]) -> Wiring:
+def analyse_buffers(inputs: tuple[Span | str, ...], outputs: tuple[BufferRef, ...]) -> Wiring:
     """Works out the alignment and the aliasing of a run's buffers from their addresses."""
-    locations = (*inputs, *outputs)
+    buffers = (*inputs, *outputs)
     spans = sorted(
-        (span, index) for index, span in enumerate(locations) if isinstance(span, Span) and span.nbytes
+        (span, index) for index, span in enumerate(buffers) if isinstance(span, Span) and span.nbytes
     )
     neighbours: dict[int, list[int]] = {}
     for position, (span, index) in enumerate(spans):
@@ -55,12 +55,12 @@ def wire(inputs: tuple[Span | str, ...], outputs: tuple[Location, ...]) -> Wirin
     overlaps = {
         index - len(inputs): others for index, others in sorted(neighbours.items()) if index >= len(inputs)
     }
-    input_places = tuple(each.place if isinstance(each, Span) else each for each in inputs)
-    output_places = tuple(each.place if isinstance(each, Span) else each for each in outputs)
+    input_locations = tuple(each.place if isinstance(each, Span) else each for each in inputs)
+    output_locations = tuple(each.place if isinstance(each, Span) else each for each in outputs)
     return Wiring(
-        inputs=input_places,
-        outputs=output_places,
-        device_types=frozenset(place.partition(":")[0] for place in (*input_places, *output_places) if place),
+        inputs=input_locations,
+        outputs=output_locations,
+        device_types=frozenset(x.partition(":")[0] for x in (*input_locations, *output_locations) if x),
         unaligned_inputs=_unaligned(inputs),
         unaligned_outputs=_unaligned(outputs),
         bound=tuple(index for index, each in enumerate(outputs) if isinstance(each, Span)),
@@ -73,9 +73,9 @@ def wire(inputs: tuple[Span | str, ...], outputs: tuple[Location, ...]) -> Wirin
     )
 
 
-def _unaligned(locations: tuple[Location, ...]) -> frozenset[int]:
+def _unaligned(buffers: tuple[BufferRef, ...]) -> frozenset[int]:
     return frozenset(
         index
-        for index, each in enumerate(locations)
+        for index, each in enumerate(buffers)
         if isinstance(each, Span) and each.place != "cpu" and each.address % ALIGNMENT
     )

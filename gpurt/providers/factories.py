@@ -13,20 +13,21 @@ from gpurt.ep.devices import Incompatibility, OrtEpDevice, OrtHardwareDevice, Or
 from gpurt.ep.provider import EpFactory
 from gpurt.ep.resources import Allocator, DataTransfer, SyncStream
 from gpurt.finalizers import Stage, when_dropped
-from gpurt.providers.hooks import Hooks
+from gpurt.providers.hooks import PluginHooks
 from gpurt.providers.memory import Lease, OrtSyncStream, PluginMemory
 
 MAX_DEVICES = 8  # of a plugin; CUDA has one for each GPU
 
 
-class Factory:
+class RegisteredFactory:
     """A registered factory, with its devices, and the memories and streams that belong to no session."""
+
     def __init__(self, factory: Any, library: str, releases: ExitStack) -> None:
-        self.hooks = Hooks(factory, EpFactory, library)
+        self.hooks = PluginHooks(factory, EpFactory, library)
         releases.callback(self.hooks.release, "release")
         self.devices: list[OrtEpDevice] = []
         self.users: Counter[str] = Counter()  # what keeps it from being unregistered
-        self._transfer: Hooks | None = None
+        self._transfer: PluginHooks | None = None
         self._shared: dict[OrtMemoryInfo, PluginMemory] = {}
 
     @functools.cached_property
@@ -50,7 +51,7 @@ class Factory:
         hooks = self.hooks
         offered = hooks.call_for_list("get_supported_devices", OrtEpDevice, hardware)
         hooks.expect(
-            "get_supported_devices", path is None or len(offered) <= MAX_DEVICES, "gave over 8 devices"
+            "get_supported_devices", path is None or len(offered) <= MAX_DEVICES, "returned over 8 devices"
         )
         added = {} if path is None else {"library_path": path}
         releases.callback(self._withdraw_devices)
@@ -84,7 +85,7 @@ class Factory:
         """Returns the plugin's reason for not supporting a hardware device, if it has one."""
         hook = "get_hardware_device_incompatibility_details"
         details: Incompatibility | None = self.hooks.call(hook, device)
-        self.hooks.expect(hook, isinstance(details, Incompatibility | None), f"gave {details!r}")
+        self.hooks.expect(hook, isinstance(details, Incompatibility | None), f"returned {details!r}")
         return details
 
     def judge(self, devices: Sequence[OrtEpDevice], info: str) -> Verdict:
@@ -92,11 +93,11 @@ class Factory:
         hook = "validate_compiled_model_compatibility_info"
         answer = self.hooks.call(hook, list(devices), info)
         compatibility, reason = answer if isinstance(answer, Verdict) else (answer, "")
-        self.hooks.expect(hook, compatibility in list(OrtCompiledModelCompatibility), f"gave {answer!r}")
+        self.hooks.expect(hook, compatibility in list(OrtCompiledModelCompatibility), f"returned {answer!r}")
         compatibility = OrtCompiledModelCompatibility(compatibility)
         return Verdict(compatibility, reason or f"{self.name} judges {info!r} {compatibility.name}")
 
-    def create_transfer(self, releases: ExitStack) -> Hooks | None:
+    def create_transfer(self, releases: ExitStack) -> PluginHooks | None:
         made = self.hooks.call("create_data_transfer")
         if made is None:
             return None
@@ -105,7 +106,7 @@ class Factory:
         return transfer
 
     def create_memory(
-        self, info: OrtMemoryInfo, transfer: Hooks | None, lease: Lease, ep: Hooks | None
+        self, info: OrtMemoryInfo, transfer: PluginHooks | None, lease: Lease, ep: PluginHooks | None
     ) -> PluginMemory:
         self.hooks.expect(
             "create_data_transfer", transfer is not None, f"is needed for the memory {info.name!r}"
@@ -119,7 +120,7 @@ class Factory:
         return PluginMemory(info, self.hooks.child(allocator, Allocator), transfer, lease)
 
     def create_stream(
-        self, info: OrtMemoryInfo, releases: ExitStack, ep: Hooks | None
+        self, info: OrtMemoryInfo, releases: ExitStack, ep: PluginHooks | None
     ) -> OrtSyncStream | None:
         if not self.hooks.call("is_stream_aware"):
             return None
@@ -143,7 +144,7 @@ class Factory:
         vendor_id: int = self.hooks.attribute("vendor_id", int)
         return vendor_id
 
-    def _prefer_ep(self, ep: Hooks | None, hook: str, info: OrtMemoryInfo) -> Any:
+    def _prefer_ep(self, ep: PluginHooks | None, hook: str, info: OrtMemoryInfo) -> Any:
         """Calls a creation hook on the session's provider, and on the factory if that returns None."""
         made = None if ep is None else ep.call(hook, info)
         return self.hooks.call(hook, info) if made is None else made

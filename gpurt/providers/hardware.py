@@ -13,14 +13,16 @@ _CPU_VENDORS = {"GenuineIntel": (0x8086, "Intel"), "AuthenticAMD": (0x1022, "AMD
 
 @functools.cache
 def cpu_device() -> OrtHardwareDevice:
-    facts: dict[str, str] = {}
+    cpuinfo: dict[str, str] = {}
     with contextlib.suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():
             key, _, value = line.partition(":")
-            facts.setdefault(key.strip(), value.strip())
-    maker = facts.get("vendor_id") or facts.get("CPU implementer") or platform.processor().rpartition(" ")[2]
+            cpuinfo.setdefault(key.strip(), value.strip())
+    maker = (
+        cpuinfo.get("vendor_id") or cpuinfo.get("CPU implementer") or platform.processor().rpartition(" ")[2]
+    )
     vendor_id, vendor = _CPU_VENDORS.get(maker, (0, ""))
-    name = facts.get("model name") or platform.machine()
+    name = cpuinfo.get("model name") or platform.machine()
     return OrtHardwareDevice(OrtHardwareDeviceType.CPU, vendor_id, vendor, metadata={"name": name})
 
 

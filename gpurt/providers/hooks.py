@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from gpurt import errors
-from gpurt.ep.blame import blamed, blaming
+from gpurt.runtime.plugin_errors import blamed, blaming
 
 
-class Hooks:
+class PluginHooks:
     """Calls the hooks of one plugin object. `role` is the interface that it implements."""
 
     def __init__(self, target: Any, role: type, plugin: str) -> None:
@@ -20,9 +20,9 @@ class Hooks:
         version: int = self.attribute("ort_version_supported", int)
         return version
 
-    def child(self, target: Any, role: type) -> "Hooks":
+    def child(self, target: Any, role: type) -> "PluginHooks":
         """Wraps another object of the same plugin."""
-        return Hooks(target, role, self.plugin)
+        return PluginHooks(target, role, self.plugin)
 
     def culprit(self, name: str) -> str:
         """Returns a hook's full name, for error messages."""
@@ -66,7 +66,7 @@ class Hooks:
         """Calls a hook, and checks that it returns a list of `kind`."""
         result = self.call(name, *arguments)
         fits = isinstance(result, list | tuple) and all(isinstance(item, kind) for item in result)
-        self.expect(name, fits, f"gave {result!r}, and not a list of {kind.__name__}")
+        self.expect(name, fits, f"returned {result!r}, and not a list of {kind.__name__}")
         return list(result)
 
     def release(self, name: str, *arguments: Any) -> None:

@@ -11,7 +11,6 @@ import numpy as np
 from gpurt import errors
 from gpurt.dtypes import DType, NDArray
 from gpurt.ep import HOST, Array, Memory, deliver, to_host
-from gpurt.ep.blame import blaming
 from gpurt.ep.compiled import CallbackSupport
 from gpurt.ep.custom_kernels import NARROWED
 from gpurt.ep.custom_registry import CustomRegistry
@@ -20,12 +19,13 @@ from gpurt.ep.devices import OrtMemoryInfo
 from gpurt.ep.provider import Ep, EpInfo
 from gpurt.ep.versioning import OLDEST_EP_VERSION
 from gpurt.providers import registry
-from gpurt.providers.hooks import Hooks
+from gpurt.providers.hooks import PluginHooks
 from gpurt.providers.memory import Lease, OrtSyncStream, PluginMemory
 from gpurt.providers.selection import Choice
+from gpurt.runtime.plugin_errors import blaming
 
 
-class Resources:
+class ProviderResources:
     """The `ComputeContext` of a provider's hooks and kernels."""
 
     def __init__(self, name: str, element_types: frozenset[DType] | None) -> None:
@@ -38,14 +38,14 @@ class Resources:
         self._element_types = element_types
 
     def allocate(self, shape: Sequence[int], dtype: DType) -> Array:
-        array = _lend(self.memory, tuple(map(int, shape)), np.dtype(dtype))
+        array = _allocate_scoped(self.memory, tuple(map(int, shape)), np.dtype(dtype))
         if (in_flight := getattr(self._call, "in_flight", None)) is not None:
             in_flight.append(array)
         return array
 
     def upload(self, weight: NDArray) -> Array:
         weight = to_host(self.narrowed(np.asarray(weight), "a weight"))
-        return deliver(weight, _lend(self.weights_memory, weight.shape, weight.dtype))
+        return deliver(weight, _allocate_scoped(self.weights_memory, weight.shape, weight.dtype))
 
     @contextmanager
     def working(self) -> Iterator[list[Array]]:
@@ -84,13 +84,20 @@ class Resources:
         return narrow
 
 
-def _lend(memory: Memory, shape: tuple[int, ...], dtype: DType) -> Array:
+def _allocate_scoped(memory: Memory, shape: tuple[int, ...], dtype: DType) -> Array:
     """Allocates an array that is freed, at the latest, when the session ends."""
-    return memory.lend(shape, dtype) if isinstance(memory, PluginMemory) else memory.allocate(shape, dtype)
+    return (
+        memory.allocate_scoped(shape, dtype)
+        if isinstance(memory, PluginMemory)
+        else memory.allocate(shape, dtype)
+    )
 
 
 def _call_kernel(
-    call: Callable[..., Any], resources: Resources, kernel: Callable[..., Any], inputs: Sequence[Array | None]
+    call: Callable[..., Any],
+    resources: ProviderResources,
+    kernel: Callable[..., Any],
+    inputs: Sequence[Array | None],
 ) -> Any:
     """Calls a custom kernel through the provider, and waits for its results."""
     with resources.working():
@@ -110,8 +117,8 @@ class Provider:
 
         factory.hold("sessions", releases)
         ep = factory.hooks.call("create_ep", list(choice.devices), info)
-        factory.hooks.expect("create_ep", ep is not None, "gave None")
-        self.ep: Hooks = factory.hooks.child(ep, Ep)
+        factory.hooks.expect("create_ep", ep is not None, "returned None")
+        self.ep: PluginHooks = factory.hooks.child(ep, Ep)
         lease = Lease()
         factory.hold("values", lease.releases)
         if factory.hooks.offers("release_ep"):
@@ -125,27 +132,31 @@ class Provider:
         )
         declared = self.ep.attribute("element_types", object)
         with blaming(self.ep.culprit("element_types")):
-            self.resources = resources = Resources(
+            self.resources = resources = ProviderResources(
                 self.name, None if declared is None else tensor_types(declared)
             )
 
         transfer = factory.create_transfer(lease.releases)
-        home = self.ep.call("get_default_memory_device") or choice.devices[0].memory_info()
-        self.ep.expect("get_default_memory_device", isinstance(home, OrtMemoryInfo | None), f"gave {home!r}")
-        if home is not None:
-            kinds = dict.fromkeys([home, choice.devices[0].read_only_memory_info or home])
+        memory_info = self.ep.call("get_default_memory_device") or choice.devices[0].memory_info()
+        self.ep.expect(
+            "get_default_memory_device",
+            isinstance(memory_info, OrtMemoryInfo | None),
+            f"returned {memory_info!r}",
+        )
+        if memory_info is not None:
+            kinds = dict.fromkeys([memory_info, choice.devices[0].read_only_memory_info or memory_info])
             memories = [factory.create_memory(kind, transfer, lease, self.ep) for kind in kinds]
             resources.memory, resources.weights_memory = memories[0], memories[-1]
             for memory in memories:
-                releases.callback(memory.recall)
-            resources.sync_stream = factory.create_stream(home, releases, self.ep)
+                releases.callback(memory.free_scoped)
+            resources.sync_stream = factory.create_stream(memory_info, releases, self.ep)
             resources.stream = resources.sync_stream and resources.sync_stream.hooks.target
 
         self.call_kernel = functools.partial(_call_kernel, self.ep.bound("call_kernel"), resources)
         self.operator_registries = factory.hooks.call_for_list("get_custom_op_domains", CustomRegistry)
         self.kernel_registry: CustomRegistry | None = self.ep.call("get_kernel_registry")
         is_registry = isinstance(self.kernel_registry, CustomRegistry | None)
-        self.ep.expect("get_kernel_registry", is_registry, f"gave {self.kernel_registry!r}")
+        self.ep.expect("get_kernel_registry", is_registry, f"returned {self.kernel_registry!r}")
         if self.kernel_registry is not None:  # its kernels are for this provider alone
             self.operator_registries = [
                 each for each in self.operator_registries if each is not self.kernel_registry
@@ -158,7 +169,7 @@ class Provider:
             return
         hook = "get_ep_context_data_callback_support"
         support = self.ep.call(hook) if self.ep.version >= 31 else 0
-        self.ep.expect(hook, support in range(4), f"gave {support!r}, which has unknown bits")
+        self.ep.expect(hook, support in range(4), f"returned {support!r}, which has unknown bits")
         if not support & kind:
             raise errors.Fail(
                 f"{self.name} does not support the {str(kind.name).lower()} callback for payloads"

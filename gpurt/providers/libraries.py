@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any, TypeAlias
 
 from gpurt import errors
-from gpurt.ep.blame import blaming
+from gpurt.runtime.plugin_errors import blaming
 
 ENTRY_POINT_GROUP = "gpurt.providers"
 

@@ -12,7 +12,7 @@ from gpurt.ep.arrays import Array, DeviceArray, DeviceMemory
 from gpurt.ep.devices import OrtMemoryInfo
 from gpurt.ep.resources import SyncNotification
 from gpurt.finalizers import Stage, release_all, when_dropped
-from gpurt.providers.hooks import Hooks
+from gpurt.providers.hooks import PluginHooks
 
 # Buffers with no address get one far from every other, so that none seems to overlap another.
 _made_up_addresses = itertools.count(1 << 48, 1 << 48)
@@ -20,7 +20,6 @@ _made_up_addresses = itertools.count(1 << 48, 1 << 48)
 
 class _Share:
     """A token that can be weakly referenced."""
-    pass
 
 
 class Lease:
@@ -38,27 +37,29 @@ class Lease:
 class PluginMemory(DeviceMemory):
     """A plugin's device memory. Each array holds a share of `lease`, so the allocator outlasts it."""
 
-    def __init__(self, info: OrtMemoryInfo, allocator: Hooks, transfer: Hooks, lease: Lease) -> None:
+    def __init__(
+        self, info: OrtMemoryInfo, allocator: PluginHooks, transfer: PluginHooks, lease: Lease
+    ) -> None:
         super().__init__(info)
         self._alloc, self._copy_tensors = allocator.bound("alloc"), transfer.bound("copy_tensors")
         self._allocator, self._transfer = allocator, transfer
         self._frees = allocator.offers("free")
-        self._lent: dict[object, Any] = {}
+        self._scoped: dict[object, Any] = {}
         self.lease = lease
 
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
         return self._allocate(shape, dtype, self.lease.share, None)
 
-    def lend(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
+    def allocate_scoped(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
         """Allocates an array for the provider's own use, which `free_scoped` frees whoever holds it."""
-        return self._allocate(shape, dtype, None, self._lent)
+        return self._allocate(shape, dtype, None, self._scoped)
 
-    def recall(self) -> None:
-        release_all(self._lent)
+    def free_scoped(self) -> None:
+        release_all(self._scoped)
 
     def _allocate(self, shape: tuple[int, ...], dtype: DType, share: object, listed_in: Any) -> DeviceArray:
         buffer = self._alloc(math.prod(shape) * dtype.itemsize)
-        self._allocator.expect("alloc", buffer is not None, "gave None")
+        self._allocator.expect("alloc", buffer is not None, "returned None")
         address = getattr(buffer, "ptr", None)
         address = next(_made_up_addresses) if address is None else address
         array = DeviceArray(self, address, shape, dtype, buffer, share)
@@ -75,7 +76,7 @@ class PluginMemory(DeviceMemory):
         self._copy_tensors(sources, targets, stream)
 
 
-def _free(allocator: Hooks, buffer: Any, share: object) -> None:
+def _free(allocator: PluginHooks, buffer: Any, share: object) -> None:
     """Frees a buffer. `share` is passed only to keep the allocator alive until then."""
     allocator.release("free", buffer)
 
@@ -83,7 +84,7 @@ def _free(allocator: Hooks, buffer: Any, share: object) -> None:
 class OrtSyncStream:
     """A provider's stream, which lasts until `releases` is closed."""
 
-    def __init__(self, hooks: Hooks, releases: ExitStack) -> None:
+    def __init__(self, hooks: PluginHooks, releases: ExitStack) -> None:
         self.hooks = hooks
         releases.callback(hooks.release, "release")
 
@@ -104,7 +105,7 @@ class OrtSyncStream:
                 lambda notification: notification.call("wait_on_device", self.hooks.target)
             )
 
-    def _after_queued_work(self, wait: Callable[[Hooks], None]) -> None:
+    def _after_queued_work(self, wait: Callable[[PluginHooks], None]) -> None:
         """Records an event after the queued work, and passes it to `wait`."""
         notification = self.hooks.child(self.hooks.call("create_notification"), SyncNotification)
         try:

@@ -9,27 +9,20 @@ from typing import Any
 from gpurt import errors
 from gpurt.backends import cpu, cuda
 from gpurt.ep import HOST, Memory
-from gpurt.ep.blame import blaming
-from gpurt.ep.devices import (
-    CPU,
-    CUDA,
-    OrtDeviceMemoryType,
-    OrtEpDevice,
-    OrtHardwareDevice,
-    OrtMemoryInfo,
-)
+from gpurt.ep.devices import CPU, CUDA, OrtDeviceMemoryType, OrtEpDevice, OrtHardwareDevice, OrtMemoryInfo
 from gpurt.finalizers import Stage, when_dropped
 from gpurt.forking import fork_safe_lock
 from gpurt.providers import libraries
-from gpurt.providers.factories import Factory
+from gpurt.providers.factories import RegisteredFactory
 from gpurt.providers.hardware import cpu_device, hardware_devices
+from gpurt.runtime.plugin_errors import blaming
 
 MAX_FACTORIES = 4
 
 
 @dataclass(frozen=True)
 class _Library:
-    factories: list[Factory]
+    factories: list[RegisteredFactory]
     releases: ExitStack
 
     def __post_init__(self) -> None:
@@ -65,7 +58,7 @@ def unregister(name: str) -> None:
         _plugins.pop(name).releases.close()
 
 
-def find(name: str) -> Factory | None:
+def find(name: str) -> RegisteredFactory | None:
     """Returns a provider's factory, or None. Only asking for the CUDA provider initialises CUDA."""
     with lock:
         if name in (CPU, CUDA) and name not in _built_in:
@@ -94,7 +87,7 @@ def virtual_cuda_device(architecture: str) -> OrtEpDevice:
     return factory.adopt(cuda.virtual_device(architecture), {})
 
 
-def factory_of(device: OrtEpDevice) -> Factory:
+def factory_of(device: OrtEpDevice) -> RegisteredFactory:
     factory = find(device.ep_name) if isinstance(device, OrtEpDevice) else None
     if factory is None or not factory.owns(device):
         raise errors.InvalidArgument(f"{device!r} is not a registered device; take one from get_ep_devices()")
@@ -124,7 +117,7 @@ def _find_memory(matches: Callable[[OrtMemoryInfo], bool], description: str) -> 
     raise errors.InvalidArgument(f"no usable device has the memory {description}; see `gpurt doctor`")
 
 
-def _plugin_factories() -> Iterator[Factory]:
+def _plugin_factories() -> Iterator[RegisteredFactory]:
     return (factory for library in _plugins.values() for factory in library.factories)
 
 
@@ -139,10 +132,10 @@ def _start(
     owner = f"the plugin library ({name})"
     with blaming(f"{owner}'s create_ep_factories"):
         made = list(create())
-    factories = [Factory(each, owner, releases) for each in made]
+    factories = [RegisteredFactory(each, owner, releases) for each in made]
     if not 0 < len(factories) <= MAX_FACTORIES:
         raise errors.Fail(
-            f"{owner}'s create_ep_factories gave {len(factories)} factories, and not 1 to {MAX_FACTORIES}"
+            f"{owner}'s create_ep_factories returned {len(factories)} factories, and not 1 to {MAX_FACTORIES}"
         )
     taken = [] if path is None else names()
     for factory in factories:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from gpurt import errors
-from gpurt.ep.blame import blaming
 from gpurt.ep.devices import CPU, CUDA, OrtEpDevice, OrtHardwareDeviceType
 from gpurt.providers import registry
 from gpurt.providers.hardware import hardware_devices
+from gpurt.runtime.plugin_errors import blaming
 
 MAX_SELECTIONS = 8
 _BARE_CUDA_OPTIONS = ("use_tf32", "user_compute_stream", "has_user_compute_stream")
@@ -143,6 +143,7 @@ def _by_provider(devices: Sequence[OrtEpDevice]) -> list[Choice]:
 
 def _sorted_devices() -> list[OrtEpDevice]:
     """Returns the real devices, the most preferred first."""
+
     def rank(device: OrtEpDevice) -> tuple[object, ...]:
         hardware = device.device
         return (

@@ -31,7 +31,7 @@ def check_provider(provider: Provider, device: OrtEpDevice, mode: WeightlessMode
     answer = provider.ep.call(_HOOK)
     if answer != _advertised(device):
         provider.logger.warning(
-            "%s gives %r, unlike its device's metadata", provider.ep.culprit(_HOOK), answer
+            "%s returns %r, unlike its device's metadata", provider.ep.culprit(_HOOK), answer
         )
     if not _includes(answer, mode):
         raise errors.EPFail(f"{provider.name} has the weightless support {answer!r}, not {_name(mode)!r}")

@@ -15,8 +15,9 @@ class PlanTooLarge(errors.Fail):
 
 class Executable(Protocol):
     """A plan, lowered by a backend and ready to run."""
+
     def run(
-        self, inputs: Sequence[Array], targets: Sequence[Target], atoms: Sequence[int]
+        self, inputs: Sequence[Array], targets: Sequence[Target], symbol_values: Sequence[int]
     ) -> list[Array | None]:
         """Runs the plan, whose guards must hold, and returns the outputs in their targets."""
 
@@ -30,5 +31,5 @@ class Backend(Protocol):
     def declines_fused(self, node: Node) -> str | None:
         """Returns why a fused primitive must be decomposed, or None if the backend supports it."""
 
-                                                 """Lowers a plan to an executable."""
-    def prepare(self, plan: Plan) -> Executable: ...
+    def prepare(self, plan: Plan) -> Executable:
+        """Lowers a plan to an executable."""

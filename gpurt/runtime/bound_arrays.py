@@ -5,18 +5,17 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gpurt.ep.arrays import Array, Memory, Target, span_of
-from gpurt.plan.signature import Fact, Signature
+from gpurt.plan.signature import Observation, PlanSignature
 from gpurt.plan.wiring import ALIGNMENT, Span, Wiring
-from gpurt.runtime.frames import value_fact
-from gpurt.runtime.locations import Reach
+from gpurt.runtime.aliasing import SpanIndex
+from gpurt.runtime.symbolic_inputs import observe_value
 
 
 class Standing(list[Array]):
     """The inputs of an IOBinding, with its output `targets`, so that each layer examines them only once.
 
     The binding may replace the arrays at the rebound positions. The rest keep their address, dtype and shape
-    for as long as this object is used. In `memos`, each plan cache or executable keeps what it knows of
-    those.
+    for as long as this object is used, and each plan cache or executable may cache that in `memos`.
     """
 
     def __init__(
@@ -31,66 +30,68 @@ class Standing(list[Array]):
         self.loose_inputs, self.loose_targets = loose_inputs, loose_targets
         self.memos: dict[object, Any] = {}
 
-    def outline(self) -> list[object] | None:
+    def rebound_layout(self) -> list[object] | None:
         """Returns the rebound arrays' locations, alignments and dtypes, or None if one aliases a buffer."""
         read, written = self._settled
-        outline: list[object] = []
-        loose_written: list[Span] = []
+        layout: list[object] = []
+        rebound_outputs: list[Span] = []
         for index in self.loose_targets:
             span = span_of(self.targets[index])
-            if read.overlaps(span) or written.overlaps(span) or any(map(span.overlaps, loose_written)):
+            if read.overlaps(span) or written.overlaps(span) or any(map(span.overlaps, rebound_outputs)):
                 return None
-            loose_written.append(span)
-            outline += span.place, span.place == "cpu" or not span.address % ALIGNMENT
-            outline.append(self.targets[index].dtype)
+            rebound_outputs.append(span)
+            layout += span.place, span.place == "cpu" or not span.address % ALIGNMENT
+            layout.append(self.targets[index].dtype)
         for index in self.loose_inputs:
             span = span_of(self[index])
-            if written.overlaps(span) or (loose_written and any(map(span.overlaps, loose_written))):
+            if written.overlaps(span) or (rebound_outputs and any(map(span.overlaps, rebound_outputs))):
                 return None
-            outline += span.place, span.place == "cpu" or not span.address % ALIGNMENT, self[index].dtype
-        return outline
+            layout += span.place, span.place == "cpu" or not span.address % ALIGNMENT, self[index].dtype
+        return layout
 
     @functools.cached_property
-    def _settled(self) -> tuple[Reach, Reach]:
+    def _settled(self) -> tuple[SpanIndex, SpanIndex]:
         """The memory of the inputs, and of the outputs, that are never rebound."""
-        def reach(items: Sequence[Target], loose: tuple[int, ...]) -> Reach:
-            kept = (each for index, each in enumerate(items) if index not in loose)
-            return Reach(span_of(each) for each in kept if not (each is None or isinstance(each, Memory)))
 
-        return reach(self, self.loose_inputs), reach(self.targets, self.loose_targets)
+        def span_index(items: Sequence[Target], rebound: tuple[int, ...]) -> SpanIndex:
+            kept = (each for index, each in enumerate(items) if index not in rebound)
+            return SpanIndex(span_of(each) for each in kept if not (each is None or isinstance(each, Memory)))
+
+        return span_index(self, self.loose_inputs), span_index(self.targets, self.loose_targets)
 
 
-class Shortcut:
+class IncrementalGuard:
     """Rechecks the guards of a binding's last plan, for only the arrays that may have changed since."""
+
     def __init__(
         self,
         arrays: Standing,
-        outline: list[object],
+        layout: list[object],
         wiring: Wiring,
-        signature: Signature,
-        facts: list[Fact],
+        signature: PlanSignature,
+        observed: list[Observation],
         read: Sequence[int],
     ) -> None:
         """The plan fits `arrays` now. `observed` holds their shapes and dtypes, but no values."""
-        self._outline = outline
-        self._facts, self._read, self._first_value = facts, read, len(facts)
-        self._target_facts = [
+        self._layout = layout
+        self._observed, self._read, self._first_value = observed, read, len(observed)
+        self._target_positions = [
             (len(arrays) + wiring.bound.index(index), index) for index in arrays.loose_targets
         ]
-        values = range(len(facts), len(facts) + len(read))
+        values = range(len(observed), len(observed) + len(read))
         self._signature = signature.narrowed(
-            {*arrays.loose_inputs, *(position for position, _ in self._target_facts), *values}
+            {*arrays.loose_inputs, *(position for position, _ in self._target_positions), *values}
         )
 
     def match(self, arrays: Standing) -> list[int] | None:
         """Returns the plan's symbol values if its guards still hold, and otherwise None."""
-        if arrays.outline() != self._outline:
+        if arrays.rebound_layout() != self._layout:
             return None
-        facts = self._facts
+        observed = self._observed
         for index in arrays.loose_inputs:
-            facts[index] = arrays[index].shape
-        for position, index in self._target_facts:
-            facts[position] = arrays.targets[index].shape
+            observed[index] = arrays[index].shape
+        for position, index in self._target_positions:
+            observed[position] = arrays.targets[index].shape
         if self._read:
-            facts[self._first_value :] = [value_fact(arrays[index]) for index in self._read]
-        return self._signature.match(facts)
+            observed[self._first_value :] = [observe_value(arrays[index]) for index in self._read]
+        return self._signature.match(observed)

@@ -14,32 +14,31 @@ from gpurt.ep import HOST, Array, DeviceArray, Memory, PlanReport, Target, deliv
 from gpurt.ep.arrays import ANYWHERE
 from gpurt.forking import fork_safe_lock
 from gpurt.plan.plan import distinct_choices
-from gpurt.plan.signature import Fact, History, Signature
-from gpurt.plan.wiring import Wiring, wire
+from gpurt.plan.signature import Observation, PlanSignature, ShapeHistory
+from gpurt.plan.wiring import Wiring, analyse_buffers
 from gpurt.prims.containers import CONTAINERS
 from gpurt.prims.notes import Note
 from gpurt.prims.tensor import unlink
 from gpurt.runtime import routes
+from gpurt.runtime.aliasing import find_bindings
 from gpurt.runtime.backend import Executable, PlanTooLarge
-from gpurt.runtime.bound_arrays import Shortcut, Standing
-from gpurt.runtime.frames import Frame, Past, pass_on, value_fact
-from gpurt.runtime.host import EngineHost
-from gpurt.runtime.interrupted import Interrupted
-from gpurt.runtime.locations import find_wiring
-from gpurt.runtime.shared import Shared
+from gpurt.runtime.bound_arrays import IncrementalGuard, Standing
+from gpurt.runtime.context import RuntimeContext
+from gpurt.runtime.graph_break_executable import GraphBreakExecutable
+from gpurt.runtime.host import HostTaskRunner
 from gpurt.runtime.stages import check_bound_output
-from gpurt.runtime.warming import Blank, Foresight, NotWarm, Ranges, Runs, Sizes
-from gpurt.trace import HostWanted, InputsWanted, Routine, Trace, trace
+from gpurt.runtime.symbolic_inputs import ResumeState, SymbolicInputs, observe_value, propagate_symbolic_sizes
+from gpurt.runtime.warming import Blank, DimSizes, NotWarm, Ranges, Runs, WarmUpHistory
+from gpurt.trace import HostSyncRequired, InputValuesRequired, Trace, TraceableGraph, trace
 
 MAX_PLANS = 64
 
 
-class _Entry(NamedTuple):
-    """A cached plan, with the conditions under which it may be replayed."""
+class _CachedPlan(NamedTuple):
     wiring: Wiring
-    signature: Signature
+    signature: PlanSignature
     executable: Executable
-    frame: Frame
+    symbolic: SymbolicInputs
     notes: list[Note]
 
 
@@ -51,69 +50,68 @@ class PlanCache:
 
     def __init__(
         self,
-        routine: Routine,
-        shared: Shared,
-        history: History,
-        typed: Iterable[int],
-        past: Past | None = None,
+        graph: TraceableGraph,
+        context: RuntimeContext,
+        history: ShapeHistory,
+        dynamic_dtypes: Iterable[int],
+        resume: ResumeState | None = None,
     ) -> None:
         """`dynamic_dtypes` are the inputs whose dtype may change. `resume` continues after a graph break."""
-        self._routine, self._shared, self._history, self._past = routine, shared, history, past
-        self._typed = tuple(typed)
-        self._reachable = {"cpu", shared.memory.device_type, ANYWHERE.device_type}
+        self._graph, self._context, self._history, self._resume = graph, context, history, resume
+        self._dynamic_dtypes = tuple(dynamic_dtypes)
+        self._reachable = {"cpu", context.memory.device_type, ANYWHERE.device_type}
         self._lock = fork_safe_lock()  # held while planning
-        self._ordering = fork_safe_lock()  # held to replace `_entries`, so that no run waits for a planner
+        self._lru_lock = fork_safe_lock()  # held to replace `_entries`, so that no run waits for a planner
         # These two are replaced and never changed, so that runs read them without a lock.
-        self._entries: tuple[_Entry, ...] = ()  # the most recently used first
-        self._read: tuple[int, ...] = past.read if past else ()  # inputs read as values; only ever extended
+        self._entries: tuple[_CachedPlan, ...] = ()  # the most recently used first
+        self._read: tuple[int, ...] = resume.read if resume else ()  # inputs read as values; only grows
 
     def __call__(self, inputs: Sequence[Array], targets: Sequence[Target]) -> list[Array | None]:
-        standing = inputs if isinstance(inputs, Standing) and inputs.targets is targets else None
-        atoms = None
-        if standing is not None and self in standing.memos:
-            entry, shortcut = standing.memos[self]
-            atoms = shortcut.match(standing)
-        if atoms is None:
-            wiring = find_wiring(inputs, targets)
+        bound_inputs = inputs if isinstance(inputs, Standing) and inputs.targets is targets else None
+        symbol_values = None
+        if bound_inputs is not None and self in bound_inputs.memos:
+            entry, guard = bound_inputs.memos[self]
+            symbol_values = guard.match(bound_inputs)
+        if symbol_values is None:
+            wiring = find_bindings(inputs, targets)
             if not wiring.device_types <= self._reachable:
                 return self._run_through_host(inputs, targets)
-            entry, atoms = self._find(wiring, inputs, targets) or self._plan(wiring, inputs, targets)
-            if standing is not None:
-                self._leave_shortcut(standing, entry)
+            entry, symbol_values = self._find(wiring, inputs, targets) or self._plan(wiring, inputs, targets)
+            if bound_inputs is not None:
+                self._memoize_guard(bound_inputs, entry)
         try:
-            return entry.executable.run(inputs, targets, atoms)  # type: ignore[no-any-return]
+            return entry.executable.run(inputs, targets, symbol_values)  # type: ignore[no-any-return]
         except PlanTooLarge as error:
-            if not atoms:
+            if not symbol_values:
                 raise errors.Fail(str(error)) from None
-        if standing is not None:
-            standing.memos.clear()
-        return self._run_exactly(entry.executable, entry.wiring, inputs, targets)
+        if bound_inputs is not None:
+            bound_inputs.memos.clear()
+        return self._run_with_static_plan(entry.executable, entry.wiring, inputs, targets)
 
     def reports(self) -> list[PlanReport]:
-        """Describes each cached plan for `explain()`."""
         reports = []
-        for wiring, _, executable, frame, notes in self._entries:
-            guards, steps = frame.describe(self._routine, wiring), tuple(executable.describe())
-            if steps or self._past is None:
+        for wiring, _, executable, symbolic, notes in self._entries:
+            guards, steps = symbolic.describe(self._graph, wiring), tuple(executable.describe())
+            if steps or self._resume is None:
                 choices = distinct_choices(steps)
-                reports.append(PlanReport(self._shared.backend.name, guards, steps, tuple(notes), choices))
-            if isinstance(executable, Interrupted):
+                reports.append(PlanReport(self._context.backend.name, guards, steps, tuple(notes), choices))
+            if isinstance(executable, GraphBreakExecutable):
                 reports += executable.reports()
         return reports
 
     def check_traceable(self, inputs: Sequence[Array]) -> None:
         """Traces without planning, to raise any `HostSyncRequired` that a run would."""
         with self._lock:
-            unlink(self._trace(self._history, inputs, self._routine.outputs)[1].nodes)
+            unlink(self._trace(self._history, inputs, self._graph.outputs)[1].nodes)
 
     def plan_ahead(self, ranges: Ranges, targets: Sequence[Target]) -> Runs:
         """Makes plans for all the shapes in `ranges`, and returns the runs that each plan can serve.
 
         Each target is host memory or None.
         """
-        places = tuple(None if target is None else "cpu" for target in targets)
-        wiring = wire(("cpu",) * len(self._routine.inputs), places)
-        unserved = dict(enumerate(ranges))  # `popitem` gives the largest, whose plan has room for the rest
+        locations = tuple(None if target is None else "cpu" for target in targets)
+        wiring = analyse_buffers(("cpu",) * len(self._graph.inputs), locations)
+        unserved = dict(enumerate(ranges))  # `popitem` takes the largest, whose plan has room for the rest
         requests = [[*ranges.shapes(sizes), ()] for sizes in unserved.values()]
         runs: dict[Executable, list[list[int]]] = {}
         with self._lock:
@@ -123,38 +121,41 @@ class PlanCache:
             while known or unserved:
                 if len(runs) == MAX_PLANS:
                     raise NotWarm(f"these sizes need more plans than the {MAX_PLANS} that a session keeps")
-                entry = (
-                    known.pop() if known else self._foresee(ranges, unserved.popitem()[1], wiring, targets)
-                )
-                self._keep(entry, entry.executable)
-                for index, facts in enumerate(requests):
-                    if (atoms := entry.signature.match(facts)) is not None:
-                        runs.setdefault(entry.executable, []).append(atoms)
+                if known:
+                    entry = known.pop()
+                else:
+                    entry = self._plan_for_sizes(ranges, unserved.popitem()[1], wiring, targets)
+                self._insert(entry, entry.executable)
+                for index, observed in enumerate(requests):
+                    if (symbol_values := entry.signature.match(observed)) is not None:
+                        runs.setdefault(entry.executable, []).append(symbol_values)
                         unserved.pop(index, None)
         return runs
 
-    def _foresee(self, ranges: Ranges, sizes: Sizes, wiring: Wiring, targets: Sequence[Target]) -> _Entry:
+    def _plan_for_sizes(
+        self, ranges: Ranges, sizes: DimSizes, wiring: Wiring, targets: Sequence[Target]
+    ) -> _CachedPlan:
         """Makes a warm-up plan for `sizes`, without input data."""
-        blanks: Any = ranges.blanks(sizes)
+        specs: Any = ranges.specs(sizes)
         try:
-            entry = self._make_entry(Foresight(ranges, sizes), wiring, blanks, targets)
-        except HostWanted as error:
+            entry = self._make_entry(WarmUpHistory(ranges, sizes), wiring, specs, targets)
+        except HostSyncRequired as error:
             raise NotWarm(f"the {error.call.label} depends on data") from None
         except errors.InvalidArgument as error:
             raise errors.InvalidArgument(f"the model does not take the sizes {sizes}: {error}") from None
-        if isinstance(entry.executable, Interrupted):
+        if isinstance(entry.executable, GraphBreakExecutable):
             raise NotWarm("its plans depend on data")
         return entry
 
-    def _run_exactly(
+    def _run_with_static_plan(
         self, too_large: Executable, wiring: Wiring, inputs: Sequence[Array], targets: Sequence[Target]
     ) -> list[Array | None]:
         """Replans for exactly these sizes and runs, when a plan's upper bounds do not fit in memory."""
         with self._lock:
             entry = self._make_entry(None, wiring, inputs, targets)
-            self._keep(entry, too_large)
+            self._insert(entry, too_large)
         try:
-            return entry.executable.run(inputs, targets, entry.frame.scope.traced_values)
+            return entry.executable.run(inputs, targets, entry.symbolic.scope.traced_values)
         except PlanTooLarge as error:
             raise errors.Fail(str(error)) from None
 
@@ -172,120 +173,118 @@ class PlanCache:
         for index, (result, target) in enumerate(zip(results, targets, strict=True)):
             if result is not None and target is not None and is_foreign(target):
                 if not isinstance(target, Memory):
-                    check_bound_output(self._routine.outputs[index], target, result.shape, result.dtype)
+                    check_bound_output(self._graph.outputs[index], target, result.shape, result.dtype)
                 results[index] = result if result.dtype in CONTAINERS else deliver(result, target)
         return results
 
-    def _leave_shortcut(self, arrays: Standing, entry: _Entry) -> None:
+    def _memoize_guard(self, arrays: Standing, entry: _CachedPlan) -> None:
         """Stores the plan in the binding, so that its next run rechecks only what has changed."""
         arrays.memos.clear()  # those of the former plan, which they would keep alive
-        if (outline := arrays.outline()) is not None:
-            facts = self._facts(entry.wiring, arrays, arrays.targets)
-            shortcut = Shortcut(arrays, outline, entry.wiring, entry.signature, facts, self._read)
-            arrays.memos[self] = entry, shortcut
+        if (layout := arrays.rebound_layout()) is not None:
+            observed = self._observe(entry.wiring, arrays, arrays.targets)
+            guard = IncrementalGuard(arrays, layout, entry.wiring, entry.signature, observed, self._read)
+            arrays.memos[self] = entry, guard
 
-    def _facts(self, wiring: Wiring, inputs: Sequence[Array], targets: Sequence[Target]) -> list[Fact]:
+    def _observe(
+        self, wiring: Wiring, inputs: Sequence[Array], targets: Sequence[Target]
+    ) -> list[Observation]:
         """Returns the shapes and dtypes that guards check. The caller appends any input values."""
-        facts: list[Fact] = [array.shape for array in inputs]
-        if not (wiring.bound or self._typed):
-            return [*facts, ()]
+        observed: list[Observation] = [array.shape for array in inputs]
+        if not (wiring.bound or self._dynamic_dtypes):
+            return [*observed, ()]
         bound: list[Any] = [targets[index] for index in wiring.bound]
-        facts += [array.shape for array in bound]
-        bound += [inputs[index] for index in self._typed]
-        return [*facts, tuple([array.dtype for array in bound])]
+        observed += [array.shape for array in bound]
+        bound += [inputs[index] for index in self._dynamic_dtypes]
+        return [*observed, tuple([array.dtype for array in bound])]
 
     def _find(
         self, wiring: Wiring, inputs: Sequence[Array], targets: Sequence[Target]
-    ) -> tuple[_Entry, list[int]] | None:
+    ) -> tuple[_CachedPlan, list[int]] | None:
         """Returns the first cached plan whose guards hold, with its symbol values."""
-        entries = self._entries  # before `_read`, so that the facts cover all that these plans read
-        facts = self._facts(wiring, inputs, targets)
-        facts += [value_fact(inputs[index]) for index in self._read]
+        entries = self._entries  # before `_read`, so that `observed` covers all that these plans read
+        observed = self._observe(wiring, inputs, targets)
+        observed += [observe_value(inputs[index]) for index in self._read]
         for entry in entries:
-            if entry.wiring == wiring and (atoms := entry.signature.match(facts)) is not None:
+            if entry.wiring == wiring and (symbol_values := entry.signature.match(observed)) is not None:
                 if entry is not entries[0]:
                     self._promote(entry)
-                return entry, atoms
+                return entry, symbol_values
         return None
 
-    def _promote(self, entry: _Entry) -> None:
+    def _promote(self, entry: _CachedPlan) -> None:
         """Makes a plan the most recently used, unless it has been evicted meanwhile."""
-        with self._ordering:
+        with self._lru_lock:
             self._entries = tuple(sorted(self._entries, key=lambda other: other is not entry))
 
-    def _keep(self, entry: _Entry, replaced: Executable) -> None:
+    def _insert(self, entry: _CachedPlan, replaced: Executable) -> None:
         """Caches `entry` in place of `replaced`, evicting the least recently used plan if need be."""
-        with self._ordering:
+        with self._lru_lock:
             others = (other for other in self._entries if other.executable is not replaced)
             self._entries = (entry, *others)[:MAX_PLANS]
 
     def _plan(
         self, wiring: Wiring, inputs: Sequence[Array], targets: Sequence[Target]
-    ) -> tuple[_Entry, list[int]]:
+    ) -> tuple[_CachedPlan, list[int]]:
         """Makes and caches a plan for this run, and returns it with its symbol values."""
         with self._lock:
             if found := self._find(wiring, inputs, targets):  # another thread has just made it
                 return found
             with profiling.span("planning"):
                 entry = self._make_entry(self._history, wiring, inputs, targets)
-            self._keep(entry, entry.executable)
-            return entry, entry.frame.scope.traced_values
+            self._insert(entry, entry.executable)
+            return entry, entry.symbolic.scope.traced_values
 
     def _trace(
-        self, history: History | None, inputs: Sequence[Array], wanted: Sequence[ir.Value | None]
-    ) -> tuple[Frame, Trace]:
+        self, history: ShapeHistory | None, inputs: Sequence[Array], wanted: Sequence[ir.Value | None]
+    ) -> tuple[SymbolicInputs, Trace]:
         """Traces the graph, retrying if operators need input values. With no history, sizes are static."""
-        routine, declines = self._routine, self._shared.backend.declines_fused
-        is_blank = any(isinstance(array, Blank) for array in inputs)
-        index_of = {value: index for index, value in enumerate(routine.inputs)}
+        graph, declines = self._graph, self._context.backend.declines_fused
+        index_of = {value: index for index, value in enumerate(graph.inputs)}
 
         def read(value: ir.Value) -> NDArray:
             return to_host(inputs[index_of[value]])
 
+        reader = None if any(isinstance(array, Blank) for array in inputs) else read  # warm-up has no data
         while True:
-            frame = Frame(routine, history or History(), inputs, self._read, self._past)
-            feeds = dict(zip(routine.inputs, frame.tensors, strict=False))
-            progress = frame.progress() if len(routine.calls) == 1 else None
+            symbolic = SymbolicInputs(graph, history or ShapeHistory(), inputs, self._read, self._resume)
+            feeds = dict(zip(graph.inputs, symbolic.tensors, strict=False))
+            progress = symbolic.progress() if len(graph.calls) == 1 else None
             try:
-                traced = trace(
-                    routine.calls,
-                    feeds,
-                    routine.constants,
-                    wanted,
-                    declines,
-                    progress,
-                    None if is_blank else read,
-                )
-            except InputsWanted as error:
+                traced = trace(graph.calls, feeds, graph.constants, wanted, declines, progress, reader)
+            except InputValuesRequired as error:
                 self._read += tuple(index_of[value] for value in error.values)
             else:
-                frame.reuse(traced.reused)
-                return frame, traced
+                symbolic.reuse(traced.reused)
+                return symbolic, traced
 
     def _make_entry(
-        self, history: History | None, wiring: Wiring, inputs: Sequence[Array], targets: Sequence[Target]
-    ) -> _Entry:
+        self, history: ShapeHistory | None, wiring: Wiring, inputs: Sequence[Array], targets: Sequence[Target]
+    ) -> _CachedPlan:
         """Traces, plans and lowers the graph for these inputs, without caching the result."""
-        routine = self._routine
+        graph = self._graph
         wanted = [
-            value if place else None for value, place in zip(routine.outputs, wiring.outputs, strict=True)
+            value if location else None for value, location in zip(graph.outputs, wiring.outputs, strict=True)
         ]
-        frame, traced = self._trace(history, inputs, wanted)
+        symbolic, traced = self._trace(history, inputs, wanted)
         bound: list[Any] = [targets[index] for index in wiring.bound]
-        bound_shapes: list[Fact | None] = [None] * len(bound)  # only the plan that writes them checks them
+        bound_shapes: list[Observation | None] = [None] * len(bound)  # checked by the plan that writes them
         if traced.stop is None:
             results: list[Any] = [traced.outputs[index] for index in wiring.bound]
             for index, target, result in zip(wiring.bound, bound, results, strict=True):
                 shape = tuple(map(dims.traced_value, result.shape))
-                check_bound_output(routine.outputs[index], target, shape, result.dtype)
+                check_bound_output(graph.outputs[index], target, shape, result.dtype)
             bound_shapes = [result.shape for result in results]
-            for value, tensor in zip(routine.outputs, traced.outputs, strict=True):
+            for value, tensor in zip(graph.outputs, traced.outputs, strict=True):
                 if tensor is not None:
-                    pass_on(value, tensor, self._history)
-        executable, notes = routes.prepare(self._shared, frame.scope, wiring, tuple(frame.tensors), traced)
+                    propagate_symbolic_sizes(value, tensor, self._history)
+        executable, notes = routes.prepare_executable(
+            self._context, symbolic.scope, wiring, tuple(symbolic.tensors), traced
+        )
         if traced.stop is not None:
-            resume = functools.partial(PlanCache, routine, self._shared, self._history)
-            executable = Interrupted(executable, traced, frame, EngineHost(self._shared), resume)
-        types = tuple(array.dtype for array in (*bound, *(inputs[index] for index in self._typed)))
-        patterns = [*frame.shapes, *bound_shapes, types, *frame.values]
-        return _Entry(wiring, Signature(frame.scope, patterns), executable, frame, notes)
+            make_rest = functools.partial(PlanCache, graph, self._context, self._history)
+            executable = GraphBreakExecutable(
+                executable, traced, symbolic, HostTaskRunner(self._context), make_rest
+            )
+        types = tuple(array.dtype for array in (*bound, *(inputs[index] for index in self._dynamic_dtypes)))
+        patterns = [*symbolic.shapes, *bound_shapes, types, *symbolic.values]
+        return _CachedPlan(wiring, PlanSignature(symbolic.scope, patterns), executable, symbolic, notes)

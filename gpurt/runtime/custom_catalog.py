@@ -10,19 +10,19 @@ import onnx_ir as ir
 
 from gpurt import errors
 from gpurt.dtypes import DType, NDArray
-from gpurt.ep.blame import blaming
-from gpurt.ep.custom_kernels import Kernel
+from gpurt.ep.custom_kernels import CustomKernel
 from gpurt.ep.custom_registry import CustomRegistry
 from gpurt.ep.custom_schemas import (
-    Definition,
     InferenceContext,
     InferredShape,
+    OperatorDefinition,
     OperatorSchema,
     Parameter,
     ShapeInferrer,
 )
 from gpurt.ep.views import ValueInfo
 from gpurt.graph import attribute_values, describe_node
+from gpurt.runtime.plugin_errors import blaming
 
 
 class Catalog:
@@ -40,15 +40,15 @@ class Catalog:
         versions = (each.version or each.baseline + 1 for each in self._sets if each.domain == domain)
         return max(versions, default=None)
 
-    def kernels_for(self, provider: str) -> list[Kernel]:
+    def kernels_for(self, provider: str) -> list[CustomKernel]:
         return [kernel for kernel in self._kernels if kernel.description.provider == provider]
 
-    def kernels_of(self, node: ir.Node) -> list[Kernel]:
+    def kernels_of(self, node: ir.Node) -> list[CustomKernel]:
         """Returns the kernels that any provider has for the node's operator."""
         wanted = (node.domain, node.op_type)
         return [each for each in self._kernels if (each.description.domain, each.description.name) == wanted]
 
-    def custom_definition(self, node: ir.Node, opsets: Mapping[str, int]) -> Definition | None:
+    def custom_definition(self, node: ir.Node, opsets: Mapping[str, int]) -> OperatorDefinition | None:
         """Returns the registered schema that applies to the node in the model's opset, if any."""
         sets = [each for each in self._sets if each.domain == node.domain]
         version = opsets.get(node.domain, 0)
@@ -69,13 +69,13 @@ class Catalog:
             version = max(baselines)
         return None
 
-    def definition(self, node: ir.Node, opsets: Mapping[str, int]) -> Definition | None:
+    def definition(self, node: ir.Node, opsets: Mapping[str, int]) -> OperatorDefinition | None:
         """Returns the node's custom schema, or else ONNX's."""
         custom = self.custom_definition(node, opsets)
         return custom or _standard_definition(node.domain, node.op_type, opsets.get(node.domain, 0))
 
 
-def _standard_definition(domain: str, name: str, opset: int) -> Definition | None:
+def _standard_definition(domain: str, name: str, opset: int) -> OperatorDefinition | None:
     """Converts as much of ONNX's own schema as is needed to match kernels."""
     if not onnx.defs.has(name, opset, domain):
         return None
@@ -91,13 +91,13 @@ def _standard_definition(domain: str, name: str, opset: int) -> Definition | Non
     }
     defaults = {key: value.decode() if isinstance(value, bytes) else value for key, value in defaults.items()}
     inputs, outputs = parameters(schema.inputs), parameters(schema.outputs)
-    return Definition(
+    return OperatorDefinition(
         OperatorSchema(name, schema.since_version, inputs, outputs, default_attributes=defaults)
     )
 
 
 @dataclass(frozen=True)
-class NodeFacts:
+class NodeInfo:
     """A node's attributes, dtypes, shapes and constant inputs, as far as they are known before any run."""
 
     label: str
@@ -113,7 +113,7 @@ class NodeFacts:
         constants: Mapping[ir.Value, NDArray],
         schema: OperatorSchema,
         kernel_defaults: Mapping[str, Any] | None = None,
-    ) -> "NodeFacts":
+    ) -> "NodeInfo":
         stored = {**schema.default_attributes, **(kernel_defaults or {}), **attribute_values(node)}
         inputs, outputs = (ValueInfo.of_each(values, constants) for values in (node.inputs, node.outputs))
         return cls(describe_node(node), node.op_type, schema.read_attributes(stored), inputs, outputs)
@@ -146,14 +146,14 @@ class NodeFacts:
             for each, shape in zip(self.inputs, self.fixed_shapes, strict=True)
         )
 
-    def infer_types(self, definition: Definition) -> Sequence[DType | None]:
+    def infer_types(self, definition: OperatorDefinition) -> Sequence[DType | None]:
         """Returns the output dtypes, from the user's type inferrer or else from the schema."""
         types = definition.schema.output_types(self.input_types, len(self.outputs))
         if definition.type_inferrer is None:
             return types
         with blaming(f"the type inferrer of the {self.label}"):
             inferred = definition.type_inferrer(self._context(self.fixed_shapes, self.constants))
-            return [np.dtype(each) for each in self._one_each(inferred)]
+            return [np.dtype(each) for each in self._one_per_output(inferred)]
 
     def infer_shapes(
         self,
@@ -165,10 +165,12 @@ class NodeFacts:
         with blaming(f"the shape inferrer of the {self.label}"):
             inferred = [
                 None if shape is None else tuple(None if size is None else int(size) for size in shape)
-                for shape in self._one_each(inferrer(self._context(shapes, values)))
+                for shape in self._one_per_output(inferrer(self._context(shapes, values)))
             ]
             if any(size is not None and size < 0 for shape in inferred for size in shape or ()):
-                raise errors.Fail(f"it gave a negative size in {inferred}; one that the data decides is None")
+                raise errors.Fail(
+                    f"it returned a negative size in {inferred}; one that the data decides is None"
+                )
             return inferred
 
     def _context(
@@ -178,8 +180,8 @@ class NodeFacts:
             self.op_type, self.attributes, self.input_types, shapes, values, len(self.outputs)
         )
 
-    def _one_each(self, results: Sequence[Any]) -> Sequence[Any]:
+    def _one_per_output(self, results: Sequence[Any]) -> Sequence[Any]:
         """Trims an inferrer's results to one for each output, and raises if there are too few."""
         if len(results) < len(self.outputs):
-            raise errors.Fail(f"it gave {results!r}, and not a list with an entry for each output")
+            raise errors.Fail(f"it returned {results!r}, and not a list with an entry for each output")
         return results[: len(self.outputs)]

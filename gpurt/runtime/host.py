@@ -7,26 +7,26 @@ from typing import Any
 
 from gpurt import errors
 from gpurt.dtypes import NDArray
-from gpurt.ep import Array, Compute, DeviceArray, PlanReport, copy, deliver, to_host
+from gpurt.ep import Array, CompiledGroup, DeviceArray, PlanReport, copy, deliver, to_host
 from gpurt.ep.arrays import ANYWHERE, HOST
 from gpurt.options import RunOptions
 from gpurt.prims.host import Body
-from gpurt.runtime.shared import Shared
-from gpurt.trace import Routine
+from gpurt.runtime.context import RuntimeContext
+from gpurt.trace import TraceableGraph
 
-# Those of the run that this thread is in. Another thread may set their terminate flag.
+# The options of the run that this thread is in. Another thread may set their terminate flag.
 run_options: ContextVar[RunOptions | None] = ContextVar("run_options", default=None)
 
 # A smaller array may be a size that a plan reads, and costs next to nothing to send with each launch.
 _RESIDENT_BYTES = 1024
 
 
-class EngineHost:
+class HostTaskRunner:
     """Implements `prims.host.Host` for one plan's task: runs subgraphs, and moves and slices arrays."""
 
-    def __init__(self, shared: Shared) -> None:
-        self._shared, self._memory = shared, shared.memory
-        self._programs: dict[Body, Compute] = {}
+    def __init__(self, context: RuntimeContext) -> None:
+        self._context, self._memory = context, context.memory
+        self._programs: dict[Body, CompiledGroup] = {}
 
     def reports(self) -> list[PlanReport]:
         return [report for program in list(self._programs.values()) for report in program.reports()]
@@ -37,7 +37,7 @@ class EngineHost:
         if options is not None and options.terminate:
             raise errors.Fail("the run is stopped, because its terminate flag is set")
         if body not in self._programs:
-            self._programs.setdefault(body, self._shared.compile(Routine.of(body), self._shared))
+            self._programs.setdefault(body, self._context.compile(TraceableGraph.of(body), self._context))
         return self._programs[body](arrays, [ANYWHERE] * body.output_count)
 
     def read(self, array: Array) -> NDArray:

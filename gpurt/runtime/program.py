@@ -5,68 +5,71 @@ from collections.abc import Iterable, Sequence
 import onnx_ir as ir
 
 from gpurt.ep import Array, Group, Memory, PlanReport, Target
-from gpurt.plan.signature import History
+from gpurt.plan.signature import ShapeHistory
 from gpurt.runtime.backend import Backend
 from gpurt.runtime.cache import PlanCache
-from gpurt.runtime.graph_breaks import Stages
-from gpurt.runtime.shared import Shared
-from gpurt.runtime.warming import Capturing, NotWarm, Ranges
-from gpurt.trace import HostWanted, Routine, bind
+from gpurt.runtime.context import RuntimeContext
+from gpurt.runtime.graph_breaks import SegmentedGraph
+from gpurt.runtime.warming import CapturingBackend, NotWarm, Ranges
+from gpurt.trace import HostSyncRequired, TraceableGraph, bind
 
 _MAX_SELECTIONS = 16  # of outputs, each with stages of its own
 
 
 class Program:
     """Runs a graph as one plan or, once it has met a graph break, as a series of stages."""
+
     def __init__(
         self,
-        routine: Routine,
-        shared: Shared,
-        typed: Iterable[int] | None = None,
-        history: History | None = None,
+        graph: TraceableGraph,
+        context: RuntimeContext,
+        dynamic_dtypes: Iterable[int] | None = None,
+        history: ShapeHistory | None = None,
     ) -> None:
         """`dynamic_dtypes` are the inputs whose dtype may change from run to run; by default, all."""
-        self._routine, self._shared = routine, shared
-        self._history = history or History()
-        typed = range(len(routine.inputs)) if typed is None else typed
-        self._whole: PlanCache | None = PlanCache(routine, shared, self._history, typed)
+        self._graph, self._context = graph, context
+        self._history = history or ShapeHistory()
+        dynamic_dtypes = range(len(graph.inputs)) if dynamic_dtypes is None else dynamic_dtypes
+        self._whole: PlanCache | None = PlanCache(graph, context, self._history, dynamic_dtypes)
         # By which outputs are requested. It is replaced and never changed, so runs read it without a lock.
-        self._staged: dict[tuple[bool, ...], Stages] = {}
+        self._staged: dict[tuple[bool, ...], SegmentedGraph] = {}
 
     @classmethod
-    def of(cls, group: Group, backend: Backend, memory: Memory, history: History | None = None) -> "Program":
+    def of(
+        cls, group: Group, backend: Backend, memory: Memory, history: ShapeHistory | None = None
+    ) -> "Program":
         """Binds a group's nodes to their operators, and returns their runner."""
         calls = tuple(group.custom_calls.get(node) or bind(node, group.opsets) for node in group.nodes)
         # A session checks the type of each tensor that it is fed.
-        typed = [
+        dynamic_dtypes = [
             index
             for index, value in enumerate(group.inputs)
             if not (value.is_graph_input() and isinstance(value.type, ir.TensorType))
         ]
-        routine = Routine(calls, group.inputs, group.outputs, group.constants)
-        return cls(routine, Shared(backend, memory, cls), typed, history)
+        graph = TraceableGraph(calls, group.inputs, group.outputs, group.constants)
+        return cls(graph, RuntimeContext(backend, memory, cls), dynamic_dtypes, history)
 
     def __call__(self, inputs: Sequence[Array], targets: Sequence[Target]) -> list[Array | None]:
         whole = self._whole
         if whole is not None:
             try:
                 return whole(inputs, targets)
-            except HostWanted:
+            except HostSyncRequired:
                 self._whole = None
         wanted = tuple([target is not None for target in targets])
         stages = self._staged.get(wanted)
         if stages is None:
-            stages = Stages(self._routine, wanted, self._shared, self._history)
+            stages = SegmentedGraph(self._graph, wanted, self._context, self._history)
             self._staged = dict([(wanted, stages), *self._staged.items()][:_MAX_SELECTIONS])
         return stages(inputs, targets)
 
     def warm_up(self, ranges: Ranges, targets: Sequence[Target], threads: int) -> None:
         """Makes the plans for all the shapes in `ranges`, and has the backend capture its CUDA graphs."""
-        whole, backend = self._whole, self._shared.backend
+        whole, backend = self._whole, self._context.backend
         if whole is None:
             raise NotWarm("its plans depend on data")
         runs = whole.plan_ahead(ranges, targets)
-        if isinstance(backend, Capturing):
+        if isinstance(backend, CapturingBackend):
             backend.capture_ahead(runs, threads)
 
     def reports(self) -> list[PlanReport]:

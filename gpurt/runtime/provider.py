@@ -20,6 +20,7 @@ from gpurt.runtime.program import Program
 
 class EngineEp(Ep, abc.ABC):
     """An execution provider that claims the operators that gpurt implements, and runs them as plans."""
+
     name: str
     runs_host_operators = False
 

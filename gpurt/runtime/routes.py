@@ -21,16 +21,16 @@ from gpurt.prims.notes import Note
 from gpurt.prims.tape import MAX_HOST_SIZE, RUN_NUMBER
 from gpurt.prims.tensor import unlink
 from gpurt.runtime.backend import Executable
-from gpurt.runtime.shared import Shared
+from gpurt.runtime.context import RuntimeContext
 from gpurt.trace import Trace
 
 Item = TypeVar("Item")
-# From the inputs, the backend's results and the atoms.
+# Fetches one output, from the inputs, the backend's results and the symbol values.
 _Route: TypeAlias = Callable[[Sequence[Array], Sequence[Array | None], Sequence[int]], Array | None]
 
 
-def prepare(
-    shared: Shared, scope: Scope, wiring: Wiring, inputs: tuple[Tensor, ...], traced: Trace
+def prepare_executable(
+    context: RuntimeContext, scope: Scope, wiring: Wiring, inputs: tuple[Tensor, ...], traced: Trace
 ) -> tuple[Executable, list[Note]]:
     """Optimises and lowers a trace, and returns the executable with the plan's notes."""
     for node in traced.nodes:
@@ -40,66 +40,69 @@ def prepare(
             raise errors.InvalidArgument(
                 f"{node.origin}: it takes tensors, not a sequence or an empty optional"
             )
-    traced = apply_rewrites(traced, shared.backend.declines_fused)
+    traced = apply_rewrites(traced, context.backend.declines_fused)
     overwrites_inputs = bool(wiring.overlapping)
     if traced.stop is not None:  # its outputs are for the host and the next plan
         wiring = wiring.with_new_outputs((ANYWHERE.place,) * len(traced.outputs))
     has_containers = any(each is not None and each.dtype in containers.CONTAINERS for each in traced.outputs)
-    draws = any(node.primitive is RUN_NUMBER for node in traced.nodes)
-    if has_containers or draws or ANYWHERE.place in wiring.outputs:
-        routed = _Routed(shared, scope, wiring, inputs, traced, overwrites_inputs)
+    uses_run_number = any(node.primitive is RUN_NUMBER for node in traced.nodes)
+    if has_containers or uses_run_number or ANYWHERE.place in wiring.outputs:
+        routed = _RoutedExecutable(context, scope, wiring, inputs, traced, overwrites_inputs)
         return routed, routed.notes
     plan = make_plan(scope, wiring, inputs, traced)
-    return shared.backend.prepare(plan), plan.notes
+    return context.backend.prepare(plan), plan.notes
 
 
-class _Routed:
+class _RoutedExecutable:
     """Wraps a backend's executable to supply run numbers, and to assemble the outputs that bypass it."""
+
     def __init__(
         self,
-        shared: Shared,
+        context: RuntimeContext,
         scope: Scope,
         wiring: Wiring,
         inputs: tuple[Tensor, ...],
         traced: Trace,
         overwrites_inputs: bool,
     ) -> None:
-        self._shared = shared
+        self._context = context
         self._input_index = {tensor: index for index, tensor in enumerate(inputs)}
         self._overwrites_inputs = overwrites_inputs  # then nothing may be left as an alias of one
-        # The backend makes the outputs that have a place of their own, and after them those that have none.
+        # The backend's outputs are those that go directly to a target, followed by the extra ones.
         self._direct = [
-            tensor is not None and place != ANYWHERE.place and tensor.dtype not in containers.CONTAINERS
-            for tensor, place in zip(traced.outputs, wiring.outputs, strict=True)
+            tensor is not None and location != ANYWHERE.place and tensor.dtype not in containers.CONTAINERS
+            for tensor, location in zip(traced.outputs, wiring.outputs, strict=True)
         ]
         self._extra: dict[Tensor, int] = {}
         self._routes = [
-            _result(index) if tensor is None or self._direct[index] else self._route(tensor)
+            _backend_result(index) if tensor is None or self._direct[index] else self._route(tensor)
             for index, tensor in enumerate(traced.outputs)
         ]
         outputs = (*self._only_direct(traced.outputs), *self._extra)
-        places = (*self._only_direct(wiring.outputs), *[shared.memory.place] * len(self._extra))
+        locations = (*self._only_direct(wiring.outputs), *[context.memory.place] * len(self._extra))
 
         nodes = [node for node in traced.nodes if node.primitive is not containers.PACK]
         unlink(node for node in traced.nodes if node.primitive is containers.PACK)
         traced = replace(traced, nodes=nodes, outputs=outputs)
-        plan = make_plan(scope, wiring._replace(outputs=places), inputs, traced)
-        self._draws = len(plan.inputs) - len(inputs)
-        self._executable = shared.backend.prepare(plan) if any(places) else None
+        plan = make_plan(scope, wiring._replace(outputs=locations), inputs, traced)
+        self._run_number_count = len(plan.inputs) - len(inputs)
+        self._executable = context.backend.prepare(plan) if any(locations) else None
         self.notes = plan.notes
 
     def describe(self) -> Iterable[str]:
         return () if self._executable is None else self._executable.describe()
 
     def run(
-        self, inputs: Sequence[Array], targets: Sequence[Target], atoms: Sequence[int]
+        self, inputs: Sequence[Array], targets: Sequence[Target], symbol_values: Sequence[int]
     ) -> list[Array | None]:
         results: list[Array | None] = [None] * len(targets)
         if self._executable is not None:
-            numbers = [np.array(next(self._shared.run_numbers), np.int64) for _ in range(self._draws)]
-            homes = [*self._only_direct(targets), *[self._shared.memory] * len(self._extra)]
-            results = self._executable.run([*inputs, *numbers], homes, atoms)
-        return [route(inputs, results, atoms) for route in self._routes]
+            numbers = [
+                np.array(next(self._context.run_numbers), np.int64) for _ in range(self._run_number_count)
+            ]
+            all_targets = [*self._only_direct(targets), *[self._context.memory] * len(self._extra)]
+            results = self._executable.run([*inputs, *numbers], all_targets, symbol_values)
+        return [route(inputs, results, symbol_values) for route in self._routes]
 
     def _only_direct(self, items: Sequence[Item]) -> list[Item | None]:
         """Replaces with None the items of outputs that the backend does not write to their targets."""
@@ -112,17 +115,17 @@ class _Routed:
             return lambda *state: containers.box([route(*state) for route in routes])
         index = self._input_index.get(tensor)
         if index is not None and (tensor.dtype in containers.CONTAINERS or not self._overwrites_inputs):
-            return lambda inputs, results, atoms: inputs[index]
+            return lambda inputs, results, symbol_values: inputs[index]
         if tensor.constant is not None and tensor.size <= MAX_HOST_SIZE:
             value = np.array(tensor.constant.evaluate(), order="C")
-            return lambda inputs, results, atoms: value
+            return lambda inputs, results, symbol_values: value
         if tensor.host is not None:
             sizes, dtype, shape = tuple(tensor.host.flat), tensor.dtype, tensor.host.shape
-            return lambda inputs, results, atoms: np.array(dims.evaluate_shape(sizes, atoms), dtype).reshape(
-                shape
-            )
-        return _result(len(self._direct) + self._extra.setdefault(tensor, len(self._extra)))
+            return lambda inputs, results, symbol_values: np.array(
+                dims.evaluate_shape(sizes, symbol_values), dtype
+            ).reshape(shape)
+        return _backend_result(len(self._direct) + self._extra.setdefault(tensor, len(self._extra)))
 
 
-def _result(index: int) -> _Route:
-    return lambda inputs, results, atoms: results[index]
+def _backend_result(index: int) -> _Route:
+    return lambda inputs, results, symbol_values: results[index]

@@ -11,12 +11,12 @@ import onnx_ir as ir
 from gpurt import errors
 from gpurt.dtypes import DType, type_name
 from gpurt.ep.arrays import HOST, Array, Memory, Target, deliver, span_of
-from gpurt.ep.group import Compute, Group, PlanReport
+from gpurt.ep.group import CompiledGroup, Group, PlanReport
 from gpurt.prims.containers import SEQUENCE, unbox
 
 
 class Stage(NamedTuple):
-    compute: Compute
+    compute: CompiledGroup
     memory: Memory  # of its provider
     inputs: Sequence[ir.Value]
     outputs: Sequence[ir.Value]
@@ -31,7 +31,7 @@ class StagedRun:
         self,
         inputs: Iterable[tuple[ir.Value, Array]],
         targets: Iterable[tuple[ir.Value, Target]],
-        read: Container[ir.Value],
+        read: Container[ir.Value | None],
     ) -> None:
         self.arrays = {value: array for value, array in inputs if value in read}
         self._targets = {value: target for value, target in targets if target is not None}
@@ -74,7 +74,7 @@ class StagedRun:
 class GroupSequence:
     """Runs a model that is partitioned into several groups, each with its provider's memory."""
 
-    def __init__(self, whole: Group, groups: Sequence[tuple[Group, Compute, Memory]]) -> None:
+    def __init__(self, whole: Group, groups: Sequence[tuple[Group, CompiledGroup, Memory]]) -> None:
         self._whole = whole
         self._last_reader = last_reader = {value: group for group, _, _ in groups for value in group.inputs}
         # A value stays on its device if anything else there reads it. Otherwise it goes straight to the host.

@@ -11,15 +11,15 @@ import onnx_ir as ir
 from gpurt import errors
 from gpurt.dims import Dim, Scope, Sym
 from gpurt.dtypes import DType
-from gpurt.plan.signature import Fact, History
+from gpurt.plan.signature import Observation, ShapeHistory
 from gpurt.runtime.backend import Executable
 
 Name: TypeAlias = str | tuple[str, int]  # of a size, or else its input and axis
-Sizes: TypeAlias = dict[Name, int]
-Runs: TypeAlias = Mapping[Executable, Sequence[Sequence[int]]]  # the atoms of each
+DimSizes: TypeAlias = dict[Name, int]
+Runs: TypeAlias = Mapping[Executable, Sequence[Sequence[int]]]  # the symbol values of each run
 
 _MAX_COMBINATIONS = 1 << 15
-_LOW_END = 8  # the lowest eighth
+_LOW_END = 8  # the lowest eighth of a range has its own plans
 _DENSITIES = (32, 16, 8, 4, 2, 1)  # sizes an octave
 
 
@@ -28,7 +28,7 @@ class NotWarm(Exception):
 
 
 @runtime_checkable
-class Capturing(Protocol):
+class CapturingBackend(Protocol):
     """A backend that captures graphs, such as CUDA graphs, for its runs."""
 
     def capture_ahead(self, runs: Runs, threads: int) -> None:
@@ -39,7 +39,7 @@ class Blank(NamedTuple):
     """An input's dtype and shape, with no data."""
 
     dtype: DType
-    shape: Fact
+    shape: Observation
 
 
 class Ranges:
@@ -49,38 +49,38 @@ class Ranges:
         """The shapes of `inputs` hold the names of their dynamic sizes."""
         self._inputs, self._sizes = inputs, sizes
 
-    def __iter__(self) -> Iterator[Sizes]:
+    def __iter__(self) -> Iterator[DimSizes]:
         """Yields the combinations of sizes, from the smallest to the largest."""
-        for combination in itertools.product(*_thinned(list(self._sizes.values()))):
+        for combination in itertools.product(*_sample_ranges(list(self._sizes.values()))):
             yield dict(zip(self._sizes, combination, strict=True))
 
-    def shapes(self, sizes: Mapping[Name, Dim]) -> list[Fact]:
+    def shapes(self, sizes: Mapping[Name, Dim]) -> list[Observation]:
         return [tuple([sizes.get(dim, dim) for dim in each.shape]) for each in self._inputs.values()]
 
-    def blanks(self, sizes: Sizes) -> list[Blank]:
+    def specs(self, sizes: DimSizes) -> list[Blank]:
         pairs = zip(self._inputs.values(), self.shapes(sizes), strict=True)
         return [Blank(each.dtype, shape) for each, shape in pairs]
 
-    def patterns(self, sizes: Sizes, scope: Scope) -> list[Fact]:
+    def patterns(self, sizes: DimSizes, scope: Scope) -> list[Observation]:
         """Returns the input shapes at `sizes`, with a new symbol for each size that varies."""
         varying = (name for name, size in sizes.items() if size > 1 and len(self._sizes[name]) > 1)
         return self.shapes(
-            {**sizes, **{name: _symbol(scope, sizes[name], self._sizes[name]) for name in varying}}
+            {**sizes, **{name: _bounded_symbol(scope, sizes[name], self._sizes[name]) for name in varying}}
         )
 
 
-class Foresight(History):
+class WarmUpHistory(ShapeHistory):
     """A shape history for one warm-up plan, whose symbols come from the ranges and not from past runs."""
 
-    def __init__(self, ranges: Ranges, sizes: Sizes) -> None:
+    def __init__(self, ranges: Ranges, sizes: DimSizes) -> None:
         super().__init__()
         self._ranges, self._sizes = ranges, sizes
 
-    def generalise(self, facts: Mapping[Hashable, Fact], scope: Scope) -> list[Fact]:
+    def generalise(self, observed: Mapping[Hashable, Observation], scope: Scope) -> list[Observation]:
         return self._ranges.patterns(self._sizes, scope)
 
 
-def _symbol(scope: Scope, size: int, sizes: range) -> Sym:
+def _bounded_symbol(scope: Scope, size: int, sizes: range) -> Sym:
     """Returns a symbol for `size`, with an upper bound from its range.
 
     Grids are sized for a plan's bounds, so the low end of a wide range has plans of its own.
@@ -93,16 +93,16 @@ def _symbol(scope: Scope, size: int, sizes: range) -> Sym:
     return symbol
 
 
-def _thinned(ranges: Sequence[range]) -> Sequence[Sequence[int]]:
+def _sample_ranges(ranges: Sequence[range]) -> Sequence[Sequence[int]]:
     """Returns all of each range or, if there are too many combinations, a geometric sample of it."""
-    samples = ([_series(each, density) for each in ranges] for density in _DENSITIES)
+    samples = ([_geometric_sample(each, density) for each in ranges] for density in _DENSITIES)
     for sample in itertools.chain([ranges], samples):
         if math.prod(map(len, sample)) <= _MAX_COMBINATIONS:
             return sample
     raise errors.InvalidArgument("these ranges combine in too many ways to warm up; fix some of the sizes")
 
 
-def _series(sizes: range, density: int) -> list[int]:
+def _geometric_sample(sizes: range, density: int) -> list[int]:
     """Returns `density` sizes from each octave of the range, and both its ends."""
     marks = (2 ** (step / density) for step in range(density * sizes[-1].bit_length()))
     found = {sizes[bisect.bisect_left(sizes, mark)] for mark in marks if mark <= sizes[-1]}

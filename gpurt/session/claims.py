@@ -9,17 +9,17 @@ import onnx_ir as ir
 
 from gpurt import dtypes
 from gpurt.ep import Group
-from gpurt.ep.views import GraphView, NodeView, Scope, element_type
+from gpurt.ep.views import GraphView, NodeView, ViewLifetime, element_type
 from gpurt.graph import describe_node
 from gpurt.providers.instance import Provider
+from gpurt.runtime.custom.kernel import BoundKernel
 from gpurt.runtime.custom_catalog import Catalog
-from gpurt.runtime.custom_kernel import BoundKernel
 from gpurt.session.kernel_choice import KernelChooser
 from gpurt.session.schedule import FixedGroups
 
 
 @dataclass(frozen=True)
-class Unit:
+class GroupKey:
     """The key by which claimed nodes are grouped. Nodes with equal keys may share a group.
 
     Those with a `fixed` key must form exactly one group.
@@ -32,32 +32,32 @@ class Unit:
 
 
 @dataclass(frozen=True)
-class Claim:
-    unit: Unit
+class NodeClaim:
+    key: GroupKey
     kernel: BoundKernel | None = None
     note: str | None = None  # why a kernel runs outside a plan
 
 
-class Offer:
+class ClaimCollector:
     """Implements `GraphSupportInfo`, and collects the claims of one `get_capability` call."""
 
     def __init__(
-        self, provider: Provider, whole: Group, catalog: Catalog, taken: Mapping[ir.Node, Claim]
+        self, provider: Provider, whole: Group, catalog: Catalog, taken: Mapping[ir.Node, NodeClaim]
     ) -> None:
-        self.claims: dict[ir.Node, Claim] = {}
+        self.claims: dict[ir.Node, NodeClaim] = {}
         self.reasons: dict[ir.Node, str] = {}
         self._provider, self._whole, self._taken = provider, whole, taken
         self._kernels = KernelChooser(provider, whole, catalog)
-        self._fusable = Unit(provider, is_compiled=bool(provider.ep.call("compiles_kernels")))
+        self._fusable = GroupKey(provider, is_compiled=bool(provider.ep.call("compiles_kernels")))
         self._kernel_failure: Exception | None = None
 
-    def make(self) -> None:
+    def collect(self) -> None:
         """Calls `get_capability` on the unclaimed nodes. If it raises, the provider gets none."""
         whole, provider = self._whole, self._provider
         free = [node for node in whole.nodes if node not in self._taken]
         try:
-            with Scope.during(whole, provider.ep.culprit("get_capability")) as scope:
-                view = GraphView(scope, free, whole.inputs, whole.outputs, provider.resources)
+            with ViewLifetime.during(whole, provider.ep.culprit("get_capability")) as lifetime:
+                view = GraphView(lifetime, free, whole.inputs, whole.outputs, provider.resources)
                 provider.ep.call("get_capability", view, self)
         except Exception as error:
             if self._kernel_failure is not None:  # the kernel's fault, and not the provider's
@@ -78,8 +78,8 @@ class Offer:
             self.reasons[onnx_node] = chosen
             return False
         kernel, why_not_fused = chosen
-        alone = Unit(self._provider, is_compiled=False, fixed=onnx_node)
-        self.claims[onnx_node] = Claim(alone if why_not_fused else self._fusable, kernel, why_not_fused)
+        alone = GroupKey(self._provider, is_compiled=False, fixed=onnx_node)
+        self.claims[onnx_node] = NodeClaim(alone if why_not_fused else self._fusable, kernel, why_not_fused)
         return True
 
     def add_nodes_to_fuse(
@@ -88,17 +88,17 @@ class Offer:
         members = list(dict.fromkeys(node.onnx for node in nodes))
         if not members or not self._are_free(members) or not self._device_has_types(members):
             return
-        unit = Unit(self._provider, True, drop_constant_initializers, fixed=members[0])
-        if outside := self._fixed_groups.leaves_and_returns(members):
-            self._refuse(members, f"a path leaves it through the {describe_node(outside)} and comes back")
+        key = GroupKey(self._provider, True, drop_constant_initializers, fixed=members[0])
+        if outside := self._fixed_groups.find_cycle(members):
+            self._reject(members, f"a path leaves it through the {describe_node(outside)} and comes back")
         else:
-            self.claims.update(dict.fromkeys(members, Claim(unit)))
+            self.claims.update(dict.fromkeys(members, NodeClaim(key)))
             self._fixed_groups.add(members)
 
     def add_nodes(self, nodes: Iterable[NodeView], *, drop_constant_initializers: bool = False) -> None:
         for node in nodes:
             if self._are_free([node.onnx]) and self._device_has_types([node.onnx]):
-                self.claims[node.onnx] = Claim(Unit(self._provider, True, drop_constant_initializers))
+                self.claims[node.onnx] = NodeClaim(GroupKey(self._provider, True, drop_constant_initializers))
 
     def decline(self, node: NodeView, reason: str) -> None:
         self.reasons.setdefault(node.onnx, reason)
@@ -106,10 +106,10 @@ class Offer:
     @functools.cached_property
     def _fixed_groups(self) -> FixedGroups:
         """The fused groups of earlier providers, to which `add_nodes_to_fuse` adds its own."""
-        members: dict[Unit, list[ir.Node]] = {}
+        members: dict[GroupKey, list[ir.Node]] = {}
         for node, claim in self._taken.items():
-            if claim.unit.fixed:
-                members.setdefault(claim.unit, []).append(node)
+            if claim.key.fixed:
+                members.setdefault(claim.key, []).append(node)
         groups = FixedGroups(self._whole.nodes)
         for group in members.values():
             groups.add(group)
@@ -119,7 +119,7 @@ class Offer:
         """Whether none of the nodes is claimed yet. Otherwise it rejects the group."""
         for node in nodes:
             if claim := self._taken.get(node) or self.claims.get(node):
-                self._refuse(nodes, f"{claim.unit.provider.name} has taken the {describe_node(node)}")
+                self._reject(nodes, f"{claim.key.provider.name} has taken the {describe_node(node)}")
                 return False
         return True
 
@@ -133,13 +133,13 @@ class Offer:
                 and dtype is not None
                 and not resources.has_type(resources.stored_type(dtype))
             ):
-                self._refuse(
+                self._reject(
                     nodes, f"its device has no {dtypes.type_name(dtype)}, the type of {value.name!r}"
                 )
                 return False
         return True
 
-    def _refuse(self, nodes: list[ir.Node], why: str) -> None:
+    def _reject(self, nodes: list[ir.Node], why: str) -> None:
         """Warns that a claimed group is skipped, and records the reason for `explain()`."""
         culprit = self._provider.ep.culprit("get_capability")
         warnings.warn(f"{culprit} claims a bad group, which is skipped: {why}", stacklevel=3)

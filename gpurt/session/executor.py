@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 import onnx_ir as ir
 
 from gpurt import errors
-from gpurt.ep import Array, Compute, Group, PlanReport, Target
+from gpurt.ep import Array, CompiledGroup, Group, PlanReport, Target
 from gpurt.ep.compiled import CallbackSupport, is_ep_context
 from gpurt.ep.devices import CPU
 from gpurt.graph import Model, decoding, describe_node, value_layout
@@ -22,6 +22,7 @@ from gpurt.session.restoring import DISABLE_COMPILE
 
 class Executor:
     """A session's compiled model, as `compute`, with the placement of each node."""
+
     def __init__(
         self,
         model: Model,
@@ -32,8 +33,8 @@ class Executor:
     ) -> None:
         self.placements = placements = partition.placements
         self.pieces = [
-            OrtEpAssignedSubgraph(unit.provider.name, tuple(placements[node] for node in group.nodes))
-            for unit, group in partition.pieces
+            OrtEpAssignedSubgraph(key.provider.name, tuple(placements[node] for node in group.nodes))
+            for key, group in partition.parts
         ]
         for node, cache in value_layout.unfused_transposes(model.onnx.graph):
             options.warn(
@@ -41,11 +42,11 @@ class Executor:
                 "because the other side of its GroupQueryAttention is not BNHS"
             )
         _check_compiled_nodes(partition, restored, options)
-        self.compute: Compute
+        self.compute: CompiledGroup
         if options.config.get(COMPILE_ONLY) == "1":
-            self.compute = _Refusal(f"{COMPILE_ONLY} is set")
+            self.compute = _CompileOnly(f"{COMPILE_ONLY} is set")
         elif virtual := [provider.name for provider in providers if provider.is_virtual]:
-            self.compute = _Refusal(f"the device of {virtual[0]} is virtual")
+            self.compute = _CompileOnly(f"the device of {virtual[0]} is virtual")
         else:
             self.compute = _compile(partition, providers)
 
@@ -53,8 +54,9 @@ class Executor:
         return Explanation(tuple(self.placements.values()), tuple(self.compute.reports()))
 
 
-class _Refusal:
+class _CompileOnly:
     """Stands in for the compiled model in a session that cannot run, and raises when called."""
+
     def __init__(self, reason: str) -> None:
         self._reason = reason
 
@@ -68,48 +70,48 @@ class _Refusal:
 def _check_compiled_nodes(partition: Partition, restored: Collection[ir.Node], options: Settings) -> None:
     """Raises if a provider must compile where that is disabled, or cannot use the read callback."""
     for node, claim in partition.claims.items():
-        provider = claim.unit.provider
+        provider = claim.key.provider
         if is_ep_context(node):
             if not node.attributes.get_int("embed_mode", 1):
                 provider.require_callback_support(CallbackSupport.READ)
         elif options.config.get(DISABLE_COMPILE) == "1":
             is_added = value_layout.is_added(node) or decoding.is_added(node)
             is_ready = node in restored or claim.kernel or is_added
-            if provider.name != CPU and claim.unit.is_compiled and not is_ready:
+            if provider.name != CPU and claim.key.is_compiled and not is_ready:
                 raise errors.ModelRequiresCompilation(
                     f"{provider.name} would have to compile the {describe_node(node)}, "
                     f"and {DISABLE_COMPILE} is set"
                 )
 
 
-def _compile(partition: Partition, providers: Sequence[Provider]) -> Compute:
+def _compile(partition: Partition, providers: Sequence[Provider]) -> CompiledGroup:
     """Has each provider compile its groups, and returns a callable that runs them in order."""
     for kernel in partition.kernels.values():
         kernel.make_early()
-    computes: dict[Group, Compute] = {}
+    computes: dict[Group, CompiledGroup] = {}
     for provider in providers:
-        for unit, group in partition.pieces:
-            if unit.provider is provider and not unit.is_compiled:
+        for key, group in partition.parts:
+            if key.provider is provider and not key.is_compiled:
                 computes[group] = KernelsCompute(
-                    group, provider, partition.kernels, _why_alone(partition, group)
+                    group, provider, partition.kernels, _unfused_notes(partition, group)
                 )
         with partition.compiling(provider) as compiled:
-            results = [(piece, info) for piece, _, info in compiled]
-        for piece, info in results:
-            group = piece.group
-            # A `Compute` makes its own copies and checks, as the engine's programs do.
+            results = [(part, info) for part, _, info in compiled]
+        for part, info in results:
+            group = part.group
+            # A `CompiledGroup` makes its own copies and checks, as the runtime's own do.
             computes[group] = (
                 info
-                if isinstance(info, Compute)
-                else FusedCompute(group, provider, info, piece.operands, group.results())
+                if isinstance(info, CompiledGroup)
+                else FusedCompute(group, provider, info, part.operands, group.results())
             )
     if len(computes) == 1:
         return computes.popitem()[1]
-    groups = [(group, computes[group], unit.provider.resources.memory) for unit, group in partition.pieces]
+    groups = [(group, computes[group], key.provider.resources.memory) for key, group in partition.parts]
     return GroupSequence(partition.whole, groups)
 
 
-def _why_alone(partition: Partition, group: Group) -> list[Note]:
+def _unfused_notes(partition: Partition, group: Group) -> list[Note]:
     """Returns notes on why the group's custom kernels run outside a plan."""
     notes = {node: partition.claims[node].note for node in group.nodes}
     return [

@@ -10,7 +10,6 @@ from gpurt.ep import PlanReport
 
 @dataclass(frozen=True)
 class Placement:
-    """The provider that one node runs on."""
     name: str
     domain: str
     op_type: str

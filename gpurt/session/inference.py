@@ -9,10 +9,10 @@ import onnx
 import onnx_ir as ir
 
 from gpurt import dtypes, errors
-from gpurt.ep.custom_schemas import Definition
+from gpurt.ep.custom_schemas import OperatorDefinition
 from gpurt.graph import Model, declared_shape, describe_node, inference
-from gpurt.runtime.custom_catalog import Catalog, NodeFacts
-from gpurt.runtime.custom_kernel import fits
+from gpurt.runtime.custom.kernel import shape_matches
+from gpurt.runtime.custom_catalog import Catalog, NodeInfo
 
 _FLOAT = ir.DataType.FLOAT
 # The index of an input whose type an output has, or the type itself; in a list, the first that exists.
@@ -63,32 +63,34 @@ def complete_types(model: Model, catalog: Catalog) -> None:
             _infer_contrib(node) if is_contrib else _infer_standard(node, model)
 
 
-def _infer_custom(node: ir.Node, definition: Definition, model: Model, catalog: Catalog) -> None:
+def _infer_custom(node: ir.Node, definition: OperatorDefinition, model: Model, catalog: Catalog) -> None:
     """Checks a custom node against its schema, and sets its outputs' dtypes and shapes."""
     schema = definition.schema
-    facts = NodeFacts.of(node, model.constants, schema)
-    present = [[each is not None for each in side] for side in (facts.inputs, facts.outputs)]
-    schema.check_node(present[0], present[1], facts.attributes)
-    types = facts.infer_types(definition)
-    schema.bind_labels(facts.input_types, types)
-    for value, declared, dtype in zip(node.outputs, facts.output_types, types, strict=True):
+    node_info = NodeInfo.of(node, model.constants, schema)
+    present = [[each is not None for each in side] for side in (node_info.inputs, node_info.outputs)]
+    schema.check_node(present[0], present[1], node_info.attributes)
+    types = node_info.infer_types(definition)
+    schema.bind_labels(node_info.input_types, types)
+    for value, declared, dtype in zip(node.outputs, node_info.output_types, types, strict=True):
         if dtype is not None and declared is not None and dtype != declared:
             raise errors.InvalidGraph(
-                f"{value.name!r} is declared {declared}, but the operator gives {dtype}"
+                f"{value.name!r} is declared {declared}, but the operator returns {dtype}"
             )
         if dtype is not None:
             value.dtype = ir.DataType(dtypes.to_onnx(dtype))
     # The inferrer may read a constant CPU input, and only a run gives one that is not a weight.
     on_host = {index for kernel in catalog.kernels_of(node) for index in kernel.required_constant_cpu_inputs}
     reads_values = any(
-        each and each.constant is None for index, each in enumerate(facts.inputs) if index in on_host
+        each and each.constant is None for index, each in enumerate(node_info.inputs) if index in on_host
     )
-    if definition.shape_inferrer is not None and facts.has_fixed_shapes and not reads_values:
-        shapes = facts.infer_shapes(definition.shape_inferrer, facts.fixed_shapes, facts.constants)
+    if definition.shape_inferrer is not None and node_info.has_fixed_shapes and not reads_values:
+        shapes = node_info.infer_shapes(
+            definition.shape_inferrer, node_info.fixed_shapes, node_info.constants
+        )
         for value, shape in zip(node.outputs, shapes, strict=True):
-            if shape is not None and not fits(shape, declared_shape(value)):
+            if shape is not None and not shape_matches(shape, declared_shape(value)):
                 raise errors.InvalidGraph(
-                    f"{value.name!r} is declared {value.shape}, but the operator gives {list(shape)}"
+                    f"{value.name!r} is declared {value.shape}, but the operator returns {list(shape)}"
                 )
             if shape is not None and (None not in shape or value.shape is None):
                 value.shape = ir.Shape(shape)

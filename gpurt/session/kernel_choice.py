@@ -6,20 +6,20 @@ import onnx_ir as ir
 
 from gpurt import dtypes
 from gpurt.ep import Group
-from gpurt.ep.blame import blaming
-from gpurt.ep.custom_kernels import NARROWED, Kernel, KernelInfo
-from gpurt.ep.custom_schemas import Definition, tensor_types
-from gpurt.ep.views import NodeView, Scope
+from gpurt.ep.custom_kernels import NARROWED, CustomKernel, KernelInfo
+from gpurt.ep.custom_schemas import OperatorDefinition, tensor_types
+from gpurt.ep.views import NodeView, ViewLifetime
 from gpurt.providers.instance import Provider
-from gpurt.runtime.custom_catalog import Catalog, NodeFacts
-from gpurt.runtime.custom_kernel import BoundKernel
+from gpurt.runtime.custom.kernel import BoundKernel
+from gpurt.runtime.custom_catalog import Catalog, NodeInfo
+from gpurt.runtime.plugin_errors import blaming
 
 
 class KernelChooser:
     def __init__(self, provider: Provider, whole: Group, catalog: Catalog) -> None:
         self._provider, self._whole, self._catalog = provider, whole, catalog
         own = provider.kernel_registry.kernels if provider.kernel_registry else []
-        self._kernels: dict[tuple[str, str], list[Kernel]] = {}
+        self._kernels: dict[tuple[str, str], list[CustomKernel]] = {}
         for kernel in sorted(
             [*own, *catalog.kernels_for(provider.name)], key=lambda k: -k.description.minimum_version
         ):
@@ -38,18 +38,18 @@ class KernelChooser:
         reasons = []
         for kernel in self._kernels[node.domain, node.op_type]:
             defaults = kernel.description.default_attributes
-            facts = NodeFacts.of(node, self._whole.constants, definition.schema, defaults)
+            node_info = NodeInfo.of(node, self._whole.constants, definition.schema, defaults)
             reason = (
-                self._mismatch(kernel, definition, node, facts)
-                or self._unwanted(kernel, node, facts)
-                or self._wrong_types(kernel, node, facts, made_here)
+                self._mismatch(kernel, definition, node, node_info)
+                or self._unwanted(kernel, node, node_info)
+                or self._wrong_types(kernel, node, node_info, made_here)
             )
             if reason is None:
                 bound = BoundKernel(
                     kernel,
                     definition,
-                    facts,
-                    self._info(node, facts),
+                    node_info,
+                    self._kernel_info(node, node_info),
                     self._provider.ep.bound("making_kernels"),
                     self._provider.call_kernel,
                     self._provider.resources.memory,
@@ -59,33 +59,33 @@ class KernelChooser:
         return "; ".join(dict.fromkeys(reasons))
 
     def _mismatch(
-        self, kernel: Kernel, definition: Definition, node: ir.Node, facts: NodeFacts
+        self, kernel: CustomKernel, definition: OperatorDefinition, node: ir.Node, node_info: NodeInfo
     ) -> str | None:
         """Returns why the kernel's opset or type constraints exclude the node, or None."""
         opset, description = self._whole.opsets.get(node.domain, 0), kernel.description
         if not definition.schema.since_version <= description.minimum_version <= opset:
             return f"its kernel from version {description.minimum_version} does not serve opset {opset}"
-        for label, dtype in definition.schema.labelled(facts.input_types, facts.output_types):
+        for label, dtype in definition.schema.labelled(node_info.input_types, node_info.output_types):
             if label in description.type_constraints and dtype not in tensor_types(
                 description.type_constraints[label]
             ):
                 return f"its kernel does not take {dtypes.type_name(dtype)} for {label!r}"
         return None
 
-    def _unwanted(self, kernel: Kernel, node: ir.Node, facts: NodeFacts) -> str | None:
+    def _unwanted(self, kernel: CustomKernel, node: ir.Node, node_info: NodeInfo) -> str | None:
         """Returns a reason if the kernel's support query declines the node."""
         if kernel.support_query is None:
             return None
-        culprit = f"the support query of {self._provider.name}'s kernel for the {facts.label}"
-        with Scope.during(self._whole, "the support query") as scope, blaming(culprit):
-            is_wanted = kernel.support_query(NodeView(node, scope, facts.attributes))
+        culprit = f"the support query of {self._provider.name}'s kernel for the {node_info.label}"
+        with ViewLifetime.during(self._whole, "the support query") as lifetime, blaming(culprit):
+            is_wanted = kernel.support_query(NodeView(node, lifetime, node_info.attributes))
         return None if is_wanted else "its kernel's support query declines it"
 
     def _wrong_types(
-        self, kernel: Kernel, node: ir.Node, facts: NodeFacts, made_here: Container[ir.Node | None]
+        self, kernel: CustomKernel, node: ir.Node, node_info: NodeInfo, made_here: Container[ir.Node | None]
     ) -> str | None:
         """Returns why the kernel cannot have the node's tensors on this device, or None."""
-        for index, info in enumerate([*facts.inputs, *facts.outputs]):
+        for index, info in enumerate([*node_info.inputs, *node_info.outputs]):
             if info is None:
                 continue
             if info.dtype is None:
@@ -100,29 +100,32 @@ class KernelChooser:
                 return f"its kernel cannot have {info.name!r} as {dtypes.type_name(info.dtype)}"
         return None
 
-    def _why_not_fused(self, kernel: Kernel, bound: BoundKernel) -> str | None:
+    def _why_not_fused(self, kernel: CustomKernel, bound: BoundKernel) -> str | None:
         """Returns why the kernel has to run outside a plan, or None."""
-        facts, provider = bound.facts, self._provider
-        on_device = [dtype for index, dtype in enumerate(facts.input_types) if index not in bound.host_inputs]
+        node_info, provider = bound.node_info, self._provider
+        on_device = [
+            dtype for index, dtype in enumerate(node_info.input_types) if index not in bound.host_inputs
+        ]
         has_64_bits = all(map(provider.resources.has_type, NARROWED)) or bound.takes_64_bits_anywhere
         count = kernel.required_input_count_for_graph
         if not kernel.supports_graph:
             return "it does not declare supports_graph"
-        if not has_64_bits and any(dtype in NARROWED for dtype in (*on_device, *facts.output_types)):
+        if not has_64_bits and any(dtype in NARROWED for dtype in (*on_device, *node_info.output_types)):
             return "it has 64-bit integers, and the device does not"
         if any(
-            facts.inputs[index] is not None and facts.constants[index] is None for index in bound.host_inputs
+            node_info.inputs[index] is not None and node_info.constants[index] is None
+            for index in bound.host_inputs
         ):
             return "one of its constant CPU inputs is not a weight"
-        if count is not None and count != len(facts.inputs):
-            return f"it has {len(facts.inputs)} inputs, and supports graphs only with {count}"
+        if count is not None and count != len(node_info.inputs):
+            return f"it has {len(node_info.inputs)} inputs, and supports graphs only with {count}"
         if bound.shape_inferrer is None and provider.ep.call("compiles_kernels"):
             return "it has no shape inferrer, so no plan can hold its outputs"
         return None
 
-    def _info(self, node: ir.Node, facts: NodeFacts) -> KernelInfo:
+    def _kernel_info(self, node: ir.Node, info: NodeInfo) -> KernelInfo:
         provider = self._provider
         return KernelInfo(
-            node.name or "", node.op_type, facts.attributes, facts.input_types, facts.output_types,
-            facts.constants, provider.logger, provider.resources, provider.config, provider.call_kernel,
+            node.name or "", node.op_type, info.attributes, info.input_types, info.output_types,
+            info.constants, provider.logger, provider.resources, provider.config, provider.call_kernel,
         )  # fmt: skip

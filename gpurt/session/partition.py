@@ -11,13 +11,13 @@ from gpurt import errors
 from gpurt.ep import Group
 from gpurt.ep.compiled import is_ep_context
 from gpurt.ep.devices import CPU
-from gpurt.ep.views import GraphView, Scope
+from gpurt.ep.views import GraphView, ViewLifetime
 from gpurt.graph import Model, describe_node, scopes
 from gpurt.options import Settings
 from gpurt.providers.instance import Provider
+from gpurt.runtime.custom.tracing import bind_custom
 from gpurt.runtime.custom_catalog import Catalog
-from gpurt.runtime.custom_tracing import bind_custom
-from gpurt.session.claims import Claim, Offer, Unit
+from gpurt.session.claims import ClaimCollector, GroupKey, NodeClaim
 from gpurt.session.explanation import Placement
 from gpurt.session.schedule import gather_parts
 from gpurt.trace import bind
@@ -25,14 +25,14 @@ from gpurt.trace import bind
 DISABLE_CPU_FALLBACK = "session.disable_cpu_ep_fallback"
 
 
-class Piece(NamedTuple):
-    unit: Unit
+class AssignedGroup(NamedTuple):
+    key: GroupKey
     group: Group
 
     @property
     def operands(self) -> list[ir.Value]:
         """The inputs of the provider's compiled form, with the constants unless it drops them."""
-        return self.group.operands(with_constants=not self.unit.drops_constants)
+        return self.group.operands(with_constants=not self.key.drops_constants)
 
 
 class Partition:
@@ -53,44 +53,42 @@ class Partition:
         everywhere = model.onnx.graph.all_nodes()
         redefined = {node: found for node in everywhere if (found := catalog.custom_definition(node, opsets))}
         whole = Group(model.nodes, tuple(inputs), tuple(outputs), constants, opsets, redefined)
-        self.claims, self.placements = _place(whole, providers, catalog)
+        self.claims, self.placements = _assign_nodes(whole, providers, catalog)
         if options.config.get(DISABLE_CPU_FALLBACK) == "1":
             self._refuse_cpu_nodes()
 
         self.kernels = {node: claim.kernel for node, claim in self.claims.items() if claim.kernel}
         custom_calls = {node: bind_custom(node, kernel) for node, kernel in self.kernels.items()}
         self.whole = whole = dataclasses.replace(whole, custom_calls=custom_calls)
-        units = {node: self.claims[node].unit for node in whole.nodes}
-        parts = gather_parts(units, {unit for unit in units.values() if unit.fixed})
-        parts = parts or [
-            (Unit(next(each for each in providers if each.name == CPU), is_compiled=True), set())
+        keys = {node: self.claims[node].key for node in whole.nodes}
+        node_sets = gather_parts(keys, {key for key in keys.values() if key.fixed})
+        node_sets = node_sets or [
+            (GroupKey(next(each for each in providers if each.name == CPU), is_compiled=True), set())
         ]
-        groups = [whole] if len(parts) == 1 else whole.split([nodes for _, nodes in parts])
-        self.pieces = [Piece(unit, group) for (unit, _), group in zip(parts, groups, strict=True)]
+        groups = [whole] if len(node_sets) == 1 else whole.split([nodes for _, nodes in node_sets])
+        self.parts = [AssignedGroup(key, group) for (key, _), group in zip(node_sets, groups, strict=True)]
 
     @contextmanager
-    def compiling(self, provider: Provider) -> Iterator[list[tuple[Piece, GraphView, Any]]]:
+    def compiling(self, provider: Provider) -> Iterator[list[tuple[AssignedGroup, GraphView, Any]]]:
         """Has a provider compile its groups, and yields each with a temporary view and the result."""
-        pieces = [
-            piece for piece in self.pieces if piece.unit.provider is provider and piece.unit.is_compiled
-        ]
-        if not pieces:
+        own_parts = [part for part in self.parts if part.key.provider is provider and part.key.is_compiled]
+        if not own_parts:
             yield []
             return
         with ExitStack() as call:
             views = []
-            for piece in pieces:
-                group = piece.group
-                scope = call.enter_context(Scope.during(group, provider.ep.culprit("compile")))
+            for part in own_parts:
+                group = part.group
+                lifetime = call.enter_context(ViewLifetime.during(group, provider.ep.culprit("compile")))
                 views.append(
-                    GraphView(scope, group.nodes, piece.operands, group.results(), provider.resources)
+                    GraphView(lifetime, group.nodes, part.operands, group.results(), provider.resources)
                 )
             infos = provider.ep.call_for_list("compile", object, views)
             provider.releases.callback(provider.ep.release, "release_node_compute_infos", infos)
             provider.ep.expect(
-                "compile", len(infos) == len(views), f"gave {len(infos)} results for {len(views)} groups"
+                "compile", len(infos) == len(views), f"returned {len(infos)} results for {len(views)} groups"
             )
-            yield list(zip(pieces, views, infos, strict=True))
+            yield list(zip(own_parts, views, infos, strict=True))
 
     def _refuse_cpu_nodes(self) -> None:
         for node, placement in self.placements.items():
@@ -101,19 +99,19 @@ class Partition:
                 )
 
 
-def _place(
+def _assign_nodes(
     whole: Group, providers: Sequence[Provider], catalog: Catalog
-) -> tuple[dict[ir.Node, Claim], dict[ir.Node, Placement]]:
+) -> tuple[dict[ir.Node, NodeClaim], dict[ir.Node, Placement]]:
     """Assigns each node to the first provider that claims it, and raises if none does."""
-    claims: dict[ir.Node, Claim] = {}
+    claims: dict[ir.Node, NodeClaim] = {}
     declined: dict[ir.Node, dict[str, str]] = {node: {} for node in whole.nodes}
     for provider in providers:
-        offer = Offer(provider, whole, catalog, claims)
-        offer.make()
-        claims |= offer.claims
+        collector = ClaimCollector(provider, whole, catalog, claims)
+        collector.collect()
+        claims |= collector.claims
         for node in whole.nodes:
             if node not in claims:
-                declined[node][provider.name] = offer.reasons.get(node, "it does not claim it")
+                declined[node][provider.name] = collector.reasons.get(node, "it does not claim it")
     for node in whole.nodes:
         if node not in claims:
             if is_ep_context(node):
@@ -130,7 +128,7 @@ def _place(
             )
     return claims, {
         node: Placement(
-            node.name or "", node.domain, node.op_type, claims[node].unit.provider.name, declined[node]
+            node.name or "", node.domain, node.op_type, claims[node].key.provider.name, declined[node]
         )
         for node in whole.nodes
     }

@@ -71,7 +71,7 @@ def restore(
         devices = [] if options.config.get(COMPILE_ONLY) == "1" else list(choice.devices)
         hooks = registry.factory_of(choice.devices[0]).hooks
         restored = hooks.call("restore_subgraph", devices, stored)
-        hooks.expect("restore_subgraph", isinstance(restored, Restored | None), f"gave {restored!r}")
+        hooks.expect("restore_subgraph", isinstance(restored, Restored | None), f"returned {restored!r}")
         if restored is not None:
             del node.meta[STORED_CONTEXT]  # it holds weights, and the node lives until the collector runs
             restoration.nodes.update(detached.splice(model, node, restored.subgraph))

@@ -20,7 +20,7 @@ from gpurt.ep.compiled import (
 from gpurt.graph import Model, detached, files, maps, serializing, weights
 from gpurt.options import Settings, WeightlessMode
 from gpurt.providers.instance import Provider
-from gpurt.session.partition import Partition, Piece
+from gpurt.session.partition import AssignedGroup, Partition
 
 _DEPENDENCIES = ("source_model", "external_weights", "ep_context_binary")
 _TOO_LARGE = "a model cannot hold 2 GB: do not embed the payload, and name a file for the remaining weights"
@@ -52,15 +52,15 @@ class CompiledModel:
 
     def compile(self, partition: Partition, providers: Sequence[Provider]) -> None:
         """Compiles the groups, and replaces those that providers can save with EPContext nodes."""
-        replacements: dict[Piece, ir.Node] = {}
+        replacements: dict[AssignedGroup, ir.Node] = {}
         for provider in providers:
             if provider.ep.offers("get_ep_context"):
                 replacements |= self._compile_for(provider, partition)
-        for piece in partition.pieces:
-            if piece in replacements:
-                self._nodes.append(replacements[piece])
+        for part in partition.parts:
+            if part in replacements:
+                self._nodes.append(replacements[part])
             else:
-                self._nodes += [self._carried_over(node) for node in piece.group.nodes]
+                self._nodes += [self._carried_over(node) for node in part.group.nodes]
 
     def to_bytes(self, store: serializing.Store) -> bytes:
         """Serializes the compiled model. `store` decides where the remaining weights go."""
@@ -106,25 +106,25 @@ class CompiledModel:
         dependencies = ";".join(name for name in _DEPENDENCIES if name in self._dependencies)
         return metadata | self._metadata | {"external_dependencies": dependencies}
 
-    def _compile_for(self, provider: Provider, partition: Partition) -> dict[Piece, ir.Node]:
+    def _compile_for(self, provider: Provider, partition: Partition) -> dict[AssignedGroup, ir.Node]:
         """Returns an EPContext node for each of the provider's groups that it saves."""
         nodes = {}
         with partition.compiling(provider) as compiled:
-            for piece, view, result in compiled:
+            for part, view, result in compiled:
                 context = provider.ep.call("get_ep_context", view, result) if view.outputs else None
                 provider.ep.expect(
-                    "get_ep_context", isinstance(context, EpContext | None), f"gave {context!r}"
+                    "get_ep_context", isinstance(context, EpContext | None), f"returned {context!r}"
                 )
                 if context is not None:
-                    nodes[piece] = self._node(provider, piece, context)
+                    nodes[part] = self._node(provider, part, context)
         if nodes and (info := provider.ep.call("get_compiled_model_compatibility_info")):
             provider.ep.expect(
-                "get_compiled_model_compatibility_info", isinstance(info, str), f"gave {info!r}"
+                "get_compiled_model_compatibility_info", isinstance(info, str), f"returned {info!r}"
             )
             self._metadata[COMPATIBILITY_KEY + provider.name] = info
         return nodes
 
-    def _node(self, provider: Provider, piece: Piece, context: EpContext) -> ir.Node:
+    def _node(self, provider: Provider, part: AssignedGroup, context: EpContext) -> ir.Node:
         """Builds a group's EPContext node, and stores its payload."""
         unknown = sorted(context.attributes.keys() - _OPTIONAL_ATTRIBUTES)
         provider.ep.expect("get_ep_context", not unknown, f"sets the unknown attributes {unknown}")
@@ -144,9 +144,9 @@ class CompiledModel:
             if self.store_payload is not None:
                 provider.require_callback_support(CallbackSupport.WRITE)
             attributes |= self._payload_attributes(provider.name, context.payload)
-        if piece.unit.drops_constants:
-            self._note_weights_left_out(piece)
-        return _ep_context(name, piece.operands, piece.group.results(), attributes)
+        if part.key.drops_constants:
+            self._note_weights_left_out(part)
+        return _ep_context(name, part.operands, part.group.results(), attributes)
 
     def _carried_over(self, node: ir.Node) -> ir.Node:
         """Returns a node that is not compiled now. An EPContext node has its payload stored again."""
@@ -167,10 +167,10 @@ class CompiledModel:
         self._dependencies.add("ep_context_binary")
         return {"main_context": 1, "ep_cache_context": self.store_payload(maker, pieces)}
 
-    def _note_weights_left_out(self, piece: Piece) -> None:
+    def _note_weights_left_out(self, part: AssignedGroup) -> None:
         """Records the files that a weightless payload depends on for its weights."""
         mode = WeightlessMode.in_effect(self.options.config)
-        for value in serializing.used_values(piece.group.nodes):
+        for value in serializing.used_values(part.group.nodes):
             if detached.left_out(value, mode):
                 self._dependencies.add("external_weights" if weights.place_of(value) else "source_model")
 

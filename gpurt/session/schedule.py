@@ -20,22 +20,22 @@ class FixedGroups:
         self._position = {node: index for index, node in enumerate(nodes)}
         self._readers = successors(nodes)
         self._group_of: dict[ir.Node, Collection[ir.Node]] = {}
-        self._reach = list(range(len(nodes)))  # for each position, the end of the groups that span it
+        self._span_end = list(range(len(nodes)))  # for each position, the end of the groups that span it
 
     def add(self, group: Collection[ir.Node]) -> None:
         self._group_of.update(dict.fromkeys(group, group))
         positions = [self._position[node] for node in group]
         end = max(positions)
         for index in range(min(positions), end):
-            self._reach[index] = max(self._reach[index], end)
+            self._span_end[index] = max(self._span_end[index], end)
 
-    def leaves_and_returns(self, group: Collection[ir.Node]) -> ir.Node | None:
+    def find_cycle(self, group: Collection[ir.Node]) -> ir.Node | None:
         """Returns an outside node that both follows and precedes `group`, if there is one."""
         inside = set(group)
         # Only a group leads backwards, so no path returns from beyond a position that none spans.
         horizon = max(self._position[node] for node in group)
-        while self._reach[horizon] > horizon:
-            horizon = self._reach[horizon]
+        while self._span_end[horizon] > horizon:
+            horizon = self._span_end[horizon]
         pending = [other for node in group for other in self._readers[node] if other not in inside]
         seen = set(pending)
         entered: set[ir.Node] = set()
@@ -43,9 +43,9 @@ class FixedGroups:
             node = pending.pop()
             if self._position[node] > horizon:
                 continue
-            fellows = () if node in entered else self._group_of.get(node, ())
-            entered.update(fellows)
-            for other in (*self._readers[node], *fellows):
+            group_mates = () if node in entered else self._group_of.get(node, ())
+            entered.update(group_mates)
+            for other in (*self._readers[node], *group_mates):
                 if other in inside:
                     return node
                 if other not in seen:

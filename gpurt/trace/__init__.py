@@ -1,11 +1,11 @@
 """Traces ONNX nodes into primitives, by running their operators on symbolic tensors."""
 
 from gpurt.trace.binding import bind, unknown_attributes
-from gpurt.trace.calls import Call
-from gpurt.trace.subgraphs import Routine
-from gpurt.trace.tracer import HostWanted, InputsWanted, Progress, Stop, Trace, trace
+from gpurt.trace.calls import OperatorCall
+from gpurt.trace.subgraphs import TraceableGraph
+from gpurt.trace.tracer import HostSyncRequired, InputValuesRequired, Trace, TraceProgress, TraceStop, trace
 
 __all__ = [
-    "Call", "HostWanted", "InputsWanted", "Progress", "Routine", "Stop", "Trace",
-    "bind", "trace", "unknown_attributes",
+    "HostSyncRequired", "InputValuesRequired", "OperatorCall", "Trace", "TraceProgress", "TraceStop",
+    "TraceableGraph", "bind", "trace", "unknown_attributes",
 ]  # fmt: skip

@@ -16,24 +16,24 @@ from gpurt.graph.nodes import is_constant
 from gpurt.ops.functions import function_schema
 from gpurt.prims import Tensor
 from gpurt.prims.tape import identified_by_content
-from gpurt.trace.calls import Call, needed_calls
-from gpurt.trace.subgraphs import Routine, Subgraph
+from gpurt.trace.calls import OperatorCall, needed_calls
+from gpurt.trace.subgraphs import Subgraph, TraceableGraph
 
 _Types = tuple[tuple[DType, tuple[int | None, ...]] | None, ...]
 
 
-def bind(node: ir.Node, opsets: Mapping[str, int]) -> Call:
+def bind(node: ir.Node, opsets: Mapping[str, int]) -> OperatorCall:
     """Looks up and checks a node's operator, and returns the call that traces it."""
     label = describe_node(node)
     outputs = tuple(value if value.name else None for value in node.outputs)
     try:
-        operator = _find(node, opsets)
+        operator = _find_operator(node, opsets)
         if isinstance(operator, ops.Operator):
             return _bind_operator(label, node, outputs, operator, opsets)
         function = _FunctionBody(node, operator, opsets)
     except (errors.Fail, errors.InvalidGraph, errors.NotImplemented) as error:
         raise type(error)(f"{label}: {error}") from None
-    return Call(label, function, tuple(scopes.operands(node)), tuple(filter(None, outputs)), {})
+    return OperatorCall(label, function, tuple(scopes.operands(node)), tuple(filter(None, outputs)), {})
 
 
 def unknown_attributes(node: ir.Node, opsets: Mapping[str, int]) -> list[str]:
@@ -44,7 +44,7 @@ def unknown_attributes(node: ir.Node, opsets: Mapping[str, int]) -> list[str]:
     return [name for name in node.attributes if operator.ignores(name)]
 
 
-def _find(node: ir.Node, opsets: Mapping[str, int]) -> ops.Operator | onnx.defs.OpSchema:
+def _find_operator(node: ir.Node, opsets: Mapping[str, int]) -> ops.Operator | onnx.defs.OpSchema:
     """Returns gpurt's operator for the node, or else the ONNX schema whose function body defines it."""
     opset = opsets.get(node.domain)
     name = f"{node.domain or 'ai.onnx'}::{node.op_type}"
@@ -69,7 +69,7 @@ def _bind_operator(
     outputs: tuple[ir.Value | None, ...],
     operator: ops.Operator,
     opsets: Mapping[str, int],
-) -> Call:
+) -> OperatorCall:
     """Returns the call of a built-in operator, with its attributes and subgraphs as keywords."""
     inputs = list(node.inputs)
     while inputs and inputs[-1] is None:
@@ -80,26 +80,26 @@ def _bind_operator(
         for name, graph in keywords.items()
         if isinstance(graph, ir.Graph)
     }
-    bodies = {name: Subgraph(routine, {}) for name, (routine, _) in graphs.items()}
+    bodies = {name: Subgraph(graph, {}) for name, (graph, _) in graphs.items()}
     operator.check([value is not None for value in inputs], keywords | bodies)
     if ops.USED_OUTPUTS in operator.keywords:
         keywords[ops.USED_OUTPUTS] = tuple(value is not None for value in outputs)
     if not graphs:
-        return Call(label, operator.function, tuple(inputs), outputs, keywords)
+        return OperatorCall(label, operator.function, tuple(inputs), outputs, keywords)
     captures = scopes.captures(node)
 
     def with_subgraphs(*tensors: Any) -> Any:
         outer = dict(zip(captures, tensors[len(inputs) :], strict=True))
         bodies = {
-            name: Subgraph(routine, {value: outer[value] for value in free})
-            for name, (routine, free) in graphs.items()
+            name: Subgraph(graph, {value: outer[value] for value in free})
+            for name, (graph, free) in graphs.items()
         }
         return operator.function(*tensors[: len(inputs)], **keywords | bodies)
 
-    return Call(label, with_subgraphs, (*inputs, *captures), outputs, {})
+    return OperatorCall(label, with_subgraphs, (*inputs, *captures), outputs, {})
 
 
-def _bind_graph(graph: ir.Graph, opsets: Mapping[str, int]) -> Routine:
+def _bind_graph(graph: ir.Graph, opsets: Mapping[str, int]) -> TraceableGraph:
     """Binds the nodes that a subgraph's outputs need, and collects its constants."""
     arrays = {node.outputs[0]: constant_value(node) for node in graph if is_constant(node)}
     for value in graph.initializers.values():
@@ -107,10 +107,10 @@ def _bind_graph(graph: ir.Graph, opsets: Mapping[str, int]) -> Routine:
             arrays[value] = weights.to_array(value.const_value)
     calls = needed_calls([bind(node, opsets) for node in graph if not is_constant(node)], graph.outputs)
     inputs = tuple(value for value in graph.inputs if value not in arrays)
-    return Routine(tuple(calls), inputs, tuple(graph.outputs), _Literals(arrays))
+    return TraceableGraph(tuple(calls), inputs, tuple(graph.outputs), _SubgraphConstants(arrays))
 
 
-class _Literals(Mapping[ir.Value, Tensor]):
+class _SubgraphConstants(Mapping[ir.Value, Tensor]):
     """A subgraph's constants. Other subgraphs may have the same names, so their content identifies them."""
 
     def __init__(self, arrays: Mapping[ir.Value, NDArray]) -> None:
@@ -139,19 +139,17 @@ class _FunctionBody:
         functions.check(node, schema)
         self._is_present = [value is not None for value in node.inputs]
         self._is_typed = functions.depends_on_types(schema)
-        self._routine_for = functools.lru_cache(8)(functools.partial(_bind_function, node, schema, opsets))
+        self._graph_for = functools.lru_cache(8)(functools.partial(_bind_function, node, schema, opsets))
         if not self._is_typed:
-            self._routine_for(())
+            self._graph_for(())
 
     def __call__(self, *operands: Tensor) -> tuple[Tensor, ...]:
-        # A body that needs a size that changes gets it, and ties the plan to it.
-        routine = self._routine_for(self._types(operands, _static)) or self._routine_for(
-            self._types(operands, int)
-        )
-        if routine is None:
+        # A body that needs a dynamic size gets its present value, which specialises the plan.
+        graph = self._graph_for(self._types(operands, _static)) or self._graph_for(self._types(operands, int))
+        if graph is None:
             raise errors.InvalidArgument("ONNX does not define it for these inputs and attributes")
         # As captures, constants stay constants even if the body needs plans of its own.
-        return Subgraph(replace(routine, inputs=()), dict(zip(routine.inputs, operands, strict=True)))()
+        return Subgraph(replace(graph, inputs=()), dict(zip(graph.inputs, operands, strict=True)))()
 
     def _types(self, operands: Sequence[Tensor], size: Callable[[dims.Dim], int | None]) -> _Types:
         """Returns the operands' dtypes and shapes, if the function body depends on them."""
@@ -167,7 +165,7 @@ def _static(dim: dims.Dim) -> int | None:
 
 def _bind_function(
     node: ir.Node, schema: onnx.defs.OpSchema, opsets: Mapping[str, int], types: _Types
-) -> Routine | None:
+) -> TraceableGraph | None:
     """Expands a node's function body for these input types, or returns None if ONNX has none."""
     protos = [
         onnx.TypeProto() if each is None else inference.tensor_type(dtypes.to_onnx(each[0]), each[1])

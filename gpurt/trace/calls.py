@@ -17,8 +17,9 @@ Constants: TypeAlias = Mapping[ir.Value, NDArray | Tensor]
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class OperatorCall:
     """An ONNX node, bound to the Python function that traces it."""
+
     label: str
     function: Callable[..., Any]
     inputs: tuple[ir.Value | None, ...]  # the node's own, and then what its subgraphs capture
@@ -26,7 +27,7 @@ class Call:
     keywords: Mapping[str, Any]
 
 
-class Walk:
+class CallInterpreter:
     """Runs operator calls on symbolic tensors, and holds the tensor of each ONNX value so far."""
 
     def __init__(self, inputs: Mapping[ir.Value, Tensor], constants: Constants) -> None:
@@ -44,7 +45,7 @@ class Walk:
         """Returns the tensor of each value, with None for an omitted one."""
         return tuple(None if value is None else self[value] for value in values)
 
-    def run(self, call: Call) -> None:
+    def run(self, call: OperatorCall) -> None:
         """Traces one call onto the current tape, and stores its outputs."""
         tape = current_tape()
         outer = tape.origin
@@ -65,7 +66,7 @@ class Walk:
         self._tensors.update({value: result for value, result in pairs if value is not None})
 
 
-def needed_calls(calls: Sequence[Call], outputs: Iterable[ir.Value | None]) -> list[Call]:
+def needed_calls(calls: Sequence[OperatorCall], outputs: Iterable[ir.Value | None]) -> list[OperatorCall]:
     """Returns the calls that `outputs` depend on, in order."""
     needed, kept = set(outputs), []
     for call in reversed(calls):

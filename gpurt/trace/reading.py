@@ -11,7 +11,7 @@ from gpurt import dims, dtypes, prims
 from gpurt.dtypes import NDArray
 from gpurt.prims import Tensor
 
-_SHAPE_SIZED = 8
+_SHAPE_SIZED = 8  # the most elements in a tensor that counts as a shape
 
 
 class InputReader:
@@ -23,16 +23,16 @@ class InputReader:
         self._values: dict[Tensor, NDArray] = {}
         self.wanted: list[ir.Value] = []
 
-    def settle(self, tensor: Tensor, operands: Sequence[Tensor | None]) -> NDArray | None:
+    def try_evaluate(self, tensor: Tensor, operands: Sequence[Tensor | None]) -> NDArray | None:
         """Returns the value of `tensor` for a call with these operands, or None if it needs the device."""
         source = prims.unreshaped(tensor)
         if source not in self._inputs:
             # What an operator computes itself is work for the device, however small its inputs.
             is_operand = any(each is not None and prims.unreshaped(each) is source for each in operands)
-            history = self._shape_arithmetic(source) if is_operand else None
-            if history is None:
+            dependencies = self._shape_arithmetic(source) if is_operand else None
+            if dependencies is None:
                 return None
-            for each in TopologicalSorter(history).static_order():
+            for each in TopologicalSorter(dependencies).static_order():
                 self._evaluate(each)
         value = self._evaluate(source).reshape([dims.traced_value(dim) for dim in tensor.shape])
         # Nothing guards the value, so only a trace that is going to be thrown away may have it.
@@ -40,11 +40,11 @@ class InputReader:
 
     def _shape_arithmetic(self, result: Tensor) -> dict[Tensor, list[Tensor]] | None:
         """Returns the dependency graph of `result`, if it is only arithmetic on a few integers."""
-        history: dict[Tensor, list[Tensor]] = {}
+        dependencies: dict[Tensor, list[Tensor]] = {}
         pending = [result]
         while pending:
             tensor = pending.pop()
-            if tensor in history or tensor in self._values or tensor.host is not None:
+            if tensor in dependencies or tensor in self._values or tensor.host is not None:
                 continue
             node = tensor.node
             is_small = dims.is_static(tensor.shape) and tensor.size <= _SHAPE_SIZED
@@ -59,9 +59,9 @@ class InputReader:
                 or not dims.is_static(node.attributes)
             ):
                 return None
-            history[tensor] = node.operands if node else []
-            pending += history[tensor]
-        return history
+            dependencies[tensor] = node.operands if node else []
+            pending += dependencies[tensor]
+        return dependencies
 
     def _evaluate(self, tensor: Tensor) -> NDArray:
         """Returns a tensor's value, cached. Its operands must have been evaluated."""

@@ -13,37 +13,37 @@ from gpurt.graph import declared_shape
 from gpurt.prims import Tensor
 from gpurt.prims.host import Body, Declared, on_host
 from gpurt.prims.tape import Interruption
-from gpurt.trace.calls import Call, Constants, Walk
+from gpurt.trace.calls import CallInterpreter, Constants, OperatorCall
 
 
 @dataclass(frozen=True, eq=False)
-class Routine:
+class TraceableGraph:
     """Operator calls in topological order. An output may also be an input or a constant."""
 
-    calls: tuple[Call, ...]
+    calls: tuple[OperatorCall, ...]
     inputs: tuple[ir.Value, ...]
     outputs: tuple[ir.Value, ...]
     constants: Constants
 
     @classmethod
-    def of(cls, body: Body) -> Routine:
+    def of(cls, body: Body) -> TraceableGraph:
         """Returns a body as a graph whose inputs are its arguments and then its captures."""
         if isinstance(body, Subgraph):
             return body.closed()
         inputs = tuple(ir.Value(name=f"argument {index}") for index in range(body.input_count))
         outputs = tuple(ir.Value(name=f"result {index}") for index in range(body.output_count))
-        return cls((Call("its step", body, inputs, outputs, {}),), inputs, outputs, {})
+        return cls((OperatorCall("its step", body, inputs, outputs, {}),), inputs, outputs, {})
 
 
 class Subgraph(Body):
     """A graph attribute or a function body, with the tensors that its outer values have in one trace."""
 
-    def __init__(self, routine: Routine, outer: Mapping[ir.Value, Tensor]) -> None:
-        self.input_count, self.output_count = len(routine.inputs), len(routine.outputs)
-        self._routine = routine
+    def __init__(self, graph: TraceableGraph, outer: Mapping[ir.Value, Tensor]) -> None:
+        self.input_count, self.output_count = len(graph.inputs), len(graph.outputs)
+        self._graph = graph
         self._variables = {value: tensor for value, tensor in outer.items() if tensor.constant is None}
         constants = {value: tensor for value, tensor in outer.items() if tensor.constant is not None}
-        self._constants: Constants = ChainMap(constants, routine.constants)  # type: ignore[arg-type]
+        self._constants: Constants = ChainMap(constants, graph.constants)  # type: ignore[arg-type]
 
     @property
     def captures(self) -> tuple[Tensor, ...]:
@@ -51,25 +51,25 @@ class Subgraph(Body):
 
     def __call__(self, *arguments: Tensor) -> tuple[Tensor, ...]:
         """Inlines the subgraph into the current trace or, if it has a graph break, runs it as a task."""
-        routine, operands = self.closed(), (*arguments, *self.captures)
-        walk = Walk(dict(zip(routine.inputs, operands, strict=True)), routine.constants)
+        graph, operands = self.closed(), (*arguments, *self.captures)
+        interpreter = CallInterpreter(dict(zip(graph.inputs, operands, strict=True)), graph.constants)
         try:
-            for call in routine.calls:
-                walk.run(call)
+            for call in graph.calls:
+                interpreter.run(call)
         except Interruption:
             return on_host(lambda host, *arrays: host.run(self, arrays), operands)
-        return tuple(walk[value] for value in routine.outputs)
+        return tuple(interpreter[value] for value in graph.outputs)
 
-    def closed(self) -> Routine:
+    def closed(self) -> TraceableGraph:
         """Returns the graph with its captured outer values as extra inputs."""
-        routine = self._routine
-        return Routine(routine.calls, (*routine.inputs, *self._variables), routine.outputs, self._constants)
+        graph = self._graph
+        return TraceableGraph(graph.calls, (*graph.inputs, *self._variables), graph.outputs, self._constants)
 
     def declared_input(self, index: int) -> Declared:
-        return _declared(self._routine.inputs[index])
+        return _declared(self._graph.inputs[index])
 
     def declared_output(self, index: int) -> Declared:
-        return _declared(self._routine.outputs[index])
+        return _declared(self._graph.outputs[index])
 
 
 def _declared(value: ir.Value) -> Declared:

@@ -14,24 +14,24 @@ from gpurt.prims.host import Task
 from gpurt.prims.notes import Note
 from gpurt.prims.tape import Interruption, Tape, recording
 from gpurt.prims.tensor import unlink
-from gpurt.trace.calls import Call, Constants, Walk, needed_calls
+from gpurt.trace.calls import CallInterpreter, Constants, OperatorCall, needed_calls
 from gpurt.trace.reading import InputReader
 
 
 @dataclass(frozen=True)
-class Progress:
+class TraceProgress:
     """What earlier plans have computed of one operator, so that retracing it continues from there."""
 
-    answers: Mapping[int, tuple[Tensor, ...]] = field(default_factory=dict)  # by interruption
-    done: tuple[int, ...] = ()  # the nodes whose results were kept, by their place on the tape
+    answers: Mapping[int, tuple[Tensor, ...]] = field(default_factory=dict)  # host results, by graph break
+    done: tuple[int, ...] = ()  # the nodes whose results were kept, by their position on the tape
 
 
 @dataclass(frozen=True)
-class Stop:
+class TraceStop:
     """The graph break at which a trace ends. It outputs the task's operands, then the results of `done`."""
 
     label: str
-    number: int  # of the interruption
+    number: int  # of the graph break, within its operator
     task: Task | None  # None to read the one operand
     operand_count: int
     done: tuple[int, ...]
@@ -42,18 +42,18 @@ class Trace:
     nodes: list[Node]
     outputs: tuple[Tensor | None, ...]
     notes: list[Note]
-    reused: tuple[Tensor, ...] = ()  # the results of `Progress.done`, which are now inputs
-    stop: Stop | None = None
+    reused: tuple[Tensor, ...] = ()  # the results of `TraceProgress.done`, which are now inputs
+    stop: TraceStop | None = None
 
 
-class HostWanted(Exception):
+class HostSyncRequired(Exception):
     """`call` needs a graph break: the host must read data, or run a task, before it can be traced."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: OperatorCall) -> None:
         self.call = call
 
 
-class InputsWanted(Exception):
+class InputValuesRequired(Exception):
     """Operators need the values of these inputs, so the graph must be traced again with them."""
 
     def __init__(self, values: Sequence[ir.Value]) -> None:
@@ -61,12 +61,12 @@ class InputsWanted(Exception):
 
 
 def trace(
-    calls: Sequence[Call],
+    calls: Sequence[OperatorCall],
     inputs: Mapping[ir.Value, Tensor],
     constants: Constants,
     outputs: Sequence[ir.Value | None],
     declines: Callable[[Node], str | None],
-    progress: Progress | None = None,
+    progress: TraceProgress | None = None,
     read: Callable[[ir.Value], NDArray] | None = None,
 ) -> Trace:
     """Traces the calls that `outputs` need into primitives.
@@ -75,7 +75,7 @@ def trace(
     `read`, which returns an input's value in this run, it raises `InputValuesRequired` where that avoids the
     break.
     """
-    walk = Walk(inputs, constants)
+    interpreter = CallInterpreter(inputs, constants)
     tape = Tape(declines, answers={} if progress is None else progress.answers)
     reader = None if read is None or tape.answers else InputReader(inputs, read)
     result = Trace([], (), [])
@@ -84,28 +84,28 @@ def trace(
         with recording(tape):
             for call in needed_calls(calls, outputs):
                 if reader is not None:
-                    tape.peek = functools.partial(reader.settle, operands=walk.each(call.inputs))
+                    tape.peek = functools.partial(reader.try_evaluate, operands=interpreter.each(call.inputs))
                 try:
-                    walk.run(call)
+                    interpreter.run(call)
                 except Interruption as error:
                     interruption = error.with_traceback(None)
                     break
         if reader and reader.wanted:
-            raise InputsWanted(reader.wanted)
+            raise InputValuesRequired(reader.wanted)
         if interruption and progress is None:
-            raise HostWanted(call)
+            raise HostSyncRequired(call)
         reused = _detach(tape, progress)
         if interruption:
-            result = _stopped(tape, interruption, call.label, reused)
+            result = _trace_up_to_break(tape, interruption, call.label, reused)
         else:
-            wanted = walk.each(outputs)
+            wanted = interpreter.each(outputs)
             result = Trace(_needed_nodes(tape.nodes, wanted), wanted, tape.notes, reused)
     finally:
         unlink(set(tape.nodes) - set(result.nodes))
     return result
 
 
-def _detach(tape: Tape, progress: Progress | None) -> tuple[Tensor, ...]:
+def _detach(tape: Tape, progress: TraceProgress | None) -> tuple[Tensor, ...]:
     """Turns the results that earlier plans computed into inputs of this trace, and returns them."""
     reused = tuple(t for index in (progress.done if progress else ()) for t in tape.nodes[index].outputs)
     for tensor in reused:
@@ -113,7 +113,9 @@ def _detach(tape: Tape, progress: Progress | None) -> tuple[Tensor, ...]:
     return reused
 
 
-def _stopped(tape: Tape, interruption: Interruption, label: str, reused: tuple[Tensor, ...]) -> Trace:
+def _trace_up_to_break(
+    tape: Tape, interruption: Interruption, label: str, reused: tuple[Tensor, ...]
+) -> Trace:
     """Returns the trace up to a graph break, which also outputs what is costly or unsafe to recompute.
 
     Views and elementwise nodes are not kept, since they fuse into their readers.
@@ -126,7 +128,7 @@ def _stopped(tape: Tape, interruption: Interruption, label: str, reused: tuple[T
     }
     done = tuple(index for index, node in enumerate(tape.nodes) if node in kept)
     outputs = (*interruption.operands, *(tensor for index in done for tensor in tape.nodes[index].outputs))
-    stop = Stop(label, interruption.number, interruption.task, len(interruption.operands), done)
+    stop = TraceStop(label, interruption.number, interruption.task, len(interruption.operands), done)
     return Trace(nodes, outputs, tape.notes, reused, stop)
 
 

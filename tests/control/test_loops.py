@@ -8,7 +8,7 @@ import pytest
 
 import gpurt
 from gpurt import errors
-from gpurt.runtime.host import EngineHost
+from gpurt.runtime.host import HostTaskRunner
 from tests import emulator
 from tests.control.support import check, normal
 from tests.support import CPU, CUDA, assert_same, parse_model, session
@@ -116,8 +116,8 @@ def test_an_endless_loop_can_be_stopped(provider, how, monkeypatch, request):
         }>
     }""")
     ours, options, is_running = session(model, provider), gpurt.RunOptions(), threading.Event()
-    run = EngineHost.run
-    monkeypatch.setattr(EngineHost, "run", lambda *arguments: (run(*arguments), is_running.set())[0])
+    run = HostTaskRunner.run
+    monkeypatch.setattr(HostTaskRunner, "run", lambda *arguments: (run(*arguments), is_running.set())[0])
 
     def stop():
         is_running.wait()

@@ -58,7 +58,7 @@ def test_results_are_copied_and_checked_against_the_sizes_that_are_known(registr
     ours = session(registry, "g (float[2] x) => (y, z) { y, z = my.Op(x) }", CPU)
     first, _ = (ours.run(None, {"x": np.float32([rows, 2])}) for rows in (3, 1))
     assert_same(first, [np.full((3, 2), 3, np.float32), np.float32([3, 2])])
-    with pytest.raises(gpurt.Fail, match=r"gave the shape \[3, 1\] for 'y', which must be \[None, 2\]"):
+    with pytest.raises(gpurt.Fail, match=r"returned the shape \[3, 1\] for 'y', which must be \[None, 2\]"):
         ours.run(None, {"x": np.float32([3, 1])})
 
 

@@ -303,7 +303,7 @@ def test_several_outputs_with_one_omitted(registry, provider, supports_graph):
         (lambda x: x[:1], r"shape \[1\]"),
         (lambda x: x.astype("float64"), "type float64"),
         (lambda x: None, "NoneType"),
-        (lambda x: (x, x), "gave 2 outputs"),
+        (lambda x: (x, x), "returned 2 outputs"),
         (lambda x: 1 / 0, "raised ZeroDivisionError"),
     ],
 )

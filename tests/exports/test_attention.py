@@ -19,11 +19,11 @@ class Layer(Graph):
             for name, heads in (("q", HEADS), ("k", groups), ("v", groups))
         )
 
-    def products(self, q=None, k=None):
+    def qk(self, q=None, k=None):
         return (q or self.q) @ (k or self.k).transpose(0, 1, 3, 2)
 
     def scores(self):
-        return self.products() / 4.0
+        return self.qk() / 4.0
 
     def keep(self, *shape):
         return self.input("keep", *shape or ("B", 1, 1, "S"), dtype=bool)
@@ -72,9 +72,9 @@ def one_head(g):
 
 
 FORMS = {
-    "no scale": lambda g: g.attend(g.products()),
-    "scale before": lambda g: g.attend(g.products(g.q * 0.25)),
-    "scale split": lambda g: g.attend(g.products(g.q * 0.5, g.k * 0.5)),
+    "no scale": lambda g: g.attend(g.qk()),
+    "scale before": lambda g: g.attend(g.qk(g.q * 0.25)),
+    "scale split": lambda g: g.attend(g.qk(g.q * 0.5, g.k * 0.5)),
     "soft cap": lambda g: g.attend(g.Tanh(g.scores() / 2.0) * 2.0),
     "padding": lambda g: g.attend(g.scores() + (1.0 - g.keep().to(g.dtype)) * LOWEST),
     "padding subtracted": lambda g: g.attend(g.scores() - (1.0 - g.keep().to(g.dtype)) * 30.0),
@@ -259,7 +259,7 @@ def test_one_key_head_serves_all():
 @pytest.mark.parametrize("provider", PROVIDERS)
 def test_half_precision_with_a_float32_softmax(provider):
     g = Layer(np.float16)
-    scores = g.products() * 0.25 + g.Where(g.keep(), 0.0, -65504.0)
+    scores = g.qk() * 0.25 + g.Where(g.keep(), 0.0, -65504.0)
     layer = Checked(g.model(g.Softmax(scores.to(np.float32)).to(np.float16) @ g.v), provider, 4e-3)
     for batch, length in ((2, 5), (3, 19)):
         feeds = feeds_for(layer.model, B=batch, S=length)
@@ -291,11 +291,11 @@ def with_scores(g):
     [
         (with_probabilities, "something else reads its scores or its probabilities"),
         (with_scores, "something else reads its scores or its probabilities"),
-        (lambda g: [g.attend(g.Relu(g.scores()))], "no place for the"),
-        (lambda g: [g.attend((g.products() + g.input("bias", "S")) * 0.25)], "no place for the multiply"),
-        (lambda g: [g.attend(g.input("bias", "S") - g.scores())], "no place for the subtract"),
-        (lambda g: [g.attend(g.Where(g.keep(), g.scores(), np.nan))], "no place for the where"),
-        (lambda g: [g.attend(g.products() * 1e-30 * 1e-20 * 1e30)], "too far from 1"),
+        (lambda g: [g.attend(g.Relu(g.scores()))], "cannot apply the"),
+        (lambda g: [g.attend((g.qk() + g.input("bias", "S")) * 0.25)], "cannot apply the multiply"),
+        (lambda g: [g.attend(g.input("bias", "S") - g.scores())], "cannot apply the subtract"),
+        (lambda g: [g.attend(g.Where(g.keep(), g.scores(), np.nan))], "cannot apply the where"),
+        (lambda g: [g.attend(g.qk() * 1e-30 * 1e-20 * 1e30)], "too far from 1"),
         (lambda g: [g.Softmax(g.scores(), axis=2) @ g.v], ""),
         (lambda g: [g.Softmax(g.scores()) * g.input("gate", "S") @ g.v], ""),
     ],

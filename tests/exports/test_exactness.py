@@ -173,7 +173,7 @@ def test_a_fill_in_a_type_that_onnxruntime_does_not_run(dtype, options):
     def model(dtype):
         g = Layer()
         g.q, g.k, g.v = (each.to(dtype) for each in (g.q * 0.25, g.k, g.v))
-        return g.model(g.attend(g.Where(g.keep(), g.products(), g.constant(-1e30).to(dtype))).to(FLOAT32))
+        return g.model(g.attend(g.Where(g.keep(), g.qk(), g.constant(-1e30).to(dtype))).to(FLOAT32))
 
     feeds = {name: each[:6] for name, each in spoiled(model(dtype), 19).items()}
     ours = gpurt.InferenceSession(model(dtype).SerializeToString(), providers=[(CUDA, options)])
@@ -203,7 +203,7 @@ def test_huge_biases_keep_their_order(provider):
 @pytest.mark.parametrize("factor", [1e-25, 1e25])
 def test_a_factor_that_keeps_the_product_in_range_is_not_folded(factor, provider):
     g = Layer()
-    layer = Checked(g.model(g.attend(g.products(g.q * factor, g.k * factor))), provider)
+    layer = Checked(g.model(g.attend(g.qk(g.q * factor, g.k * factor))), provider)
     feeds = feeds_for(layer.model, B=2, S=5)
     layer.run({**feeds, **{name: feeds[name] / np.float32(factor) for name in "qk"}})
     assert layer.attentions == 1

@@ -4,7 +4,7 @@ import pytest
 from gpurt.backends.cuda.runtime import arena
 from gpurt.dtypes import INT64
 from gpurt.plan.views import Buffer, View
-from gpurt.plan.wiring import Span, wire
+from gpurt.plan.wiring import Span, analyse_buffers
 
 
 def read(view, memory):
@@ -59,7 +59,9 @@ def test_buffers_that_are_live_together_never_overlap():
 
 def test_only_an_exact_and_lone_overlap_is_shared():
     a, b, c = (Span("cuda:0", address, 64) for address in (256, 512, 1024))
-    wiring = wire((a, b, c, c, "cpu"), (a, b._replace(address=528), c, a._replace(place="cpu"), "cpu", None))
+    wiring = analyse_buffers(
+        (a, b, c, c, "cpu"), (a, b._replace(address=528), c, a._replace(place="cpu"), "cpu", None)
+    )
     assert wiring.shared == ((0, 0),)
     assert wiring.overlapping == {0, 1, 2}
     assert wiring.bound == (0, 1, 2, 3)

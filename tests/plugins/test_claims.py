@@ -103,7 +103,7 @@ def test_a_plugin_may_take_an_operator_that_nobody_else_knows(spy, load):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda x, context: [], "gave 0 outputs"),
+        (lambda x, context: [], "returned 0 outputs"),
         (lambda x, context: [x], "not an array in the provider's memory"),
         (lambda x, context: [on_device(x.astype(np.float64), context)], "type float64"),
         (lambda x, context: [on_device(x[:2], context)], r"shape \[2, 2\] for 'a', which must be \[3, 2\]"),

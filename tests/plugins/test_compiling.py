@@ -145,7 +145,7 @@ def test_every_load_asks_the_factory(saver):
         lambda *_: 9,
     ):
         saver.overrides[hook] = answer
-        with pytest.raises(gpurt.Fail, match=r"too old|division by zero|gave 9"):
+        with pytest.raises(gpurt.Fail, match=r"too old|division by zero|returned 9"):
             assert_runs(saver, compiled)
 
 

@@ -11,7 +11,7 @@ import gpurt
 from gpurt import prims as p
 from gpurt.ops import registry
 from gpurt.prims.tape import run_number
-from gpurt.trace.calls import Walk
+from gpurt.trace.calls import CallInterpreter
 from tests.support import CPU, assert_same, make_model, oracle_session, parse_model, session
 
 
@@ -82,8 +82,10 @@ def chain_of_reads(length):
 
 def test_a_long_chain_of_reads_neither_recurses_nor_is_traced_over_and_over(monkeypatch):
     traced = []
-    run = Walk.run
-    monkeypatch.setattr(Walk, "run", lambda walk, call: traced.append(call) or run(walk, call))
+    run = CallInterpreter.run
+    monkeypatch.setattr(
+        CallInterpreter, "run", lambda interpreter, call: traced.append(call) or run(interpreter, call)
+    )
     model = chain_of_reads(150)
     ours, oracle = session(model, CPU), oracle_session(model)
     limit = sys.getrecursionlimit()
@@ -187,8 +189,10 @@ def test_an_operator_reads_an_input_that_it_has_reshaped(define):
 
 def test_one_trace_finds_every_input_that_must_be_read(monkeypatch):
     traced = []
-    run = Walk.run
-    monkeypatch.setattr(Walk, "run", lambda walk, call: traced.append(call) or run(walk, call))
+    run = CallInterpreter.run
+    monkeypatch.setattr(
+        CallInterpreter, "run", lambda interpreter, call: traced.append(call) or run(interpreter, call)
+    )
     count = 50
     inputs = ", ".join(f"int64[1] n{i}" for i in range(count))
     steps = "".join(f"e{i} = Add(n{i}, far)  x{i + 1} = Slice(x{i}, n{i}, e{i})\n" for i in range(count))

@@ -13,14 +13,14 @@ from gpurt.dims import Dim, Shape
 from gpurt.dtypes import FLOAT32, FLOAT64, DType, widened
 from gpurt.plan.rewrites import masks
 from gpurt.plan.rewrites.graph import Graph, NearMiss
-from gpurt.plan.rewrites.masks import Choice
+from gpurt.plan.rewrites.masks import FillMask
 from gpurt.plan.rewrites.matching import MAX_DEPTH, number, operands, same_rows, scaled, unwidened
-from gpurt.plan.rewrites.scores import Scores, read_scores
+from gpurt.plan.rewrites.scores import ScoreFormula, match_scores
 from gpurt.plan.views import Buffer, View
 from gpurt.prims import Node, Tensor
 from gpurt.prims.attention.dense import DenseAttention, Scoring
 
-# A query or a key that needs a stronger factor than this could overflow their product without it.
+# A query or a key that needs a stronger factor than this could overflow their matmul without it.
 _LARGEST_FOLDED = 256
 
 
@@ -31,11 +31,11 @@ def fuse_attention(node: Node, graph: Graph) -> Tensor | None:
     probabilities = weights if guarded is None else same_rows(guarded)
     if probabilities.node is None or probabilities.node.primitive is not p.SOFTMAX:
         return None
-    scores = read_scores(probabilities.node.operands[0])
+    scores = match_scores(probabilities.node.operands[0])
     if scores is None or any(dims.same(each.size, 0) for each in (*node.operands, *scores.factors)):
         return None
     try:
-        return _attend(graph, node, scores, is_guarded=guarded is not None)
+        return _build_attention(graph, node, scores, is_guarded=guarded is not None)
     except NearMiss as miss:
         raise NearMiss(f"it is not fused as attention, because {miss}") from None
 
@@ -48,31 +48,31 @@ def _before_nan_guard(weights: Tensor) -> Tensor | None:
     return parts[2] if compared and all(unwidened(each) is unwidened(parts[2]) for each in compared) else None
 
 
-def _attend(graph: Graph, node: Node, scores: Scores, *, is_guarded: bool) -> Tensor:
+def _build_attention(graph: Graph, node: Node, scores: ScoreFormula, *, is_guarded: bool) -> Tensor:
     """Builds the fused attention that replaces `node`, or raises `NearMiss` with the obstacle."""
-    (weights, value), (result,), product = node.operands, node.outputs, scores.product
+    (weights, value), (result,), qk = node.operands, node.outputs, scores.qk
     query, key = scores.factors
-    width, total = product.shape[-2:]
+    q_length, kv_length = qk.shape[-2:]
     if scores.obstacle:
         raise NearMiss(scores.obstacle)
     between = graph.between(result, [query, key, value, *scores.mask_operands])
     shapes = [weights.shape, *(shape for _, shape in scores.masks)]
     if graph.escapes(result, between):
         raise NearMiss("something else reads its scores or its probabilities")
-    if not all(dims.same_shape(shape[-2:], (width, total)) for shape in shapes):
-        raise NearMiss("its scores change shape between the products")
+    if not all(dims.same_shape(shape[-2:], (q_length, kv_length)) for shape in shapes):
+        raise NearMiss("its scores change shape between the matmuls")
     if not dims.same_shape(weights.shape[:-1], result.shape[:-1]):
         raise NearMiss("its probabilities are broadcast over several values")
     if not dims.is_static((query.shape[-1], value.shape[-1])):
         raise NearMiss("the size of its heads changes from run to run")
 
-    frame = _Frame.around(scores)
-    applied = [frame.of_mask(masks.unrounded(mask), shape) for mask, shape in scores.masks]
-    masking = masks.combine(applied, width, total)
+    batch_heads = _BatchHeads.from_scores(scores)
+    applied = [batch_heads.reshape_mask(masks.unrounded(mask), shape) for mask, shape in scores.masks]
+    masking = masks.combine(applied, q_length, kv_length)
     (query, query_scale), (key, key_scale) = _unscaled(query), _unscaled(key)
-    query, key = (frame.of(each, product.shape) for each in (query, p.swap_axes(key)))
-    key, value = _grouped(key, frame.of(unwidened(value), result.shape), frame)
-    query = p.broadcast(query, (*frame, *query.shape[2:]))
+    query, key = (batch_heads.reshape(each, qk.shape) for each in (query, p.swap_axes(key)))
+    key, value = _unrepeated_kv(key, batch_heads.reshape(unwidened(value), result.shape), batch_heads)
+    query = p.broadcast(query, (*batch_heads, *query.shape[2:]))
 
     dtype, given = result.dtype, [each for each in (masking.bias, masking.fill) if each is not None]
     if any(each.outputs[0].dtype == FLOAT64 for each in between):
@@ -81,7 +81,7 @@ def _attend(graph: Graph, node: Node, scores: Scores, *, is_guarded: bool) -> Te
         dtype = FLOAT32
     is_narrow = all(masks.narrowed(each, dtype) is not None for each in given)
     mask_dtype = dtype if is_narrow else widened(dtype)
-    bias, fill = (_as_operand(each, mask_dtype, total) for each in (masking.bias, masking.fill))
+    bias, fill = (_as_operand(each, mask_dtype, kv_length) for each in (masking.bias, masking.fill))
     scoring = Scoring(
         scale=scores.scale * query_scale * key_scale,
         softcap=scores.softcap,
@@ -93,37 +93,37 @@ def _attend(graph: Graph, node: Node, scores: Scores, *, is_guarded: bool) -> Te
     )
     query, key, value = (p.swap_axes(p.cast(each, dtype), 1, 2) for each in (query, key, value))
     offset = 0 if masking.diagonal is None else masking.diagonal
-    with graph.all_or_nothing():
+    with graph.forbid_decomposition():
         output = DenseAttention(query, key, value, bias, None, scoring, offset, fill).output()
     return p.reshape(p.swap_axes(p.cast(output, result.dtype), 1, 2), result.shape)
 
 
-def _as_operand(mask: Tensor | None, dtype: DType, total: Dim) -> Tensor | None:
+def _as_operand(mask: Tensor | None, dtype: DType, kv_length: Dim) -> Tensor | None:
     """Casts a bias or a fill to `dtype`, and broadcasts its last axis over all the keys."""
     if mask is None:
         return None
     mask = p.cast(mask, dtype) if (narrow := masks.narrowed(mask, dtype)) is None else narrow
-    return p.broadcast(mask, (*mask.shape[:3], total))
+    return p.broadcast(mask, (*mask.shape[:3], kv_length))
 
 
-class _Frame(NamedTuple):
+class _BatchHeads(NamedTuple):
     """The leading axes of the scores, folded into a batch and heads."""
 
     batch: Dim
     heads: Dim
 
     @classmethod
-    def around(cls, scores: Scores) -> "_Frame":
+    def from_scores(cls, scores: ScoreFormula) -> "_BatchHeads":
         """Infers the batch and the heads, which some models merge for the matmuls but not for the mask."""
         query = scores.factors[0]
-        leading = scores.product.shape[:-2]
-        shapes = (*(shape for _, shape in scores.masks), scores.product.shape, p.unreshaped(query).shape)
+        leading = scores.qk.shape[:-2]
+        shapes = (*(shape for _, shape in scores.masks), scores.qk.shape, p.unreshaped(query).shape)
         for *outer, heads in (shape[:-2] for shape in shapes if len(shape) >= 4):
             if isinstance(heads, int) and dims.same(dims.product(outer) * heads, dims.product(leading)):
                 return cls(dims.product(outer), heads)
         return cls(dims.product(leading), 1)
 
-    def of(self, x: Tensor, context: Shape) -> Tensor:
+    def reshape(self, x: Tensor, context: Shape) -> Tensor:
         """Reshapes `x`, which broadcasts to `context`, to [batch, heads, ...], keeping broadcast axes."""
         leading, matrix = context[:-2], (1, 1, *x.shape)[-2:]
         own = (*[1] * len(context), *x.shape)[-len(context) : -2]
@@ -134,10 +134,10 @@ class _Frame(NamedTuple):
         whole = p.broadcast(x, (*leading[: len(leading) - len(heads)], *heads, *matrix))
         return p.reshape(whole, (self.batch, *(heads or [self.heads]), *matrix))
 
-    def of_mask(self, mask: Tensor | Choice, context: Shape) -> Tensor | Choice:
-        if isinstance(mask, Choice):
-            return mask._replace(condition=self.of(mask.condition, context))
-        return self.of(mask, context)
+    def reshape_mask(self, mask: Tensor | FillMask, context: Shape) -> Tensor | FillMask:
+        if isinstance(mask, FillMask):
+            return mask._replace(condition=self.reshape(mask.condition, context))
+        return self.reshape(mask, context)
 
 
 def _unscaled(x: Tensor, depth: int = MAX_DEPTH) -> tuple[Tensor, float]:
@@ -154,13 +154,13 @@ def _unscaled(x: Tensor, depth: int = MAX_DEPTH) -> tuple[Tensor, float]:
     return x, 1
 
 
-def _grouped(key: Tensor, value: Tensor, frame: _Frame) -> Iterator[Tensor]:
+def _unrepeated_kv(key: Tensor, value: Tensor, batch_heads: _BatchHeads) -> Iterator[Tensor]:
     """Returns the key and the value for the whole batch, undoing grouped-query attention's repeat."""
     pair = [_unrepeated(key), _unrepeated(value)]
     groups = pair[0].shape[1]
     if not dims.same(groups, pair[1].shape[1]):
-        pair, groups = [key, value], frame.heads
-    return (p.broadcast(each, (frame.batch, groups, *each.shape[2:])) for each in pair)
+        pair, groups = [key, value], batch_heads.heads
+    return (p.broadcast(each, (batch_heads.batch, groups, *each.shape[2:])) for each in pair)
 
 
 def _unrepeated(x: Tensor) -> Tensor:

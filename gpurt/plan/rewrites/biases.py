@@ -18,13 +18,13 @@ def simplify_mask(node: Node, graph: Graph) -> Tensor | None:
     scoring: Scoring = node.attributes["scoring"]
     if node not in graph.traced or bias is None or (lengths, scoring.behind, scoring.ahead) != (None,) * 3:
         return None
-    choice = masks.as_choice(bias)
+    choice = masks.as_fill_mask(bias)
     if choice is None or number(choice.fill) != -math.inf:
         return None
-    total = key.shape[1]
-    masking = masks.combine([bias], query.shape[1], total)
+    kv_length = key.shape[1]
+    masking = masks.combine([bias], query.shape[1], kv_length)
     bias, diagonal = masking.bias, masking.diagonal
-    bias = None if bias is None else p.broadcast(bias, (*bias.shape[:3], total))
+    bias = None if bias is None else p.broadcast(bias, (*bias.shape[:3], kv_length))
     scoring, offset = (scoring, 0) if diagonal is None else (replace(scoring, ahead=0), diagonal)
     return DenseAttention(query, key, value, bias, None, scoring, offset).output()
 
@@ -33,7 +33,7 @@ def share_masks(node: Node, graph: Graph) -> Tensor | None:
     """Makes attention layers share one bias or fill, which exporters compute again for each."""
     for mask in masks_of(node):
         if mask.node is not None:
-            first = graph.first_alike(mask)
+            first = graph.first_equivalent(mask)
             if first is not mask and graph.readers(mask) == [node]:
                 graph.replace(mask, first)
     return None

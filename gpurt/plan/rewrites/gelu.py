@@ -30,7 +30,7 @@ def fuse_gelu(node: Node, graph: Graph) -> Tensor | None:
         gate, middle = scaled(second) or (second, 1)
         for x, inner in ((first, 1), *filter(None, [scaled(first)])):
             is_half = outer * middle * inner == 0.5 and dims.same_shape(x.shape, result.shape)
-            if not is_half or (op := _operation(gate, x)) is None:
+            if not is_half or (op := _gelu_variant(gate, x)) is None:
                 continue
             if graph.escapes(result, graph.between(result, [x])):
                 raise NearMiss("it is not fused as a GELU, because something else reads a part of it")
@@ -38,7 +38,7 @@ def fuse_gelu(node: Node, graph: Graph) -> Tensor | None:
     return None
 
 
-def _operation(gate: Tensor, x: Tensor) -> str | None:
+def _gelu_variant(gate: Tensor, x: Tensor) -> str | None:
     """Returns which GELU variant has `gate` as its `1 + f(x)` factor, or None."""
     for curve, one in either_way(gate, "add"):
         for function, (op, wanted) in _FORMS.items():

@@ -14,9 +14,9 @@ from gpurt.prims.notes import Note, NoteKind
 from gpurt.prims.tape import Tape, recording
 from gpurt.prims.tensor import unlink
 
-# Gives a tensor of the same type, shape and value as the node's result, or None.
+# Returns a tensor of the same type, shape and value as the node's result, or None.
 Rule: TypeAlias = Callable[[Node, "Graph"], Tensor | None]
-# By what makes the last value of the pattern: a primitive, or a scalar operation.
+# Keyed by what makes the last value of the pattern: a primitive, or a scalar operation.
 Rules: TypeAlias = Mapping[Primitive | str | None, Sequence[Rule]]
 
 
@@ -26,6 +26,7 @@ class NearMiss(Exception):
 
 class Graph:
     """A graph of primitives that is being rewritten."""
+
     def __init__(
         self, nodes: Sequence[Node], outputs: Sequence[Tensor | None], declines: Callable[[Node], str | None]
     ) -> None:
@@ -69,7 +70,7 @@ class Graph:
         """Returns the nodes that read a tensor, with None if it is an output of the plan."""
         return list(self._readers.get(tensor, ()))
 
-    def first_alike(self, tensor: Tensor) -> Tensor:
+    def first_equivalent(self, tensor: Tensor) -> Tensor:
         """Returns the first live tensor passed here that is the same computation as `tensor`."""
         number = self._numbers.of(tensor)
         first = self._first_by_number.get(number)
@@ -93,7 +94,7 @@ class Graph:
         return any(reader not in nodes for tensor in made for reader in self.readers(tensor))
 
     @contextmanager
-    def all_or_nothing(self) -> Iterator[None]:
+    def forbid_decomposition(self) -> Iterator[None]:
         """Raises `NearMiss` if the backend declines a fused primitive, rather than decomposing it."""
         declines = self._tape.declines
 

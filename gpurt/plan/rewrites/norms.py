@@ -17,7 +17,7 @@ from gpurt.plan.rewrites.matching import (
 from gpurt.prims import Node, Tensor
 
 
-class _Reading:
+class _NormMatcher:
     """Matches the parts of a norm through float casts, and remembers the widest dtype that it meets."""
 
     def __init__(self, dtype: DType) -> None:
@@ -66,26 +66,31 @@ def fuse_norm(node: Node, graph: Graph) -> Tensor | None:
     (result,) = node.outputs
     if result.dtype not in dtypes.FLOATS:
         return None
-    reading = _Reading(result.dtype)
+    matcher = _NormMatcher(result.dtype)
     forms = [(*pair, -0.5) for pair in either_way(result, "multiply")]
     if pair := operands(result, "divide"):
         forms.append((pair[0], pair[1], 0.5))
     for x, root, exponent in forms:
-        base = reading.root_of(root, exponent)
+        base = matcher.root_of(root, exponent)
         if base is None or not dims.same_shape(x.shape, result.shape):
             continue
         for variance, epsilon in ((base, 0.0), *((a, number(b)) for a, b in either_way(base, "add"))):
-            mean = reading.mean_of(variance)
+            mean = matcher.mean_of(variance)
             if mean is None or epsilon is None:
                 continue
-            factors = operands(reading.uncast(mean[0]), "multiply")
+            factors = operands(matcher.uncast(mean[0]), "multiply")
             if factors and all(alike(unwidened(each), unwidened(x)) for each in factors):
-                return _normalized(graph, reading, result, [x, *factors], mean[1], epsilon)
+                return _build_norm(graph, matcher, result, [x, *factors], mean[1], epsilon)
     return None
 
 
-def _normalized(
-    graph: Graph, reading: _Reading, result: Tensor, uses: list[Tensor], axes: tuple[int, ...], epsilon: float
+def _build_norm(
+    graph: Graph,
+    matcher: _NormMatcher,
+    result: Tensor,
+    uses: list[Tensor],
+    axes: tuple[int, ...],
+    epsilon: float,
 ) -> Tensor:
     """Builds the fused norm that replaces `result`, or raises `NearMiss` with the obstacle."""
     if axes != (result.rank - 1,):
@@ -93,9 +98,9 @@ def _normalized(
     if graph.escapes(result, graph.between(result, uses)):
         raise NearMiss("it is not fused as a norm, because something else reads its variance")
     x = unwidened(uses[0])
-    uncentered = reading.uncentered(x)
+    uncentered = matcher.uncentered(x)
     x, center = (x, False) if uncentered is None else (uncentered, True)
-    x = x if dtypes.widened(x.dtype) == reading.widest else p.cast(x, reading.widest)
+    x = x if dtypes.widened(x.dtype) == matcher.widest else p.cast(x, matcher.widest)
     return p.normalize(x, None, None, epsilon=epsilon, center=center, dtype=result.dtype)
 
 

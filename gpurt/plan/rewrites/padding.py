@@ -26,7 +26,7 @@ def fold_padding(node: Node, graph: Graph) -> Tensor | None:
         each.shape[axis] for each in parts[: kept[0]]
     )
     pads = _replaced(node.attributes["pads"], axis - _FIRST_SPATIAL, before)
-    return _changed(node, parts[kept[0]], node.outputs[0], pads=pads)
+    return _rebuild_conv(node, parts[kept[0]], node.outputs[0], pads=pads)
 
 
 def fold_trimming(node: Node, graph: Graph) -> Tensor | None:
@@ -45,14 +45,14 @@ def fold_trimming(node: Node, graph: Graph) -> Tensor | None:
     if node.outputs[0].size == 0:
         return None
     sizes = _replaced(conv.attributes["sizes"], axis - _FIRST_SPATIAL, where["count"])
-    return _changed(conv, conv.operands[0], node.outputs[0], sizes=sizes)
+    return _rebuild_conv(conv, conv.operands[0], node.outputs[0], sizes=sizes)
 
 
 def _replaced(values: dims.Shape, index: int, value: Dim) -> dims.Shape:
     return (*values[:index], value, *values[index + 1 :])
 
 
-def _changed(conv: Node, x: Tensor, like: Tensor, **changes: dims.Shape) -> Tensor:
+def _rebuild_conv(conv: Node, x: Tensor, like: Tensor, **changes: dims.Shape) -> Tensor:
     """Records the convolution again on `x`, with changed attributes and the output type of `like`."""
     attributes = {**conv.attributes, **changes}
     (result,) = record(CONVOLVE, [x, *conv.inputs[1:]], [(like.dtype, like.shape)], **attributes)

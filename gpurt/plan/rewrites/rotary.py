@@ -21,7 +21,7 @@ def fuse_rotary(node: Node, graph: Graph) -> Tensor | None:
                 if not all(dims.same_shape(each.shape[-1:], x.shape[-1:]) for each in (cos, sin)):
                     continue
                 if graph.escapes(result, graph.between(result, [x, cos, sin])):
-                    raise NearMiss("it is not fused as a rotation, because something else reads a part of it")
+                    raise NearMiss("it is not fused as RoPE, because something else reads a part of it")
                 return _rotated(x, cos, sin, axis)
     return None
 

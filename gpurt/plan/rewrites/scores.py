@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from gpurt import dims
 from gpurt import prims as p
 from gpurt.dims import Shape
-from gpurt.plan.rewrites.masks import Choice
+from gpurt.plan.rewrites.masks import FillMask
 from gpurt.plan.rewrites.matching import number, operands, same_rows, scaled
 from gpurt.prims import Node, Tensor
 
@@ -15,25 +15,25 @@ _LARGEST_SCALE = 2.0**24  # kernels hold the scale and the soft cap in float32, 
 
 
 @dataclass
-class Scores:
-    """`masks(softcap * tanh(scale * product / softcap))`, with no tanh where `softcap` is 0."""
+class ScoreFormula:
+    """`masks(softcap * tanh(scale * qk / softcap))`, with no tanh where `softcap` is 0."""
 
-    product: Tensor
+    qk: Tensor
     scale: float = 1.0
     softcap: float = 0.0
-    masks: list[tuple[Tensor | Choice, Shape]] = field(default_factory=list)  # with the scores' shape there
+    masks: list[tuple[Tensor | FillMask, Shape]] = field(default_factory=list)  # with the scores' shape there
     subtracted: list[Tensor] = field(default_factory=list)  # which are among the masks, negated
     obstacle: str | None = None  # a step that does not fit the formula
 
     @property
     def factors(self) -> list[Tensor]:
         """The two operands of the matmul: the queries and the transposed keys."""
-        return operands(self.product, p.MATMUL)
+        return operands(self.qk, p.MATMUL)
 
     @property
     def mask_operands(self) -> list[Tensor]:
         parts = (
-            [mask.condition, mask.fill] if isinstance(mask, Choice) else [mask] for mask, _ in self.masks
+            [mask.condition, mask.fill] if isinstance(mask, FillMask) else [mask] for mask, _ in self.masks
         )
         return [*(tensor for each in parts for tensor in each), *self.subtracted]
 
@@ -57,9 +57,9 @@ class Scores:
             self.masks.append((-inputs[1], result.shape))
             self.subtracted.append(inputs[1])
         elif op == "where" and _is_number(fill := inputs[1 + (inputs[1] is source)]):
-            self.masks.append((Choice(inputs[0], inputs[1] is source, fill), result.shape))
+            self.masks.append((FillMask(inputs[0], inputs[1] is source, fill), result.shape))
         else:
-            self.obstacle = f"it has no place for the {op} in {node.origin}"
+            self.obstacle = f"the fused kernel cannot apply the {op} in {node.origin}"
 
 
 def _is_number(x: Tensor) -> bool:
@@ -75,18 +75,19 @@ def _is_narrowed(x: Tensor, source: Tensor) -> bool:
     return False
 
 
-def read_scores(logits: Tensor) -> Scores | None:
+def match_scores(logits: Tensor) -> ScoreFormula | None:
     """Walks back from a softmax's input to a matmul, and returns the formula between them, if any."""
     seen: set[Tensor] = set()
 
-    def search(viewed: Tensor) -> Scores | None:
+    def search(viewed: Tensor) -> ScoreFormula | None:
         x = same_rows(viewed)
         if x.node is None or x in seen or len(seen) > _MOST_TENSORS:
             return None
         seen.add(x)
         if x.node.primitive is p.MATMUL:
             key = x.node.operands[1]
-            return None if key.constant is not None and key.rank == 2 else Scores(x)  # that is a layer
+            is_linear_layer = key.constant is not None and key.rank == 2
+            return None if is_linear_layer else ScoreFormula(x)
         for source in x.node.operands if x.node.primitive in (p.MAP, p.WHERE) else ():
             is_whole = source.dtype == x.dtype and dims.same(source.size, x.size)
             if is_whole and (scores := search(source)) is not None:

@@ -42,7 +42,7 @@ def _joined(before: Tensor, after: Tensor, axis: int) -> Tensor | None:
     return None
 
 
-def transpose_in_place(node: Node, graph: Graph) -> Tensor | None:
+def simplify_merged_transpose(node: Node, graph: Graph) -> Tensor | None:
     """Rewrites reshape, transpose, reshape as one swap of the last two axes, which needs no copy.
 
     The dynamo exporter merges the leading axes in order to transpose.

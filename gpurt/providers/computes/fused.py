@@ -9,22 +9,18 @@ import onnx_ir as ir
 
 from gpurt import dtypes, errors
 from gpurt.dtypes import DType
-from gpurt.ep import (
-    Array,
-    Group,
-    PlanReport,
-)
+from gpurt.ep import Array, Group, PlanReport
 from gpurt.ep.provider import NodeComputeInfo
 from gpurt.ep.views import element_type
 from gpurt.graph import declared_shape, inference
-from gpurt.providers.computes.boundary import Boundary
-from gpurt.providers.hooks import Hooks
+from gpurt.providers.computes.base import PluginCompute
+from gpurt.providers.hooks import PluginHooks
 from gpurt.providers.instance import Provider
-from gpurt.runtime.custom_catalog import NodeFacts
-from gpurt.runtime.custom_kernel import check_result
+from gpurt.runtime.custom.kernel import check_result
+from gpurt.runtime.custom_catalog import NodeInfo
 
 
-class _Function:
+class _FunctionComputeInfo:
     """Adapts a plain function to the `NodeComputeInfo` interface."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -34,7 +30,7 @@ class _Function:
         return self._function(*inputs)
 
 
-class FusedCompute(Boundary):
+class FusedCompute(PluginCompute):
     def __init__(
         self,
         group: Group,
@@ -46,8 +42,12 @@ class FusedCompute(Boundary):
         super().__init__(group, provider)
         self._inputs, self._outputs = inputs, outputs
         is_function = callable(info) and not hasattr(info, "compute")
-        self._info: Hooks = provider.ep.child(_Function(info) if is_function else info, NodeComputeInfo)
-        provider.ep.expect("compile", self._info.offers("compute"), f"gave {info!r}, which cannot compute")
+        self._info: PluginHooks = provider.ep.child(
+            _FunctionComputeInfo(info) if is_function else info, NodeComputeInfo
+        )
+        provider.ep.expect(
+            "compile", self._info.offers("compute"), f"returned {info!r}, which cannot compute"
+        )
         for value in group.operands(with_constants=True):
             if value in group.constants and value not in inputs:  # a dropped weight has to fit all the same
                 provider.resources.narrowed(group.constants[value], repr(value.name))
@@ -66,14 +66,18 @@ class FusedCompute(Boundary):
     def _compute(self, arrays: dict[ir.Value, Array], in_flight: list[Array]) -> None:
         expected_shapes = self._infer_shapes(tuple((array.dtype, array.shape) for array in arrays.values()))
         inputs = [
-            self._weights[value] if value in self._weights else self._bring(value, arrays[value], in_flight)
+            self._weights[value]
+            if value in self._weights
+            else self._to_provider(value, arrays[value], in_flight)
             for value in self._inputs
         ]
         in_flight += inputs
         results = self._info.call("compute", self._state[0], inputs, self._resources)
         results = results if isinstance(results, list | tuple) else [results]
         count = len(self._outputs)
-        self._info.expect("compute", len(results) == count, f"gave {len(results)} outputs, and not {count}")
+        self._info.expect(
+            "compute", len(results) == count, f"returned {len(results)} outputs, and not {count}"
+        )
         for value, array, shape in zip(self._outputs, results, expected_shapes, strict=True):
             dtype = element_type(value)
             stored = None if dtype is None else self._resources.stored_type(dtype)
@@ -81,7 +85,7 @@ class FusedCompute(Boundary):
             arrays[value] = array
 
 
-def _release_state(info: Hooks, state: list[Any]) -> None:
+def _release_state(info: PluginHooks, state: list[Any]) -> None:
     info.release("release_state", state.pop())
 
 
@@ -106,10 +110,10 @@ def _infer_shapes(
 def _infer_custom_outputs(node: ir.Node, group: Group, known: inference.Known) -> None:
     """Adds a custom node's output shapes to `known`, if its shape inferrer can tell them."""
     definition = group.redefined[node]
-    facts = NodeFacts.of(node, group.constants, definition.schema)
+    node_info = NodeInfo.of(node, group.constants, definition.schema)
     shapes: list[Any] = [
         fixed if value is None or value in group.constants else inference.shape_of(known, value)
-        for value, fixed in zip(node.inputs, facts.fixed_shapes, strict=True)
+        for value, fixed in zip(node.inputs, node_info.fixed_shapes, strict=True)
     ]
     is_known = all(
         value is None or (shape is not None and None not in shape)
@@ -117,7 +121,7 @@ def _infer_custom_outputs(node: ir.Node, group: Group, known: inference.Known) -
     )
     if definition.shape_inferrer is not None and is_known:
         with contextlib.suppress(errors.Fail):  # it may want a value that only a kernel is given
-            inferred = facts.infer_shapes(definition.shape_inferrer, shapes, facts.constants)
+            inferred = node_info.infer_shapes(definition.shape_inferrer, shapes, node_info.constants)
             known.update(
                 {
                     value: inference.tensor_type(value.dtype or 0, shape)

@@ -5,21 +5,15 @@ from typing import Any
 
 import onnx_ir as ir
 
-from gpurt.ep import (
-    Array,
-    Group,
-    PlanReport,
-    deliver,
-    to_host,
-)
+from gpurt.ep import Array, Group, PlanReport, deliver, to_host
 from gpurt.ep.arrays import read_only
 from gpurt.prims.notes import Note
-from gpurt.providers.computes.boundary import Boundary
+from gpurt.providers.computes.base import PluginCompute
 from gpurt.providers.instance import Provider
-from gpurt.runtime.custom_kernel import BoundKernel
+from gpurt.runtime.custom.kernel import BoundKernel
 
 
-class KernelsCompute(Boundary):
+class KernelsCompute(PluginCompute):
     """Calls each node's kernel in turn, outside any plan."""
 
     def __init__(
@@ -54,7 +48,7 @@ class KernelsCompute(Boundary):
                 elif value in constants:
                     operands.append(self._weights[value])
                 else:
-                    operands.append(self._bring(value, arrays[value], in_flight, narrow=narrow))
+                    operands.append(self._to_provider(value, arrays[value], in_flight, narrow=narrow))
             if (
                 bound.overwrites_first_input
                 and operands
@@ -70,7 +64,7 @@ class KernelsCompute(Boundary):
             )
             types = [
                 resources.stored_type(dtype) if narrow and dtype is not None else dtype
-                for dtype in bound.facts.output_types
+                for dtype in bound.node_info.output_types
             ]
             results = self._call_kernel(kernel, operands, resources)
             checked = bound.check_results(results, self._kinds, types, shapes)

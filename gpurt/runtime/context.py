@@ -4,14 +4,14 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from gpurt.ep import Compute, Memory
+from gpurt.ep import CompiledGroup, Memory
 from gpurt.runtime.backend import Backend
-from gpurt.trace import Routine
+from gpurt.trace import TraceableGraph
 
 
 @dataclass(frozen=True)
-class Shared:
+class RuntimeContext:
     backend: Backend
     memory: Memory
-    compile: Callable[[Routine, "Shared"], Compute]  # for the body that a task runs
+    compile: Callable[[TraceableGraph, "RuntimeContext"], CompiledGroup]  # for the subgraphs of host tasks
     run_numbers: Iterator[int] = field(default_factory=itertools.count)

@@ -15,13 +15,13 @@ from gpurt.plan.rewrites.matching import either_way, number, operands
 from gpurt.plan.views import Buffer, View, collapse
 from gpurt.prims import Node, Tensor
 
-# A ramp is a view of the numbers 0, 1, 2...: each element is its offset plus its coordinates by the strides.
+# An affine form is a view of the numbers 0, 1, 2...: each element is offset + dot(coordinates, strides).
 _NUMBERS = Buffer(0)
-_MOST_TENSORS = 96  # that are looked at for one question
-_LONGEST_TABLE = 1 << 16  # of constant indices that are read to see whether they count
+_MOST_TENSORS = 96  # that are looked at in one analysis
+_MAX_CONSTANT_SIZE = 1 << 16  # of constant indices that are read to see whether they are affine
 
 
-class Ramps:
+class AffineAnalysis:
     """Affine analysis of integer tensors. A result that holds only for some sizes records a guard."""
 
     def __init__(self) -> None:
@@ -32,30 +32,30 @@ class Ramps:
         if x not in self._known:
             self._known[x] = None
             if x.dtype in dtypes.INDICES and len(self._known) <= _MOST_TENSORS and not dims.same(x.size, 0):
-                ramp = self._derive(x) or _tabulated(x)
+                affine = self._derive(x) or _fit_constant(x)
                 low, high = dtypes.limits(x.dtype)
-                if ramp and (ends := _extremes(ramp)):  # so nothing has wrapped around
+                if affine and (ends := _extremes(affine)):  # so nothing has wrapped around
                     fits = -dims.upper_bound(-ends[0]) >= low and dims.upper_bound(ends[1]) <= high
-                    self._known[x] = ramp if fits else None
+                    self._known[x] = affine if fits else None
         return self._known[x]
 
     def margin(self, condition: Tensor) -> View | None:
         """Returns an affine form that is at least 0 exactly where the condition holds."""
         if negated := operands(condition, "not"):
             inner = self.margin(negated[0]) if operands(negated[0], "not") == [] else None
-            return inner and _combined(inner.shape, -1, (inner, -1))
+            return inner and _linear_combination(inner.shape, -1, (inner, -1))
         for op, slack in (("less", -1), ("less_equal", 0)):
             if pair := operands(condition, op):
                 low, high = map(self.of, pair)
-                return low and high and _combined(condition.shape, slack, (high, 1), (low, -1))
+                return low and high and _linear_combination(condition.shape, slack, (high, 1), (low, -1))
         return None
 
-    def verdict(self, condition: Tensor, depth: int = 4) -> bool | None:
+    def uniform_value(self, condition: Tensor, depth: int = 4) -> bool | None:
         """Returns the condition's value if it is provably the same everywhere, and otherwise None."""
         if (constant := number(condition)) is not None:
             return bool(constant)
         if depth and (pair := operands(condition, "and")):
-            return all(self.verdict(each, depth - 1) for each in pair) or None
+            return all(self.uniform_value(each, depth - 1) for each in pair) or None
         if (margin := self.margin(condition)) and (ends := _extremes(margin)):
             if dims.traced_value(ends[0]) >= 0:
                 return ends[0] >= 0
@@ -73,10 +73,14 @@ class Ramps:
         if primitive is p.IOTA:
             return View.whole(_NUMBERS, dtypes.INT64, x.shape)
         if primitive is p.WHERE:
-            verdict = self.verdict(inputs[0])
-            return None if verdict is None else self._spread(inputs[1 if verdict else 2], x)
+            is_true = self.uniform_value(inputs[0])
+            return None if is_true is None else self._broadcast(inputs[1 if is_true else 2], x)
         if primitive is p.REQUIRE:
-            return self._spread(inputs[0], x) if self.of(inputs[0]) and self.verdict(inputs[1]) else None
+            return (
+                self._broadcast(inputs[0], x)
+                if self.of(inputs[0]) and self.uniform_value(inputs[1])
+                else None
+            )
         if primitive is p.SLICE and (part := _part_of_concat(inputs[0], **attributes)) is not None:
             return self.of(part)
         if primitive in (p.RESHAPE, p.PERMUTE, p.SLICE, p.BROADCAST):
@@ -87,52 +91,52 @@ class Ramps:
         for op, sign in (("add", 1), ("subtract", -1)):
             if operands(x, op):
                 a, b = map(self.of, inputs)
-                return a and b and _combined(x.shape, 0, (a, 1), (b, sign))
+                return a and b and _linear_combination(x.shape, 0, (a, 1), (b, sign))
         for a, b in (map(self.of, pair) for pair in either_way(x, "multiply")):
             if a and b and dims.same(b.size, 1):
-                return _combined(x.shape, 0, (a, b.offset))
+                return _linear_combination(x.shape, 0, (a, b.offset))
         return None
 
-    def _spread(self, source: Tensor, like: Tensor) -> View | None:
+    def _broadcast(self, source: Tensor, like: Tensor) -> View | None:
         """Returns the affine form of `source`, broadcast to the shape of `like`."""
-        ramp = self.of(source)
-        return ramp and ramp.broadcast(like.shape)
+        affine = self.of(source)
+        return affine and affine.broadcast(like.shape)
 
 
 def gather_as_view(node: Node, graph: Graph) -> Tensor | None:
     """Rewrites a gather by affine indices as a strided slice."""
-    (table, indices), axis = node.operands, node.attributes["axis"]
-    ramp = Ramps().of(indices)
-    if ramp is None:
+    (source, indices), axis = node.operands, node.attributes["axis"]
+    affine = AffineAnalysis().of(indices)
+    if affine is None:
         return None
     moving = tuple(
-        1 if dims.same(step, 0) else size for size, step in zip(ramp.shape, ramp.strides, strict=True)
+        1 if dims.same(step, 0) else size for size, step in zip(affine.shape, affine.strides, strict=True)
     )
-    sizes, (steps,) = collapse(moving, [ramp.strides])
+    sizes, (steps,) = collapse(moving, [affine.strides])
     count, step = (sizes[0], steps[0]) if sizes else (1, 1)
     if len(sizes) > 1 or not isinstance(step, int) or step < 0:
         return None
     # An index out of range must fail the run, and a negative one counts from the end.
-    if ramp.offset < 0 or ramp.offset + (count - 1) * step >= table.shape[axis]:
+    if affine.offset < 0 or affine.offset + (count - 1) * step >= source.shape[axis]:
         return None
-    rows = p.narrow(table, axis, ramp.offset, count, step)
-    rows = p.reshape(rows, (*table.shape[:axis], *moving, *table.shape[axis + 1 :]))
+    rows = p.narrow(source, axis, affine.offset, count, step)
+    rows = p.reshape(rows, (*source.shape[:axis], *moving, *source.shape[axis + 1 :]))
     return p.broadcast(rows, node.outputs[0].shape)
 
 
-def _combined(shape: dims.Shape, constant: Dim, *terms: tuple[View, Dim]) -> View:
+def _linear_combination(shape: dims.Shape, constant: Dim, *terms: tuple[View, Dim]) -> View:
     """Returns a constant plus a weighted sum of affine forms."""
     strides: list[Dim] = [0] * len(shape)
-    for ramp, factor in terms:
-        constant = constant + ramp.offset * factor
-        strides = [a + b * factor for a, b in zip(strides, ramp.broadcast(shape).strides, strict=True)]
+    for affine, factor in terms:
+        constant = constant + affine.offset * factor
+        strides = [a + b * factor for a, b in zip(strides, affine.broadcast(shape).strides, strict=True)]
     return View(_NUMBERS, dtypes.INT64, shape, tuple(strides), constant)
 
 
-def _extremes(ramp: View) -> tuple[Dim, Dim] | None:
+def _extremes(affine: View) -> tuple[Dim, Dim] | None:
     """Returns the least and the greatest element, or None if the sign of a stride is unknown."""
-    low = high = ramp.offset
-    for size, stride in zip(ramp.shape, ramp.strides, strict=True):
+    low = high = affine.offset
+    for size, stride in zip(affine.shape, affine.strides, strict=True):
         if dims.upper_bound(-stride) <= 0:
             high = high + (size - 1) * stride
         elif dims.upper_bound(stride) <= 0:
@@ -142,18 +146,18 @@ def _extremes(ramp: View) -> tuple[Dim, Dim] | None:
     return low, high
 
 
-def _tabulated(x: Tensor) -> View | None:
+def _fit_constant(x: Tensor) -> View | None:
     """Fits an affine form to a constant's values, such as stored position ids."""
     whole = View.whole(_NUMBERS, dtypes.INT64, x.shape)
     if x.host is not None and x.host.size == 1:
         return replace(whole, offset=x.host.item())
-    if x.constant is None or x.size > _LONGEST_TABLE:
+    if x.constant is None or x.size > _MAX_CONSTANT_SIZE:
         return None
     values = x.constant.evaluate().reshape(-1)
     first, step = int(values[0]), int(values[1]) - int(values[0]) if values.size > 1 else 0
     if int(values[-1]) != first + step * (values.size - 1) or np.any(np.diff(values) != step):
         return None
-    return _combined(x.shape, first, (whole, step))
+    return _linear_combination(x.shape, first, (whole, step))
 
 
 def _part_of_concat(x: Tensor, *, axis: int, start: Dim, count: Dim, step: int) -> Tensor | None:

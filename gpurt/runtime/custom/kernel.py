@@ -10,10 +10,10 @@ import numpy as np
 from gpurt import errors
 from gpurt.dtypes import DType, NDArray
 from gpurt.ep.arrays import HOST, Array, DeviceArray, Memory, deliver, read_only, to_host
-from gpurt.ep.blame import blamed, blaming
-from gpurt.ep.custom_kernels import CallKernel, Kernel, KernelInfo
-from gpurt.ep.custom_schemas import Definition, InferredShape
-from gpurt.runtime.custom_catalog import NodeFacts
+from gpurt.ep.custom_kernels import CallKernel, CustomKernel, KernelInfo
+from gpurt.ep.custom_schemas import InferredShape, OperatorDefinition
+from gpurt.runtime.custom_catalog import NodeInfo
+from gpurt.runtime.plugin_errors import blamed, blaming
 
 Shapes: TypeAlias = tuple[tuple[int, ...] | None, ...]
 InferredShapes: TypeAlias = tuple[InferredShape, ...]
@@ -23,39 +23,42 @@ _KERNELS_KEPT = 64  # for one node, where each is tied to its shapes
 
 class BoundKernel:
     """A custom kernel bound to one node. It caches the callables that the kernel's factory creates."""
+
     def __init__(
         self,
-        kernel: Kernel,
-        definition: Definition,
-        facts: NodeFacts,
+        kernel: CustomKernel,
+        definition: OperatorDefinition,
+        node_info: NodeInfo,
         info: KernelInfo,
         scope: Callable[[], Any],
         call_kernel: CallKernel,
         memory: Memory,
     ) -> None:
-        self.facts = facts
+        self.node_info = node_info
         self._call_kernel, self._memory = call_kernel, memory
         self.overwrites_first_input = kernel.can_alias_first_input
         self.takes_64_bits_anywhere = kernel.supports_64bit_tensors_via_emulation
         self.host_inputs = {
-            index for index in kernel.required_constant_cpu_inputs if 0 <= index < len(facts.inputs)
+            index for index in kernel.required_constant_cpu_inputs if 0 <= index < len(node_info.inputs)
         }
         self.shape_inferrer = kernel.shape_inferrer or definition.shape_inferrer
-        self.culprit = f"the custom kernel of the {facts.label}"
-        self._most_results = max(len(facts.outputs), len(definition.schema.outputs))
+        self.culprit = f"the custom kernel of the {node_info.label}"
+        self._most_results = max(len(node_info.outputs), len(definition.schema.outputs))
         self._is_dynamic = kernel.description.allow_dynamic_input_shapes
         self._make = functools.lru_cache(_KERNELS_KEPT)(
-            functools.partial(_make, kernel, info, self.culprit, scope)
+            functools.partial(_create_kernel, kernel, info, self.culprit, scope)
         )
 
     def make_early(self) -> None:
         """Calls the kernel's factory at session creation, if enough is known by then."""
-        facts = self.facts
-        has_values = all(facts.inputs[i] is None or facts.constants[i] is not None for i in self.host_inputs)
+        node_info = self.node_info
+        has_values = all(
+            node_info.inputs[i] is None or node_info.constants[i] is not None for i in self.host_inputs
+        )
         if self._is_dynamic:
             self._make(None, None)
-        elif facts.has_fixed_shapes and has_values:
-            self.prepare(tuple(facts.fixed_shapes), facts.constants)
+        elif node_info.has_fixed_shapes and has_values:
+            self.prepare(tuple(node_info.fixed_shapes), node_info.constants)
 
     def prepare(
         self, shapes: Shapes, values: Sequence[NDArray | None]
@@ -67,12 +70,13 @@ class BoundKernel:
         outputs = None
         if self.shape_inferrer is not None:
             known = [
-                values[i] if i in self.host_inputs else each for i, each in enumerate(self.facts.constants)
+                values[i] if i in self.host_inputs else each
+                for i, each in enumerate(self.node_info.constants)
             ]
-            outputs = tuple(self.facts.infer_shapes(self.shape_inferrer, shapes, known))
+            outputs = tuple(self.node_info.infer_shapes(self.shape_inferrer, shapes, known))
         return self._make(*((None, None) if self._is_dynamic else (shapes, outputs))), outputs
 
-    def call_now(
+    def call_at_graph_break(
         self, kernel: Callable[..., Any], inputs: Sequence[Array | None], shapes: InferredShapes
     ) -> list[Array]:
         """Runs the kernel at a graph break, and returns a copy of each output that the node has."""
@@ -91,7 +95,7 @@ class BoundKernel:
         operands = [None if array is None else placed(index, array) for index, array in enumerate(inputs)]
         kinds = (np.ndarray, np.generic) if memory is HOST else (DeviceArray,)
         results = self.check_results(
-            self._call_kernel(kernel, operands), kinds, self.facts.output_types, shapes
+            self._call_kernel(kernel, operands), kinds, self.node_info.output_types, shapes
         )
         return [deliver(each, memory) for each in results if each is not None]
 
@@ -104,9 +108,9 @@ class BoundKernel:
     ) -> list[Any]:
         """Validates what the kernel returned, and returns one array or None for each output."""
         arrays = list(results) if isinstance(results, list | tuple) else [results]
-        outputs = self.facts.outputs
+        outputs = self.node_info.outputs
         if len(arrays) > self._most_results:
-            raise errors.Fail(f"{self.culprit} gave {len(arrays)} outputs, and not {len(outputs)}")
+            raise errors.Fail(f"{self.culprit} returned {len(arrays)} outputs, and not {len(outputs)}")
         arrays += [None] * (len(outputs) - len(arrays))
         for index, (array, output) in enumerate(zip(arrays, outputs, strict=False)):
             if output is not None:
@@ -132,18 +136,19 @@ def check_result(
     """Raises `Fail`, naming `culprit`, unless a plugin's output has the right class, dtype and shape."""
     if not isinstance(array, kinds):
         raise errors.Fail(
-            f"{culprit} gave {type(array)} for {name!r}, and not an array in the provider's memory"
+            f"{culprit} returned {type(array)} for {name!r}, and not an array in the provider's memory"
         )
     actual_type, actual_shape = array.dtype, array.shape  # type: ignore[attr-defined]
     if dtype is not None and actual_type != dtype:
-        raise errors.Fail(f"{culprit} gave the type {actual_type} for {name!r}, which must be {dtype}")
-    if not fits(actual_shape, shape):
+        raise errors.Fail(f"{culprit} returned the type {actual_type} for {name!r}, which must be {dtype}")
+    if not shape_matches(actual_shape, shape):
         raise errors.Fail(
-            f"{culprit} gave the shape {list(actual_shape)} for {name!r}, which must be {list(shape or ())}"
+            f"{culprit} returned the shape {list(actual_shape)} for {name!r}, "
+            f"which must be {list(shape or ())}"
         )
 
 
-def fits(shape: Sequence[int | None], expected: Sequence[Any] | None) -> bool:
+def shape_matches(shape: Sequence[int | None], expected: Sequence[Any] | None) -> bool:
     """Whether `shape` agrees with `expected`, where sizes that are not integers match anything."""
     if expected is None:
         return True
@@ -153,8 +158,8 @@ def fits(shape: Sequence[int | None], expected: Sequence[Any] | None) -> bool:
     )
 
 
-def _make(
-    kernel: Kernel,
+def _create_kernel(
+    kernel: CustomKernel,
     info: KernelInfo,
     culprit: str,
     scope: Callable[[], Any],
@@ -165,7 +170,7 @@ def _make(
     with blaming(f"the factory of {culprit}"), scope():
         made = kernel.factory(dataclasses.replace(info, _input_shapes=inputs, _output_shapes=outputs))
         if not callable(made):
-            raise errors.Fail(f"it gave {made!r}, which cannot be called")
+            raise errors.Fail(f"it returned {made!r}, which cannot be called")
 
     def call(*arrays: Any) -> Any:
         try:

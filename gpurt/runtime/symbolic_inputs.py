@@ -11,14 +11,14 @@ import onnx_ir as ir
 from gpurt import dtypes, prims
 from gpurt.dims import Scope
 from gpurt.ep import Array, to_host
-from gpurt.plan.signature import Fact, History
+from gpurt.plan.signature import Observation, ShapeHistory
 from gpurt.plan.wiring import Wiring
 from gpurt.prims import Tensor
-from gpurt.trace import Progress, Routine, Stop
+from gpurt.trace import TraceableGraph, TraceProgress, TraceStop
 
 
 @dataclass(frozen=True)
-class Past:
+class ResumeState:
     """State for resuming the trace of one node after a graph break.
 
     The next plan takes the earlier plans' inputs, their kept results, and the host's results. It reuses their
@@ -26,43 +26,45 @@ class Past:
     """
 
     scope: Scope
-    shapes: Sequence[Fact]  # the patterns of their inputs
-    values: Sequence[Fact]  # and of those that they read
-    read: tuple[int, ...]
-    answers: Mapping[int, range]  # for each interruption, the inputs that answer it
-    done: tuple[int, ...]  # nodes
+    shapes: Sequence[Observation]  # the patterns of the earlier plans' inputs
+    values: Sequence[Observation]  # the patterns of the values that they read
+    read: tuple[int, ...]  # the inputs that are read as values
+    answers: Mapping[int, range]  # for each graph break, the inputs that are the host's results
+    done: tuple[int, ...]  # the nodes that have run, by position on the tape
     reused: tuple[int, ...]  # the inputs that are their results
 
 
-class Frame:
+class SymbolicInputs:
     """The symbolic input tensors of one trace, and the patterns that its plan's guards will check."""
+
     def __init__(
         self,
-        routine: Routine,
-        history: History,
+        graph: TraceableGraph,
+        history: ShapeHistory,
         arrays: Sequence[Array],
         read: tuple[int, ...],
-        past: Past | None,
+        resume: ResumeState | None,
     ) -> None:
-        self._past = past = past or Past(Scope(), (), (), (), {}, (), ())
+        self._resume = resume = resume or ResumeState(Scope(), (), (), (), {}, (), ())
         self._read = read
         shapes = [array.shape for array in arrays]
-        values = [value_fact(arrays[index]) for index in read]
-        self.scope = past.scope.moved_to(
-            [*past.shapes, *past.values], [*shapes[: len(past.shapes)], *values[: len(past.values)]]
+        values = [observe_value(arrays[index]) for index in read]
+        self.scope = resume.scope.moved_to(
+            [*resume.shapes, *resume.values], [*shapes[: len(resume.shapes)], *values[: len(resume.values)]]
         )
 
         def name(index: int) -> Hashable:
-            return routine.inputs[index] if index < len(routine.inputs) else (routine.calls[0], index)
+            return graph.inputs[index] if index < len(graph.inputs) else (graph.calls[0], index)
 
-        new = [index for index in range(len(past.shapes), len(arrays)) if index not in past.reused]
-        facts: dict[Hashable, Fact] = {("shape", name(index)): shapes[index] for index in new}
-        facts |= {
-            ("value", name(index)): values[at] for at, index in enumerate(read) if at >= len(past.values)
+        new = [index for index in range(len(resume.shapes), len(arrays)) if index not in resume.reused]
+        observed: dict[Hashable, Observation] = {("shape", name(index)): shapes[index] for index in new}
+        observed |= {
+            ("value", name(index)): values[at] for at, index in enumerate(read) if at >= len(resume.values)
         }
-        general = history.generalise(facts, self.scope)
-        patterns = dict(enumerate(map(self.scope.adopt, past.shapes))) | dict(zip(new, general, strict=False))
-        self.values = [*map(self.scope.adopt, past.values), *general[len(new) :]]
+        general = history.generalise(observed, self.scope)
+        patterns = dict(enumerate(map(self.scope.adopt, resume.shapes)))
+        patterns.update(zip(new, general, strict=False))
+        self.values = [*map(self.scope.adopt, resume.values), *general[len(new) :]]
 
         self.tensors = [Tensor(array.dtype, patterns.get(index, ())) for index, array in enumerate(arrays)]
         for index, elements in zip(read, self.values, strict=True):
@@ -73,57 +75,57 @@ class Frame:
                 self.tensors[index] = prims.literal(to_host(array))
         self.shapes = [patterns.get(index, ()) for index in range(len(arrays))]
 
-    def progress(self) -> Progress:
+    def progress(self) -> TraceProgress:
         """Returns what the tracer needs to skip the work before earlier graph breaks."""
         answers = {
-            number: tuple(self.tensors[i] for i in span) for number, span in self._past.answers.items()
+            number: tuple(self.tensors[i] for i in span) for number, span in self._resume.answers.items()
         }
-        return Progress(answers, self._past.done)
+        return TraceProgress(answers, self._resume.done)
 
     def reuse(self, results: Sequence[Tensor]) -> None:
         """Fills in the inputs that are results of earlier plans, whose shapes only the trace knows."""
-        for index, tensor in zip(self._past.reused, results, strict=True):
+        for index, tensor in zip(self._resume.reused, results, strict=True):
             self.tensors[index], self.shapes[index] = tensor, tensor.shape
 
-    def then(self, stop: Stop, kept: int, answered: int) -> Past:
+    def resume_state(self, stop: TraceStop, kept_count: int, result_count: int) -> ResumeState:
         """Returns the state for the next trace, whose inputs grow by the kept and the host's results."""
-        past, start = self._past, len(self.tensors)
-        answer = range(start + kept, start + kept + answered)
-        return Past(
+        resume, start = self._resume, len(self.tensors)
+        host_results = range(start + kept_count, start + kept_count + result_count)
+        return ResumeState(
             self.scope,
             self.shapes,
             self.values,
-            (*self._read, *(answer if stop.task is None else ())),
-            {**past.answers, stop.number: answer},
-            (*past.done, *stop.done),
-            (*past.reused, *range(start, start + kept)),
+            (*self._read, *(host_results if stop.task is None else ())),
+            {**resume.answers, stop.number: host_results},
+            (*resume.done, *stop.done),
+            (*resume.reused, *range(start, start + kept_count)),
         )
 
-    def describe(self, routine: Routine, wiring: Wiring) -> tuple[str, ...]:
+    def describe(self, graph: TraceableGraph, wiring: Wiring) -> tuple[str, ...]:
         """Returns the plan's guards as lines of `explain()`."""
 
         def show(tensor: Tensor) -> str:
             is_read = tensor.constant is not None or tensor.host is not None
             return f"{tensor} = {prims.known_value(tensor).tolist()}" if is_read else str(tensor)
 
-        names = [value.name for value in routine.inputs]
+        names = [value.name for value in graph.inputs]
         names += [f"intermediate {index}" for index in range(len(self.tensors) - len(names))]
         inputs = zip(names, self.tensors, wiring.inputs, strict=True)
         return (
-            *(f"{name} is {show(tensor)} on {place}" for name, tensor, place in inputs),
-            *(f"{routine.outputs[a].name} shares the buffer of {names[b]}" for a, b in wiring.shared),
+            *(f"{name} is {show(tensor)} on {location}" for name, tensor, location in inputs),
+            *(f"{graph.outputs[a].name} shares the buffer of {names[b]}" for a, b in wiring.shared),
             *self.scope.describe(),
         )
 
 
-def pass_on(value: ir.Value, tensor: Tensor, history: History) -> None:
+def propagate_symbolic_sizes(value: ir.Value, tensor: Tensor, history: ShapeHistory) -> None:
     """Marks an output's symbolic sizes as changing, so that plans that read it start with symbols."""
     history.expect_changes(("shape", value), tensor.shape)
     if tensor.host is not None:
         history.expect_changes(("value", value), tuple(tensor.host.flat))
 
 
-def value_fact(array: Array) -> Fact:
+def observe_value(array: Array) -> Observation:
     """Returns an array's content as a tuple that guards can compare."""
     host = to_host(array)
     is_listed = host.dtype in dtypes.INDICES or host.dtype == dtypes.STRING

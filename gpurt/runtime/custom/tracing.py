@@ -14,13 +14,13 @@ from gpurt.ep.arrays import read_only
 from gpurt.prims import Tensor, host
 from gpurt.prims.calls import Opaque, call
 from gpurt.prims.tensor import TensorType
-from gpurt.runtime.custom_kernel import BoundKernel
-from gpurt.trace import Call
+from gpurt.runtime.custom.kernel import BoundKernel
+from gpurt.trace import OperatorCall
 
 
-def bind_custom(node: ir.Node, bound: BoundKernel) -> Call:
+def bind_custom(node: ir.Node, bound: BoundKernel) -> OperatorCall:
     """Wraps a node's custom kernel as an operator call that the tracer can run."""
-    facts = bound.facts
+    node_info = bound.node_info
 
     def operator(*tensors: Tensor | None) -> tuple[Tensor, ...]:
         shapes = tuple(None if tensor is None else tuple(map(int, tensor.shape)) for tensor in tensors)
@@ -32,24 +32,30 @@ def bind_custom(node: ir.Node, bound: BoundKernel) -> Call:
         kernel, output_shapes = bound.prepare(shapes, [on_host.get(index) for index in range(len(tensors))])
         assert output_shapes is not None, "a kernel with no shape inferrer is never fused"
         operands = [None if index in on_host else tensor for index, tensor in enumerate(tensors)]
-        wanted = [(each, shape) for each, shape in zip(facts.outputs, output_shapes, strict=True) if each]
+        wanted = [(each, shape) for each, shape in zip(node_info.outputs, output_shapes, strict=True) if each]
         if any(shape is None or None in shape for _, shape in wanted):
             given = [index for index, tensor in enumerate(operands) if tensor is not None]
 
             def task(_: host.Host, *arrays: Any) -> Sequence[Array]:
                 inputs = on_host | dict(zip(given, arrays, strict=True))
-                return bound.call_now(kernel, list(map(inputs.get, range(len(shapes)))), output_shapes)
+                return bound.call_at_graph_break(
+                    kernel, list(map(inputs.get, range(len(shapes)))), output_shapes
+                )
 
             return host.on_host(task, [tensor for tensor in operands if tensor is not None])
 
         def function(arrays: Sequence[Any], kinds: tuple[type, ...]) -> list[Any]:
             results = kernel(*(on_host.get(index, array) for index, array in enumerate(arrays)))
-            checked = bound.check_results(results, kinds, facts.output_types, output_shapes)
+            checked = bound.check_results(results, kinds, node_info.output_types, output_shapes)
             return [array for array in checked if array is not None]
 
         results = [cast(TensorType, (output.dtype, shape)) for output, shape in wanted]
-        return call(Opaque(facts.op_type, function, bound.overwrites_first_input), operands, results)
+        return call(Opaque(node_info.op_type, function, bound.overwrites_first_input), operands, results)
 
-    return Call(
-        facts.label, operator, tuple(node.inputs), tuple(value for value in node.outputs if value.name), {}
+    return OperatorCall(
+        node_info.label,
+        operator,
+        tuple(node.inputs),
+        tuple(value for value in node.outputs if value.name),
+        {},
     )

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from gpurt.ep import Array, DeviceArray, Target, span_of
-from gpurt.plan.wiring import Location, Span, Wiring, wire
+from gpurt.plan.wiring import BufferRef, Span, Wiring, analyse_buffers
 
 
-class Reach:
+class SpanIndex:
     """A sorted set of memory spans, which answers overlap queries by bisection."""
 
     def __init__(self, spans: Iterable[Span]) -> None:
@@ -23,11 +23,11 @@ class Reach:
         return before > 0 and self._ends[before - 1] > (place, address)
 
 
-def find_wiring(inputs: Sequence[Array], targets: Sequence[Target]) -> Wiring:
+def find_bindings(inputs: Sequence[Array], targets: Sequence[Target]) -> Wiring:
     """Returns where a run's inputs and outputs are, and which of them alias."""
     written: list[Span] = []  # the caller's host memory that the run writes
 
-    def locate_target(target: Target) -> Location:
+    def locate_target(target: Target) -> BufferRef:
         if isinstance(target, np.ndarray):
             written.append(span_of(target))
             return written[-1]
@@ -35,15 +35,17 @@ def find_wiring(inputs: Sequence[Array], targets: Sequence[Target]) -> Wiring:
 
     outputs = tuple([each.span if type(each) is DeviceArray else locate_target(each) for each in targets])
     if not written:
-        return wire(tuple([each.span if type(each) is DeviceArray else "cpu" for each in inputs]), outputs)
+        return analyse_buffers(
+            tuple([each.span if type(each) is DeviceArray else "cpu" for each in inputs]), outputs
+        )
 
-    reach = Reach(written)
+    index = SpanIndex(written)
 
     def locate_input(array: Array) -> Span | str:
         """An address that overlaps nothing is left out, so that a new feed finds the cached bindings."""
         span = span_of(array)
-        return span if reach.overlaps(span) else "cpu"
+        return span if index.overlaps(span) else "cpu"
 
-    return wire(
+    return analyse_buffers(
         tuple([each.span if type(each) is DeviceArray else locate_input(each) for each in inputs]), outputs
     )

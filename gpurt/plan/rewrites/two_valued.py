@@ -16,24 +16,24 @@ from gpurt.plan.rewrites.matching import MAX_DEPTH, operands
 from gpurt.prims import Tensor
 
 
-class Cases(NamedTuple):
+class TwoValued(NamedTuple):
     """`where(condition, *values)`, ignoring broadcasting. A constant has no condition."""
 
     condition: Tensor | None
     values: NDArray
 
 
-def as_cases(tensor: Tensor) -> Cases | None:
+def as_two_valued(tensor: Tensor) -> TwoValued | None:
     """Expresses a tensor as a choice between two constants. A boolean tensor can be its own condition."""
 
     @functools.cache
-    def cases(x: Tensor, depth: int) -> Cases | None:
-        while (source := _unspread(x)) is not None:
+    def cases(x: Tensor, depth: int) -> TwoValued | None:
+        while (source := _broadcast_source(x)) is not None:
             x = source
         if x.dtype not in dtypes.ARITHMETIC:
             return None
         if x.constant is not None and x.size == 1:
-            return Cases(None, x.constant.evaluate().repeat(2))
+            return TwoValued(None, x.constant.evaluate().repeat(2))
         maker = x.node or x.constant
         if depth and maker is not None and maker.primitive in (p.MAP, p.CAST, p.WHERE):
             parts = [part for each in maker.inputs if (part := cases(each, depth - 1))]
@@ -42,13 +42,13 @@ def as_cases(tensor: Tensor) -> Cases | None:
                 assert maker.primitive.numpy is not None
                 with np.errstate(all="ignore"):
                     values = maker.primitive.numpy(*(part.values for part in parts), **maker.attributes)
-                return Cases(next(iter(conditions), None), values)
-        return Cases(x, np.array([True, False])) if x.dtype == dtypes.BOOL else None
+                return TwoValued(next(iter(conditions), None), values)
+        return TwoValued(x, np.array([True, False])) if x.dtype == dtypes.BOOL else None
 
     return cases(tensor, MAX_DEPTH)
 
 
-def _unspread(x: Tensor) -> Tensor | None:
+def _broadcast_source(x: Tensor) -> Tensor | None:
     """Returns the operand of a broadcast, or of a reshape that only adds leading axes."""
     source = p.unreshaped(x)
     if source is not x and dims.same_shape(source.shape, x.shape[max(x.rank - source.rank, 0) :]):

@@ -8,18 +8,7 @@ import onnx_ir as ir
 
 from gpurt import profiling
 from gpurt.dtypes import DType
-from gpurt.ep import (
-    HOST,
-    Array,
-    DeviceArray,
-    DeviceMemory,
-    Group,
-    Memory,
-    Target,
-    deliver,
-    span_of,
-    to_host,
-)
+from gpurt.ep import HOST, Array, DeviceArray, DeviceMemory, Group, Memory, Target, deliver, span_of, to_host
 from gpurt.ep.arrays import read_only
 from gpurt.ep.views import element_type
 from gpurt.graph import describe_node
@@ -27,8 +16,9 @@ from gpurt.providers.instance import Provider
 from gpurt.runtime.stages import check_bound_output
 
 
-class Boundary:
+class PluginCompute:
     """The base of groups that run without a plan. It makes the copies, and a subclass computes."""
+
     def __init__(self, group: Group, provider: Provider) -> None:
         self._group = group
         self._name = provider.name
@@ -60,7 +50,9 @@ class Boundary:
             is_at_risk = any(span_of(array).overlaps(span) for span in written)
             results[value] = deliver(array, HOST) if is_at_risk else array
         return [
-            None if target is None else deliver(results[value], self._fit_for(results[value], target))
+            None
+            if target is None
+            else deliver(results[value], self._supported_target(results[value], target))
             for value, target in zip(group.outputs, targets, strict=True)
         ]
 
@@ -68,7 +60,9 @@ class Boundary:
         """Runs the group, and adds its outputs to `arrays`. `in_flight` keeps arrays alive meanwhile."""
         raise NotImplementedError
 
-    def _bring(self, value: ir.Value, array: Array, in_flight: list[Array], *, narrow: bool = True) -> Array:
+    def _to_provider(
+        self, value: ir.Value, array: Array, in_flight: list[Array], *, narrow: bool = True
+    ) -> Array:
         """Returns the array in the provider's memory, starting a copy on its stream if need be."""
         resources, memory = self._resources, self._resources.memory
         array = resources.narrowed(array, repr(value.name)) if narrow else array
@@ -89,7 +83,7 @@ class Boundary:
             return read_only(to_host(stored))
         return deliver(stored, resources.weights_memory)
 
-    def _fit_for(self, array: Array, target: Array | Memory) -> Array | Memory:
+    def _supported_target(self, array: Array, target: Array | Memory) -> Array | Memory:
         """Returns `target`, or the host if that is a device memory that cannot hold the array's dtype."""
         return (
             HOST if target is self._resources.memory and not self._resources.has_type(array.dtype) else target
