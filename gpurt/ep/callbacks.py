@@ -52,7 +52,7 @@ class _CallbackArgument:
 
     _is_valid = True
 
-    def _check(self) -> None:
+    def _check_valid(self) -> None:
         if not self._is_valid:
             raise RuntimeError(f"an {type(self).__name__} is valid only during its callback")
 
@@ -65,7 +65,7 @@ class OrtEpContextData(_CallbackArgument):
 
     @property
     def size(self) -> int:
-        self._check()
+        self._check_valid()
         return len(self._data)
 
     def read(self, offset: int = 0, length: int | None = None) -> bytes:
@@ -84,17 +84,17 @@ class OrtEpContextDataBuffer(_CallbackArgument):
 
     @property
     def size(self) -> int:
-        self._check()
+        self._check_valid()
         return len(self._data or b"")
 
     @property
     def max_size(self) -> int:
-        self._check()
+        self._check_valid()
         return self._max_size
 
     @property
     def is_allocated(self) -> bool:
-        self._check()
+        self._check_valid()
         return self._data is not None
 
     def allocate(self, size: int) -> None:
@@ -105,7 +105,7 @@ class OrtEpContextDataBuffer(_CallbackArgument):
         self._data = bytearray(size)
 
     def write(self, data: bytes, offset: int = 0) -> None:
-        self._check()
+        self._check_valid()
         if self._data is None:
             raise ValueError("the buffer must be allocated before it is written")
         source = memoryview(data).cast("B")

@@ -36,8 +36,8 @@ class Attribute:
             return not self.required
         if get_origin(self.type) is list:
             item_type = get_args(self.type)[0]
-            return isinstance(value, list | tuple) and all(_is_of(item_type, each) for each in value)
-        return _is_of(self.type, value)
+            return isinstance(value, list | tuple) and all(_has_type(item_type, each) for each in value)
+        return _has_type(self.type, value)
 
     def read(self, stored: Any) -> Any:
         """Converts a model's stored value to the declared type: 0 or 1 to a bool, a tensor to read-only."""
@@ -48,7 +48,7 @@ class Attribute:
         return read_only(stored) if isinstance(stored, np.ndarray) else stored
 
 
-def _is_of(kind: type, value: object) -> bool:
+def _has_type(kind: type, value: object) -> bool:
     return type(value) is kind or (kind is float and type(value) is int)
 
 

@@ -71,7 +71,12 @@ def fuse_chains(nodes: Sequence[Node], outputs: Sequence[Tensor | None]) -> list
         end = node
         if node.primitive in prims.ELEMENTWISE:
             reader, *others = readers[node.outputs[0]]
-            if not others and reader is not None and reader in members and _has_room(members[reader], node):
+            if (
+                not others
+                and reader is not None
+                and reader in members
+                and _fits_in_chain(members[reader], node)
+            ):
                 end = reader
             members.setdefault(end, []).append(node)
         for tensor in node.operands:
@@ -85,10 +90,11 @@ def fuse_chains(nodes: Sequence[Node], outputs: Sequence[Tensor | None]) -> list
     return fused
 
 
-def _has_room(members: Sequence[Node], node: Node) -> bool:
+def _fits_in_chain(members: Sequence[Node], node: Node) -> bool:
     return fits_one_kernel(Chain((node, *members), members[0].outputs[0]))
 
 
 def fits_one_kernel(chain: Chain) -> bool:
+    """Whether the chain is small enough for one kernel's parameters."""
     tensors = sum(not is_immediate(tensor) for tensor in chain.operands) + len(chain.extra_results)
     return len(chain.nodes) <= _MAX_CHAIN_NODES and tensors <= _MAX_CHAIN_TENSORS

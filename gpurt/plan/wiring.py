@@ -61,8 +61,8 @@ def analyse_buffers(inputs: tuple[Span | str, ...], outputs: tuple[BufferRef, ..
         inputs=input_locations,
         outputs=output_locations,
         device_types=frozenset(x.partition(":")[0] for x in (*input_locations, *output_locations) if x),
-        unaligned_inputs=_unaligned(inputs),
-        unaligned_outputs=_unaligned(outputs),
+        unaligned_inputs=_unaligned_indices(inputs),
+        unaligned_outputs=_unaligned_indices(outputs),
         bound=tuple(index for index, each in enumerate(outputs) if isinstance(each, Span)),
         overlapping=frozenset(overlaps),
         shared=tuple(
@@ -73,7 +73,7 @@ def analyse_buffers(inputs: tuple[Span | str, ...], outputs: tuple[BufferRef, ..
     )
 
 
-def _unaligned(buffers: tuple[BufferRef, ...]) -> frozenset[int]:
+def _unaligned_indices(buffers: tuple[BufferRef, ...]) -> frozenset[int]:
     return frozenset(
         index
         for index, each in enumerate(buffers)

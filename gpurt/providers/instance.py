@@ -57,9 +57,9 @@ class ProviderResources:
             yield in_flight
         finally:
             self._call.in_flight = outer
-            self.wait()
+            self.synchronize()
 
-    def wait(self) -> None:
+    def synchronize(self) -> None:
         if self.sync_stream is not None:
             self.sync_stream.synchronize()
 

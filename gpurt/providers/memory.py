@@ -58,6 +58,7 @@ class PluginMemory(DeviceMemory):
         release_all(self._scoped)
 
     def _allocate(self, shape: tuple[int, ...], dtype: DType, share: object, listed_in: Any) -> DeviceArray:
+        """Allocates through the plugin. The array holds `share`, and its finalizer joins `listed_in`."""
         buffer = self._alloc(math.prod(shape) * dtype.itemsize)
         self._allocator.expect("alloc", buffer is not None, "returned None")
         address = getattr(buffer, "ptr", None)

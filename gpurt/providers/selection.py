@@ -50,19 +50,19 @@ class Choice:
         return self.devices[0].ep_name
 
     def config_entries(self) -> dict[str, str]:
-        return {_prefix(self.name) + key: value for key, value in self.options.items()}
+        return {_config_prefix(self.name) + key: value for key, value in self.options.items()}
 
 
 def options_in(config: Mapping[str, str], provider: str) -> dict[str, str]:
     """Returns a provider's options: the config entries that start with `ep.<lower-case name>.`."""
     # onnxruntime's CUDA plugin reads the shorter prefix, and some options with none. The longest wins.
     options = {key: config[key] for key in _BARE_CUDA_OPTIONS if provider == CUDA and key in config}
-    for prefix in ("ep.cuda.", _prefix(CUDA)) if provider == CUDA else (_prefix(provider),):
+    for prefix in ("ep.cuda.", _config_prefix(CUDA)) if provider == CUDA else (_config_prefix(provider),):
         options |= {key.removeprefix(prefix): text for key, text in config.items() if key.startswith(prefix)}
     return options
 
 
-def _prefix(provider: str) -> str:
+def _config_prefix(provider: str) -> str:
     return f"ep.{provider.lower()}."
 
 

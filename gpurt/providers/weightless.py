@@ -18,8 +18,10 @@ class ModeRefused(errors.EPFail, RuntimeError):
 def check_devices(devices: Sequence[OrtEpDevice], mode: WeightlessMode) -> None:
     """Raises unless each device's metadata advertises the mode."""
     for device in devices:
-        if not _includes(advertised := _advertised(device), mode):
-            raise ModeRefused(f"{device!r} has the weightless support {advertised!r}, not {_name(mode)!r}")
+        if not _supports_mode(advertised := _advertised(device), mode):
+            raise ModeRefused(
+                f"{device!r} has the weightless support {advertised!r}, not {_mode_name(mode)!r}"
+            )
 
 
 def check_provider(provider: Provider, device: OrtEpDevice, mode: WeightlessMode) -> None:
@@ -33,8 +35,10 @@ def check_provider(provider: Provider, device: OrtEpDevice, mode: WeightlessMode
         provider.logger.warning(
             "%s returns %r, unlike its device's metadata", provider.ep.culprit(_HOOK), answer
         )
-    if not _includes(answer, mode):
-        raise errors.EPFail(f"{provider.name} has the weightless support {answer!r}, not {_name(mode)!r}")
+    if not _supports_mode(answer, mode):
+        raise errors.EPFail(
+            f"{provider.name} has the weightless support {answer!r}, not {_mode_name(mode)!r}"
+        )
 
 
 def _advertised(device: OrtEpDevice) -> str:
@@ -43,9 +47,9 @@ def _advertised(device: OrtEpDevice) -> str:
     return device.ep_metadata.get("weightless_supported_modes", "none" if single == _EITHER else single)
 
 
-def _includes(support: str, mode: WeightlessMode) -> bool:
-    return support in (_name(mode), _EITHER)
+def _supports_mode(support: str, mode: WeightlessMode) -> bool:
+    return support in (_mode_name(mode), _EITHER)
 
 
-def _name(mode: WeightlessMode) -> str:
+def _mode_name(mode: WeightlessMode) -> str:
     return mode.name.lower()

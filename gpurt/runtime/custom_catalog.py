@@ -40,10 +40,10 @@ class Catalog:
         versions = (each.version or each.baseline + 1 for each in self._sets if each.domain == domain)
         return max(versions, default=None)
 
-    def kernels_for(self, provider: str) -> list[CustomKernel]:
+    def kernels_for_provider(self, provider: str) -> list[CustomKernel]:
         return [kernel for kernel in self._kernels if kernel.description.provider == provider]
 
-    def kernels_of(self, node: ir.Node) -> list[CustomKernel]:
+    def kernels_for_operator(self, node: ir.Node) -> list[CustomKernel]:
         """Returns the kernels that any provider has for the node's operator."""
         wanted = (node.domain, node.op_type)
         return [each for each in self._kernels if (each.description.domain, each.description.name) == wanted]
@@ -152,7 +152,7 @@ class NodeInfo:
         if definition.type_inferrer is None:
             return types
         with blaming(f"the type inferrer of the {self.label}"):
-            inferred = definition.type_inferrer(self._context(self.fixed_shapes, self.constants))
+            inferred = definition.type_inferrer(self._inference_context(self.fixed_shapes, self.constants))
             return [np.dtype(each) for each in self._one_per_output(inferred)]
 
     def infer_shapes(
@@ -165,7 +165,7 @@ class NodeInfo:
         with blaming(f"the shape inferrer of the {self.label}"):
             inferred = [
                 None if shape is None else tuple(None if size is None else int(size) for size in shape)
-                for shape in self._one_per_output(inferrer(self._context(shapes, values)))
+                for shape in self._one_per_output(inferrer(self._inference_context(shapes, values)))
             ]
             if any(size is not None and size < 0 for shape in inferred for size in shape or ()):
                 raise errors.Fail(
@@ -173,7 +173,7 @@ class NodeInfo:
                 )
             return inferred
 
-    def _context(
+    def _inference_context(
         self, shapes: Sequence[tuple[int, ...] | None], values: Sequence[NDArray | None]
     ) -> InferenceContext:
         return InferenceContext(

@@ -19,7 +19,7 @@ from gpurt.plan.signature import ShapeHistory
 from gpurt.prims import Tensor
 from gpurt.runtime.cache import PlanCache
 from gpurt.runtime.context import RuntimeContext
-from gpurt.runtime.stages import Stage, StagedRun
+from gpurt.runtime.stages import CompiledStage, StagedRun
 from gpurt.trace import HostSyncRequired, OperatorCall, TraceableGraph, trace
 from gpurt.trace.calls import needed_calls
 
@@ -29,7 +29,7 @@ _FIRST_SEGMENT_LENGTH = 8  # the calls in the first trace that looks for a graph
 class _Segment(NamedTuple):
     end: int  # the position after its last call
     plans: PlanCache
-    stage: Stage
+    stage: CompiledStage
 
 
 class SegmentedGraph:
@@ -102,7 +102,7 @@ class SegmentedGraph:
         outputs = (*(value for value in made if value in self._outputs or value in live), *passed)
         graph = TraceableGraph(calls, inputs, outputs, whole.constants)
         plans = PlanCache(graph, self._context, self._history, range(len(inputs)))
-        return _Segment(end, plans, Stage(plans, self._context.memory, inputs, outputs, live, dead))
+        return _Segment(end, plans, CompiledStage(plans, self._context.memory, inputs, outputs, live, dead))
 
 
 def _fold_constants(graph: TraceableGraph, context: RuntimeContext) -> TraceableGraph:

@@ -211,6 +211,7 @@ class _SymbolicHistory(ShapeHistory):
         self.scope = Scope()  # of the trace from the group's inputs
 
     def generalise(self, observed: Mapping[Hashable, Observation], scope: Scope) -> list[Observation]:
+        """Returns patterns in which every dynamic size above 1 is a symbol."""
         if {name for name in observed if name[0] == "shape"} != self._shapes.keys() or scope.symbols:  # type: ignore[index]
             self._reads_data = True
             # What follows a read is planned for any size, and `_vary` plans it for fixed ones.

@@ -15,7 +15,7 @@ from gpurt.ep.group import CompiledGroup, Group, PlanReport
 from gpurt.prims.containers import SEQUENCE, unbox
 
 
-class Stage(NamedTuple):
+class CompiledStage(NamedTuple):
     compute: CompiledGroup
     memory: Memory  # of its provider
     inputs: Sequence[ir.Value]
@@ -38,7 +38,7 @@ class StagedRun:
         self._results: dict[ir.Value, Array] = {}
         self._deferred: dict[ir.Value, Array] = {}  # the caller's buffers that are written last
 
-    def execute(self, stage: Stage) -> None:
+    def execute(self, stage: CompiledStage) -> None:
         """Runs the next stage. If it raises, this object is unchanged."""
         arrays, deferred = self.arrays, {}
         targets: list[Target] = []
@@ -65,7 +65,7 @@ class StagedRun:
             results[value] = deliver(results[value], target)
         return [results.get(value) for value in outputs]
 
-    def _is_read_after(self, stage: Stage, buffer: Array) -> bool:
+    def _is_read_after(self, stage: CompiledStage, buffer: Array) -> bool:
         """Whether a later stage may read the buffer, if only in a sequence that this stage passes on."""
         live = (x for v, x in self.arrays.items() if v not in stage.dead_inputs or x.dtype == SEQUENCE)
         return _overlaps_any(buffer, live)
@@ -87,7 +87,7 @@ class GroupSequence:
                 for value in group.outputs
                 if value in last_reader and value not in dead
             }
-            self._stages.append(Stage(compute, memory, group.inputs, group.outputs, live, dead))
+            self._stages.append(CompiledStage(compute, memory, group.inputs, group.outputs, live, dead))
 
     def __call__(self, inputs: Sequence[Array], targets: Sequence[Target]) -> list[Array | None]:
         whole = self._whole

@@ -55,6 +55,7 @@ class Ranges:
             yield dict(zip(self._sizes, combination, strict=True))
 
     def shapes(self, sizes: Mapping[Name, Dim]) -> list[Observation]:
+        """Returns the input shapes, with these values for the named sizes."""
         return [tuple([sizes.get(dim, dim) for dim in each.shape]) for each in self._inputs.values()]
 
     def specs(self, sizes: DimSizes) -> list[Blank]:

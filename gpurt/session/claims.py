@@ -67,7 +67,7 @@ class ClaimCollector:
 
     def add_single_node(self, node: NodeView) -> bool:
         onnx_node = node.onnx
-        if not self._kernels.has_any_for(onnx_node) or not self._are_free([onnx_node]):
+        if not self._kernels.has_kernel_for(onnx_node) or not self._are_free([onnx_node]):
             return False
         try:
             chosen = self._kernels.choose(onnx_node, made_here=self.claims)

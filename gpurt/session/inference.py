@@ -46,6 +46,7 @@ _QUANTIZED_CACHES: dict[int | None, ir.DataType] = {8: ir.DataType.INT8, 4: ir.D
 
 
 def complete_types(model: Model, catalog: Catalog) -> None:
+    """Sets the missing dtypes of the model's values, and checks custom nodes against their schemas."""
     opsets = model.onnx.opset_imports
     for value, constant in model.constants.items():
         value.dtype = value.dtype or ir.DataType(dtypes.to_onnx(constant.dtype))
@@ -79,7 +80,11 @@ def _infer_custom(node: ir.Node, definition: OperatorDefinition, model: Model, c
         if dtype is not None:
             value.dtype = ir.DataType(dtypes.to_onnx(dtype))
     # The inferrer may read a constant CPU input, and only a run gives one that is not a weight.
-    on_host = {index for kernel in catalog.kernels_of(node) for index in kernel.required_constant_cpu_inputs}
+    on_host = {
+        index
+        for kernel in catalog.kernels_for_operator(node)
+        for index in kernel.required_constant_cpu_inputs
+    }
     reads_values = any(
         each and each.constant is None for index, each in enumerate(node_info.inputs) if index in on_host
     )

@@ -21,11 +21,11 @@ class KernelChooser:
         own = provider.kernel_registry.kernels if provider.kernel_registry else []
         self._kernels: dict[tuple[str, str], list[CustomKernel]] = {}
         for kernel in sorted(
-            [*own, *catalog.kernels_for(provider.name)], key=lambda k: -k.description.minimum_version
+            [*own, *catalog.kernels_for_provider(provider.name)], key=lambda k: -k.description.minimum_version
         ):
             self._kernels.setdefault((kernel.description.domain, kernel.description.name), []).append(kernel)
 
-    def has_any_for(self, node: ir.Node) -> bool:
+    def has_kernel_for(self, node: ir.Node) -> bool:
         return (node.domain, node.op_type) in self._kernels
 
     def choose(

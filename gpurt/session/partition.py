@@ -121,7 +121,7 @@ def _assign_nodes(
                     f"takes it ({_list_reasons(declined[node])})"
                 )
             is_redefined = not whole.redefined.keys().isdisjoint([node, *scopes.nested_nodes(node)])
-            if not is_redefined and not catalog.kernels_of(node):
+            if not is_redefined and not catalog.kernels_for_operator(node):
                 bind(node, whole.opsets)  # says best what is wrong with an unknown operator
             raise errors.NotImplemented(
                 f"no provider takes the {describe_node(node)} ({_list_reasons(declined[node])})"

@@ -145,7 +145,9 @@ class _FunctionBody:
 
     def __call__(self, *operands: Tensor) -> tuple[Tensor, ...]:
         # A body that needs a dynamic size gets its present value, which specialises the plan.
-        graph = self._graph_for(self._types(operands, _static)) or self._graph_for(self._types(operands, int))
+        graph = self._graph_for(self._types(operands, _static_size_or_none)) or self._graph_for(
+            self._types(operands, int)
+        )
         if graph is None:
             raise errors.InvalidArgument("ONNX does not define it for these inputs and attributes")
         # As captures, constants stay constants even if the body needs plans of its own.
@@ -159,7 +161,7 @@ class _FunctionBody:
         return tuple(next(types) if is_present else None for is_present in self._is_present)
 
 
-def _static(dim: dims.Dim) -> int | None:
+def _static_size_or_none(dim: dims.Dim) -> int | None:
     return dim if isinstance(dim, int) else None
 
 

@@ -39,6 +39,7 @@ class TraceStop:
 
 @dataclass(frozen=True)
 class Trace:
+    """The primitives that tracing recorded, in order, and the tensors of the outputs."""
     nodes: list[Node]
     outputs: tuple[Tensor | None, ...]
     notes: list[Note]

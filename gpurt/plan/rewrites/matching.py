@@ -38,11 +38,11 @@ def either_way(x: Tensor, op: str) -> Iterator[tuple[Tensor, Tensor]]:
 
 def number(x: Tensor) -> float | None:
     """Returns the value of a constant scalar, which may be broadcast, or None."""
-    value = _scalar(x)
+    value = _scalar_array(x)
     return None if value is None else float(value.item())
 
 
-def _scalar(x: Tensor) -> NDArray | None:
+def _scalar_array(x: Tensor) -> NDArray | None:
     while source := operands(x, p.BROADCAST) or operands(x, p.RESHAPE):
         (x,) = source
     if x.constant is None or x.size != 1 or x.dtype not in dtypes.ARITHMETIC:
@@ -87,6 +87,7 @@ class ValueNumbers:
         self._known: dict[tuple[Tensor, int], int] = {}
 
     def of(self, x: Tensor, depth: int = MAX_DEPTH) -> int:
+        """Returns the tensor's value number."""
         if (x, depth) not in self._known:
             form = x.dtype, repr(x.shape), self._form(x, depth)
             self._known[x, depth] = self._by_form.setdefault(form, len(self._by_form))
@@ -95,7 +96,7 @@ class ValueNumbers:
     def _form(self, x: Tensor, depth: int) -> Hashable:
         """Returns a hashable key of how `x` is computed."""
         if x.constant is not None:
-            return x.constant.key if (value := _scalar(x)) is None else value.tobytes()
+            return x.constant.key if (value := _scalar_array(x)) is None else value.tobytes()
         if x.host is not None:
             return repr(x.host.tolist())
         if x.node is None or x.node.primitive not in _PURE or not depth:

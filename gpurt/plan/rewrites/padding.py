@@ -25,7 +25,7 @@ def fold_padding(node: Node, graph: Graph) -> Tensor | None:
     before = node.attributes["pads"][axis - _FIRST_SPATIAL] + sum(
         each.shape[axis] for each in parts[: kept[0]]
     )
-    pads = _replaced(node.attributes["pads"], axis - _FIRST_SPATIAL, before)
+    pads = _with_item(node.attributes["pads"], axis - _FIRST_SPATIAL, before)
     return _rebuild_conv(node, parts[kept[0]], node.outputs[0], pads=pads)
 
 
@@ -44,11 +44,11 @@ def fold_trimming(node: Node, graph: Graph) -> Tensor | None:
         return None
     if node.outputs[0].size == 0:
         return None
-    sizes = _replaced(conv.attributes["sizes"], axis - _FIRST_SPATIAL, where["count"])
+    sizes = _with_item(conv.attributes["sizes"], axis - _FIRST_SPATIAL, where["count"])
     return _rebuild_conv(conv, conv.operands[0], node.outputs[0], sizes=sizes)
 
 
-def _replaced(values: dims.Shape, index: int, value: Dim) -> dims.Shape:
+def _with_item(values: dims.Shape, index: int, value: Dim) -> dims.Shape:
     return (*values[:index], value, *values[index + 1 :])
 
 

@@ -56,13 +56,13 @@ class ScoreFormula:
         elif op == "subtract" and inputs[0] is source:
             self.masks.append((-inputs[1], result.shape))
             self.subtracted.append(inputs[1])
-        elif op == "where" and _is_number(fill := inputs[1 + (inputs[1] is source)]):
+        elif op == "where" and _is_non_nan_scalar(fill := inputs[1 + (inputs[1] is source)]):
             self.masks.append((FillMask(inputs[0], inputs[1] is source, fill), result.shape))
         else:
             self.obstacle = f"the fused kernel cannot apply the {op} in {node.origin}"
 
 
-def _is_number(x: Tensor) -> bool:
+def _is_non_nan_scalar(x: Tensor) -> bool:
     return (value := number(x)) is not None and not math.isnan(value)
 
 

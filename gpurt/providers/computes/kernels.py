@@ -55,7 +55,7 @@ class KernelsCompute(PluginCompute):
                 and operands[0] is not None
                 and 0 not in bound.host_inputs
             ):
-                resources.wait()
+                resources.synchronize()
                 operands[0] = deliver(operands[0], resources.memory)
             in_flight += [each for each in operands if each is not None]
 
@@ -73,6 +73,6 @@ class KernelsCompute(PluginCompute):
             }
             # The kernel may write those buffers again, for a later node.
             if node is not self._group.nodes[-1]:
-                resources.wait()
+                resources.synchronize()
                 made = {value: deliver(array, resources.memory) for value, array in made.items()}
             arrays.update(made)
