@@ -1,4 +1,4 @@
-"""The two runtimes of every comparison."""
+"""Fixtures that time gpurt against onnxruntime."""
 
 import functools
 import gc
@@ -16,15 +16,20 @@ from tests.support import import_onnxruntime
 _BLAS_SETTINGS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 _TURNS = 31
 
+collect_ignore = ["tests"]  # `pytest bench` runs only benchmarks, and plain `pytest` only these tests of them
+
 
 def pytest_terminal_summary(terminalreporter):
-    if settings := [name for name in _BLAS_SETTINGS if name in os.environ]:
+    has_benchmarks = any(
+        each.nodeid.startswith("bench/test_") for each in terminalreporter.getreports("passed")
+    )
+    if has_benchmarks and (settings := [name for name in _BLAS_SETTINGS if name in os.environ]):
         terminalreporter.line(f"Unset {' and '.join(settings)} to time numpy's own choice of kernels.")
 
 
 @pytest.fixture(params=["gpurt", "onnxruntime"])
 def runtime(request):
-    """The threads of the last benchmark must be asleep or gone."""
+    """Each runtime's module in turn, once the threads of the last benchmark are asleep or gone."""
     gc.collect()
     time.sleep(SECONDS_TO_PARK)
     return gpurt if request.param == "gpurt" else import_onnxruntime()
@@ -37,7 +42,7 @@ def runtimes():
 
 @pytest.fixture
 def compare(benchmark, record_property):
-    """Benchmarks `run` in turns with `baseline`, and gives its last result."""
+    """Benchmarks `run` in turns with `baseline`, and returns its last result."""
 
     def compare(run, baseline, *, warm_up=2, name="onnxruntime"):
         baseline_times = []
@@ -63,7 +68,7 @@ def compare(benchmark, record_property):
 
 @pytest.fixture
 def compare_runs(compare, runtimes):
-    """Benchmarks a model's `run()` on the CPU in turns with onnxruntime's, and gives gpurt's last outputs."""
+    """Benchmarks a model's `run()` on the CPU in turns with onnxruntime's. Returns gpurt's last outputs."""
 
     def compare_runs(path, feeds, warm_up):
         sessions = (open_session(runtime, path, "cpu") for runtime in runtimes)

@@ -9,7 +9,7 @@ from types import ModuleType
 import numpy as np
 
 import gpurt
-from bench.decoding import SharedDecoder, blank_caches, open_session
+from bench.decoding import InPlaceDecoder, blank_caches, open_session
 from bench.plots import Panel, draw
 from bench.turns import Run, time_turn
 from gpurt.llm.files import ModelFiles
@@ -23,20 +23,22 @@ CONTEXTS, BATCHES, TOKENS = (64, 256, 1024, 2048), (1, 4, 16, 32), 128
 _WARM_UP, _TURNS = 2, 15
 _STEPS = _TURNS * (_WARM_UP + 1)
 
-Point = tuple[int, Run, int]  # where it lies, what to time, and the number of items in that
+Point = tuple[int, Run, int]  # its x coordinate, what to time, and the number of items in that
 
 
 def decode(runtime: ModuleType) -> Iterator[Point]:
+    """Yields a decode step of SmolLM2 at each context length."""
     session = open_session(runtime, convert(ModelFiles(zoo.SMOLLM2), "float32", "cpu") / MODEL_FILE, "cpu")
     caches = blank_caches(SMOLLM2_135M, np.dtype(np.float32), capacity=CONTEXTS[-1] + _STEPS)
-    decoder, held = SharedDecoder(runtime, session, caches, "cpu"), 0
+    decoder, past_length = InPlaceDecoder(runtime, session, caches, "cpu"), 0
     for context in CONTEXTS:
-        decoder.feed(np.resize(zoo.PROMPT_IDS, (1, context - held)))
+        decoder.feed(np.resize(zoo.PROMPT_IDS, (1, context - past_length)))
         yield context, functools.partial(decoder.feed, np.array([[1]])), 1
-        held = context + _STEPS
+        past_length = context + _STEPS
 
 
 def embed(runtime: ModuleType) -> Iterator[Point]:
+    """Yields a run of MiniLM at each batch size."""
     session = open_session(runtime, zoo.minilm(), "cpu")
     for batch in BATCHES:
         ids = np.random.default_rng(0).integers(1000, 20000, (batch, TOKENS))
@@ -45,7 +47,7 @@ def embed(runtime: ModuleType) -> Iterator[Point]:
 
 
 def lines(workload: Callable[[ModuleType], Iterator[Point]]) -> dict[str, dict[int, float]]:
-    """Each runtime's median milliseconds for an item."""
+    """Returns each runtime's median milliseconds per item, by size."""
     runtimes = {"gpurt on numpy": gpurt, "onnxruntime": import_onnxruntime()}
     times: dict[str, dict[int, float]] = {name: {} for name in runtimes}
     for points in zip(*map(workload, runtimes.values()), strict=True):

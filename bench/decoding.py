@@ -1,4 +1,4 @@
-"""Drives a decoder of the model builder's form, on gpurt or on onnxruntime: the calls are the same."""
+"""Drives a decoder in onnxruntime-genai's format, on gpurt or on onnxruntime: the calls are the same."""
 
 from pathlib import Path
 from types import ModuleType
@@ -30,7 +30,7 @@ def open_session(
 
 
 def cache_names(layers: int) -> dict[str, str]:
-    """Each past input, and the present output that continues it."""
+    """Maps the name of each past KV input to that of its present output."""
     return {
         f"past_key_values.{layer}.{kind}": f"present.{layer}.{kind}"
         for layer in range(layers)
@@ -38,26 +38,27 @@ def cache_names(layers: int) -> dict[str, str]:
     }
 
 
-def laid_out(name: str, cache: Array, layout: str) -> Array:
-    """A BNSH array as a session with `layout` takes it."""
+def to_layout(name: str, cache: Array, layout: str) -> Array:
+    """Converts a BNSH KV cache to the session's `layout`, which affects values only."""
     is_transposed = layout == "BNHS" and name.endswith(".value")
     return np.ascontiguousarray(cache.swapaxes(2, 3)) if is_transposed else cache
 
 
-def token_feeds(ids: Array, held: int) -> dict[str, Array]:
-    return {"input_ids": ids, "attention_mask": np.ones((len(ids), held + ids.shape[1]), np.int64)}
+def token_feeds(ids: Array, past_length: int) -> dict[str, Array]:
+    """Returns the inputs that feed `ids` after `past_length` earlier tokens."""
+    return {"input_ids": ids, "attention_mask": np.ones((len(ids), past_length + ids.shape[1]), np.int64)}
 
 
 def blank_caches(
     arch: Architecture, dtype: np.dtype[Any], layout: str = "BNSH", *, batch: int = 1, capacity: int = 0
 ) -> dict[str, Array]:
-    """Full of NaN, which shows in the logits if a row is read before it is written."""
+    """Returns KV caches full of NaN, which shows in the logits if a row is read before it is written."""
     shape = (batch, arch.kv_heads, capacity, arch.head_size)
-    return {name: laid_out(name, np.full(shape, np.nan, dtype), layout) for name in cache_names(arch.layers)}
+    return {name: to_layout(name, np.full(shape, np.nan, dtype), layout) for name in cache_names(arch.layers)}
 
 
 class GrowingDecoder:
-    """Plain `run()`: each call's present caches are the next one's past."""
+    """Decodes with plain `run()`: each call's present KV caches are the next one's past."""
 
     def __init__(self, session: Any, caches: dict[str, Array]) -> None:
         self._session = session
@@ -72,8 +73,8 @@ class GrowingDecoder:
         return np.asarray(logits)
 
 
-class SharedDecoder:
-    """One buffer is bound as past and as present, so a run appends in place."""
+class InPlaceDecoder:
+    """Decodes with one buffer bound as past and as present, so a run appends in place."""
 
     def __init__(self, runtime: ModuleType, session: Any, caches: dict[str, Array], device: str) -> None:
         self._session = session

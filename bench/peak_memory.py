@@ -24,7 +24,7 @@ ARCHITECTURE = Architecture(
 
 
 def main(runtime_name: str, path: str, way: str = "path") -> None:
-    """`way` is `path`, `context-enable` or `bytes`. The caller's own bytes do not count towards the peak."""
+    """Loads by `way`: `path`, `context-enable` or `bytes`. The caller's bytes are left out of the peak."""
     runtime = importlib.import_module(runtime_name)
     options = runtime.SessionOptions()
     options.log_severity_level = 3

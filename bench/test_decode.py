@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gpurt
-from bench.decoding import LAYOUTS, GrowingDecoder, SharedDecoder, blank_caches, open_session
+from bench.decoding import LAYOUTS, GrowingDecoder, InPlaceDecoder, blank_caches, open_session
 from gpurt.llm.files import ModelFiles
 from gpurt.llm.writer import SMOLLM2_135M
 from gpurt.llm.writer.convert import convert
@@ -37,7 +37,7 @@ def make_decoder(runtime, session, layout="BNSH", capacity=0, batch=1):
     caches = blank_caches(
         SMOLLM2_135M, FLOAT16 if is_half else FLOAT32, layout, batch=batch, capacity=capacity
     )
-    return SharedDecoder(runtime, session, caches, "cpu") if capacity else GrowingDecoder(session, caches)
+    return InPlaceDecoder(runtime, session, caches, "cpu") if capacity else GrowingDecoder(session, caches)
 
 
 def assert_answers_the_question(logits, answer=GREEDY_IDS):
@@ -79,7 +79,7 @@ def test_bnhs_over_bnsh(compare, path):
 
 @pytest.mark.parametrize("precision", ["float16", "int4"])
 def test_precision(compare, path, precision):
-    # int4 parts from the others after the first sentence.
+    # int4 diverges from the others after the first sentence.
     answer = GREEDY_INT4_IDS[:-1] if precision == "int4" else GREEDY_IDS
     narrow = stepper(gpurt, converted(precision), capacity=2 * CONTEXT, answer=answer)
     assert np.isfinite(compare(narrow, stepper(gpurt, path, capacity=2 * CONTEXT), name="float32")).all()

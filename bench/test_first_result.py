@@ -6,8 +6,8 @@ import sys
 
 import gpurt
 from tests import emulator
-from tests.compiled.support import present_architecture
 from tests.models import zoo
+from tests.support import present_architecture
 
 PROGRAM = """
 import contextlib, json, sys, time

@@ -7,7 +7,7 @@ import pytest
 
 from bench.gpu.sessions import SessionRunner
 from bench.gpu.sizes import TINY
-from bench.gpu.workloads import Decoder
+from bench.gpu.workloads import DecoderWorkload
 from tests import emulator
 
 STEPS = 2000
@@ -18,9 +18,11 @@ LIMIT = 50  # µs for a step, less the emulator's part
 @pytest.mark.benchmark(group="Host time of a CUDA decode step, 30 layers")
 @pytest.mark.parametrize("layout", ["BNSH", "BNHS"])
 def test_host_time(benchmark, record_property, tmp_path, layout):
-    """Each step rebinds `input_ids` and a longer `attention_mask`. The host's work is blind to widths."""
+    """Each step rebinds `input_ids` and a longer `attention_mask`. Host time does not depend on widths."""
     arch = replace(TINY.llama, layers=30)
-    runner = SessionRunner(Decoder(scratch=tmp_path, arch=arch, held=130, step_count=64), layout)
+    runner = SessionRunner(
+        DecoderWorkload(scratch=tmp_path, arch=arch, past_length=130, step_count=64), layout
+    )
     with emulator.paused():
         for _ in range(128):
             runner.step()

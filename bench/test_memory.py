@@ -26,7 +26,7 @@ def move_weights_into_constants(graph):
 
 
 def move_nodes_into_a_branch(graph):
-    """The other branch gives zeros, and is never taken."""
+    """Wraps the graph in an If, whose other branch returns zeros and is never taken."""
     outputs = [onnx.ValueInfoProto(name=each.name) for each in graph.output]
     zeros = [constant(each.name, onnx.numpy_helper.from_array(np.float32(0))) for each in outputs]
     branches = {

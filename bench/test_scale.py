@@ -18,7 +18,7 @@ FEEDS = {"x": np.ones((1, 16), np.float32)}
 
 
 def chain(count):
-    """Layers of a norm, a product, a bias and an activation, each with weights of its own."""
+    """A model of layers of a norm, a GEMM, a bias and an activation, each with its own weights."""
     nodes, weights = [], {}
     for layer in range(count // 4):
         x, (w, b, n, p, s) = f"y{layer - 1}" if layer else "x", (f"{name}{layer}" for name in "wbnps")
@@ -33,14 +33,14 @@ def chain(count):
 
 
 def wide(count):
-    """Every branch is live until one node reads them all."""
+    """A model whose branches are all live until one node reads them all."""
     nodes = [helper.make_node("Softmax", ["x"], [f"y{index}"]) for index in range(count)]
     nodes.append(helper.make_node("Concat", [node.output[0] for node in nodes], ["y"], axis=0))
     return make_model(nodes, FEEDS, ["y"])
 
 
 def alternating(count):
-    """Strings send two nodes in ten to the CPU, and the last node reads a result from each stretch."""
+    """A model whose strings send two nodes in ten to the CPU. Its last node reads from every partition."""
     nodes, results = [], []
     for index in range(count):
         op, attributes = {8: ("Cast", {"to": 8}), 9: ("Cast", {"to": 1})}.get(index % 10, ("Neg", {}))
@@ -50,7 +50,7 @@ def alternating(count):
 
 
 def calls(count):
-    """One function of two nodes, called over and over."""
+    """A model that calls one function of two nodes over and over."""
     body = [helper.make_node("Neg", ["a"], ["b"]), helper.make_node("Abs", ["b"], ["c"])]
     names = ["x", *(f"y{index}" for index in range(count // 2))]
     nodes = [helper.make_node("f", [a], [b], domain="local") for a, b in itertools.pairwise(names)]
@@ -61,7 +61,7 @@ def calls(count):
 
 
 def seconds(model, provider):
-    """Of this process's CPU time, to load and to run once. An emulated GPU drops the work."""
+    """Returns the CPU time to load, and to run once. An emulated GPU drops the work."""
     data = model.SerializeToString()
     gc.collect()
     start = time.process_time()

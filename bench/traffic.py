@@ -40,6 +40,8 @@ _SILENT = 4
 
 @dataclass(frozen=True)
 class StepCost:
+    """The bytes that one kernel moves, beside the least that it could."""
+
     name: str
     origin: str
     bytes: int
@@ -48,13 +50,13 @@ class StepCost:
 
     @property
     def excess_microseconds(self) -> float:
-        """At the GPU's peak rates."""
+        """The time that the avoidable traffic and arithmetic take at the GPU's peak rates."""
         slower_by = 1 / _CUDA_CORE_FLOP_PER_US - 1 / _TENSOR_CORE_FLOP_PER_US
         return max(self.bytes - self.least_bytes, 0) / _BYTES_PER_US + self.cuda_core_flop * slower_by
 
 
 def lower_model(path: Path, sizes: Mapping[str, int]) -> list[StepBuilder]:
-    """The plans of one run. A size that neither the model nor `sizes` fixes is 1."""
+    """Lowers the plans of one run. A dimension that neither the model nor `sizes` fixes is 1."""
     source = ir.load(path)
     for value in source.graph.inputs:
         declared = value.shape or ()
@@ -94,7 +96,7 @@ def step_costs(builder: StepBuilder) -> Iterable[StepCost]:
 
 
 def _buffers(step: Step) -> set[Buffer]:
-    """Without a library's workspace, which is its last pointer."""
+    """The buffers that a step uses, without a library's workspace, which is its last pointer."""
     used = pointers(step) if isinstance(step, Launch) else pointers(step)[:-1]
     return {pointer.buffer for pointer in used}
 
@@ -104,7 +106,7 @@ def _nbytes(tensor: Tensor) -> int:
 
 
 def _dense_flop(node: Node) -> int:
-    """Zero for a depthwise convolution, which tensor cores would not speed up."""
+    """The FLOP that tensor cores could run: none for a depthwise convolution."""
     x, other, *_ = node.operands
     if node.primitive is DENSE_ATTENTION:
         k = 2 * other.shape[1]

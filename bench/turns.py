@@ -12,7 +12,7 @@ SECONDS_TO_PARK = 0.25  # both runtimes keep threads spinning after a run, BLAS 
 
 
 def begin_turn(run: Run, warm_up: int) -> None:
-    """Waits until the other side's threads sleep, then wakes this side's and fills the caches."""
+    """Waits until the other runtime's threads sleep, then wakes this one's and warms the CPU's caches."""
     time.sleep(SECONDS_TO_PARK)
     for _ in range(warm_up):
         run()

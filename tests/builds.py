@@ -1,5 +1,6 @@
 """Compiles a run's kernels for other GPUs than the one at hand."""
 
+import functools
 import re
 from unittest import mock
 
@@ -7,6 +8,7 @@ import pytest
 
 from gpurt.backends.cuda import lowering as cuda_lowering
 from gpurt.backends.cuda.driver import compiler
+from gpurt.backends.cuda.kernel import kernels_folder
 from gpurt.backends.cuda.steps import Launch
 from gpurt.backends.cuda.target import CudaTarget
 from tests import emulator
@@ -18,8 +20,15 @@ class Lowered(BaseException):
 
 
 def target_of(architecture):
-    played = emulator.ARCHITECTURES[f"sm_{architecture}"]
-    return CudaTarget(played.name, architecture, played.multiprocessors, played.shared_bytes_per_block)
+    hardware = emulator.ARCHITECTURES[f"sm_{architecture}"]
+    return CudaTarget(hardware.name, architecture, hardware.multiprocessors, hardware.shared_bytes_per_block)
+
+
+@functools.cache
+def kernel_names():
+    """The name of every `__global__` function, so that a test cannot look for one that does not exist."""
+    text = "".join(path.read_text("utf-8") for path in kernels_folder().rglob("*.cu*"))
+    return set(re.findall(r"__global__ void\s+(?:__\w+__\(.*?\)\s+)*(\w+)\(", text))
 
 
 def build(model, feeds, architecture, files="gemm/"):

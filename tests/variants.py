@@ -8,7 +8,7 @@ from gpurt.backends.cuda import select
 
 @contextlib.contextmanager
 def forcing(family_name, is_wanted):
-    """Plans take the first candidate that `is_wanted`, where there is one. Gives the list of those taken."""
+    """Makes plans use the first candidate that `is_wanted`, if any. Yields the list of those used."""
     ranking, taken = select.ranking, []
 
     def rigged(family, problem, target):

@@ -19,9 +19,9 @@ from tests.emulator.ptxas import objections
 from tests.variants import forcing
 
 
-def _tiles_for(dtype, quantized=None, use_tf32=False, **facts):
+def _tiles_for(dtype, quantized=None, use_tf32=False, **fields):
     target = replace(target_of(90), use_tf32=use_tf32)
-    return list(filter(WgmmaTiling(target, dtype, 1, 1, 1, "", quantized=quantized, **facts).fits, TILES))
+    return list(filter(WgmmaTiling(target, dtype, 1, 1, 1, "", quantized=quantized, **fields).fits, TILES))
 
 
 FLOAT32_TILES, TF32_TILES = _tiles_for(FLOAT32), _tiles_for(FLOAT32, use_tf32=True)
@@ -42,7 +42,7 @@ def skip_without_wgmma():
 
 @contextlib.contextmanager
 def on_wgmma(family, config=None, blocks=None):
-    """With few `blocks`, each takes several tiles."""
+    """Forces a kernel family onto wgmma. With few thread `blocks`, each computes several tiles."""
     init = WgmmaTiling.__init__
 
     def narrowed(tiling, target, *arguments, **keywords):

@@ -80,12 +80,12 @@ def main() -> int | str:
         if is_emulated:
             chosen = [dataclasses.replace(case, timeout=seconds) for case in chosen]
         run(
-            [case for case in chosen if not case.alone],
+            [case for case in chosen if not case.exclusive],
             report,
             deadline,
             min(os.cpu_count() or 1, _MOST_WORKERS),
         )
-        run([case for case in chosen if case.alone], report, deadline, at_once=1)
+        run([case for case in chosen if case.exclusive], report, deadline, at_once=1)
     report.plot()
     print(f"\n{report.summary()}", *map(one_line, report.failures), sep="\n")
     return int(bool(report.failures))

@@ -1,4 +1,4 @@
-"""Every case, in the order of its worth: the deadline cuts the list from the end."""
+"""Lists the report's cases, the most important first, since the deadline cuts the list from the end."""
 
 import itertools
 import math
@@ -15,7 +15,14 @@ from bench.gpu.measure import copy_bandwidth, measure, precompile, prepare
 from bench.gpu.report import COPY
 from bench.gpu.sizes import Sizes
 from bench.gpu.targets import ONNXRUNTIME, ONNXRUNTIME_GRAPH, TARGETS, TORCH_COMPILE, TORCH_CUDNN, TORCH_GRAPH
-from bench.gpu.workloads import Attention, Classifier, Decoder, Encoder, Products, Workload
+from bench.gpu.workloads import (
+    AttentionWorkload,
+    BertWorkload,
+    DecoderWorkload,
+    GemmWorkload,
+    ResNetWorkload,
+    Workload,
+)
 from gpurt.llm.writer.precision import FLOAT_TYPES, PRECISIONS
 
 REFERENCE, PRECOMPILING = "float64", "torch-compile-ahead"
@@ -33,26 +40,30 @@ _FEW_ROWS = 8
 
 
 def all_cases(sizes: Sizes, scratch: Path, peers: Container[str]) -> list[Case]:
-    """`peers` holds the names of the installed distributions."""
+    """Returns the cases in running order. `peers` holds the names of the installed distributions."""
     workloads = all_workloads(sizes, scratch)
 
     def timed(runtime: str, name: str, **options: str) -> Case:
         function = partial(measure, workloads[name], _RUNNERS[runtime], sizes.timed, **options)
-        timeout = _KERNEL_SECONDS if isinstance(workloads[name], Attention | Products) else _MODEL_SECONDS
+        timeout = (
+            _KERNEL_SECONDS
+            if isinstance(workloads[name], AttentionWorkload | GemmWorkload)
+            else _MODEL_SECONDS
+        )
         return Case("-".join([name, *options.values()]), runtime, function, timeout)
 
     # The largest models come first, so that the rest is done while they are written.
     cases = [
-        Case(name, REFERENCE, partial(prepare, workloads[name]), _MODEL_SECONDS, alone=False)
+        Case(name, REFERENCE, partial(prepare, workloads[name]), _MODEL_SECONDS, exclusive=False)
         for name in sorted(workloads, key=lambda name: "/llama" not in name)
     ]
-    needed = {(target.case, runtime) for target in TARGETS for runtime in (OURS, *target.rivals)}
-    needed |= {(target.rivals_case, OURS) for target in TARGETS if target.rivals_case}
+    needed = {(target.case, runtime) for target in TARGETS for runtime in (OURS, *target.baselines)}
+    needed |= {(target.baseline_case, OURS) for target in TARGETS if target.baseline_case}
     for name, workload in workloads.items():
         if "torch" in peers and (name, TORCH_COMPILE) in needed:
             compiling = partial(precompile, workload, _RUNNERS[TORCH_COMPILE])
-            cases.insert(0, Case(name, PRECOMPILING, compiling, _MODEL_SECONDS, alone=False))
-    cases += [Case(f"check/{name}", OURS, check, alone=False) for name, check in _checks(sizes, scratch)]
+            cases.insert(0, Case(name, PRECOMPILING, compiling, _MODEL_SECONDS, exclusive=False))
+    cases += [Case(f"check/{name}", OURS, check, exclusive=False) for name, check in _checks(sizes, scratch)]
     cases.append(Case(COPY, OURS, partial(copy_bandwidth, sizes.run_bytes // 4, sizes.timed)))
 
     measured = [timed(OURS, name) for name in workloads]
@@ -72,18 +83,19 @@ def all_cases(sizes: Sizes, scratch: Path, peers: Container[str]) -> list[Case]:
 
 
 def all_workloads(sizes: Sizes, scratch: Path) -> dict[str, Workload]:
-    families = (_attention, _decoders, _networks, _products)
+    families = (_attention, _decoders, _networks, _gemms)
     return {name: workload for family in families for name, workload in family(sizes, scratch)}
 
 
 def _competes(runtime: str, workload: Workload) -> bool:
-    is_step = isinstance(workload, Decoder) and workload.tokens == 1
+    """Whether the peer `runtime` is timed on this workload."""
+    is_step = isinstance(workload, DecoderWorkload) and workload.tokens == 1
     return {
-        # Its int4 product is meant for few rows, and beating it on many would prove nothing.
+        # Its int4 GEMM is meant for few rows, and beating it on many would prove nothing.
         TORCH_GRAPH: workload.precision != "int4" or workload.tokens <= _FEW_ROWS,
-        TORCH_CUDNN: isinstance(workload, Attention) and workload.tokens > 1,
-        TORCH_COMPILE: is_step or isinstance(workload, Encoder | Classifier),
-        ONNXRUNTIME_GRAPH: is_step or isinstance(workload, Encoder | Classifier),
+        TORCH_CUDNN: isinstance(workload, AttentionWorkload) and workload.tokens > 1,
+        TORCH_COMPILE: is_step or isinstance(workload, BertWorkload | ResNetWorkload),
+        ONNXRUNTIME_GRAPH: is_step or isinstance(workload, BertWorkload | ResNetWorkload),
         ONNXRUNTIME: workload.precision != "bfloat16",  # its OrtValue has none
     }[runtime]
 
@@ -97,9 +109,9 @@ def _checks(sizes: Sizes, scratch: Path) -> Iterator[tuple[str, Callable[[], Fig
         yield f"encoder-{precision}", partial(check_encoder, sizes, scratch, precision)
 
 
-def _attention(sizes: Sizes, scratch: Path) -> Iterator[tuple[str, Attention]]:
+def _attention(sizes: Sizes, scratch: Path) -> Iterator[tuple[str, AttentionWorkload]]:
     arch = sizes.llama
-    attention = partial(Attention, scratch=scratch, arch=arch)
+    attention = partial(AttentionWorkload, scratch=scratch, arch=arch)
     for context in sizes.decode_attention:
         cache_bytes = attention(context=context, layers=1).cost.nbytes
         layers = min(math.ceil(sizes.run_bytes / cache_bytes), _MOST_LAYERS)
@@ -108,16 +120,16 @@ def _attention(sizes: Sizes, scratch: Path) -> Iterator[tuple[str, Attention]]:
         yield f"attention/prefill-{tokens}", attention(context=tokens, tokens=tokens, layers=_PREFILL_LAYERS)
 
 
-def _decoders(sizes: Sizes, scratch: Path) -> Iterator[tuple[str, Decoder]]:
-    """SmolLM2's steps are so short that the host's share of them shows."""
+def _decoders(sizes: Sizes, scratch: Path) -> Iterator[tuple[str, DecoderWorkload]]:
+    """Yields prefill and decode workloads. SmolLM2's steps are so short that host time shows."""
     for name, arch, precision, batches in [
         ("smollm2", sizes.smollm2, "float16", ()),
         ("small-llama", sizes.small_llama, "float16", ()),
         ("llama", sizes.llama, "int4", (16,)),
         ("llama", sizes.llama, "float16", (4, 16, 32)),
     ]:
-        decoder = partial(Decoder, scratch=scratch, arch=arch, precision=precision)
-        step = partial(decoder, held=sizes.context, step_count=sizes.decode_steps)
+        decoder = partial(DecoderWorkload, scratch=scratch, arch=arch, precision=precision)
+        step = partial(decoder, past_length=sizes.context, step_count=sizes.decode_steps)
         yield f"prompt/{name}-{precision}", decoder(tokens=sizes.context)
         yield f"decode/{name}-{precision}", step()
         for batch in batches:
@@ -126,8 +138,8 @@ def _decoders(sizes: Sizes, scratch: Path) -> Iterator[tuple[str, Decoder]]:
 
 def _networks(sizes: Sizes, scratch: Path) -> Iterator[tuple[str, Workload]]:
     networks: dict[str, Callable[..., Workload]] = {
-        "bert": partial(Encoder, arch=sizes.bert, tokens=sizes.bert_tokens),
-        "resnet": partial(Classifier, arch=sizes.resnet),
+        "bert": partial(BertWorkload, arch=sizes.bert, tokens=sizes.bert_tokens),
+        "resnet": partial(ResNetWorkload, arch=sizes.resnet),
     }
     for name, network in networks.items():
         for kind, batch in [("float16", 1), ("float16", 8), ("float16", 32), ("float32", 32), ("tf32", 32)]:
@@ -136,14 +148,18 @@ def _networks(sizes: Sizes, scratch: Path) -> Iterator[tuple[str, Workload]]:
             yield f"network/{name}-{kind}-x{batch}", workload
 
 
-def _products(sizes: Sizes, scratch: Path) -> Iterator[tuple[str, Products]]:
-    products = partial(
-        Products, scratch=scratch, arch=sizes.llama, cold_bytes=sizes.cold_bytes, run_bytes=sizes.run_bytes
+def _gemms(sizes: Sizes, scratch: Path) -> Iterator[tuple[str, GemmWorkload]]:
+    gemms = partial(
+        GemmWorkload,
+        scratch=scratch,
+        arch=sizes.llama,
+        cold_bytes=sizes.cold_bytes,
+        run_bytes=sizes.run_bytes,
     )
     for precision, projection, rows in [
         *itertools.product(("float16", "int4"), ("qkv", "output", "gate_up", "down", "head"), [1]),
         *itertools.product(("float16", "int4"), ("gate_up", "down"), (_FEW_ROWS, 16, sizes.context)),
         *itertools.product(("float32", "bfloat16"), ["down"], (1, sizes.context)),
     ]:
-        workload = products(precision=precision, projection=projection, tokens=rows)
-        yield f"product/{projection}-{precision}-{rows}", workload
+        workload = gemms(precision=precision, projection=projection, tokens=rows)
+        yield f"gemm/{projection}-{precision}-{rows}", workload

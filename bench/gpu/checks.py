@@ -9,7 +9,7 @@ import numpy as np
 import gpurt
 from bench.decoding import (
     GrowingDecoder,
-    SharedDecoder,
+    InPlaceDecoder,
     blank_caches,
     open_session,
     token_feeds,
@@ -17,7 +17,7 @@ from bench.decoding import (
 from bench.gpu import reference
 from bench.gpu.harness import Figures
 from bench.gpu.sizes import Sizes
-from bench.gpu.workloads import Encoder
+from bench.gpu.workloads import BertWorkload
 from bench.gpu.workloads.base import written_once
 from bench.gpu.workloads.decoder import seeded_decoder
 from gpurt.llm.writer.precision import FLOAT_TYPES, Precision
@@ -29,7 +29,7 @@ _RUNS_TO_REPLAY = 3  # the first launches directly, and the second captures
 
 
 def check_decoder(sizes: Sizes, scratch: Path, precision: str, cache: str, layout: str) -> Figures:
-    """A prompt and then steps, alone and in a batch, against one float64 pass over the same tokens."""
+    """Checks a prompt and decode steps, alone and in a batch, against one float64 pass."""
     arch, prompt = sizes.checked_decoder, sizes.checked_tokens
     path, dtype = seeded_decoder(scratch, arch, precision), Precision.named(precision, "cuda").dtype
     ids = np.random.default_rng(0).integers(arch.vocab_size, size=(2, prompt + _DECODE_STEPS))
@@ -44,7 +44,7 @@ def check_decoder(sizes: Sizes, scratch: Path, precision: str, cache: str, layou
         capacity = ids.shape[1] + 3 if cache == "shared" else 0
         caches = blank_caches(arch, dtype, layout, batch=batch, capacity=capacity)
         decoder = (
-            SharedDecoder(gpurt, session, caches, "cuda") if capacity else GrowingDecoder(session, caches)
+            InPlaceDecoder(gpurt, session, caches, "cuda") if capacity else GrowingDecoder(session, caches)
         )
         chunks = np.split(ids[:batch], range(prompt, ids.shape[1]), axis=1)
         logits = np.concatenate([decoder.feed(chunk.copy()) for chunk in chunks], axis=1)
@@ -53,7 +53,7 @@ def check_decoder(sizes: Sizes, scratch: Path, precision: str, cache: str, layou
 
 
 def check_attention(sizes: Sizes, precision: str, layout: str) -> Figures:
-    """A prompt and a ragged batch of steps with Llama's heads, then random mixtures of features."""
+    """Checks a prompt and a ragged decode batch with Llama's heads, then random mixes of features."""
     arch, tokens = sizes.llama, sizes.checked_tokens
     common = {"dtype": FLOAT_TYPES[precision], "layout": layout, "size": arch.head_size}
     llama = {
@@ -76,9 +76,9 @@ def check_attention(sizes: Sizes, precision: str, layout: str) -> Figures:
 
 
 def check_encoder(sizes: Sizes, scratch: Path, precision: str) -> Figures:
-    """Padded batches of changing shape."""
+    """Checks BERT on padded batches of changing shape."""
     arch, tokens = replace(sizes.bert, layers=2, vocabulary=500), sizes.checked_tokens
-    encoder = Encoder(scratch=scratch, arch=arch, precision=precision, batch=1)
+    encoder = BertWorkload(scratch=scratch, arch=arch, precision=precision, batch=1)
     session, errors = open_session(gpurt, encoder.path, "cuda"), []
     batches = ([tokens], [tokens // 2, 5, tokens // 3])
     for lengths, seed in itertools.product(batches, range(_RUNS_TO_REPLAY)):

@@ -40,7 +40,7 @@ def measure_generation(sizes: Sizes, scratch: Path, arch: Architecture) -> Figur
 
 
 def _add_tokenizer(folder: Path, model: Path, arch: Architecture) -> None:
-    """Each token is its own id, in digits."""
+    """Links the model into `folder`, beside a tokenizer that spells each token as its id."""
     for file in model.parent.iterdir():
         os.link(file, folder / file.name)
     words = {str(token): token for token in range(arch.vocab_size)}

@@ -23,12 +23,14 @@ _EXIT_SECONDS = 5
 
 @dataclass(frozen=True)
 class Case:
+    """One check or measurement on one runtime."""
+
     name: str
     runtime: str
     function: Callable[[], Figures]
     """Must be picklable. It raises if the answer is wrong."""
     timeout: float = 90
-    alone: bool = True
+    exclusive: bool = True
     """Whether it needs the machine to itself."""
 
     def __str__(self) -> str:
@@ -46,7 +48,7 @@ class Result:
 
 
 def run_cases(cases: Iterable[Case], deadline: float, at_once: int = 1) -> Generator[Result, None, None]:
-    """A result for every case, in order, by the time that `time.monotonic()` reaches `deadline`.
+    """Yields a result for every case, in order, by the time that `time.monotonic()` reaches `deadline`.
 
     Starting CUDA takes seconds, so a worker serves until a case goes wrong or the runtime changes.
     """
@@ -75,6 +77,8 @@ def run_cases(cases: Iterable[Case], deadline: float, at_once: int = 1) -> Gener
 
 
 class _Worker:
+    """A child process that runs the cases of one runtime."""
+
     def __init__(self, runtime: str) -> None:
         self.runtime = runtime
         self.is_stopped = False
@@ -108,6 +112,7 @@ class _Worker:
 
 
 def _serve(pipe: Connection) -> None:
+    """The worker's main loop: receives cases and sends back results."""
     os.setsid()
     faulthandler.enable()
     with contextlib.suppress(EOFError):

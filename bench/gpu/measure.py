@@ -29,11 +29,11 @@ class Runner(Protocol):
         """Runs the workload's next step, and waits for it."""
 
     def first_step_results(self) -> list[Array]:
-        """Runs the first step again, over poisoned outputs, and gives the workload's checked ones."""
+        """Reruns the first step over NaN-filled outputs, and returns the checked ones."""
 
 
 def prepare(workload: Workload) -> Figures:
-    """Writes the model and its right answer, which otherwise the first `measure` would."""
+    """Writes the model and its float64 answer, so that the first `measure` need not."""
     workload.expected()
     _ = workload.path
     return {}
@@ -46,7 +46,10 @@ def precompile(workload: Workload, runner_name: str) -> Figures:
 
 
 def measure(workload: Workload, runner_name: str, timed: bool, **options: object) -> Figures:
-    """The runner is given by name, as `module:class`, so that only its own worker imports PyTorch."""
+    """Loads, warms up, checks and times a workload. Unless `timed`, returns the emulator's counts.
+
+    The runner is given by name, as `module:class`, so that only its own worker imports PyTorch.
+    """
     runner: Runner = pkgutil.resolve_name(runner_name)(workload, **options)
     warm_up(workload, runner, _TIMED_WARM_UP_STEPS if timed else 0)
     error = check(workload, runner)
@@ -64,16 +67,16 @@ def warm_up(workload: Workload, runner: Runner, least_steps: int = 0) -> None:
 
 
 def check(workload: Workload, runner: Runner) -> float:
-    """The error of the first step. Raises if the answer is wrong."""
+    """Returns the first step's relative error. Raises if the answer is wrong."""
     results = [
         each.reshape(-1, each.shape[-1])[workload.checked_rows] for each in runner.first_step_results()
     ]
     rounding = np.dtype(np.float16) if workload.tf32 else runner.dtype  # both keep eleven bits
-    return checked_error(np.stack(results), workload.expected(), rounding, workload.depth)
+    return checked_error(np.stack(results), workload.expected(), rounding, workload.layer_count)
 
 
 def figures(cost: Cost, wall: Timing, device: Timing | None) -> Figures:
-    """A whole model is rated by what its caller waits, and a kernel by the device's time for one call."""
+    """Converts timings to rates: by wall time for a whole model, and by device time for a kernel."""
     rated = wall if cost.tokens or cost.items or device is None else device
     seconds = rated.seconds / cost.calls
     rates = {
@@ -93,7 +96,7 @@ def figures(cost: Cost, wall: Timing, device: Timing | None) -> Figures:
 
 
 def copy_bandwidth(nbytes: int, timed: bool) -> Figures:
-    """Device to device, counting the bytes read and the bytes written."""
+    """Measures a device-to-device copy, counting the bytes read and the bytes written."""
     import cupy
 
     runtime, calls = cupy.cuda.runtime, 4

@@ -21,7 +21,7 @@ _COLUMNS_AT_ONCE = 64  # of a weight matrix: 8 billion weights do not fit in mem
 
 
 def checked_error(actual: Array, expected: Array, dtype: np.dtype[Any], layers: int = 1) -> float:
-    """The worst ‖actual - expected‖ / ‖expected‖ of a row. Raises if rounding cannot explain it."""
+    """Returns the worst ‖actual - expected‖ / ‖expected‖ of a row. Raises if it exceeds rounding."""
     if actual.shape != expected.shape:
         raise AssertionError(f"the result has shape {actual.shape}, not {expected.shape}")
     difference = actual.astype(np.float64) - expected
@@ -48,7 +48,7 @@ def mapped_weights(path: Path) -> dict[str, Array]:
 
 
 def evaluate(path: Path, feeds: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
-    """Runs only the nodes that `outputs` depend on. Value caches are BNSH."""
+    """Computes `outputs` in float64, running only the nodes that they need. Value caches are BNSH."""
     nodes, needed = [], set(outputs)
     for node in reversed(onnx.load(path, load_external_data=False).graph.node):
         if not needed.isdisjoint(node.output):
@@ -67,8 +67,8 @@ def _wide(x: Array) -> Array:
     return np.asarray(x, np.float64)
 
 
-def _product(x: Array, columns: int, weights: Callable[[slice], Array]) -> Array:
-    """`weights` gives some of the columns, as [depth, columns]. Widening them is most of the work."""
+def _matmul_in_chunks(x: Array, columns: int, weights: Callable[[slice], Array]) -> Array:
+    """Returns x @ W, where `weights` returns a slice of W's columns. Widening them is most of the work."""
     rows = _wide(x).reshape(-1, x.shape[-1])
 
     def part(start: int) -> Array:
@@ -82,18 +82,18 @@ def _product(x: Array, columns: int, weights: Callable[[slice], Array]) -> Array
 def _matmul(x: Array, matrix: Array) -> Array:
     if matrix.ndim > 2:
         return _wide(x) @ _wide(matrix)
-    return _product(x, matrix.shape[1], lambda columns: _wide(matrix[:, columns]))
+    return _matmul_in_chunks(x, matrix.shape[1], lambda columns: _wide(matrix[:, columns]))
 
 
 def _matmul_int4(x: Array, codes: Array, scales: Array, *, K: int, N: int, **_: int) -> Array:
-    pairs = np.column_stack([np.arange(256) % 16, np.arange(256) // 16]) - 8.0  # the two codes in each byte
+    pairs = np.column_stack([np.arange(256) % 16, np.arange(256) // 16]) - 8.0  # the two values in each byte
 
     def weights(columns: slice) -> Array:
         blocks = pairs.take(codes[columns], axis=0)
         blocks *= _wide(scales[columns])[..., None, None]
         return blocks.reshape(len(blocks), -1)[:, :K].T
 
-    return _product(x, N, weights)
+    return _matmul_in_chunks(x, N, weights)
 
 
 def _rms_norm(x: Array, gain: Array, *, epsilon: float, **_: int) -> Array:
@@ -116,7 +116,7 @@ def _attention(*inputs: Array | None, **attributes: float) -> tuple[Array, ...]:
 def _windows(
     x: Array, size: Sequence[int], pads: Sequence[int], strides: Sequence[int], fill: float
 ) -> Array:
-    """[images, channels, height, width, *size], for equal pads and strides."""
+    """Returns sliding windows as [images, channels, height, width, *size], for symmetric pads."""
     padded = np.pad(_wide(x), [(0, 0)] * 2 + [pads[:2]] * 2, constant_values=fill)
     return np.lib.stride_tricks.sliding_window_view(padded, size, (2, 3))[:, :, :: strides[0], :: strides[1]]
 

@@ -80,16 +80,19 @@ class Report:
         return next((each.figures for each in self.results if (each.name, each.runtime) == (name, OURS)), {})
 
     def _judge(self, target: Target) -> list[object] | None:
+        """Returns the summary's row for a target, or None if gpurt's figure was not measured."""
         if (ours := self._ours(target.case).get(target.figure)) is None:
             return None
-        figures = self._by_runtime(target.rivals_case or target.case, target.figure)
-        rivals = {runtime: figures[runtime] for runtime in target.rivals or figures if runtime in figures}
+        figures = self._by_runtime(target.baseline_case or target.case, target.figure)
+        baselines = {
+            runtime: figures[runtime] for runtime in target.baselines or figures if runtime in figures
+        }
         absent = () if ONNXRUNTIME in self._machine else (ONNXRUNTIME, ONNXRUNTIME_GRAPH)
-        if set(target.rivals) - {*rivals, *absent}:  # a win over the peer's second best is none
+        if set(target.baselines) - {*baselines, *absent}:  # a win over the peer's second best is none
             return [target.label, "", f"≥ {target.least}", "a peer did not run", ""]
-        if target.rivals:
-            ours /= max(rivals.values())
-        peers = [(figure, runtime) for runtime, figure in rivals.items() if runtime != OURS]
+        if target.baselines:
+            ours /= max(baselines.values())
+        peers = [(figure, runtime) for runtime, figure in baselines.items() if runtime != OURS]
         best = "{} ({})".format(*map(_cell, max(peers))) if peers else ""
         return [target.label, ours, f"≥ {target.least}", _verdict(ours >= target.least), best]
 
@@ -115,7 +118,7 @@ def _group(result: Result) -> str:
 
 
 def _outcome(result: Result) -> str:
-    """With the line of a traceback that names the exception. The JSON has the whole of it."""
+    """The status, with the traceback's line that names the exception. The JSON has the whole traceback."""
     after_frames = result.error.rpartition("Traceback (most recent call last):")[2]
     cause = next((line for line in after_frames.splitlines() if line[:1].strip()), "")
     return f"{result.status}: {cause[:200]}" if cause else result.status

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import gpurt
-from bench.decoding import laid_out, open_session
+from bench.decoding import open_session, to_layout
 from bench.gpu.harness import Figures
 from bench.gpu.workloads import Workload
 from gpurt.llm.writer.precision import Array
@@ -16,7 +16,7 @@ _latest_session: dict[object, Any] = {}
 
 
 class SessionRunner:
-    """Caches are shared between past and present. Each step rebinds its host inputs, and nothing else."""
+    """Runs on gpurt with IOBinding and in-place KV caches. A step rebinds only its host inputs."""
 
     follows_default_stream = True
 
@@ -31,9 +31,9 @@ class SessionRunner:
 
         self._inputs = {}
         arranged: dict[int, Array] = {}  # many inputs have one host array, which is slow to transpose
-        for name, array in workload.resident.items():
+        for name, array in workload.device_inputs.items():
             if id(array) not in arranged:
-                arranged[id(array)] = laid_out(name, array, layout)
+                arranged[id(array)] = to_layout(name, array, layout)
             self._inputs[name] = upload(arranged[id(array)].copy(), device, 0)
             self._binding.bind_ortvalue_input(name, self._inputs[name])
         for past, present in workload.caches.items():
@@ -59,7 +59,10 @@ class SessionRunner:
         return [value.numpy() for value in checked]
 
     def _open(self, layout: str, device: str) -> tuple[Any, Any]:
-        """Loading 16 GB is slow, so a model's prompts and steps share a session, as they do in use."""
+        """Returns the runtime's module and a session.
+
+        Loading 16 GB is slow, so a model's prompts and steps share a session, as they do in use.
+        """
         workload = self._workload
         key = (workload.path, workload.tf32, layout, device)
         if key not in _latest_session:
@@ -68,12 +71,12 @@ class SessionRunner:
         return gpurt, _latest_session[key]
 
     def _options(self, device: str) -> dict[str, str]:
-        """Always stated, since onnxruntime uses TF32 unless it is told not to."""
+        """The provider options. TF32 is always stated, since onnxruntime uses it by default."""
         return {"use_tf32": str(int(self._workload.tf32))} if device == "cuda" else {}
 
 
 class NumpyRunner(SessionRunner):
-    """Plain `run()`, whose inputs and outputs cross the bus."""
+    """Runs on gpurt with plain `run()`, so inputs and outputs cross PCIe."""
 
     follows_default_stream = False
 
@@ -82,7 +85,7 @@ class NumpyRunner(SessionRunner):
 
     def first_step_results(self) -> list[Array]:
         workload = self._workload
-        return list(self._session.run(workload.checked_outputs, workload.resident | workload.steps[0]))
+        return list(self._session.run(workload.checked_outputs, workload.device_inputs | workload.steps[0]))
 
 
 class OnnxruntimeRunner(SessionRunner):
@@ -95,7 +98,10 @@ class OnnxruntimeRunner(SessionRunner):
 
 
 class OnnxruntimeGraphRunner(OnnxruntimeRunner):
-    """Its CUDA graphs need every tensor on the device and of one shape, so this repeats the first step."""
+    """Runs on onnxruntime-gpu with `enable_cuda_graph`.
+
+    Its CUDA graphs need every tensor on the device and of one shape, so this repeats the first step.
+    """
 
     def __init__(self, workload: Workload, device: str = "cuda") -> None:
         super().__init__(workload, device=device)

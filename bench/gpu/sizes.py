@@ -4,10 +4,7 @@ from dataclasses import dataclass, replace
 
 from bench.gpu.workloads import Bert, ResNet
 from gpurt.llm.writer import LLAMA_3_1_8B, SMOLLM2_135M, Architecture
-
-LLAMA_3_2_1B = replace(
-    LLAMA_3_1_8B, layers=16, hidden_size=2048, mlp_size=8192, head_size=64, tied_embeddings=True
-)
+from tests.support.architectures import LLAMA_3_2_1B
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,16 +11,16 @@ _PEERS = (TORCH_GRAPH, TORCH_COMPILE, ONNXRUNTIME, ONNXRUNTIME_GRAPH)
 
 
 class Target(NamedTuple):
-    """gpurt's `figure` in `case` is at least `least`: by itself, or over the best of the `rivals`."""
+    """A lower bound on gpurt's `figure` in `case`: absolute, or as a ratio to the best of the `baselines`."""
 
     label: str
     case: str
     figure: str
     least: float
-    rivals: tuple[str, ...] = ()
-    """Runtimes."""
-    rivals_case: str = ""
-    """If it is not the same one."""
+    baselines: tuple[str, ...] = ()
+    """The runtimes to compare with."""
+    baseline_case: str = ""
+    """The case that they run, if it is not `case`."""
 
 
 def _against_peers(label: str, case: str, least: float, figure: str = "items/s") -> Target:

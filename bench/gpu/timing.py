@@ -1,4 +1,4 @@
-"""Two clocks for a step that returns only when the GPU has finished it."""
+"""Measures the wall time and the device time of a step that returns only when the GPU has finished it."""
 
 import math
 import statistics
@@ -20,7 +20,7 @@ class Timing(NamedTuple):
 
 
 def wall_time(step: Callable[[], object]) -> Timing:
-    """What the caller waits."""
+    """Times the step on the host's clock."""
 
     def sample() -> float:
         start = time.perf_counter()
@@ -56,6 +56,7 @@ def device_time(step: Callable[[], object], wall: Timing) -> Timing:
 
 
 def _repeat(sample: Callable[[], float]) -> Timing:
+    """Takes samples for a fixed time, and returns their median and spread."""
     samples: list[float] = []
     stop = time.perf_counter() + _SECONDS_OF_SAMPLING
     while len(samples) < _FEWEST_SAMPLES or (len(samples) < _MOST_SAMPLES and time.perf_counter() < stop):

@@ -1,0 +1,1 @@
+"""Tests of the benchmark harness. They assert nothing about times."""

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.emulator.accounting import TOTALS
+
 
 @pytest.fixture
 def run(request, tmp_path):
@@ -53,9 +55,10 @@ def test_on_the_emulator_every_case_passes_with_counts_and_no_times(run, tmp_pat
     assert process.returncode == 0, process.stdout + process.stderr
     figures = {result["name"]: result["figures"] for result in results_in(tmp_path)}
     groups = {name.partition("/")[0] for name in figures}
-    assert groups == {"check", "copy", "attention", "prompt", "decode", "generate", "network", "product"}
+    assert groups == {"check", "copy", "attention", "prompt", "decode", "generate", "network", "gemm"}
     assert figures["decode/llama-float16"]["graph_launches"] == 1
     assert all(figures[name]["wgmma_instructions"] for name in ("attention/prefill-260", "prompt/llama-int4"))
     for text in (process.stdout, (tmp_path / "report.md").read_text("utf-8")):
         assert "kernel_launches" in text
-        assert not any(unit in text for unit in ("µs", "GB/s", "tokens/s", "TFLOP/s"))
+    reported = {figure for case in figures.values() for figure in case}
+    assert reported <= {*TOTALS, "error", "cases", "tokens", "GPU"}

@@ -113,8 +113,9 @@ def test_the_summary_sets_figures_against_targets_and_the_best_peer(tmp_path):
     assert "over batch 1 | 12 | ≥ 11 | yes |" in summary
     assert "batch 1, over the best peer | 1.1 | ≥ 1.5 | **no** | 1,000 (torch-compile) |" in summary
     assert "float16 decode, over the best peer |  | ≥ 1.05 | a peer did not run |" in summary
-    assert "ResNet" not in summary
+    assert summary.count("| ≥ ") == 7  # the targets whose case has no figure are left out
     assert report.failures == []
     report.plot()
     drawn = (tmp_path / "report.svg").read_text("utf-8")
-    assert "Llama-3.1-8B float16 decode" in drawn and "torch-compile" in drawn and "ResNet" not in drawn
+    assert "Llama-3.1-8B float16 decode" in drawn and "torch-compile" in drawn
+    assert drawn.count('id="axes_') == 3  # attention, decode and BERT

@@ -9,7 +9,7 @@ from bench.gpu.reference import checked_error
 from bench.gpu.sizes import FULL
 from bench.gpu.targets import TARGETS
 from bench.gpu.timing import Timing
-from bench.gpu.workloads import Cost
+from bench.gpu.workloads import AttentionWorkload, Cost, GemmWorkload
 
 SESSION = "bench.gpu.sessions:SessionRunner"
 
@@ -25,16 +25,15 @@ SESSION = "bench.gpu.sessions:SessionRunner"
         "prompt/llama-float16",
         "attention/decode-200",
         "attention/prefill-260",
-        "product/gate_up-int4-8",
-        "product/down-float32-72",
-        "product/head-float16-1",
+        "gemm/gate_up-int4-8",
+        "gemm/down-float32-72",
+        "gemm/head-float16-1",
     ],
 )
 def test_onnxruntime_agrees_with_the_float64_reference(workloads, name):
     figures = measure.measure(workloads[name], "bench.gpu.sessions:OnnxruntimeRunner", True, device="cpu")
     assert 0 < figures["error"] < 3e-3
-    assert "wall µs" in figures
-    assert "device µs" not in figures
+    assert [figure for figure in figures if figure.endswith("µs")] == ["wall µs"]
 
 
 def test_onnxruntime_with_every_tensor_bound_once(workloads):
@@ -49,7 +48,7 @@ def test_both_clocks_run_on_cuda(workloads):
 
 
 def test_a_wrong_answer_is_not_timed(workloads, monkeypatch):
-    workload = workloads["product/qkv-float16-1"]
+    workload = workloads["gemm/qkv-float16-1"]
     nearly = 1.01 * workload.expected()
     monkeypatch.setattr(type(workload), "expected", lambda _: nearly)
     monkeypatch.setattr(measure, "wall_time", pytest.fail)
@@ -79,19 +78,24 @@ def test_the_full_size_cases(tmp_path):
     cases = pickle.loads(pickle.dumps(all_cases(FULL, tmp_path, peers={"torch", "onnxruntime-gpu"})))
     assert list(tmp_path.iterdir()) == []
     assert len(set(map(str, cases))) == len(cases)
-    needed = {f"{target.case} {runtime}" for target in TARGETS for runtime in ("gpurt", *target.rivals)}
+    needed = {f"{target.case} {runtime}" for target in TARGETS for runtime in ("gpurt", *target.baselines)}
     needed.add("prompt/llama-float16 gpurt")  # which int4's is measured against
-    timed = [str(case) for case in cases if case.alone]
+    timed = [str(case) for case in cases if case.exclusive]
     assert set(timed[: len(needed) + 1]) == {"copy gpurt", *needed}
     ours = {case.name: case.function.args[0] for case in cases if case.runtime == "gpurt"}
-    for name, workload in ours.items():
-        if name.startswith(("attention/", "product/")) and workload.cost.nbytes:
-            buffers = workload.copies if name.startswith("product/") else workload.layers
-            assert buffers * workload.cost.nbytes >= FULL.cold_bytes, name
+    kernels = [
+        each
+        for each in ours.values()
+        if isinstance(each, AttentionWorkload | GemmWorkload) and each.cost.nbytes
+    ]
+    assert set(map(type, kernels)) == {AttentionWorkload, GemmWorkload}
+    for workload in kernels:
+        buffers = workload.copies if isinstance(workload, GemmWorkload) else workload.layers
+        assert buffers * workload.cost.nbytes >= FULL.cold_bytes, workload
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("name", ["attention/decode-200", "product/gate_up-int4-1", "decode/llama-float16"])
+@pytest.mark.parametrize("name", ["attention/decode-200", "gemm/gate_up-int4-1", "decode/llama-float16"])
 def test_the_bytes_that_a_rate_claims_are_read(workloads, name):
     workload = workloads[name]
     counts = measure.measure(workload, SESSION, False)

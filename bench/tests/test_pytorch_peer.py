@@ -1,4 +1,4 @@
-"""The peer on CPU PyTorch, with stand-ins for what only CUDA has: graphs and the packed int4 product."""
+"""The peer on CPU PyTorch, with stand-ins for what only CUDA has: graphs and the packed int4 GEMM."""
 
 import pytest
 
@@ -44,7 +44,7 @@ def test_every_workload_gives_the_float64_answer(workloads):
     for name, workload in workloads.items():
         figures = measure(workload, "bench.gpu.pytorch.runner:GraphRunner", True, device="cpu")
         assert figures["error"] > 0, name
-        attends = not name.startswith(("product/", "network/resnet"))
+        attends = not name.startswith(("gemm/", "network/resnet"))
         assert figures.get("attention") == ("flash" if attends else None)
 
 

@@ -2,13 +2,14 @@ import numpy as np
 import onnx
 
 from bench import traffic
-from tests.spatial.networks import Net
+from tests.support import parse_model
 
 
 def test_a_needless_pass_ranks_first(tmp_path, capsys):
-    net = Net(np.float16)
-    model = net.model((None, 8, 100, 100), net.conv(net("Tanh", "x"), 8, 8))
-    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+    model = parse_model("""g (float16[batch, 8, 100, 100] x) => (float16[batch, 8, 100, 100] y) {
+        t = Tanh(x)  y = Conv<pads=[1, 1, 1, 1]>(t, w)
+    }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((8, 8, 3, 3), np.float16), "w"))
     onnx.save(model, tmp_path / "tiny.onnx")
     traffic.main([str(tmp_path / "tiny.onnx"), "--dim", "batch=5", "--top", "1"])
     total, worst = capsys.readouterr().out.splitlines()

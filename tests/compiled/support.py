@@ -6,7 +6,7 @@ from onnx import helper
 
 import gpurt
 from tests import emulator
-from tests.support import CUDA, assert_same, make_model, oracle_session
+from tests.support import CUDA, assert_same, make_model, oracle_session, present_architecture
 
 RNG = np.random.default_rng(0)
 MATRIX, BIAS = (RNG.standard_normal(shape).astype(np.float32) for shape in ((64, 48), (48,)))
@@ -26,11 +26,6 @@ def save(model, folder, external=False):
     folder.mkdir(parents=True, exist_ok=True)
     onnx.save(model, folder / "model.onnx", save_as_external_data=external, location="weights.bin")
     return folder / "model.onnx"
-
-
-def present_architecture():
-    device = next(each for each in gpurt.get_ep_devices() if each.ep_name == CUDA)
-    return "sm_" + device.device.metadata["compute_capability"].replace(".", "")
 
 
 def options_with(config=None):

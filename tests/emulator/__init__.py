@@ -24,6 +24,7 @@ __all__ = [
     "allocated_bytes",
     "confine",
     "contexts_used",
+    "emulated_machine",
     "expect_fault",
     "expiring_waits",
     "install",
@@ -32,7 +33,6 @@ __all__ = [
     "measure",
     "paused",
     "played_hardware",
-    "played_machine",
     "poison",
     "real_gpu_present",
     "stats",
@@ -56,7 +56,7 @@ _machine: Machine | None = None
 
 
 def install(arch: str = "sm_90", *, gpus: int | None = None, driver: str = "current") -> None:
-    """Puts the emulator beneath CuPy, unless it is there already. It loads nothing until CuPy is imported."""
+    """Makes CuPy call the emulator in place of CUDA. It loads nothing until CuPy is imported."""
     global _machine
     if _machine:
         return
@@ -78,7 +78,7 @@ def played_hardware(card: int = 0) -> Hardware | None:
     return _machine and _machine.cards[card].hardware
 
 
-def played_machine() -> Machine | None:
+def emulated_machine() -> Machine | None:
     return _machine
 
 
@@ -92,10 +92,10 @@ def real_gpu_present() -> bool:
 
 
 def stats() -> dict[str, int]:
-    """This process's running totals, once all queued work has run."""
+    """Runs all queued work, and returns this process's running totals."""
     with _gpu() as gpu:
         gpu.streams.finish_all()
-        return gpu.ledger.totals()
+        return gpu.counters.totals()
 
 
 @contextlib.contextmanager
@@ -104,13 +104,13 @@ def measure() -> Iterator[Measurement]:
     measurement = Measurement()
     with _gpu() as gpu:
         gpu.streams.finish_all()
-    gpu.ledger.measurements.append(measurement)
+    gpu.counters.measurements.append(measurement)
     try:
         yield measurement
     finally:
         with gpu:
             gpu.streams.finish_all()
-        gpu.ledger.measurements.remove(measurement)
+        gpu.counters.measurements.remove(measurement)
 
 
 @contextlib.contextmanager
@@ -127,7 +127,7 @@ def paused() -> Iterator[None]:
 
 @contextlib.contextmanager
 def expiring_waits() -> Iterator[None]:
-    """In the body's kernels, a deadlocked `try_wait` says no and the clocks race, so bounded waits expire."""
+    """Lets bounded waits time out in the body: a deadlocked `try_wait` fails, and clocks run fast."""
     kernel = _resolve("driver.kernels:Kernel")
     with _gpu() as gpu:
         gpu.streams.finish_all()
@@ -142,7 +142,7 @@ def expiring_waits() -> Iterator[None]:
 
 @contextlib.contextmanager
 def contexts_used() -> Iterator[set[int]]:
-    """The devices on which the body, in any thread, makes a CUDA context or calls the runtime with one."""
+    """Collects the devices whose CUDA context the body, in any thread, creates or uses."""
     gpu = _gpu()
     before, gpu.contexts = gpu.contexts, set()
     try:
@@ -152,7 +152,7 @@ def contexts_used() -> Iterator[set[int]]:
 
 
 def allocated_bytes(device: int = 0) -> int:
-    """What the driver has handed out on a device, the idle blocks of CuPy's pools included."""
+    """The bytes allocated on a device, the idle blocks of CuPy's pools included."""
     return _gpu().memory.used[device]
 
 
@@ -168,7 +168,7 @@ def limit_memory(nbytes: int, device: int = 0) -> Iterator[None]:
 
 
 def confine(arena_address: int, arena_bytes: int, ranges: Iterable[tuple[int, int, bool]]) -> None:
-    """Within the arena, this thread's next launch may touch only these `(address, nbytes, writable)`."""
+    """Restricts this thread's next launch to these `(address, nbytes, writable)` ranges of the arena."""
     _gpu().confine(arena_address, arena_bytes, ranges)
 
 
@@ -187,6 +187,7 @@ def take_faults() -> list[Fault]:
 
 
 def _resolve(reference: str):
+    """Imports `module:name` from this package."""
     module, _, name = reference.partition(":")
     return getattr(importlib.import_module(f"{__name__}.{module}"), name)
 

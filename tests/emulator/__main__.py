@@ -23,7 +23,7 @@ def parse_arguments() -> argparse.Namespace:
         description=__doc__,
         allow_abbrev=False,
     )
-    parser.add_argument("--arch", default="sm_90", help="the device to play, or several: sm_80,sm_90")
+    parser.add_argument("--arch", default="sm_90", help="the GPU to emulate, or several: sm_80,sm_90")
     parser.add_argument("--gpus", type=int, metavar="N", help="how many (default: one of each)")
     parser.add_argument("--driver", choices=DRIVERS, default="current", help="the state of their driver")
     parser.add_argument("--stats", type=Path, metavar="FILE", help="where to write the totals, as JSON")

@@ -58,7 +58,9 @@ class Measurement:
         return self.totals[name]
 
 
-class Ledger:
+class Counters:
+    """The process's running totals, which also go to every open `Measurement`."""
+
     def __init__(self):
         self.measurements: list[Measurement] = []
         self._totals = memoryview(_storage(8 * len(TOTALS))).cast("q")
@@ -79,12 +81,13 @@ class Ledger:
 
 
 def sum_reports(folder: Path) -> dict[str, int]:
+    """Adds up the totals that the processes have left in `folder`."""
     processes = [array("q", path.read_bytes()) for path in folder.glob("*.totals")]
     return {name: sum(totals[index] for totals in processes if totals) for name, index in _INDEX.items()}
 
 
 def _storage(nbytes: int) -> bytearray | mmap.mmap:
-    """Under the command the totals live in a file, so they survive however the process ends."""
+    """Returns memory for the totals: under `python -m tests.emulator` a file, which survives a crash."""
     if not os.path.isdir(folder := os.environ.get(REPORT_VARIABLE, "")):
         return bytearray(nbytes)
     with tempfile.NamedTemporaryFile(suffix=".totals", dir=folder, delete=False) as file:

@@ -9,6 +9,7 @@ from . import confine, poison
 
 
 def confine_steps(module) -> None:
+    """Patches `CudaExecutable` to fill its arena with NaN, and to confine each step to its buffers."""
     from gpurt import dims
     from gpurt.backends.cuda.steps import CountersBuffer, LibraryCall, TensorMap, pointers
 
@@ -16,7 +17,7 @@ def confine_steps(module) -> None:
     enqueue, enqueue_step = executable._enqueue, executable._enqueue_step
 
     def extent(step, buffer):
-        """Only a call whose rows were rounded up may go past the real ones, and only that far."""
+        """The bytes that a step may touch: more than the buffer's only if its rows were rounded up."""
         if not isinstance(step, LibraryCall) or step.rows is None or buffer not in step.rows.buffers:
             return buffer.nbytes
         given = next(each for each in step.arguments if isinstance(each, dims.Sym))

@@ -1,4 +1,4 @@
-"""Faults: what the emulator finds wrong, and how each comes to light."""
+"""Records and raises faults: the bugs that the emulator finds in a program."""
 
 import contextlib
 import os
@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Iterator
 
-# The command names a folder here, where each process leaves its faults and its totals.
+# `python -m tests.emulator` names a folder here, where each process leaves its faults and its totals.
 REPORT_VARIABLE = "GPURT_EMULATOR_REPORT"
 
 
@@ -50,6 +50,7 @@ def print_deferred() -> None:
 
 
 def take_recorded() -> list[Fault]:
+    """Returns and forgets the faults that `expect_fault` has not claimed."""
     taken = _unclaimed.copy()
     _unclaimed.clear()
     _unraised.clear()

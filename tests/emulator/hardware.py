@@ -1,4 +1,4 @@
-"""The devices that the emulator can play, with the limits that NVIDIA documents for them."""
+"""The GPUs that can be emulated, with the limits that NVIDIA documents for them."""
 
 import importlib.metadata
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class Hardware:
         return capability // 10 == self.capability // 10 and capability <= self.capability
 
     def describe(self, bus: int) -> list[tuple[int, str | None, int]]:
-        """Each fact's cudaDeviceAttr number, its name among the device's properties, and its value."""
+        """Returns each attribute's cudaDeviceAttr number, its name in cudaDeviceProp, and its value."""
         return [
             (75, "major", self.capability // 10),
             (76, "minor", self.capability % 10),

@@ -1,4 +1,4 @@
-"""The machine that the emulator plays: its cards, and the state of their driver."""
+"""The emulated machine: its GPUs, and the state of their driver."""
 
 import uuid
 from dataclasses import dataclass
@@ -45,13 +45,13 @@ class Machine:
 
     @classmethod
     def of(cls, arch: str, gpus: int | None = None, driver: str = "current") -> "Machine":
-        """`arch` is like `sm_80,sm_90`: a card of each kind, or `gpus` cards that take them in turn."""
+        """Parses an `arch` like `sm_80,sm_90`: one GPU of each kind, or `gpus` that cycle through them."""
         kinds = arch.split(",")
         if unknown := [kind for kind in kinds if kind not in ARCHITECTURES]:
-            raise ValueError(f"the emulator plays {', '.join(ARCHITECTURES)}, and not {unknown[0]!r}")
+            raise ValueError(f"the emulator supports {', '.join(ARCHITECTURES)}, and not {unknown[0]!r}")
         gpus = len(kinds) if gpus is None else gpus
         if not 0 <= gpus <= MAX_GPUS:
-            raise ValueError(f"the emulator plays from 0 to {MAX_GPUS} GPUs, not {gpus}")
+            raise ValueError(f"the emulator supports from 0 to {MAX_GPUS} GPUs, not {gpus}")
         cards = [Card(index, ARCHITECTURES[kinds[index % len(kinds)]]) for index in range(gpus)]
         return cls(cards, DRIVERS[driver])
 
@@ -60,7 +60,7 @@ class Machine:
         return len(self.cards)
 
     def visible_cards(self, selection: str | None) -> list[Card]:
-        """By CUDA_VISIBLE_DEVICES: indices or the starts of UUIDs, up to the first that names no one card."""
+        """Applies CUDA_VISIBLE_DEVICES: indices or UUID prefixes, up to the first invalid entry."""
         if selection is None:
             return self.cards
         visible = []

@@ -1,4 +1,4 @@
-"""Runs Python on another machine than the one that this process plays."""
+"""Runs Python in a child process, on an emulated machine of its own."""
 
 import os
 import shlex
@@ -10,7 +10,7 @@ _CHECKOUT = Path(__file__).parents[2]
 
 
 def run_on(machine: str, code: str, **variables: str) -> subprocess.CompletedProcess:
-    """`machine` holds the command's options, as in `--gpus 2 --driver old`."""
+    """Runs `code`. `machine` holds options of `python -m tests.emulator`, as in `--gpus 2 --driver old`."""
     inherited = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     return subprocess.run(
         [sys.executable, "-m", "tests.emulator", *shlex.split(machine), "/dev/stdin"],

@@ -1,4 +1,4 @@
-"""What ptxas admits in its log, and the emulator cannot see in the PTX."""
+"""Finds performance problems in ptxas's log, which the emulator cannot see in the PTX."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Drives a decoder of the model builder's form by hand, as a user of onnxruntime's API would."""
+"""Drives a decoder in onnxruntime-genai's format by hand, as a user of onnxruntime's API would."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ _TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 
 
 class Decoder:
-    """With a `capacity`, one buffer is bound as past and present. Without, the cache grows."""
+    """A decode loop. With a `capacity`, one buffer is bound as past and present. Without, the cache grows."""
 
     def __init__(self, session, head_size, batch=1, layout="BNSH", capacity=0, device="cpu"):
         self.session = session

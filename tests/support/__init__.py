@@ -1,4 +1,7 @@
-"""Builds small models, and runs them on gpurt and on onnxruntime."""
+"""Builds small models, and runs them on gpurt and on onnxruntime.
+
+This package holds whatever tests and benchmarks share, and imports no other test folder.
+"""
 
 import os
 
@@ -17,7 +20,7 @@ def declare(name, dtype, shape=None):
 
 
 def make_model(nodes, inputs, outputs, constants=None, opset=21):
-    """`inputs` maps names to example arrays, of which only the type and the rank are declared."""
+    """Returns a model. `inputs` maps names to example arrays, whose dtype and rank are declared."""
     graph = helper.make_graph(
         nodes,
         "graph",
@@ -49,7 +52,7 @@ def single_node(op_type, *inputs, outputs=1, constant=(), opset=21, domain="", *
 
 
 def session(model, provider, config=None):
-    """On CUDA, no node may fall to the CPU."""
+    """Returns a gpurt session. On CUDA, no node may fall back to the CPU."""
     options = gpurt.SessionOptions()
     for key, value in (config or {}).items():
         options.add_session_config_entry(key, value)
@@ -70,6 +73,7 @@ def import_onnxruntime():
 
 
 def oracle_session(model, config=None):
+    """Returns a single-threaded onnxruntime session on the CPU."""
     onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
@@ -96,6 +100,12 @@ def assert_matches_onnxruntime(model, feeds, provider, **tolerances):
     assert_same(run(model, feeds, provider), oracle_session(model).run(None, feeds), **tolerances)
 
 
+def present_architecture():
+    """The first CUDA device's, such as `sm_90`."""
+    device = next(each for each in gpurt.get_ep_devices() if each.ep_name == CUDA)
+    return "sm_" + device.device.metadata["compute_capability"].replace(".", "")
+
+
 def note_kinds(session):
     """The kinds of note on the plans that the session's runs have made."""
     plans = session.explain().plans
@@ -108,7 +118,7 @@ def _source(model):
 
 
 def move_caches(monkeypatch, root, *names):
-    """Those caches alone, so that the test still finds compiled kernels."""
+    """Moves only the named disk caches under `root`, so that the test still finds compiled kernels."""
     from gpurt.caches import Cache
 
     usual = Cache.folder.fget

@@ -25,7 +25,7 @@ class Linear(NamedTuple):
         return y.view(*x.shape[:-1], -1)
 
 
-class Loader:
+class TensorLoader:
     """Copies arrays to the device, with floats as `dtype`."""
 
     def __init__(self, weights: Mapping[str, Array], dtype: torch.dtype, device: str) -> None:
@@ -43,13 +43,13 @@ class Loader:
         return self.tensor(self._weights[name])
 
     def linear(self, *modules: str) -> Linear:
-        """The modules' outputs side by side, from one product."""
+        """Returns one GEMM that computes the modules' outputs side by side."""
         names = [f"{module}.MatMul.weight" for module in modules]
         if names[0] in self._weights:
             return Linear(torch.cat([self.weight(name).T for name in names]).contiguous())
         codes = torch.cat([self.weight(f"{name}_Q4") for name in names]).flatten(1)
         scales = torch.cat([self.weight(f"{name}_scales") for name in names]).T
-        # PyTorch has the earlier code of a pair in the high nibble. A weight is (code - 8) * scale + zero.
+        # PyTorch has the first value of a pair in the high nibble. A weight is (value - 8) * scale + zero.
         packed = torch._convert_weight_to_int4pack(codes << 4 | codes >> 4, _INNER_K_TILES)
         return Linear(packed, torch.stack([scales, torch.zeros_like(scales)], dim=-1).contiguous())
 
@@ -82,12 +82,16 @@ def norm(x: Tensor, gain: Tensor, arch: Architecture) -> Tensor:
 
 
 def gated(gate_up: Tensor) -> Tensor:
+    """SwiGLU, over the gate and up projections side by side."""
     gate, up = gate_up.chunk(2, dim=-1)
     return functional.silu(gate) * up
 
 
 def rotate_and_append(qkv: Tensor, cache: Cache, at: Positions, arch: Architecture) -> Tensor:
-    """Takes [batch, tokens, packed heads], and gives the query as [batch, heads, tokens, head size]."""
+    """Applies RoPE, and appends to the KV cache.
+
+    Takes [batch, tokens, packed heads], and returns the query as [batch, heads, tokens, head size].
+    """
     heads = qkv.unflatten(-1, (-1, arch.head_size)).transpose(1, 2)
     a, b = heads[:, : -arch.kv_heads].chunk(2, dim=-1)
     rotated = torch.cat([a * at.cos - b * at.sin, a * at.sin + b * at.cos], dim=-1)
@@ -97,7 +101,7 @@ def rotate_and_append(qkv: Tensor, cache: Cache, at: Positions, arch: Architectu
 
 
 def attend(query: Tensor, cache: Cache, total: int) -> Tensor:
-    """A first prompt or one token, as [batch, tokens, heads, head size]."""
+    """Attention for a first prompt or for one token. Returns [batch, tokens, heads, head size]."""
     keys, values = cache.keys[:, :, :total], cache.values[:, :, :total]
     batch, heads, tokens, size = query.shape
     if tokens > 1:

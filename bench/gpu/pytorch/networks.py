@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bench.gpu.pytorch.layers import Loader
-from bench.gpu.workloads import Classifier, Encoder
+from bench.gpu.pytorch.layers import TensorLoader
+from bench.gpu.workloads import BertWorkload, ResNetWorkload
 from bench.gpu.workloads.encoder import EPSILON, MASKED
 
 Compiler = Callable[[Any], Any]
@@ -40,8 +40,8 @@ def _run_layer(x: Tensor, bias: Tensor, layer: EncoderLayer, head_size: int) -> 
     return _norm(x + functional.linear(hidden, *layer.down), layer.mlp_norm)
 
 
-class EncoderProgram:
-    def __init__(self, workload: Encoder, load: Loader) -> None:
+class BertProgram:
+    def __init__(self, workload: BertWorkload, load: TensorLoader) -> None:
         def linear(*names: str) -> Affine:
             weight = torch.cat([load.weight(f"{name}.weight").T for name in names]).contiguous()
             return Affine(weight, torch.cat([load.weight(f"{name}.bias") for name in names]))
@@ -50,7 +50,7 @@ class EncoderProgram:
             return Affine(load.weight(f"{name}.weight"), load.weight(f"{name}.bias"))
 
         self._head_size = workload.arch.head_size
-        self._feeds = {name: load.tensor(array) for name, array in workload.resident.items()}
+        self._feeds = {name: load.tensor(array) for name, array in workload.device_inputs.items()}
         self._words, self._places = load.weight("words"), load.weight("places")
         self._embedding_norm = norm("embedding_norm")
         self._layers = [
@@ -78,14 +78,14 @@ class EncoderProgram:
         return [x]
 
 
-class ClassifierProgram:
-    """Channels last in half precision and in TF32, where cuDNN's tensor-core kernels want that."""
+class ResNetProgram:
+    """ResNet. It is channels last in half precision and TF32, for cuDNN's tensor-core kernels."""
 
-    def __init__(self, workload: Classifier, load: Loader) -> None:
+    def __init__(self, workload: ResNetWorkload, load: TensorLoader) -> None:
         uses_tensor_cores = workload.precision != "float32" or workload.tf32
         self._format = torch.channels_last if uses_tensor_cores else torch.contiguous_format
         self._blocks = list(workload.arch.blocks)
-        self._images = load.tensor(workload.resident["images"]).contiguous(memory_format=self._format)
+        self._images = load.tensor(workload.device_inputs["images"]).contiguous(memory_format=self._format)
         names = ["stem"]
         for block in self._blocks:
             parts = ("narrow", "middle", "widen", *["shortcut"] * block.projects)

@@ -7,16 +7,16 @@ import numpy as np
 from torch import Tensor
 
 from bench.gpu.pytorch import layers
-from bench.gpu.pytorch.layers import Block, Cache, Loader, Positions
+from bench.gpu.pytorch.layers import Block, Cache, Positions, TensorLoader
 from bench.gpu.pytorch.networks import Compiler
-from bench.gpu.workloads import Attention, Decoder, Products
+from bench.gpu.workloads import AttentionWorkload, DecoderWorkload, GemmWorkload
 from gpurt.llm.writer.graph import EMBEDDING
 
 Program = Callable[[], list[Tensor]]
 
 
 class DecoderProgram:
-    def __init__(self, workload: Decoder, load: Loader) -> None:
+    def __init__(self, workload: DecoderWorkload, load: TensorLoader) -> None:
         self._arch = arch = workload.arch
         self._ids = load.tensor(workload.steps[0]["input_ids"])
         self._at = _positions(workload, load)
@@ -27,7 +27,7 @@ class DecoderProgram:
         self._run_block, self._run_head = layers.run_block, layers.run_head
 
     def compile(self, compiler: Compiler) -> None:
-        """One compiled block serves every layer, which takes seconds where the whole model takes minutes."""
+        """Compiles one block for all layers, which takes seconds where the model takes minutes."""
         self._run_block, self._run_head = compiler(layers.run_block), compiler(layers.run_head)
 
     def __call__(self) -> list[Tensor]:
@@ -37,31 +37,31 @@ class DecoderProgram:
         return [self._run_head(x, self._gain, self._head, self._arch)]
 
 
-def attention_program(workload: Attention, load: Loader) -> Program:
+def attention_program(workload: AttentionWorkload, load: TensorLoader) -> Program:
     at, caches = _positions(workload, load), _caches(workload, load)
-    qkv = load.tensor(workload.resident["qkv"])
+    qkv = load.tensor(workload.device_inputs["qkv"])
     queries = [layers.rotate_and_append(qkv, cache, at, workload.arch).contiguous() for cache in caches]
     return lambda: [
         layers.attend(query, cache, at.total) for query, cache in zip(queries, caches, strict=True)
     ]
 
 
-def products_program(workload: Products, load: Loader) -> Program:
-    form, calls = workload.form, workload.cost.calls
-    copies = [load.linear(*(f"{name}.{copy}" for name in form.matrices)) for copy in range(workload.copies)]
-    x = load.tensor(workload.resident["x.0"][0])
-    other = load.weight("gain") if form.normalises else load.tensor(workload.resident["residual"][0])
+def gemm_program(workload: GemmWorkload, load: TensorLoader) -> Program:
+    gemm, calls = workload.gemm, workload.cost.calls
+    copies = [load.linear(*(f"{name}.{copy}" for name in gemm.matrices)) for copy in range(workload.copies)]
+    x = load.tensor(workload.device_inputs["x.0"][0])
+    other = load.weight("gain") if gemm.normalises else load.tensor(workload.device_inputs["residual"][0])
 
     def call(linear: layers.Linear) -> Tensor:
-        if not form.normalises:
+        if not gemm.normalises:
             return linear(x) + other
         y = linear(layers.norm(x, other, workload.arch))
-        return layers.gated(y) if len(form.matrices) == 2 else y
+        return layers.gated(y) if len(gemm.matrices) == 2 else y
 
     return lambda: list(map(call, itertools.islice(itertools.cycle(copies), calls)))
 
 
-def _block(layer: str, load: Loader) -> Block:
+def _block(layer: str, load: TensorLoader) -> Block:
     return Block(
         attention_gain=load.weight(f"{layer}.input_layernorm.weight"),
         qkv=load.linear(f"{layer}.self_attn.qkv_proj"),
@@ -72,12 +72,12 @@ def _block(layer: str, load: Loader) -> Block:
     )
 
 
-def _positions(workload: Attention | Decoder, load: Loader) -> Positions:
-    total = workload.held + workload.tokens
-    indices = load.tensor(np.arange(workload.held, total))
+def _positions(workload: AttentionWorkload | DecoderWorkload, load: TensorLoader) -> Positions:
+    total = workload.past_length + workload.tokens
+    indices = load.tensor(np.arange(workload.past_length, total))
     return Positions(indices, load.weight("cos_cache")[indices], load.weight("sin_cache")[indices], total)
 
 
-def _caches(workload: Attention | Decoder, load: Loader) -> list[Cache]:
-    buffers = [load.tensor(workload.resident[name]) for name in workload.caches]
+def _caches(workload: AttentionWorkload | DecoderWorkload, load: TensorLoader) -> list[Cache]:
+    buffers = [load.tensor(workload.device_inputs[name]) for name in workload.caches]
     return list(map(Cache, buffers[::2], buffers[1::2]))

@@ -10,20 +10,27 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench.gpu.harness import Figures
-from bench.gpu.pytorch.layers import Loader
-from bench.gpu.pytorch.networks import ClassifierProgram, EncoderProgram
-from bench.gpu.pytorch.programs import DecoderProgram, Program, attention_program, products_program
+from bench.gpu.pytorch.layers import TensorLoader
+from bench.gpu.pytorch.networks import BertProgram, ResNetProgram
+from bench.gpu.pytorch.programs import DecoderProgram, Program, attention_program, gemm_program
 from bench.gpu.reference import mapped_weights
 from bench.gpu.timing import wall_time
-from bench.gpu.workloads import Attention, Classifier, Decoder, Encoder, Products, Workload
+from bench.gpu.workloads import (
+    AttentionWorkload,
+    BertWorkload,
+    DecoderWorkload,
+    GemmWorkload,
+    ResNetWorkload,
+    Workload,
+)
 from gpurt.llm.writer.precision import FLOAT_TYPES, Array
 
 _PROGRAMS: dict[type, Callable[..., Program]] = {
-    Attention: attention_program,
-    Classifier: ClassifierProgram,
-    Decoder: DecoderProgram,
-    Encoder: EncoderProgram,
-    Products: products_program,
+    AttentionWorkload: attention_program,
+    ResNetWorkload: ResNetProgram,
+    DecoderWorkload: DecoderProgram,
+    BertWorkload: BertProgram,
+    GemmWorkload: gemm_program,
 }
 
 
@@ -34,7 +41,7 @@ class Captured(NamedTuple):
 
 
 def capture(program: Program) -> Captured:
-    """Compiling, tuning and the libraries' set-up happen first, on the stream that is then captured."""
+    """Captures a CUDA graph, after warm-up runs that compile and tune on the same stream."""
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
@@ -60,17 +67,17 @@ class GraphRunner:
     )
 
     def __init__(self, workload: Workload, device: str = "cuda") -> None:
-        # PyTorch's int4 product takes bfloat16 alone.
+        # PyTorch's int4 GEMM takes bfloat16 alone.
         self.dtype = FLOAT_TYPES["bfloat16" if workload.precision == "int4" else workload.precision]
         self.notes: Figures = {}
         self._workload = workload
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         torch.backends.cudnn.benchmark = True
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = workload.tf32
-        load = Loader(mapped_weights(workload.path), getattr(torch, self.dtype.name), device)
+        load = TensorLoader(mapped_weights(workload.path), getattr(torch, self.dtype.name), device)
         self._program = _PROGRAMS[type(workload)](workload, load)  # it owns the tensors that the graph uses
         self._backend = SDPBackend.MATH
-        attends = not isinstance(workload, Products | Classifier)
+        attends = not isinstance(workload, GemmWorkload | ResNetWorkload)
         self._captured = self._capture_fastest() if attends else capture(self._program)
         self._on_host = None
         if workload.returns_to_host:
@@ -106,17 +113,21 @@ class GraphRunner:
 
 
 class CudnnRunner(GraphRunner):
-    """With cuDNN's attention, whether or not it is the fastest."""
+    """Runs with cuDNN's attention, whether or not it is the fastest."""
 
     _backends = (SDPBackend.CUDNN_ATTENTION,)
 
 
 class CompiledRunner(GraphRunner):
+    """Captures the program after `torch.compile`."""
+
     def __init__(self, workload: Workload, device: str = "cuda") -> None:
         super().__init__(workload, device)
-        assert isinstance(self._program, DecoderProgram | EncoderProgram | ClassifierProgram)
+        assert isinstance(self._program, DecoderProgram | BertProgram | ResNetProgram)
         # Only with this tuning does Inductor write its own matrix-vector kernels, and fuse around them.
-        options: dict[str, str | int | bool] = {"coordinate_descent_tuning": isinstance(workload, Decoder)}
+        options: dict[str, str | int | bool] = {
+            "coordinate_descent_tuning": isinstance(workload, DecoderWorkload)
+        }
         options["autotune_local_cache"] = False  # what it measured while precompiling was disturbed
         self._program.compile(
             functools.partial(torch.compile, fullgraph=True, dynamic=False, options=options)

@@ -1,20 +1,20 @@
 """What is timed: a seeded model, its inputs, its right answer and its cost, the same for every runtime."""
 
-from bench.gpu.workloads.attention import Attention
+from bench.gpu.workloads.attention import AttentionWorkload
 from bench.gpu.workloads.base import Cost, Workload
-from bench.gpu.workloads.classifier import Classifier, ResNet
-from bench.gpu.workloads.decoder import Decoder
-from bench.gpu.workloads.encoder import Bert, Encoder
-from bench.gpu.workloads.products import Products
+from bench.gpu.workloads.classifier import ResNet, ResNetWorkload
+from bench.gpu.workloads.decoder import DecoderWorkload
+from bench.gpu.workloads.encoder import Bert, BertWorkload
+from bench.gpu.workloads.gemm import GemmWorkload
 
 __all__ = [
-    "Attention",
+    "AttentionWorkload",
     "Bert",
-    "Classifier",
+    "BertWorkload",
     "Cost",
-    "Decoder",
-    "Encoder",
-    "Products",
+    "DecoderWorkload",
+    "GemmWorkload",
     "ResNet",
+    "ResNetWorkload",
     "Workload",
 ]

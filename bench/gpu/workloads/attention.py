@@ -1,3 +1,5 @@
+"""The workload that times GroupQueryAttention alone."""
+
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +19,7 @@ _CHECKED_TOKENS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attention(Workload):
+class AttentionWorkload(Workload):
     """GroupQueryAttention as a decoder has it, with packed heads, rotation and an append in place.
 
     Each of the layers has its own cache, so by the time that one is read again the others have evicted it.
@@ -25,7 +27,7 @@ class Attention(Workload):
 
     arch: Architecture
     context: int
-    """Tokens held after the last step. Either all of them are new, or one is."""
+    """The KV cache's length after the last step. Either all its tokens are new, or one is."""
     layers: int
 
     @property
@@ -33,7 +35,7 @@ class Attention(Workload):
         return self._write_graph(self._build)
 
     @cached_property
-    def resident(self) -> dict[str, Array]:
+    def device_inputs(self) -> dict[str, Array]:
         width = (self.arch.heads + 2 * self.arch.kv_heads) * self.arch.head_size
         return {
             "qkv": self._normal(0, 1, self.tokens, width),
@@ -42,11 +44,11 @@ class Attention(Workload):
 
     @cached_property
     def steps(self) -> list[dict[str, Array]]:
-        return [_lengths(total) for total in range(self.held + self.tokens, self.context + 1)]
+        return [_lengths(total) for total in range(self.past_length + self.tokens, self.context + 1)]
 
     @property
-    def held(self) -> int:
-        """Before the first step. Decode lengths change, lest a runtime specialise for one."""
+    def past_length(self) -> int:
+        """The KV cache's length before the first step. It then changes, so no runtime can specialise."""
         return self.context - _DECODE_STEPS if self.tokens == 1 else 0
 
     @property
@@ -66,14 +68,15 @@ class Attention(Workload):
         arch = self.arch
         if self.tokens == 1:
             return Cost(
-                self.layers, nbytes=2 * arch.kv_heads * self.held * arch.head_size * self.dtype.itemsize
+                self.layers,
+                nbytes=2 * arch.kv_heads * self.past_length * arch.head_size * self.dtype.itemsize,
             )
         visible_pairs = self.tokens * (self.tokens + 1) // 2
         return Cost(self.layers, flops=4 * visible_pairs * arch.heads * arch.head_size)
 
     @property
     def checked_rows(self) -> list[int]:
-        """The last, which see every key."""
+        """The last query rows, which attend to the most keys."""
         return list(range(self.tokens))[-_CHECKED_TOKENS:]
 
     @cached_property
@@ -87,7 +90,7 @@ class Attention(Workload):
 
     def _build(self, file: OnnxFile) -> None:
         arch, int32 = self.arch, np.dtype(np.int32)
-        qkv = file.input("qkv", self.dtype, self.resident["qkv"].shape)
+        qkv = file.input("qkv", self.dtype, self.device_inputs["qkv"].shape)
         common = [file.input("seqlens_k", int32, [1]), file.input("total_sequence_length", int32, [1])]
         common += [file.weight(name, table) for name, table in self.tables.items()]
         shape = (1, arch.kv_heads, "capacity", arch.head_size)
@@ -100,7 +103,7 @@ class Attention(Workload):
             file.node("GroupQueryAttention", name, inputs, outputs, domain=MICROSOFT, **self._attributes)
 
     def _reference(self) -> list[Array]:
-        qkv, keys, values = list(self.resident.values())[:3]
+        qkv, keys, values = list(self.device_inputs.values())[:3]
         inputs = {"past_key": keys, "past_value": values, **self.tables}
         if unchecked := self.checked_rows[0]:
             # A window of one key makes these rows cheap, and fills the cache all the same.

@@ -1,3 +1,5 @@
+"""The interface of a workload, and the scratch files that workers share."""
+
 import hashlib
 import tempfile
 from abc import ABC, abstractmethod
@@ -18,7 +20,7 @@ from gpurt.llm.writer.precision import Array, Precision
 
 
 class Cost(NamedTuple):
-    """A step makes `calls` equal calls. The rest is the least work for one, where it is of interest."""
+    """The work in a step: `calls` equal calls, and the least that one of them must read or compute."""
 
     calls: int = 1
     nbytes: float = 0
@@ -30,7 +32,10 @@ class Cost(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Workload(ABC):
-    """Cheap to make and to pickle. The model and the arrays are made on first use, in the worker."""
+    """A seeded model with its inputs, its float64 answer and its cost.
+
+    Cheap to make and to pickle. The model and the arrays are made on first use, in the worker.
+    """
 
     scratch: Path
     precision: str = "float16"
@@ -48,7 +53,7 @@ class Workload(ABC):
 
     @cached_property
     @abstractmethod
-    def resident(self) -> dict[str, Array]:
+    def device_inputs(self) -> dict[str, Array]:
         """The inputs that stay on the device, each in a buffer of its own. Value caches are BNSH."""
 
     @cached_property
@@ -58,12 +63,13 @@ class Workload(ABC):
 
     @property
     def caches(self) -> dict[str, str]:
+        """Maps each past KV input to its present output."""
         return {}
 
     @property
     @abstractmethod
     def outputs(self) -> list[str]:
-        """Other than the caches."""
+        """The names of the outputs other than the KV caches."""
 
     @property
     @abstractmethod
@@ -78,7 +84,7 @@ class Workload(ABC):
     def cost(self) -> Cost: ...
 
     @property
-    def depth(self) -> int:
+    def layer_count(self) -> int:
         """How many layers' roundings reach an output."""
         return 1
 
@@ -89,10 +95,10 @@ class Workload(ABC):
     @property
     @abstractmethod
     def checked_rows(self) -> list[int]:
-        """Of an output seen as a matrix. float64 is too slow for every row of a prompt."""
+        """The rows to check, of an output seen as a matrix. float64 is too slow for a whole prompt."""
 
     def expected(self) -> Array:
-        """The first step's [checked outputs, checked rows, width], computed once for all the runtimes."""
+        """The first step's answer as [checked outputs, checked rows, width], computed only once."""
 
         def write(folder: Path) -> None:
             np.save(folder / "expected.npy", [each.reshape(-1, each.shape[-1]) for each in self._reference()])
@@ -103,7 +109,7 @@ class Workload(ABC):
     def _reference(self) -> list[Array]: ...
 
     def _write_graph(self, build: Callable[[OnnxFile], None], key: object = None) -> Path:
-        """Workloads with one `key` share the file."""
+        """Writes the model that `build` makes, once for each `key`, and returns its path."""
 
         def write(folder: Path) -> None:
             with (folder / DATA_FILE).open("wb") as data:
@@ -125,7 +131,7 @@ class Workload(ABC):
 
 
 def written_once(scratch: Path, key: object, write: Callable[[Path], object]) -> Path:
-    """The folder that `write` fills. A worker that is killed leaves no half-written one under that name."""
+    """Returns the folder that `write` fills, once for each `key`. It never holds a partial write."""
     folder = scratch / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
     with FileLock(f"{folder}.lock"):
         if not folder.exists():

@@ -1,9 +1,11 @@
+"""The ResNet workload."""
+
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from bench.gpu.workloads.networks import OUTPUT, Network, Sketch
+from bench.gpu.workloads.networks import OUTPUT, NetworkWorkload, SeededGraphBuilder
 from gpurt.llm.writer.precision import Array
 
 _EXPANSION = 4
@@ -39,13 +41,13 @@ class ResNet:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Classifier(Network):
+class ResNetWorkload(NetworkWorkload):
     """ResNet-50 v1.5, with its batch norms folded, as exporters fold them."""
 
     arch: ResNet
 
     @cached_property
-    def resident(self) -> dict[str, Array]:
+    def device_inputs(self) -> dict[str, Array]:
         return {"images": self._normal(0, self.batch, 3, self.arch.image_size, self.arch.image_size)}
 
     @property
@@ -53,14 +55,14 @@ class Classifier(Network):
         return self.batch, self.arch.classes
 
     @property
-    def depth(self) -> int:
+    def layer_count(self) -> int:
         return sum(self.arch.stages)
 
     @property
     def _model_key(self) -> object:
         return self.arch, self.precision
 
-    def _build(self, op: Sketch) -> None:
+    def _build(self, op: SeededGraphBuilder) -> None:
         arch = self.arch
 
         def conv(name: str, x: str, inputs: int, outputs: int, size: int = 1, stride: int = 1) -> str:

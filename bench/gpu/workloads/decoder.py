@@ -1,3 +1,5 @@
+"""The workload that times a whole decoder."""
+
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -22,15 +24,15 @@ def seeded_decoder(scratch: Path, arch: Architecture, precision: str) -> Path:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Decoder(Workload):
+class DecoderWorkload(Workload):
     """A whole model: a prompt, or decode steps from token ids on the host to logits on the host.
 
-    The `held` tokens before a step are random keys and values, so its reference costs one token's work.
+    The `past_length` earlier tokens have random keys and values, so its reference costs only one token.
     """
 
     arch: Architecture
     batch: int = 1
-    held: int = 0
+    past_length: int = 0
     step_count: int = 1
     """Each step holds one token more, as in generation."""
 
@@ -39,15 +41,15 @@ class Decoder(Workload):
         return seeded_decoder(self.scratch, self.arch, self.precision)
 
     @cached_property
-    def resident(self) -> dict[str, Array]:
-        capacity = self.held + self.step_count * self.tokens
+    def device_inputs(self) -> dict[str, Array]:
+        capacity = self.past_length + self.step_count * self.tokens
         return self._random_caches(self.arch, self.arch.layers, capacity, self.batch)
 
     @cached_property
     def steps(self) -> list[dict[str, Array]]:
         shape = (self.step_count, self.batch, self.tokens)
         ids = np.random.default_rng(0).integers(self.arch.vocab_size, size=shape)
-        return [token_feeds(each, self.held + index * self.tokens) for index, each in enumerate(ids)]
+        return [token_feeds(each, self.past_length + index * self.tokens) for index, each in enumerate(ids)]
 
     @property
     def caches(self) -> dict[str, str]:
@@ -71,20 +73,20 @@ class Decoder(Workload):
             return Cost(tokens=self.batch * self.tokens)
         arch, weights = self.arch, reference.mapped_weights(self.path)
         matrices = sum(array.nbytes for name, array in weights.items() if ".MatMul.weight" in name)
-        cache = 2 * arch.layers * arch.kv_heads * self.held * arch.head_size * self.dtype.itemsize
+        cache = 2 * arch.layers * arch.kv_heads * self.past_length * arch.head_size * self.dtype.itemsize
         return Cost(tokens=self.batch, nbytes=matrices + self.batch * cache)
 
     @property
-    def depth(self) -> int:
+    def layer_count(self) -> int:
         return self.arch.layers
 
     @property
     def checked_rows(self) -> list[int]:
-        """The first of the batch's last item, which depend on none of the others."""
+        """The first rows of the batch's last item, which depend on no others."""
         start = (self.batch - 1) * self.tokens
         return list(range(start, start + min(self.tokens, _CHECKED_TOKENS)))
 
     def _reference(self) -> list[Array]:
-        feeds = token_feeds(self.steps[0]["input_ids"][-1:, :_CHECKED_TOKENS], self.held)
-        caches = {name: cache[-1:, :, : self.held] for name, cache in self.resident.items()}
+        feeds = token_feeds(self.steps[0]["input_ids"][-1:, :_CHECKED_TOKENS], self.past_length)
+        caches = {name: cache[-1:, :, : self.past_length] for name, cache in self.device_inputs.items()}
         return reference.evaluate(self.path, feeds | caches, self.outputs)

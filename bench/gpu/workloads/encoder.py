@@ -1,10 +1,12 @@
+"""The BERT workload."""
+
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 from onnx import helper
 
-from bench.gpu.workloads.networks import OUTPUT, Network, Sketch
+from bench.gpu.workloads.networks import OUTPUT, NetworkWorkload, SeededGraphBuilder
 from gpurt.llm.writer.precision import Array
 
 EPSILON, MASKED = 1e-4, -10_000
@@ -20,13 +22,13 @@ class Bert:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Encoder(Network):
-    """BERT, spelt as exporters spell it: norms, GELU and attention in small operators."""
+class BertWorkload(NetworkWorkload):
+    """BERT as exporters write it, with norms, GELU and attention decomposed into small operators."""
 
     arch: Bert
 
     @cached_property
-    def resident(self) -> dict[str, Array]:
+    def device_inputs(self) -> dict[str, Array]:
         return self.feeds([self.tokens] * self.batch, seed=0)
 
     @property
@@ -34,7 +36,7 @@ class Encoder(Network):
         return self.batch, self.tokens, self.arch.width
 
     @property
-    def depth(self) -> int:
+    def layer_count(self) -> int:
         return self.arch.layers
 
     def feeds(self, lengths: list[int], seed: int) -> dict[str, Array]:
@@ -46,12 +48,12 @@ class Encoder(Network):
     def _model_key(self) -> object:
         return self.arch, self.precision
 
-    def _build(self, op: Sketch) -> None:
+    def _build(self, op: SeededGraphBuilder) -> None:
         arch, width = self.arch, self.arch.width
 
-        def linear(name: str, x: str, depth: int = width, columns: int = width) -> str:
-            product = op("MatMul", x, op.normal(f"{name}.weight", (depth, columns), depth**-0.5))
-            return op("Add", product, op.normal(f"{name}.bias", (columns,), 0.1))
+        def linear(name: str, x: str, k: int = width, n: int = width) -> str:
+            y = op("MatMul", x, op.normal(f"{name}.weight", (k, n), k**-0.5))
+            return op("Add", y, op.normal(f"{name}.bias", (n,), 0.1))
 
         def mean(x: str) -> str:
             return op("ReduceMean", x, op.integers(-1))
@@ -74,9 +76,9 @@ class Encoder(Network):
             return linear(f"{layer}.output", joined)
 
         def mlp(layer: int, x: str) -> str:
-            x = linear(f"{layer}.up", x, columns=4 * width)
+            x = linear(f"{layer}.up", x, n=4 * width)
             gate = op("Add", op("Erf", op("Div", x, op.scalar(2**0.5))), op.scalar(1))
-            return linear(f"{layer}.down", op("Mul", op("Mul", x, gate), op.scalar(0.5)), depth=4 * width)
+            return linear(f"{layer}.down", op("Mul", op("Mul", x, gate), op.scalar(0.5)), k=4 * width)
 
         for name in ("ids", "positions", "mask"):
             op.file.input(name, np.dtype(np.int64), ("batch", "tokens"))

@@ -16,8 +16,8 @@ from gpurt.llm.writer.precision import Array
 OUTPUT = "output"
 
 
-class Sketch:
-    """Writes a graph tersely, with seeded weights. They are drawn as float16, so every type has the same."""
+class SeededGraphBuilder:
+    """Builds a graph with seeded weights. They are drawn as float16, so they are equal in every dtype."""
 
     def __init__(self, file: OnnxFile, dtype: np.dtype[Any]) -> None:
         self.file, self.dtype = file, dtype
@@ -39,14 +39,16 @@ class Sketch:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Network(Workload):
-    """Its inputs and its output stay on the device, and its model takes any batch."""
+class NetworkWorkload(Workload):
+    """A model with a dynamic batch, whose inputs and output stay on the device."""
 
     batch: int
 
     @property
     def path(self) -> Path:
-        return self._write_graph(lambda file: self._build(Sketch(file, self.dtype)), self._model_key)
+        return self._write_graph(
+            lambda file: self._build(SeededGraphBuilder(file, self.dtype)), self._model_key
+        )
 
     @property
     def outputs(self) -> list[str]:
@@ -58,7 +60,7 @@ class Network(Workload):
 
     @property
     def checked_rows(self) -> list[int]:
-        """Those of the batch's last item."""
+        """The rows of the batch's last item."""
         rows = self.batch * self.tokens
         return list(range(rows - self.tokens, rows))
 
@@ -67,8 +69,8 @@ class Network(Workload):
     def _model_key(self) -> object: ...
 
     @abstractmethod
-    def _build(self, op: Sketch) -> None: ...
+    def _build(self, op: SeededGraphBuilder) -> None: ...
 
     def _reference(self) -> list[Array]:
-        last = {name: array[-1:] for name, array in self.resident.items()}
+        last = {name: array[-1:] for name, array in self.device_inputs.items()}
         return reference.evaluate(self.path, last, self.outputs)

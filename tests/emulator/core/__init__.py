@@ -1,1 +1,1 @@
-"""The C++ core, which runs assembled PTX, and its Python face."""
+"""The C++ core, which runs assembled PTX, and its Python bindings."""

@@ -52,6 +52,8 @@ class Flag(enum.IntFlag):
 
 
 class Window(ctypes.Structure):
+    """A range of global memory that a launch may access, and its host address."""
+
     _fields_ = (
         *((name, c_uint64) for name in ("begin", "end", "host")),
         *((name, c_bool) for name in ("writable", "on_device")),
@@ -62,6 +64,8 @@ FindWindow = ctypes.CFUNCTYPE(c_bool, c_uint64, c_uint32, c_bool, POINTER(Window
 
 
 class Footprint(ctypes.Structure):
+    """The spans of device memory that a kernel read and wrote."""
+
     _fields_ = (
         *((name, c_char_p) for name in ("kernel", "read", "written")),
         *((name, c_uint64) for name in ("read_count", "written_count")),
@@ -69,6 +73,8 @@ class Footprint(ctypes.Structure):
 
 
 class Stall(ctypes.Structure):
+    """What one warp of a deadlocked block waits for."""
+
     _fields_ = (("pc", c_uint32), ("awaited", c_char * 124))
 
 
@@ -111,6 +117,8 @@ class _FormEntry(ctypes.Structure):
 
 
 class Form(NamedTuple):
+    """An instruction form: one opcode with its modifiers and types, and the C++ function that runs it."""
+
     handler: int
     operands: tuple[str, ...]  # a type for each; `=` marks a result and `@` an address
 

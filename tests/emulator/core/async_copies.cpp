@@ -15,7 +15,7 @@ struct Copy {
 
 List<Copy> copies[MAX_WARPS];
 u32 open_group[MAX_WARPS][LANES];
-// A warp's copies that have left its list. Whatever tells of its later copies tells of these too.
+// A warp's copies that have left its list. Whatever completes its later copies completes these too.
 Seen landed[MAX_WARPS];
 
 template <int N>
@@ -67,7 +67,7 @@ void await(Warp& warp, Mask mask, u32 groups_left) {
   for (u32 a = FIRST_MBARRIER_AGENT; a < agent_count; a++) warp.seen.of[a] = max(warp.seen.of[a], times[a]);
 }
 
-// The mbarrier tells of the copies, but not of the stores that the warp has made since it last synchronised.
+// The mbarrier orders the copies, but not the stores that the warp has made since it last synchronised.
 template <bool counts>
 void arrive_after_copies(Warp& warp, const Instruction& in, Mask mask) {
   mbarriers::for_each_named(warp, in, 0, mask, [&](Mbarrier& barrier, Mask lanes) {

@@ -4,7 +4,7 @@
 
 namespace {
 
-// Stretches that were found free of conflicts, for reads and for writes. A kernel keeps to a few.
+// Ranges that were found free of conflicts, for reads and for writes. A kernel keeps to a few.
 constexpr u32 REMEMBERED = 8;
 Span known_free[2][REMEMBERED];
 u32 found_count;

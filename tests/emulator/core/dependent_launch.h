@@ -1,5 +1,5 @@
 // Programmatic dependent launch. Kernels still run one after another, but an access that could have run
-// beside an earlier kernel is held against the bytes that that kernel touched. driver/overlap.py keeps them.
+// beside an earlier kernel is checked against that kernel's footprint, which driver/overlap.py keeps.
 #pragma once
 #include "machine.h"
 

@@ -194,7 +194,7 @@ void begin_launch() {
     if (shadow == MAP_FAILED) give_up("cannot reserve address space for the shadow memory");
   }
   windows.count = batches.count = 0;
-  batches.add({});  // takes the place of BY_ATOMIC
+  batches.add({});  // reserves the index BY_ATOMIC
 }
 
 void begin_block() {

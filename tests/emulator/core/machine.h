@@ -51,7 +51,7 @@ struct Constant {
   u64 bits;
 };
 
-// A stretch of global memory that this launch may use.
+// A range of global memory that this launch may use.
 struct Window {
   u64 begin, end;
   u8* host;
@@ -136,7 +136,7 @@ struct Path {
   bool asleep;   // until another warp or a copy has done something
 };
 
-// Puts what a warp sleeps for into words.
+// Describes what a warp waits for, for a deadlock's message.
 struct Awaited {
   void (*describe)(Stall&, u32 subject);
   u32 subject;
@@ -202,7 +202,7 @@ inline Block block;
 // Ends the launch, blaming the instruction that `warp` is in.
 [[noreturn, gnu::format(printf, 3, 4), gnu::cold]] void fault(const Warp&, u32 lane, const char* format, ...);
 
-// A fault of synchronisation. A kernel that has given up a wait is bound to make these, and is let off.
+// Reports a synchronisation fault, unless a wait has timed out, after which such faults are inevitable.
 #define HAZARD(...) (block.timed_out ? void() : fault(__VA_ARGS__))
 
 [[noreturn]] inline void give_up(const char* reason) {

@@ -84,7 +84,7 @@ void describe(Stall& stall, u32 number) {
            barrier.count, barrier.pending_bytes);
 }
 
-// `try_wait` sleeps until it can say yes. `test_wait` says no, but first lets every other warp run.
+// `try_wait` sleeps until the phase completes. `test_wait` lets every other warp run, and returns false.
 template <bool blocks>
 void wait(Warp& warp, const Instruction& in, Mask mask) {
   mbarriers::for_each_named(warp, in, 0, mask, [&](Mbarrier& barrier, Mask lanes) {

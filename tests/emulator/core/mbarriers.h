@@ -2,7 +2,7 @@
 //
 // A wait names its phase by parity alone, so it is right only while the barrier is less than two phases
 // from it. That is checked by what is ordered before what, and so holds whichever way the warps ran.
-// A warp counts as one: any lane's arrival tells of all the warp's accesses, and any lane's wait serves all.
+// A warp counts as one: any lane's arrival releases all the warp's accesses, and any lane's wait serves all.
 #pragma once
 #include "addresses.h"
 

@@ -36,7 +36,7 @@ inline bool happened_before(Stamp stamp, const Warp& warp, u32 lane) {
   return time_of(stamp) < warp.seen.of[agent_of(stamp)] || author_of(stamp) == warp.thread(lane);
 }
 
-// The same, sooner, for a reader's stamp, whose author is always a thread.
+// A faster form for a reader's stamp, whose author is always a thread.
 inline bool was_read_before(Stamp stamp, const Warp& warp, u32 lane) {
   return time_of(stamp) < warp.seen.of[author_of(stamp) / LANES] || author_of(stamp) == warp.thread(lane);
 }
@@ -58,7 +58,7 @@ void fill(Stamp* stamps, Stamp stamp) {
   for (int i = 0; i < N; i++) stamps[i] = stamp;
 }
 
-// An address, in words.
+// Describes an address for a fault's message.
 struct Place {
   char words[48];
   explicit Place(u64 address);

@@ -1,5 +1,5 @@
 // Warpgroups: four warps, from a multiple of four, that must run the same wgmma and setmaxnreg instructions.
-// Each warp runs them on its own, and is held to a log of what the first of the four did.
+// Each warp runs them on its own, and is checked against a log of what the first of the four did.
 #pragma once
 #include "machine.h"
 

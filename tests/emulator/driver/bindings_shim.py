@@ -8,7 +8,7 @@ from types import ModuleType
 from .. import faults
 from .device import gpu
 from .driver_api import FIRST_CONTEXT
-from .errors import Refusal, Status, Violation
+from .errors import DriverError, Status, Violation
 from .launches import launch
 from .streams import Event
 from .tensor_maps import cuTensorMapEncodeIm2col, cuTensorMapEncodeTiled
@@ -48,6 +48,7 @@ def cuLaunchKernelEx(config, f, kernelParams, extra):
 
 
 def rebind(driver: ModuleType) -> None:
+    """Replaces the functions of `cuda.bindings.driver` with these."""
     for function in (cuDeviceGet, cuDevicePrimaryCtxRetain, cuEventRecordWithFlags, cuLaunchKernelEx):
         setattr(driver, function.__name__, _entry_point(function, driver.CUresult))
     for function in (cuTensorMapEncodeIm2col, cuTensorMapEncodeTiled):
@@ -55,15 +56,19 @@ def rebind(driver: ModuleType) -> None:
 
 
 def _entry_point(function, result_type, results=0):
+    """Wraps a function to take the device lock and return `(status, *results)`."""
+
     @functools.wraps(function)
     def call(*args, **kwargs):
         try:
             if gpu.is_inherited:
-                raise Refusal(Status.INITIALIZATION_ERROR, "CUDA had started before this process was forked")
+                raise DriverError(
+                    Status.INITIALIZATION_ERROR, "CUDA had started before this process was forked"
+                )
             with gpu:
                 result = function(*args, **kwargs)
-        except Refusal as refusal:
-            return (result_type(refusal.status), *[None] * results)
+        except DriverError as error:
+            return (result_type(error.status), *[None] * results)
         except Violation as violation:
             raise faults.record(str(violation)) from None
         return (result_type.CUDA_SUCCESS,) if result is None else (result_type.CUDA_SUCCESS, result)

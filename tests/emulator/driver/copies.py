@@ -4,7 +4,7 @@ import ctypes
 from typing import NamedTuple
 
 from .device import gpu
-from .errors import Refusal, Status, Violation
+from .errors import DriverError, Status, Violation
 from .memory import Allocation, fill, is_device_address
 from .streams import Stream
 
@@ -13,14 +13,23 @@ _DIRECTIONS = {0: (False, False), 1: (True, False), 2: (False, True), 3: (True, 
 _STAGING_BYTES = 16 << 20
 
 
-class Rows(NamedTuple):
-    """One side of a copy."""
+class PitchedPointer(NamedTuple):
+    """The source or the destination of a 2D copy."""
 
     address: int
     pitch: int = 0
 
 
-def copy(to: Rows, source: Rows, width: int, height: int, kind: int, stream: Stream, waits: bool) -> None:
+def copy(
+    to: PitchedPointer,
+    source: PitchedPointer,
+    width: int,
+    height: int,
+    kind: int,
+    stream: Stream,
+    waits: bool,
+) -> None:
+    """Issues a 2D memcpy. `waits` is true for the synchronous calls."""
     nbytes = width * height
     if not nbytes:
         return
@@ -30,15 +39,20 @@ def copy(to: Rows, source: Rows, width: int, height: int, kind: int, stream: Str
         _DIRECTIONS.get(kind, ()), (to_device, from_device), (written, read), strict=False
     ):
         if claimed != actual and not (claimed and allocation):  # the device can address pinned memory
-            raise Refusal(Status.INVALID_VALUE, "the kind of copy does not match its pointers")
+            raise DriverError(Status.INVALID_VALUE, "the kind of copy does not match its pointers")
     staged = None
 
     def work():
         destination = _host_address(to.address, written)
         origin = ctypes.addressof(staged) if staged else _host_address(source.address, read)
-        _move(Rows(destination, to.pitch), Rows(origin, width if staged else source.pitch), width, height)
+        _move(
+            PitchedPointer(destination, to.pitch),
+            PitchedPointer(origin, width if staged else source.pitch),
+            width,
+            height,
+        )
         loaded = nbytes * from_device
-        gpu.ledger.count(bytes_read=loaded, bytes_loaded=loaded, bytes_written=nbytes * to_device)
+        gpu.counters.count(bytes_read=loaded, bytes_loaded=loaded, bytes_written=nbytes * to_device)
 
     if stream.capture or (to_device and from_device):
         waits = False
@@ -50,23 +64,24 @@ def copy(to: Rows, source: Rows, width: int, height: int, kind: int, stream: Str
             gpu.streams.synchronize(stream)
         if not (waits := nbytes > _STAGING_BYTES):
             staged = ctypes.create_string_buffer(nbytes)
-            _move(Rows(ctypes.addressof(staged), width), source, width, height)
+            _move(PitchedPointer(ctypes.addressof(staged), width), source, width, height)
     gpu.streams.issue_alone(stream, work)
     if waits:
         gpu.streams.synchronize(stream)
 
 
 def set_bytes(address: int, value: int, nbytes: int, stream: Stream) -> None:
+    """Issues a memset."""
     if not nbytes:
         return
     if not (allocation := _allocation(address, nbytes)):
-        raise Refusal(Status.INVALID_VALUE, f"{address:#x} is not device memory")
+        raise DriverError(Status.INVALID_VALUE, f"{address:#x} is not device memory")
     if allocation.device not in (stream.device, None):
         raise Violation(f"a fill at {address:#x}, on device {allocation.device}, from device {stream.device}")
 
     def work():
         fill(_host_address(address, allocation), nbytes, value & 0xFF)
-        gpu.ledger.count(bytes_written=nbytes * allocation.on_device)
+        gpu.counters.count(bytes_written=nbytes * allocation.on_device)
 
     gpu.streams.issue_alone(stream, work)
 
@@ -75,7 +90,9 @@ def _allocation(address: int, nbytes: int) -> Allocation | None:
     """The allocation that holds a range, or None for pageable memory."""
     allocation = gpu.memory.find(address)
     if (address + nbytes > allocation.end) if allocation else (is_device_address(address) or not address):
-        raise Refusal(Status.INVALID_VALUE, f"{nbytes} bytes at {address:#x} are not within an allocation")
+        raise DriverError(
+            Status.INVALID_VALUE, f"{nbytes} bytes at {address:#x} are not within an allocation"
+        )
     return allocation
 
 
@@ -87,6 +104,6 @@ def _host_address(address: int, allocation: Allocation | None) -> int:
     return allocation.host + address - allocation.begin
 
 
-def _move(to: Rows, source: Rows, width: int, height: int) -> None:
+def _move(to: PitchedPointer, source: PitchedPointer, width: int, height: int) -> None:
     for row in range(height):
         ctypes.memmove(to.address + row * to.pitch, source.address + row * source.pitch, width)

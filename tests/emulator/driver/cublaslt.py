@@ -1,4 +1,4 @@
-"""A stand-in for cuBLASLt.
+"""An emulation of cuBLASLt.
 
 What the library would reject gets its status. What it would accept, and then get wrong on some GPU, is a
 fault. The numbers are those of `cublasLt.h`, and a test holds them to it.
@@ -15,9 +15,8 @@ from dataclasses import dataclass
 from .. import faults
 from ..core import abi, build
 from .device import gpu
-from .errors import Refusal, Violation
-from .launches import issue_kernel
-from .products import (
+from .errors import DriverError, Violation
+from .gemm import (
     BF16,
     BIAS,
     COMPUTE_32F,
@@ -30,11 +29,12 @@ from .products import (
     F64,
     NO_EPILOGUE,
     WIDEST_ACCESS,
-    Layout,
+    Gemm,
+    MatmulDesc,
     Matrix,
-    Operation,
-    Product,
+    MatrixLayout,
 )
+from .launches import issue_kernel
 
 _TYPE_COMBINATIONS = {  # compute, scale, A and B, C and D
     (COMPUTE_64F, F64, F64, F64),
@@ -55,8 +55,8 @@ class Status(enum.IntEnum):
     NOT_SUPPORTED = 15
 
 
-class Rejection(Exception):
-    """Carries the status that the call returns."""
+class CublasError(Exception):
+    """A cuBLASLt error. Its argument is the status that the call returns."""
 
 
 @dataclass
@@ -76,24 +76,24 @@ class Preference:
 
 @dataclass
 class Algorithm:
-    """What the heuristic was promised, and may rely on."""
+    """A result of the heuristic, with the alignments and the workspace that it may rely on."""
 
     pointer_alignments: tuple[int, ...]
     stride_alignments: tuple[int, ...]
     workspace_bytes: int
-    operation: Operation  # with the bias's address reduced to its alignment
+    operation: MatmulDesc  # with the bias's address reduced to its alignment
     rank: int = 0  # among the heuristic's answers
 
 
 # Each attribute's name in the header, the field that it sets, and its type.
 ATTRIBUTES = {
-    Operation: {
+    MatmulDesc: {
         3: ("MATMUL_DESC_TRANSA", "transpose_a", "i"),
         4: ("MATMUL_DESC_TRANSB", "transpose_b", "i"),
         7: ("MATMUL_DESC_EPILOGUE", "epilogue", "I"),
         8: ("MATMUL_DESC_BIAS_POINTER", "bias", "Q"),
     },
-    Layout: {
+    MatrixLayout: {
         2: ("MATRIX_LAYOUT_ROWS", "rows", "Q"),
         3: ("MATRIX_LAYOUT_COLS", "columns", "Q"),
         4: ("MATRIX_LAYOUT_LD", "leading", "q"),
@@ -125,16 +125,17 @@ def connect() -> str:
 
 @ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint64 * 16))
 def _answer(name, arguments):
+    """Dispatches a call of `cublasLt<name>`, and converts exceptions to statuses."""
     name = name.decode()
     try:
         with gpu:
             if name in ("Create", "Matmul", "MatmulAlgoGetHeuristic"):
                 gpu.bind_context()
             return _CALLS[name](*arguments.contents) or Status.SUCCESS
-    except Rejection as rejection:
-        return rejection.args[0]
-    except Refusal as refusal:
-        faults.defer(f"cublasLt{name}: {refusal}")
+    except CublasError as error:
+        return error.args[0]
+    except DriverError as error:
+        faults.defer(f"cublasLt{name}: {error}")
         return Status.EXECUTION_FAILED
     except Violation as violation:
         # A GPU would report it late, if at all.
@@ -151,7 +152,7 @@ def _int32(word: int) -> int:
 
 def _require(condition: object, status: Status = Status.INVALID_VALUE) -> None:
     if not condition:
-        raise Rejection(status)
+        raise CublasError(status)
 
 
 def _create(out: int, thing: object) -> None:
@@ -171,13 +172,13 @@ def _set_attribute(kind: type, handle: int, attribute: int, value: int, size: in
     setattr(gpu.resolve(handle, kind), field, *struct.unpack(layout, ctypes.string_at(value, size)))
 
 
-def _problem(handle: int, operation: int, *layouts: int) -> tuple[Operation, list[Layout]]:
+def _problem(handle: int, operation: int, *layouts: int) -> tuple[MatmulDesc, list[MatrixLayout]]:
     """Checks the descriptors against each other, and copies them."""
     _require(handle, Status.NOT_INITIALIZED)
     if (device := gpu.resolve(handle, Handle).device) != gpu.thread.device:
         raise gpu.not_current("the handle", device)
-    operation = dataclasses.replace(gpu.resolve(operation, Operation))
-    a, b, c, d = layouts = [dataclasses.replace(gpu.resolve(layout, Layout)) for layout in layouts]
+    operation = dataclasses.replace(gpu.resolve(operation, MatmulDesc))
+    a, b, c, d = layouts = [dataclasses.replace(gpu.resolve(layout, MatrixLayout)) for layout in layouts]
     computes = {combination[0] for combination in _TYPE_COMBINATIONS}
     if operation.compute_type not in computes or operation.epilogue not in EPILOGUES:
         raise Violation(f"{operation} is not modelled")
@@ -195,26 +196,27 @@ def _problem(handle: int, operation: int, *layouts: int) -> tuple[Operation, lis
     return operation, layouts
 
 
-def _choose(operation: Operation, layouts: list[Layout], preference: Preference) -> Algorithm:
+def _choose(operation: MatmulDesc, layouts: list[MatrixLayout], preference: Preference) -> Algorithm:
+    """Returns the heuristic's first algorithm."""
     workspace_bytes, *alignments, _ = dataclasses.astuple(preference)
     for layout, alignment in zip(layouts, alignments, strict=True):
         _require(alignment >= layout.item_bytes and alignment.bit_count() == 1, Status.NOT_SUPPORTED)
     strides = tuple(layout.stride_alignment for layout in layouts)
     return Algorithm(
-        tuple(alignments), strides, min(workspace_bytes, _WORKSPACE_WANTED), _as_promise(operation)
+        tuple(alignments), strides, min(workspace_bytes, _WORKSPACE_WANTED), _with_bias_alignment(operation)
     )
 
 
-def _alternatives(best: Algorithm, layouts: list[Layout]) -> list[Algorithm]:
-    """There are fewer for narrow strides, and one for float64. The second needs no workspace."""
+def _alternatives(best: Algorithm, layouts: list[MatrixLayout]) -> list[Algorithm]:
+    """Ranks three algorithms, two for narrow strides or one for float64. The second has no workspace."""
     is_aligned = all(alignment == WIDEST_ACCESS for alignment in best.stride_alignments)
     count = 1 if layouts[0].type == F64 else 3 if is_aligned else 2
     others = [dataclasses.replace(best, rank=1, workspace_bytes=0), dataclasses.replace(best, rank=2)]
     return [best, *others][:count]
 
 
-def _as_promise(operation: Operation) -> Operation:
-    """The heuristic takes the bias's alignment from its address, so a null one promises the most."""
+def _with_bias_alignment(operation: MatmulDesc) -> MatmulDesc:
+    """Replaces the bias's address by its alignment, as the heuristic does. Null is the most aligned."""
     return dataclasses.replace(operation, bias=math.gcd(operation.bias, _BEST_ALIGNMENT))
 
 
@@ -222,7 +224,7 @@ _algorithm_handles: dict[tuple, int] = {}
 
 
 def _handle_of(algorithm: Algorithm) -> int:
-    """Nothing destroys an algorithm, so equal ones share a handle."""
+    """Returns an algorithm's handle. Nothing destroys an algorithm, so equal ones share one."""
     key = dataclasses.astuple(algorithm)
     if key not in _algorithm_handles:
         _algorithm_handles[key] = gpu.new_handle(algorithm)
@@ -256,7 +258,7 @@ def _matmul(
         algorithm = _choose(operation, layouts, Preference(workspace_bytes))
     _require(workspace_bytes >= algorithm.workspace_bytes and workspace % _WORKSPACE_ALIGNMENT == 0)
     scale = ctypes.c_double if operation.scale_type == F64 else ctypes.c_float
-    product = Product(
+    gemm = Gemm(
         operation,
         *(scale.from_address(address).value for address in (alpha, beta)),
         *map(Matrix, "ABCD", (a, b, c, d), layouts),
@@ -265,13 +267,13 @@ def _matmul(
     )
     if dataclasses.replace(operation, bias=algorithm.operation.bias) != algorithm.operation:
         raise Violation(f"the algorithm was chosen for another operation than {operation}")
-    _check_alignment(product, algorithm)
-    _check_overlap(product)
-    issue_kernel(stream, product.run)
+    _check_alignment(gemm, algorithm)
+    _check_overlap(gemm)
+    issue_kernel(stream, gemm.run)
 
 
-def _check_alignment(product: Product, algorithm: Algorithm) -> None:
-    matrices = (product.a, product.b, product.c, product.d)
+def _check_alignment(gemm: Gemm, algorithm: Algorithm) -> None:
+    matrices = (gemm.a, gemm.b, gemm.c, gemm.d)
     for matrix, pointer, stride in zip(
         matrices, algorithm.pointer_alignments, algorithm.stride_alignments, strict=True
     ):
@@ -280,14 +282,14 @@ def _check_alignment(product: Product, algorithm: Algorithm) -> None:
         if matrix.layout.stride_alignment < min(stride, pointer):
             raise Violation(f"{matrix.name}'s strides are misaligned for the algorithm, chosen for others")
     # Some kernels assume 16 bytes whatever they were told.
-    if product.bias and product.bias.address % (promised := max(algorithm.operation.bias, WIDEST_ACCESS)):
+    if gemm.bias and gemm.bias.address % (promised := max(algorithm.operation.bias, WIDEST_ACCESS)):
         raise Violation(f"the bias is misaligned: the algorithm may rely on {promised} bytes")
 
 
-def _check_overlap(product: Product) -> None:
-    d = product.d
-    in_place = (product.c.address, product.c.layout) == (d.address, d.layout)
-    for matrix in (product.a, product.b, product.bias, product.beta and not in_place and product.c):
+def _check_overlap(gemm: Gemm) -> None:
+    d = gemm.d
+    in_place = (gemm.c.address, gemm.c.layout) == (d.address, d.layout)
+    for matrix in (gemm.a, gemm.b, gemm.bias, gemm.beta and not in_place and gemm.c):
         if matrix and matrix.overlaps(d):
             raise Violation(f"D overlaps {matrix.name}")
     if d.layout.batch > 1 and not d.layout.batch_stride:
@@ -299,23 +301,23 @@ def _status_name(status: int, *_) -> int:
 
 
 def _create_layout(out, data_type, rows, columns, leading, *_):
-    _create(out, Layout(_int32(data_type), rows, columns, ctypes.c_int64(leading).value))
+    _create(out, MatrixLayout(_int32(data_type), rows, columns, ctypes.c_int64(leading).value))
 
 
 _CALLS = {
     "Create": lambda out, *_: _create(out, Handle(gpu.thread.device)),
     "MatmulDescCreate": lambda out, compute, scale, *_: _create(
-        out, Operation(_int32(compute), _int32(scale))
+        out, MatmulDesc(_int32(compute), _int32(scale))
     ),
     "MatmulPreferenceCreate": lambda out, *_: _create(out, Preference()),
     "MatrixLayoutCreate": _create_layout,
     "Destroy": functools.partial(_destroy, Handle),
-    "MatmulDescDestroy": functools.partial(_destroy, Operation),
+    "MatmulDescDestroy": functools.partial(_destroy, MatmulDesc),
     "MatmulPreferenceDestroy": functools.partial(_destroy, Preference),
-    "MatrixLayoutDestroy": functools.partial(_destroy, Layout),
-    "MatmulDescSetAttribute": functools.partial(_set_attribute, Operation),
+    "MatrixLayoutDestroy": functools.partial(_destroy, MatrixLayout),
+    "MatmulDescSetAttribute": functools.partial(_set_attribute, MatmulDesc),
     "MatmulPreferenceSetAttribute": functools.partial(_set_attribute, Preference),
-    "MatrixLayoutSetAttribute": functools.partial(_set_attribute, Layout),
+    "MatrixLayoutSetAttribute": functools.partial(_set_attribute, MatrixLayout),
     "MatmulAlgoGetHeuristic": _get_heuristic,
     "Matmul": _matmul,
     "GetStatusName": _status_name,

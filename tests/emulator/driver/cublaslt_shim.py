@@ -1,4 +1,4 @@
-"""Hands out the stand-in to whoever asks `cuda.pathfinder` for cuBLASLt."""
+"""Makes `cuda.pathfinder` load the emulated cuBLASLt."""
 
 from types import ModuleType, SimpleNamespace
 

@@ -1,4 +1,4 @@
-"""Puts the emulator beneath CuPy.
+"""Redirects CuPy's CUDA calls to the emulator.
 
 CuPy's Cython modules reach CUDA through `cupy_backends.cuda.api.runtime` and `.driver`, which export their
 functions as capsules named by C signature. Swapping the capsules before anything imports them redirects
@@ -15,7 +15,7 @@ from .. import faults
 from ..core import abi
 from . import pools
 from .device import gpu
-from .errors import Refusal, Status, Violation
+from .errors import DriverError, Status, Violation
 
 # These need no driver.
 _KEPT = re.compile(r"check_status|get_build_version|_getCUDAMajorVersion|make_\w+")
@@ -44,6 +44,7 @@ def rebind_runtime(runtime: ModuleType) -> None:
 
 
 def adapt_cupy(cupy: ModuleType) -> None:
+    """Makes CuPy keep PTX in its cubins, avoid CUB, and report its pools' allocations."""
     compile_module = cupy.cuda.compiler._compile_with_cache_cuda
 
     def compile_with_ptx(source, options, *args, **kwargs):
@@ -57,7 +58,7 @@ def adapt_cupy(cupy: ModuleType) -> None:
 
 
 def _describe_driver_error(error: RuntimeError, status: int) -> None:
-    """CuPy's own constructor asks libcuda for the words."""
+    """Replaces the constructor of `CUDADriverError`, which asks libcuda for the message."""
     from cuda.bindings.driver import CUresult
 
     error.status, name = status, CUresult(status).name
@@ -65,6 +66,7 @@ def _describe_driver_error(error: RuntimeError, status: int) -> None:
 
 
 def _rebind(module: ModuleType, api: ModuleType, error_type: type[Exception]) -> None:
+    """Points each function that the Cython `module` exports at its namesake in `api`."""
     capsules = module.__pyx_capi__
     for name, capsule in capsules.items():
         signature = ctypes.string_at(_capsule_name(capsule)).decode()
@@ -98,6 +100,7 @@ def _unmodelled(name: str):
 
 
 def _entry_point(function, error_type: type[Exception]):
+    """Wraps a function to take the device lock and raise CuPy's errors."""
     is_finalizing = sys.is_finalizing
     is_runtime = function.__module__.endswith("runtime_api")
     binds_context = is_runtime and not _NEEDS_NO_CONTEXT.fullmatch(function.__name__)
@@ -108,14 +111,16 @@ def _entry_point(function, error_type: type[Exception]):
             return 0
         try:
             if gpu.is_inherited and function.__name__ != "driverGetVersion":
-                raise Refusal(Status.INITIALIZATION_ERROR, "CUDA had started before this process was forked")
+                raise DriverError(
+                    Status.INITIALIZATION_ERROR, "CUDA had started before this process was forked"
+                )
             with gpu:
                 if binds_context:
                     gpu.bind_context()
                 return function(*args, **kwargs)
-        except Refusal as refusal:
-            error = error_type(int(refusal.status))
-            error.add_note(f"emulated GPU: {refusal}")
+        except DriverError as cause:
+            error = error_type(int(cause.status))
+            error.add_note(f"emulated GPU: {cause}")
             raise error from None
         except Violation as violation:
             raise faults.record(str(violation)) from None

@@ -8,11 +8,11 @@ import threading
 import time
 from collections.abc import Iterable
 
-from .. import faults, played_machine
-from ..accounting import Ledger
+from .. import emulated_machine, faults
+from ..accounting import Counters
 from ..hardware import MEMORY_BYTES, RUNTIME_VERSION, Hardware
 from ..machine import Card, Machine
-from .errors import Refusal, Status
+from .errors import DriverError, Status
 from .memory import POISON, Confinement, Memory, Permissions, fill
 from .streams import DEFAULT_HANDLES, PER_THREAD_HANDLE, Stream, Streams
 
@@ -26,7 +26,7 @@ class _ThreadState(threading.local):
 
     @property
     def device(self) -> int:
-        """The current one. Most calls ask for it, so this is where they learn that CUDA cannot start."""
+        """The current device. Most calls read it, so this is where they fail if CUDA cannot start."""
         if self.context is None:
             gpu.start()
             return self.selected
@@ -34,11 +34,13 @@ class _ThreadState(threading.local):
 
 
 class Gpus:
+    """All the emulated devices of a process. As a context manager, it is the lock around each call."""
+
     def __init__(self, machine: Machine):
         self.machine = machine
         self.memory = Memory(machine.gpus, MEMORY_BYTES)
         self.streams = Streams(machine.gpus)
-        self.ledger = Ledger()
+        self.counters = Counters()
         self.contexts: set[int] = set()  # the devices whose primary context has been made or used
         self._cards: list[Card] = []
         self._handles: dict[int, object] = {}
@@ -62,7 +64,7 @@ class Gpus:
     def __exit__(self, kind, error, traceback) -> None:
         self._depth -= 1
         if not self._depth:
-            for measurement in self.ledger.measurements:
+            for measurement in self.counters.measurements:
                 measurement.seconds += time.perf_counter() - self._entered
             if self._was_collecting:
                 gc.enable()
@@ -72,36 +74,36 @@ class Gpus:
         self.is_inherited = bool(self._cards)
 
     def start(self) -> list[Card]:
-        """As in CUDA, the first call that needs a device settles which cards are visible."""
+        """Initialises CUDA if needed, which fixes the visible GPUs, and returns them."""
         if self._cards:
             return self._cards
         driver = self.machine.driver
         if driver.cuda_version < RUNTIME_VERSION:
-            raise Refusal(Status.INSUFFICIENT_DRIVER, f"the driver is {driver.version or 'missing'}")
+            raise DriverError(Status.INSUFFICIENT_DRIVER, f"the driver is {driver.version or 'missing'}")
         if not driver.starts:
-            raise Refusal(Status.SYSTEM_DRIVER_MISMATCH, "the kernel module is of another version")
+            raise DriverError(Status.SYSTEM_DRIVER_MISMATCH, "the kernel module is of another version")
         cards = self.machine.visible_cards(os.environ.get("CUDA_VISIBLE_DEVICES"))
         if not cards:
-            raise Refusal(Status.NO_DEVICE, "no device is visible")
+            raise DriverError(Status.NO_DEVICE, "no device is visible")
         if len(set(cards)) < len(cards):
-            raise Refusal(Status.INVALID_DEVICE, "CUDA_VISIBLE_DEVICES names a device twice")
+            raise DriverError(Status.INVALID_DEVICE, "CUDA_VISIBLE_DEVICES names a device twice")
         self._cards = cards
         return cards
 
     def bind_context(self) -> None:
-        """What the runtime does before most calls, even those that only destroy another device's object."""
+        """Makes the device's primary context current, as the CUDA runtime does before most calls."""
         self.thread.context = self.thread.device
         self.contexts.add(self.thread.context)
 
     def card(self, device: int) -> Card:
         cards = self._cards or self.start()
         if not 0 <= device < len(cards):
-            raise Refusal(Status.INVALID_DEVICE, f"there is no device {device}")
+            raise DriverError(Status.INVALID_DEVICE, f"there is no device {device}")
         return cards[device]
 
     @property
     def hardware(self) -> Hardware:
-        """The current device's."""
+        """The current device's limits."""
         return self.card(self.thread.device).hardware
 
     def new_handle(self, thing: object) -> int:
@@ -111,7 +113,7 @@ class Gpus:
 
     def resolve(self, handle: int, kind: type):
         if not isinstance(thing := self._handles.get(handle), kind):
-            raise Refusal(Status.INVALID_HANDLE, f"{handle:#x} is not a live {kind.__name__}")
+            raise DriverError(Status.INVALID_HANDLE, f"{handle:#x} is not a live {kind.__name__}")
         return thing
 
     def release(self, handle: int, kind: type):
@@ -126,22 +128,23 @@ class Gpus:
         return self.resolve(handle, Stream)
 
     def stream_for_launch(self, handle: int) -> Stream:
-        """A copy may go to any device's stream, but a kernel only to one of the current device."""
+        """Resolves a kernel's stream, which unlike a copy's must be of the current device."""
         stream = self.stream(handle)
         if stream.device != self.thread.device:
             raise self.not_current("the stream", stream.device)
         return stream
 
-    def not_current(self, what: str, device: int) -> Refusal:
+    def not_current(self, what: str, device: int) -> DriverError:
+        """Returns the error for an object that belongs to another device than the current one."""
         reason = f"{what} belongs to device {device}, and device {self.thread.device} is current"
-        return Refusal(Status.INVALID_HANDLE, reason)
+        return DriverError(Status.INVALID_HANDLE, reason)
 
     def confine(self, address: int, nbytes: int, ranges: Iterable[tuple[int, int, bool]]) -> None:
         spans = tuple((begin, begin + size, bool(writable)) for begin, size, writable in ranges)
         self.thread.confinements[address] = Confinement(address, address + nbytes, spans)
 
     def take_permissions(self) -> Permissions:
-        """What the launch that this thread is issuing may touch."""
+        """Returns what this thread's next launch may touch, and clears its confinements."""
         thread = self.thread
         confinements, thread.confinements = thread.confinements, {}
         return Permissions(thread.device, tuple(confinements.values()), self.memory.pool_serial)
@@ -157,7 +160,7 @@ class Gpus:
             self.streams.issue(stream, work)
 
 
-gpu = Gpus(played_machine())
+gpu = Gpus(emulated_machine())
 
 
 @atexit.register

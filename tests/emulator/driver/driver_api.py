@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from .device import gpu
-from .errors import Refusal, Status, Violation
+from .errors import DriverError, Status, Violation
 from .kernels import Kernel
 from .launches import launch
 from .modules import Module
@@ -30,13 +30,13 @@ def streamGetCtx(stream):
 
 def moduleLoad(filename):
     if not Path(filename).is_file():
-        raise Refusal(Status.FILE_NOT_FOUND, filename)
+        raise DriverError(Status.FILE_NOT_FOUND, filename)
     return moduleLoadData(Path(filename).read_bytes())
 
 
 def moduleLoadData(image):
     module = Module(image, gpu.thread.device, gpu.hardware, gpu.memory)
-    gpu.ledger.count(module_loads=1)
+    gpu.counters.count(module_loads=1)
     return gpu.new_handle(module)
 
 
@@ -58,7 +58,7 @@ def moduleGetFunction(module, name):
 def moduleGetGlobal(module, name):
     variables = gpu.resolve(module, Module).variables
     if name not in variables:
-        raise Refusal(Status.NOT_FOUND, f"no variable is called {name}")
+        raise DriverError(Status.NOT_FOUND, f"no variable is called {name}")
     return variables[name].begin
 
 
@@ -89,7 +89,7 @@ def funcSetAttribute(f, attribute, value):
     elif attribute == _PREFERRED_SHARED_MEMORY_CARVEOUT and -1 <= value <= 100:
         kernel.preferred_carveout = value
     else:
-        raise Refusal(Status.INVALID_VALUE, f"function attribute {attribute} cannot be set to {value}")
+        raise DriverError(Status.INVALID_VALUE, f"function attribute {attribute} cannot be set to {value}")
 
 
 def occupancyMaxActiveBlocksPerMultiprocessor(func, blockSize, dynamicSMemSize):

@@ -1,10 +1,10 @@
-"""How the driver says no."""
+"""The emulated driver's status codes and exceptions."""
 
 import enum
 
 
 class Status(enum.IntEnum):
-    """The runtime and the driver number these alike."""
+    """CUDA's error codes, which are the same in the runtime API and the driver API."""
 
     INVALID_VALUE = 1
     OUT_OF_MEMORY = 2
@@ -32,8 +32,8 @@ class Status(enum.IntEnum):
     CAPTURED_EVENT = 907
 
 
-class Refusal(Exception):
-    """A call that a real driver refuses too. The program gets it as CuPy's error."""
+class DriverError(Exception):
+    """An error that a real driver returns too. The program gets it as CuPy's exception."""
 
     def __init__(self, status: Status, reason: str):
         super().__init__(reason)

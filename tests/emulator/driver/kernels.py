@@ -14,21 +14,23 @@ from ..accounting import Conflict, LaunchRecord
 from ..core import abi
 from ..ptx import parser
 from ..ptx.assembler import Program, UnmodelledStatement, assemble
-from .errors import Refusal, Status, Violation
+from .errors import DriverError, Status, Violation
 from .memory import Permissions
 from .modules import Module
-from .overlap import Footprint, Overlap
+from .overlap import Footprint, RunningKernels
 
 Extent = tuple[int, int, int]
 _GUESSED_REGISTERS = 32  # for PTX that no ptxas has seen
 
 
 class Kernel:
-    waits_expire = False  # whether a deadlocked `try_wait` says no, where it would be a fault
+    """An assembled kernel with its function attributes: a `CUfunction`."""
+
+    waits_expire = False  # whether a deadlocked `try_wait` returns false, instead of being a fault
 
     def __init__(self, module: Module, name: str):
         if name not in module.ptx.functions or not module.ptx.functions[name].is_kernel:
-            raise Refusal(Status.NOT_FOUND, f"no kernel is called {name}")
+            raise DriverError(Status.NOT_FOUND, f"no kernel is called {name}")
         self.module, self.name = module, name
         self.program = self._assemble()
         self.static_shared_bytes = self.program.shared.static_bytes
@@ -51,7 +53,9 @@ class Kernel:
     def allow_dynamic_shared(self, nbytes: int) -> None:
         limit = self.module.hardware.shared_bytes_per_block - self.static_shared_bytes
         if not 0 <= nbytes <= limit:
-            raise Refusal(Status.INVALID_VALUE, f"{nbytes} bytes of dynamic shared memory; {limit} would fit")
+            raise DriverError(
+                Status.INVALID_VALUE, f"{nbytes} bytes of dynamic shared memory; {limit} would fit"
+            )
         self.max_dynamic_shared_bytes = nbytes
 
     def blocks_per_multiprocessor(self, threads: int, dynamic_shared_bytes: int) -> int:
@@ -70,15 +74,19 @@ class Kernel:
             or math.prod(block) > (self.program.max_threads or hardware.MAX_THREADS_PER_BLOCK)
             or self.program.required_block not in (None, block)
         ):
-            raise Refusal(Status.INVALID_VALUE, f"{self.name} cannot take grid {grid} and block {block}")
+            raise DriverError(Status.INVALID_VALUE, f"{self.name} cannot take grid {grid} and block {block}")
         if math.prod(block) > self.threads_that_registers_allow:
-            raise Refusal(Status.LAUNCH_OUT_OF_RESOURCES, f"block {block} at {self.registers} registers each")
+            raise DriverError(
+                Status.LAUNCH_OUT_OF_RESOURCES, f"block {block} at {self.registers} registers each"
+            )
         if shared_bytes > self.max_dynamic_shared_bytes:
             allowed = self.max_dynamic_shared_bytes
-            raise Refusal(Status.INVALID_VALUE, f"{shared_bytes} bytes of shared memory; {allowed} allowed")
+            raise DriverError(
+                Status.INVALID_VALUE, f"{shared_bytes} bytes of shared memory; {allowed} allowed"
+            )
 
     def copy_arguments(self, pointers: int) -> bytes:
-        """The parameter space, from an array of pointers to the arguments."""
+        """Returns the bytes of the parameter space, from an array of pointers to the arguments."""
         spans, packed = self.program.parameters, b""
         for (begin, end), pointer in zip(
             spans, (ctypes.c_void_p * len(spans)).from_address(pointers), strict=True
@@ -87,6 +95,7 @@ class Kernel:
         return packed
 
     def locate(self, pc: int) -> str:
+        """Returns the source line and the PTX of an instruction."""
         return self.module.locate(self.program.statements[pc])
 
     def _assemble(self) -> Program:
@@ -101,7 +110,7 @@ class Kernel:
 
 
 class Launch(NamedTuple):
-    """A launch, as it stood when it was issued."""
+    """A kernel launch, with its arguments as they were when it was issued."""
 
     kernel: Kernel
     grid: Extent
@@ -111,8 +120,8 @@ class Launch(NamedTuple):
     permissions: Permissions
     dependent: bool
 
-    def run(self, overlap: Overlap) -> LaunchRecord:
-        kernel, refusals = self.kernel, []
+    def run(self, overlap: RunningKernels) -> LaunchRecord:
+        kernel, violations = self.kernel, []
         if not kernel.module.loaded:
             raise Violation(f"kernel {kernel.name}: its module was unloaded before the graph was replayed")
 
@@ -120,15 +129,15 @@ class Launch(NamedTuple):
             try:
                 found[0] = abi.Window(*kernel.module.memory.window(address, nbytes, write, self.permissions))
             except Violation as violation:
-                refusals.append(str(violation))
-            return not refusals
+                violations.append(str(violation))
+            return not violations
 
         conflicts_at = (ctypes.c_uint64 * len(kernel.program.statements))()
         launch = self._for_core(overlap, find_window=abi.FindWindow(find_window), conflicts_at=conflicts_at)
         abi.library().run_kernel(launch)
         if launch.fault:
             raise Violation(
-                f"{refusals[0] if refusals else launch.fault.decode()}, in kernel {kernel.name} "
+                f"{violations[0] if violations else launch.fault.decode()}, in kernel {kernel.name} "
                 f"at {kernel.locate(launch.fault_pc)}, "
                 f"block {tuple(launch.fault_block)}, thread {launch.fault_thread}{self._stalls(launch)}"
             )
@@ -144,7 +153,7 @@ class Launch(NamedTuple):
             kernel.name, self.grid, self.block, shared_bytes, *counts, int(self.dependent), conflicts
         )
 
-    def _for_core(self, overlap: Overlap, **fields) -> abi.Launch:
+    def _for_core(self, overlap: RunningKernels, **fields) -> abi.Launch:
         kernel, program = self.kernel, self.kernel.program
         return abi.Launch(
             code=program.code,

@@ -12,7 +12,7 @@ import os
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .errors import Refusal, Status, Violation
+from .errors import DriverError, Status, Violation
 
 POISON = 0xFF  # NaN in every floating-point type
 _FIRST_ADDRESS, _LAST_ADDRESS = 0x2000_0000_0000, 0x4000_0000_0000
@@ -40,7 +40,7 @@ class Allocation:
 
 
 class Window(NamedTuple):
-    """A stretch of one allocation, and where the host keeps it."""
+    """A range of one allocation, and its host address."""
 
     begin: int
     end: int
@@ -53,13 +53,15 @@ class Window(NamedTuple):
 
 
 class Confinement(NamedTuple):
+    """A region, such as an arena, of which a launch may touch only `ranges`."""
+
     begin: int
     end: int
     ranges: tuple[tuple[int, int, bool], ...]  # begin, end, writable
 
 
 class Permissions(NamedTuple):
-    """What was known of memory when a launch was issued."""
+    """The memory that a launch may touch, as of when it was issued."""
 
     device: int
     confinements: tuple[Confinement, ...] = ()
@@ -96,7 +98,7 @@ def fill(host: int, nbytes: int, byte: int) -> None:
 def _map(address: int, nbytes: int, flags: int, file: int = -1) -> int:
     mapped = _libc.mmap(address, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, flags, file, 0)
     if mapped == -1:
-        raise Refusal(Status.OUT_OF_MEMORY, f"the host cannot map it: {os.strerror(ctypes.get_errno())}")
+        raise DriverError(Status.OUT_OF_MEMORY, f"the host cannot map it: {os.strerror(ctypes.get_errno())}")
     return mapped
 
 
@@ -108,6 +110,7 @@ def _poison_file() -> int:
 
 
 def _last_starting_by(address: int, items: list) -> int:
+    """The index of the last item that begins at or before `address`, or -1."""
     return bisect.bisect_right(items, address, key=lambda item: item.begin) - 1
 
 
@@ -124,9 +127,9 @@ class Memory:
 
     def allocate(self, nbytes: int, device: int | None) -> Allocation:
         if nbytes < 0:
-            raise Refusal(Status.OUT_OF_MEMORY, f"{nbytes} bytes")
+            raise DriverError(Status.OUT_OF_MEMORY, f"{nbytes} bytes")
         if device is not None and nbytes > self.free_bytes(device):
-            raise Refusal(Status.OUT_OF_MEMORY, f"{nbytes} bytes, with {self.free_bytes(device)} free")
+            raise DriverError(Status.OUT_OF_MEMORY, f"{nbytes} bytes, with {self.free_bytes(device)} free")
         begin = host = _map(0, nbytes, _ANONYMOUS)
         fill(host, nbytes, POISON)
         if device is not None:
@@ -149,17 +152,17 @@ class Memory:
         return self._allocations[index] if index >= 0 and address < self._allocations[index].end else None
 
     def note_pool_block(self, address: int, requested_bytes: int, rounded_bytes: int) -> None:
-        """A pool packs many arrays into an allocation, and rounds their sizes, which would hide overruns."""
+        """Records an array's exact bounds in a pool, whose packing would otherwise hide overruns."""
         self.pool_serial += 1
         block = _PoolBlock(address, address + requested_bytes, address + rounded_bytes, self.pool_serial)
         self._pool_blocks.insert(self._forget_pool_blocks(block.begin, block.end), block)
 
     def window(self, address: int, nbytes: int, write: bool, permissions: Permissions) -> Window:
-        """The widest stretch around an access that is as permitted as the access is."""
+        """Checks an access, and returns the widest range around it that has the same permissions."""
         access = f"{'write' if write else 'read'} of {nbytes} bytes at {address:#x}"
         allocation = self.find(address)
         if not allocation or address + nbytes > allocation.end:
-            raise Violation(f"out-of-bounds {access}, {self._whereabouts(address)}")
+            raise Violation(f"out-of-bounds {access}, {self._describe_address(address)}")
         if allocation.device not in (permissions.device, None):
             raise Violation(f"{access}, on device {allocation.device}, from device {permissions.device}")
         begin, end, writable = allocation.begin, allocation.end, True
@@ -191,7 +194,8 @@ class Memory:
         del self._pool_blocks[first : _last_starting_by(end - 1, self._pool_blocks) + 1]
         return first
 
-    def _whereabouts(self, address: int) -> str:
+    def _describe_address(self, address: int) -> str:
+        """Describes an address for a fault's message."""
         index = _last_starting_by(address, self._allocations)
         for near in self._allocations[max(index, 0) : index + 2]:
             if near.begin - _GAP // 2 < address < near.end + _GAP // 2:

@@ -7,11 +7,13 @@ import re
 from .. import hardware
 from ..ptx import parser
 from ..ptx.cubin import Cubin
-from .errors import Refusal, Status, Violation
+from .errors import DriverError, Status, Violation
 from .memory import Allocation, Memory
 
 
 class Module:
+    """A loaded cubin or PTX text with its global variables: a `CUmodule`."""
+
     def __init__(self, image: bytes, device: int, kind: hardware.Hardware, memory: Memory):
         self.device, self.hardware, self.memory, self.loaded = device, kind, memory, True
         self.kernel_handles: dict[str, int] = {}
@@ -21,10 +23,10 @@ class Module:
         try:
             self.ptx = parser.parse(image.decode() if is_ptx else self.cubin.ptx)
             if self.ptx.capability > kind.capability:
-                raise Refusal(Status.INVALID_PTX, f"PTX for sm_{self.ptx.capability}")
+                raise DriverError(Status.INVALID_PTX, f"PTX for sm_{self.ptx.capability}")
             if self.ptx.is_arch_specific and self.ptx.capability != kind.capability:
                 status = Status.INVALID_PTX if is_ptx else Status.NO_BINARY_FOR_GPU
-                raise Refusal(status, f"code for sm_{self.ptx.capability}a")
+                raise DriverError(status, f"code for sm_{self.ptx.capability}a")
             self._create_variables()
         except parser.Unmodelled as reason:
             raise Violation(f"loading a module: {reason}") from None
@@ -35,6 +37,7 @@ class Module:
             self.memory.free(allocation)
 
     def locate(self, statement: parser.Statement) -> str:
+        """Returns a statement's source line, its PTX, and the calls that it was inlined at."""
         lines = self.cubin and self.cubin.source_lines(statement.line)
         source, *callers = lines or [f"PTX line {statement.line}"]
         words = re.sub(r"(\{[^,}]+,)(?:[^,}]+,){7,}", r"\1...,", str(statement))  # a wgmma's accumulators
@@ -48,9 +51,9 @@ class Module:
         try:
             cubin = Cubin(image + b"\0")  # CuPy drops the last byte, and the driver reads the terminator
         except ValueError as error:
-            raise Refusal(Status.INVALID_IMAGE, str(error)) from None
+            raise DriverError(Status.INVALID_IMAGE, str(error)) from None
         if not self.hardware.runs_cubin_for(cubin.capability):
-            raise Refusal(Status.NO_BINARY_FOR_GPU, f"a cubin for sm_{cubin.capability}")
+            raise DriverError(Status.NO_BINARY_FOR_GPU, f"a cubin for sm_{cubin.capability}")
         if not cubin.ptx:
             raise Violation("loading a module: the cubin carries no PTX; compile it with -lineinfo")
         return cubin

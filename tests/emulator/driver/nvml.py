@@ -5,7 +5,7 @@ import struct
 from ctypes import c_uint, c_void_p
 from types import ModuleType
 
-from .. import played_machine
+from .. import emulated_machine
 from ..hardware import MEMORY_BYTES, NVIDIA
 from ..machine import Card, Machine
 
@@ -16,15 +16,15 @@ _FIRST_HANDLE = 0x4E00
 
 def redirect_library(pynvml: ModuleType) -> None:
     def load(name: str) -> Library:
-        if not played_machine().driver.has_nvml:
+        if not emulated_machine().driver.has_nvml:
             raise OSError(f"{name}: cannot open shared object file")
-        return Library(played_machine())
+        return Library(emulated_machine())
 
     pynvml.CDLL = load
 
 
 class _Failure(Exception):
-    """Carries the status that the call returns."""
+    """An NVML error. Its argument is the status that the call returns."""
 
 
 def _exported(*argument_types):
@@ -44,7 +44,7 @@ def _exported(*argument_types):
 
 
 class Library:
-    """To `pynvml`, a function that is not here is one that the library does not export."""
+    """The emulated `libnvidia-ml`. To `pynvml`, a function that is not here is not exported."""
 
     def __init__(self, machine: Machine):
         self._machine, self._users = machine, 0

@@ -23,12 +23,12 @@ class Footprint:
 
     @classmethod
     def of_ranges(cls, kernel: str, read: Iterable[tuple[int, int]], written: Iterable[tuple[int, int]]):
-        """From each one's address and size."""
+        """Builds a footprint from `(address, nbytes)` pairs."""
         return cls(kernel, _pack(read), _pack(written))
 
 
-class Overlap:
-    """The state of a run of kernels with no copy, fill, synchronisation or graph's edge among them."""
+class RunningKernels:
+    """The kernels that may still be running, since the last copy, memset, synchronisation or graph launch."""
 
     def __init__(self):
         self.clear()
@@ -38,7 +38,10 @@ class Overlap:
         self.outlasting = 0  # how many of them may run on after the last has ended
 
     def add(self, kernel: Footprint, has_waited: bool = True, has_signalled_early: bool = False) -> None:
-        """A kernel's wait is for the one before it, and so tells nothing of those that outlast that one."""
+        """Adds a kernel, and drops those that must have ended before the next can start.
+
+        A kernel's wait is for the one before it, and so tells nothing of those that outlast that one.
+        """
         if not has_waited:
             self.outlasting = len(self.running)
         if not has_signalled_early:

@@ -23,6 +23,9 @@ def start_watching(cupy) -> None:
 
 
 def watch_this_thread() -> None:
-    """CuPy keeps its hooks by thread. A pool asks for the current device first, which leads here."""
+    """Installs the memory hook on this thread, once.
+
+    CuPy keeps its hooks by thread. A pool asks for the current device first, which leads here.
+    """
     if _watcher_type and not hasattr(_thread, "watcher"):
         _thread.watcher = _watcher_type().__enter__()

@@ -6,9 +6,9 @@ from cupy_backends.cuda.api import runtime
 
 from .. import faults, hardware
 from . import copies, pools
-from .copies import Rows
+from .copies import PitchedPointer
 from .device import gpu
-from .errors import Refusal, Status, Violation
+from .errors import DriverError, Status, Violation
 from .streams import RELAXED_MODE, Event, Stream, Work
 
 _NON_BLOCKING = 1
@@ -56,7 +56,7 @@ def deviceGetAttribute(attribute, device):
     for number, _, value in card.hardware.describe(card.bus):
         if number == attribute:
             return value
-    raise Refusal(Status.INVALID_VALUE, f"the emulator does not know device attribute {attribute}")
+    raise DriverError(Status.INVALID_VALUE, f"the emulator does not know device attribute {attribute}")
 
 
 def getDeviceProperties(device):
@@ -83,7 +83,7 @@ def deviceCanAccessPeer(device, peerDevice):
 
 def deviceEnablePeerAccess(peerDevice):
     gpu.card(peerDevice)
-    raise Refusal(Status.PEER_ACCESS_UNSUPPORTED, "the devices are not peers")
+    raise DriverError(Status.PEER_ACCESS_UNSUPPORTED, "the devices are not peers")
 
 
 def deviceSynchronize():
@@ -120,7 +120,7 @@ def _allocate(nbytes, device):
     if not nbytes:
         return 0
     address = gpu.memory.allocate(nbytes, device).begin
-    gpu.ledger.count(allocations=1)
+    gpu.counters.count(allocations=1)
     return address
 
 
@@ -130,7 +130,7 @@ def _free(address, on_device):
         return
     allocation = gpu.memory.find(address)
     if not allocation or (allocation.begin, allocation.on_device) != (address, on_device):
-        raise Refusal(Status.INVALID_VALUE, f"{address:#x} is not the start of such an allocation")
+        raise DriverError(Status.INVALID_VALUE, f"{address:#x} is not the start of such an allocation")
     gpu.streams.finish_all()  # freeing waits for the device
     gpu.memory.free(allocation)
 
@@ -150,11 +150,11 @@ def pointerGetAttributes(ptr):
 
 
 def memcpy(dst, src, size, kind):
-    copies.copy(Rows(dst), Rows(src), size, 1, kind, gpu.stream(0), waits=True)
+    copies.copy(PitchedPointer(dst), PitchedPointer(src), size, 1, kind, gpu.stream(0), waits=True)
 
 
 def memcpyAsync(dst, src, size, kind, stream):
-    copies.copy(Rows(dst), Rows(src), size, 1, kind, gpu.stream(stream), waits=False)
+    copies.copy(PitchedPointer(dst), PitchedPointer(src), size, 1, kind, gpu.stream(stream), waits=False)
 
 
 def memcpyPeer(dst, dstDevice, src, srcDevice, size):
@@ -174,11 +174,27 @@ def memcpyPeerAsync(dst, dstDevice, src, srcDevice, size, stream):
 
 
 def memcpy2D(dst, dpitch, src, spitch, width, height, kind):
-    copies.copy(Rows(dst, dpitch), Rows(src, spitch), width, height, kind, gpu.stream(0), waits=True)
+    copies.copy(
+        PitchedPointer(dst, dpitch),
+        PitchedPointer(src, spitch),
+        width,
+        height,
+        kind,
+        gpu.stream(0),
+        waits=True,
+    )
 
 
 def memcpy2DAsync(dst, dpitch, src, spitch, width, height, kind, stream):
-    copies.copy(Rows(dst, dpitch), Rows(src, spitch), width, height, kind, gpu.stream(stream), waits=False)
+    copies.copy(
+        PitchedPointer(dst, dpitch),
+        PitchedPointer(src, spitch),
+        width,
+        height,
+        kind,
+        gpu.stream(stream),
+        waits=False,
+    )
 
 
 def memset(ptr, value, size):
@@ -266,11 +282,11 @@ def eventSynchronize(event):
 def eventElapsedTime(start, end):
     start, end = gpu.resolve(start, Event), gpu.resolve(end, Event)
     if start.device != end.device:
-        raise Refusal(Status.INVALID_HANDLE, "the events are of different devices")
+        raise DriverError(Status.INVALID_HANDLE, "the events are of different devices")
     if not (start.mark and end.mark):
-        raise Refusal(Status.INVALID_HANDLE, "an event was never recorded")
+        raise DriverError(Status.INVALID_HANDLE, "an event was never recorded")
     if not (gpu.streams.poll(start.mark) and gpu.streams.poll(end.mark)):
-        raise Refusal(Status.NOT_READY, "an event has not happened yet")
+        raise DriverError(Status.NOT_READY, "an event has not happened yet")
     return (end.time - start.time) * 1000
 
 
@@ -287,7 +303,7 @@ def streamIsCapturing(stream):
 
 def streamEndCapture(stream):
     graph = Graph(gpu.stream(stream).device, gpu.streams.end_capture(gpu.stream(stream)))
-    gpu.ledger.count(graph_captures=1)
+    gpu.counters.count(graph_captures=1)
     return gpu.new_handle(graph)
 
 
@@ -320,4 +336,4 @@ def graphLaunch(graph, stream):
             node()
 
     gpu.streams.issue_alone(stream, replay)
-    gpu.ledger.count(graph_launches=1)
+    gpu.counters.count(graph_launches=1)

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from .. import faults
-from .errors import Refusal, Status, Violation
-from .overlap import Overlap
+from .errors import DriverError, Status, Violation
+from .overlap import RunningKernels
 
 Work = Callable[[], None]
 DEFAULT_HANDLES = (0, 1)  # both name the legacy default stream
@@ -24,6 +24,8 @@ GLOBAL_MODE, THREAD_LOCAL_MODE, RELAXED_MODE = range(3)
 
 @dataclass(eq=False)
 class Capture:
+    """A stream capture in progress."""
+
     origin: Stream
     mode: int
     thread: int = field(default_factory=threading.get_ident)
@@ -42,7 +44,7 @@ class Stream:
     issued: int = 0
     capture: Capture | None = None
     polled: int = 0
-    overlap: Overlap | None = None  # of the kernels that were issued last
+    overlap: RunningKernels | None = None  # of the kernels that were issued last
 
     def mark(self) -> Mark:
         return self, self.issued
@@ -65,6 +67,8 @@ def _reached(mark: Mark) -> bool:
 
 
 class Streams:
+    """The work queues of all streams, with CUDA's rules for ordering and capture."""
+
     def __init__(self, devices: int):
         self.defaults = [Stream(device, blocking=True) for device in range(devices)]
         self.paused = False
@@ -72,6 +76,7 @@ class Streams:
         self._captures: list[Capture] = []
 
     def issue(self, stream: Stream, work: Work, after: Mark | None = None) -> None:
+        """Queues `work`, or records it if the stream is capturing."""
         if capture := self._usable_capture(stream):
             capture.follows[stream] |= 1 << len(capture.nodes)
             capture.nodes.append(work)
@@ -81,11 +86,12 @@ class Streams:
             self._busy[stream] = None
 
     def issue_alone(self, stream: Stream, work: Work) -> None:
-        """For work that no dependent launch overlaps: a copy, a fill or a graph."""
+        """Issues work that no dependent launch overlaps: a copy, a memset or a graph."""
         stream.overlap = None
         self.issue(stream, work)
 
     def finish(self, mark: Mark) -> None:
+        """Runs a stream's work up to `mark`, and whatever that waits for."""
         wanted = [mark]
         while wanted:
             if _reached(wanted[-1]):
@@ -127,7 +133,10 @@ class Streams:
         faults.raise_deferred()
 
     def poll(self, mark: Mark) -> bool:
-        """Says no the first time, so that nothing can count on yes; and yes the next, so that loops end."""
+        """Answers a stream query or an event query.
+
+        It is false the first time, so that nothing can count on true, and true the next, so that loops end.
+        """
         stream, count = mark
         if not _reached(mark) and stream.polled < count:
             stream.polled = count
@@ -137,7 +146,7 @@ class Streams:
 
     def record(self, event: Event, stream: Stream) -> None:
         if event.device != stream.device:
-            raise Refusal(Status.INVALID_HANDLE, "the event and the stream are of different devices")
+            raise DriverError(Status.INVALID_HANDLE, "the event and the stream are of different devices")
         if capture := self._usable_capture(stream):
             event.captured = (capture, capture.follows[stream])
             return
@@ -145,9 +154,9 @@ class Streams:
         event.mark, event.captured = stream.mark(), None
 
     def record_in_graph(self, event: Event, stream: Stream) -> None:
-        """A node that records the event whenever the graph runs."""
+        """Captures a node that records the event whenever the graph runs."""
         if not stream.capture:
-            raise Refusal(Status.ILLEGAL_STATE, "an external event is recorded only in a capture")
+            raise DriverError(Status.ILLEGAL_STATE, "an external event is recorded only in a capture")
 
         def happen() -> None:
             event.time, event.mark = time.perf_counter(), (stream, 0)
@@ -172,34 +181,34 @@ class Streams:
 
     def begin_capture(self, stream: Stream, mode: int) -> None:
         if stream is self.defaults[stream.device]:
-            raise Refusal(Status.CAPTURE_UNSUPPORTED, "the default stream cannot be captured")
+            raise DriverError(Status.CAPTURE_UNSUPPORTED, "the default stream cannot be captured")
         if stream.capture:
-            raise Refusal(Status.ILLEGAL_STATE, "the stream is capturing already")
+            raise DriverError(Status.ILLEGAL_STATE, "the stream is capturing already")
         stream.capture, stream.overlap = Capture(stream, mode, follows={stream: 0}), None
         self._captures.append(stream.capture)
 
     def end_capture(self, stream: Stream) -> list[Work]:
         capture = stream.capture
         if not capture or capture.origin is not stream:
-            raise Refusal(Status.ILLEGAL_STATE, "no capture began on this stream")
+            raise DriverError(Status.ILLEGAL_STATE, "no capture began on this stream")
         self._captures.remove(capture)
         for member in capture.follows:
             member.capture = member.overlap = None
         if capture.invalidated:
-            raise Refusal(Status.CAPTURE_INVALIDATED, "a call failed during the capture")
+            raise DriverError(Status.CAPTURE_INVALIDATED, "a call failed during the capture")
         if capture.follows[stream].bit_count() != len(capture.nodes):
-            raise Refusal(Status.CAPTURE_UNJOINED, "a forked stream was not joined")
+            raise DriverError(Status.CAPTURE_UNJOINED, "a forked stream was not joined")
         return capture.nodes
 
     def check_unsafe_call(self, what: str) -> None:
-        """Allocating and freeing are allowed during a capture only in the relaxed mode."""
+        """Fails an allocation or a free during a capture, unless its mode is relaxed."""
         for capture in self._captures:
             own = capture.thread == threading.get_ident()
             if capture.mode == GLOBAL_MODE or (capture.mode == THREAD_LOCAL_MODE and own):
                 self._invalidate(capture, Status.CAPTURE_UNSUPPORTED, f"{what} during a capture")
 
     def _implicit_waits(self, stream: Stream) -> list[Mark]:
-        """A device's default stream and its blocking streams wait for each other."""
+        """Returns the waits between a device's default stream and its blocking streams."""
         default = self.defaults[stream.device]
         if stream is not default:
             return [default.mark()] if stream.blocking and default.queue else []
@@ -215,10 +224,10 @@ class Streams:
     @staticmethod
     def _usable_capture(stream: Stream) -> Capture | None:
         if stream.capture and stream.capture.invalidated:
-            raise Refusal(Status.CAPTURE_INVALIDATED, "a call failed during the capture")
+            raise DriverError(Status.CAPTURE_INVALIDATED, "a call failed during the capture")
         return stream.capture
 
     @staticmethod
     def _invalidate(capture: Capture, status: Status, reason: str) -> None:
         capture.invalidated = True
-        raise Refusal(status, reason)
+        raise DriverError(status, reason)

@@ -3,7 +3,7 @@
 import ctypes
 import struct
 
-from .errors import Refusal, Status, Violation
+from .errors import DriverError, Status, Violation
 
 _LAYOUT = struct.Struct("<Q 4s 4B 4Q 5I 5H 5B B 3h 3h")
 _ELEMENT_BYTES = {
@@ -72,4 +72,4 @@ def _filled(values, length):
 
 def _require(condition, reason):
     if not condition:
-        raise Refusal(Status.INVALID_VALUE, reason)
+        raise DriverError(Status.INVALID_VALUE, reason)

@@ -26,6 +26,8 @@ class UnmodelledStatement(Unmodelled):
 
 @dataclass(frozen=True)
 class Program:
+    """An assembled kernel, ready for the core."""
+
     code: bytes
     statements: list[Statement]  # for each instruction
     register_lists: bytes
@@ -84,6 +86,7 @@ class _Assembler:
         )
 
     def _place(self, variable: Variable, space: Space = Space.LOCAL) -> Symbol:
+        """Allocates a variable in local or parameter space."""
         if variable.space in ("global", "const"):
             raise Unmodelled(f"a .{variable.space} variable inside a function is not modelled")
         spans = self.spans[space]

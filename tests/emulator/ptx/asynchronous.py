@@ -70,7 +70,7 @@ def _low_word(out: Emitter, value: Register | str) -> Register | str:
 
 
 def _mbarrier_fields(out: Emitter, parts: list[str], operands: list[str]) -> dict:
-    """Takes out the qualifiers that every mbarrier instruction has by default."""
+    """Removes the default qualifiers of an mbarrier instruction, and returns its state space."""
     for default in ("b64", "cta", "acquire" if "wait" in parts[1] else "release"):
         take(parts, default)
     if parts[1] == "expect_tx":

@@ -27,6 +27,8 @@ class Symbol(NamedTuple):
 
 @dataclass
 class Target:
+    """A branch target."""
+
     pc: int | None = None
     cases: list[str] = field(default_factory=list)  # where the label names a `.branchtargets` list
 
@@ -86,6 +88,8 @@ def find_form(name: str) -> tuple[abi.Form, int]:
 
 
 class Emitter:
+    """Collects a kernel's instructions, and allocates its registers and constants."""
+
     def __init__(self):
         self.code: list[Instruction] = []
         self.constants: dict[tuple[int, int], Register] = {}

@@ -22,6 +22,8 @@ def lower(out: Emitter, statement: Statement) -> None:
 
 
 def rule(*instructions: str) -> Callable[[Rule], Rule]:
+    """Registers a function as the lowering of these PTX instructions."""
+
     def register(function: Rule) -> Rule:
         _RULES.update(dict.fromkeys(instructions, function))
         return function

@@ -1,4 +1,4 @@
-"""Lets short-lived registers share rows.
+"""Lets short-lived PTX registers share storage, which is a row of 32 lanes for each.
 
 PTX gives nearly every value its own register, and a row for each would overflow the host's caches.
 """

@@ -9,7 +9,7 @@ from .emitter import Emitter, Instruction
 from .lowering import rule
 from .parser import Unmodelled, elements
 
-_PRODUCT = re.compile(r"wgmma\.mma_async\.sync\.aligned\.m64n\d+k\d+\.(\w+\.\w+\.\w+)")
+_MMA = re.compile(r"wgmma\.mma_async\.sync\.aligned\.m64n\d+k\d+\.(\w+\.\w+\.\w+)")
 _A_IN_REGISTERS, _NEGATED, _TRANSPOSED_A, _TRANSPOSED_B = 1, 2, 4, 8  # as in wgmma_forms.cpp
 
 
@@ -18,7 +18,7 @@ def _wgmma(out, parts, operands):
     if parts[1] != "mma_async":
         out.emit(".".join(parts), *operands)
         return
-    if not (product := _PRODUCT.fullmatch(".".join(parts))):
+    if not (mma := _MMA.fullmatch(".".join(parts))):
         raise Unmodelled("the instruction form is not modelled")
     d, a, b, scale_d, *immediates = operands
     in_registers, accumulators = a.startswith("{"), elements(d)
@@ -28,9 +28,7 @@ def _wgmma(out, parts, operands):
     options = _A_IN_REGISTERS * in_registers | _NEGATED * (signs.count(-1) == 1)
     options |= _TRANSPOSED_A * transposed_a | _TRANSPOSED_B * transposed_b
     descriptors = (0 if in_registers else a, b)
-    out.emit(
-        f"_wgmma.{product[1]}", len(out.register_lists), len(accumulators), options, *descriptors, scale_d
-    )
+    out.emit(f"_wgmma.{mma[1]}", len(out.register_lists), len(accumulators), options, *descriptors, scale_d)
     listed = [*accumulators, *(elements(a) if in_registers else [])]
     out.register_lists += [out.register(name, "b32").offset for name in listed]
 

@@ -1,4 +1,4 @@
-"""Installs the emulator in each Python process under the command, which puts this folder on PYTHONPATH."""
+"""Installs the emulator in each process under `python -m tests.emulator`, which puts this on PYTHONPATH."""
 
 import importlib.machinery
 import importlib.util

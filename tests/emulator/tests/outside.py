@@ -28,13 +28,13 @@ def run_cute(prelude: str, calls, folder: Path) -> dict[str, list[int]]:
 
 def run_triton(program: str, argument, folder: Path):
     """The program takes its argument as JSON, and prints its result so."""
-    (path := folder / "product.py").write_text(program)
+    (path := folder / "matmul.py").write_text(program)
     variables = os.environ | {"TRITON_CACHE_DIR": str(folder)}
     return json.loads(subprocess.check_output([sys.executable, path, json.dumps(argument)], env=variables))
 
 
 def launch_triton(ptx: str, shared_bytes: int, threads: int, *arrays) -> None:
-    function = load(ptx.encode()).get_function("product")
+    function = load(ptx.encode()).get_function("matmul")
     driver = cupy.cuda.driver
     driver.funcSetAttribute(
         function.ptr, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes

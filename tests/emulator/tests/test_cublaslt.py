@@ -115,7 +115,7 @@ class Linear:
 
 
 @pytest.mark.parametrize("dtype", TYPES)
-def test_a_batched_product_with_a_bias(dtype):
+def test_a_batched_gemm_with_a_bias(dtype):
     linear = Linear(dtype)
     linear.issue()
     np.testing.assert_array_equal(linear.result(), linear.expected)
@@ -143,7 +143,7 @@ def test_an_attribute_of_the_wrong_size_is_rejected():
 
 
 @pytest.mark.emulated
-def test_a_product_is_captured_and_counted():
+def test_a_gemm_is_captured_and_counted():
     linear, stream = Linear(), cupy.cuda.Stream(non_blocking=True)
     with emulator.measure() as measured:
         stream.begin_capture()
@@ -171,7 +171,7 @@ def test_what_a_gpu_might_let_pass_is_a_fault(changes, fault):
 
 
 @pytest.mark.emulated
-def test_a_product_is_confined():
+def test_a_gemm_is_confined():
     linear = Linear()
     y = linear.arrays["y"]
     emulator.confine(y.data.ptr, y.nbytes, [(y.data.ptr, y.nbytes, False)])
@@ -182,7 +182,7 @@ def test_a_product_is_confined():
 
 @pytest.mark.emulated
 def test_the_numbers_are_those_of_the_headers_and_the_real_library_takes_the_sizes():
-    from ..driver import cublaslt, products
+    from ..driver import cublaslt, gemm
 
     folder = Path(pathfinder.find_nvidia_header_directory("cublas"))
     text = "".join((folder / name).read_text() for name in ("cublasLt.h", "cublas_api.h", "library_types.h"))
@@ -192,14 +192,14 @@ def test_the_numbers_are_those_of_the_headers_and_the_real_library_takes_the_siz
             f"CUBLASLT_{name}": n for table in cublaslt.ATTRIBUTES.values() for n, (name, *_) in table.items()
         },
         **{f"CUBLAS_STATUS_{status.name}": status for status in cublaslt.Status},
-        **{f"CUBLASLT_EPILOGUE_{name}": getattr(products, name) for name in ("RELU", "BIAS", "GELU")},
+        **{f"CUBLASLT_EPILOGUE_{name}": getattr(gemm, name) for name in ("RELU", "BIAS", "GELU")},
         "CUBLAS_COMPUTE_32F": cublaslt.COMPUTE_32F,
         "CUBLAS_COMPUTE_64F": cublaslt.COMPUTE_64F,
         "CUBLAS_COMPUTE_32F_FAST_TF32": cublaslt.COMPUTE_32F_FAST_TF32,
-        "CUDA_R_32F": products.F32,
-        "CUDA_R_64F": products.F64,
-        "CUDA_R_16F": products.F16,
-        "CUDA_R_16BF": products.BF16,
+        "CUDA_R_32F": gemm.F32,
+        "CUDA_R_64F": gemm.F64,
+        "CUDA_R_16F": gemm.F16,
+        "CUDA_R_16BF": gemm.BF16,
     }
     assert believed == {name: declared[name] for name in believed}
 

@@ -8,11 +8,11 @@ import pytest
 
 from .exact import FLOATS
 from .outside import launch_triton, run_cute, run_triton
-from .test_matrix_forms import BYTE_PRODUCTS, MOVES, PRODUCTS, check_byte_product, check_product, run_move
+from .test_matrix_forms import BYTE_MMAS, FLOAT_MMAS, MOVES, check_byte_mma, check_mma, run_move
 
 pytestmark = [pytest.mark.oracles, pytest.mark.sample]
 
-FLOAT_PRODUCTS = [*PRODUCTS, ("tf32", 8)]
+FLOAT_AND_TF32_MMAS = [*FLOAT_MMAS, ("tf32", 8)]
 PRINTER = """
 #include <cstdio>
 #include <cute/layout.hpp>
@@ -33,10 +33,10 @@ template <class Layout> void show(const char* name, Layout layout, int step = 1)
 def cute(tmp_path_factory) -> dict[str, np.ndarray]:
     """CuTe's layouts: for each lane and element of a fragment, its place in the matrix."""
     calls = []
-    for (kind, k), operand in itertools.product(FLOAT_PRODUCTS, "ABC"):
+    for (kind, k), operand in itertools.product(FLOAT_AND_TF32_MMAS, "ABC"):
         atom = f"SM80_16x8x{k}_F32{kind.upper() * 2}F32_TN"
         calls.append(f'show("{kind} {k} {operand}", MMA_Traits<{atom}>::{operand}Layout{{}});')
-    for (a, b, m), operand in itertools.product(BYTE_PRODUCTS, "ABC"):
+    for (a, b, m), operand in itertools.product(BYTE_MMAS, "ABC"):
         atom = f"SM80_{m}x8x{2 * m}_S32{a.upper()}{b.upper()}S32_TN"
         calls.append(f'show("{a} {b} {m} {operand}", MMA_Traits<{atom}>::{operand}Layout{{}});')
     for count, trans in MOVES:
@@ -46,22 +46,22 @@ def cute(tmp_path_factory) -> dict[str, np.ndarray]:
     return {name: np.reshape(places, (32, -1)) for name, places in found.items()}
 
 
-@pytest.mark.parametrize(("kind", "k"), FLOAT_PRODUCTS)
-def test_products_take_cutes_layouts(cute, kind, k):
+@pytest.mark.parametrize(("kind", "k"), FLOAT_AND_TF32_MMAS)
+def test_mmas_take_cutes_layouts(cute, kind, k):
     # CuTe numbers A (m, k), B (n, k) and C (m, n), the first coordinate fastest.
     a, b, c = (
         np.divmod(cute[f"{kind} {k} {name}"], rows) for name, rows in zip("ABC", (16, 8, 16), strict=True)
     )
-    check_product(kind, k, a[::-1], b, c[::-1])
+    check_mma(kind, k, a[::-1], b, c[::-1])
 
 
-@pytest.mark.parametrize(("a_kind", "b_kind", "m"), BYTE_PRODUCTS)
-def test_byte_products_take_cutes_layouts(cute, a_kind, b_kind, m):
+@pytest.mark.parametrize(("a_kind", "b_kind", "m"), BYTE_MMAS)
+def test_byte_mmas_take_cutes_layouts(cute, a_kind, b_kind, m):
     a, b, c = (
         np.divmod(cute[f"{a_kind} {b_kind} {m} {name}"], rows)
         for name, rows in zip("ABC", (m, 8, m), strict=True)
     )
-    check_byte_product(a_kind, b_kind, m, a[::-1], b, c[::-1])
+    check_byte_mma(a_kind, b_kind, m, a[::-1], b, c[::-1])
 
 
 @pytest.mark.parametrize(("count", "trans"), MOVES)
@@ -74,11 +74,11 @@ import json, sys, triton, triton.language as tl
 from triton.backends.compiler import GPUTarget
 
 @triton.jit
-def product(a, b, c, TRANSPOSED: tl.constexpr):
-    rows, depth = tl.arange(0, 64), tl.arange(0, 32)
+def matmul(a, b, c, TRANSPOSED: tl.constexpr):
+    rows, k_offsets = tl.arange(0, 64), tl.arange(0, 32)
     total = tl.zeros((64, 64), tl.float32)
     for start in range(0, 128, 32):
-        k = start + depth
+        k = start + k_offsets
         left = tl.load(a + rows[:, None] * 128 + k[None, :])
         places = k[:, None] + rows[None, :] * 128 if TRANSPOSED else k[:, None] * 64 + rows[None, :]
         right = tl.load(b + places)
@@ -88,14 +88,14 @@ def product(a, b, c, TRANSPOSED: tl.constexpr):
 kind, transposed = json.loads(sys.argv[1])
 signature = {"a": "*" + kind, "b": "*" + kind, "c": "*fp32", "TRANSPOSED": "constexpr"}
 aligned = {(i,): [["tt.divisibility", 16]] for i in range(3)}
-source = triton.compiler.ASTSource(product, signature, {"TRANSPOSED": transposed}, aligned)
+source = triton.compiler.ASTSource(matmul, signature, {"TRANSPOSED": transposed}, aligned)
 compiled = triton.compile(source, GPUTarget("cuda", 80, 32), {"num_warps": 4, "num_stages": 3})
 print(json.dumps([compiled.asm["ptx"], compiled.metadata.shared]))
 """
 
 
 @pytest.mark.parametrize(("kind", "transposed"), [("f16", False), ("bf16", True)])
-def test_tritons_product_is_right(kind, transposed, tmp_path):
+def test_tritons_matmul_is_right(kind, transposed, tmp_path):
     ptx, shared_bytes = run_triton(TRITON_PROGRAM, ["fp16" if kind == "f16" else kind, transposed], tmp_path)
     assert all(opcode in ptx for opcode in ("mma.sync", "ldmatrix", "cp.async"))
 

@@ -1,4 +1,4 @@
-"""The played machine, as CUDA and NVML show it."""
+"""The emulated machine, as CUDA and NVML show it."""
 
 import pynvml
 import pytest

@@ -9,8 +9,8 @@ import pytest
 from .exact import FLOATS
 from .support import kernel
 
-PRODUCTS = list(itertools.product(["f16", "bf16"], [8, 16]))
-BYTE_PRODUCTS = list(itertools.product(["s8", "u8"], ["s8", "u8"], [8, 16]))
+FLOAT_MMAS = list(itertools.product(["f16", "bf16"], [8, 16]))
+BYTE_MMAS = list(itertools.product(["s8", "u8"], ["s8", "u8"], [8, 16]))
 MOVES = list(itertools.product([1, 2, 4], ["", ".trans"]))
 GROUP, IN_GROUP = np.divmod(np.arange(32)[:, None], 4)
 
@@ -36,11 +36,11 @@ def mma_kernel(name: str, form: str, a_count: int, b_count: int, c_count: int) -
     }}"""
 
 
-def product_kernel(kind: str, k: int) -> str:
+def float_mma_kernel(kind: str, k: int) -> str:
     return mma_kernel(f"mma_{kind}_{k}", f"m16n8k{k}.row.col.f32.{kind}.{kind}.f32", k // 4, k // 8, 4)
 
 
-def byte_product_kernel(a: str, b: str, m: int) -> str:
+def byte_mma_kernel(a: str, b: str, m: int) -> str:
     form = f"m{m}n8k{2 * m}.row.col.s32.{a}.{b}.s32"
     return mma_kernel(f"mma_{a}_{b}_{m}", form, m * m // 64, m // 8, m // 4)
 
@@ -64,8 +64,8 @@ def move_kernel(count: int, trans: str) -> str:
 
 SOURCE = "\n".join(
     [
-        *itertools.starmap(product_kernel, PRODUCTS),
-        *itertools.starmap(byte_product_kernel, BYTE_PRODUCTS),
+        *itertools.starmap(float_mma_kernel, FLOAT_MMAS),
+        *itertools.starmap(byte_mma_kernel, BYTE_MMAS),
         mma_kernel("mma_tf32_8", "m16n8k8.row.col.f32.tf32.tf32.f32", 4, 2, 4),
         """KERNEL to_tf32(float* x) {
             asm volatile("cvt.rna.tf32.f32 %0, %1;" : "=r"(((int*)x)[threadIdx.x]) : "f"(x[threadIdx.x]));
@@ -79,7 +79,7 @@ SOURCE = "\n".join(
 SOURCES = [SOURCE]
 
 
-def check_product(kind: str, k: int, a_places, b_places, c_places) -> None:
+def check_mma(kind: str, k: int, a_places, b_places, c_places) -> None:
     """Each `places` is a pair of [lane, element] arrays: the rows and the columns that a fragment holds."""
     rng = np.random.default_rng(0)
     a, b, c = (rng.integers(-8, 9, shape) for shape in ((16, k), (k, 8), (16, 8)))
@@ -90,7 +90,7 @@ def check_product(kind: str, k: int, a_places, b_places, c_places) -> None:
     np.testing.assert_array_equal(fragments[2].get().view("f4"), (a @ b + c)[c_places])
 
 
-def check_byte_product(a_kind: str, b_kind: str, m: int, a_places, b_places, c_places) -> None:
+def check_byte_mma(a_kind: str, b_kind: str, m: int, a_places, b_places, c_places) -> None:
     """The sums start near the top of int32, so that many wrap around."""
     rng = np.random.default_rng(0)
     a, b = (
@@ -110,10 +110,10 @@ def run_move(count: int, trans: str) -> tuple[np.ndarray, np.ndarray]:
     return fragments.get(), rows.get()[: 64 * count]
 
 
-@pytest.mark.parametrize(("kind", "k"), PRODUCTS)
-def test_product(kind, k):
+@pytest.mark.parametrize(("kind", "k"), FLOAT_MMAS)
+def test_float_mma(kind, k):
     a, b, c = np.arange(k // 2), np.arange(k // 4), np.arange(4)
-    check_product(
+    check_mma(
         kind,
         k,
         (GROUP + 8 * (a // 2 % 2), 2 * IN_GROUP + a % 2 + 8 * (a // 4)),
@@ -122,9 +122,9 @@ def test_product(kind, k):
     )
 
 
-def test_tf32_product():
+def test_tf32_mma():
     a, b, c = np.arange(4), np.arange(2), np.arange(4)
-    check_product(
+    check_mma(
         "tf32",
         8,
         (GROUP + 8 * (a % 2), IN_GROUP + 4 * (a // 2)),
@@ -139,10 +139,10 @@ def test_rounding_to_tf32_takes_ties_away_from_zero():
     np.testing.assert_array_equal(x.get(), [1024, 1025, -1025, 1026, 2048, np.inf, np.nan])
 
 
-@pytest.mark.parametrize(("a_kind", "b_kind", "m"), BYTE_PRODUCTS)
-def test_byte_product(a_kind, b_kind, m):
+@pytest.mark.parametrize(("a_kind", "b_kind", "m"), BYTE_MMAS)
+def test_byte_mma(a_kind, b_kind, m):
     a, b, c = np.arange(m * m // 16), np.arange(m // 2), np.arange(m // 4)
-    check_byte_product(
+    check_byte_mma(
         a_kind,
         b_kind,
         m,

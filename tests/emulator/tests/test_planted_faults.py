@@ -170,7 +170,7 @@ def test_the_mended_kernel_passes_in_every_order(name):
 
 
 @pytest.mark.parametrize(("operands", "is_right"), [("%4, %5", True), ("%5, %4", False)])
-def test_operands_swapped_in_an_asm_string_give_a_wrong_product(operands, is_right):
+def test_operands_swapped_in_an_asm_string_give_a_wrong_result(operands, is_right):
     run = kernel(f"""KERNEL run(const int* a, const int* b_transposed, float2* c) {{
         int t = threadIdx.x;
         float d[4] = {{}};

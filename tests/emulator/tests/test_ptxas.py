@@ -1,4 +1,4 @@
-"""Each of ptxas's objections is provoked, so that a change in its wording cannot silence the check."""
+"""Checks what is read from the log of ptxas, on kernels with planted performance problems."""
 
 import pytest
 
@@ -10,16 +10,16 @@ from .hopper import PRELUDE
 SOURCE = (
     PRELUDE
     + r"""
-#define PRODUCT(d) asm volatile( \
+#define WGMMA(d) asm volatile( \
     "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%0, %1, %2, %3}, %4, %4, 1, 1, 1, 0, 0;" \
     : "+f"(d.x), "+f"(d.y), "+f"(d.z), "+f"(d.w) : "l"(descriptor))
 extern "C" __global__ void BOUNDS run(volatile float* x, float4* y, u64 descriptor) {
   PTX("setmaxnreg.dec.sync.aligned.u32 REGISTERS");
   float4 d = y[threadIdx.x];
   FIRST;
-  PRODUCT(d);
+  WGMMA(d);
   BETWEEN;
-  PRODUCT(d);
+  WGMMA(d);
   WGMMA_COMMIT(); WGMMA_WAIT(0);
   y[threadIdx.x] = d;
   LAST;

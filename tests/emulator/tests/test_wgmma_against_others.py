@@ -68,7 +68,7 @@ def cute(tmp_path_factory) -> dict[str, list[int]]:
 
 
 @pytest.mark.parametrize(("form", "swizzle"), list(itertools.product(CHECKED, ATOMS)), ids=str)
-def test_cutes_descriptors_and_fragments_give_the_product(cute, form, swizzle):
+def test_cutes_descriptors_and_fragments_give_the_right_result(cute, form, swizzle):
     k = 32 // form.item_bytes
     found = [cute[name] for name, _ in operand_calls(form, swizzle)]
     in_a, in_b = (Operand(descriptor, np.reshape(places, (-1, k))) for descriptor, *places in found)
@@ -84,12 +84,12 @@ import json, sys, triton, triton.language as tl
 from triton.backends.compiler import GPUTarget
 
 @triton.jit
-def product(a, b, c, K: tl.constexpr, A_BY_K: tl.constexpr, B_BY_K: tl.constexpr, TWICE: tl.constexpr):
+def matmul(a, b, c, K: tl.constexpr, A_BY_K: tl.constexpr, B_BY_K: tl.constexpr, TWICE: tl.constexpr):
     m, n, k = tl.arange(0, 128), tl.arange(0, 128), tl.arange(0, K)
     left = tl.load(a + (m[:, None] * K + k[None, :] if A_BY_K else m[:, None] + k[None, :] * 128))
     right = tl.load(b + (k[:, None] + n[None, :] * K if B_BY_K else k[:, None] * 128 + n[None, :]))
     total = tl.dot(left, right)
-    if TWICE:  # as in attention, the first product stays in registers as the second one's A
+    if TWICE:  # as in attention, the first GEMM stays in registers as the second one's A
         total = tl.dot(total.to(left.dtype), tl.trans(right))
         n = k
     tl.store(c + m[:, None] * 128 + n[None, :], total)
@@ -100,13 +100,13 @@ for kind, *constants in json.loads(sys.argv[1]):
     signature = {"a": "*" + kind, "b": "*" + kind, "c": "*i32" if kind == "i8" else "*fp32"}
     aligned = {(i,): [["tt.divisibility", 16]] for i in range(3)}
     signature |= dict.fromkeys(constants, "constexpr")
-    source = triton.compiler.ASTSource(product, signature, constants, aligned)
+    source = triton.compiler.ASTSource(matmul, signature, constants, aligned)
     kernel = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": 8})
     compiled.append([kernel.asm["ptx"], kernel.metadata.shared])
 print(json.dumps(compiled))
 """
 TRITON_TYPES = {"f16": "fp16", "bf16": "bf16", "tf32": "fp32", "s8": "i8"}
-# The type; K, which sets the swizzle; whether A and B are K-major; and whether a second product follows.
+# The type; K, which sets the swizzle; whether A and B are K-major; and whether a second GEMM follows.
 TRITON_CASES = [
     ("f16", 64, True, True, True),
     ("f16", 32, False, False, False),
@@ -125,7 +125,7 @@ def triton(tmp_path_factory) -> dict[tuple, tuple[str, int]]:
 
 
 @pytest.mark.parametrize("case", TRITON_CASES, ids=str)
-def test_tritons_product_is_right(triton, case):
+def test_tritons_matmul_is_right(triton, case):
     (kind, k, a_by_k, b_by_k, twice), (ptx, shared_bytes) = case, triton[case]
     assert "wgmma.mma_async" in ptx
     rng = np.random.default_rng(0)

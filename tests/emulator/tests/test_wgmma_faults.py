@@ -8,7 +8,7 @@ from .. import expect_fault
 from .hopper import PRELUDE
 from .support import hopper_kernel, marked_line, synchronize
 
-AT_THE_PRODUCT, ANYWHERE = "THE_PRODUCT", "*"  # what ptxas removes has no line
+AT_THE_WGMMA, ANYWHERE = "THE_WGMMA", "*"  # what ptxas removes has no line
 # Each bug's name in the kernel, its fault, and the mark of its line if that is not the name.
 BUGS = {
     "READ_IN_FLIGHT": ("read of a wgmma's accumulator while it is in flight", None),
@@ -17,23 +17,23 @@ BUGS = {
     "STORE_IN_FLIGHT": ("which a wgmma of warpgroup 0 may still be reading", None),
     "NO_COMMIT": ("read of a wgmma's accumulator", "THE_RESULT"),
     "WAIT_LEAVES_IT": ("read of a wgmma's accumulator", "THE_RESULT"),
-    "EXIT_IN_FLIGHT": ("exits with this wgmma in flight", AT_THE_PRODUCT),
-    "NO_FENCE": ("missing wgmma.fence before the warpgroup's first", AT_THE_PRODUCT),
-    "A_AFTER_FENCE": ("missing wgmma.fence: a register of its A operand", AT_THE_PRODUCT),
-    "SUM_AFTER_FENCE": ("missing wgmma.fence: a register of its accumulator", AT_THE_PRODUCT),
-    "NO_PROXY_FENCE": ("missing fence.proxy.async", AT_THE_PRODUCT),
-    "ONE_WARP_FENCES": ("missing fence.proxy.async", AT_THE_PRODUCT),
+    "EXIT_IN_FLIGHT": ("exits with this wgmma in flight", AT_THE_WGMMA),
+    "NO_FENCE": ("missing wgmma.fence before the warpgroup's first", AT_THE_WGMMA),
+    "A_AFTER_FENCE": ("missing wgmma.fence: a register of its A operand", AT_THE_WGMMA),
+    "SUM_AFTER_FENCE": ("missing wgmma.fence: a register of its accumulator", AT_THE_WGMMA),
+    "NO_PROXY_FENCE": ("missing fence.proxy.async", AT_THE_WGMMA),
+    "ONE_WARP_FENCES": ("missing fence.proxy.async", AT_THE_WGMMA),
     "FENCE_AFTER_BARRIER": (None, None),  # in the readers, which serves as well
-    "NO_BARRIER": ("missing barrier", AT_THE_PRODUCT),
+    "NO_BARRIER": ("missing barrier", AT_THE_WGMMA),
     "UNALIGNED_WARPGROUP": ("divergent or unaligned warpgroup", ANYWHERE),
     "THREE_WARPS": ("warpgroup: warp 3 exits without running this", "THE_FENCE"),
     "HALF_A_WARP": ("divergent warp", "THE_FENCE"),
-    "WARPS_DIFFER": ("other descriptors", AT_THE_PRODUCT),
-    "LANES_DIFFER": ("different descriptors", AT_THE_PRODUCT),
-    "OFF_THE_PATTERN": ("misaligned descriptor", AT_THE_PRODUCT),
-    "BASE_OFFSET": ("base offset, .* is not modelled", AT_THE_PRODUCT),
+    "WARPS_DIFFER": ("other descriptors", AT_THE_WGMMA),
+    "LANES_DIFFER": ("different descriptors", AT_THE_WGMMA),
+    "OFF_THE_PATTERN": ("misaligned descriptor", AT_THE_WGMMA),
+    "BASE_OFFSET": ("base offset, .* is not modelled", AT_THE_WGMMA),
     "SUMS_AS_A": ("another kind of use of a wgmma's accumulator while it is in flight", ANYWHERE),
-    "PAST_THE_END": ("out-of-bounds wgmma's read", AT_THE_PRODUCT),
+    "PAST_THE_END": ("out-of-bounds wgmma's read", AT_THE_WGMMA),
 }
 SOURCE = (
     f"""{PRELUDE} enum {{ NONE, {", ".join(BUGS)} }};
@@ -65,7 +65,7 @@ KERNEL run(float* y, int bug) {
                "{%0, %1, %2, %3}, {%4, %5, %6, %7}, %8, 1, 1, 1, 0;"
                : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3]),
                  "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])
-               : "l"(descriptor));  // THE_PRODUCT
+               : "l"(descriptor));  // THE_WGMMA
   if (bug == SUMS_AS_A) {
     asm volatile("{ .reg .b32 e<4>; wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 "
                  "{e0, e1, e2, e3}, {%0, %1, %2, %3}, %4, 0, 1, 1, 0; }"

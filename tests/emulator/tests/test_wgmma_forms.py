@@ -154,7 +154,7 @@ def check(form: Form, in_a: Operand, in_b: Operand, accumulates=True, **options)
 
 
 @pytest.mark.parametrize(("form", "swizzle"), list(itertools.product(FORMS, SWIZZLES)), ids=str)
-def test_a_product(form, swizzle):
+def test_a_wgmma(form, swizzle):
     check(form, *operands(form, swizzle))
 
 

@@ -1,3 +1,5 @@
+"""The workload that times one of a decoder's GEMMs or GEMVs alone."""
+
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,18 +20,18 @@ _MOST_CALLS, _MANY_ROW_CALLS = 256, 8
 _CHECKED_ROWS = 8
 
 
-class Form(NamedTuple):
-    """A product with its neighbours: a norm before it, or else a residual after it."""
+class GemmShape(NamedTuple):
+    """A GEMM's K and N, and its neighbour: an RMSNorm before it, or else a residual after it."""
 
-    depth: int
-    columns: int
+    k: int
+    n: int
     normalises: bool
     matrices: tuple[str, ...] = ("up",)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Products(Workload):
-    """One of a decoder's products, many times over. The calls take turns on copies of the weights."""
+class GemmWorkload(Workload):
+    """One of a decoder's GEMMs, called many times. The calls rotate through copies of the weights."""
 
     arch: Architecture
     projection: str
@@ -37,14 +39,14 @@ class Products(Workload):
     run_bytes: int
 
     @property
-    def form(self) -> Form:
+    def gemm(self) -> GemmShape:
         arch, hidden = self.arch, self.arch.hidden_size
         return {
-            "qkv": Form(hidden, (arch.heads + 2 * arch.kv_heads) * arch.head_size, normalises=True),
-            "output": Form(arch.heads * arch.head_size, hidden, normalises=False),
-            "gate_up": Form(hidden, arch.mlp_size, normalises=True, matrices=("gate", "up")),
-            "down": Form(arch.mlp_size, hidden, normalises=False),
-            "head": Form(hidden, arch.vocab_size, normalises=True),
+            "qkv": GemmShape(hidden, (arch.heads + 2 * arch.kv_heads) * arch.head_size, normalises=True),
+            "output": GemmShape(arch.heads * arch.head_size, hidden, normalises=False),
+            "gate_up": GemmShape(hidden, arch.mlp_size, normalises=True, matrices=("gate", "up")),
+            "down": GemmShape(arch.mlp_size, hidden, normalises=False),
+            "head": GemmShape(hidden, arch.vocab_size, normalises=True),
         }[self.projection]
 
     @property
@@ -53,14 +55,15 @@ class Products(Workload):
 
     @property
     def copies(self) -> int:
+        """How many copies of the weights it takes to evict each from L2 before it is read again."""
         return math.ceil(self.cold_bytes / self._weight_bytes) if self.tokens < _MANY_ROWS else 1
 
     @cached_property
-    def resident(self) -> dict[str, Array]:
-        """Each call has its own input, so that no runtime can merge two of them."""
-        x = self._normal(0, 1, self.tokens, self.form.depth)
+    def device_inputs(self) -> dict[str, Array]:
+        """A separate input for each call, so that no runtime can merge two calls."""
+        x = self._normal(0, 1, self.tokens, self.gemm.k)
         inputs = {f"x.{call}": x for call in range(self.cost.calls)}
-        return inputs if self.form.normalises else inputs | {"residual": self._normal(1, *self.output_shape)}
+        return inputs if self.gemm.normalises else inputs | {"residual": self._normal(1, *self.output_shape)}
 
     @property
     def outputs(self) -> list[str]:
@@ -68,7 +71,7 @@ class Products(Workload):
 
     @property
     def output_shape(self) -> tuple[int, int, int]:
-        return 1, self.tokens, self.form.columns
+        return 1, self.tokens, self.gemm.n
 
     @property
     def cost(self) -> Cost:
@@ -78,8 +81,8 @@ class Products(Workload):
         return Cost(rounds * self.copies, nbytes=self._weight_bytes)
 
     @property
-    def depth(self) -> int:
-        return len(self.form.matrices)
+    def layer_count(self) -> int:
+        return len(self.gemm.matrices)
 
     @property
     def checked_rows(self) -> list[int]:
@@ -87,7 +90,7 @@ class Products(Workload):
 
     @property
     def _weight_count(self) -> int:
-        return len(self.form.matrices) * self.form.depth * self.form.columns
+        return len(self.gemm.matrices) * self.gemm.k * self.gemm.n
 
     @property
     def _weight_bytes(self) -> float:
@@ -95,13 +98,13 @@ class Products(Workload):
         return self._weight_count * (0.5 + itemsize / BLOCK_SIZE if self.precision == "int4" else itemsize)
 
     def _build(self, file: OnnxFile) -> None:
-        form, seeded = self.form, SeededWeights(self.arch, self.dtype, seed=0)
-        for name, array in self.resident.items():
+        gemm, seeded = self.gemm, SeededWeights(self.arch, self.dtype, seed=0)
+        for name, array in self.device_inputs.items():
             file.input(name, self.dtype, array.shape)
-        if form.normalises:
-            file.weight("gain", seeded.dense("gain", (form.depth,)).astype(self.dtype))
+        if gemm.normalises:
+            file.weight("gain", seeded.dense("gain", (gemm.k,)).astype(self.dtype))
         stored = [
-            [self._store(file, seeded, f"{matrix}.{copy}") for matrix in form.matrices]
+            [self._store(file, seeded, f"{matrix}.{copy}") for matrix in gemm.matrices]
             for copy in range(self.copies)
         ]
         for call, y in enumerate(self.outputs):
@@ -109,33 +112,33 @@ class Products(Workload):
             self._add_call(file, f"x.{call}", stored[call % self.copies], y)
 
     def _store(self, file: OnnxFile, seeded: SeededWeights, module: str) -> list[str]:
-        """Under the names that a decoder's matrices have."""
-        name, shape = f"{module}.MatMul.weight", (self.form.columns, self.form.depth)
+        """Writes one seeded matrix, named as a decoder's would be, and returns its tensors' names."""
+        name, shape = f"{module}.MatMul.weight", (self.gemm.n, self.gemm.k)
         if self.precision != "int4":
             return [file.weight(name, transposed(seeded.dense(name, shape), self.dtype))]
         codes, scales = seeded.quantized(name, shape, self.dtype)
         return [file.weight(f"{name}_Q4", codes), file.weight(f"{name}_scales", scales)]
 
     def _add_call(self, file: OnnxFile, x: str, matrices: list[list[str]], y: str) -> None:
-        form, node = self.form, file.node
+        gemm, node = self.gemm, file.node
 
-        def product(x: str, matrix: list[str], *outputs: str) -> str:
+        def matmul(x: str, matrix: list[str], *outputs: str) -> str:
             scope = f"{y}/{matrix[0]}"
             if self.precision != "int4":
                 return node("MatMul", scope, [x, *matrix], outputs)
-            layout = {"K": form.depth, "N": form.columns, "bits": 4, "block_size": BLOCK_SIZE}
+            layout = {"K": gemm.k, "N": gemm.n, "bits": 4, "block_size": BLOCK_SIZE}
             return node("MatMulNBits", scope, [x, *matrix], outputs, domain=MICROSOFT, **layout)
 
-        if not form.normalises:
-            node("Add", y, [product(x, matrices[0]), "residual"], [y])
+        if not gemm.normalises:
+            node("Add", y, [matmul(x, matrices[0]), "residual"], [y])
             return
         x = node("SimplifiedLayerNormalization", y, [x, "gain"], epsilon=self.arch.norm_epsilon)
         if len(matrices) == 1:
-            product(x, matrices[0], y)
+            matmul(x, matrices[0], y)
             return
-        gate, up = (product(x, matrix) for matrix in matrices)
+        gate, up = (matmul(x, matrix) for matrix in matrices)
         node("Mul", y, [node("Mul", f"{y}/silu", [gate, node("Sigmoid", y, [gate])]), up], [y])
 
     def _reference(self) -> list[Array]:
-        feeds = {name: array[:, self.checked_rows] for name, array in self.resident.items()}
+        feeds = {name: array[:, self.checked_rows] for name, array in self.device_inputs.items()}
         return reference.evaluate(self.path, feeds, self.checked_outputs)

@@ -1,4 +1,4 @@
-"""The matrix product behind the cuBLASLt stand-in: its description, its checks and its arithmetic."""
+"""The GEMM of the emulated cuBLASLt: its descriptors, its bounds checks and its arithmetic."""
 
 import ctypes
 import math
@@ -11,7 +11,7 @@ from ..accounting import LaunchRecord
 from .device import gpu
 from .errors import Violation
 from .memory import POISON, Permissions, fill
-from .overlap import Footprint, Overlap
+from .overlap import Footprint, RunningKernels
 
 F32, F64, F16, BF16 = 0, 1, 2, 14  # cudaDataType_t
 DTYPES = {F32: np.float32, F64: np.float64, F16: np.float16, BF16: ml_dtypes.bfloat16}
@@ -22,7 +22,9 @@ WIDEST_ACCESS = 16
 
 
 @dataclass
-class Operation:
+class MatmulDesc:
+    """A `cublasLtMatmulDesc_t`."""
+
     compute_type: int
     scale_type: int
     transpose_a: int = 0
@@ -32,8 +34,8 @@ class Operation:
 
 
 @dataclass
-class Layout:
-    """A batch of column-major matrices."""
+class MatrixLayout:
+    """A `cublasLtMatrixLayout_t`: a batch of column-major matrices."""
 
     type: int
     rows: int
@@ -53,6 +55,7 @@ class Layout:
 
     @property
     def distinct_bytes(self) -> int:
+        """The bytes of its elements, counting a broadcast matrix once."""
         return self.rows * self.columns * (self.batch if self.batch_stride else 1) * self.item_bytes
 
     @property
@@ -68,13 +71,14 @@ class Layout:
 class Matrix:
     name: str
     address: int
-    layout: Layout
+    layout: MatrixLayout
 
     def overlaps(self, other: "Matrix") -> bool:
         ends = (self.address + self.layout.span_bytes, other.address + other.layout.span_bytes)
         return max(self.address, other.address) < min(ends)
 
     def view(self, write: bool, permissions: Permissions) -> np.ndarray:
+        """Returns its device memory as a numpy array, after checking the access."""
         layout = self.layout
         host = layout.span_bytes and _host_address(
             self.name, self.address, layout.span_bytes, write, permissions
@@ -90,10 +94,10 @@ class Matrix:
 
 
 @dataclass
-class Product:
-    """D = epilogue(alpha op(A) op(B) + beta C), as it stood when it was issued."""
+class Gemm:
+    """D = epilogue(alpha op(A) op(B) + beta C), with its arguments as they were when it was issued."""
 
-    operation: Operation
+    operation: MatmulDesc
     alpha: float
     beta: float
     a: Matrix
@@ -106,10 +110,10 @@ class Product:
     @property
     def bias(self) -> Matrix | None:
         rows = self.d.layout.rows
-        layout = Layout(self.d.layout.type, rows, 1, rows)
+        layout = MatrixLayout(self.d.layout.type, rows, 1, rows)
         return Matrix("the bias", self.operation.bias, layout) if self.operation.epilogue & BIAS else None
 
-    def run(self, overlap: Overlap) -> LaunchRecord:
+    def run(self, overlap: RunningKernels) -> LaunchRecord:
         inputs = [self.a, self.b, *([self.c] if self.beta else []), *filter(None, [self.bias])]
         address, nbytes = self.workspace
         if nbytes:
