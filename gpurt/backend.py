@@ -25,12 +25,12 @@ class PreparedModel(BackendRep):
         self._outputs = namedtupledict("Outputs", [each.name for each in session.get_outputs()])
 
     def run(self, inputs: Any, **ignored: Any) -> tuple[Any, ...]:
-        """Inputs go by name or in order, and a lone array needs no list. Outputs answer to both as well."""
-        return self._outputs(*self.session.run(None, _by_name(self._inputs, inputs)))
+        """Runs the model. Inputs go by name or in order; outputs can be indexed either way."""
+        return self._outputs(*self.session.run(None, _feeds_by_name(self._inputs, inputs)))
 
 
 def supports_device(device: str) -> bool:
-    return _provider(device) is not None
+    return _provider_for_device(device) is not None
 
 
 def prepare(
@@ -40,7 +40,7 @@ def prepare(
     sess_options: gpurt.SessionOptions | None = None,
     **ignored: Any,  # ONNX's runner passes its own settings, such as tolerances
 ) -> PreparedModel:
-    provider = _provider(device)
+    provider = _provider_for_device(device)
     if provider is None:
         raise errors.InvalidArgument(f"there is no device {device!r} here")
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
@@ -48,7 +48,7 @@ def prepare(
 
 
 def is_compatible(model: onnx.ModelProto | str | bytes, device: str = "CPU", **options: Any) -> bool:
-    """Whether the model loads, which takes a known operator with known attributes for every node."""
+    """Returns whether the model loads, which needs a known operator and attributes for every node."""
     try:
         prepare(model, device, **options)
     except (errors.Fail, errors.InvalidArgument, errors.InvalidGraph, errors.NotImplemented):
@@ -71,12 +71,12 @@ def run_node(
     opset_version: int | None = None,
     **options: Any,
 ) -> tuple[Any, ...]:
-    """`inputs` are tensors, one for each input that has a name. The opset is the newest by default."""
-    feeds = _by_name([name for name in node.input if name], inputs)
+    """Runs one node on a tensor for each of its named inputs. The opset is the newest by default."""
+    feeds = _feeds_by_name([name for name in node.input if name], inputs)
     graph = helper.make_graph(
         [node],
         node.op_type,
-        [_declare(name, np.asarray(feed)) for name, feed in feeds.items()],
+        [_value_info(name, np.asarray(feed)) for name, feed in feeds.items()],
         [onnx.ValueInfoProto(name=name) for name in node.output if name],
     )
     newest = onnx.defs.C.schema_version_map().get(node.domain, (1, 1))[1]
@@ -84,7 +84,7 @@ def run_node(
     return run_model(helper.make_model(graph, opset_imports=[opset]), feeds, device, **options)
 
 
-def _provider(device: str) -> tuple[str, dict[str, str]] | None:
+def _provider_for_device(device: str) -> tuple[str, dict[str, str]] | None:
     if device == "CPU":
         return _CPU, {}
     match = re.fullmatch(r"CUDA(?::(\d+))?", device)
@@ -95,7 +95,7 @@ def _provider(device: str) -> tuple[str, dict[str, str]] | None:
     return (_CUDA, options) if options["device_id"] in usable else None
 
 
-def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:
+def _feeds_by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:
     if isinstance(inputs, Mapping):
         return inputs
     inputs = inputs if isinstance(inputs, list | tuple) else [inputs]
@@ -104,6 +104,6 @@ def _by_name(names: Sequence[str], inputs: Any) -> Mapping[str, Any]:
     return dict(zip(names, inputs, strict=True))
 
 
-def _declare(name: str, array: dtypes.NDArray) -> onnx.ValueInfoProto:
+def _value_info(name: str, array: dtypes.NDArray) -> onnx.ValueInfoProto:
     dtype = dtypes.STRING if array.dtype.kind == "U" else array.dtype
     return helper.make_tensor_value_info(name, dtypes.to_onnx(dtype), array.shape)

@@ -1,4 +1,4 @@
-"""Where gpurt keeps what it can make again, and where Hugging Face keeps its downloads."""
+"""gpurt's disk caches (kernels, converted models, tuning results), and the Hugging Face cache's layout."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ from gpurt import drafts
 _HEX = "[0-9a-f]"
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     last_used: float
     nbytes: int
     path: Path
@@ -22,7 +22,10 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Cache:
-    """An entry is a file, or a folder that is written under `lock_for` it. Nothing else is ever removed."""
+    """A size-limited cache folder. An entry is a file, or a folder written under `lock_for` it.
+
+    Nothing that does not match `pattern` is ever removed.
+    """
 
     name: str
     holds: str
@@ -33,34 +36,36 @@ class Cache:
     def folder(self) -> Path:
         return cache_dir() / self.name
 
-    def entries(self) -> list[Entry]:
-        """The most recently used come first."""
+    def entries(self) -> list[CacheEntry]:
+        """Lists the entries, the most recently used first."""
         entries = []
         for path in self.folder.glob(self.pattern):
             with contextlib.suppress(OSError):  # another process is removing it
                 files = [each for each in path.rglob("*") if each.is_file()] if path.is_dir() else [path]
-                entries.append(Entry(path.stat().st_mtime, sum(each.stat().st_size for each in files), path))
+                entries.append(
+                    CacheEntry(path.stat().st_mtime, sum(each.stat().st_size for each in files), path)
+                )
         return sorted(entries, reverse=True)
 
     def trim(self) -> None:
-        """Drops the entries used longest ago, down to the limit."""
+        """Evicts the least recently used entries, down to the limit."""
         drafts.sweep(self.folder)
         total = 0
         for entry in self.entries():
             total += entry.nbytes
             if total > self.limit:
                 with contextlib.suppress(OSError):
-                    _remove(entry.path)
+                    _remove_entry(entry.path)
 
     def clear(self) -> None:
         drafts.sweep(self.folder)
         for entry in self.entries():
-            _remove(entry.path)
+            _remove_entry(entry.path)
 
 
 KERNELS = Cache("kernels", "compiled kernels", f"sm_*/{_HEX * 64}", 2 * 10**9)
 LLM = Cache("llm", "converted checkpoints", f"{_HEX * 20}-*[0-9]", 100 * 10**9)
-ASSETS = Cache("assets", "verdicts on package assets", _HEX * 64, 10**6)
+ASSETS = Cache("assets", "verified package assets", _HEX * 64, 10**6)
 TUNING = Cache("tuning", "tuning and self-test results", "sm_*.json", 10**7)
 CACHES = (KERNELS, LLM, ASSETS, TUNING)
 
@@ -71,7 +76,7 @@ def mark_used(entry: Path) -> None:
 
 
 def write_whole(path: Path, data: bytes) -> None:
-    """No reader ever sees a part of it. It replaces whatever has that name."""
+    """Writes a file atomically, replacing whatever has that name."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with drafts.drafting(path) as draft:
         (draft.new / path.name).write_bytes(data)
@@ -79,6 +84,7 @@ def write_whole(path: Path, data: bytes) -> None:
 
 
 def lock_for(entry: Path) -> FileLock:
+    """Returns the inter-process lock of a cache entry, first removing an unusable lock file."""
     path = Path(f"{entry}.lock")
     if os.path.lexists(path) and not (os.path.isfile(path) and os.access(path, os.R_OK | os.W_OK)):
         discard(path)
@@ -92,7 +98,7 @@ def discard(path: Path) -> None:
         path.unlink()
 
 
-def _remove(entry: Path) -> None:
+def _remove_entry(entry: Path) -> None:
     if not entry.is_dir():
         entry.unlink(missing_ok=True)
         return
@@ -116,7 +122,7 @@ def user_cache_dir() -> Path:
 
 
 def hub_blob_folders(folder: Path) -> tuple[Path, ...]:
-    """If the real path `folder` is in a Hugging Face cache, the folders into which its files are links."""
+    """Returns the blob folders that the files of a Hugging Face snapshot link into, or () elsewhere."""
     for parent in folder.parents:
         repository = parent.parent  # named like models--owner--name
         if parent.name == "snapshots" and "--" in repository.name:

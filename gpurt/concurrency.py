@@ -26,7 +26,7 @@ _busy: weakref.WeakSet[Any] = weakref.WeakSet()  # a lock for each thread of a P
 
 
 class Semaphore(queue.SimpleQueue[object]):
-    """For `with` only. Each item in the queue is a permit."""
+    """An interrupt-safe semaphore, for `with` only. Each item in the queue is a permit."""
 
     def __init__(self, permits: int) -> None:
         for _ in range(permits):
@@ -43,7 +43,7 @@ def parallel_map(
     workers: int = MAX_WORKERS,
     meanwhile: Callable[[], object] | None = None,
 ) -> list[Result]:
-    """Maps in several threads. The caller's is one of them, once it has called `meanwhile`.
+    """Maps over `items` in several threads. The caller's joins in once it has called `meanwhile`.
 
     A failure drops the items that have not begun, and is raised when those in progress have ended.
     """
@@ -85,7 +85,7 @@ def parallel_map(
 
 
 class Prefetcher(Generic[Item, Result]):
-    """Calls `function` ahead of need, in order, in other threads. Its user polls, and so holds no lock."""
+    """Computes `function(item)` in background threads, in order. Callers poll, and so hold no lock."""
 
     def __init__(self, function: Callable[[Item], Result]) -> None:
         self._function, self._workers, self._is_closed = function, 0, False
@@ -93,6 +93,7 @@ class Prefetcher(Generic[Item, Result]):
         self._outcomes: dict[Item, tuple[Any, BaseException | None] | None] = {}
 
     def start(self, items: Iterable[Item]) -> None:
+        """Queues the items that have not been queued yet."""
         for item in items:
             if item not in self._outcomes:
                 self._outcomes[item] = None
@@ -105,7 +106,7 @@ class Prefetcher(Generic[Item, Result]):
                     ).start()
 
     def wait(self, items: Iterable[Item], seconds: float) -> bool:
-        """Whether their calls end in that time. Items that were never started do not count."""
+        """Returns whether the items finish within `seconds`. Those never started do not count."""
         deadline = time.monotonic() + seconds
         for item in items:
             while self._outcomes.get(item, ()) is None:
@@ -115,6 +116,7 @@ class Prefetcher(Generic[Item, Result]):
         return True
 
     def result(self, item: Item) -> Result:
+        """Waits for an item, queuing it if need be, and returns its result or raises its error."""
         self.start([item])
         while (outcome := self._outcomes[item]) is None:
             time.sleep(_POLL_SECONDS)
@@ -144,7 +146,7 @@ class Prefetcher(Generic[Item, Result]):
 
 @atexit.register
 def _await_prefetchers() -> None:
-    """A library that is torn down under a thread's call may crash the process."""
+    """Waits at exit for running calls: a library torn down under one may crash the process."""
     for busy in list(_busy):
         with busy:
             pass

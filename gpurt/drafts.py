@@ -1,4 +1,4 @@
-"""Writes files out of sight, and then puts them in place together, wherever the writer fails or is killed.
+"""Atomic writes of several files at once, which survive the writer failing or being killed.
 
 A draft is a hidden folder beside its targets, whose writer holds a lock on it. The system frees that lock
 when the process dies, which tells the next writer in the same folder to finish the job and clear it away.
@@ -17,7 +17,9 @@ _MARK = "-gpurt-draft-"
 _LOCKS = f".*{_MARK}{'[0-9a-f]' * 32}.lock"
 
 
-class Draft:
+class FileDraft:
+    """A hidden staging folder whose files replace their targets all together, or not at all."""
+
     def __init__(self, root: Path) -> None:
         self.root = root  # scratch files may go here
         self.new = root / "new"  # what `publish` puts in place
@@ -25,7 +27,7 @@ class Draft:
         self._lock = FileLock(f"{root}.lock")
 
     def publish(self, *, replaces_folders: bool = False) -> None:
-        """Files are replaced and never rewritten, and the folder never holds a mix of old and new ones."""
+        """Moves the staged files into place, so that the folder never holds a mix of old and new."""
         for path in self.new.rglob("*"):
             sync(path)
         targets = [self.root.parent / name for name in os.listdir(self.new)]
@@ -40,10 +42,10 @@ class Draft:
         for path in filter(os.path.lexists, targets):
             path.rename(self._old / path.name)
         self.new.rename(self._ready)  # the one step that decides between the old files and the new
-        self._fill_gaps()
+        self._complete_or_roll_back()
 
-    def _fill_gaps(self) -> None:
-        """Completes a publication, or undoes it. Whatever else has taken a target's place stays."""
+    def _complete_or_roll_back(self) -> None:
+        """Finishes an interrupted `publish`, or undoes it. It overwrites nothing."""
         source = self._ready if self._ready.exists() else self._old
         if source.is_dir() and not (source.is_symlink() or self.root.is_symlink()):
             for name in os.listdir(source):
@@ -51,7 +53,8 @@ class Draft:
                     (source / name).rename(self.root.parent / name)
 
     def _clear(self) -> None:
-        self._fill_gaps()
+        """Settles any interrupted `publish`, and deletes the staging folder and its lock."""
+        self._complete_or_roll_back()
         if self._old.exists():  # first, or a kill from here on could bring back a part of it
             shutil.rmtree(self._old)
         if self.root.exists():
@@ -60,12 +63,12 @@ class Draft:
 
 
 @contextlib.contextmanager
-def drafting(target: Path) -> Iterator[Draft]:
-    """A draft for `target` and any files beside it. What has not been published goes when the block ends."""
+def drafting(target: Path) -> Iterator[FileDraft]:
+    """Opens a staging folder for `target` and its siblings. Anything unpublished is deleted at the end."""
     folder = target.absolute().parent
     sweep(folder)
     folder.stat()  # the lock would make a folder that is missing
-    draft = Draft(folder / f".{target.name[:40]}{_MARK}{uuid.uuid4().hex}")
+    draft = FileDraft(folder / f".{target.name[:40]}{_MARK}{uuid.uuid4().hex}")
     writer = os.getpid()
     with draft._lock:
         try:
@@ -79,15 +82,15 @@ def drafting(target: Path) -> Iterator[Draft]:
 
 
 def sweep(folder: Path) -> None:
-    """Clears away the drafts of writers that have died."""
+    """Deletes the staging folders of writers that have died."""
     for lock in folder.glob(_LOCKS):
-        draft = Draft(lock.with_suffix(""))
+        draft = FileDraft(lock.with_suffix(""))
         with contextlib.suppress(OSError, Timeout), draft._lock.acquire(blocking=False):
             draft._clear()
 
 
 def sync(path: Path) -> None:
-    """Or a power cut could leave a finished name over unfinished data."""
+    """Flushes a file or folder to disk, so that a power cut leaves no finished name on partial data."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -9,13 +9,13 @@ class MissingExtraError(ModuleNotFoundError):
 
 
 def install_command(extra: str) -> str:
-    """gpurt is not on PyPI, so the command names a path."""
+    """Returns the pip command for an extra. gpurt is not on PyPI, so it names a path."""
     return f'`pip install ".[{extra}]"` in gpurt\'s checkout'
 
 
 @contextmanager
 def needing(extra: str, feature: str) -> Iterator[None]:
-    """Explains an import in the block that fails because a package is absent or too old."""
+    """Turns an ImportError in the block into one that says which extra to install."""
     try:
         yield
     except MissingExtraError:

@@ -1,4 +1,4 @@
-"""Releases things when they are dropped. What is alive at exit goes by stages, users before the used."""
+"""Finalizers that run when their owner is collected, or at exit in stages: users before what they use."""
 
 import enum
 import sys
@@ -20,7 +20,10 @@ _pending: list[dict[object, Callable[[], Any]]] = [{} for _ in Stage]
 def when_dropped(
     owner: object, stage: Stage, release: Callable[[], Any], also_in: dict[object, Any] | None = None
 ) -> Callable[[], Any]:
-    """The result releases at once. It is listed in `also_in` until it has run, which it does only once."""
+    """Calls `release` once, when `owner` is collected or at exit. Returns a function that does it now.
+
+    Until then it is also listed in `also_in`, for `release_all`.
+    """
     key, lists = object(), [_pending[stage], *([] if also_in is None else [also_in])]
 
     def run() -> Any:
@@ -36,6 +39,7 @@ def when_dropped(
 
 
 def release_all(pending: dict[object, Callable[[], Any]]) -> None:
+    """Runs the pending finalizers, newest first."""
     for finalizer in reversed(list(pending.values())):
         finalizer()
 

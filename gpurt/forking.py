@@ -39,7 +39,7 @@ _taken: list[Any] = []
 
 
 def delaying_forks(function: Callable[..., Result], /, *arguments: Any, **keywords: Any) -> Result:
-    """Makes a call that a fork waits for. Forking while OpenBLAS's threads are at work hangs the parent."""
+    """Calls `function` while blocking `fork`, which hangs the parent if OpenBLAS's threads are busy."""
     with _barrier.lock:
         return function(*arguments, **keywords)
 
@@ -65,7 +65,7 @@ def _after_fork_in_child() -> None:
 
 
 def _cached_property_locks() -> list[Any]:
-    """Python 3.11 computes a `cached_property` under a lock that all instances of its class share."""
+    """Returns the locks of gpurt's `cached_property`s, which Python 3.11 shares between instances."""
     if sys.version_info >= (3, 12):
         return []
     modules = [module for name, module in sys.modules.items() if name.startswith("gpurt.") and module]

@@ -62,6 +62,7 @@ class WeightlessMode(enum.IntEnum):
 
     @classmethod
     def in_config(cls, config: Mapping[str, str]) -> "WeightlessMode":
+        """Parses the `ep.enable_weightless_mode` entry."""
         text = config.get(WEIGHTLESS_MODE, "0")
         if text not in ("0", "1", "2"):
             raise errors.InvalidArgument(f"{WEIGHTLESS_MODE} must be '0', '1' or '2', not {text!r}")
@@ -69,18 +70,18 @@ class WeightlessMode(enum.IntEnum):
 
     @classmethod
     def in_effect(cls, config: Mapping[str, str]) -> "WeightlessMode":
-        """The older switch, which names no mode, leaves out every weight."""
+        """Returns the mode that applies. The older on/off switch leaves out every weight."""
         return cls.in_config(config) or (cls.ALL if config.get(WEIGHTLESS_SWITCH) == "1" else cls.NONE)
 
 
 def set_default_logger_severity(severity: int) -> None:
-    """Above 2, sessions that set no `log_severity_level` give no warnings about their models."""
+    """Sets the log level of sessions that set none. Above 2, they give no warnings about models."""
     global _default_severity
     _default_severity = severity
 
 
 def set_seed(seed: int) -> None:
-    """Random operators that have no `seed` of their own take theirs from this one, when they are planned."""
+    """Seeds the random operators that have no `seed` attribute, as they are planned."""
     global _seeds
     _seeds = random.Random(seed)
 
@@ -90,7 +91,9 @@ def next_seed() -> int:
 
 
 @dataclass(slots=True, eq=False)
-class _Options:
+class _CommonOptions:
+    """The log settings and config entries that session options and run options share."""
+
     log_severity_level: int = -1
     log_verbosity_level: int = 0
     logid: str = ""
@@ -117,19 +120,19 @@ class _Options:
             warnings.warn(message, stacklevel=2)
 
     def make_logger(self) -> logging.Logger:
-        """A logger of its own, which passes its records on to the one named `gpurt`."""
+        """Returns a new logger at this severity, which propagates to the one named `gpurt`."""
         logger = logging.Logger(f"gpurt.{self.logid or 'session'}", logging.DEBUG * (self._severity + 1))
         logger.parent = logging.getLogger("gpurt")
         return logger
 
     @property
     def _severity(self) -> int:
-        """From 0, verbose, to 4, fatal."""
+        """The effective log severity, from 0 (verbose) to 4 (fatal)."""
         return _default_severity if self.log_severity_level < 0 else self.log_severity_level
 
 
 @dataclass(slots=True, eq=False)
-class Settings(_Options):
+class Settings(_CommonOptions):
     """The part of `SessionOptions` that needs no knowledge of providers."""
 
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
@@ -180,7 +183,7 @@ def _checked_size(size: int) -> int:
 
 
 @dataclass(slots=True, eq=False)
-class RunOptions(_Options):
+class RunOptions(_CommonOptions):
     terminate: bool = False  # refuses runs that have not started
     only_execute_path_to_fetches: bool = False  # gpurt always does
 

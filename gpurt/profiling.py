@@ -19,7 +19,7 @@ MAX_EVENTS = 1_000_000  # as in onnxruntime
 
 
 class Step(NamedTuple):
-    """Something that a plan runs."""
+    """One step of a plan, such as a kernel launch, as the profile names it."""
 
     name: str
     provider: str
@@ -33,20 +33,21 @@ class NodeName(NamedTuple):
 
 
 class Profile:
-    """Threads may record at once. Times are those of `time.perf_counter_ns`."""
+    """Collects timed events from any thread, and writes them. Times are `time.perf_counter_ns`."""
 
     def __init__(self, prefix: str) -> None:
         self.start_time_ns = time.time_ns()
         self.names: dict[str, NodeName] = {}  # by origin
         self._start = time.perf_counter_ns()
         self._events: list[tuple[str | Step, int, int, int, bool]] = []
-        self._name = _claim_file(prefix)
+        self._name = _create_unique_file(prefix)
         self._streams: dict[int, int] = {}  # a small number for each handle
         self._path = self._name.absolute()  # the program may change its folder before the end
         self._prefix, self._process = os.path.abspath(prefix), os.getpid()
 
     @contextlib.contextmanager
     def span(self, what: str | Step) -> Iterator[None]:
+        """Records the block as one event."""
         start = time.perf_counter_ns()
         try:
             yield
@@ -55,7 +56,7 @@ class Profile:
 
     @contextlib.contextmanager
     def recording(self, phase: str) -> Iterator[None]:
-        """Times a phase of the session, in which this is the `current` profile."""
+        """Records the block as a phase of the session, and makes this the `current` profile in it."""
         outer = current.set(self)
         try:
             with self.span(phase):
@@ -70,18 +71,18 @@ class Profile:
             self._events.append((what, start, duration, track, stream is not None))
 
     def write(self) -> str:
-        """Gives the file's path."""
+        """Writes the trace file and returns its path."""
         if os.getpid() != self._process:  # a forked child must not write over its parent's
-            self._name = self._path = _claim_file(self._prefix)
+            self._name = self._path = _create_unique_file(self._prefix)
         events, self._events = self._events, []
-        lines = (json.dumps(event) for each in events for event in self._formatted(*each))
-        with _writing(), self._path.open("w", encoding="utf-8") as file:
+        lines = (json.dumps(event) for each in events for event in self._trace_events(*each))
+        with _reporting_write_errors(), self._path.open("w", encoding="utf-8") as file:
             for index, line in enumerate(lines):
                 file.write(f"{',' if index else '['}\n{line}")
             file.write("\n]\n" if events else "[]\n")
         return str(self._name if self._name.absolute() == self._path else self._path)
 
-    def _formatted(
+    def _trace_events(
         self, what: str | Step, start: int, duration: int, track: int, is_on_device: bool
     ) -> Iterator[dict[str, Any]]:
         times = {"ts": (start - self._start) / 1000, "dur": duration / 1000}
@@ -102,7 +103,7 @@ class Profile:
             yield {"cat": "Kernel", "name": what.name, **event, "args": arguments | {"stream": track}}
 
     def _name_of(self, origin: str) -> NodeName:
-        """Inside a subgraph or a function, an origin is a path of nodes. The last known one counts."""
+        """Returns the node for an origin. In a subgraph or function that is the innermost known node."""
         parts = (origin, *reversed(origin.split(": ")))
         return next((self.names[part] for part in parts if part in self.names), NodeName(origin, ""))
 
@@ -111,12 +112,14 @@ current: ContextVar[Profile | None] = ContextVar("profile", default=None)
 
 
 def span(what: str | Step) -> contextlib.AbstractContextManager[None]:
-    """For code that is not so hot that it must look at `current` itself."""
+    """Records the block in the current profile, if any. Hot code checks `current` itself."""
     profile = current.get()
     return contextlib.nullcontext() if profile is None else profile.span(what)
 
 
 def timed(function: Callable[..., Result], step: Step) -> Callable[..., Result]:
+    """Wraps `function` so that each call is recorded in the current profile."""
+
     def call(*arguments: Any, **keywords: Any) -> Result:
         with span(step):
             return function(*arguments, **keywords)
@@ -124,18 +127,18 @@ def timed(function: Callable[..., Result], step: Step) -> Callable[..., Result]:
     return call
 
 
-def _claim_file(prefix: str) -> Path:
-    """Makes the file now, so that a bad prefix fails early, and two sessions never share a name."""
+def _create_unique_file(prefix: str) -> Path:
+    """Creates the timestamped trace file now, so that a bad prefix fails early."""
     while True:
         now = datetime.now()
         path = Path(f"{prefix}_{now:%Y-%m-%d_%H-%M-%S}_{now.microsecond // 1000:03}.json")
-        with _writing(), contextlib.suppress(FileExistsError):
+        with _reporting_write_errors(), contextlib.suppress(FileExistsError):
             path.touch(exist_ok=False)
             return path
 
 
 @contextlib.contextmanager
-def _writing() -> Iterator[None]:
+def _reporting_write_errors() -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:

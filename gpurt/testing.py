@@ -40,6 +40,8 @@ _BODIES = {
 
 @dataclass(frozen=True)
 class Case:
+    """A model and the inputs to test a provider with."""
+
     name: str
     model: bytes
     feeds: Sequence[Mapping[str, NDArray]]  # for one session, in turn
@@ -67,14 +69,14 @@ def standard_cases() -> list[Case]:
 
 
 class ProviderTests:
-    """Subclass it under a name that pytest collects. It leaves out cases that the provider declines."""
+    """Conformance tests for a provider. Subclass it under a name that pytest collects."""
 
     library: ClassVar[Any]  # as `register_execution_provider_library` takes it
     options: ClassVar[Mapping[str, str]] = {}
     tolerance: ClassVar[float] = 1e-4
 
     def cases(self) -> list[Case]:
-        """Override it to add your own operators and models."""
+        """Returns the test cases. Override it to add your own; those that are declined are skipped."""
         return standard_cases()
 
     @pytest.fixture
@@ -102,17 +104,15 @@ class ProviderTests:
             )
 
     def test_results_are_right_and_inputs_untouched(self, devices: list[gpurt.OrtEpDevice]) -> None:
-        for case, session, expected in self._claimed(devices):
+        for case, session, expected in self._claimed_cases(devices):
             feeds = [{name: array.copy() for name, array in each.items()} for each in case.feeds]
-            results = [
-                session.run(None, each) for each in feeds
-            ]  # all first: a run must not change earlier ones
+            results = [session.run(None, each) for each in feeds]  # no run may change an earlier result
             for index, (actual, wanted) in enumerate(zip(results, expected, strict=True)):
                 self._compare(case, actual, wanted)
                 self._compare(case, list(feeds[index].values()), list(case.feeds[index].values()))
 
     def test_threads_share_a_session(self, devices: list[gpurt.OrtEpDevice]) -> None:
-        for case, session, expected in self._claimed(devices):
+        for case, session, expected in self._claimed_cases(devices):
             with ThreadPoolExecutor(4) as pool:
                 results = list(pool.map(session.run, [None] * 4 * len(expected), list(case.feeds) * 4))
             for actual, wanted in zip(results, list(expected) * 4, strict=True):
@@ -120,7 +120,7 @@ class ProviderTests:
 
     def test_64_bit_integers_are_exact_or_refused(self, devices: list[gpurt.OrtEpDevice]) -> None:
         """Both with inputs past 32 bits and with results past them. A refusal must not spoil the next run."""
-        for case, session, expected in self._claimed(devices):
+        for case, session, expected in self._claimed_cases(devices):
             if case.expected is None and case.name.startswith("int64"):
                 reference = gpurt.InferenceSession(case.model, providers=[_CPU])
                 for value in (2**30 + 1, 2**32 + 1):
@@ -131,7 +131,7 @@ class ProviderTests:
 
     def test_outputs_outlive_their_session(self, devices: list[gpurt.OrtEpDevice]) -> None:
         kept = []
-        for case, session, expected in self._claimed(devices):
+        for case, session, expected in self._claimed_cases(devices):
             binding = session.io_binding()
             for name, array in case.feeds[0].items():
                 binding.bind_cpu_input(name, array)
@@ -153,9 +153,10 @@ class ProviderTests:
             [d for d in gpurt.get_ep_devices() if d.ep_name in names]
         )
 
-    def _claimed(
+    def _claimed_cases(
         self, devices: list[gpurt.OrtEpDevice]
     ) -> Iterator[tuple[Case, gpurt.InferenceSession, Sequence[Sequence[NDArray]]]]:
+        """Yields each case that the provider takes a node of, with its session and expected outputs."""
         options, count = gpurt.SessionOptions(), 0
         options.add_provider_for_devices(devices[:1], self.options)
         for case in self.cases():

@@ -1,38 +1,42 @@
 """IOBinding: inputs and outputs that stay where they are from one run to the next."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from gpurt import errors
 from gpurt.api import dlpack
+from gpurt.api.loaded_model import LoadedModel
 from gpurt.api.value import OrtValue, array_at
 from gpurt.dtypes import NDArray
 from gpurt.ep import HOST, Array, Memory, Target, deliver, to_host
 from gpurt.options import RunOptions
 from gpurt.runtime.bound_arrays import Standing
 
-if TYPE_CHECKING:
-    from gpurt.api.session import InferenceSession
-
 # With more arrays than this replaced between runs, examining all of them afresh costs less.
-_MAX_LOOSE = 16
+_MAX_REBOUND = 16
 _Bound = TypeVar("_Bound", bound=Array | Memory)
 
 
 class BindingError(errors.InvalidArgument, RuntimeError):
-    """onnxruntime reports every fault of a binding as a `RuntimeError`, so these are that too."""
+    """An `InvalidArgument` from a binding. It is a `RuntimeError` too, as in onnxruntime."""
 
 
 class BindingFail(errors.Fail, RuntimeError):
     """A `Fail` in a run with a binding."""
 
 
-class IOBinding:
-    """A binding belongs to one thread at a time. Give each thread its own."""
+class _HasModel(Protocol):
+    """What a binding needs of its `InferenceSession`."""
 
-    def __init__(self, session: "InferenceSession") -> None:
+    _model: LoadedModel
+
+
+class IOBinding:
+    """A session's inputs and outputs, bound to host or device buffers. Use one for each thread."""
+
+    def __init__(self, session: _HasModel) -> None:
         self._model = session._model
         self._inputs: dict[str, Array] = {}
         self._unchecked: set[str] = set()  # inputs bound since the last run
@@ -40,7 +44,7 @@ class IOBinding:
         self._targets: list[Target] = [None] * len(self._model.outputs)
         self._results: Sequence[Array | None] = [None] * len(self._targets)
         # What the last run was given, kept up to date while arrays are only replaced by others.
-        self._standing: Standing | None = None
+        self._last_inputs: Standing | None = None
         self._executor = self._model.executor
 
     def bind_cpu_input(self, name: str, arr_on_cpu: NDArray) -> None:
@@ -72,7 +76,7 @@ class IOBinding:
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
-        """With no buffer, each run allocates the output anew on that device."""
+        """Binds an output to a buffer, or with none to a device on which each run allocates it."""
         if buffer_ptr is None:
             self._bind_output(name, self._model.memory_of(device_type.lower(), device_id))
         elif element_type is None or shape is None:
@@ -83,17 +87,17 @@ class IOBinding:
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
         self._unchecked.clear()
-        self._standing = None
+        self._last_inputs = None
 
     def clear_binding_outputs(self) -> None:
         self._bound_outputs.clear()
-        self._standing = None
+        self._last_inputs = None
         self._targets = [None] * len(self._targets)
         self._results = [None] * len(self._targets)
 
     def get_outputs(self) -> list[OrtValue]:
         """The bound outputs, in the order in which they were bound."""
-        return [OrtValue(_private(array)) for array in self._output_arrays()]
+        return [OrtValue(_own_view(array)) for array in self._output_arrays()]
 
     def copy_outputs_to_cpu(self) -> list[NDArray]:
         return [to_host(deliver(array, HOST)) for array in self._output_arrays()]
@@ -104,42 +108,43 @@ class IOBinding:
             provider.ep.call("sync")
 
     def synchronize_outputs(self) -> None:
-        """A run returns only when its outputs are complete, so there is nothing to wait for."""
+        """Does nothing: a run returns only when its outputs are complete."""
 
     def _bind_input(self, name: str, feed: Array) -> None:
         declaration = self._model.all_inputs.get(name)
         if declaration is None:
-            raise BindingError(self._model.unknown_input(name))
-        self._inputs[name] = array = _private(declaration.convert(feed))
+            raise BindingError(self._model.unknown_input_message(name))
+        self._inputs[name] = array = _own_view(declaration.convert(feed))
         self._unchecked.add(name)
-        standing, index = self._standing, self._model.input_index.get(name)
-        if standing is None or index is None:
-            self._standing = None
-        elif array is not standing[index]:
-            standing[index] = array
-            if index not in standing.loose_inputs:
-                self._loosen(standing, (*standing.loose_inputs, index), standing.loose_targets)
+        last_inputs, index = self._last_inputs, self._model.input_index.get(name)
+        if last_inputs is None or index is None:
+            self._last_inputs = None
+        elif array is not last_inputs[index]:
+            last_inputs[index] = array
+            if index not in last_inputs.loose_inputs:
+                self._mark_rebound(last_inputs, (*last_inputs.loose_inputs, index), last_inputs.loose_targets)
 
     def _bind_output(self, name: str, target: Array | Memory) -> None:
         if isinstance(target, np.ndarray) and not target.flags.writeable:
             raise BindingError(f"the buffer bound to output {name!r} is read-only")
         index = self._model.output_index.get(name)
         if index is None:
-            raise BindingError(self._model.unknown_output(name))
+            raise BindingError(self._model.unknown_output_message(name))
         if index in self._model.containers and self._model.outputs[index].value.type is not None:
-            raise BindingError(f"the output {name!r} is not a plain tensor, so only `run` can give it")
+            raise BindingError(f"the output {name!r} is not a plain tensor, so only `run` can return it")
         self._bound_outputs[name] = index
-        standing, former = self._standing, self._targets[index]
-        self._targets[index] = _private(target)
-        if standing is not None and self._targets[index] is not former:
+        last_inputs, former = self._last_inputs, self._targets[index]
+        self._targets[index] = _own_view(target)
+        if last_inputs is not None and self._targets[index] is not former:
             if former is None or isinstance(former, Memory) or isinstance(target, Memory):
-                self._standing = None
-            elif index not in standing.loose_targets:
-                self._loosen(standing, standing.loose_inputs, (*standing.loose_targets, index))
+                self._last_inputs = None
+            elif index not in last_inputs.loose_targets:
+                self._mark_rebound(last_inputs, last_inputs.loose_inputs, (*last_inputs.loose_targets, index))
 
-    def _loosen(self, standing: Standing, inputs: tuple[int, ...], targets: tuple[int, ...]) -> None:
-        are_few = len(inputs) + len(targets) <= _MAX_LOOSE
-        self._standing = Standing(standing, self._targets, inputs, targets) if are_few else None
+    def _mark_rebound(self, last_inputs: Standing, inputs: tuple[int, ...], targets: tuple[int, ...]) -> None:
+        """Records which inputs and outputs change between runs, so that a run rechecks only those."""
+        are_few = len(inputs) + len(targets) <= _MAX_REBOUND
+        self._last_inputs = Standing(last_inputs, self._targets, inputs, targets) if are_few else None
 
     def _output_arrays(self) -> list[Array]:
         arrays = []
@@ -152,6 +157,7 @@ class IOBinding:
         return arrays
 
     def _run(self, options: RunOptions | None) -> None:
+        """Checks the newly bound inputs, runs the model, and keeps its outputs."""
         model = self._model
         # Let go of the last outputs first, so that their memory can serve this run.
         self._results = [None] * len(self._targets)
@@ -161,25 +167,28 @@ class IOBinding:
             for name in self._unchecked:
                 model.all_inputs[name].check(self._inputs[name])
             self._unchecked.clear()
-            arrays: list[Array] | None = self._standing
-            if arrays is None:  # a binding that is made for one run is not worth studying
-                self._executor, arrays = model.arrange(self._inputs)
-                self._standing = Standing(arrays, self._targets)
+            arrays: list[Array] | None = self._last_inputs
+            if arrays is None:  # a binding that is made for one run is not worth caching for
+                self._executor, arrays = model.executor_and_inputs(self._inputs)
+                self._last_inputs = Standing(arrays, self._targets)
             self._results = model.execute(self._executor, arrays, self._targets, options)
+        except errors.NonFiniteLogits:  # a RuntimeError already
+            raise
         except errors.InvalidArgument as error:
             raise BindingError(str(error)) from None
         except errors.Fail as error:
             raise BindingFail(str(error)) from None
 
 
-def _private(item: _Bound) -> _Bound:
-    """Whoever holds a numpy array can change its shape or type in place, but not those of our view of it."""
+def _own_view(item: _Bound) -> _Bound:
+    """Returns a new view of a numpy array, which its holder cannot reshape or retype in place."""
     return item.view() if isinstance(item, np.ndarray) else item
 
 
 def _array_of(value: Any, label: str) -> Array:
+    """Returns the array behind an OrtValue or a DLPack producer, with no copy."""
     if isinstance(value, OrtValue):
         return value._array
     if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
         raise TypeError(f"expected an OrtValue, not {type(value).__name__}; see OrtValue.ortvalue_from_numpy")
-    return dlpack.borrow(value, label)
+    return dlpack.import_array(value, label)

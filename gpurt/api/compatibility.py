@@ -1,4 +1,4 @@
-"""Questions about a compiled model that need no session."""
+"""Checks of a compiled model's compatibility and integrity that need no session."""
 
 import os
 from collections.abc import Sequence
@@ -14,11 +14,11 @@ from gpurt.session.restoring import stored_contexts
 
 
 def get_compatibility_info_from_model(model_path: str | os.PathLike[str], ep_type: str) -> str | None:
-    return _info(Path(model_path), ep_type)
+    return _read_compatibility_info(Path(model_path), ep_type)
 
 
 def get_compatibility_info_from_model_bytes(model_data: bytes, ep_type: str) -> str | None:
-    return _info(bytes(model_data), ep_type)
+    return _read_compatibility_info(bytes(model_data), ep_type)
 
 
 def get_model_compatibility_for_ep_devices(
@@ -48,7 +48,7 @@ def verify_compiled_model(
     return len(payloads)
 
 
-def _info(source: Path | bytes, provider: str) -> str | None:
+def _read_compatibility_info(source: Path | bytes, provider: str) -> str | None:
     try:
         return files.read_graph(source).metadata_props.get(COMPATIBILITY_KEY + provider)
     except (errors.NoSuchFile, errors.InvalidProtobuf, errors.InvalidGraph) as error:

@@ -11,10 +11,10 @@ from pathlib import Path
 import onnx_ir as ir
 
 from gpurt import errors
-from gpurt.api.choosing import ProviderList, ProviderOptions
-from gpurt.api.destination import Destination
-from gpurt.api.opening import Opened, as_source, open_model, start_providers
+from gpurt.api.compiler_output import CompiledModelFiles
+from gpurt.api.opened_model import OpenedModel, as_path_or_bytes, open_model, start_providers
 from gpurt.api.options import SessionOptions
+from gpurt.api.provider_choice import ProviderList, ProviderOptions
 from gpurt.api.value import OrtValue
 from gpurt.dtypes import NDArray
 from gpurt.ep.callbacks import OrtEpContextData, writing_with
@@ -50,11 +50,11 @@ class OrtExternalInitializerInfo:
 
 
 LocateWeight = Callable[[str, OrtValue, OrtExternalInitializerInfo | None], OrtExternalInitializerInfo | None]
-_Deliver = Callable[[Destination, bytes], None]
+_Deliver = Callable[[CompiledModelFiles, bytes], None]
 
 
 class ModelCompiler:
-    """Saves what the providers of `sess_options` make of a model. It runs nothing, and may be used again."""
+    """Compiles a model ahead of time for the providers of `sess_options`. It may be used again."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class ModelCompiler:
         graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_DISABLE_ALL,
         get_initializer_location_func: LocateWeight | None = None,
     ) -> None:
-        self._source = as_source(input_model_path_or_bytes)
+        self._source = as_path_or_bytes(input_model_path_or_bytes)
         if not input_model_path_or_bytes:
             raise ValueError("the input model is empty")
         if external_initializers_file_path and get_initializer_location_func is not None:
@@ -84,7 +84,7 @@ class ModelCompiler:
         self._threshold = external_initializers_size_threshold
         self._flags = flags
         self._locate_weight = get_initializer_location_func
-        self._binary_place: Path | None = None
+        self._payload_path: Path | None = None
         self._writes_plain_models = True
         self._providers: ProviderList | None = None
         self._provider_options: ProviderOptions | None = None
@@ -92,12 +92,12 @@ class ModelCompiler:
     def set_ep_context_binary_information(
         self, output_directory: str | os.PathLike[str], model_name: str
     ) -> None:
-        """Where, and under what name, payloads go when the model itself goes to no file."""
+        """Sets the folder and name for payload files when the model goes to bytes or a stream."""
         if not os.fspath(output_directory) or not os.path.isdir(output_directory):
             raise errors.InvalidArgument(f"{os.fspath(output_directory)!r} is not a folder")
         if not Path(model_name).name:
             raise errors.InvalidArgument("the model's name is empty")
-        self._binary_place = Path(output_directory, Path(model_name).name)
+        self._payload_path = Path(output_directory, Path(model_name).name)
 
     def set_ep_context_data_write_func(self, write_func: Callable[[str, OrtEpContextData], None]) -> None:
         options = self.options
@@ -107,7 +107,7 @@ class ModelCompiler:
         self.options.ep_context_config = replace(self.options.ep_context_config, write=None)
 
     def set_weightless_mode(self, mode: str | int) -> None:
-        """`none`, `external_only` or `all`, or their numbers, 0 to 2."""
+        """Sets which weights payloads leave out: `none`, `external_only` or `all`, or 0 to 2."""
         modes = {
             key: each for each in WeightlessMode for key in (each.name.lower(), each.value, str(each.value))
         }
@@ -116,11 +116,11 @@ class ModelCompiler:
         self.options.config[WEIGHTLESS_MODE] = str(modes[mode].value)
 
     def set_weightless_enabled(self, enabled: bool = True) -> None:
-        """The switch that names no mode. CUDA then leaves out every weight."""
+        """Sets the on/off switch that names no mode. CUDA then leaves out every weight."""
         self.options.config[WEIGHTLESS_SWITCH] = str(int(bool(enabled)))
 
     def compile_to_file(self, output_model_path: str | os.PathLike[str] | None = None) -> None:
-        """By default to `ep.context_file_path`, or else to `<stem>_ctx.onnx` beside the input."""
+        """Writes the compiled model, by default to `ep.context_file_path` or `<stem>_ctx.onnx`."""
         path = self._default_output() if output_model_path is None else _checked_output(output_model_path)
         if self._flags & OrtCompileApiFlags.ERROR_IF_OUTPUT_FILE_EXISTS and os.path.lexists(path):
             raise errors.Fail(f"{path} exists already")
@@ -128,18 +128,18 @@ class ModelCompiler:
 
     def compile_to_bytes(self) -> bytes:
         results: list[bytes] = []
-        self._compile_without_output(lambda _, model: results.append(model))
+        self._compile_to_memory(lambda _, model: results.append(model))
         return results[0]
 
     def compile_to_stream(self, write_function: Callable[[bytes], None]) -> None:
-        def deliver(_: Destination, model: bytes) -> None:
+        def deliver(_: CompiledModelFiles, model: bytes) -> None:
             try:
                 for start in range(0, len(model), _STREAM_CHUNK):
                     write_function(model[start : start + _STREAM_CHUNK])
             except Exception as error:
                 raise errors.Fail(f"the stream's write function failed: {error}") from error
 
-        self._compile_without_output(deliver)
+        self._compile_to_memory(deliver)
 
     def _default_output(self) -> Path:
         if given := self.options.config.get(CONTEXT_FILE):
@@ -148,26 +148,29 @@ class ModelCompiler:
             raise errors.InvalidArgument(f"a model given as bytes needs an output path, or {CONTEXT_FILE}")
         return self._source.with_name(f"{self._source.stem}_ctx.onnx")
 
-    def _compile_without_output(self, deliver: _Deliver) -> None:
-        if self._binary_place or self.options.config.get(CONTEXT_FILE):
-            self._compile(self._binary_place or self._default_output(), deliver)
+    def _compile_to_memory(self, deliver: _Deliver) -> None:
+        """Compiles for bytes or a stream, choosing where the payload files go."""
+        if self._payload_path or self.options.config.get(CONTEXT_FILE):
+            self._compile(self._payload_path or self._default_output(), deliver)
         else:  # the default output is not being replaced, so its payloads must stay
-            place = self._default_output() if isinstance(self._source, Path) else None
-            self._compile(place, deliver, names_by_content=True)
+            model_path = self._default_output() if isinstance(self._source, Path) else None
+            self._compile(model_path, deliver, names_by_content=True)
 
-    def _compile(self, place: Path | None, deliver: _Deliver, *, names_by_content: bool = False) -> None:
+    def _compile(self, model_path: Path | None, deliver: _Deliver, *, names_by_content: bool = False) -> None:
+        """Compiles the model, writes its side files beside `place`, and passes its bytes to `deliver`."""
         source, options = self._source, self.options.snapshot()
         if isinstance(source, Path) and not source.exists():
             raise errors.InvalidArgument(f"the model file {source} does not exist")
         opened, choices = open_model(source, options, self._providers, self._provider_options)
         model, graph = opened.model, opened.model.onnx.graph
-        if place is not None:
-            options.config[CONTEXT_FILE] = str(place)
-        destination = Destination(
-            place and place.parent,
-            place.name.removesuffix(".onnx") if place else "model",  # m.sm80 and m.sm90 share a stem
+        if model_path is not None:
+            options.config[CONTEXT_FILE] = str(model_path)
+        name = model_path.name.removesuffix(".onnx") if model_path else "model"  # m.sm80, m.sm90: one stem
+        destination = CompiledModelFiles(
+            model_path and model_path.parent,
+            name,
             options.ep_context_config,
-            self._inputs(opened),
+            self._protected_files(opened),
             names_by_content=names_by_content,
         )
         store_payload = None if options.config[_EMBED_MODE] == "1" else destination.store_payload
@@ -185,18 +188,19 @@ class ModelCompiler:
             if compiled.saved_groups or self._writes_plain_models:
                 deliver(destination, compiled.to_bytes(self._weight_store(destination)))
 
-    def _inputs(self, opened: Opened) -> list[Path]:
-        """The files that the output must not replace. A model that was compiled before may be."""
+    def _protected_files(self, opened: OpenedModel) -> list[Path]:
+        """Returns the source's files, which the output must not replace unless it is recompiled."""
         origin = files.origin_of(opened.model.onnx)
         sources = [origin.model_file] if origin.model_file and not opened.restoration.caches else []
         return [*sources, *origin.weight_files]
 
-    def _weight_store(self, destination: Destination) -> serializing.Store:
+    def _weight_store(self, destination: CompiledModelFiles) -> serializing.Store:
         if self._weights_file:
             return destination.store_weights_in(self._weights_file, self._threshold)
         return self._ask_for_location
 
     def _ask_for_location(self, value: ir.Value, array: NDArray) -> weights.Place | None:
+        """Asks the user's callback where a weight is stored. None keeps it in the model."""
         if self._locate_weight is None:
             return None
         before = weights.place_of(value)
@@ -221,7 +225,7 @@ def compile_for_session(
     providers: ProviderList | None,
     provider_options: ProviderOptions | None,
 ) -> None:
-    """What `ep.context_enable` asks for. It runs before the session reads its own copy of the weights."""
+    """Writes the compiled model that `ep.context_enable` asks for, before the session loads."""
     if not (os.path.isfile(source) if isinstance(source, Path) else source):
         return  # the session's own error is the one to raise
     config = options.config

@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from gpurt import dtypes, errors
-from gpurt.api.metadata import Declaration, NodeArg
+from gpurt.api.metadata import NodeArg, TensorDeclaration
 from gpurt.api.sparse import SparseTensor
 from gpurt.api.value import OrtValue
 from gpurt.ep import HOST, Array, deliver, to_host
@@ -18,13 +18,14 @@ from gpurt.prims.containers import CONTAINERS, NOTHING, SEQUENCE, box, unbox
 from gpurt.prims.numpy_only import Map
 
 
-def declare(value: ir.Value) -> Declaration:
+def declare(value: ir.Value) -> TensorDeclaration:
+    """Returns the declaration that converts and checks a graph input or output."""
     is_tensor = isinstance(value.type, ir.TensorType) and maps.real_type(value) is None
-    return Declaration(value) if is_tensor else ContainerDeclaration(value)
+    return TensorDeclaration(value) if is_tensor else ContainerDeclaration(value)
 
 
-class ContainerDeclaration(Declaration):
-    """Also an output of no known type, which may turn out to be anything."""
+class ContainerDeclaration(TensorDeclaration):
+    """A sequence, map, optional or sparse input or output, or an output of unknown type."""
 
     def __init__(self, value: ir.Value) -> None:
         super().__init__(value)
@@ -34,7 +35,7 @@ class ContainerDeclaration(Declaration):
         self.is_optional = self._type.HasField("optional_type")
         self._content = self._type.optional_type.elem_type if self.is_optional else self._type
         self._is_sparse = self._type.HasField("sparse_tensor_type") and not value.is_graph_input()
-        self._spelling = self._spell(self._type)
+        self._spelling = self._type_string(self._type)
 
     def node_arg(self) -> NodeArg:
         is_tensor = self._content.HasField("tensor_type") or self._is_sparse
@@ -46,12 +47,12 @@ class ContainerDeclaration(Declaration):
         if self._content.HasField("tensor_type"):
             return super().convert(feed)
         if self._content.HasField("map_type"):
-            return _objects(self._as_map(feed, self._content.map_type), ())
+            return _object_array(self._as_map(feed, self._content.map_type), ())
         if not isinstance(feed, list | tuple):
             raise self._wrong_feed(feed, "a list")
         element = self._content.sequence_type.elem_type
         if element.HasField("map_type"):
-            return _objects([self._as_map(item, element.map_type) for item in feed], (len(feed),))
+            return _object_array([self._as_map(item, element.map_type) for item in feed], (len(feed),))
         convert = super().convert
         return box([convert(item._array if isinstance(item, OrtValue) else item) for item in feed])
 
@@ -64,7 +65,7 @@ class ContainerDeclaration(Declaration):
             super().check(array)
 
     def export(self, result: Any) -> Any:
-        """A result as the caller gets it. A sequence's tensors may be shared, or on a device, until now."""
+        """Converts a result to what `run` returns: a list of host arrays, dicts, or None."""
         if result.dtype in CONTAINERS:
             return (
                 None if result.dtype == NOTHING else [to_host(deliver(item, HOST)) for item in unbox(result)]
@@ -76,11 +77,13 @@ class ContainerDeclaration(Declaration):
     def _as_map(self, feed: Any, declared: onnx.TypeProto.Map) -> dict[Any, Any]:
         if not isinstance(feed, Mapping):
             raise self._wrong_feed(feed, "a dict")
-        keys = self._scalars(list(feed), declared.key_type)
+        keys = self._checked_scalars(list(feed), declared.key_type)
         code = declared.value_type.tensor_type.elem_type
-        return Map(zip(keys, self._scalars(list(feed.values()), code), strict=True), dtypes.from_onnx(code))
+        return Map(
+            zip(keys, self._checked_scalars(list(feed.values()), code), strict=True), dtypes.from_onnx(code)
+        )
 
-    def _scalars(self, items: list[Any], code: int) -> list[Any]:
+    def _checked_scalars(self, items: list[Any], code: int) -> list[Any]:
         dtype = dtypes.from_onnx(code)
         kind = (
             str if dtype == dtypes.STRING else numbers.Integral if dtype in dtypes.INTEGERS else numbers.Real
@@ -101,8 +104,8 @@ class ContainerDeclaration(Declaration):
             f"input {self.name!r} is a {self._spelling}, so it takes {wanted}, not {type(feed).__name__}"
         )
 
-    def _spell(self, declared: onnx.TypeProto) -> str:
-        """As onnxruntime does."""
+    def _type_string(self, declared: onnx.TypeProto) -> str:
+        """Returns a type's name as onnxruntime writes it, such as `seq(tensor(float))`."""
         match declared.WhichOneof("value"):
             case None:
                 return ""
@@ -112,15 +115,15 @@ class ContainerDeclaration(Declaration):
                 return dtypes.type_name(dtypes.from_onnx(declared.sparse_tensor_type.elem_type))
             case "map_type":
                 keys = onnx.TensorProto.DataType.Name(declared.map_type.key_type).lower()
-                return f"map({keys},{self._spell(declared.map_type.value_type)})"
+                return f"map({keys},{self._type_string(declared.map_type.value_type)})"
             case "sequence_type" if not declared.sequence_type.elem_type.HasField("sequence_type"):
-                return f"seq({self._spell(declared.sequence_type.elem_type)})"
+                return f"seq({self._type_string(declared.sequence_type.elem_type)})"
             case "optional_type":
-                return f"optional({self._spell(declared.optional_type.elem_type)})"
+                return f"optional({self._type_string(declared.optional_type.elem_type)})"
         raise errors.NotImplemented(f"{self.name!r} is a {self.value.type}, which gpurt does not support")
 
 
-def _objects(content: Any, shape: tuple[int, ...]) -> Array:
+def _object_array(content: Any, shape: tuple[int, ...]) -> Array:
     array = np.empty(shape, object)
     array[...] = content
     return array

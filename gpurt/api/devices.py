@@ -41,7 +41,7 @@ def get_ep_devices() -> list[OrtEpDevice]:
 
 
 def get_virtual_device(architecture: str) -> OrtEpDevice:
-    """A GPU such as `sm_90` that need not be here: CUDA compiles for it, and never runs on it."""
+    """Returns a compile-only CUDA device for an architecture such as `sm_90`. It needs no GPU."""
     return registry.virtual_cuda_device(architecture)
 
 
@@ -79,5 +79,5 @@ def register_execution_provider_library(name: str, library: libraries.Source = N
 
 
 def unregister_execution_provider_library(name: str) -> None:
-    """Refuses while a session, a value or a stream still uses the plugin."""
+    """Removes a plugin. It raises while a session, a value or a stream still uses it."""
     registry.unregister(name)

@@ -1,4 +1,4 @@
-"""Shares arrays with other libraries, with no copy. docs/api.md states the contract for streams."""
+"""Zero-copy exchange of arrays through DLPack. docs/api.md states the contract for streams."""
 
 import contextlib
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from gpurt import errors
 from gpurt.api import dlpack_capsules
-from gpurt.api.dlpack_capsules import Shared
+from gpurt.api.dlpack_capsules import SharedTensor
 from gpurt.backends.cuda.driver import readers
 from gpurt.ep import HOST, Array, DeviceArray, DeviceMemory, deliver, span_of, to_host
 from gpurt.providers import registry
@@ -18,9 +18,9 @@ _REFUSALS = (BufferError, TypeError, ValueError, RuntimeError)  # libraries diff
 
 
 def as_feed(source: Any, label: str) -> Any:
-    """An array over the source's memory, or failing that whatever it gives numpy."""
+    """Imports an input through DLPack, or through `__array__` if that fails."""
     try:
-        return borrow(source, label, strided=True)
+        return import_array(source, label, strided=True)
     except errors.InvalidArgument:
         with contextlib.suppress(*_REFUSALS):
             if hasattr(source, "__array__"):
@@ -28,8 +28,8 @@ def as_feed(source: Any, label: str) -> Any:
         raise
 
 
-def borrow(source: Any, label: str, *, strided: bool = False, is_bool: bool = False) -> Array:
-    """From a producer or its capsule. `strided` admits host arrays of any strides and alignment."""
+def import_array(source: Any, label: str, *, strided: bool = False, is_bool: bool = False) -> Array:
+    """Wraps a DLPack producer's or capsule's memory. `strided` admits any host strides and alignment."""
     try:
         shared = dlpack_capsules.unpack(_capsule_of(source) if hasattr(source, "__dlpack__") else source)
     except _REFUSALS as error:
@@ -54,14 +54,14 @@ def borrow(source: Any, label: str, *, strided: bool = False, is_bool: bool = Fa
     return bits.view(shared.dtype)
 
 
-def lend(
+def export_capsule(
     array: Array,
     stream: int | None,
     max_version: tuple[int, int] | None,
     device: tuple[int, int] | None,
     copy: bool | None,
 ) -> Any:
-    """The capsule, for the arguments of `__dlpack__`."""
+    """Returns a DLPack capsule for the array. The arguments are those of `__dlpack__`."""
     if device is not None and tuple(device) != device_of(array):
         if tuple(device) != (_CPU, 0) or copy is False:
             raise BufferError(f"the value is on DLPack's device {device_of(array)}, and not {tuple(device)}")
@@ -73,11 +73,13 @@ def lend(
     is_tracked = kind == _CUDA and stream != _UNSYNCHRONIZED
     owner = readers.Loan(array, device_id, stream or readers.LEGACY_STREAM) if is_tracked else array
     return dlpack_capsules.pack(
-        Shared((kind, device_id), address, array.shape, None, array.dtype, is_read_only, owner), max_version
+        SharedTensor((kind, device_id), address, array.shape, None, array.dtype, is_read_only, owner),
+        max_version,
     )
 
 
 def device_of(array: Array) -> tuple[int, int]:
+    """Returns the array's DLPack device type and ordinal."""
     if not isinstance(array, DeviceArray):
         return _CPU, 0
     if array.memory.device_type != "cuda":
@@ -86,6 +88,8 @@ def device_of(array: Array) -> tuple[int, int]:
 
 
 def _capsule_of(source: Any) -> Any:
+    """Asks a producer for its capsule, and on a GPU waits until the data is ready."""
+
     def export(**arguments: Any) -> Any:
         try:
             return source.__dlpack__(max_version=dlpack_capsules.VERSION, **arguments)

@@ -35,7 +35,7 @@ _CODES: dict[DType, int] = {
 _TYPES = {(code, 8 * dtype.itemsize, 1): dtype for dtype, code in _CODES.items()}
 
 
-class _Tensor(ctypes.Structure):
+class _DLTensor(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_size_t),
         ("device_type", ctypes.c_int32),
@@ -53,26 +53,26 @@ class _Tensor(ctypes.Structure):
 _Deleter = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
 
 
-class _Unversioned(ctypes.Structure):
-    _fields_ = (("tensor", _Tensor), ("manager", ctypes.c_void_p), ("deleter", ctypes.c_void_p))
+class _DLManagedTensor(ctypes.Structure):
+    _fields_ = (("tensor", _DLTensor), ("manager", ctypes.c_void_p), ("deleter", ctypes.c_void_p))
     major, flags = VERSION[0], 0
 
 
-class _Versioned(ctypes.Structure):
+class _DLManagedTensorVersioned(ctypes.Structure):
     _fields_ = (
         ("major", ctypes.c_uint32),
         ("minor", ctypes.c_uint32),
         ("manager", ctypes.c_void_p),
         ("deleter", ctypes.c_void_p),
         ("flags", ctypes.c_uint64),
-        ("tensor", _Tensor),
+        ("tensor", _DLTensor),
     )
 
 
 # By a capsule's name: its content, and its name once it is used. A capsule does not copy its name.
 _KINDS: dict[bytes, tuple[Any, bytes]] = {
-    b"dltensor": (_Unversioned, b"used_dltensor"),
-    b"dltensor_versioned": (_Versioned, b"used_dltensor_versioned"),
+    b"dltensor": (_DLManagedTensor, b"used_dltensor"),
+    b"dltensor_versioned": (_DLManagedTensorVersioned, b"used_dltensor_versioned"),
 }
 
 
@@ -85,8 +85,8 @@ _pointer = _capsule_function("PyCapsule_GetPointer", ctypes.c_void_p)
 _rename = _capsule_function("PyCapsule_SetName", ctypes.c_int)
 
 
-class Shared(NamedTuple):
-    """Memory that two libraries both use."""
+class SharedTensor(NamedTuple):
+    """A tensor whose memory gpurt and another library both use."""
 
     device: tuple[int, int]  # DLPack's type of device, and its ordinal
     address: int
@@ -106,7 +106,7 @@ class Shared(NamedTuple):
         )
 
     def as_bits(self) -> NDArray:
-        """A view under a type that numpy has built in. Nothing may read one of a device's memory."""
+        """Returns a numpy view with a built-in dtype of the same size. Never read one of GPU memory."""
         size = self.dtype.itemsize
         interface = {
             "version": 3,
@@ -118,24 +118,24 @@ class Shared(NamedTuple):
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self.owner))
 
 
-class _Loan:
-    """The producer gets its memory back when this is dropped."""
+class _ImportedMemory:
+    """Owns imported memory. The producer's deleter runs when this is collected."""
 
 
-def unpack(capsule: object) -> Shared:
-    """Takes over the capsule's memory."""
-    managed, used_name = _content(capsule)
+def unpack(capsule: object) -> SharedTensor:
+    """Consumes a DLPack capsule, and returns its tensor."""
+    managed, used_name = _managed_tensor(capsule)
     if managed.major != VERSION[0]:
         raise BufferError(f"it is of DLPack {managed.major}, and not {VERSION[0]}")
     tensor = managed.tensor
     dtype = _TYPES.get((tensor.code, tensor.bits, tensor.lanes))
     if dtype is None:
         raise BufferError(f"its type is unknown: code {tensor.code}, {tensor.lanes} x {tensor.bits} bits")
-    loan = _Loan()
+    loan = _ImportedMemory()
     _rename(capsule, used_name)
     if managed.deleter:
         weakref.finalize(loan, _Deleter(managed.deleter), ctypes.addressof(managed)).atexit = False
-    return Shared(
+    return SharedTensor(
         (tensor.device_type, tensor.device_id),
         tensor.data + tensor.byte_offset,
         tuple(tensor.shape[: tensor.ndim]),
@@ -146,18 +146,19 @@ def unpack(capsule: object) -> Shared:
     )
 
 
-def pack(shared: Shared, max_version: tuple[int, int] | None) -> Any:
-    """numpy makes the capsule, because its deleter is C that any thread may call at any time."""
+def pack(shared: SharedTensor, max_version: tuple[int, int] | None) -> Any:
+    """Returns a capsule for the tensor. numpy makes it, since its deleter is C that any thread may call."""
     if shared.dtype not in _CODES:
         raise BufferError(f"{shared.dtype} cannot be shared through DLPack")
     capsule = shared.as_bits().__dlpack__(max_version=max_version)
-    tensor = _content(capsule)[0].tensor
+    tensor = _managed_tensor(capsule)[0].tensor
     tensor.data, tensor.code = shared.address, _CODES[shared.dtype]
     tensor.device_type, tensor.device_id = shared.device
     return capsule
 
 
-def _content(capsule: object) -> tuple[Any, bytes]:
+def _managed_tensor(capsule: object) -> tuple[Any, bytes]:
+    """Returns the C structure in an unused capsule, and the name that marks the capsule as used."""
     for name, (structure, used_name) in _KINDS.items():
         if _is_named(capsule, name):
             return structure.from_address(_pointer(capsule, name)), used_name

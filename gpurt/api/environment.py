@@ -36,7 +36,7 @@ def has_collective_ops() -> bool:
 def copy_tensors(
     src: Sequence[OrtValue], dst: Sequence[OrtValue], stream: OrtSyncStream | None = None
 ) -> None:
-    """The copies are complete when it returns."""
+    """Copies each source into its destination, and returns when the copies are complete."""
     if len(src) != len(dst):
         raise errors.InvalidArgument(f"there are {len(src)} sources and {len(dst)} destinations")
     if stream is not None:
@@ -59,7 +59,7 @@ class _CallbackHandler(logging.Handler):
 
 
 def set_default_logger_callback(callback: LogCallback | None, severity: int = 2) -> None:
-    """Passes on the records of the logger named `gpurt`, until it is called with None."""
+    """Sends the records of the `gpurt` logger to `callback`. None removes it."""
     if not 0 <= severity <= 4:
         raise errors.InvalidArgument(f"a severity is from 0 to 4, not {severity}")
     if not (callback is None or callable(callback)):
@@ -86,7 +86,7 @@ def preload_dlls(
 
 
 class OrtArenaCfg:
-    """Changes nothing: a plan lays out its own memory."""
+    """onnxruntime's arena settings. They change nothing here: a plan lays out its own memory."""
 
     max_mem = 0
     arena_extend_strategy = initial_chunk_size_bytes = max_dead_bytes_per_chunk = -1

@@ -29,7 +29,7 @@ def experimental(target: str, *, since: int) -> Callable[[Function], Function]:
 
 
 def get_experimental_function(name: str | None) -> Callable[..., Any] | None:
-    """The function of exactly this name, or None."""
+    """Returns the experimental function of exactly this name, or None."""
     return _FUNCTIONS.get(name or "")
 
 

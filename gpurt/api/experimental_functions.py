@@ -12,7 +12,7 @@ from gpurt.api.packages import ModelPackageComponentContext, ModelPackageContext
 from gpurt.api.session import InferenceSession
 from gpurt.ep.callbacks import Callback, EpContextConfig
 from gpurt.ep.provider import EpInfo
-from gpurt.package.authoring import StrPath
+from gpurt.package.editor import StrPath
 
 __all__ = ["get_experimental_function", "get_experimental_function_names"]
 
@@ -23,12 +23,12 @@ _config = experimental("OrtEpApi_EpContextConfig", since=28)
 
 
 class EpContextConfigHandle(Handle[EpContextConfig]):
-    """A fixed copy of both callbacks, each with its state."""
+    """A snapshot of the payload read and write callbacks, each with its state."""
 
 
 @experimental("OrtApi", since=28)
 def experimental_api_test() -> int:
-    """Stays for good, so that callers can test their lookup."""
+    """Returns a fixed number, so that callers can test their lookup. It is never retired."""
     return 12345
 
 
@@ -125,17 +125,17 @@ def get_selected_variant_folder_path(component: ModelPackageComponentContext) ->
 def set_ep_context_data_read_func(
     options: SessionOptions, read_func: Callable[..., Any] | None, state: object = None
 ) -> None:
-    """`read_func(state, name, allocate)` gives the payload. None clears the callback and its state."""
-    options.ep_context_config = replace(options.ep_context_config, read=_callback(read_func, state))
+    """Sets `read_func(state, name, allocate)`, which returns a payload. None clears it."""
+    options.ep_context_config = replace(options.ep_context_config, read=_checked_callback(read_func, state))
 
 
 @experimental("OrtCompileApi_ModelCompilationOptions", since=28)
 def set_ep_context_data_write_func(
     compiler: ModelCompiler, write_func: Callable[..., Any] | None, state: object = None
 ) -> None:
-    """`write_func(state, name, data)` stores the payload. None clears the callback and its state."""
+    """Sets `write_func(state, name, data)`, which stores a payload. None clears it."""
     options = compiler.options
-    options.ep_context_config = replace(options.ep_context_config, write=_callback(write_func, state))
+    options.ep_context_config = replace(options.ep_context_config, write=_checked_callback(write_func, state))
 
 
 @experimental("OrtEpApi_SessionOptions", since=28)
@@ -158,7 +158,7 @@ def get_ep_context_data_write_func(config: EpContextConfigHandle) -> tuple[Calla
     return config._contents.write or (None, None)
 
 
-def _callback(function: Callable[..., Any] | None, state: object) -> Callback | None:
+def _checked_callback(function: Callable[..., Any] | None, state: object) -> Callback | None:
     if function is not None and not callable(function):
         raise TypeError(f"a callback must be callable or None, not {function!r}")
     return None if function is None else Callback(function, state)

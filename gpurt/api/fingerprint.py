@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from gpurt import errors
-from gpurt.api.opening import Opened
-from gpurt.api.package_loading import PackagedModel
+from gpurt.api.opened_model import OpenedModel
+from gpurt.api.package_variant import PackagedModel
 from gpurt.graph import files
 from gpurt.graph.source_file import SourceFile
 from gpurt.package.schema import MANIFEST_FILE
@@ -16,7 +16,7 @@ class Fingerprint:
     A compiled model holds the hashes of its payloads, and they hold those of the weights that they leave out.
     """
 
-    def __init__(self, opened: Opened, packaged: PackagedModel | None, folder: Path | None) -> None:
+    def __init__(self, opened: OpenedModel, packaged: PackagedModel | None, folder: Path | None) -> None:
         """`folder` is the package's, if the session selected its own variant."""
         part = f"variant {packaged.variant.name}" if packaged else "model"
         self._parts = {part: files.origin_of(opened.model.onnx).versions}
@@ -24,6 +24,7 @@ class Fingerprint:
             self._parts["manifest"] = (SourceFile((folder / MANIFEST_FILE).absolute()),)
 
     def digests(self) -> dict[str, list[str]]:
+        """Returns the files' hashes for each part: the model or variant, and the manifest."""
         try:
             return {part: [file.digest() for file in read] for part, read in self._parts.items()}
         except (errors.Fail, OSError) as error:

@@ -6,6 +6,8 @@ Contents = TypeVar("Contents")
 
 
 class Handle(Generic[Contents]):
+    """Holds an object until it is released, after which any use raises."""
+
     def __init__(self, contents: Contents) -> None:
         self._held: Contents | None = contents
 

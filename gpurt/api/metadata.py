@@ -12,9 +12,13 @@ from gpurt.dtypes import DType
 from gpurt.ep import Array, DeviceArray
 from gpurt.graph import declared_shape
 
+_NO_VERSION = 2**63 - 1  # as onnxruntime reports it
+
 
 @dataclass(frozen=True)
 class NodeArg:
+    """The name, type and shape of a model's input or output."""
+
     name: str
     type: str
     shape: list[int | str | None]
@@ -38,15 +42,13 @@ class ModelMetadata:
             domain=model.domain or "",
             description=model.doc_string or "",
             graph_description=model.graph.doc_string or "",
-            version=2**63 - 1
-            if model.model_version is None
-            else model.model_version,  # as onnxruntime has it
+            version=_NO_VERSION if model.model_version is None else model.model_version,
             custom_metadata_map=dict(model.metadata_props),
         )
 
 
-class Declaration:
-    """One input or output, and the check of arrays against it."""
+class TensorDeclaration:
+    """A graph input or output, which converts feeds and checks them against its dtype and shape."""
 
     is_optional = False
 
@@ -66,7 +68,7 @@ class Declaration:
         )
 
     def convert(self, feed: Any) -> Array:
-        """The array for a feed, in native byte order and C order. Only lists take the declared type."""
+        """Converts a feed to a contiguous array in native byte order. Only lists are cast."""
         if type(feed) is np.ndarray and feed.dtype is self._plain_dtype:
             flags = feed.flags
             if flags.c_contiguous and flags.aligned:
@@ -94,6 +96,7 @@ class Declaration:
         )
 
     def check(self, array: Array) -> None:
+        """Raises unless the array has the declared dtype, rank and fixed sizes."""
         if array.dtype != self.dtype:
             raise self._wrong_type(array)
         if self._shape is None:

@@ -27,13 +27,13 @@ class SessionOptions(Settings):
     is_load_cancelled: bool = field(default=False, init=False)
 
     def add_initializer(self, name: str, value: OrtValue) -> None:
-        """Replaces the weight of that name, if the model has one. Sessions share a host value's memory."""
-        _add_new(self.initializers, {name: _host_array(value)})
+        """Reindices the weight of that name, if the model has one. Sessions share a host value's memory."""
+        _add_without_replacing(self.initializers, {name: _host_array(value)})
 
     def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:
-        """Replaces weights that the model keeps in other files. The values are copied."""
+        """Reindices weights that the model keeps in other files. The values are copied."""
         arrays = [_host_array(value).copy() for value in values]
-        _add_new(self.external_initializers, dict(zip(names, arrays, strict=True)))
+        _add_without_replacing(self.external_initializers, dict(zip(names, arrays, strict=True)))
 
     def add_external_initializers_from_files_in_memory(
         self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
@@ -46,10 +46,10 @@ class SessionOptions(Settings):
                     f"the buffer for {name!r} has {content.size} bytes, not {length}"
                 )
             files[name.removeprefix("./")] = content[:length]
-        _add_new(self.external_files, files)
+        _add_without_replacing(self.external_files, files)
 
     def set_load_cancellation_flag(self, is_cancelled: bool) -> None:
-        """A session that is loading with these options stops after its current stage."""
+        """Cancels the loading of a session with these options, after its current stage."""
         self.is_load_cancelled = is_cancelled
 
     def register_custom_ops_library(self, path: str) -> NoReturn:
@@ -58,13 +58,13 @@ class SessionOptions(Settings):
         )
 
     def add_provider_for_devices(self, ep_devices: Sequence[OrtEpDevice], options: Mapping[str, Any]) -> None:
-        self._add(selection.for_devices(ep_devices, as_strings(options)))
+        self._add_choice(selection.for_devices(ep_devices, as_strings(options)))
 
     def add_provider(self, name: str, options: Mapping[str, Any]) -> None:
         if name not in registry.names():
             raise RuntimeError(f"there is no provider {name!r}, only {', '.join(registry.names())}")
         if choice := selection.by_name(name, as_strings(options)):
-            self._add(choice)
+            self._add_choice(choice)
 
     def set_provider_selection_policy(self, policy: OrtExecutionProviderDevicePolicy) -> None:
         self.policy = OrtExecutionProviderDevicePolicy(policy)
@@ -91,16 +91,16 @@ class SessionOptions(Settings):
         self.ep_context_config = replace(self.ep_context_config, read=None)
 
     def snapshot(self) -> Self:
-        """A copy, so that later changes to these options do not reach a session."""
+        """Returns a copy, so that later changes to these options do not reach a session."""
         snapshot = object.__new__(type(self))
-        for name, value in self._values().items():
+        for name, value in self._field_values().items():
             setattr(snapshot, name, value.copy() if isinstance(value, dict | list) else value)
         return snapshot
 
     __copy__ = snapshot
 
     def __getstate__(self) -> dict[str, Any]:
-        """Devices belong to a process, so a pickle names them by provider and by place in its list."""
+        """Returns the state to pickle, with each device named by its provider and index."""
         if self.custom_registries:
             raise pickle.PicklingError(
                 "custom operators cannot be pickled; make the session where it is used"
@@ -109,19 +109,19 @@ class SessionOptions(Settings):
             raise pickle.PicklingError(
                 "a payload callback cannot be pickled; make the session where it is used"
             )
-        check_portable(self.config)
-        return self._values() | {"choices": list(map(_described, self.choices))}
+        check_picklable(self.config)
+        return self._field_values() | {"choices": list(map(_pickle_choice, self.choices))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name, value in state.items():
             setattr(self, name, value)
-        self.choices = [choice for each in state["choices"] if (choice := _found_again(*each))]
+        self.choices = [choice for each in state["choices"] if (choice := _unpickle_choice(*each))]
 
-    def _values(self) -> dict[str, Any]:
+    def _field_values(self) -> dict[str, Any]:
         of_subclass = getattr(self, "__dict__", {})
         return {each.name: getattr(self, each.name) for each in fields(self)} | of_subclass
 
-    def _add(self, choice: Choice) -> None:
+    def _add_choice(self, choice: Choice) -> None:
         self.choices.append(choice)
         self.config |= choice.config_entries()
 
@@ -130,7 +130,7 @@ def as_strings(options: Mapping[str, Any]) -> dict[str, str]:
     return {str(key): str(value) for key, value in options.items()}
 
 
-def check_portable(entries: Mapping[str, str]) -> None:
+def check_picklable(entries: Mapping[str, str]) -> None:
     """Refuses config entries or provider options that hold an address in this process."""
     if any(
         key.rpartition(".")[2] == "user_compute_stream" and value != "0" for key, value in entries.items()
@@ -146,23 +146,25 @@ def _host_array(value: OrtValue) -> NDArray:
     return value.numpy()
 
 
-def _add_new(known: dict[str, NDArray], added: Mapping[str, NDArray]) -> None:
+def _add_without_replacing(known: dict[str, NDArray], added: Mapping[str, NDArray]) -> None:
     if repeated := sorted(known.keys() & added.keys()):
         raise errors.InvalidArgument(f"{repeated[0]!r} is in the session options already")
     known |= added
 
 
-def _described(choice: Choice) -> tuple[str, list[int], dict[str, str]]:
+def _pickle_choice(choice: Choice) -> tuple[str, list[int], dict[str, str]]:
+    """Returns a provider choice as its name, device indices and options."""
     if any(device.device.is_virtual for device in choice.devices):
         raise pickle.PicklingError("a virtual device cannot be pickled; it serves only to compile")
     listed = registry.factory_of(choice.devices[0]).devices
     return choice.name, [listed.index(device) for device in choice.devices], dict(choice.options)
 
 
-def _found_again(name: str, places: list[int], options: dict[str, str]) -> Choice | None:
+def _unpickle_choice(name: str, indices: list[int], options: dict[str, str]) -> Choice | None:
+    """Finds a pickled provider choice among this machine's devices. None if it is unusable."""
     factory = registry.find(name)
     if factory is None or not factory.devices or "device_id" in options:
         return selection.by_name(name, options)
-    if max(places) >= len(factory.devices):
+    if max(indices) >= len(factory.devices):
         raise errors.InvalidArgument(f"{name} has fewer devices here than where its options were pickled")
-    return selection.for_devices([factory.devices[place] for place in places], options)
+    return selection.for_devices([factory.devices[index] for index in indices], options)

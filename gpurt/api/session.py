@@ -1,4 +1,4 @@
-"""InferenceSession."""
+"""InferenceSession: loads a model and runs it."""
 
 import contextlib
 import functools
@@ -11,20 +11,19 @@ from typing import Any
 import numpy as np
 
 from gpurt import errors, profiling
-from gpurt.api.background import Background, RunCallback
+from gpurt.api.async_runner import AsyncRunner, RunCallback
 from gpurt.api.binding import IOBinding
-from gpurt.api.choosing import ProviderList, ProviderOptions, choose
 from gpurt.api.compiler import CONTEXT_ENABLE, compile_for_session
 from gpurt.api.fingerprint import Fingerprint
-from gpurt.api.loaded import LoadedModel
+from gpurt.api.loaded_model import LoadedModel
 from gpurt.api.metadata import ModelMetadata, NodeArg
-from gpurt.api.opening import Opened, as_source, open_model
+from gpurt.api.opened_model import OpenedModel, as_path_or_bytes, open_model
 from gpurt.api.options import SessionOptions, as_strings
-from gpurt.api.package_loading import PackagedModel, only_component
-from gpurt.api.placement import input_homes, output_homes
-from gpurt.api.recipe import Recipe
+from gpurt.api.package_variant import PackagedModel, select_only_component
+from gpurt.api.provider_choice import ProviderList, ProviderOptions, choose_providers
+from gpurt.api.session_arguments import SessionArguments
 from gpurt.api.value import OrtValue
-from gpurt.api.warming import warm_up
+from gpurt.api.warm_up import warm_up
 from gpurt.ep import HOST, Target
 from gpurt.ep.devices import OrtEpDevice, OrtMemoryInfo
 from gpurt.finalizers import Stage, when_dropped
@@ -55,19 +54,21 @@ class InferenceSession:
     ) -> None:
         of_subclass = set(vars(self))
         given = sess_options or SessionOptions()
-        source, options = as_source(path_or_bytes), given.snapshot()
+        source, options = as_path_or_bytes(path_or_bytes), given.snapshot()
         self._packaged = path_or_bytes if isinstance(path_or_bytes, PackagedModel) else None
-        self._recipe = Recipe.of(self._packaged or source, options).on(providers, provider_options)
+        self._arguments = SessionArguments.of(self._packaged or source, options).with_providers(
+            providers, provider_options
+        )
         # Private in onnxruntime too, but its clients read them.
         self._model_bytes = source if isinstance(source, bytes) else None
         self._model_path = None if isinstance(source, bytes) else os.fspath(path_or_bytes)
-        self._background = Background()
+        self._background = AsyncRunner()
         if unknown:
             options.warn(f"InferenceSession ignores the arguments {', '.join(unknown)}")
         _stop_if_cancelled(given)
         folder = source if path_or_bytes and isinstance(source, Path) and os.path.isdir(source) else None
         if folder:
-            self._packaged = only_component(folder, options, providers, provider_options)
+            self._packaged = select_only_component(folder, options, providers, provider_options)
         if self._packaged:
             source, options = self._packaged.path, self._packaged.options
             providers = provider_options = None
@@ -78,26 +79,27 @@ class InferenceSession:
             self._write_profile = when_dropped(self, Stage.USERS, self._profile.write)
         if options.config.get(CONTEXT_ENABLE) == "1":
             compile_for_session(source, options, providers, provider_options)
-        with self._phase("model_loading_array" if isinstance(source, bytes) else "model_loading_uri"):
+        phase = "model_loading_array" if isinstance(source, bytes) else "model_loading_uri"
+        with self._profiled_phase(phase):
             opened, choices = open_model(source, options, providers, provider_options)
         if self._packaged:  # again, since an asset may have changed before it was read
             self._packaged.variant.verify_assets()
         self._fingerprint = Fingerprint(opened, self._packaged, folder)
         _stop_if_cancelled(given)
-        self._model = self._place(opened, choices)
+        self._model = self._load_on_providers(opened, choices)
         _stop_if_cancelled(given)
         self._own_attributes = {*vars(self), "_own_attributes"} - of_subclass
 
     def __getstate__(self) -> dict[str, Any]:
         added = {name: value for name, value in vars(self).items() if name not in self._own_attributes}
         try:
-            return added | {"_recipe": self._recipe, "_digests": self.fingerprint()}
+            return added | {"_arguments": self._arguments, "_digests": self.fingerprint()}
         except errors.Fail as error:
             raise pickle.PicklingError(f"{error}; make it from bytes to pickle it without them") from None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        recipe = state["_recipe"]
-        InferenceSession.__init__(self, recipe.source, recipe.options, recipe.providers)
+        arguments = state["_arguments"]
+        InferenceSession.__init__(self, arguments.source, arguments.options, arguments.providers)
         expected = state.pop("_digests", {})
         if any(expected.get(part, found) != found for part, found in self.fingerprint().items()):
             raise errors.Fail(f"the files of {self._model.opened.label} are not those of the pickled session")
@@ -109,24 +111,24 @@ class InferenceSession:
         input_feed: Mapping[str, Any],
         run_options: RunOptions | None = None,
     ) -> list[Any]:
-        """The named outputs, or all of them. The arrays belong to the caller."""
+        """Runs the model, and returns the named outputs or all. The arrays belong to the caller."""
         model = self._model
         feeds = {}
         for name, feed in input_feed.items():
             declaration = model.all_inputs.get(name)
             if declaration is None:
                 model.require_inputs(input_feed)  # a misspelt name is a ValueError in onnxruntime
-                raise errors.InvalidArgument(model.unknown_input(name))
+                raise errors.InvalidArgument(model.unknown_input_message(name))
             feeds[name] = array = declaration.convert(feed._array if isinstance(feed, OrtValue) else feed)
             declaration.check(array)
         try:
             indices = [model.output_index[name] for name in output_names or model.output_names]
         except KeyError as error:
-            raise errors.InvalidArgument(model.unknown_output(error.args[0])) from None
+            raise errors.InvalidArgument(model.unknown_output_message(error.args[0])) from None
         targets: list[Target] = [None] * len(model.outputs)
         for index in indices:
             targets[index] = HOST
-        results: list[Any] = model.run(feeds, targets, run_options)
+        results: list[Any] = model.execute(*model.executor_and_inputs(feeds), targets, run_options)
         for index, declaration in model.containers.items():
             if results[index] is not None:
                 results[index] = declaration.export(results[index])
@@ -138,11 +140,11 @@ class InferenceSession:
         input_dict_ort_values: Mapping[str, OrtValue],
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
-        """The inputs may be anywhere. The outputs are on the host; a binding can keep them on a GPU."""
+        """Runs on OrtValues from any device. The outputs are on the host; a binding can avoid that."""
         results = self.run(output_names, input_dict_ort_values, run_options)
         for name, result in zip(output_names or self._model.output_names, results, strict=True):
             if not isinstance(result, np.ndarray):
-                raise errors.NotImplemented(f"the output {name!r} is no tensor, so only `run` can give it")
+                raise errors.NotImplemented(f"the output {name!r} is no tensor, so only `run` can return it")
         return list(map(OrtValue, results))
 
     def run_async(
@@ -153,7 +155,7 @@ class InferenceSession:
         user_data: Any,
         run_options: RunOptions | None = None,
     ) -> None:
-        """Returns at once. Leave the fed arrays unchanged until another thread has called `callback`."""
+        """Queues a run and returns. Leave the inputs unchanged until `callback` has been called."""
         self._model.require_inputs(input_feed)
         run = functools.partial(self.run, list(output_names or ()), dict(input_feed), run_options)
         self._background.submit(run, callback, user_data)
@@ -204,13 +206,13 @@ class InferenceSession:
         return [each.node_arg() for each in self._model.overridable.values()]
 
     def get_input_memory_infos(self) -> list[OrtMemoryInfo]:
-        return [provider.resources.memory.info for provider in input_homes(self._model)]
+        return [provider.resources.memory.info for provider in self._model.input_providers()]
 
     def get_output_memory_infos(self) -> list[OrtMemoryInfo]:
-        return [provider.resources.memory.info for provider in output_homes(self._model)]
+        return [provider.resources.memory.info for provider in self._model.output_providers()]
 
     def get_input_epdevices(self) -> list[OrtEpDevice]:
-        return [provider.device for provider in input_homes(self._model)]
+        return [provider.device for provider in self._model.input_providers()]
 
     def get_modelmeta(self) -> ModelMetadata:
         return ModelMetadata.of(self._model.model.onnx)
@@ -232,10 +234,10 @@ class InferenceSession:
         if self._packaged:
             raise NotImplementedError("a package's variant is selected for its provider; make a new session")
         opened = self._model.opened
-        choices = choose(providers, provider_options, self._options, opened.model.onnx)
+        choices = choose_providers(providers, provider_options, self._options, opened.model.onnx)
         check_compatibility(opened.model.onnx, opened.label, choices, self._options)
-        self._model = self._place(opened, choices)
-        self._recipe = self._recipe.on(providers, provider_options)
+        self._model = self._load_on_providers(opened, choices)
+        self._arguments = self._arguments.with_providers(providers, provider_options)
 
     def get_provider_graph_assignment_info(self) -> list[OrtEpAssignedSubgraph]:
         """The groups of nodes, in the order in which they run."""
@@ -248,11 +250,11 @@ class InferenceSession:
             provider.ep.call("set_dynamic_options", as_strings(options))
 
     def end_profiling(self) -> str:
-        """Writes the profile and gives its path, or "" if none is being recorded."""
+        """Writes the profile and returns its path, or "" if none is being recorded."""
         if not self._is_profiling:
             return ""
         self._is_profiling = False
-        self._model.report_to(None)
+        self._model.set_profile(None)
         return self._write_profile() or ""
 
     def get_profiling_start_time_ns(self) -> int:
@@ -268,7 +270,7 @@ class InferenceSession:
         """Does nothing: a captured graph ties a run to no shape or address."""
 
     def get_tuning_results(self) -> list[Any]:
-        """Empty: these are for onnxruntime's tunable operators."""
+        """Returns []: these are for onnxruntime's tunable operators."""
         return []
 
     def set_tuning_results(self, results: Sequence[Any], *, error_on_invalid: bool = False) -> None:
@@ -276,24 +278,24 @@ class InferenceSession:
             raise errors.NotImplemented("onnxruntime's tuning results do not apply to gpurt's kernels")
 
     def explain(self) -> Explanation:
-        """Where each node runs and why, and the plans that runs have made so far."""
+        """Returns where each node runs and why, and the plans that runs have made so far."""
         return self._model.executor.explain()
 
     def fingerprint(self) -> dict[str, list[str]]:
-        """Hashes of the files that it read. Sessions of one model agree on each key that both have."""
+        """Returns hashes of the files read. Sessions of one model agree on each key that both have."""
         return self._fingerprint.digests()
 
-    def _place(self, opened: Opened, choices: Sequence[Choice]) -> LoadedModel:
+    def _load_on_providers(self, opened: OpenedModel, choices: Sequence[Choice]) -> LoadedModel:
         is_for_compiling = "1" in map(self._options.config.get, (CONTEXT_ENABLE, COMPILE_ONLY))
         for device in (choice.devices[0] for choice in choices):
             if device.device.is_virtual and not is_for_compiling:
                 raise errors.InvalidArgument(f"{device!r} is virtual: it compiles models, and runs none")
-        with self._phase("session_initialization"):
+        with self._profiled_phase("session_initialization"):
             model = LoadedModel(opened, choices, self._options)
-        model.report_to(self._profile if self._is_profiling else None)
+        model.set_profile(self._profile if self._is_profiling else None)
         return model
 
-    def _phase(self, name: str) -> contextlib.AbstractContextManager[None]:
+    def _profiled_phase(self, name: str) -> contextlib.AbstractContextManager[None]:
         return self._profile.span(name) if self._profile else contextlib.nullcontext()
 
 

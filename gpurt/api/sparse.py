@@ -1,4 +1,4 @@
-"""What a run gives for an output that the model declares as a sparse tensor."""
+"""What a run returns for an output that the model declares as a sparse tensor."""
 
 import enum
 from dataclasses import dataclass

@@ -17,6 +17,8 @@ from gpurt.providers import registry
 
 
 class OrtValue:
+    """A tensor on the host or on a GPU."""
+
     __slots__ = ("_array",)
 
     def __init__(self, array: Array) -> None:
@@ -26,15 +28,15 @@ class OrtValue:
     def ortvalue_from_numpy(
         cls, array: NDArray, /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> "OrtValue":
-        """On the CPU the value shares the memory of a contiguous array. On a GPU it is a copy."""
-        dtype = _element_type(array.dtype, device_type)
+        """Wraps a contiguous array without a copy on the CPU, or copies it to a GPU."""
+        dtype = _checked_dtype(array.dtype, device_type)
         array = np.require(array, dtype, ["C", "A", "E"])
         memory = registry.memory_of(device_type, device_id)
         return cls(array if memory is HOST else deliver(array, memory))
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, array: NDArray, /, onnx_element_type: int) -> "OrtValue":
-        """The same bytes under another type of the same size."""
+        """Reinterprets an array's bytes as another type of the same size."""
         dtype = dtypes.from_onnx(onnx_element_type)
         if dtype.itemsize != array.itemsize:
             raise errors.InvalidArgument(f"{array.dtype} and {dtypes.type_name(dtype)} differ in size")
@@ -50,19 +52,19 @@ class OrtValue:
         vendor_id: int = -1,  # the device type settles it
         memory_info: OrtMemoryInfo | None = None,
     ) -> "OrtValue":
-        """A value whose content is undefined. `element_type` is a numpy type or an ONNX code."""
+        """Allocates an uninitialized value. `element_type` is a numpy type or an ONNX code."""
         memory = (
             registry.memory_for(memory_info) if memory_info else registry.memory_of(device_type, device_id)
         )
         try:
-            return cls(memory.allocate(_shape(shape), _element_type(element_type, memory.place)))
+            return cls(memory.allocate(_checked_shape(shape), _checked_dtype(element_type, memory.place)))
         except MemoryError as error:
             raise errors.Fail(f"out of host memory: {error}") from None
 
     @classmethod
     def from_dlpack(cls, data: Any, /, is_bool_tensor: bool = False) -> "OrtValue":
-        """Shares the memory of a contiguous array or a capsule. Old producers give bool as uint8."""
-        return cls(dlpack.borrow(data, "the array", is_bool=is_bool_tensor))
+        """Shares the memory of a contiguous array or a capsule. Old producers export bool as uint8."""
+        return cls(dlpack.import_array(data, "the array", is_bool=is_bool_tensor))
 
     def __dlpack__(
         self,
@@ -72,7 +74,7 @@ class OrtValue:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        return dlpack.lend(self._array, stream, max_version, dl_device, copy)
+        return dlpack.export_capsule(self._array, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.device_of(self._array)
@@ -127,7 +129,7 @@ class OrtValue:
         return False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """By content, which is loaded onto the same device."""
+        """Pickles the contents, which are loaded onto the same device."""
         device_id = self._array.memory.info.device_id if isinstance(self._array, DeviceArray) else 0
         return OrtValue.ortvalue_from_numpy, (self.numpy(), self.device_name(), device_id)
 
@@ -138,9 +140,9 @@ class OrtValue:
 def array_at(
     address: int, shape: Sequence[int], element_type: Any, device_type: str, device_id: int
 ) -> Array:
-    """An array over memory that the caller owns, and keeps alive."""
+    """Wraps a raw pointer as an array. The caller owns the memory, and keeps it alive."""
     memory = registry.memory_of(device_type, device_id)
-    extents, dtype = _shape(shape), _element_type(element_type, "a raw pointer")
+    extents, dtype = _checked_shape(shape), _checked_dtype(element_type, "a raw pointer")
     nbytes = math.prod(extents) * dtype.itemsize
     if nbytes and not address:
         raise errors.InvalidArgument(f"the pointer to a buffer of shape {list(extents)} is null")
@@ -149,17 +151,17 @@ def array_at(
     return np.ndarray(extents, dtype, memoryview((ctypes.c_char * nbytes).from_address(address)))
 
 
-def _shape(shape: Sequence[int]) -> tuple[int, ...]:
+def _checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
     extents = tuple(map(operator.index, shape))
     if extents and min(extents) < 0:
         raise errors.InvalidArgument(f"the shape {list(extents)} has a negative size")
     return extents
 
 
-def _element_type(element_type: Any, home: str) -> DType:
+def _checked_dtype(element_type: Any, location: str) -> DType:
     dtype = dtypes.from_onnx(element_type) if isinstance(element_type, int) else np.dtype(element_type)
     dtype = dtypes.STRING if dtype.kind in "UT" else dtype if dtype.isnative else dtype.newbyteorder("=")
     dtypes.to_onnx(dtype)
-    if dtype == dtypes.STRING and home.lower() != "cpu":
-        raise errors.InvalidArgument(f"strings cannot be stored in {home}")
+    if dtype == dtypes.STRING and location.lower() != "cpu":
+        raise errors.InvalidArgument(f"strings cannot be stored in {location}")
     return dtype

@@ -1,1 +1,3 @@
+"""Where onnxruntime keeps its exception classes."""
+
 from gpurt.errors import *  # noqa: F403

@@ -1,7 +1,4 @@
-"""The `gpurt` command. A subcommand is a module whose `add_parser` sets a `run` function as a default.
-
-That function may return an exit status.
-"""
+"""The `gpurt` command. A subcommand is a module with `add_arguments` and `run`, which may return a status."""
 
 import argparse
 import contextlib
@@ -20,7 +17,20 @@ from gpurt.cli.terminal import CommandError, one_line, show_warnings_plainly
 from gpurt.extras import MissingExtraError
 from gpurt.version import __version__
 
-_SUBCOMMANDS = (run, bench, tune, inspect, check, exec, batch, generate, package, compile, cache, doctor)
+_SUBCOMMANDS = {
+    run: "run a model on files or on random inputs",
+    bench: "time a model, beside onnxruntime",
+    tune: "find the fastest kernels for a model on this GPU",
+    inspect: "show where a model's nodes run, its fusions and its plan",
+    check: "compare a model's results with onnxruntime's, or CUDA's with numpy's",
+    exec: "run a Python program with gpurt as its onnxruntime",
+    batch: "run a model over Parquet files, on many GPUs or machines",
+    generate: "answer a prompt with a language model",
+    package: "build, show or verify a folder that holds a model for several kinds of hardware",
+    compile: "compile a model for one GPU architecture",
+    cache: "show or clear the caches",
+    doctor: "check this machine's GPUs, driver and libraries",
+}
 _RUNTIME_ERRORS = [
     kind for kind in vars(errors).values() if isinstance(kind, type) and issubclass(kind, Exception)
 ]
@@ -35,11 +45,15 @@ _EXPECTED_ERRORS: tuple[type[Exception], ...] = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _Parser(prog="gpurt", description="Run ONNX models on an NVIDIA GPU, or on numpy without one.")
+    parser = _OneLineErrorParser(
+        prog="gpurt", description="Run ONNX models on an NVIDIA GPU, or on numpy without one."
+    )
     parser.add_argument("--version", action="version", version=f"gpurt {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for subcommand in _SUBCOMMANDS:
-        subcommand.add_parser(subparsers)
+    for module, summary in _SUBCOMMANDS.items():
+        subparser = subparsers.add_parser(module.__name__.rpartition(".")[2], help=summary)
+        subparser.set_defaults(run=getattr(module, "run", None))  # `package` has one for each action
+        module.add_arguments(subparser)
     arguments = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model can hold or write what the locale cannot encode
@@ -59,7 +73,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 @contextlib.contextmanager
 def _unwinding_on_sigterm() -> Iterator[None]:
-    """By default it ends the process on the spot, which would leave drafts and child processes behind."""
+    """Turns SIGTERM into SystemExit, so that staged files and child processes are cleaned up."""
     if threading.current_thread() is not threading.main_thread():  # which alone may set a handler
         yield
         return
@@ -70,6 +84,6 @@ def _unwinding_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
-class _Parser(argparse.ArgumentParser):
+class _OneLineErrorParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"gpurt: error: {one_line(message)} (see `{self.prog} --help`)\n")

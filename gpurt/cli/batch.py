@@ -1,7 +1,5 @@
 """`gpurt batch`: maps Parquet to Parquet on Ray."""
 
-from __future__ import annotations
-
 import argparse
 import os
 from pathlib import Path
@@ -11,13 +9,8 @@ from gpurt.cli.sessions import add_model_arguments, assignment, at_least, provid
 from gpurt.cli.terminal import CommandError, add_json_argument, print_json, printable
 
 
-def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
-    parser = subparsers.add_parser(
-        "batch",
-        help="run a model over Parquet files, on many GPUs or machines",
-        description="Write each row of the input with the model's outputs, in order, using Ray.",
-    )
-    parser.set_defaults(run=run)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Write each row of the input with the model's outputs, in order, using Ray."
     add_model_arguments(parser)
     add = parser.add_argument
     add("input", type=Path, help="a Parquet file, or a folder of them")

@@ -1,7 +1,5 @@
 """`gpurt bench`: times a model, beside onnxruntime if that is installed."""
 
-from __future__ import annotations
-
 import argparse
 import multiprocessing
 import time
@@ -19,8 +17,8 @@ from gpurt.cli.model_files import SourceModel, source_model
 from gpurt.cli.sessions import (
     add_model_arguments,
     at_least,
-    chief_provider,
     import_onnxruntime,
+    main_provider,
     open_session,
     session_options,
 )
@@ -29,9 +27,9 @@ from gpurt.cli.terminal import (
     CUDA,
     CommandError,
     add_json_argument,
-    note,
     one_line,
     print_json,
+    print_status,
     print_table,
     show_warnings_plainly,
 )
@@ -40,7 +38,7 @@ from gpurt.dtypes import NDArray
 _WARM_UP_RUNS = 2
 _SECONDS, _FEWEST_RUNS = 3, 5
 _NOISE = 1.05
-_TRADES = {
+_PRECISION_OPTIONS = {
     "use_tf32": "it rounds float32 operands to 10 bits, as onnxruntime does by default",
     "use_float16": "it computes in float16 where the values allow",
 }
@@ -58,13 +56,8 @@ _FIGURES = {
 }
 
 
-def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
-    parser = subparsers.add_parser(
-        "bench",
-        help="time a model, beside onnxruntime",
-        description="Time run() from host arrays to host arrays. Each runtime gets a process of its own.",
-    )
-    parser.set_defaults(run=run)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Time run() from host arrays to host arrays. Each runtime gets a process of its own."
     add_model_arguments(parser)
     add_feed_arguments(parser)
     parser.add_argument("--runs", type=at_least(1), metavar="N", help=f"default: {_SECONDS} seconds' worth")
@@ -73,25 +66,29 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    note("Timing gpurt...")
+    print_status("Timing gpurt...")
     feeds, ours = _in_new_process(_time_gpurt, arguments)
     source = ours.pop("source")
-    results = {"gpurt": ours} | (_time_peers(arguments, source, feeds, ours["provider"]) if source else {})
+    results = {"gpurt": ours} | (
+        _time_baselines(arguments, source, feeds, ours["provider"]) if source else {}
+    )
     fastest = min(each["p50_ms"] for each in results.values())
-    advice = _close_gap(arguments, results, fastest) if ours["p50_ms"] > _NOISE * fastest else None
+    advice = _try_lower_precisions(arguments, results, fastest) if ours["p50_ms"] > _NOISE * fastest else None
     if arguments.json:
         print_json({"shapes": shapes_of(feeds), **results, **({"advice": advice} if advice else {})})
         return
-    rows = [[label, *(_cell(each[key]) for each in results.values())] for key, label in _FIGURES.items()]
+    rows = [
+        [label, *(_format_cell(each[key]) for each in results.values())] for key, label in _FIGURES.items()
+    ]
     print_table([["", *results], *(row for row in rows if any(row[1:]))])
     if advice:
         print(f"\n{advice}")
 
 
-def _time_peers(
+def _time_baselines(
     arguments: argparse.Namespace, source: SourceModel, feeds: Mapping[str, NDArray], provider: str
 ) -> dict[str, Any]:
-    """onnxruntime at gpurt's precision, and on a GPU also as it comes, which is with TF32."""
+    """Times onnxruntime at gpurt's precision, and on a GPU also with its default, TF32."""
     results, options = {}, {"use_tf32": "0", **dict(arguments.option)}
     try:
         if theirs := _in_new_process(_time_onnxruntime, arguments, source, feeds, provider, options):
@@ -101,19 +98,21 @@ def _time_peers(
                     _time_onnxruntime, arguments, source, feeds, provider, {}
                 )
     except CommandError as error:
-        note(f"gpurt: warning: {one_line(str(error))}")
+        print_status(f"gpurt: warning: {one_line(str(error))}")
     return results
 
 
-def _close_gap(arguments: argparse.Namespace, results: dict[str, Any], fastest: float) -> str | None:
-    """Times gpurt with each option that trades float32's precision, and adds the figures to `results`."""
+def _try_lower_precisions(
+    arguments: argparse.Namespace, results: dict[str, Any], fastest: float
+) -> str | None:
+    """Times gpurt with TF32 and with float16, adds the figures to `results`, and returns advice."""
     ours = results["gpurt"]
     if ours["provider"] != CUDA:
         return None
-    for option, cost in _TRADES.items() if ours["has_float32_math"] else ():
+    for option, cost in _PRECISION_OPTIONS.items() if ours["has_float32_math"] else ():
         if option not in dict(arguments.option):
             changed = argparse.Namespace(**vars(arguments) | {"option": [*arguments.option, (option, "1")]})
-            note(f"Timing gpurt with {option}=1...")
+            print_status(f"Timing gpurt with {option}=1...")
             try:
                 _, figures = _in_new_process(_time_gpurt, changed)
             except gpurt.Fail:  # a compiled model keeps the precision that it was built with
@@ -130,22 +129,22 @@ def _in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return pool.submit(function, *arguments).result()
         except BrokenProcessPool:
-            raise CommandError("the process that ran the model died, perhaps for want of memory") from None
+            raise CommandError("the process that ran the model died, perhaps for lack of memory") from None
 
 
 def _time_gpurt(arguments: argparse.Namespace) -> tuple[dict[str, NDArray], dict[str, Any]]:
-    meter = _Meter(arguments)
+    meter = _SessionMeter(arguments)
     session = meter.load(lambda: open_session(arguments))
     feeds = make_feeds(session, arguments)
     with showing_shapes(feeds):
         figures = meter.measure(session, feeds)
     problems = (choice.problem for plan in session.explain().plans for choice in plan.choices)
     has_float32_math = any("dtype=float32" in problem for problem in problems)
-    figures |= {"provider": chief_provider(session), "has_float32_math": has_float32_math, "source": None}
+    figures |= {"provider": main_provider(session), "has_float32_math": has_float32_math, "source": None}
     try:
         figures["source"] = None if arguments.alone else source_model(arguments.model, session)
     except CommandError as error:
-        note(f"gpurt: warning: onnxruntime is left out: {one_line(str(error))}")
+        print_status(f"gpurt: warning: onnxruntime is left out: {one_line(str(error))}")
     return feeds, figures
 
 
@@ -158,21 +157,21 @@ def _time_onnxruntime(
 ) -> dict[str, Any] | None:
     if (runtime := import_onnxruntime()) is None:
         return None
-    note("Timing onnxruntime...")
+    print_status("Timing onnxruntime...")
     options, providers = session_options(arguments, runtime, source.config), list[Any]([CPU])
     options.log_severity_level = 4
     if provider == CUDA and CUDA in runtime.get_available_providers():
         providers.insert(0, (CUDA, cuda_options))
     try:
-        meter = _Meter(arguments)
+        meter = _SessionMeter(arguments)
         session = meter.load(lambda: runtime.InferenceSession(source.path, options, providers))
         return meter.measure(session, feeds)
     except Exception as error:  # its errors have no common base
         raise CommandError(f"onnxruntime cannot run this: {error}") from None
 
 
-class _Meter:
-    """Memory is what has been added since this was made."""
+class _SessionMeter:
+    """Measures a session's load time, latency, and the memory added since this was made."""
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._runs = arguments.runs
@@ -208,7 +207,7 @@ class _Meter:
         }
 
 
-def _cell(value: object) -> str:
+def _format_cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
     return "" if value is None else str(value)

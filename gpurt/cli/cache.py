@@ -1,7 +1,5 @@
 """`gpurt cache`: shows and clears what gpurt keeps on disk."""
 
-from __future__ import annotations
-
 import argparse
 from typing import Any
 
@@ -11,13 +9,8 @@ from gpurt.caches import CACHES, TUNING, cache_dir
 from gpurt.cli.terminal import add_json_argument, print_json, print_table, printable
 
 
-def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
-    parser = subparsers.add_parser(
-        "cache",
-        help="show or clear the caches",
-        description="Show or clear the caches. Clearing is safe while other processes use them.",
-    )
-    parser.set_defaults(run=run)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Show or clear the caches. Clearing is safe while other processes use them."
     parser.add_argument("action", nargs="?", choices=("show", "clear"), default="show", help="default: show")
     parser.add_argument(
         "name",
@@ -37,15 +30,18 @@ def run(arguments: argparse.Namespace) -> None:
     rows: list[dict[str, Any]] = []
     for cache in caches:
         sizes = [entry.nbytes for entry in cache.entries()]
-        facts = {"entries": len(sizes), "bytes": sum(sizes), "limit": cache.limit, "holds": cache.holds}
-        rows.append({"name": cache.name, **facts})
+        details = {"entries": len(sizes), "bytes": sum(sizes), "limit": cache.limit, "holds": cache.holds}
+        rows.append({"name": cache.name, **details})
     if arguments.json:
         print_json({"folder": str(cache_dir()), "caches": rows})
         return
     print(printable(str(cache_dir())))
-    cells = ([r["name"], str(r["entries"]), _size(r["bytes"]), _size(r["limit"]), r["holds"]] for r in rows)
+    cells = (
+        [r["name"], str(r["entries"]), _bytes_text(r["bytes"]), _bytes_text(r["limit"]), r["holds"]]
+        for r in rows
+    )
     print_table([["cache", "entries", "size", "limit", "holds"], *cells])
 
 
-def _size(nbytes: int) -> str:
+def _bytes_text(nbytes: int) -> str:
     return f"{tqdm.format_sizeof(nbytes)}B" if nbytes else "0"

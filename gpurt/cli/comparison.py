@@ -1,7 +1,5 @@
 """Runs gpurt and the reference in step, to tell a fault from a tie and to find the node at fault."""
 
-from __future__ import annotations
-
 import argparse
 import bisect
 import copy
@@ -14,17 +12,17 @@ import onnx
 import onnx_ir as ir
 
 import gpurt
-from gpurt.cli.differences import error_between
-from gpurt.cli.inlining import inline_taken_paths
+from gpurt.cli.control_flow_inliner import inline_taken_paths
+from gpurt.cli.error_metric import error_between
 from gpurt.cli.model_files import SourceModel
-from gpurt.cli.reference import Reference
+from gpurt.cli.reference import ReferenceRuntime
 from gpurt.cli.sessions import open_session, session_options
-from gpurt.cli.sizes import defined_parts
-from gpurt.cli.sync_points import Random, find_sync_points
+from gpurt.cli.sizes import without_unused_cache_slots
+from gpurt.cli.sync_points import RandomOutput, find_sync_points
 
 
 class SteppedComparison:
-    """Both runtimes on a copy of the model whose inner values are outputs too.
+    """Compares intermediate values, on a copy of the model in which they are outputs too.
 
     In the reference's copy each sync point is also an input, which takes gpurt's value.
     """
@@ -33,12 +31,12 @@ class SteppedComparison:
         self,
         arguments: argparse.Namespace,
         source: SourceModel,
-        reference: Reference,
+        reference: ReferenceRuntime,
         feeds: Mapping[str, Any],
         *,
         inlines: bool = False,
     ) -> None:
-        """With `inlines` it sees into functions, branches and loops, and loses the model's own nodes."""
+        """With `inlines` it sees into functions, branches and loops, but cannot name their nodes."""
         self._reference, self._feeds = reference, feeds
         options = session_options(arguments, config=source.config_for_bytes)
 
@@ -51,24 +49,24 @@ class SteppedComparison:
                 model, lambda m, names: open_ours(m).run(names, feeds)
             )
         graph = model.graph
-        self._order = _running_order(graph)
+        self._order = _topological_order(graph)
         self._nodes = [copy.deepcopy(graph.node[index]) for index in self._order]
         self._made_at = {name: i for i, node in enumerate(self._nodes) for name in node.output if name}
-        self._last_read = {name: i for i, node in enumerate(self._nodes) for name in _reads(node)}
+        self._last_read = {name: i for i, node in enumerate(self._nodes) for name in _names_read_by(node)}
         self._last_read |= {output.name: len(self._nodes) for output in graph.output}
-        _expose(graph, [name for name in self._made_at if name in self._last_read])
+        _add_outputs(graph, [name for name in self._made_at if name in self._last_read])
         self._ours = open_ours(model)
 
         found = {name: point for name, point in find_sync_points(graph).items() if name in self._last_read}
-        values = self._run_ours(found)
+        values = self._run_gpurt(found)
         self._points = {name: point for name, point in found.items() if point.applies_to(values[name])}
-        self._is_random = any(isinstance(point, Random) for point in self._points.values())
-        _expose(graph, [name for point in self._points.values() for name in point.needs()])
-        self._own_names = _cut(graph, {name: values[name].dtype for name in self._points})
+        self._is_random = any(isinstance(point, RandomOutput) for point in self._points.values())
+        _add_outputs(graph, [name for point in self._points.values() for name in point.needs()])
+        self._own_names = _turn_into_inputs(graph, {name: values[name].dtype for name in self._points})
         self._theirs = reference.open(model)
 
     def errors(self, outputs: Mapping[str, Any]) -> dict[str, float] | None:
-        """Those of the outputs and the sync points, or None if the model has no such point.
+        """Returns the errors of the outputs and the sync points, or None if there is no sync point.
 
         `outputs` come from the unedited model, so that what is judged has all of its fusions.
         """
@@ -78,7 +76,7 @@ class SteppedComparison:
         return self._errors([*outputs, *self._conditions, *self._points], known)
 
     def first_difference(self, tolerance: float) -> dict[str, Any] | None:
-        """Bisects the nodes. Only the values that cross a cut are fetched, so the fusions before it stay."""
+        """Finds the first node that differs by bisection, fetching few values so that fusions stay."""
 
         def differs_after(cut: int) -> bool:
             names = [
@@ -100,12 +98,13 @@ class SteppedComparison:
         }
 
     def _errors(self, names: Collection[str], known: Mapping[str, Any]) -> dict[str, float]:
-        ours = self._run_ours([*names, *self._points]) | dict(known)
+        """Runs both runtimes and returns these values' errors. `known` replaces gpurt's results."""
+        ours = self._run_gpurt([*names, *self._points]) | dict(known)
         needed = [name for point in self._points.values() for name in point.needs()]
         fetched = list(dict.fromkeys([*names, *needed]))
         feeds = {**self._feeds, **{name: ours[name] for name in self._points}}
         results = self._reference.run(self._theirs, [self._own_names.get(n, n) for n in fetched], feeds)
-        theirs = defined_parts(self._ours, feeds, dict(zip(fetched, results, strict=True)))
+        theirs = without_unused_cache_slots(self._ours, feeds, dict(zip(fetched, results, strict=True)))
         read = theirs | feeds  # what the reference's nodes took as inputs
 
         def error(name: str) -> float:
@@ -117,19 +116,19 @@ class SteppedComparison:
 
         return {name: error(name) for name in names}
 
-    def _run_ours(self, names: Collection[str]) -> dict[str, Any]:
+    def _run_gpurt(self, names: Collection[str]) -> dict[str, Any]:
         unique = list(dict.fromkeys(names))
         values = self._ours.run(unique, self._feeds) if unique else []
-        return defined_parts(self._ours, self._feeds, dict(zip(unique, values, strict=True)))
+        return without_unused_cache_slots(self._ours, self._feeds, dict(zip(unique, values, strict=True)))
 
 
-def _expose(graph: onnx.GraphProto, names: Collection[str]) -> None:
+def _add_outputs(graph: onnx.GraphProto, names: Collection[str]) -> None:
     outputs = {output.name for output in graph.output}
     graph.output.extend(onnx.ValueInfoProto(name=n) for n in dict.fromkeys(names) if n not in outputs)
 
 
-def _cut(graph: onnx.GraphProto, types: Mapping[str, np.dtype[Any]]) -> dict[str, str]:
-    """Makes these values inputs. Returns the new output names of what their nodes compute."""
+def _turn_into_inputs(graph: onnx.GraphProto, types: Mapping[str, np.dtype[Any]]) -> dict[str, str]:
+    """Makes these values graph inputs. Returns the new names of what their nodes compute."""
     renamed = {name: f"{name}/reference" for name in types}
     for node in graph.node:
         node.output[:] = [renamed.get(name, name) for name in node.output]
@@ -144,17 +143,17 @@ def _cut(graph: onnx.GraphProto, types: Mapping[str, np.dtype[Any]]) -> dict[str
     return renamed
 
 
-def _running_order(proto: onnx.GraphProto) -> list[int]:
-    """The nodes' numbers. The sort is stable, so a graph that is in order keeps it."""
+def _topological_order(proto: onnx.GraphProto) -> list[int]:
+    """Returns the nodes' indices in execution order. A graph that is in order keeps it."""
     graph = ir.serde.deserialize_graph(proto)
     numbers = {node: index for index, node in enumerate(graph)}
     graph.sort()
     return [numbers[node] for node in graph]
 
 
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
+def _names_read_by(node: onnx.NodeProto) -> Iterator[str]:
     yield from node.input
     for attribute in node.attribute:
         yield from (output.name for output in attribute.g.output)
         for inner in attribute.g.node:
-            yield from _reads(inner)
+            yield from _names_read_by(inner)

@@ -1,23 +1,15 @@
 """`gpurt compile`: writes a compiled model."""
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
-from typing import Any
 
 import gpurt
 from gpurt.cli.sessions import why_no_cuda
-from gpurt.cli.terminal import CUDA, CommandError, note, printable
+from gpurt.cli.terminal import CUDA, CommandError, print_status, printable
 
 
-def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
-    parser = subparsers.add_parser(
-        "compile",
-        help="compile a model for one GPU architecture",
-        description="Compile a model, so that it loads and runs with no further compiling.",
-    )
-    parser.set_defaults(run=run)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Compile a model, so that it loads and runs with no further compiling."
     add = parser.add_argument
     add("model", type=Path, help="an ONNX file")
     add("-o", "--output", type=Path, metavar="FILE", help="default: <stem>_ctx.onnx, beside the model")
@@ -38,20 +30,22 @@ def run(arguments: argparse.Namespace) -> None:
     output = arguments.output or model.with_name(f"{model.stem}_ctx.onnx")
     options = gpurt.SessionOptions()
     tuning = {"tuning_file": arguments.tuning_file} if arguments.tuning_file else {}
-    options.add_provider_for_devices([_device(arguments.arch)], tuning)
+    options.add_provider_for_devices([_target_device(arguments.arch)], tuning)
     flags = gpurt.OrtCompileApiFlags.ERROR_IF_NO_NODES_COMPILED
     compiler = gpurt.ModelCompiler(
         options, model, embed_compiled_data_into_model=arguments.embed, flags=flags
     )
     compiler.set_weightless_mode(arguments.weightless or "none")
-    note(printable(f"Compiling {model}..."))
+    print_status(printable(f"Compiling {model}..."))
     compiler.compile_to_file(output)
     print(printable(f"{output} needs {gpurt.get_compatibility_info_from_model(output, CUDA)}"))
     if arguments.weightless and output.resolve().parent != model.resolve().parent:
-        note(printable(f"It is weightless, so put the files that hold the weights of {model} beside it."))
+        print_status(
+            printable(f"It is weightless, so put the files that hold the weights of {model} beside it.")
+        )
 
 
-def _device(architecture: str | None) -> gpurt.OrtEpDevice:
+def _target_device(architecture: str | None) -> gpurt.OrtEpDevice:
     if architecture is not None:
         return gpurt.get_virtual_device(architecture)
     for device in gpurt.get_ep_devices():

@@ -1,7 +1,5 @@
 """`gpurt doctor`: says what gpurt finds on this machine, whether it works, and what cures it if not."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import dataclasses
@@ -13,13 +11,15 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
+from unittest import mock
 
 import numpy as np
+import onnx
 
 import gpurt
 from gpurt.caches import KERNELS
-from gpurt.cli.terminal import CUDA, CommandError, one_line
+from gpurt.cli.terminal import CUDA, CommandError, add_json_argument, one_line
 
 _CACHE_VARIABLE = "GPURT_CACHE_DIR"
 _LIBRARIES = (
@@ -40,63 +40,60 @@ doctor (float[1000] x) => (float[1000] y) {
 
 
 @dataclass(frozen=True)
-class Problem:
+class Diagnosis:
     cause: str
     cure: str
 
 
 @dataclass(frozen=True)
-class Device:
+class DeviceReport:
     type: str
     vendor: str
     metadata: dict[str, str]
     status: Literal["ok", "hidden", "unusable"] = "ok"
     device_id: int | None = None  # the CUDA provider's option
-    problem: Problem | None = None
+    problem: Diagnosis | None = None
     self_test: str | None = None  # of wgmma, bulk copies and dependent launch
 
 
 @dataclass(frozen=True)
-class KernelCache:
+class KernelCacheReport:
     path: str
     entries: int
     size_bytes: int
     writable: bool
-    problem: Problem | None
+    problem: Diagnosis | None
 
 
 @dataclass(frozen=True)
-class Report:
+class MachineReport:
     ok: bool
-    devices: list[Device]
+    devices: list[DeviceReport]
     driver_version: str | None
     versions: dict[str, str | None]
-    kernel_cache: KernelCache
+    kernel_cache: KernelCacheReport
 
 
-def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
-    parser = subparsers.add_parser(
-        "doctor",
-        help="check this machine's GPUs, driver and libraries",
-        description="List the devices, the versions and the kernel cache, and try a kernel on each GPU. "
-        "The exit status is 1 if a GPU is present but unusable.",
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "List the devices, the versions and the kernel cache, and try a kernel on each GPU. "
+        "The exit status is 1 if a GPU is present but unusable."
     )
-    parser.set_defaults(run=run)
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    add_json_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     report = _examine_machine()
-    text = json.dumps(dataclasses.asdict(report), indent=2) if arguments.json else "\n".join(_lines(report))
-    print(text, flush=True)  # ahead of the error, where both go to one file
+    lines = [json.dumps(dataclasses.asdict(report), indent=2)] if arguments.json else _report_lines(report)
+    print(*lines, sep="\n", flush=True)  # ahead of the error, where both go to one file
     if not report.ok:
         raise CommandError("a GPU is present but unusable")
 
 
-def _examine_machine() -> Report:
+def _examine_machine() -> MachineReport:
     devices = [_examine_device(device) for device in gpurt.get_hardware_devices()]
     drivers = (device.metadata.get("os_driver_version") for device in devices)
-    return Report(
+    return MachineReport(
         ok=all(device.status != "unusable" for device in devices),
         devices=devices,
         driver_version=next(filter(None, drivers), None),
@@ -107,8 +104,8 @@ def _examine_machine() -> Report:
     )
 
 
-def _examine_device(hardware: gpurt.OrtHardwareDevice) -> Device:
-    device = Device(hardware.type.name, hardware.vendor, dict(hardware.metadata))
+def _examine_device(hardware: gpurt.OrtHardwareDevice) -> DeviceReport:
+    device = DeviceReport(hardware.type.name, hardware.vendor, dict(hardware.metadata))
     if hardware.type != gpurt.OrtHardwareDeviceType.GPU:
         return device
     for offered in gpurt.get_ep_devices():
@@ -120,47 +117,33 @@ def _examine_device(hardware: gpurt.OrtHardwareDevice) -> Device:
     details = gpurt.get_hardware_device_ep_incompatibility_details(CUDA, hardware)
     cause, _, cure = details["notes"].rpartition(". Cure: ")
     return dataclasses.replace(
-        device, status="unusable" if details["reasons_bitmask"] else "hidden", problem=Problem(cause, cure)
+        device, status="unusable" if details["reasons_bitmask"] else "hidden", problem=Diagnosis(cause, cure)
     )
 
 
-def _try_kernel(device: gpurt.OrtEpDevice) -> Problem | None:
-    import onnx.parser
-
+def _try_kernel(device: gpurt.OrtEpDevice) -> Diagnosis | None:
+    """Compiles and runs a small kernel on the device, and returns what went wrong, if anything."""
     model = onnx.parser.parse_model(_TEST_MODEL).SerializeToString()
     x = np.arange(-500, 500, dtype=np.float32)  # whole numbers, so that no rounding excuses a difference
     options = gpurt.SessionOptions()
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     options.add_provider_for_devices([device], {})
-    with _empty_cache():
+    # A cached kernel would say nothing of the compiler.
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, {_CACHE_VARIABLE: folder}):
         try:
             (y,) = gpurt.InferenceSession(model, options).run(None, {"x": x})
         except Exception as error:  # whatever it is, it belongs in the report
             extra = "cuda12" if _installed_version("cupy-cuda12x") else "cuda"
-            return Problem(
+            return Diagnosis(
                 f"A test kernel failed ({one_line(str(error))})",
                 "see with `nvidia-smi` whether other programs hold the GPU; if none does, "
                 f'run `pip install --force-reinstall ".[{extra}]"` in gpurt\'s checkout',
             )
     if not np.array_equal(y, x * x - x):
-        return Problem(
+        return Diagnosis(
             "A test kernel disagrees with numpy", "look for faulty memory with `nvidia-smi -q -d ECC`"
         )
     return None
-
-
-@contextlib.contextmanager
-def _empty_cache() -> Iterator[None]:
-    """A cached kernel would say nothing of the compiler."""
-    before = os.environ.get(_CACHE_VARIABLE)
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ[_CACHE_VARIABLE] = folder
-        try:
-            yield
-        finally:
-            del os.environ[_CACHE_VARIABLE]
-            if before is not None:
-                os.environ[_CACHE_VARIABLE] = before
 
 
 def _installed_version(name: str) -> str | None:
@@ -170,18 +153,18 @@ def _installed_version(name: str) -> str | None:
         return None
 
 
-def _examine_cache(folder: Path) -> KernelCache:
+def _examine_cache(folder: Path) -> KernelCacheReport:
     sizes = []
     for parent, _, names in os.walk(folder):
         for name in names:
             with contextlib.suppress(OSError):  # another process may be replacing it
                 sizes.append(Path(parent, name).stat().st_size)
     writable = _is_writable(folder)
-    problem = Problem(
+    problem = Diagnosis(
         "The kernel cache cannot be written, so every process compiles its kernels anew",
         f"name a folder that can, as in `export {_CACHE_VARIABLE}=$PWD/gpurt-cache`",
     )
-    return KernelCache(str(folder), len(sizes), sum(sizes), writable, None if writable else problem)
+    return KernelCacheReport(str(folder), len(sizes), sum(sizes), writable, None if writable else problem)
 
 
 def _is_writable(folder: Path) -> bool:
@@ -194,10 +177,10 @@ def _is_writable(folder: Path) -> bool:
     return True
 
 
-def _lines(report: Report) -> Iterator[str]:
+def _report_lines(report: MachineReport) -> Iterator[str]:
     yield "Devices"
     for device in report.devices:
-        yield f"  {device.type}  {', '.join(_facts(device))}"
+        yield f"  {device.type}  {', '.join(_device_details(device))}"
         if device.problem:
             yield from _problem_lines(device.status.capitalize(), device.problem, indent=7)
         elif device.type == "GPU":
@@ -221,7 +204,7 @@ def _lines(report: Report) -> Iterator[str]:
         yield from _problem_lines("Slow", cache.problem, indent=2)
 
 
-def _facts(device: Device) -> Iterator[str]:
+def _device_details(device: DeviceReport) -> Iterator[str]:
     yield device.metadata.get("name") or device.vendor
     if capability := device.metadata.get("compute_capability"):
         yield f"compute capability {capability}"
@@ -231,6 +214,6 @@ def _facts(device: Device) -> Iterator[str]:
         yield f"PCI {bus_id}"
 
 
-def _problem_lines(label: str, problem: Problem, indent: int) -> Iterator[str]:
+def _problem_lines(label: str, problem: Diagnosis, indent: int) -> Iterator[str]:
     yield f"{'':{indent}}{label}: {problem.cause}."
     yield f"{'':{indent}}Cure: {problem.cure}"

@@ -1,15 +1,11 @@
-"""`gpurt exec`: runs a Python program with gpurt in the place of onnxruntime."""
-
-from __future__ import annotations
+"""`gpurt exec`: runs a Python program in which `import onnxruntime` imports gpurt."""
 
 import argparse
-import functools
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
 from gpurt import standin
 from gpurt.cli.terminal import CommandError
@@ -17,15 +13,13 @@ from gpurt.cli.terminal import CommandError
 _STARTUP = Path(standin.__file__).resolve().with_name("startup")
 
 
-def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
-    parser = subparsers.add_parser(
-        "exec",
-        help="run a Python program with gpurt as its onnxruntime",
-        usage="%(prog)s SCRIPT|-m MODULE [ARG...]",
-        description="Run a Python program in which `import onnxruntime` gives gpurt, as it does in the "
-        "Python processes that the program starts.",
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s SCRIPT|-m MODULE [ARG...]"
+    parser.description = (
+        "Run a Python program in which `import onnxruntime` gives gpurt, as it does in the "
+        "Python processes that the program starts."
     )
-    parser.set_defaults(run=functools.partial(run, parser))
+    parser.set_defaults(parser=parser)
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument(
         "program",
@@ -35,11 +29,11 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
     )
 
 
-def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> int:
     words = arguments.program[arguments.program[:1] == ["--"] :]
     if not words:
-        parser.error("name a script, or a module with -m")
-    command = _command(words, arguments.is_module)
+        arguments.parser.error("name a script, or a module with -m")
+    command = _resolve_command(words, arguments.is_module)
     search_path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": search_path}
     if os.name == "nt":  # whose exec does not wait for the program
@@ -48,7 +42,8 @@ def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     os.execve(command[0], command, environment)
 
 
-def _command(words: list[str], is_module: bool) -> list[str]:
+def _resolve_command(words: list[str], is_module: bool) -> list[str]:
+    """Returns the argv that runs a module, a script or an executable."""
     name = words[0]
     if is_module:
         return [sys.executable, "-m", *words]

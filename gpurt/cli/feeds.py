@@ -1,6 +1,4 @@
-"""A model's inputs, from files or from a seed."""
-
-from __future__ import annotations
+"""Makes a model's inputs, from files or at random."""
 
 import argparse
 import re
@@ -14,8 +12,8 @@ import numpy as np
 import gpurt
 from gpurt.cli.sessions import assignment, at_least
 from gpurt.cli.sizes import complete_sizes
+from gpurt.cli.tensor_files import onnx_test_data, read_input_argument
 from gpurt.cli.terminal import CommandError
-from gpurt.cli.values import inputs_from, onnx_test_data
 from gpurt.dtypes import NDArray, from_type_name
 
 
@@ -31,7 +29,11 @@ def add_feed_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--dim", type=assignment(at_least(0)), **repeated, metavar="NAME=N", help="a named size")
     add(
-        "--shape", type=assignment(_shape), **repeated, metavar="INPUT=N,N,...", help="an input's whole shape"
+        "--shape",
+        type=assignment(_parse_shape),
+        **repeated,
+        metavar="INPUT=N,N,...",
+        help="an input's whole shape",
     )
     add("--seed", type=at_least(0), default=0, metavar="N", help="default: 0")
 
@@ -39,8 +41,9 @@ def add_feed_arguments(parser: argparse.ArgumentParser) -> None:
 def make_feeds(
     session: gpurt.InferenceSession, arguments: argparse.Namespace, default_size: int = 1
 ) -> dict[str, Any]:
+    """Returns the inputs that the arguments name, with seeded random ones for the rest."""
     inputs = {each.name: each for each in session.get_inputs()}
-    feeds = _given(session, arguments.input)
+    feeds = _read_given_inputs(session, arguments.input)
     shapes, sizes = dict(arguments.shape), dict(arguments.dim)
     size_names = {dim: None for each in inputs.values() for dim in each.shape if isinstance(dim, str)}
     _require_known("input", shapes, inputs)
@@ -58,7 +61,7 @@ def make_feeds(
                 name,
                 [dim if isinstance(dim, int) else sizes.get(dim or "", default_size) for dim in each.shape],
             )
-            feeds[name] = _draw(each, shape, random)
+            feeds[name] = _random_input(each, shape, random)
     return feeds
 
 
@@ -68,7 +71,7 @@ def shapes_of(feeds: Mapping[str, Any]) -> dict[str, list[int]]:
 
 @contextmanager
 def showing_shapes(feeds: Mapping[str, Any]) -> Iterator[None]:
-    """A model that refuses its inputs may only need other sizes than the default of 1."""
+    """Adds the input shapes to an `InvalidArgument`, since the model may only need other sizes."""
     try:
         yield
     except gpurt.InvalidArgument as error:
@@ -79,14 +82,14 @@ def showing_shapes(feeds: Mapping[str, Any]) -> Iterator[None]:
 
 
 def expected_outputs(session: gpurt.InferenceSession, arguments: argparse.Namespace) -> dict[str, Any]:
-    """Those that came with ONNX test data."""
+    """Returns the outputs that came with the ONNX test data, if any."""
     folders = [Path(text) for text in arguments.input if Path(text).is_dir()]
     return dict(
         pair for folder in folders for pair in onnx_test_data(folder, "output", session.get_outputs())
     )
 
 
-def _shape(text: str) -> list[int]:
+def _parse_shape(text: str) -> list[int]:
     return [at_least(0)(size.strip()) for size in re.split("[,x]", text)] if text else []
 
 
@@ -97,18 +100,18 @@ def _require_known(kind: str, names: Mapping[str, object], known: Mapping[str, o
             raise CommandError(f"the model has no {kind} {name!r}; it has {others}")
 
 
-def _given(session: gpurt.InferenceSession, texts: Sequence[str]) -> dict[str, Any]:
+def _read_given_inputs(session: gpurt.InferenceSession, texts: Sequence[str]) -> dict[str, Any]:
     inputs, feeds = session.get_inputs(), dict[str, Any]()
     for text in texts:
-        found = inputs_from(text, [*inputs, *session.get_overridable_initializers()], len(inputs))
+        found = read_input_argument(text, [*inputs, *session.get_overridable_initializers()], len(inputs))
         if repeated := [name for name in found if name in feeds]:
             raise CommandError(f"{text} gives the input {repeated[0]!r} again; a run takes one set of inputs")
         feeds |= found
     return feeds
 
 
-def _draw(declared: gpurt.NodeArg, shape: Sequence[int], random: np.random.Generator) -> NDArray:
-    """Integers are 0 or 1, which index any table. Masks are all ones, since most models want no gaps."""
+def _random_input(declared: gpurt.NodeArg, shape: Sequence[int], random: np.random.Generator) -> NDArray:
+    """Draws an input. Integers are 0 or 1, which are valid indices, and masks are all ones."""
     match = re.fullmatch(r"tensor\((\w+)\)", declared.type)
     if match is None or match[1] == "string":
         raise CommandError(f"the input {declared.name!r} is a {declared.type}, which is not drawn at random")

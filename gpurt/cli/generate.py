@@ -4,22 +4,17 @@ from __future__ import annotations
 
 import argparse
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from gpurt.cli.sessions import PROVIDERS, require_cuda
-from gpurt.cli.terminal import PRECISIONS, CommandError, note, without_controls
+from gpurt.cli.terminal import PRECISIONS, CommandError, print_status, without_controls
 
 if TYPE_CHECKING:
     from gpurt.llm import Model, Reply, Stream
 
 
-def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
-    parser = subparsers.add_parser(
-        "generate",
-        help="answer a prompt with a language model",
-        description="Answer a prompt. The reply goes to standard output, and all else to standard error.",
-    )
-    parser.set_defaults(run=run)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Answer a prompt. The reply goes to standard output, and all else to standard error."
     parser.add_argument(
         "model",
         help="a Hub name or folder: a Llama, Qwen2 or Qwen3 checkpoint, a builder's output or a package",
@@ -50,11 +45,11 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from gpurt.llm import Model, ModelError
-    from gpurt.llm.settings import Options, Settings
+    from gpurt.llm.settings import ReplyOptions, ReplySettings
 
     if arguments.provider == "cuda":
         require_cuda()
-    options = Options(
+    options = ReplyOptions(
         max_tokens=arguments.max_tokens,
         stop=arguments.stop,
         temperature=arguments.temperature,
@@ -63,7 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
         seed=arguments.seed,
     )
     try:
-        Settings(**options)  # a mistake should show before a download, not after
+        ReplySettings(**options)  # a mistake should show before a download, not after
         text = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
         if not text.strip():
             raise CommandError("the prompt is empty")
@@ -75,27 +70,27 @@ def run(arguments: argparse.Namespace) -> None:
             value_layout=arguments.value_layout,
             progress=True,
         )
-        stream = model.stream(_prompt(model, text, arguments), **options)
-        _show(stream)
+        stream = model.stream(_build_prompt(model, text, arguments), **options)
+        _print_stream(stream)
     except (ModelError, ValueError) as error:
         raise CommandError(error) from error
     if stream.reply.finish_reason == "context_full":
-        note(f"The reply filled the context of {model.context_length} tokens; see --context-length.")
-    note(_summary(stream.reply, model.provider))
+        print_status(f"The reply filled the context of {model.context_length} tokens; see --context-length.")
+    print_status(_timing_summary(stream.reply, model.provider))
 
 
-def _prompt(model: Model, text: str, arguments: argparse.Namespace) -> str | list[dict[str, str]]:
+def _build_prompt(model: Model, text: str, arguments: argparse.Namespace) -> str | list[dict[str, str]]:
     if arguments.raw:
         return text
     if arguments.system is not None:
         return [{"role": "system", "content": arguments.system}, {"role": "user", "content": text}]
     if model.has_chat_template:
         return [{"role": "user", "content": text}]
-    note("This model has no chat template, so it continues the prompt as it stands.")
+    print_status("This model has no chat template, so it continues the prompt as it stands.")
     return text
 
 
-def _show(stream: Stream) -> None:
+def _print_stream(stream: Stream) -> None:
     on_terminal = sys.stdout.isatty()
     try:
         for piece in stream:
@@ -105,7 +100,7 @@ def _show(stream: Stream) -> None:
             print(flush=True)
 
 
-def _summary(reply: Reply, provider: str) -> str:
+def _timing_summary(reply: Reply, provider: str) -> str:
     speed = reply.tokens_per_second or 1 / reply.prompt_seconds
     return (
         f"prompt: {len(reply.prompt_tokens)} tokens in {reply.prompt_seconds:.2f} s; "

@@ -1,7 +1,5 @@
 """`gpurt inspect`: says what a session does with a model, and why."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 from collections import Counter
@@ -14,21 +12,16 @@ from gpurt.cli.sessions import add_model_arguments, at_least, open_session
 from gpurt.cli.terminal import (
     CommandError,
     add_json_argument,
-    note,
     one_line,
     print_json,
+    print_status,
     print_table,
     printable,
 )
 
 
-def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
-    parser = subparsers.add_parser(
-        "inspect",
-        help="show where a model's nodes run, its fusions and its plan",
-        description="Show a model's inputs, outputs and placement, then run it to show its plan.",
-    )
-    parser.set_defaults(run=run)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Show a model's inputs, outputs and placement, then run it to show its plan."
     add_model_arguments(parser)
     add_feed_arguments(parser)
     parser.add_argument("--nodes", action="store_true", help="list every node, and not only the counts")
@@ -45,11 +38,13 @@ def run(arguments: argparse.Namespace) -> None:
     except (CommandError, gpurt.InvalidArgument) as error:
         if arguments.kernel or arguments.input or arguments.dim or arguments.shape:
             raise
-        note(f"gpurt: warning: there is no plan to show without --input or --dim: {one_line(str(error))}")
+        print_status(
+            f"gpurt: warning: there is no plan to show without --input or --dim: {one_line(str(error))}"
+        )
     explanation = session.explain()
     if arguments.kernel:
         steps = [step for plan in explanation.plans for step in plan.steps]
-        source = _source_of(steps, arguments.kernel)
+        source = _kernel_source(steps, arguments.kernel)
         if arguments.json:
             print_json({"source": source})
         else:
@@ -73,10 +68,10 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print_json(report)
     else:
-        _show(report, arguments.nodes)
+        _print_report(report, arguments.nodes)
 
 
-def _source_of(steps: list[str], number: int) -> str:
+def _kernel_source(steps: list[str], number: int) -> str:
     if number > len(steps):
         raise CommandError(f"there is no step {number}: the last is {len(steps)}")
     source: str = getattr(steps[number - 1], "source", "")
@@ -85,7 +80,7 @@ def _source_of(steps: list[str], number: int) -> str:
     return source
 
 
-def _show(report: dict[str, Any], lists_nodes: bool) -> None:
+def _print_report(report: dict[str, Any], lists_nodes: bool) -> None:
     for title in ("inputs", "outputs"):
         print(title.capitalize())
         print_table([["", each["name"], each["type"], str(each["shape"])] for each in report[title]])
@@ -102,17 +97,17 @@ def _show(report: dict[str, Any], lists_nodes: bool) -> None:
     number = 0
     for plan in report["plans"]:
         print(printable(f"Plan on {plan['provider']}"))
-        _section("Assumes", plan["guards"])
+        _print_section("Assumes", plan["guards"])
         print("  Steps")
         for step in plan["steps"]:
             number += 1
             print(printable(f"    {number:>3}  {step['step']}"))
             for fused in step["nodes"][1:]:
                 print(printable(f"           fused: {fused}"))
-        _section("Kernels", (f"{each['problem']}: {each['chosen']}" for each in plan["kernels"]))
-        _section("Fusions declined", plan["declined"])
+        _print_section("Kernels", (f"{each['problem']}: {each['chosen']}" for each in plan["kernels"]))
+        _print_section("Fusions declined", plan["declined"])
 
 
-def _section(title: str, lines: Iterable[str]) -> None:
+def _print_section(title: str, lines: Iterable[str]) -> None:
     for index, line in enumerate(lines):
         print(f"  {title}\n" * (index == 0) + printable(f"    {line}"))

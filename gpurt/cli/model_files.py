@@ -1,7 +1,5 @@
 """Finds the ONNX graph behind what a command names: a file, a model builder's folder or a package."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -31,7 +29,7 @@ class SourceModel:
 
 
 def model_path(text: str) -> Path:
-    """An argparse type. A model builder's folder stands for its decoder."""
+    """Parses the model argument. A model builder's folder stands for its decoder's ONNX file."""
     try:
         name = json.loads(Path(text, "genai_config.json").read_bytes())["model"]["decoder"]["filename"]
         return Path(text, Path(name).name)
@@ -40,7 +38,7 @@ def model_path(text: str) -> Path:
 
 
 def source_model(model: Path, session: gpurt.InferenceSession) -> SourceModel:
-    """What `session` computes. A package's variants for other providers may hold other weights."""
+    """Returns the uncompiled ONNX file behind `session`: for a package, its provider's variant."""
     if not model.is_dir():
         return SourceModel(model)
     package = gpurt.ModelPackageContext(model)

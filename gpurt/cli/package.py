@@ -1,7 +1,5 @@
 """`gpurt package build | show | verify`."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import os
@@ -15,9 +13,8 @@ _SOURCE = "an ONNX file, or anything that `gpurt generate` takes"
 _LONE_COMPONENT = "model"
 
 
-def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
-    summary = "build, show or verify a folder that holds a model for several kinds of hardware"
-    parser = subparsers.add_parser("package", help=summary, description=f"{summary.capitalize()}.")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Build, show or verify a folder that holds a model for several kinds of hardware."
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
 
     def add_action(run: Any, summary: str) -> Any:
@@ -47,20 +44,20 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
 def build(arguments: argparse.Namespace) -> None:
     if (arguments.model is None) == (not arguments.component):
         raise CommandError("give either a MODEL, or --component NAME=MODEL for each of several")
-    models = _by_name(arguments.component, "--component") or {_LONE_COMPONENT: arguments.model}
+    models = _parse_named_models(arguments.component, "--component") or {_LONE_COMPONENT: arguments.model}
     is_named = [entry.partition("=")[0] in models and "=" in entry for entry in arguments.cpu_model]
     if len(models) > 1 and not all(is_named):
         raise CommandError(f"--cpu-model takes NAME=MODEL, where NAME is one of {', '.join(models)}")
     entries = zip(arguments.cpu_model, is_named, strict=True)
-    cpu_models = _by_name(
+    cpu_models = _parse_named_models(
         [text if named else f"{min(models)}={text}" for text, named in entries], "--cpu-model"
     )
     for architecture in arguments.arch:
         gpurt.get_virtual_device(architecture)  # a mistake should show before a download, not after
 
-    sources = {name: _source(model, arguments.precision, "cuda") for name, model in models.items()}
+    sources = {name: _package_source(model, arguments.precision, "cuda") for name, model in models.items()}
     for name, model in cpu_models.items():
-        cpu = _source(model, None, "cpu")
+        cpu = _package_source(model, None, "cpu")
         sources[name] = dataclasses.replace(
             sources[name], cpu=dataclasses.replace(cpu, files=cpu.files or sources[name].files)
         )
@@ -71,7 +68,7 @@ def build(arguments: argparse.Namespace) -> None:
     context = gpurt.ModelPackageContext(arguments.output)
     for name in context.get_component_names():
         print(f"{name}: {', '.join(context.get_variant_names(name))}")
-    print(printable(f"{arguments.output}: {_size(Path(arguments.output))}"))
+    print(printable(f"{arguments.output}: {_format_folder_size(Path(arguments.output))}"))
 
 
 def show(arguments: argparse.Namespace) -> None:
@@ -89,7 +86,7 @@ def show(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print_json({name: dataclasses.asdict(selection) for name, selection in selections.items()})
         return
-    print(printable(f"{arguments.package}: {_size(Path(arguments.package))}"))
+    print(printable(f"{arguments.package}: {_format_folder_size(Path(arguments.package))}"))
     for name, selection in selections.items():
         picked = "no variant" if selection.selected is None else selection.selected
         print(f"\n{printable(f'{name}: {machine} picks {picked}')}")
@@ -116,7 +113,7 @@ def verify(arguments: argparse.Namespace) -> None:
         print(f"ok  {printable(line)}")
 
 
-def _by_name(entries: list[str], option: str) -> dict[str, str]:
+def _parse_named_models(entries: list[str], option: str) -> dict[str, str]:
     models = {}
     for entry in entries:
         name, _, model = entry.partition("=")
@@ -128,7 +125,7 @@ def _by_name(entries: list[str], option: str) -> dict[str, str]:
     return models
 
 
-def _source(model: str, precision: str | None, device: str) -> gpurt.PackageSource:
+def _package_source(model: str, precision: str | None, device: str) -> gpurt.PackageSource:
     if os.path.isfile(model) or (model.endswith(".onnx") and not os.path.isdir(model)):
         if precision is not None:
             raise CommandError(f"{model} is an ONNX model already, so its precision cannot be chosen")
@@ -141,6 +138,6 @@ def _source(model: str, precision: str | None, device: str) -> gpurt.PackageSour
         raise CommandError(error) from error
 
 
-def _size(folder: Path) -> str:
+def _format_folder_size(folder: Path) -> str:
     size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     return f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"

@@ -1,9 +1,8 @@
-"""The runtime that `gpurt check` takes for the truth, and what it takes to make onnxruntime exact."""
-
-from __future__ import annotations
+"""The reference runtime of `gpurt check`, and the model edits that make onnxruntime exact."""
 
 import argparse
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import onnx
@@ -34,8 +33,8 @@ class ReferenceFailure(CommandError):
     """The reference cannot load the model, or cannot run it on these inputs."""
 
 
-class Reference:
-    """onnxruntime's CPU provider with its optimisations off, or gpurt's own."""
+class ReferenceRuntime:
+    """onnxruntime's CPU provider with its optimisations off, or gpurt's numpy provider."""
 
     def __init__(
         self, arguments: argparse.Namespace, source: SourceModel, provider: str, asked: str | None
@@ -48,30 +47,35 @@ class Reference:
         if self.name == "numpy" and provider == CPU:
             raise CommandError("that would compare numpy with itself; it takes a GPU, or onnxruntime")
         if self.name != "numpy" and (keys := [key for key, _ in arguments.config if key in _OWN_KEYS]):
-            raise CommandError(f"onnxruntime lacks {keys[0]}; leave it out, or on a GPU use --against numpy")
+            raise CommandError(
+                f"onnxruntime does not support {keys[0]}; leave it out, or on a GPU use --against numpy"
+            )
 
     def open(self, model: onnx.ModelProto) -> Any:
-        """`model` is the source or an edit of it."""
+        """Opens a session on the source model, or on an edit of it."""
         if self.name == "onnxruntime":
             model = _exact_in_onnxruntime(model)
         options = session_options(self._arguments, self._runtime, self._source.config_for_bytes)
         options.log_severity_level = 4
         options.graph_optimization_level = self._runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        return self._call(self._runtime.InferenceSession, model.SerializeToString(), options, [CPU])
+        is_compiled = any(node.op_type == "EPContext" for node in model.graph.node)
+        with self._reporting_failures("; check the model that it was compiled from" if is_compiled else ""):
+            return self._runtime.InferenceSession(model.SerializeToString(), options, [CPU])
 
     def run(self, session: Any, names: Sequence[str], feeds: Mapping[str, Any]) -> list[Any]:
-        return list(self._call(session.run, names, feeds))
+        with self._reporting_failures():
+            return list(session.run(names, feeds))
 
-    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    @contextmanager
+    def _reporting_failures(self, cure: str = "") -> Iterator[None]:
         try:
-            return function(*arguments)
+            yield
         except Exception as error:  # onnxruntime's have no common base
-            cure = "; check the model that it was compiled from" if "EPContext" in str(error) else ""
             raise ReferenceFailure(f"{self.name} cannot run this: {error}{cure}") from None
 
 
 def _exact_in_onnxruntime(source: onnx.ModelProto) -> onnx.ModelProto:
-    """Its CPU kernels round activations to 8 bits if `accuracy_level` permits, and saturate on int8."""
+    """Returns a copy on which onnxruntime neither rounds activations to 8 bits nor saturates on int8."""
     model = onnx.ModelProto()
     model.CopyFrom(source)
     graphs = list(all_graphs(model))
@@ -98,13 +102,13 @@ def _make_unsigned(graph: onnx.GraphProto, node: onnx.NodeProto, signed: set[str
             continue
         shifted, shifted_zero = f"{prefix}/{operand}", f"{prefix}/{zero_point}"
         if operand == _OUTPUT:
-            after += _shift(shifted, node.output[0], -128)
+            after += _shift_nodes(shifted, node.output[0], -128)
             node.output[0] = shifted
         else:
-            before += _shift(names[operand], shifted, 128)
+            before += _shift_nodes(names[operand], shifted, 128)
             node.input[operand] = shifted
         if names.get(zero_point):
-            before += _shift(names[zero_point], shifted_zero, 128)
+            before += _shift_nodes(names[zero_point], shifted_zero, 128)
         else:
             before.append(_constant(shifted_zero, TensorProto.UINT8, 128))
             node.input.extend([""] * (zero_point + 1 - len(node.input)))
@@ -114,7 +118,8 @@ def _make_unsigned(graph: onnx.GraphProto, node: onnx.NodeProto, signed: set[str
             graph.node.insert(position, each)
 
 
-def _shift(source: str, result: str, amount: int) -> list[onnx.NodeProto]:
+def _shift_nodes(source: str, result: str, amount: int) -> list[onnx.NodeProto]:
+    """Returns the nodes that convert int8 to uint8 by adding 128, or back by subtracting it."""
     wide, addend, total = (f"{result}/{step}" for step in ("wide", "addend", "total"))
     return [
         helper.make_node("Cast", [source], [wide], to=TensorProto.INT32),

@@ -1,7 +1,5 @@
 """`gpurt run`: runs a model once."""
 
-from __future__ import annotations
-
 import argparse
 import math
 import zipfile
@@ -13,28 +11,23 @@ from urllib.parse import quote
 import numpy as np
 
 from gpurt import dtypes
-from gpurt.cli import differences
+from gpurt.cli import error_metric
 from gpurt.cli.feeds import add_feed_arguments, expected_outputs, make_feeds
-from gpurt.cli.sessions import add_model_arguments, chief_provider, open_session, session_options
+from gpurt.cli.sessions import add_model_arguments, main_provider, open_session, session_options
 from gpurt.cli.terminal import CommandError, add_json_argument, print_json, print_table, printable
 from gpurt.drafts import drafting
 
 _STATISTICS: dict[str, Any] = {"min": np.min, "mean": np.mean, "max": np.max}
 
 
-def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
-    parser = subparsers.add_parser(
-        "run",
-        help="run a model on files or on random inputs",
-        description="Run a model once and sum up its outputs. Those of ONNX test data are checked.",
-    )
-    parser.set_defaults(run=run)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Run a model once and sum up its outputs. Those of ONNX test data are checked."
     add_model_arguments(parser)
     add_feed_arguments(parser)
     parser.add_argument("-o", "--output", type=Path, metavar="FILE.npz", help="save the outputs")
     parser.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
     parser.add_argument("--profile", metavar="PREFIX", help="profile three runs, into PREFIX_<time>.json")
-    differences.add_tolerance_argument(parser)
+    error_metric.add_tolerance_argument(parser)
     add_json_argument(parser)
 
 
@@ -53,37 +46,43 @@ def run(arguments: argparse.Namespace) -> int:
         results = session.run(None, feeds)
     outputs = {each.name: result for each, result in zip(session.get_outputs(), results, strict=True)}
     if arguments.output:
-        _save(outputs, arguments.output)
+        _save_npz(outputs, arguments.output)
 
-    errors = {name: differences.error_between(outputs[name], array) for name, array in expected.items()}
+    errors = {name: error_metric.error_between(outputs[name], array) for name, array in expected.items()}
     tolerance = arguments.tolerance
     if tolerance is None:
-        tolerance = differences.tolerance_for(differences.types_of(expected.values()))
+        tolerance = error_metric.tolerance_for(error_metric.dtypes_of(expected.values()))
     agrees = all(error <= tolerance for error in errors.values())
     rows = [
-        {"name": each.name, "type": each.type, **_sum_up(outputs[each.name])}
+        {"name": each.name, "type": each.type, **_summarize_output(outputs[each.name])}
         for each in session.get_outputs()
     ]
-    provider, profile = chief_provider(session), session.end_profiling()
+    provider, profile = main_provider(session), session.end_profiling()
     if arguments.json:
-        checked = {"errors": {name: differences.reported(e) for name, e in errors.items()}, "agrees": agrees}
+        checked = {
+            "errors": {name: error_metric.error_for_json(e) for name, e in errors.items()},
+            "agrees": agrees,
+        }
         print_json(
             {"provider": provider, "outputs": rows, "profile": profile or None, **(checked if errors else {})}
         )
     else:
         print(f"Ran on {provider}")
         print_table(
-            [["output", "type", "shape", *_STATISTICS], *([_cell(v) for v in row.values()] for row in rows)]
+            [
+                ["output", "type", "shape", *_STATISTICS],
+                *([_format_cell(v) for v in row.values()] for row in rows),
+            ]
         )
         for name, error in errors.items():
             verdict = "agrees with" if error <= tolerance else "DIFFERS from"
-            print(printable(f"{name} {verdict} the test data: error {differences.shown(error)}"))
+            print(printable(f"{name} {verdict} the test data: error {error_metric.format_error(error)}"))
         if profile:
             print(printable(f"Profile: {profile}"))
     return int(not agrees)
 
 
-def _sum_up(result: Any) -> dict[str, Any]:
+def _summarize_output(result: Any) -> dict[str, Any]:
     summary: dict[str, Any] = dict.fromkeys(("shape", *_STATISTICS))
     if isinstance(result, np.ndarray):
         summary["shape"] = list(result.shape)
@@ -94,12 +93,12 @@ def _sum_up(result: Any) -> dict[str, Any]:
     return summary
 
 
-def _cell(value: object) -> str:
+def _format_cell(value: object) -> str:
     return "" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
 
 
-def _save(outputs: Mapping[str, Any], path: Path) -> None:
-    """`np.savez` would refuse an output named `file`, and keep a name that climbs out of the archive."""
+def _save_npz(outputs: Mapping[str, Any], path: Path) -> None:
+    """Saves the outputs. `np.savez` would refuse the name `file`, and keep one that leaves the archive."""
     with drafting(path) as draft:
         with zipfile.ZipFile(draft.new / path.name, "w") as archive:
             for name, array in outputs.items():

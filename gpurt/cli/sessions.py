@@ -1,7 +1,5 @@
 """How the commands that run a model open it, and the options that they share."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import os
@@ -31,6 +29,8 @@ def assignment(parse: Callable[[str], Value]) -> Callable[[str], tuple[str, Valu
 
 
 def at_least(least: int, most: int = 2**63 - 1) -> Callable[[str], int]:
+    """Returns an argparse type for a whole number within these bounds."""
+
     def parse(text: str) -> int:
         if not (text.isascii() and text.isdigit() and least <= int(text)):
             raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} up")
@@ -59,7 +59,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def session_options(
     arguments: argparse.Namespace, runtime: ModuleType = gpurt, config: Mapping[str, str] | None = None
 ) -> Any:
-    """The user's config entries go on top of `config`."""
+    """Builds `runtime`'s SessionOptions from the arguments, whose config entries override `config`."""
     options = runtime.SessionOptions()
     options.intra_op_num_threads = arguments.threads
     try:
@@ -81,7 +81,7 @@ def provider_list(arguments: argparse.Namespace) -> list[Any] | None:
 def open_session(
     arguments: argparse.Namespace, options: gpurt.SessionOptions | None = None, model: bytes | None = None
 ) -> gpurt.InferenceSession:
-    """`model` stands in for the one that was named."""
+    """Opens the model that the arguments name, or `model` in its place."""
     providers = provider_list(arguments)
     if providers not in (None, [CPU]):
         require_cuda()
@@ -94,21 +94,21 @@ def require_cuda() -> None:
 
 
 def why_no_cuda() -> str:
-    """The cause and the cure, for the first GPU."""
+    """Returns why the first GPU is unusable, and the cure."""
     for device in gpurt.get_hardware_devices():
         if device.type == gpurt.OrtHardwareDeviceType.GPU:
             return str(gpurt.get_hardware_device_ep_incompatibility_details(CUDA, device)["notes"])
     return "no NVIDIA GPU was found (`gpurt doctor` says more)"
 
 
-def chief_provider(session: gpurt.InferenceSession) -> str:
-    """The first that runs any node."""
+def main_provider(session: gpurt.InferenceSession) -> str:
+    """Returns the session's first provider that runs any node."""
     busy = {placement.provider for placement in session.explain().placements}
     return next((name for name in session.get_providers() if name in busy), CPU)
 
 
 def import_onnxruntime() -> ModuleType | None:
-    """The real one, if it is installed."""
+    """Returns the real onnxruntime, or None if it is absent or gpurt stands in for it."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     try:
         module = importlib.import_module("onnxruntime")

@@ -1,7 +1,5 @@
 """Chooses the named sizes of a model's inputs that the user left out."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -25,7 +23,7 @@ def complete_sizes(
     model: Path,
     session: gpurt.InferenceSession,
 ) -> dict[str, int]:
-    """A size is `default`, unless the model implies it. A batch is 1, as attention over a past needs."""
+    """Returns a value for each named size: given, implied by the model, 1 for a batch, or `default`."""
     sizes = {name: 1 if "batch" in name.lower() else default for name in names} | dict(given)
     total = sizes.get(_PAST, 0) + sizes.get(_NEW, default)
     if totals := [given[name] for name in _TOTALS if name in given]:
@@ -40,14 +38,14 @@ def complete_sizes(
         if _HEAD_SIZE in missing:
             sizes[_HEAD_SIZE] = _head_size(graph)
         if _WINDOW in missing:
-            sizes[_WINDOW] = max(total, *(_attribute(node, "local_window_size") for node in graph.node))
+            sizes[_WINDOW] = max(total, *(_int_attribute(node, "local_window_size") for node in graph.node))
     return sizes | dict(given)
 
 
-def defined_parts(
+def without_unused_cache_slots(
     session: gpurt.InferenceSession, feeds: Mapping[str, Any], outputs: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """`outputs` without the unused slots of sliding-window caches, in which onnxruntime leaves garbage."""
+    """Trims sliding-window KV caches to their used slots. onnxruntime leaves garbage in the rest."""
     defined = dict(outputs)
     for each in session.get_outputs():
         if each.name in outputs and _PRESENT_WINDOW in each.shape and "attention_mask" in feeds:
@@ -57,25 +55,25 @@ def defined_parts(
 
 
 def _head_size(graph: onnx.GraphProto) -> int:
-    """From the width of attention's output."""
-    widths = _widths(graph)
+    """Infers the attention head size from the width of attention's output."""
+    widths = _last_axis_sizes(graph)
     caches = {
         each.name
         for each in graph.input
         if any(dim.dim_param == _HEAD_SIZE for dim in each.type.tensor_type.shape.dim)
     }
     for node in graph.node:
-        heads = _attribute(node, "num_heads")
+        heads = _int_attribute(node, "num_heads")
         if heads > 0 and caches.intersection(node.input) and widths.get(node.output[0]):
             return widths[node.output[0]] // heads
     raise CommandError(f"the model does not say how wide its heads are; give --dim {_HEAD_SIZE}=N")
 
 
-def _widths(graph: onnx.GraphProto) -> dict[str, int]:
-    """The last sizes of values, where they are declared or a GEMM's K gives them."""
+def _last_axis_sizes(graph: onnx.GraphProto) -> dict[str, int]:
+    """Returns the last size of each value for which it is declared, or is a GEMM's K."""
     rows = {each.name: each.dims[0] for each in graph.initializer if len(each.dims) == 2}
     widths = {
-        node.input[0]: _attribute(node, "K") or rows.get(node.input[1], 0)
+        node.input[0]: _int_attribute(node, "K") or rows.get(node.input[1], 0)
         for node in graph.node
         if node.op_type in ("MatMul", "MatMulNBits")
     }
@@ -85,5 +83,5 @@ def _widths(graph: onnx.GraphProto) -> dict[str, int]:
     return widths
 
 
-def _attribute(node: onnx.NodeProto, name: str) -> int:
+def _int_attribute(node: onnx.NodeProto, name: str) -> int:
     return next((each.i for each in node.attribute if each.name == name), 0)

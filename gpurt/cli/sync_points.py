@@ -1,10 +1,8 @@
-"""The values from which two correct runtimes may part by more than rounding, and how each is judged.
+"""Sync points: values after which two correct runtimes may differ by more than rounding.
 
 A last bit can flip a rounding or a choice, and all that follows then differs. So the reference continues
 from gpurt's own value at each such point, once that value has been found to agree.
 """
-
-from __future__ import annotations
 
 import math
 from collections.abc import Mapping
@@ -15,7 +13,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from gpurt.cli.differences import error_between
+from gpurt.cli.error_metric import error_between
 from gpurt.dtypes import NDArray
 
 # These choose or round by their float inputs. Given the same inputs, they must give the same results.
@@ -46,7 +44,7 @@ class SyncPoint:
     """The input of a discontinuous operator, which must agree as any value must."""
 
     def needs(self) -> list[str]:
-        """The other values of the reference that judging this one takes."""
+        """Returns the names of the reference's other values that `error` reads."""
         return []
 
     def applies_to(self, value: Any) -> bool:
@@ -57,7 +55,7 @@ class SyncPoint:
 
 
 @dataclass(frozen=True)
-class Quantized(SyncPoint):
+class QuantizeOutput(SyncPoint):
     """QuantizeLinear's output. Its input is not fetched from gpurt, since that would undo the int8 GEMMs."""
 
     node: onnx.NodeProto
@@ -69,7 +67,7 @@ class Quantized(SyncPoint):
         return value.dtype in _QUANTIZED
 
     def error(self, actual: NDArray, expected: NDArray, others: Mapping[str, Any]) -> float:
-        """The least error in the input that would explain the output."""
+        """Returns the least error in the input that would explain the output."""
         x, *parameters = (np.asarray(others[name], np.float64) for name in self.needs())
         scale, *zero_point = (self._broadcastable(each, x.shape) for each in parameters)
         levels = actual.astype(np.float64) - (zero_point[0] if zero_point else 0)
@@ -89,7 +87,7 @@ class Quantized(SyncPoint):
 
 
 @dataclass(frozen=True)
-class Requantized(SyncPoint):
+class RequantizedOutput(SyncPoint):
     """The output of an operator that rounds inside, such as QLinearConv. A few values may be a step off."""
 
     def applies_to(self, value: Any) -> bool:
@@ -101,7 +99,7 @@ class Requantized(SyncPoint):
 
 
 @dataclass(frozen=True)
-class Random(SyncPoint):
+class RandomOutput(SyncPoint):
     """A random operator's output. Each runtime has its own generator, so only the moments must agree."""
 
     def applies_to(self, value: Any) -> bool:
@@ -119,18 +117,18 @@ class Random(SyncPoint):
 
 
 def find_sync_points(graph: onnx.GraphProto) -> dict[str, SyncPoint]:
-    """By value name. Types are not known yet, so `applies_to` has the last word."""
+    """Returns the candidate sync points by value name. `applies_to` later filters them by dtype."""
     made = {name for node in graph.node if node.op_type != "Constant" for name in node.output if name}
     inputs: dict[str, SyncPoint] = {}
     outputs: dict[str, SyncPoint] = {}
     for node in graph.node:
         is_dropout = node.op_type == "Dropout" and len(node.input) > 2
         if node.op_type in _RANDOM or is_dropout:
-            outputs |= dict.fromkeys(filter(None, node.output), Random())
+            outputs |= dict.fromkeys(filter(None, node.output), RandomOutput())
         elif node.op_type == "QuantizeLinear":
-            outputs[node.output[0]] = Quantized(node)
+            outputs[node.output[0]] = QuantizeOutput(node)
         elif node.op_type.startswith("QLinear") or node.op_type == "QGemm":
-            outputs[node.output[0]] = Requantized()
+            outputs[node.output[0]] = RequantizedOutput()
         if _is_discontinuous(node) or node.op_type in ("Bernoulli", "Multinomial") or is_dropout:
             inputs |= dict.fromkeys(made.intersection(node.input), SyncPoint())
     return inputs | outputs

@@ -1,4 +1,4 @@
-"""What subcommands share: how they fail, and how they show text that came from a model."""
+"""Errors, tables and JSON for the subcommands, and safe display of text that came from a model."""
 
 import argparse
 import json
@@ -17,7 +17,7 @@ class CommandError(Exception):
     """A failure that the user can mend, shown as one line."""
 
 
-def note(text: str) -> None:
+def print_status(text: str) -> None:
     print(text, file=sys.stderr)
 
 
@@ -31,12 +31,13 @@ def one_line(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with an escape in the place of each character that would not show."""
+    """Returns `text` on one line, with each unprintable character escaped."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def show_warnings_plainly() -> None:
-    warnings.showwarning = lambda message, *_, **__: note(f"gpurt: warning: {one_line(str(message))}")
+    """Prints each warning as one line, with no source location."""
+    warnings.showwarning = lambda message, *_, **__: print_status(f"gpurt: warning: {one_line(str(message))}")
 
 
 def add_json_argument(parser: argparse.ArgumentParser) -> None:

@@ -1,24 +1,16 @@
-"""`gpurt tune`: checks and times every kernel candidate for a model, and remembers the winners."""
-
-from __future__ import annotations
+"""`gpurt tune`: checks and times every kernel candidate for a model, and caches the best."""
 
 import argparse
 import dataclasses
 from collections import Counter
-from typing import Any
 
 from gpurt.cli.feeds import add_feed_arguments, make_feeds
 from gpurt.cli.sessions import add_model_arguments, open_session
-from gpurt.cli.terminal import CommandError, add_json_argument, note, print_json, print_table
+from gpurt.cli.terminal import CommandError, add_json_argument, print_json, print_status, print_table
 
 
-def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
-    parser = subparsers.add_parser(
-        "tune",
-        help="find the fastest kernels for a model on this GPU",
-        description="Check and time every candidate at these inputs' sizes, for later sessions.",
-    )
-    parser.set_defaults(run=run)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Check and time every candidate at these inputs' sizes, for later sessions."
     add_model_arguments(parser)
     add_feed_arguments(parser)
     parser.add_argument("--out", metavar="FILE", help="add the results to this tuning file, not to the cache")
@@ -49,22 +41,22 @@ def run(arguments: argparse.Namespace) -> None:
         print_json({"problems": problems, "default_microseconds": before, "tuned_microseconds": after})
         return
 
-    def row(label: str, count: str, default: float, tuned: float, winner: str = "") -> list[str]:
+    def row(label: str, count: str, default: float, tuned: float, best: str = "") -> list[str]:
         return [
             count,
             f"{default:,.1f}",
             f"{tuned:,.1f}",
             f"{default / tuned:.2f}" if tuned else "",
-            winner,
+            best,
             label,
         ]
 
     timed.sort(key=lambda each: uses[each.problem] * (times[each.problem][1] - times[each.problem][0]))
     rows = [row(each.problem, str(uses[each.problem]), *times[each.problem], each.chosen) for each in timed]
     if rows:
-        heading = ["uses", "default, µs", "tuned, µs", "speed-up", "winner", "problem"]
+        heading = ["uses", "default, µs", "tuned, µs", "speed-up", "best", "problem"]
         print_table([heading, *rows, row("in one run", "", before, after)])
     else:
         print("Nothing was timed: no kernel of this model has several candidates.")
     if untimed := [each for each in choices.values() if len(each.candidates) > 1 and not each.microseconds]:
-        note(f"{len(untimed)} problems could not be timed, most likely for want of GPU memory.")
+        print_status(f"{len(untimed)} problems could not be timed, most likely for lack of GPU memory.")

@@ -1,4 +1,4 @@
-"""What a session can add to a decoder: outputs cut to their last position, and tokens sampled from one.
+"""Graph edits for decoders: last-token slicing of outputs, and token sampling from the logits.
 
 The nodes are gpurt's own (see `ops/decoding.py`). A model that has them already is left as it is.
 """
@@ -15,20 +15,22 @@ SETTINGS, TOKENS = "sampling", "next_tokens"
 
 
 def apply_decoding(model: ir.Model, config: Mapping[str, str]) -> None:
+    """Adds the LastPosition and SampleTokens nodes that the config entries ask for."""
     graph = model.graph
     for name in filter(None, config.get(LAST_POSITION, "").split(",")):
-        _cut(graph, _output(graph, name, LAST_POSITION))
+        _slice_last_token(graph, _find_sequence_output(graph, name, LAST_POSITION))
     if sampled := config.get(SAMPLED):
-        _sample(graph, _output(graph, sampled, SAMPLED))
+        _add_sampling(graph, _find_sequence_output(graph, sampled, SAMPLED))
     if any(map(is_added, graph)):
         model.opset_imports[DOMAIN] = 1
 
 
 def is_added(node: ir.Node) -> bool:
+    """Returns whether `apply_decoding` made the node."""
     return node.domain == DOMAIN
 
 
-def _output(graph: ir.Graph, name: str, key: str) -> ir.Value:
+def _find_sequence_output(graph: ir.Graph, name: str, key: str) -> ir.Value:
     value = next((value for value in graph.outputs if value.name == name), None)
     if value is None or value.producer() is None:
         raise errors.InvalidArgument(f"{key} names {name!r}, which is not an output that the model computes")
@@ -39,13 +41,13 @@ def _output(graph: ir.Graph, name: str, key: str) -> ir.Value:
     return value
 
 
-def _cut(graph: ir.Graph, whole: ir.Value) -> None:
-    """The cut takes the output's name, and any other readers keep the whole."""
+def _slice_last_token(graph: ir.Graph, whole: ir.Value) -> None:
+    """Replaces a graph output with its last position. Other readers keep the whole value."""
     if _is_made_by("LastPosition", whole):
         return
     node = ir.Node(DOMAIN, "LastPosition", [whole], name=LAST_POSITION)
     (last,) = node.outputs
-    name, taken = f"{whole.name}_whole", _values(graph)
+    name, taken = f"{whole.name}_whole", _values_by_name(graph)
     while name in taken:
         name += "_"
     last.name, whole.name, last.type = whole.name, name, whole.type
@@ -56,8 +58,8 @@ def _cut(graph: ir.Graph, whole: ir.Value) -> None:
             graph.outputs[index] = last
 
 
-def _sample(graph: ir.Graph, logits: ir.Value) -> None:
-    taken = _values(graph)
+def _add_sampling(graph: ir.Graph, logits: ir.Value) -> None:
+    taken = _values_by_name(graph)
     if TOKENS in taken and _is_made_by("SampleTokens", taken[TOKENS]):
         return
     if clash := taken.keys() & {SETTINGS, TOKENS}:
@@ -76,6 +78,6 @@ def _is_made_by(op_type: str, value: ir.Value) -> bool:
     return node is not None and (node.domain, node.op_type) == (DOMAIN, op_type)
 
 
-def _values(graph: ir.Graph) -> dict[str, ir.Value]:
+def _values_by_name(graph: ir.Graph) -> dict[str, ir.Value]:
     made = (value for node in graph for value in node.outputs)
     return {value.name: value for value in (*graph.inputs, *graph.initializers.values(), *made) if value.name}

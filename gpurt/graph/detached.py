@@ -1,4 +1,4 @@
-"""A group of nodes apart from its model: the lasting part of a payload, and the way back into a graph.
+"""Stores a group of nodes in a compiled model's payload, and splices it back into a graph.
 
 It is an ONNX model in which every weight is an external tensor. The location says where the bytes are:
 
@@ -31,6 +31,8 @@ _SAMPLES = 1024
 
 @dataclass
 class Detached:
+    """A serialized subgraph, and the bytes of the weights that travel with it."""
+
     skeleton: bytes = b""
     carried: list[memoryview] = field(default_factory=list)  # the weights that travel with it, in pieces
     _arrays: dict[tuple[str | None, str, int], NDArray] = field(default_factory=dict)
@@ -46,14 +48,14 @@ class Detached:
         opsets: Mapping[str, int],
         mode: WeightlessMode,
     ) -> "Detached":
-        """Its inputs are `inputs`, and then the weights that a run may override."""
+        """Serializes the nodes. The inputs are `inputs`, and then the weights that a run may override."""
         detached, omitted = cls(), {}
 
         def store(value: ir.Value, array: NDArray) -> weights.Place:
             if place := left_out(value, mode):
-                omitted[_DIGEST + _key(value.name, place.location, place.offset)] = array
+                omitted[_DIGEST + _digest_key(value.name, place.location, place.offset)] = array
             else:
-                place = detached._append(serializing.raw_bytes(array))
+                place = detached._append_weight(serializing.raw_bytes(array))
             detached._arrays[value.name, place.location, place.offset] = array
             return place
 
@@ -66,7 +68,7 @@ class Detached:
         return detached
 
     def reopen(self) -> ir.Model:
-        """A fresh copy of the subgraph, over the weights that are in memory already."""
+        """Parses a fresh copy of the subgraph, over the weights that are in memory already."""
 
         def load(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
             return ir.Tensor(self._arrays[tensor.name, str(tensor.location), tensor.offset or 0])
@@ -75,7 +77,7 @@ class Detached:
         files.load_external_weights(model, lambda _, tensor: load(tensor))
         return model
 
-    def _append(self, data: memoryview) -> weights.Place:
+    def _append_weight(self, data: memoryview) -> weights.Place:
         padding = -self._size % WEIGHT_ALIGNMENT
         place = weights.Place("payload", self._size + padding, len(data))
         self.carried += [memoryview(bytes(padding)), data]
@@ -84,7 +86,7 @@ class Detached:
 
 
 def left_out(value: ir.Value, mode: WeightlessMode) -> weights.Place | None:
-    """Where a weight stays, if this mode leaves it out of a payload."""
+    """Returns where a weight stays if this mode omits it from a payload, and otherwise None."""
     place, name = weights.place_of(value), sources.source_name(value)
     if mode and place is not None:
         return place._replace(location=f"file:{place.file_size}:{place.location}")
@@ -96,6 +98,7 @@ def left_out(value: ir.Value, mode: WeightlessMode) -> weights.Place | None:
 def open_subgraph(
     skeleton: bytes, carried: memoryview, surroundings: sources.Surroundings, label: str
 ) -> ir.Model:
+    """Parses a stored subgraph and loads its weights, checking the hashes of those stored elsewhere."""
     omitted: list[tuple[Path, ir.ExternalTensor, NDArray]] = []
 
     def load(value: ir.Value, tensor: ir.ExternalTensor) -> ir.TensorProtocol:
@@ -108,7 +111,7 @@ def open_subgraph(
         else:
             size, _, location = rest.partition(":")
             place = weights.Place(location, offset, length, int(size))
-            path, found = _from_file(tensor, place, surroundings, label)
+            path, found = _read_omitted_weight(tensor, place, surroundings, label)
         array = weights.to_array(found)
         surroundings.needed.add(path)
         if (found.dtype, found.shape) != (tensor.dtype, tensor.shape):
@@ -123,7 +126,7 @@ def open_subgraph(
         )
 
     def verify(path: Path, tensor: ir.ExternalTensor, array: NDArray) -> None:
-        key = _key(tensor.name, str(tensor.location), tensor.offset or 0)
+        key = _digest_key(tensor.name, str(tensor.location), tensor.offset or 0)
         for name, compute in ((_DIGEST + key, _digest), (key, _sampled_digest)):
             if name in model.metadata_props and model.metadata_props[name] != compute(array):
                 raise refusal(path, tensor)
@@ -137,7 +140,7 @@ def open_subgraph(
     return model
 
 
-def _key(name: str | None, location: str, offset: int) -> str:
+def _digest_key(name: str | None, location: str, offset: int) -> str:
     return f"{name}@{location}@{offset}"
 
 
@@ -146,12 +149,12 @@ def _digest(array: NDArray) -> str:
 
 
 def _sampled_digest(array: NDArray) -> str:
-    """Of evenly spread elements, which is all that the payloads of earlier releases record."""
+    """Hashes evenly spread elements, which is all that the payloads of earlier releases record."""
     count = min(array.size, _SAMPLES)
     return _digest(array.flat[np.arange(count) * (array.size - 1) // max(count - 1, 1)])[:16]
 
 
-def _from_file(
+def _read_omitted_weight(
     tensor: ir.ExternalTensor, place: weights.Place, surroundings: sources.Surroundings, label: str
 ) -> tuple[Path, ir.TensorProtocol]:
     try:
@@ -169,7 +172,7 @@ def _from_file(
 
 
 def splice(model: ir.Model, node: ir.Node, subgraph: ir.Model) -> list[ir.Node]:
-    """Puts the nodes of `subgraph`, which is used up, in the place of `node`."""
+    """Replaces an EPContext node with the nodes of `subgraph`, which is consumed, and returns them."""
     graph, inner = model.graph, subgraph.graph
     inputs, outputs, nodes = list(inner.inputs), list(inner.outputs), list(inner)
     overridable = inputs[len(node.inputs) :]

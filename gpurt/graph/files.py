@@ -1,4 +1,4 @@
-"""Reading model files."""
+"""Reads ONNX files and bytes into onnx-ir models, with their embedded and external weights."""
 
 import io
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from gpurt import errors
 from gpurt.dtypes import NDArray
-from gpurt.graph import maps, repairs, sparse, supplied, weights, wire
+from gpurt.graph import maps, protobuf_wire, repairs, sparse, weight_overrides, weights
 from gpurt.graph.source_file import SourceFile, wants_mapping
 from gpurt.options import Settings
 
@@ -25,7 +25,7 @@ _GRAPH_TYPES = (onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS)
 
 
 @dataclass(frozen=True)
-class Origin:
+class ModelOrigin:
     """The files that a model was read from, by their real paths."""
 
     model_file: Path | None
@@ -33,45 +33,49 @@ class Origin:
     versions: tuple[SourceFile, ...] = ()  # of the model and of the weights files that it names
 
 
-def origin_of(model: ir.Model) -> Origin:
-    origin: Origin = model.meta.setdefault(_ORIGIN, Origin(None, set()))
+def origin_of(model: ir.Model) -> ModelOrigin:
+    origin: ModelOrigin = model.meta.setdefault(_ORIGIN, ModelOrigin(None, set()))
     return origin
 
 
 def read_model(source: Path | bytes, options: Settings) -> ir.Model:
-    """The model with one copy of each weight, whether that is stored inside it or beside it."""
+    """Reads a model with one copy of each weight, whether that is stored inside it or beside it."""
     model = read_graph(source)
     for note in model.meta.pop(_REPAIRS):
         options.warn(note)
     path = source if isinstance(source, Path) else None
-    supplied.replace_weights(model, options)
+    weight_overrides.replace_weights(model, options)
     try:
         on_disk = weight_files(path, options)
-        load_external_weights(model, supplied.from_memory(options, on_disk.load))
+        load_external_weights(model, weight_overrides.from_memory(options, on_disk.load))
         versions = tuple(filter(None, (model.meta.get(_FILE), *on_disk.located())))
         if on_disk.located():  # or a deployment in progress could pair two versions' files
             for file in versions:
                 file.require_unchanged()
     except OSError as error:
         raise errors.Fail(f"cannot read a weights file: {error}") from None
-    model.meta[_ORIGIN] = Origin(path and path.resolve(), {file.path for file in on_disk.located()}, versions)
+    model.meta[_ORIGIN] = ModelOrigin(
+        path and path.resolve(), {file.path for file in on_disk.located()}, versions
+    )
     return model
 
 
 def weight_files(model_path: Path | None, options: Settings) -> weights.ExternalFiles:
+    """Returns the reader of a model's external weights, in its folder or the configured one."""
     given = options.config.get(WEIGHTS_FOLDER)
     folder = Path(given) if given else model_path and model_path.parent
     return weights.ExternalFiles(folder, model_path, is_mapped=wants_mapping(options))
 
 
 def parse_bytes(data: bytes, subject: str) -> ir.Model:
+    """Parses a serialized model. `subject` opens any error message, as in "the bytes are"."""
     return _parse(
         io.BytesIO(data), subject, lambda at: np.frombuffer(data, np.uint8, at.length, at.offset).copy()
     )
 
 
 def read_graph(source: Path | bytes) -> ir.Model:
-    """The model, with its external weights not looked for yet."""
+    """Reads a model without its external weights."""
     if isinstance(source, bytes):
         return parse_bytes(source, "the bytes are")
     try:
@@ -88,25 +92,34 @@ def read_graph(source: Path | bytes) -> ir.Model:
     return model
 
 
-def _parse(data: BinaryIO, subject: str, read: Callable[[wire.Extent], NDArray]) -> ir.Model:
-    if data.read(8)[4:] == b"ORTM":
-        raise errors.InvalidArgument(f"{subject} in onnxruntime's own .ort format; gpurt loads .onnx models")
+def parse_skeleton(
+    data: BinaryIO, subject: str
+) -> tuple[onnx.ModelProto, dict[str, protobuf_wire.ByteRange]]:
+    """Parses a model without its large tensors' data, and returns their byte ranges too."""
     try:
-        skeleton, extents = wire.split_weights(data)
+        skeleton, extents = protobuf_wire.split_weights(data)
         proto = onnx.ModelProto.FromString(skeleton)
     except DecodeError as error:
         raise errors.InvalidProtobuf(f"{subject} not an ONNX model: {error}") from None
     if not proto.HasField("graph"):
         raise errors.InvalidProtobuf(f"{subject} not an ONNX model: there is no graph")
+    return proto, extents
+
+
+def _parse(data: BinaryIO, subject: str, read: Callable[[protobuf_wire.ByteRange], NDArray]) -> ir.Model:
+    """Parses and repairs a model. Large embedded weights bypass protobuf, and come through `read`."""
+    if data.read(8)[4:] == b"ORTM":
+        raise errors.InvalidArgument(f"{subject} in onnxruntime's own .ort format; gpurt loads .onnx models")
+    proto, extents = parse_skeleton(data, subject)
     try:
         nodes = [node for body in (proto.graph, *proto.functions) for node in _all_nodes(body.node)]
-        _check_references(nodes)
+        _refuse_subgraph_references(nodes)
         notes = repairs.repair_nodes(nodes)
         repairs.repair_declarations(proto)
         _check_tensor_types(nodes)
         sparse.densify(proto.graph, nodes)
         notes += repairs.drop_redefined_constants(proto.graph)
-        maps.disguise(proto.graph)
+        maps.encode_as_tensors(proto.graph)
         payloads = _take_payloads(proto.graph)
         model = ir.serde.deserialize_model(proto)
     except (ir.serde.SerdeError, LookupError, TypeError, ValueError) as error:
@@ -127,7 +140,7 @@ def _parse(data: BinaryIO, subject: str, read: Callable[[wire.Extent], NDArray])
 
 
 def _take_payloads(graph: onnx.GraphProto) -> dict[int, bytes]:
-    """By the index of each EPContext node. onnx-ir would take them for text."""
+    """Removes the EPContext nodes' payloads, which onnx-ir would take for text. Returns them by index."""
     payloads = {}
     for index, node in enumerate(graph.node):
         for attribute in node.attribute if node.op_type == "EPContext" else ():
@@ -144,8 +157,8 @@ def _all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
                 yield from _all_nodes(graph.node)
 
 
-def _check_references(nodes: Iterable[onnx.NodeProto]) -> None:
-    """onnx-ir cannot walk a graph that has such a node."""
+def _refuse_subgraph_references(nodes: Iterable[onnx.NodeProto]) -> None:
+    """Raises for a node whose subgraph is a function attribute, which onnx-ir cannot walk."""
     for node in nodes:
         if any(each.ref_attr_name and each.type in _GRAPH_TYPES for each in node.attribute):
             raise errors.NotImplemented(
@@ -167,6 +180,7 @@ def _check_tensor_types(nodes: Iterable[onnx.NodeProto]) -> None:
 def load_external_weights(
     model: ir.Model, load: Callable[[ir.Value, ir.ExternalTensor], ir.TensorProtocol]
 ) -> None:
+    """Replaces every external tensor, at any depth, with what `load` returns for it."""
     for root in (model.graph, *(function.graph for function in model.functions.values())):
         for graph in (root, *root.subgraphs()):
             for value in graph.initializers.values():

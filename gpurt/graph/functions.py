@@ -12,17 +12,20 @@ from gpurt.graph import scopes
 INTERNAL_PREFIX = "__"  # ONNX lets any node have attributes with such names, for a tool's own use
 
 
-class Expansion(NamedTuple):
+class FunctionExpansion(NamedTuple):
+    """An operator's function body, specialized for one node."""
+
     graph: ir.Graph  # takes `scopes.operands` of the node, and gives its outputs that have a name
     opsets: Mapping[str, int]
 
 
 def depends_on_types(schema: onnx.defs.OpSchema) -> bool:
+    """Returns whether the operator's function body is built from its input types."""
     return not schema.has_function  # type: ignore[attr-defined]
 
 
 def check(node: ir.Node, schema: onnx.defs.OpSchema) -> None:
-    """Refuses a node that does not fit its schema. ONNX builds bodies on the trust that it does."""
+    """Raises unless the node fits its schema, which ONNX assumes when it builds a function body."""
     for name, attribute in node.attributes.items():
         if name.startswith(INTERNAL_PREFIX):
             continue
@@ -48,12 +51,12 @@ def check(node: ir.Node, schema: onnx.defs.OpSchema) -> None:
 
 def expand(
     node: ir.Node, schema: onnx.defs.OpSchema, opsets: Mapping[str, int], types: Sequence[onnx.TypeProto]
-) -> Expansion | None:
-    """`types` are those of the node's inputs. None if ONNX has no body for them."""
+) -> FunctionExpansion | None:
+    """Returns the operator's function body for this node and its input types, or None if there is none."""
     call = ir.serde.serialize_node(node)
     # The body has names of its own, which those that the node's subgraphs capture must not meet.
     captured = {value.name or "": f"captured {index}" for index, value in enumerate(scopes.captures(node))}
-    for inner in _nested(call):
+    for inner in _nested_nodes(call):
         inner.input[:] = [captured.get(name, name) for name in inner.input]
     function = onnx.FunctionProto.FromString(_serialized_body(schema, opsets[node.domain], call, types))
     if not function.node:
@@ -65,7 +68,7 @@ def expand(
     attributes = {name: each.default_value for name, each in schema.attributes.items()}
     attributes |= {each.name: each for each in call.attribute}
     for outer in function.node:
-        for inner in (outer, *_nested(outer)):
+        for inner in (outer, *_nested_nodes(outer)):
             inner.input[:] = ["" if name in omitted else name for name in inner.input]
             _resolve_references(inner, attributes)
     graph = onnx.helper.make_graph(
@@ -75,7 +78,7 @@ def expand(
         [onnx.ValueInfoProto(name=name) for name in outputs],
     )
     imports = {each.domain: each.version for each in function.opset_import}
-    return Expansion(ir.serde.deserialize_graph(graph), {**opsets, **imports})
+    return FunctionExpansion(ir.serde.deserialize_graph(graph), {**opsets, **imports})
 
 
 def _serialized_body(schema: Any, opset: int, call: onnx.NodeProto, types: Sequence[onnx.TypeProto]) -> Any:
@@ -94,15 +97,15 @@ def _serialized_body(schema: Any, opset: int, call: onnx.NodeProto, types: Seque
         raise errors.InvalidArgument(f"ONNX's definition refuses it: {error}") from None
 
 
-def _nested(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+def _nested_nodes(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
     for attribute in node.attribute:
         for inner in attribute.g.node:
             yield inner
-            yield from _nested(inner)
+            yield from _nested_nodes(inner)
 
 
 def _resolve_references(node: onnx.NodeProto, values: Mapping[str, onnx.AttributeProto]) -> None:
-    """A reference to an attribute that has neither a value nor a default is dropped."""
+    """Substitutes a function's attributes into a node, and drops those with no value or default."""
     for index in reversed(range(len(node.attribute))):
         attribute = node.attribute[index]
         if not attribute.ref_attr_name:

@@ -30,7 +30,7 @@ def tensor_type(code: int, shape: tuple[int | str | None, ...] | None) -> onnx.T
 def infer_outputs(
     node: ir.Node, opsets: Mapping[str, int], known: Known, constants: Mapping[ir.Value, NDArray]
 ) -> None:
-    """Adds the node's outputs to `known`, if ONNX has a schema for it and can work them out."""
+    """Adds the types of the node's outputs to `known`, if ONNX can infer them."""
     inputs = {value.name or "": value for value in node.inputs if value is not None}
     opset = opsets.get(node.domain, 0)
     small = {name: constants[value] for name, value in inputs.items() if value in constants}
@@ -54,7 +54,7 @@ def infer_outputs(
 
 
 def _without_weights(node: ir.Node) -> onnx.NodeProto:
-    """Inference needs only the types of the weights in a node's subgraphs, which may be most of the model."""
+    """Serializes a node without its subgraphs' large weights, since inference needs only types."""
     if not list(scopes.subgraphs(node)):
         return ir.serde.serialize_node(node)
 

@@ -16,5 +16,6 @@ class LimitExceeded(errors.Fail):
 
 
 def check(what: str, amount: int, limit: int) -> None:
+    """Raises `LimitExceeded` if `amount` is above `limit`."""
     if amount > limit:
         raise LimitExceeded(f"{what} is {amount:,}, and the limit is {limit:,}")

@@ -16,7 +16,7 @@ _Attributes = Mapping[str, ir.Attr]
 
 
 def inline(model: ir.Model) -> None:
-    """The model has passed `check_structure`."""
+    """Inlines every call of a model-local function. The model must have passed `check_structure`."""
     for function in model.functions.values():
         imports = function.opset_imports
         if "ai.onnx" in imports:
@@ -30,7 +30,7 @@ def inline(model: ir.Model) -> None:
 
 
 class _UniqueNames:
-    """Adds a number to a name that is taken. It counts on from the last, so many calls stay quick."""
+    """Makes names unique by adding a number. It counts on from the last, so many calls stay quick."""
 
     def __init__(self, taken: set[str | None]) -> None:
         self._taken = taken
@@ -75,7 +75,7 @@ class _Inliner:
     def _expand(
         self, call: ir.Node, inputs: Sequence[ir.Value | None], given: _Attributes, nodes: list[ir.Node]
     ) -> list[ir.Value]:
-        """Appends the body's nodes. Each result is a different output of one of them."""
+        """Appends a copy of the called function's nodes, and returns its results, each a distinct value."""
         function = self._functions[call.op_identifier()]
         if len(inputs) > len(function.inputs) or len(call.outputs) > len(function.outputs):
             raise errors.InvalidGraph(
@@ -110,7 +110,7 @@ class _Inliner:
             copy.name = copy.name if value.name else ""
 
     def _copy_attributes(self, node: ir.Node, values: _Values, given: _Attributes) -> Iterator[ir.Attr]:
-        """A reference to an attribute that has neither a value nor a default is dropped."""
+        """Copies a node's attributes for one call, dropping references that have no value or default."""
         for name, attribute in node.attributes.items():
             if attribute.ref_attr_name is not None:
                 if (source := given.get(attribute.ref_attr_name)) is None:
@@ -148,15 +148,15 @@ class _Inliner:
 
 
 def _expect_same_operators(function: ir.Function, domain: str, own: int, outer: int) -> None:
-    """A function may import another opset than its model, as long as that changes none of its operators."""
+    """Raises if an operator of the function differs between its own opset and the model's."""
     for name in {node.op_type for node in function.all_nodes() if node.domain == domain}:
-        if _since(domain, name, own) != _since(domain, name, outer):
+        if _since_version(domain, name, own) != _since_version(domain, name, outer):
             raise errors.InvalidGraph(
                 f"the function {function.name!r} uses {name} from opset {own}, "
                 f"which is another operator in the model's opset {outer}"
             )
 
 
-def _since(domain: str, name: str, opset: int) -> int | None:
+def _since_version(domain: str, name: str, opset: int) -> int | None:
     is_known = abs(opset) < 2**31 and onnx.defs.has(name, opset, domain)
     return onnx.defs.get_schema(name, opset, domain).since_version if is_known else None

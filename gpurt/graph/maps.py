@@ -11,13 +11,14 @@ from google.protobuf import text_format
 _MARK = "holds "
 
 
-def disguise(graph: onnx.GraphProto) -> None:
+def encode_as_tensors(graph: onnx.GraphProto) -> None:
+    """Redeclares each map, or sequence of maps, as a string tensor whose denotation holds its type."""
     declared = {info.name for info in (*graph.output, *graph.value_info) if info.type.WhichOneof("value")}
     undeclared = {info.name: info for info in graph.output}
     for node in graph.node:
         if node.op_type == "ZipMap" and node.output and node.output[0] not in declared:
             info = undeclared.get(node.output[0]) or graph.value_info.add(name=node.output[0])
-            info.type.CopyFrom(_zipped_type(node))
+            info.type.CopyFrom(_zipmap_output_type(node))
     for info in (*graph.input, *graph.output, *graph.value_info):
         is_sequence = info.type.sequence_type.elem_type.HasField("map_type")
         if is_sequence or info.type.HasField("map_type"):
@@ -28,17 +29,18 @@ def disguise(graph: onnx.GraphProto) -> None:
 
 
 def restore(graph: onnx.GraphProto) -> None:
+    """Gives back their map types to the values that `encode_as_tensors` redeclared."""
     for info in (*graph.input, *graph.output, *graph.value_info):
-        if (real := _denoted(info.type.denotation)) is not None:
+        if (real := _type_from_denotation(info.type.denotation)) is not None:
             info.type.CopyFrom(real)
 
 
 def real_type(value: ir.Value) -> onnx.TypeProto | None:
-    """None unless the value is a map or a sequence of maps."""
-    return _denoted(getattr(value.type, "denotation", None) or "")
+    """Returns the ONNX type of a map or a sequence of maps, and None for any other value."""
+    return _type_from_denotation(getattr(value.type, "denotation", None) or "")
 
 
-def _denoted(denotation: str) -> onnx.TypeProto | None:
+def _type_from_denotation(denotation: str) -> onnx.TypeProto | None:
     if not denotation.startswith(_MARK):
         return None
     try:
@@ -48,7 +50,7 @@ def _denoted(denotation: str) -> onnx.TypeProto | None:
     return real
 
 
-def _zipped_type(node: onnx.NodeProto) -> onnx.TypeProto:
+def _zipmap_output_type(node: onnx.NodeProto) -> onnx.TypeProto:
     has_strings = any(attribute.name == "classlabels_strings" for attribute in node.attribute)
     keys = onnx.TensorProto.STRING if has_strings else onnx.TensorProto.INT64
     values = onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None)

@@ -1,4 +1,4 @@
-"""A model made ready for a session."""
+"""Prepares a model for a session: checks, inlining, shape inference, and constants as arrays."""
 
 import os
 from dataclasses import dataclass
@@ -11,7 +11,15 @@ from onnx_ir.passes import common as passes
 
 from gpurt import dtypes, errors
 from gpurt.dtypes import NDArray
-from gpurt.graph import annotation, local_functions, optimized, repairs, structure, value_layout, weights
+from gpurt.graph import (
+    local_functions,
+    optimized_model,
+    repairs,
+    shape_inference,
+    structure,
+    value_layout,
+    weights,
+)
 from gpurt.graph.nodes import describe_node, is_constant
 from gpurt.options import GraphOptimizationLevel, Settings
 
@@ -20,6 +28,8 @@ ModelSource: TypeAlias = str | bytes | os.PathLike[str]
 
 @dataclass(frozen=True, eq=False)
 class Model:
+    """A cleaned-up ONNX model, with its compute nodes in order and its constants as arrays."""
+
     onnx: ir.Model
     # The nodes that compute, in order. Constant nodes are not among them, but among the constants.
     nodes: tuple[ir.Node, ...]
@@ -27,12 +37,12 @@ class Model:
 
 
 def prepare_model(model: ir.Model, options: Settings) -> Model:
-    """Takes over a model that has been read: cleans it up, and applies the value layout."""
+    """Cleans up a model in place, applies the KV cache's value layout, and extracts its constants."""
     layout = value_layout.requested_layout(options)
     _clean_up(model, options)
     value_layout.apply_layout(model.graph, layout, options)
     if options.optimized_model_filepath:
-        optimized.write_model(model, Path(options.optimized_model_filepath), options.config)
+        optimized_model.write_model(model, Path(options.optimized_model_filepath), options.config)
 
     initializers = model.graph.initializers.values()
     constants = {
@@ -54,7 +64,7 @@ def attribute_values(node: ir.Node) -> dict[str, Any]:
 
 
 def _attribute_value(attribute: ir.Attr) -> Any:
-    """A number, a string, an array, or a tuple of one of these."""
+    """Converts an attribute to a number, a string, an array, or a tuple of one of these."""
     if attribute.type == ir.AttributeType.TENSOR:
         return weights.to_array(attribute.as_tensor())
     if attribute.type == ir.AttributeType.TENSORS:
@@ -63,7 +73,7 @@ def _attribute_value(attribute: ir.Attr) -> Any:
 
 
 def declared_shape(value: ir.Value) -> tuple[int | str | None, ...] | None:
-    """Each size is a number, a name, or None."""
+    """Returns a value's static shape, in which each size is a number, a name, or None."""
 
     def size(dim: int | ir.SymbolicDim) -> int | str | None:
         if isinstance(dim, int):
@@ -75,6 +85,7 @@ def declared_shape(value: ir.Value) -> tuple[int | str | None, ...] | None:
 
 
 def _clean_up(model: ir.Model, options: Settings) -> None:
+    """Checks the graph, inlines functions, removes Identity nodes, and infers types and shapes."""
     graph = model.graph
     structure.check_structure(model)
     for note in repairs.import_missing_domains(model):
@@ -84,7 +95,7 @@ def _clean_up(model: ir.Model, options: Settings) -> None:
     model.opset_imports.setdefault("com.microsoft", 1)  # as onnxruntime does; it has only one version
     for value in graph.inputs:
         if options.free_dimensions or options.denoted_dimensions:
-            _fix_free_dimensions(value, options)
+            _apply_dimension_overrides(value, options)
     if model.functions:
         local_functions.inline(model)
     for domain, version in model.opset_imports.items():
@@ -95,10 +106,10 @@ def _clean_up(model: ir.Model, options: Settings) -> None:
             passes.IdentityEliminationPass()(model)
         except (ir.passes.PassError, ir.passes.InvariantError, ValueError) as error:
             raise errors.InvalidGraph(f"the model is not valid: {error.__cause__ or error}") from None
-    annotation.annotate(model)
+    shape_inference.infer_types_and_shapes(model)
 
 
-def _fix_free_dimensions(value: ir.Value, options: Settings) -> None:
+def _apply_dimension_overrides(value: ir.Value, options: Settings) -> None:
     if value.shape is None:
         return
     shape = value.shape.copy()
@@ -119,6 +130,7 @@ def _fix_free_dimensions(value: ir.Value, options: Settings) -> None:
 
 
 def constant_value(node: ir.Node) -> NDArray:
+    """Returns the array that a Constant node holds."""
     types = {
         "value": None,
         "value_float": dtypes.FLOAT32,

@@ -1,4 +1,4 @@
-"""What every pass over a graph asks of a node."""
+"""Naming a node in a message, and recognising Constant nodes."""
 
 import onnx_ir as ir
 
@@ -6,9 +6,8 @@ import onnx_ir as ir
 def describe_node(node: ir.Node) -> str:
     if node.name:
         return f"{node.op_type} node {node.name!r}"
-    return (
-        f"{node.op_type} node that makes {next((value.name for value in node.outputs if value.name), '')!r}"
-    )
+    output = next((value.name for value in node.outputs if value.name), "")
+    return f"{node.op_type} node that makes {output!r}"
 
 
 def is_constant(node: ir.Node) -> bool:

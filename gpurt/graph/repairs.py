@@ -17,7 +17,7 @@ _CONSTANT_ATTRIBUTES = {
 
 
 def repair_nodes(nodes: Sequence[onnx.NodeProto]) -> list[str]:
-    """A Constant holds its first attribute, whatever that is called. A node's name may be in any encoding."""
+    """Fixes misnamed Constant attributes and node names that are not UTF-8. Returns warnings."""
     notes = []
     for node in nodes:
         if isinstance(name := node.name, bytes):  # protobuf's way of saying that it is not UTF-8
@@ -32,7 +32,7 @@ def repair_nodes(nodes: Sequence[onnx.NodeProto]) -> list[str]:
 
 
 def repair_declarations(model: onnx.ModelProto) -> None:
-    """The last import of a domain counts, and an input that is also an output has the input's type."""
+    """Normalizes the `ai.onnx` domain, and types each untyped output that is also an input."""
     for each in model.opset_import:
         each.domain = "" if each.domain == "ai.onnx" else each.domain
     types = {each.name: each.type for each in model.graph.input}
@@ -65,7 +65,10 @@ def drop_redefined_constants(graph: onnx.GraphProto) -> list[str]:
 
 
 def import_missing_domains(model: ir.Model) -> list[str]:
-    """Each gets its newest version. A model with no import at all is more likely a truncated file."""
+    """Imports the newest opset of each standard domain that is used but missing. Returns warnings.
+
+    A model with no import at all is left alone, since it is more likely a truncated file.
+    """
     newest = {"": onnx.defs.onnx_opset_version(), "ai.onnx.ml": onnx.defs.onnx_ml_opset_version()}
     used = {node.domain for node in model.graph.all_nodes()} if model.opset_imports else set()
     missing = {each: newest[each] for each in newest if each in used and each not in model.opset_imports}

@@ -14,18 +14,19 @@ def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
 
 
 def free_values(graph: ir.Graph) -> list[ir.Value]:
-    """The values that a graph uses and does not define, in the order of first use."""
+    """Returns the values that a graph uses and does not define, in the order of first use."""
     defined = {*graph.inputs, *graph.initializers.values(), *(v for node in graph for v in node.outputs)}
     used = dict.fromkeys([*(value for node in graph for value in operands(node)), *graph.outputs])
     return [value for value in used if value not in defined]
 
 
 def captures(node: ir.Node) -> list[ir.Value]:
+    """Returns the outer values that the node's subgraphs read."""
     return list(dict.fromkeys(value for graph in subgraphs(node) for value in free_values(graph)))
 
 
 def operands(node: ir.Node) -> list[ir.Value]:
-    """The inputs that are present, and then the captures."""
+    """Returns all that a node reads: its inputs that are present, and then its subgraphs' captures."""
     present = [value for value in node.inputs if value is not None]
     return present + captures(node) if node.attributes else present
 
@@ -35,7 +36,7 @@ def predecessors(node: ir.Node) -> list[ir.Node]:
 
 
 def successors(nodes: Iterable[ir.Node]) -> dict[ir.Node, list[ir.Node]]:
-    """For each of `nodes`, those of them that read its outputs."""
+    """Maps each of `nodes` to those of them that read its outputs."""
     readers: dict[ir.Node, list[ir.Node]] = {node: [] for node in nodes}
     for node in readers:
         for maker in predecessors(node):
@@ -45,6 +46,6 @@ def successors(nodes: Iterable[ir.Node]) -> dict[ir.Node, list[ir.Node]]:
 
 
 def nested_nodes(node: ir.Node) -> Iterator[ir.Node]:
-    """The nodes of its subgraphs, at any depth."""
+    """Yields the nodes of a node's subgraphs, at any depth."""
     for graph in subgraphs(node):
         yield from graph.all_nodes()

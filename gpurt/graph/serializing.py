@@ -11,7 +11,7 @@ from gpurt import dtypes
 from gpurt.dtypes import NDArray
 from gpurt.graph import weights
 
-# Gives the place of a weight's bytes, or None to keep them in the model.
+# Returns the location of a weight's bytes, or None to keep them in the model.
 Store: TypeAlias = Callable[[ir.Value, NDArray], weights.Place | None]
 
 
@@ -23,9 +23,9 @@ def serialize(
     opsets: Mapping[str, int],
     store: Store,
 ) -> onnx.ModelProto:
-    """The constants that the nodes or the outputs use become initializers."""
+    """Returns the nodes as a model. The constants that they or the outputs use become initializers."""
     inputs, outputs = list(inputs), list(outputs)
-    writer = _Writer(constants, store)
+    writer = _ProtoWriter(constants, store)
     model = onnx.ModelProto(ir_version=onnx.IR_VERSION)
     model.opset_import.extend(onnx.helper.make_opsetid(*each) for each in opsets.items())
     writer.add_nodes(model.graph, nodes, outputs)
@@ -40,7 +40,7 @@ def serialize(
 
 
 def used_values(nodes: Iterable[ir.Node]) -> list[ir.Value]:
-    """What the nodes read, at any depth of their subgraphs."""
+    """Returns the values that the nodes read, at any depth of their subgraphs."""
     found = []
     for node in nodes:
         found += [value for value in node.inputs if value is not None]
@@ -50,7 +50,7 @@ def used_values(nodes: Iterable[ir.Node]) -> list[ir.Value]:
 
 
 def raw_bytes(array: NDArray) -> memoryview:
-    """As ONNX stores them. Only the types below a byte, which are packed, are copied."""
+    """Returns an array's bytes as ONNX stores them. Only sub-byte types, which are packed, are copied."""
     tensor = ir.Tensor(array, ir.DataType(dtypes.to_onnx(array.dtype)))
     if tensor.dtype.bitwidth < 8:
         return memoryview(tensor.tobytes())
@@ -62,14 +62,16 @@ def _subgraphs(node: ir.Node) -> dict[str, ir.Graph]:
     return {each.name: each.as_graph() for each in attributes if each.type == ir.AttributeType.GRAPH}
 
 
-class _Writer:
+class _ProtoWriter:
+    """Serializes nodes, subgraphs and weights, asking `store` where each weight's bytes go."""
+
     def __init__(self, constants: Mapping[ir.Value, NDArray], store: Store) -> None:
         self._constants, self._store = constants, store
         self.written: set[ir.Value] = set()
 
     def add_nodes(self, into: onnx.GraphProto, nodes: Iterable[ir.Node], outputs: Sequence[ir.Value]) -> None:
         for node in nodes:
-            into.node.append(self._node(node))
+            into.node.append(self._serialize_node(node))
             typed = (value for value in node.outputs if value.name and value.type and value not in outputs)
             into.value_info.extend(map(ir.serde.serialize_value, typed))
 
@@ -84,7 +86,7 @@ class _Writer:
             tensor.external_data.add(key=key, value=str(getattr(place, key)))
         return tensor
 
-    def _node(self, node: ir.Node) -> onnx.NodeProto:
+    def _serialize_node(self, node: ir.Node) -> onnx.NodeProto:
         inputs, outputs = (
             ["" if value is None else value.name or "" for value in side]
             for side in (node.inputs, node.outputs)
@@ -93,7 +95,9 @@ class _Writer:
         subgraphs = _subgraphs(node)
         for name, attribute in node.attributes.items():
             if name in subgraphs:
-                self._graph(proto.attribute.add(name=name, type=onnx.AttributeProto.GRAPH).g, subgraphs[name])
+                self._serialize_graph_into(
+                    proto.attribute.add(name=name, type=onnx.AttributeProto.GRAPH).g, subgraphs[name]
+                )
             elif node.op_type == "Constant" and attribute.type == ir.AttributeType.TENSOR:
                 tensor = self.tensor(node.outputs[0], weights.to_array(attribute.as_tensor()))
                 proto.attribute.append(onnx.helper.make_attribute(name, tensor))
@@ -105,7 +109,7 @@ class _Writer:
             self.written.update(node.outputs)
         return proto
 
-    def _graph(self, into: onnx.GraphProto, graph: ir.Graph) -> None:
+    def _serialize_graph_into(self, into: onnx.GraphProto, graph: ir.Graph) -> None:
         into.name = graph.name or "body"
         into.input.extend(map(ir.serde.serialize_value, graph.inputs))
         into.output.extend(map(ir.serde.serialize_value, graph.outputs))

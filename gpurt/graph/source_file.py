@@ -28,12 +28,12 @@ def wants_mapping(options: Settings) -> bool:
 
 
 class SourceFile:
-    """One version of a file. Reading is an error once the path holds another."""
+    """A file pinned to the version that was first seen. Reading raises once it has changed."""
 
     def __init__(self, path: Path, *, is_mapped: bool = False) -> None:
         self.path = path
         status = path.stat()
-        self.size, self._version = status.st_size, _version(status)
+        self.size, self._version = status.st_size, _version_stamp(status)
         self._mapping: NDArray | None = None
         self._digest = ""
         if is_mapped and self.size:
@@ -42,7 +42,7 @@ class SourceFile:
 
     def require_unchanged(self) -> None:
         with contextlib.suppress(FileNotFoundError):
-            if _version(self.path.stat()) == self._version:
+            if _version_stamp(self.path.stat()) == self._version:
                 return
         raise errors.Fail(f"{self.path} changed while the model was being read; load the model again")
 
@@ -57,7 +57,7 @@ class SourceFile:
         self.require_unchanged()
 
     def read(self, offset: int, length: int) -> NDArray:
-        """A read-only uint8 array, of bytes that must lie inside the file."""
+        """Reads a byte range, which must lie inside the file, into an aligned read-only uint8 array."""
         if self._mapping is not None:
             return self._mapping[offset : offset + length]
         try:
@@ -80,7 +80,7 @@ class SourceFile:
         return data
 
     def digest(self) -> str:
-        """Of the contents, so it is the same for a copy on another machine. It reads them once."""
+        """Returns a hash of the contents, computed once. A copy on another machine has the same."""
 
         def hash_chunk(start: int) -> bytes:
             return hashlib.sha256(self.read(start, min(_CHUNK_BYTES, self.size - start)).data).digest()
@@ -91,6 +91,6 @@ class SourceFile:
         return self._digest
 
 
-def _version(status: os.stat_result) -> tuple[int, ...]:
-    """Unlike mtime, ctime cannot be set back."""
+def _version_stamp(status: os.stat_result) -> tuple[int, ...]:
+    """Returns numbers that change whenever the file does. Unlike mtime, ctime cannot be set back."""
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

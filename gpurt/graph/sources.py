@@ -1,4 +1,4 @@
-"""Where a model's weights came from, and where a compiled model that leaves them out finds them again."""
+"""Finds the weights that a weightless compiled model leaves in its source model's files."""
 
 import functools
 from collections import Counter
@@ -22,24 +22,25 @@ _LARGEST_LITERAL = 128
 
 
 def name_weights(model: ir.Model) -> None:
-    """Remembers the name under which a freshly read model holds each weight, since passes may rename it."""
+    """Records each weight's name in the freshly read model, since passes may rename it."""
     for name, (value, _) in _named_weights(model).items():
         value.meta[_SOURCE_NAME] = name
 
 
 def source_name(value: ir.Value) -> str | None:
+    """Returns the name that `name_weights` recorded for a weight, if any."""
     name: str | None = value.meta.get(_SOURCE_NAME)
     return name
 
 
 def _named_weights(model: ir.Model) -> dict[str, tuple[ir.Value, ir.TensorProtocol]]:
-    """Two subgraphs may use one name, which then names neither weight."""
-    found = list(_weights(model))
+    """Returns the weights by name, without those whose name two subgraphs share."""
+    found = list(_all_weights(model))
     counts = Counter(value.name for value, _ in found)
     return {value.name: (value, tensor) for value, tensor in found if value.name and counts[value.name] == 1}
 
 
-def _weights(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
+def _all_weights(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
     for graph in model.graphs():
         for value in graph.initializers.values():
             if value.const_value is not None:
@@ -53,7 +54,7 @@ def _weights(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
 
 @dataclass(frozen=True)
 class Surroundings:
-    """The files that one EPContext node may refer to."""
+    """Locates the files that one EPContext node refers to: payloads, weights and the source model."""
 
     model_path: Path | None  # None for bytes that were given no place
     source_filename: str  # as the node has it, and so not to be trusted
@@ -67,6 +68,7 @@ class Surroundings:
         return cls(path, source_filename, options)
 
     def beside_model(self, name: str, what: str) -> SourceFile:
+        """Returns a file in the compiled model's folder. `what` names it in errors."""
         if self.model_path is None:
             raise errors.InvalidArgument(
                 f"{what} is in the file {name!r}. Load the model from its path, or set {CONTEXT_FILE}"
@@ -84,7 +86,8 @@ class Surroundings:
         return files.weight_files(Path(source) if source else self.model_path, self.options)
 
     def source_weight(self, name: str) -> tuple[Path, ir.TensorProtocol]:
-        path, found = self._source
+        """Returns the source model's path, and its weight of that name."""
+        path, found = self._source_weights
         if name not in found:
             raise errors.Fail(f"{path} has no weight {name!r}, so it is not the compiled model's source")
         value, tensor = found[name]
@@ -93,7 +96,7 @@ class Surroundings:
         return path, tensor
 
     @functools.cached_property
-    def _source(self) -> tuple[Path, dict[str, tuple[ir.Value, ir.TensorProtocol]]]:
+    def _source_weights(self) -> tuple[Path, dict[str, tuple[ir.Value, ir.TensorProtocol]]]:
         cure = f"a weightless model needs its source model; set {SOURCE_MODEL} to its path"
         if given := self.options.config.get(SOURCE_MODEL):
             path = Path(given)

@@ -12,7 +12,7 @@ from gpurt.graph import limits, weights
 
 
 def densify(main: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> None:
-    """`nodes` are all of the model's, at any depth."""
+    """Converts sparse initializers and Constants to dense ones. `nodes` are all, at any depth."""
     attributes = [each for node in nodes for each in node.attribute]
     graphs = [main, *(each.g for each in attributes if each.HasField("g"))]
     constants = [

@@ -11,8 +11,8 @@ from gpurt.graph import limits, scopes
 from gpurt.graph.nodes import describe_node
 
 
-class _Extent(NamedTuple):
-    """Of a node or a graph, once its calls are inlined."""
+class _InlinedSize(NamedTuple):
+    """The depth and size that a node or a graph would have with its calls inlined."""
 
     nesting: int = 0
     call_depth: int = 0
@@ -21,31 +21,31 @@ class _Extent(NamedTuple):
 
 
 def check_structure(model: ir.Model) -> None:
-    """It also puts the nodes in order."""
-    _check_text(model)
-    for graph in _roots(model):
-        _sort(graph)
+    """Sorts the nodes, and raises for cycles, undefined values, bad names or exceeded limits."""
+    _check_names_are_utf8(model)
+    for graph in _top_level_graphs(model):
+        _sort_topologically(graph)
         _check_values_are_defined(graph)
-    functions = _function_extents(model)
+    functions = _function_sizes(model)
     inlined_size = 0
     for node in model.graph:
         if node.op_identifier() in functions or any(True for _ in scopes.subgraphs(node)):
-            extent, label = _node_extent(node, functions), describe_node(node)
-            inlined_size += extent.inlined_size
-            limits.check(f"{label}: the depth of its subgraphs", extent.nesting, limits.MAX_NESTING)
-            limits.check(f"{label}: the depth of its calls", extent.call_depth, limits.MAX_CALL_DEPTH)
+            inlined, label = _node_size(node, functions), describe_node(node)
+            inlined_size += inlined.inlined_size
+            limits.check(f"{label}: the depth of its subgraphs", inlined.nesting, limits.MAX_NESTING)
+            limits.check(f"{label}: the depth of its calls", inlined.call_depth, limits.MAX_CALL_DEPTH)
             limits.check(f"{label}: the size of the inlined calls", inlined_size, limits.MAX_INLINED_SIZE)
 
 
-def _roots(model: ir.Model) -> Iterator[ir.Graph]:
+def _top_level_graphs(model: ir.Model) -> Iterator[ir.Graph]:
     yield model.graph
     yield from (function.graph for function in model.functions.values())
 
 
-def _check_text(model: ir.Model) -> None:
-    """protobuf gives bytes for a string that is not UTF-8."""
+def _check_names_are_utf8(model: ir.Model) -> None:
+    """Raises for a name that is not UTF-8, which protobuf returns as bytes."""
     names: list[object] = [*model.opset_imports]
-    for root in _roots(model):
+    for root in _top_level_graphs(model):
         for graph in (root, *root.subgraphs()):
             names += [*graph.initializers, *(value.name for value in graph.inputs)]
             for node in graph:
@@ -55,7 +55,7 @@ def _check_text(model: ir.Model) -> None:
         raise errors.InvalidGraph(f"the name {damaged[0]!r} is not valid text; is the file damaged?")
 
 
-def _sort(graph: ir.Graph) -> None:
+def _sort_topologically(graph: ir.Graph) -> None:
     try:
         graph.sort()
     except ValueError:
@@ -85,37 +85,37 @@ def _check_values_are_defined(graph: ir.Graph) -> None:
             raise errors.InvalidGraph(f"{value.name!r} is an output, but no node, input or weight gives it")
 
 
-def _function_extents(model: ir.Model) -> dict[ir.OperatorIdentifier, _Extent]:
+def _function_sizes(model: ir.Model) -> dict[ir.OperatorIdentifier, _InlinedSize]:
     callees = {
         name: {node.op_identifier() for node in function.all_nodes()} & model.functions.keys()
         for name, function in model.functions.items()
     }
-    extents: dict[ir.OperatorIdentifier, _Extent] = {}
+    sizes_by_function: dict[ir.OperatorIdentifier, _InlinedSize] = {}
     try:
         for name in TopologicalSorter(callees).static_order():
-            extents[name] = _graph_extent(model.functions[name].graph, extents)
+            sizes_by_function[name] = _graph_size(model.functions[name].graph, sizes_by_function)
     except CycleError as cycle:
         _, name, _ = cycle.args[1][0]
         raise errors.InvalidGraph(f"the function {name!r} is in a cyclic chain of calls") from None
-    return extents
+    return sizes_by_function
 
 
-def _graph_extent(graph: ir.Graph, functions: Mapping[ir.OperatorIdentifier, _Extent]) -> _Extent:
-    own = _Extent(size=len(graph.inputs) + len(graph.outputs) + len(graph.initializers))
-    return _together([own, *(_node_extent(node, functions) for node in graph)])
+def _graph_size(graph: ir.Graph, functions: Mapping[ir.OperatorIdentifier, _InlinedSize]) -> _InlinedSize:
+    own = _InlinedSize(size=len(graph.inputs) + len(graph.outputs) + len(graph.initializers))
+    return _combine_sizes([own, *(_node_size(node, functions) for node in graph)])
 
 
-def _node_extent(node: ir.Node, functions: Mapping[ir.OperatorIdentifier, _Extent]) -> _Extent:
-    parts = [_Extent(size=1 + len(node.inputs) + len(node.outputs))]
+def _node_size(node: ir.Node, functions: Mapping[ir.OperatorIdentifier, _InlinedSize]) -> _InlinedSize:
+    parts = [_InlinedSize(size=1 + len(node.inputs) + len(node.outputs))]
     for graph in scopes.subgraphs(node):
-        inner = _graph_extent(graph, functions)
+        inner = _graph_size(graph, functions)
         parts.append(inner._replace(nesting=inner.nesting + 1))
     if (callee := functions.get(node.op_identifier())) is not None:
         parts.append(callee._replace(call_depth=callee.call_depth + 1, inlined_size=callee.size))
-    return _together(parts)
+    return _combine_sizes(parts)
 
 
-def _together(parts: list[_Extent]) -> _Extent:
-    """Sizes stop growing at 2^64, so that counting them stays quick."""
+def _combine_sizes(parts: list[_InlinedSize]) -> _InlinedSize:
+    """Takes the greatest depths and sums the sizes, capped at 2^64 so that counting stays quick."""
     nestings, depths, sizes, inlined_sizes = zip(*parts, strict=True)
-    return _Extent(max(nestings), max(depths), min(sum(sizes), 2**64), min(sum(inlined_sizes), 2**64))
+    return _InlinedSize(max(nestings), max(depths), min(sum(sizes), 2**64), min(sum(inlined_sizes), 2**64))

@@ -18,7 +18,7 @@ _SWAP = (0, 1, 3, 2)
 _PAST, _PRESENT = 4, 2  # the value cache's input and output
 
 
-class _State(enum.Enum):
+class _Layout(enum.Enum):
     ABSENT = enum.auto()
     INTERNAL = enum.auto()  # not the caller's buffer, so it stays BNSH
     BNSH = enum.auto()
@@ -26,8 +26,8 @@ class _State(enum.Enum):
 
 
 @dataclass(frozen=True)
-class _Cache:
-    """The value cache of one node."""
+class _ValueCache:
+    """The past and present value cache of one GroupQueryAttention node, and their layouts."""
 
     node: ir.Node
 
@@ -43,29 +43,29 @@ class _Cache:
     @property
     def past_transpose(self) -> ir.Node | None:
         producer = None if self.past is None else self.past.producer()
-        return producer if producer is not None and _is_swap(producer) else None
+        return producer if producer is not None and _is_axis_swap(producer) else None
 
     @property
     def present_transpose(self) -> ir.Node | None:
-        return None if self.present is None else next(filter(_is_swap, self.present.consumers()), None)
+        return None if self.present is None else next(filter(_is_axis_swap, self.present.consumers()), None)
 
     @property
-    def past_state(self) -> _State:
+    def past_state(self) -> _Layout:
         if self.past is None:
-            return _State.ABSENT
+            return _Layout.ABSENT
         if self.past.is_graph_input():
-            return _State.BNSH
+            return _Layout.BNSH
         source = self.past_transpose and self.past_transpose.inputs[0]
-        return _State.BNHS if source and source.is_graph_input() else _State.INTERNAL
+        return _Layout.BNHS if source and source.is_graph_input() else _Layout.INTERNAL
 
     @property
-    def present_state(self) -> _State:
+    def present_state(self) -> _Layout:
         if self.present is None:
-            return _State.ABSENT
+            return _Layout.ABSENT
         if self.present.is_graph_output():
-            return _State.BNSH
+            return _Layout.BNSH
         swapped = self.present_transpose and self.present_transpose.outputs[0]
-        return _State.BNHS if swapped and swapped.is_graph_output() else _State.INTERNAL
+        return _Layout.BNHS if swapped and swapped.is_graph_output() else _Layout.INTERNAL
 
 
 def requested_layout(options: Settings) -> str | None:
@@ -76,9 +76,10 @@ def requested_layout(options: Settings) -> str | None:
 
 
 def apply_layout(graph: ir.Graph, layout: str | None, options: Settings) -> None:
-    caches = [_Cache(node) for node in graph if _is_attention(node)]
+    """Inserts the Transposes that make the model's value caches BNHS, or checks that they are BNSH."""
+    caches = [_ValueCache(node) for node in graph if _is_attention(node)]
     if layout != "BNHS":
-        if any(_State.BNHS in (cache.past_state, cache.present_state) for cache in caches):
+        if any(_Layout.BNHS in (cache.past_state, cache.present_state) for cache in caches):
             if layout == "BNSH":
                 raise errors.Fail(f"{KEY} is 'BNSH', but this model's value caches are already BNHS")
             options.warn(f"this model's value caches are BNHS; set {KEY} to 'BNHS' to confirm that")
@@ -97,21 +98,21 @@ def apply_layout(graph: ir.Graph, layout: str | None, options: Settings) -> None
     names.update(graph.initializers)
     for cache in caches:
         for value, state in ((cache.past, cache.past_state), (cache.present, cache.present_state)):
-            if value is not None and state is _State.INTERNAL:
+            if value is not None and state is _Layout.INTERNAL:
                 options.warn(
                     f"the value cache {value.name!r} is not an input or output of the model, so it stays BNSH"
                 )
-            elif value is not None and state is _State.BNSH:
-                _convert(graph, cache.node, value, names)
+            elif value is not None and state is _Layout.BNSH:
+                _insert_transpose(graph, cache.node, value, names)
 
 
 def unfused_transposes(graph: ir.Graph) -> Iterator[tuple[ir.Node, ir.Value]]:
-    """Each Transpose that really moves a caller's cache, because the other side has another layout."""
-    for cache in map(_Cache, filter(_is_attention, graph)):
+    """Yields each cache Transpose that really copies, because only one of past and present is BNHS."""
+    for cache in map(_ValueCache, filter(_is_attention, graph)):
         past, present = cache.past_transpose, cache.present_transpose
-        if cache.past_state is _State.BNHS and past and cache.present and not present:
+        if cache.past_state is _Layout.BNHS and past and cache.present and not present:
             yield past, past.inputs[0] or past.outputs[0]
-        if cache.present_state is _State.BNHS and present and not past:
+        if cache.present_state is _Layout.BNHS and present and not past:
             yield present, present.outputs[0]
 
 
@@ -124,21 +125,25 @@ def _is_attention(node: ir.Node) -> bool:
     return (node.domain, node.op_type) == ("com.microsoft", "GroupQueryAttention")
 
 
-def _is_swap(node: ir.Node) -> bool:
+def _is_axis_swap(node: ir.Node) -> bool:
     is_transpose = (node.domain, node.op_type) == ("", "Transpose")
     return is_transpose and tuple(node.attributes.get_ints("perm", ())) == _SWAP
 
 
-def _why_not_convertible(cache: _Cache) -> str | None:
+def _why_not_convertible(cache: _ValueCache) -> str | None:
     states = {cache.past_state, cache.present_state}
     attributes = cache.node.attributes
     is_quantized = attributes.get_string("v_quant_type", "NONE") != "NONE"
-    if states & {_State.BNSH, _State.BNHS} and is_quantized and attributes.get_int("kv_cache_bit_width") == 4:
+    if (
+        states & {_Layout.BNSH, _Layout.BNHS}
+        and is_quantized
+        and attributes.get_int("kv_cache_bit_width") == 4
+    ):
         return "a 4-bit cache packs two channels into each byte"
-    if states == {_State.BNSH, _State.BNHS}:
+    if states == {_Layout.BNSH, _Layout.BNHS}:
         return "one side of its value cache is BNHS already, and the other is not"
     for value, state, readers in ((cache.past, cache.past_state, 1), (cache.present, cache.present_state, 0)):
-        if value is None or state is not _State.BNSH:
+        if value is None or state is not _Layout.BNSH:
             continue
         if len(value.uses()) != readers or (value.is_graph_input() and value.is_graph_output()):
             return f"{value.name!r} has another reader, which expects BNSH"
@@ -149,8 +154,8 @@ def _why_not_convertible(cache: _Cache) -> str | None:
     return None
 
 
-def _convert(graph: ir.Graph, node: ir.Node, outer: ir.Value, names: set[str | None]) -> None:
-    """The caller's buffer keeps the name of `outer`, and the node's operand gets a new one."""
+def _insert_transpose(graph: ir.Graph, node: ir.Node, outer: ir.Value, names: set[str | None]) -> None:
+    """Puts a Transpose between the node and a graph input or output, which keeps its name."""
     name = f"{outer.name}_bnsh"
     while name in names:
         name += "_"

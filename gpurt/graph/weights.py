@@ -18,7 +18,7 @@ _PLACE = "gpurt.place"
 
 
 class Place(NamedTuple):
-    """Where a weight's bytes lie, outside its model."""
+    """The file and byte range of a weight that is stored outside its model."""
 
     location: str
     offset: int
@@ -27,12 +27,12 @@ class Place(NamedTuple):
 
 
 def place_of(value: ir.Value) -> Place | None:
-    """Where the model that was read keeps this weight, if that is in an external file."""
+    """Returns the external file range that a weight was read from, or None if it was embedded."""
     place: Place | None = value.meta.get(_PLACE)
     return place
 
 
-def _check_form(tensor: ir.TensorProtocol) -> None:
+def _check_shape_and_dtype(tensor: ir.TensorProtocol) -> None:
     what = f"the weight {tensor.name!r}"
     limits.check(f"the rank of {what}", len(tensor.shape), limits.MAX_RANK)
     shape = tensor.shape.numpy()
@@ -42,13 +42,14 @@ def _check_form(tensor: ir.TensorProtocol) -> None:
 
 
 def check_raw(tensor: ir.TensorProtocol) -> None:
-    _check_form(tensor)
+    """Raises unless the tensor's shape and dtype are valid for raw bytes."""
+    _check_shape_and_dtype(tensor)
     if tensor.dtype == ir.DataType.STRING:
         raise errors.InvalidGraph(f"the weight {tensor.name!r} has strings, which cannot be raw bytes")
 
 
 def from_bytes(raw: NDArray, like: ir.TensorProtocol) -> ir.TensorProtocol:
-    """A tensor over the uint8 array `raw`, with the name, type and shape of `like`."""
+    """Wraps the uint8 array `raw` as a tensor with the name, dtype and shape of `like`."""
     check_raw(like)
     shape = like.shape.numpy()
     if raw.size != like.nbytes:
@@ -63,7 +64,7 @@ def from_bytes(raw: NDArray, like: ir.TensorProtocol) -> ir.TensorProtocol:
 def to_array(tensor: ir.TensorProtocol) -> NDArray:
     if isinstance(tensor, ir.ExternalTensor):  # onnx-ir would open whatever file it names
         raise errors.InvalidGraph(f"the weight {tensor.name!r} is in a place where it cannot be external")
-    _check_form(tensor)
+    _check_shape_and_dtype(tensor)
     try:
         if tensor.dtype == ir.DataType.STRING:
             strings = [text.decode() for text in tensor.string_data()]  # type: ignore[attr-defined]
@@ -88,6 +89,7 @@ class ExternalFiles:
         self._arrays: dict[Place, NDArray] = {}
 
     def load(self, value: ir.Value, tensor: ir.ExternalTensor) -> ir.TensorProtocol:
+        """Reads an external weight, and records on `value` where it came from."""
         check_raw(tensor)
         location = str(tensor.location)
         size = self.locate(location, f"the weight {tensor.name!r}").size
@@ -110,10 +112,11 @@ class ExternalFiles:
         return from_bytes(self._arrays[place], tensor)
 
     def located(self) -> list[SourceFile]:
+        """Returns the files that have been opened so far."""
         return list(self._files.values())
 
     def locate(self, location: str, what: str) -> SourceFile:
-        """The regular file that a model names, which must lie inside its folder."""
+        """Returns the regular file that a model names, which must lie inside its folder."""
         if location in self._files:
             return self._files[location]
         if self._folder is None:

@@ -15,12 +15,6 @@ with needing("llm", "text generation"):
     from gpurt.llm.packaging import package_source
 
 __all__ = [
-    "ContextLengthError",
-    "Conversation",
-    "Model",
-    "ModelError",
-    "Reply",
-    "Stream",
-    "UnsupportedModelError",
+    "ContextLengthError", "Conversation", "Model", "ModelError", "Reply", "Stream", "UnsupportedModelError",
     "package_source",
-]
+]  # fmt: skip

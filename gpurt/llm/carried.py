@@ -1,4 +1,4 @@
-"""The tensors that a decoder carries from one run to the next, as its graph declares them."""
+"""The KV caches and recurrent states that a decoder carries between runs, as its graph declares them."""
 
 import re
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 
 import gpurt
 from gpurt.llm.errors import ModelError
-from gpurt.llm.files import Config
+from gpurt.llm.files import JsonConfig
 from gpurt.llm.writer.precision import FLOAT_TYPES
 
 _PAST = re.compile(r"past_key_values\.(\d+)\.(key|value)|past\.(\d+)\.(conv|recurrent)")
@@ -30,14 +30,16 @@ class CarriedTensor:
 
     @property
     def is_state(self) -> bool:
-        """A state sums up all the tokens so far. It starts at zero, and cannot give a token back."""
+        """Whether it is a recurrent state, which starts at zero and cannot be rolled back."""
         return None not in self.sizes
 
     def shape(self, batch: int, capacity: int) -> list[int]:
         return [batch, *(capacity if size is None else size for size in self.sizes)]
 
 
-def carried_tensors(inputs: list[gpurt.NodeArg], decoder: Config, value_layout: str) -> list[CarriedTensor]:
+def carried_tensors(
+    inputs: list[gpurt.NodeArg], decoder: JsonConfig, value_layout: str
+) -> list[CarriedTensor]:
     tensors = []
     for arg in inputs:
         if match := _PAST.fullmatch(arg.name):
@@ -48,8 +50,8 @@ def carried_tensors(inputs: list[gpurt.NodeArg], decoder: Config, value_layout: 
     return tensors
 
 
-def _cache_sizes(arg: gpurt.NodeArg, decoder: Config, is_transposed: bool) -> tuple[int | None, ...]:
-    """The graph gives the sizes that differ from layer to layer, and may leave the rest to the settings."""
+def _cache_sizes(arg: gpurt.NodeArg, decoder: JsonConfig, is_transposed: bool) -> tuple[int | None, ...]:
+    """Returns a KV cache's shape for one sequence, from the graph or else from the config."""
 
     def size(axis: int, setting: str) -> int:
         declared = arg.shape[axis] if len(arg.shape) == 4 else None

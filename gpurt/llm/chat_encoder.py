@@ -17,9 +17,10 @@ _ANCHOR = "\U0010fffe"  # a noncharacter, which no vocabulary holds
 
 
 class ChatEncoder:
-    """While the template runs, a mask replaces the first character of each control token in a message.
+    """Renders and tokenizes chat messages, treating control tokens inside them as plain text.
 
-    The text between two real control tokens is then unmasked, and tokenized with those tokens turned off.
+    While the template runs, a mask replaces the first character of each control token in a message. The text
+    between two real control tokens is then unmasked, and tokenized with those tokens turned off.
     """
 
     def __init__(
@@ -66,12 +67,13 @@ class ChatEncoder:
         return self._encode_masked(text, originals)
 
     def _control_starts(self, text: str) -> set[int]:
-        """Also where the text ends inside a spelling, which the message's next part could complete."""
+        """Returns where control tokens start in `text`, counting one that its end cuts short."""
         end = len(text.rstrip())
         cut_short = (i for i in range(max(end - self._longest, 0), end) if text[i:end] in self._prefixes)
         return {*(found.start() for found in self._starts.finditer(text)), *cut_short}
 
     def _encode_masked(self, text: str, originals: dict[int, str]) -> list[int]:
+        """Tokenizes a rendered chat, and tokenizes again as plain text each span that holds a mask."""
         encoding = self._tokenizer.encode(text, add_special_tokens=False)
         ids: list[int] = []
         stretch: list[int] = []
@@ -86,21 +88,22 @@ class ChatEncoder:
                 continue
             masked = text[stretch_start:start]
             if (unmasked := masked.translate(originals)) != masked:
-                stretch = self._encode_literally(unmasked, is_start=stretch_start == 0)
+                stretch = self._encode_as_plain_text(unmasked, is_start=stretch_start == 0)
             ids += stretch if token is None else [*stretch, token]
             stretch, stretch_start = [], end
         return ids
 
-    def _encode_literally(self, text: str, is_start: bool) -> list[int]:
+    def _encode_as_plain_text(self, text: str, is_start: bool) -> list[int]:
         ids: list[int] = []
         for piece in filter(None, self._breaks.split(text)):
             # SentencePiece adds a space only at the very start, so any later piece must follow a token.
             anchor = "" if is_start and not ids else _ANCHOR
-            ids += self._literal.encode(anchor + piece, add_special_tokens=False).ids[len(anchor) :]
+            encoding = self._plain_text_tokenizer.encode(anchor + piece, add_special_tokens=False)
+            ids += encoding.ids[len(anchor) :]
         return ids
 
     @cached_property
-    def _literal(self) -> tokenizers.Tokenizer:
+    def _plain_text_tokenizer(self) -> tokenizers.Tokenizer:
         literal = copy.deepcopy(self._tokenizer)
         literal.add_special_tokens([token.content for token in self._controls.values() if not token.special])
         literal.add_tokens([tokenizers.AddedToken(_ANCHOR, normalized=False)])

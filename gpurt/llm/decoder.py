@@ -9,14 +9,14 @@ import numpy as np
 import gpurt
 from gpurt.llm.carried import carried_tensors
 from gpurt.llm.errors import ModelError
-from gpurt.llm.files import Config
+from gpurt.llm.files import JsonConfig
 from gpurt.llm.long_rope import short_context
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 PROMPT_CHUNK = 512  # tokens in one run, which bounds the memory for activations
 
 
-class Sampling(NamedTuple):
+class SamplingParams(NamedTuple):
     """How one token is chosen: a row of the session's input `sampling`."""
 
     temperature: float = 0
@@ -28,7 +28,7 @@ class Sampling(NamedTuple):
 class Decoder:
     """A session on a folder of the model builder's form, and what its inputs and outputs mean."""
 
-    def __init__(self, session: gpurt.InferenceSession, config: Config, value_layout: str) -> None:
+    def __init__(self, session: gpurt.InferenceSession, config: JsonConfig, value_layout: str) -> None:
         """`config` is the model's genai_config.json. The session samples its logits, in `value_layout`."""
         path = config.path.parent
         if not config.section("search").get("past_present_share_buffer", bool, True):
@@ -59,15 +59,16 @@ class Decoder:
             raise ModelError(f"{path} takes {sorted(others)}, not just input_ids and attention_mask")
 
     def is_long(self, length: int) -> bool:
-        """Whether a sequence of this length takes the model's second rotary tables, for all of its tokens."""
+        """Returns whether a sequence of this length uses LongRoPE's second rotary tables."""
         return self.short_context is not None and length > self.short_context
 
     def run(
         self, binding: gpurt.IOBinding, tokens: Sequence[Sequence[int]], lengths: list[int], is_long: bool
     ) -> None:
-        """`lengths` count the new tokens. The graph finds them again as the sums of the mask's rows.
+        """Binds the tokens, mask and positions, and runs the decoder once.
 
-        It chooses rotary tables by the mask's width.
+        `lengths` include the new tokens. The graph sums the mask's rows to find them, and chooses rotary
+        tables by the mask's width.
         """
         ids, ends = np.array(tokens, np.int64), np.array(lengths, np.int64)[:, None]
         width = max(*lengths, (self.short_context or 0) + 1 if is_long else 0)
@@ -87,8 +88,8 @@ class Decoder:
             raise ModelError(f"the model gave a logit that is not finite; {cure}") from error
 
 
-class Cache:
-    """What a decoder remembers of a batch of sequences, in buffers of fixed capacity.
+class BatchKvCache:
+    """The KV caches and recurrent states of a batch of sequences, in buffers of fixed capacity.
 
     Each buffer is bound as both past and present, so a run updates it in place. Nothing but the token ids
     and the mask is rebound between steps, which lets CUDA replay one captured graph. The logits never leave
@@ -107,7 +108,8 @@ class Cache:
             tensor: allocate(tensor.shape(batch, capacity), tensor.dtype.type, decoder.device, 0)
             for tensor in decoder.carried
         }
-        self._sampling, self._chosen = np.zeros((batch, len(Sampling()))), np.zeros((batch, 1), np.int64)
+        self._sampling = np.zeros((batch, len(SamplingParams())))
+        self._chosen = np.zeros((batch, 1), np.int64)
         self._step = decoder.session.io_binding()
         self._step.bind_ortvalue_input("sampling", gpurt.OrtValue.ortvalue_from_numpy(self._sampling))
         self._step.bind_ortvalue_output("next_tokens", gpurt.OrtValue.ortvalue_from_numpy(self._chosen))
@@ -116,13 +118,13 @@ class Cache:
             self._step.bind_ortvalue_output(tensor.present, buffer)
 
     def fill(self, row: int, tokens: Sequence[int]) -> int:
-        """Makes sequence `row` hold `tokens`, ready for a step, and returns how many it held already.
+        """Prefills sequence `row` with `tokens`, and returns how many of them were cached already.
 
         Sequences are filled one at a time: attention takes a second chunk only in a batch of one, and no
         work goes into padding. No token is asked for, so the head does not run.
         """
         held, is_long = self.tokens[row], self._decoder.is_long(len(tokens) + 1)
-        reused = _common_prefix(held, tokens)
+        reused = _common_prefix_length(held, tokens)
         if is_long != self._is_long[row] or (self._decoder.has_states and reused < len(held)):
             reused = 0
         self.tokens[row], self._is_long[row] = held[:reused], is_long
@@ -130,7 +132,7 @@ class Cache:
             self._append(self._bind_row(row), [row], {row: tokens[start : start + PROMPT_CHUNK]})
         return reused
 
-    def step(self, tokens: Sequence[int | None], samplings: Sequence[Sampling]) -> list[int]:
+    def step(self, tokens: Sequence[int | None], samplings: Sequence[SamplingParams]) -> list[int]:
         """Appends a token to each sequence, and chooses the one to follow it.
 
         A sequence given `None` is finished, and is emptied: its place in the batch runs a dummy token.
@@ -145,10 +147,8 @@ class Cache:
         lacks_states = self._decoder.has_states and not all(self.tokens[row] for row in running)
         if lacks_states or len({self._is_long[row] for row in running}) > 1:
             for row, added in running.items():
-                binding, own = (
-                    self._bind_row(row),
-                    gpurt.OrtValue.ortvalue_from_numpy(self._chosen[row, None]),
-                )
+                binding = self._bind_row(row)
+                own = gpurt.OrtValue.ortvalue_from_numpy(self._chosen[row, None])
                 binding.bind_ortvalue_output("next_tokens", own)
                 self._append(binding, [row], {row: added})
         else:
@@ -185,5 +185,5 @@ class Cache:
         return binding
 
 
-def _common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
+def _common_prefix_length(a: Sequence[int], b: Sequence[int]) -> int:
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

@@ -39,14 +39,14 @@ _PLAIN_FILE_NAME = re.compile(r"\w[\w .+=()-]*")
 
 
 @dataclass(frozen=True)
-class Config:
+class JsonConfig:
     """A JSON object whose values are checked as they are read. `null` counts as absent."""
 
     path: Path
     values: dict[str, Any]
 
     @classmethod
-    def read(cls, path: Path) -> "Config":
+    def read(cls, path: Path) -> "JsonConfig":
         try:
             values = json.loads(path.read_bytes())
         except ValueError as error:
@@ -56,7 +56,7 @@ class Config:
         return cls(path, values)
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
-        """The value of `key`, which is required unless there is a default."""
+        """Returns the type-checked value of `key`, which is required unless there is a default."""
         value = self.values.get(key)
         if value is None:
             if default is None:
@@ -71,8 +71,8 @@ class Config:
             raise ModelError(f"{self.path}: {key!r} should be of type {kind.__name__}, not {value!r}")
         return value
 
-    def section(self, key: str) -> "Config":
-        return Config(self.path, self.get(key, dict, {}))
+    def section(self, key: str) -> "JsonConfig":
+        return JsonConfig(self.path, self.get(key, dict, {}))
 
 
 class ModelFiles:
@@ -90,18 +90,18 @@ class ModelFiles:
         if not isinstance(source, str) or not _HUB_NAME.fullmatch(source):
             raise ModelError(f"no such folder: {self.name!r}")
         with self._hub_errors(f"{self.name} is not a folder, and cannot be fetched from the Hub"):
-            self.folder = self._snapshot(DESCRIPTIONS, revision=None)
+            self.folder = self._download_snapshot(DESCRIPTIONS, revision=None)
 
     def has(self, name: str) -> bool:
         """Whether the model has one of the small optional files."""
         return (self.folder / name).is_file()
 
-    def config(self, name: str) -> Config:
-        """The settings in one of the small optional files; none if it is absent."""
-        return Config.read(self.folder / name) if self.has(name) else Config(self.folder / name, {})
+    def config(self, name: str) -> JsonConfig:
+        """Reads one of the small optional JSON files. It is empty if the file is absent."""
+        return JsonConfig.read(self.folder / name) if self.has(name) else JsonConfig(self.folder / name, {})
 
     def fetch(self, name: object) -> Path:
-        """The path of a required file, downloaded if need be. `name` may come from the model's own files."""
+        """Returns a required file's path, downloading it if need be. `name` may be untrusted."""
         if not isinstance(name, str) or not _PLAIN_FILE_NAME.fullmatch(name):
             raise ModelError(f"{self.name} refers to {name!r}, which is not a plain file name")
         if self.on_hub and not self.has(name):
@@ -122,9 +122,9 @@ class ModelFiles:
         if self.on_hub and not self.has(name):
             with self._hub_errors(f"cannot download {name} of {self.name}"):
                 # The client warns if nothing matches, so one file that is here already is named too.
-                self._snapshot([name, "tokenizer.json"], revision=self.folder.name)
+                self._download_snapshot([name, "tokenizer.json"], revision=self.folder.name)
 
-    def _snapshot(self, names: list[str], revision: str | None) -> Path:
+    def _download_snapshot(self, names: list[str], revision: str | None) -> Path:
         folder = huggingface_hub.snapshot_download(
             self.name, revision=revision, allow_patterns=names, tqdm_class=_HiddenBar
         )
@@ -132,6 +132,7 @@ class ModelFiles:
 
     @contextmanager
     def _hub_errors(self, failure: str) -> Iterator[None]:
+        """Turns the Hub client's errors into a `ModelError` that names the cause and the cure."""
         try:
             yield
         except GatedRepoError as error:
@@ -141,10 +142,10 @@ class ModelFiles:
             cure = "for a private one, run `hf auth login`"
             raise ModelError(f"{self.name} is neither a folder nor a model on the Hub ({cure})") from error
         except Exception as error:  # the client passes on whatever its transports raise
-            raise ModelError(f"{failure}: {_cause_and_cure(error)}") from error
+            raise ModelError(f"{failure}: {_explain_hub_error(error)}") from error
 
 
-def _cause_and_cure(error: Exception) -> str:
+def _explain_hub_error(error: Exception) -> str:
     if not isinstance(error, LocalEntryNotFoundError):
         return " ".join(str(error.__cause__ or error).split())
     # Only the error for an incomplete snapshot has this attribute, and its text lists the missing files.

@@ -7,8 +7,8 @@ from typing import Literal, Self
 
 import numpy as np
 
-from gpurt.llm.decoder import Cache, Sampling
-from gpurt.llm.settings import Settings
+from gpurt.llm.decoder import BatchKvCache, SamplingParams
+from gpurt.llm.settings import ReplySettings
 from gpurt.llm.text import Detokenizer, StopFilter
 from gpurt.llm.tokenizer import Tokenizer
 
@@ -44,7 +44,7 @@ class ReplyBuilder:
         self,
         prompt: list[int],
         continues: bool,
-        settings: Settings,
+        settings: ReplySettings,
         tokenizer: Tokenizer,
         context_length: int,
     ) -> None:
@@ -65,9 +65,11 @@ class ReplyBuilder:
         reply = self.reply
         return None if reply.finish_reason else (reply.tokens or reply.prompt_tokens)[-1]
 
-    def next_sampling(self) -> Sampling:
+    def next_sampling(self) -> SamplingParams:
         settings = self._settings
-        return Sampling(settings.temperature, settings.top_k or 0, settings.top_p, self._random.random())
+        return SamplingParams(
+            settings.temperature, settings.top_k or 0, settings.top_p, self._random.random()
+        )
 
     def advance(self, token: int) -> str:
         """Adds a token, and returns the text that is now certain."""
@@ -96,7 +98,7 @@ class ReplyBuilder:
         return "context_full" if len(self.reply.tokens) == self._room else None
 
 
-def decode(cache: Cache, builders: Sequence[ReplyBuilder]) -> Generator[str]:
+def decode(cache: BatchKvCache, builders: Sequence[ReplyBuilder]) -> Generator[str]:
     """Runs one reply for each sequence of the cache to its end, and yields their text as it comes."""
     started = time.perf_counter()
     for row, builder in enumerate(builders):
@@ -119,7 +121,7 @@ def decode(cache: Cache, builders: Sequence[ReplyBuilder]) -> Generator[str]:
 class Stream(Iterator[str]):
     """A reply's text, piece by piece. The model runs only while the stream is being read."""
 
-    def __init__(self, cache: Cache, builder: ReplyBuilder) -> None:
+    def __init__(self, cache: BatchKvCache, builder: ReplyBuilder) -> None:
         self.reply = builder.reply
         self._pieces = decode(cache, [builder])
 

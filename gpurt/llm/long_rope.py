@@ -4,18 +4,18 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from gpurt.llm.errors import ModelError
-from gpurt.llm.files import Config, ModelFiles
+from gpurt.llm.files import JsonConfig, ModelFiles
 
 _COMPARISON = "/model/rope_caches_subgraph/Greater"  # of the mask's width with that length
 
 
-def may_switch_tables(config: Config) -> bool:
-    """The model builder writes two sets of tables only for Phi models."""
+def may_switch_tables(config: JsonConfig) -> bool:
+    """Returns whether the model may have two sets of rotary tables. The builder does that for Phi."""
     return config.section("model").get("type", str, "").startswith("phi")
 
 
-def short_context(config: Config) -> int | None:
-    """The most tokens that take the first tables, if there are two sets. Only the graph records it."""
+def short_context(config: JsonConfig) -> int | None:
+    """Reads from the graph the most tokens that use the first rotary tables. None with one set."""
     if not may_switch_tables(config):
         return None
     path = ModelFiles(config.path.parent).fetch(

@@ -13,14 +13,14 @@ _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 def plain_messages(messages: Iterable[Message]) -> list[dict[str, Any]]:
-    """Deep copies, without keys whose value is None: clients send those, and templates would print them."""
+    """Returns checked deep copies, without the None values that clients send and templates print."""
     if isinstance(messages, str | bytes | Mapping) or not isinstance(messages, Iterable):
         raise ValueError(f"expected a list of chat messages, not {messages!r}")
-    return [_checked(map_strings(message, str.__str__)) for message in messages]
+    return [_checked_message(map_strings(message, str.__str__)) for message in messages]
 
 
 def with_reasoning_aliases(message: Message) -> Message:
-    """Templates differ in the key under which they look for an assistant's reasoning."""
+    """Returns the message with its reasoning under each key that templates look for."""
     for key in _REASONING_KEYS:
         if key in message:
             return {"thinking": message[key], **message, "reasoning_content": message[key]}
@@ -52,7 +52,7 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     raise ValueError(f"a message holds only JSON data, not a value of type {type(value).__name__}")
 
 
-def _checked(given: object) -> dict[str, Any]:
+def _checked_message(given: object) -> dict[str, Any]:
     message = {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else {}
     has_body = any(key.startswith(("content", "tool_", *_REASONING_KEYS)) for key in message)
     if not (isinstance(message.get("role"), str) and has_body):

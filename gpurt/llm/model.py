@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Unpack
 
 import gpurt
-from gpurt.llm.decoder import CPU, CUDA, Cache, Decoder
+from gpurt.llm.decoder import CPU, CUDA, BatchKvCache, Decoder
 from gpurt.llm.errors import ContextLengthError, ModelError
 from gpurt.llm.files import ModelFiles
 from gpurt.llm.generation import Reply, ReplyBuilder, Stream, decode
 from gpurt.llm.messages import Message, plain_messages
 from gpurt.llm.packaging import PackagedDecoder
-from gpurt.llm.settings import Options, Settings, require_count
+from gpurt.llm.settings import ReplyOptions, ReplySettings, require_count
 from gpurt.llm.sources import GENAI_CONFIG, graph_files, graph_path, is_package
 from gpurt.llm.tokenizer import Tokenizer
 
@@ -80,7 +80,7 @@ class Model:
         """Whether the model takes chat messages. A base model may only continue text."""
         return self._tokenizer.template is not None
 
-    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
+    def stream(self, prompt: Prompt, **options: Unpack[ReplyOptions]) -> Stream:
         """The reply to `prompt`, piece by piece.
 
         Args:
@@ -91,19 +91,19 @@ class Model:
             top_p: Of those, draws only from the likeliest that together hold this much probability.
             seed: Makes the draws repeatable.
         """
-        builder = self._start(prompt, Settings.from_options(options))
+        builder = self._start_reply(prompt, ReplySettings.from_options(options))
         return Stream(self._new_cache(1, builder.most_tokens), builder)
 
-    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
+    def generate(self, prompt: Prompt, **options: Unpack[ReplyOptions]) -> Reply:
         """The whole reply to `prompt`. The options are those of `stream`."""
         return self.stream(prompt, **options).finish()
 
-    def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Reply]:
+    def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[ReplyOptions]) -> list[Reply]:
         """Replies to prompts of any lengths, decoded together. The options apply to each on its own."""
         if isinstance(prompts, str):
             raise ValueError("generate_batch takes a list of prompts, not one string")
-        settings = Settings.from_options(options)
-        builders = [self._start(prompt, settings) for prompt in prompts]
+        settings = ReplySettings.from_options(options)
+        builders = [self._start_reply(prompt, settings) for prompt in prompts]
         if builders:
             cache = self._new_cache(len(builders), max(builder.most_tokens for builder in builders))
             for _ in decode(cache, builders):
@@ -114,7 +114,7 @@ class Model:
         """A chat that starts from `messages`, such as a system message, and keeps its cache."""
         return Conversation(self, messages)
 
-    def _start(self, prompt: Prompt, settings: Settings) -> ReplyBuilder:
+    def _start_reply(self, prompt: Prompt, settings: ReplySettings) -> ReplyBuilder:
         tokenizer = self._tokenizer
         tokens = tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt)
         if not tokens:
@@ -128,8 +128,8 @@ class Model:
             raise ModelError(f"the tokenizer gave the id {highest}, which is beyond the model's vocabulary")
         return ReplyBuilder(tokens, isinstance(prompt, str), settings, tokenizer, self.context_length)
 
-    def _new_cache(self, batch: int, tokens: int) -> Cache:
-        return Cache(self._decoder, batch, capacity=tokens + -tokens % _CAPACITY_STEP)
+    def _new_cache(self, batch: int, tokens: int) -> BatchKvCache:
+        return BatchKvCache(self._decoder, batch, capacity=tokens + -tokens % _CAPACITY_STEP)
 
 
 class Conversation:
@@ -147,16 +147,16 @@ class Conversation:
         latest = [{"role": "assistant", "content": self._latest.reply.text}] if self._latest else []
         return plain_messages(self._history) + latest
 
-    def stream(self, text: str, **options: Unpack[Options]) -> Stream:
+    def stream(self, text: str, **options: Unpack[ReplyOptions]) -> Stream:
         """Sends `text` as the user, and closes the last turn's stream. A refused turn changes nothing."""
         messages = [*self.messages, {"role": "user", "content": text}]
-        builder = self._model._start(messages, Settings.from_options(options))
+        builder = self._model._start_reply(messages, ReplySettings.from_options(options))
         if self._latest:
             self._latest.close()  # it must not write to the cache again
         self._history, self._latest = messages, Stream(self._cache, builder)
         return self._latest
 
-    def generate(self, text: str, **options: Unpack[Options]) -> Reply:
+    def generate(self, text: str, **options: Unpack[ReplyOptions]) -> Reply:
         return self.stream(text, **options).finish()
 
 

@@ -18,7 +18,7 @@ def package_source(
     device: str = "cuda",
     progress: bool = False,
 ) -> gpurt.PackageSource:
-    """Anything that `Model` takes, with its tokenizer, for `gpurt.build_package`.
+    """Returns what `gpurt.build_package` needs to package a language model with its tokenizer.
 
     A checkpoint is converted as it would be for `device`, which is "cuda" or "cpu".
     """
@@ -37,7 +37,7 @@ def package_source(
 
 
 class PackagedDecoder:
-    """The variant that a package offers to the first of `providers` that has one."""
+    """A package's decoder and tokenizer files, for the first of `providers` that has a variant."""
 
     def __init__(self, folder: Path, providers: list[str]) -> None:
         self._context = gpurt.ModelPackageContext(folder)

@@ -7,8 +7,8 @@ from numbers import Integral, Real
 from typing import Any, Self, TypedDict
 
 
-class Options(TypedDict, total=False):
-    """`Settings`, as the keyword arguments that the generating methods take."""
+class ReplyOptions(TypedDict, total=False):
+    """`ReplySettings`, as the keyword arguments that the generating methods take."""
 
     max_tokens: int | None
     stop: str | Sequence[str]
@@ -19,7 +19,9 @@ class Options(TypedDict, total=False):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class ReplySettings:
+    """The validated sampling and stopping settings of one reply."""
+
     max_tokens: int | None = None
     stop: str | Sequence[str] = ()
     temperature: float = 0.0
@@ -29,7 +31,7 @@ class Settings:
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> Self:
-        known = Options.__annotations__
+        known = ReplyOptions.__annotations__
         if unknown := [name for name in options if name not in known]:
             raise ValueError(f"there is no reply option {unknown[0]!r}; the options are {', '.join(known)}")
         return cls(**options)

@@ -14,7 +14,7 @@ def is_package(files: ModelFiles) -> bool:
 
 
 def graph_files(files: ModelFiles, precision: str | None, device: str, progress: bool) -> ModelFiles:
-    """The folder with the ONNX model: the builder's own, or the conversion of a checkpoint."""
+    """Returns the folder with the ONNX model, converting a checkpoint if need be."""
     if files.has(GENAI_CONFIG):
         if precision is not None:
             raise ValueError(f"{files.name} is an ONNX model already, so its precision cannot be chosen")
@@ -27,6 +27,7 @@ def graph_files(files: ModelFiles, precision: str | None, device: str, progress:
 
 
 def graph_path(files: ModelFiles) -> Path:
+    """Returns the decoder's ONNX file, downloading it and its weights if need be."""
     path = files.fetch(files.config(GENAI_CONFIG).section("model").section("decoder").get("filename", str))
     if files.on_hub:
         files.fetch(f"{path.name}.data")

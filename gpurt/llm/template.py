@@ -24,7 +24,7 @@ class ChatTemplate:
         self._named_tokens = named_tokens
 
     def render(self, messages: Sequence[Message]) -> str:
-        """The conversation as the model was trained to see it, up to the start of the next reply."""
+        """Returns the chat as the model was trained to see it, up to the start of the next reply."""
         try:
             chat = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
             return self._template.render({**self._named_tokens, **chat})
@@ -35,7 +35,7 @@ class ChatTemplate:
 
     @cached_property
     def _template(self) -> jinja2.Template:
-        """Compiled with the whitespace rules and helpers that transformers gives templates."""
+        """The template, compiled with transformers' whitespace rules and helpers."""
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
         )
@@ -82,7 +82,7 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """jinja2's own filter escapes for HTML. The options of `json.dumps` that take a callable are left out."""
+    """The `tojson` filter, without jinja2's HTML escaping or the options that take a callable."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
@@ -98,7 +98,7 @@ class _DictBuilder:
 
 
 class _PublicNamespace(Namespace):
-    """Refuses private names, since Python and jinja2 look up hooks such as `__html__` on an object."""
+    """A namespace that refuses private names, since jinja2 looks up hooks such as `__html__`."""
 
     def __setitem__(self, name: str, value: Any) -> None:
         if isinstance(name, str) and name.startswith("_"):

@@ -1,11 +1,11 @@
-"""Turns tokens into text as they arrive, giving out only what later tokens cannot change."""
+"""Streaming detokenization and stop strings: only text that later tokens cannot change is released."""
 
 import itertools
 from collections.abc import Callable, Sequence
 
 
 class Detokenizer:
-    """Holds back a character until all its bytes have come.
+    """Decodes tokens incrementally, holding back a character until all its bytes have come.
 
     Tokens are decoded together with those before them, because a token's text can depend on its place:
     SentencePiece drops the first space of whatever it decodes. `context` is what the text continues.
@@ -18,6 +18,7 @@ class Detokenizer:
         self._pending: list[int] = []
 
     def push(self, token: int) -> str:
+        """Adds a token, and returns the text that is now complete."""
         self._pending.append(token)
         text = self.remainder()
         certain = text.rstrip("\N{REPLACEMENT CHARACTER}")
@@ -29,7 +30,7 @@ class Detokenizer:
         return text
 
     def remainder(self) -> str:
-        """What is held back, with U+FFFD for an unfinished character."""
+        """Returns the text held back, with U+FFFD for an unfinished character."""
         return self._decode(self._released + self._pending)[self._released_length :]
 
 
@@ -44,7 +45,7 @@ class StopFilter:
         self.stopped = False
 
     def push(self, text: str, *, shown: bool = True) -> str:
-        """Text that is not `shown`, such as a special token's spelling, can only match a stop string."""
+        """Adds text and returns what is safe to show. Text not `shown` can only match a stop string."""
         if self.stopped:
             return ""
         self._is_shown += [shown] * len(text)
@@ -57,7 +58,7 @@ class StopFilter:
         return self._release(cut)
 
     def flush(self) -> str:
-        """What is still held when the text ends."""
+        """Returns what is still held back when the text ends."""
         return "" if self.stopped else self._release(len(self._held))
 
     def _release(self, count: int) -> str:

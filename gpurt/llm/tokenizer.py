@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection, Iterable
 
 from gpurt.llm.chat_encoder import ChatEncoder
-from gpurt.llm.files import Config, ModelFiles
+from gpurt.llm.files import JsonConfig, ModelFiles
 from gpurt.llm.messages import Message, map_strings, plain_messages, with_reasoning_aliases
 from gpurt.llm.template import read_template
 from gpurt.llm.tokenizer_files import load_tokenizer, special_tokens
@@ -12,6 +12,8 @@ from gpurt.llm.tokenizer_infilling import FILL, InfillingEncoder
 
 
 class Tokenizer:
+    """A model's tokenizer, with its chat template and end-of-sequence ids."""
+
     def __init__(self, files: ModelFiles) -> None:
         self._tokenizer, named_tokens, kind = load_tokenizer(files)
         self._infilling: InfillingEncoder | None = None
@@ -30,7 +32,7 @@ class Tokenizer:
         self._bytes = {index: byte for byte, index in self._byte_ids.items()}
 
     def decode(self, ids: list[int]) -> str:
-        """The text without special tokens. Bytes that are not UTF-8 are replaced as Python replaces them."""
+        """Decodes ids without special tokens. Invalid UTF-8 is replaced as Python replaces it."""
         ordinary = (token for token in ids if token not in self.special_tokens)
         valid: list[int] = []
         # The library would replace every byte of a run of fallback bytes, if one of them were invalid.
@@ -43,7 +45,7 @@ class Tokenizer:
         return str(self._tokenizer.decode(valid))
 
     def encode(self, prompt: str) -> list[int]:
-        """A raw prompt, in which the spelling of a special token means that token."""
+        """Tokenizes a raw prompt, in which the spelling of a special token means that token."""
         if not prompt:
             raise ValueError("the prompt is empty")
         _require_unicode(prompt)
@@ -52,7 +54,7 @@ class Tokenizer:
         return list(self._tokenizer.encode(prompt).ids)
 
     def encode_chat(self, messages: Iterable[Message]) -> list[int]:
-        """Only the template can write special tokens. In a message, their spellings are ordinary text."""
+        """Tokenizes a chat through its template. Special tokens inside a message are plain text."""
         plain = map_strings(plain_messages(messages), _require_unicode)
         if self._chat is None:
             raise ValueError("this model has no chat template, so it takes a plain prompt and no messages")
@@ -61,7 +63,7 @@ class Tokenizer:
         return self._chat.encode([with_reasoning_aliases(message) for message in plain])
 
     def _other_controls(self, files: ModelFiles, template: str) -> Collection[str] | None:
-        """Added tokens that are not special, such as `<tool_call>`, which a model may bar from messages."""
+        """Returns the non-special added tokens, such as `<tool_call>`, that messages may not hold."""
         config = files.config("tokenizer_config.json")
         if not config.get("sanitize_control_tokens", bool, False):
             return None
@@ -70,7 +72,7 @@ class Tokenizer:
         return config.get("chat_control_tokens", list, in_template)
 
     def _read_eos_ids(self, files: ModelFiles) -> frozenset[int]:
-        """The files often disagree, say on the end of a turn against the end of a document. All count."""
+        """Returns the end-of-sequence ids of all the config files together, since they often disagree."""
         configs = (
             files.config("config.json"),
             files.config("generation_config.json"),
@@ -82,10 +84,10 @@ class Tokenizer:
         return frozenset(ids if named is None else ids | {named})
 
 
-def _eos_ids(config: Config) -> list[int]:
+def _eos_ids(config: JsonConfig) -> list[int]:
     given = config.values.get("eos_token_id")
     listed = given if isinstance(given, list) else [] if given is None else [given]
-    return [Config(config.path, {"eos_token_id": token}).get("eos_token_id", int) for token in listed]
+    return [JsonConfig(config.path, {"eos_token_id": token}).get("eos_token_id", int) for token in listed]
 
 
 def _require_unicode(text: str) -> str:

@@ -1,7 +1,7 @@
 """Which tokenizer class transformers' `AutoTokenizer` gives a language model."""
 
 from gpurt.llm.errors import ModelError
-from gpurt.llm.files import Config, ModelFiles
+from gpurt.llm.files import JsonConfig, ModelFiles
 from gpurt.llm.tokenizer_classes import CLASSES, TokenizerClass
 
 
@@ -44,7 +44,7 @@ _UNSUPPORTED_CLASSES = """
 
 
 def tokenizer_class(files: ModelFiles, is_byte_level: bool) -> TokenizerClass | None:
-    """None if transformers would take `tokenizer.json` as it stands, as it does for a name it lacks."""
+    """Returns the class that transformers would use, or None if it takes `tokenizer.json` as it is."""
     model, config = files.config("config.json"), files.config("tokenizer_config.json")
     model_type = model.get("model_type", str, "")
     model_type = model_type or files.config("genai_config.json").section("model").get("type", str, "")
@@ -62,7 +62,7 @@ def tokenizer_class(files: ModelFiles, is_byte_level: bool) -> TokenizerClass | 
     return None if name == "Llama" and is_byte_level else CLASSES.get(name)
 
 
-def _offers_own_code(config: Config) -> bool:
-    """That code never runs, but the offer makes transformers trust the class that the files name."""
+def _offers_own_code(config: JsonConfig) -> bool:
+    """Returns whether `auto_map` names a tokenizer. transformers then trusts the declared class."""
     offered = config.values.get("auto_map")
     return bool(offered.get("AutoTokenizer") if isinstance(offered, dict) else offered)

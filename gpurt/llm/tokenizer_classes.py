@@ -11,7 +11,7 @@ from typing import Literal
 
 from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 
-from gpurt.llm.files import Config
+from gpurt.llm.files import JsonConfig
 from gpurt.llm.tokenizer_infilling import INFILLING_TOKENS
 
 _SPACE = "▁"  # SentencePiece's
@@ -19,7 +19,9 @@ _SPACE = "▁"  # SentencePiece's
 
 @dataclass(frozen=True)
 class TokenizerClass:
-    set_pipeline: Callable[[Tokenizer, Config], None]
+    """The pipeline and default special tokens of one of transformers' tokenizer classes."""
+
+    set_pipeline: Callable[[Tokenizer, JsonConfig], None]
     default_tokens: Mapping[str, str]
     leading_tokens: tuple[str, ...] | None = None
     """The names of the tokens that it puts before a prompt. None keeps the file's post-processor."""
@@ -34,10 +36,15 @@ def _set_bpe(tokenizer: Tokenizer, *, byte_fallback: bool, unk_token: str | None
     model.unk_token, model.dropout, model.ignore_merges = unk_token, None, False
 
 
-def _byte_level(
-    tokenizer: Tokenizer, config: Config, *, nfc: bool = True, digits: bool = False, words: str | None = None
+def _set_byte_level(
+    tokenizer: Tokenizer,
+    config: JsonConfig,
+    *,
+    nfc: bool = True,
+    digits: bool = False,
+    words: str | None = None,
 ) -> None:
-    """`digits` isolates each digit, and `words` is a pattern to split by in place of GPT-2's."""
+    """Sets up byte-level BPE. `digits` isolates each digit, and `words` replaces GPT-2's pattern."""
     _set_bpe(tokenizer, byte_fallback=False)
     if nfc:
         tokenizer.normalizer = normalizers.NFC()
@@ -51,7 +58,7 @@ def _byte_level(
     tokenizer.decoder = decoders.ByteLevel()
 
 
-def _qwen_words(letters: str) -> str:
+def _qwen_regex(letters: str) -> str:
     words = (
         r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",
         rf"[^\r\n\p{{L}}\p{{N}}]?[{letters}]+",
@@ -64,40 +71,41 @@ def _qwen_words(letters: str) -> str:
     return "|".join(words)
 
 
-def _sentencepiece(tokenizer: Tokenizer, *, unk_token: str | None, strips_space: bool) -> None:
+def _set_sentencepiece(tokenizer: Tokenizer, *, unk_token: str | None, strips_space: bool) -> None:
     _set_bpe(tokenizer, byte_fallback=True, unk_token=unk_token)
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence(steps + [decoders.Strip(" ", left=1)] * strips_space)
 
 
-def _llama(tokenizer: Tokenizer, config: Config) -> None:
+def _set_llama(tokenizer: Tokenizer, config: JsonConfig) -> None:
+    """Sets up Llama's SentencePiece pipeline."""
     has_prefix = config.get("add_prefix_space", bool, True)
     scheme = "never" if not has_prefix else "always" if config.get("legacy", bool, False) else "first"
-    _sentencepiece(tokenizer, unk_token=None, strips_space=has_prefix)
+    _set_sentencepiece(tokenizer, unk_token=None, strips_space=has_prefix)
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme=scheme, split=False)
 
 
-def _code_llama(tokenizer: Tokenizer, config: Config) -> None:
+def _set_code_llama(tokenizer: Tokenizer, config: JsonConfig) -> None:
     scheme = "first" if config.get("add_prefix_space", bool, True) else "never"
-    _sentencepiece(tokenizer, unk_token=tokenizer.model.unk_token, strips_space=True)
+    _set_sentencepiece(tokenizer, unk_token=tokenizer.model.unk_token, strips_space=True)
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme=scheme, split=False)
 
 
-def _gemma(tokenizer: Tokenizer, config: Config) -> None:
-    _sentencepiece(tokenizer, unk_token=tokenizer.model.unk_token, strips_space=False)
+def _set_gemma(tokenizer: Tokenizer, config: JsonConfig) -> None:
+    _set_sentencepiece(tokenizer, unk_token=tokenizer.model.unk_token, strips_space=False)
     tokenizer.normalizer = normalizers.Replace(" ", _SPACE)
 
 
-def _named(**spellings: str) -> dict[str, str]:
+def _tokens(**spellings: str) -> dict[str, str]:
     return {f"{name}_token": spelling for name, spelling in spellings.items()}
 
 
 _END = "<|endoftext|>"
-_LLAMA_TOKENS = _named(bos="<s>", eos="</s>", unk="<unk>")
-_GEMMA_TOKENS = _named(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>")
-_GPT2_TOKENS = _named(bos=_END, eos=_END, unk=_END)
-_QWEN_TOKENS = _named(eos=_END, unk=_END, pad=_END)
-_COHERE_TOKENS = _named(
+_LLAMA_TOKENS = _tokens(bos="<s>", eos="</s>", unk="<unk>")
+_GEMMA_TOKENS = _tokens(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>")
+_GPT2_TOKENS = _tokens(bos=_END, eos=_END, unk=_END)
+_QWEN_TOKENS = _tokens(eos=_END, unk=_END, pad=_END)
+_COHERE_TOKENS = _tokens(
     bos="<BOS_TOKEN>",
     eos="<|END_OF_TURN_TOKEN|>",
     unk="<UNK>",
@@ -106,20 +114,22 @@ _COHERE_TOKENS = _named(
     cls="<CLS>",
     mask="<MASK_TOKEN>",
 )
-_GPT2 = TokenizerClass(partial(_byte_level, nfc=False), _GPT2_TOKENS)
+_GPT2 = TokenizerClass(partial(_set_byte_level, nfc=False), _GPT2_TOKENS)
 
 # By name, without `Tokenizer` or `TokenizerFast`.
 CLASSES = {
-    "Llama": TokenizerClass(_llama, _LLAMA_TOKENS),
+    "Llama": TokenizerClass(_set_llama, _LLAMA_TOKENS),
     "CodeLlama": TokenizerClass(
-        _code_llama, _LLAMA_TOKENS | INFILLING_TOKENS, leading_tokens=("bos_token",), infills=True
+        _set_code_llama, _LLAMA_TOKENS | INFILLING_TOKENS, leading_tokens=("bos_token",), infills=True
     ),
-    "Gemma": TokenizerClass(_gemma, _GEMMA_TOKENS | _named(mask="<mask>")),
-    "Ergo": TokenizerClass(_gemma, _GEMMA_TOKENS | _named(eos="<ctrl100>"), leading_tokens=()),
+    "Gemma": TokenizerClass(_set_gemma, _GEMMA_TOKENS | _tokens(mask="<mask>")),
+    "Ergo": TokenizerClass(_set_gemma, _GEMMA_TOKENS | _tokens(eos="<ctrl100>"), leading_tokens=()),
     "GPT2": _GPT2,
     "CodeGen": _GPT2,
-    "GPTNeoX": TokenizerClass(_byte_level, _GPT2_TOKENS | _named(pad="<|padding|>"), leading_tokens=()),
-    "Cohere": TokenizerClass(partial(_byte_level, digits=True), _COHERE_TOKENS, resets="unnamed"),
-    "Qwen2": TokenizerClass(partial(_byte_level, words=_qwen_words(r"\p{L}")), _QWEN_TOKENS, resets="all"),
-    "Qwen3_5": TokenizerClass(partial(_byte_level, words=_qwen_words(r"\p{L}\p{M}")), _QWEN_TOKENS),
+    "GPTNeoX": TokenizerClass(_set_byte_level, _GPT2_TOKENS | _tokens(pad="<|padding|>"), leading_tokens=()),
+    "Cohere": TokenizerClass(partial(_set_byte_level, digits=True), _COHERE_TOKENS, resets="unnamed"),
+    "Qwen2": TokenizerClass(
+        partial(_set_byte_level, words=_qwen_regex(r"\p{L}")), _QWEN_TOKENS, resets="all"
+    ),
+    "Qwen3_5": TokenizerClass(partial(_set_byte_level, words=_qwen_regex(r"\p{L}\p{M}")), _QWEN_TOKENS),
 }

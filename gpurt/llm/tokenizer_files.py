@@ -7,7 +7,7 @@ import tokenizers
 from tokenizers import AddedToken, processors
 
 from gpurt.llm.errors import ModelError
-from gpurt.llm.files import ADDED_TOKENS, Config, ModelFiles
+from gpurt.llm.files import ADDED_TOKENS, JsonConfig, ModelFiles
 from gpurt.llm.tokenizer_choice import tokenizer_class
 from gpurt.llm.tokenizer_classes import TokenizerClass
 
@@ -18,7 +18,7 @@ _DECODER, _EXTRA, _ADDITIONAL = "added_tokens_decoder", "extra_special_tokens", 
 
 
 def load_tokenizer(files: ModelFiles) -> tuple[tokenizers.Tokenizer, dict[str, str], TokenizerClass | None]:
-    """The tokenizer, its named tokens such as `bos_token`, and the class that gave it its pipeline."""
+    """Returns the tokenizer, its named tokens such as `bos_token`, and its class, if any."""
     path, config = files.fetch("tokenizer.json"), files.config("tokenizer_config.json")
     try:
         text = path.read_text("utf-8-sig")
@@ -65,7 +65,7 @@ def load_tokenizer(files: ModelFiles) -> tuple[tokenizers.Tokenizer, dict[str, s
 def special_tokens(
     files: ModelFiles, defaults: Mapping[str, str]
 ) -> tuple[dict[str, AddedToken], list[AddedToken]]:
-    """Those with a name, and the others. `special_tokens_map.json` counts only beside an older config."""
+    """Returns the named special tokens and the others. Only older configs use special_tokens_map.json."""
     config = files.config("tokenizer_config.json")
     stated = config.values
     older = {} if _DECODER in stated else files.config("special_tokens_map.json").values
@@ -78,25 +78,25 @@ def special_tokens(
         if isinstance(source.get(_EXTRA), dict):
             entries |= source[_EXTRA]
     named = {
-        name: _token(config, name, value, special=True)
+        name: _parse_token(config, name, value, special=True)
         for name, value in entries.items()
         if value and (name in _STANDARD_NAMES or isinstance(value, str | dict))  # not `add_bos_token`
     }
 
     extras = (stated.get(_EXTRA) or stated.get(_ADDITIONAL), older.get(_EXTRA))
     lists = [each for each in extras if isinstance(each, list)]
-    lists = lists or [Config(config.path, merged).get(_ADDITIONAL, list, [])]
-    return named, [_token(config, _EXTRA, value, special=True) for each in lists for value in each]
+    lists = lists or [JsonConfig(config.path, merged).get(_ADDITIONAL, list, [])]
+    return named, [_parse_token(config, _EXTRA, value, special=True) for each in lists for value in each]
 
 
 def _added_tokens(files: ModelFiles, stored: tokenizers.Tokenizer, special: set[str]) -> list[AddedToken]:
-    """In the order of their stated ids. One that the vocabulary lacks gets the next free id, not that one."""
+    """Returns the added tokens in the order of their stated ids. New ones get the next free id."""
     config = files.config("tokenizer_config.json")
     if _DECODER in config.values:
         entries = config.section(_DECODER).values
         if bad := [index for index in entries if not index.isdecimal()]:
             raise ModelError(f"{config.path}: {_DECODER!r} has the key {bad[0]!r}, which is not a token id")
-        by_id = {int(index): _token(config, _DECODER, entry) for index, entry in entries.items()}
+        by_id = {int(index): _parse_token(config, _DECODER, entry) for index, entry in entries.items()}
     else:
         files.fetch_optional(ADDED_TOKENS)
         ids = files.config(ADDED_TOKENS)
@@ -105,8 +105,8 @@ def _added_tokens(files: ModelFiles, stored: tokenizers.Tokenizer, special: set[
     return [by_id[index] for index in sorted(by_id)]
 
 
-def _token(config: Config, key: str, entry: Any, **imposed: bool) -> AddedToken:
-    """An entry is a token's text, or an object with the text and its flags."""
+def _parse_token(config: JsonConfig, key: str, entry: Any, **imposed: bool) -> AddedToken:
+    """Parses a config entry: a token's text, or an object with the text and its flags."""
     fields = entry if isinstance(entry, dict) else {"content": entry}
     flags = {flag: fields[flag] for flag in _FLAGS if fields.get(flag) is not None}
     if not isinstance(fields.get("content"), str) or not all(type(each) is bool for each in flags.values()):

@@ -1,1 +1,1 @@
-"""Model packages: folders with several builds of a model. They give a path and options, and no session."""
+"""Reads and writes model packages: folders with several builds of a model. It makes no session."""

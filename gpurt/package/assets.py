@@ -1,4 +1,4 @@
-"""Folders that are named by a hash of their contents."""
+"""Shared assets: a package's folders that are named by a hash of their contents."""
 
 import contextlib
 import hashlib
@@ -10,17 +10,17 @@ from typing import TypeAlias
 
 from gpurt.caches import ASSETS, write_whole
 from gpurt.package.errors import InvalidPackage, NotInPackage, UnusableVariant
-from gpurt.package.references import SCHEME, Resolver
+from gpurt.package.references import SCHEME, PathResolver
 
 Advance: TypeAlias = Callable[[int], object]  # is told of each further count of bytes
 
 CHUNK_BYTES = 1 << 20
 _CLOCK_TICK = 0.02  # seconds; file times move in steps of up to half this
-_found_sound: set[str] = set()  # serves where the cache folder cannot be written
+_verified: set[str] = set()  # serves where the cache folder cannot be written
 
 
-def files_in(folder: Path, package: Resolver | None = None) -> dict[str, Path]:
-    """By relative name, in the order of the hash. A link is refused, unless it is a package's cached file."""
+def files_in(folder: Path, package: PathResolver | None = None) -> dict[str, Path]:
+    """Lists a folder's files by relative name, in hash order. Only links to Hub blobs are allowed."""
     if not os.path.isdir(folder):
         raise NotInPackage(f"{folder} is not a folder")
     found, unlisted = {}, [folder]
@@ -42,6 +42,7 @@ def size_of(files: dict[str, Path]) -> int:
 
 
 def hash_files(files: dict[str, Path], advance: Advance | None = None) -> str:
+    """Returns the `sha256:` URI of an asset that holds these files."""
     listing = hashlib.sha256()
     for name, path in files.items():
         contents = hashlib.sha256()
@@ -54,11 +55,13 @@ def hash_files(files: dict[str, Path], advance: Advance | None = None) -> str:
     return SCHEME + listing.hexdigest()
 
 
-def verify(folder: Path, uri: str, package: Resolver | None = None, advance: Advance | None = None) -> None:
-    """Reads every file, and remembers the folder if it is sound."""
-    state = _state(folder, uri, package)
+def verify(
+    folder: Path, uri: str, package: PathResolver | None = None, advance: Advance | None = None
+) -> None:
+    """Hashes a folder, raises unless it matches `uri`, and caches the success."""
+    state = _version_stamp(folder, uri, package)
     time.sleep(_CLOCK_TICK)  # so that a write from here on gives a later time than the one in `state`
-    with _verifying(uri):
+    with _reporting_as_unverifiable(uri):
         files = files_in(folder, package)
         actual = hash_files(files, advance)
     if actual != uri:
@@ -66,38 +69,38 @@ def verify(folder: Path, uri: str, package: Resolver | None = None, advance: Adv
         raise UnusableVariant(
             f"{folder} is damaged or was edited: its contents ({names}) hash to {actual}, and not to {uri}"
         )
-    _found_sound.add(state)
+    _verified.add(state)
     with contextlib.suppress(OSError):
         ASSETS.trim()
-        write_whole(_record(folder), state.encode())
+        write_whole(_cache_entry_for(folder), state.encode())
 
 
-def verify_once(folder: Path, uri: str, package: Resolver | None = None) -> None:
-    """Reads nothing if the folder was found sound before, by any process, and is unchanged since."""
-    state = _state(folder, uri, package)
+def verify_once(folder: Path, uri: str, package: PathResolver | None = None) -> None:
+    """Verifies a folder, unless any process has done so and it is unchanged since."""
+    state = _version_stamp(folder, uri, package)
     with contextlib.suppress(OSError):
-        if state in _found_sound or _record(folder).read_bytes() == state.encode():
+        if state in _verified or _cache_entry_for(folder).read_bytes() == state.encode():
             return
     verify(folder, uri, package)
 
 
-def _state(folder: Path, uri: str, package: Resolver | None) -> str:
-    """Changes whenever a file does. Unlike mtime, ctime cannot be set back."""
-    with _verifying(uri):
+def _version_stamp(folder: Path, uri: str, package: PathResolver | None) -> str:
+    """Returns a digest that changes whenever a file does. Unlike mtime, ctime cannot be set back."""
+    with _reporting_as_unverifiable(uri):
         statuses = {name: path.stat() for name, path in files_in(folder, package).items()}
     files = [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in statuses.items()]
     return _digest(folder, uri, files)
 
 
 @contextlib.contextmanager
-def _verifying(uri: str) -> Iterator[None]:
+def _reporting_as_unverifiable(uri: str) -> Iterator[None]:
     try:
         yield
     except (OSError, InvalidPackage) as error:
         raise UnusableVariant(f"cannot verify {uri}: {error}") from error
 
 
-def _record(folder: Path) -> Path:
+def _cache_entry_for(folder: Path) -> Path:
     return ASSETS.folder / _digest(folder)
 
 

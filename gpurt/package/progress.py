@@ -13,6 +13,7 @@ _QUIET_SECONDS = 0.5  # a step that ends sooner shows no bar
 
 @contextmanager
 def counting_bytes(title: str, total: int | None, shown: bool) -> Iterator[Advance]:
+    """Shows a progress bar in bytes, and yields the function that advances it."""
     options = {"unit": "B", "unit_scale": True, "delay": _QUIET_SECONDS, "leave": False}
     with tqdm(desc=title, total=total, disable=not shown, **options) as bar:
         yield bar.update
@@ -20,7 +21,7 @@ def counting_bytes(title: str, total: int | None, shown: bool) -> Iterator[Advan
 
 @contextmanager
 def step(title: str, shown: bool) -> Iterator[None]:
-    """For work whose length is not known, a clock that ticks."""
+    """Shows the elapsed time of work whose length is not known."""
     done = threading.Event()
 
     def tick() -> None:

@@ -9,7 +9,7 @@ from pathlib import Path, PurePath
 
 from gpurt.caches import hub_blob_folders
 from gpurt.package.errors import InvalidPackage, NotInPackage
-from gpurt.package.schema import Place
+from gpurt.package.schema import JsonLocation
 
 SCHEME = "sha256:"
 ASSETS_FOLDER = "shared_assets"
@@ -17,12 +17,14 @@ URI = re.compile(r"sha256:[0-9a-f]{64}")
 
 
 def asset_folder(uri: str) -> str:
-    """Relative to the root."""
+    """Returns an asset's folder, relative to the package's root."""
     return f"{ASSETS_FOLDER}/{uri.replace(':', '-')}"
 
 
 @dataclass(frozen=True)
-class Resolver:
+class PathResolver:
+    """Resolves a package's relative paths and `sha256:` references, and refuses escapes from it."""
+
     root: Path  # a real path
     is_portable: bool = True
     allows_external: bool = False
@@ -30,14 +32,14 @@ class Resolver:
     assets: dict[str, Path] = field(default_factory=dict)
 
     def resolve(
-        self, reference: str, place: Place, base: Path | None = None, *, must_exist: bool = False
+        self, reference: str, place: JsonLocation, base: Path | None = None, *, must_exist: bool = False
     ) -> Path:
-        """`base` is the root, or a path that this has given."""
+        """Returns the path for a reference, relative to the root or to `base`, a resolved path."""
         if not reference or "\0" in reference:
             raise InvalidPackage(f"{place} is {reference!r}, which is not a path")
         if reference.startswith(SCHEME):
-            base, tail = self._in_asset(reference, place)
-        elif self.is_portable and _climbs(reference):
+            base, tail = self._split_asset_reference(reference, place)
+        elif self.is_portable and _may_escape(reference):
             raise InvalidPackage(
                 f"{place} is {reference!r}, but a portable package has no absolute path and no '..'"
             )
@@ -56,15 +58,17 @@ class Resolver:
     def resolve_for_caller(
         self, reference: str | os.PathLike[str], base: str | os.PathLike[str] | None, must_exist: bool
     ) -> Path:
-        place, folder = Place(f"{self.root}: the reference"), self.follow(Path(base)) if base else None
+        """Resolves a reference and a base that came through the public API."""
+        place, folder = JsonLocation(f"{self.root}: the reference"), self.follow(Path(base)) if base else None
         return self.resolve(os.fspath(reference), place, folder, must_exist=must_exist)
 
     def follow(self, path: Path) -> Path:
-        """The real path. A file in a Hugging Face cache keeps its name, so that its neighbours are found."""
+        """Returns the real path. A file in a Hugging Face cache keeps its name, beside its neighbours."""
         real = Path(os.path.realpath(path))
         return Path(os.path.realpath(path.parent), path.name) if self.is_blob(real) else real
 
     def is_blob(self, real: Path) -> bool:
+        """Returns whether a real path is a file in the blob store of the package's Hugging Face cache."""
         return any(map(real.is_relative_to, self._blob_folders)) and os.path.isfile(real)
 
     @cached_property
@@ -74,13 +78,13 @@ class Resolver:
     def assets_holding(self, path: Path) -> list[str]:
         return [uri for uri, folder in self.assets.items() if path.is_relative_to(folder)]
 
-    def _in_asset(self, reference: str, place: Place) -> tuple[Path, str]:
+    def _split_asset_reference(self, reference: str, place: JsonLocation) -> tuple[Path, str]:
         uri, _, tail = reference.partition("/")
         if not URI.fullmatch(uri):
             raise InvalidPackage(
                 f"{place} is {reference!r}, but 64 lower-case hex digits must follow {SCHEME}"
             )
-        if _climbs(tail):
+        if _may_escape(tail):
             raise InvalidPackage(f"{place} is {reference!r}, which leaves its asset")
         if uri not in self.assets:
             raise NotInPackage(f"{place} names {uri}, but {self.root / asset_folder(uri)} does not exist")
@@ -90,9 +94,10 @@ class Resolver:
 def _is_direct(base: Path, tail: str) -> bool:
     """Whether `tail` goes straight down from `base`, through no link."""
     steps = itertools.accumulate(tail.split("/"), os.path.join, initial=str(base))
-    return not _climbs(tail) and not any(map(os.path.islink, itertools.islice(steps, 1, None)))
+    return not _may_escape(tail) and not any(map(os.path.islink, itertools.islice(steps, 1, None)))
 
 
-def _climbs(reference: str) -> bool:
+def _may_escape(reference: str) -> bool:
+    """Returns whether a path is absolute or holds `..`."""
     path = PurePath(reference)
     return bool(path.anchor) or ".." in path.parts

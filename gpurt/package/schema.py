@@ -20,25 +20,28 @@ _KINDS: dict[type, str] = {str: "a string", dict: "an object", list: "an array"}
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where a value was written, for messages."""
+class JsonLocation:
+    """A file and a path of keys inside it, for error messages."""
 
     file: Path | str
     keys: tuple[str, ...] = ()
 
-    def __truediv__(self, key: str) -> "Place":
-        return Place(self.file, (*self.keys, key))
+    def __truediv__(self, key: str) -> "JsonLocation":
+        return JsonLocation(self.file, (*self.keys, key))
 
     def __str__(self) -> str:
         return f"{self.file}: {'.'.join(map(repr, self.keys))}" if self.keys else str(self.file)
 
 
 @dataclass(frozen=True)
-class Level:
+class ObjectSchema:
+    """The keys that a JSON object may have, with their types."""
+
     kinds: Mapping[str, type]
     required: tuple[str, ...] = ()
 
-    def check(self, body: object, place: Place, *, strict: bool) -> Json:
+    def check(self, body: object, place: JsonLocation, *, strict: bool) -> Json:
+        """Returns `body` if it fits this schema, and raises if not. `strict` refuses unknown keys."""
         checked = expect_object(body, place)
         for key in self.required:
             if key not in checked:
@@ -51,7 +54,7 @@ class Level:
         return checked
 
 
-MANIFEST = Level(
+MANIFEST = ObjectSchema(
     {
         "schema_version": object,
         "components": dict,
@@ -64,10 +67,10 @@ MANIFEST = Level(
     },
     required=("schema_version", "components"),
 )
-COMPONENT = Level(
+COMPONENT = ObjectSchema(
     {"variants": dict, "component_name": str, "additional_metadata": object}, required=("variants",)
 )
-VARIANT = Level(
+VARIANT = ObjectSchema(
     {
         "variant_directory": str,
         "ep": str,
@@ -79,19 +82,19 @@ VARIANT = Level(
 )
 
 
-def expect(value: object, kind: type, place: Place) -> None:
+def expect(value: object, kind: type, place: JsonLocation) -> None:
     if not isinstance(value, kind):
         raise InvalidPackage(f"{place} must be {_KINDS[kind]}, not {compact(value):.60}")
 
 
-def expect_object(value: Any, place: Place) -> Json:
+def expect_object(value: Any, place: JsonLocation) -> Json:
     expect(value, dict, place)
     checked: Json = value
     return checked
 
 
-def version_of(manifest: object, place: Place) -> tuple[int, int]:
-    """Read first, since the version decides which keys are known."""
+def version_of(manifest: object, place: JsonLocation) -> tuple[int, int]:
+    """Returns a manifest's schema version as (major, minor), and raises if it is unsupported."""
     written = MANIFEST.check(manifest, place, strict=False)["schema_version"]
     found = _VERSION.fullmatch(str(written)) if isinstance(written, str | int) else None
     if found is None:
@@ -110,10 +113,10 @@ def read(path: Path) -> Any:
         raise
     except OSError as error:
         raise PackageError(f"cannot read {path}: {error.strerror}") from error
-    return parse(data, Place(path))
+    return parse(data, JsonLocation(path))
 
 
-def parse(text: str | bytes, place: Place) -> Any:
+def parse(text: str | bytes, place: JsonLocation) -> Any:
     try:
         value = json.loads(text.decode("utf-8-sig") if isinstance(text, bytes) else text)
         compact(value).encode()  # Python reads NaN and half a surrogate pair, which strict JSON cannot hold

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from gpurt.ep.compiled import OrtCompiledModelCompatibility as Compatibility
-from gpurt.package.reading import Component, Variant
+from gpurt.package.reader import PackageComponent, PackageVariant
 from gpurt.providers import registry
 from gpurt.providers.selection import Choice
 
@@ -39,13 +39,13 @@ class VariantSelection:
         return "\n".join(f"{'*' if each.name == self.selected else ' '} {each}" for each in self.variants)
 
 
-def select(component: Component, choices: Sequence[Choice]) -> VariantSelection:
-    """The first provider that has a variant wins. Of its variants, the first with the top score does."""
+def select(component: PackageComponent, choices: Sequence[Choice]) -> VariantSelection:
+    """Scores the variants, and picks the best one of the first provider that has any."""
     names = [choice.name for choice in choices]
     scores = []
     for variant in component.variants.values():
         if variant.ep in names:
-            score, reason = _judge(variant, choices[names.index(variant.ep)])
+            score, reason = _score_variant(variant, choices[names.index(variant.ep)])
         elif variant.ep:
             score, reason = None, f"it is for {variant.ep}, which is not in use"
         else:
@@ -55,10 +55,10 @@ def select(component: Component, choices: Sequence[Choice]) -> VariantSelection:
     best = min(usable, key=lambda each: (names.index(each.ep or ""), -(each.score or 0)), default=None)
     if best is None:
         return VariantSelection(None, tuple(scores))
-    return VariantSelection(best.name, tuple(_compared(each, best) for each in scores))
+    return VariantSelection(best.name, tuple(_with_reason_for_losing(each, best) for each in scores))
 
 
-def _compared(variant: VariantScore, best: VariantScore) -> VariantScore:
+def _with_reason_for_losing(variant: VariantScore, best: VariantScore) -> VariantScore:
     if variant is best or variant.score is None:
         return variant
     if variant.ep != best.ep:
@@ -68,7 +68,8 @@ def _compared(variant: VariantScore, best: VariantScore) -> VariantScore:
     return replace(variant, reason=f"{variant.reason}; but {why}")
 
 
-def _judge(variant: Variant, choice: Choice) -> tuple[int | None, str]:
+def _score_variant(variant: PackageVariant, choice: Choice) -> tuple[int | None, str]:
+    """Returns a variant's score on a provider, or None if it cannot run there, and the reason."""
     devices = list(choice.devices)
     if variant.device:
         devices = [each for each in devices if each.device.type.name.lower() == variant.device.lower()][:1]

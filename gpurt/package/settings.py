@@ -11,8 +11,8 @@ from gpurt.graph.sources import CONTEXT_FILE, SOURCE_MODEL
 from gpurt.options import ExecutionMode, GraphOptimizationLevel, Settings
 from gpurt.package import schema
 from gpurt.package.errors import InvalidPackage
-from gpurt.package.references import Resolver
-from gpurt.package.schema import Json, Place
+from gpurt.package.references import PathResolver
+from gpurt.package.schema import Json, JsonLocation
 
 _PATH_KEYS = (WEIGHTS_FOLDER, CONTEXT_FILE, SOURCE_MODEL)
 # Loading a package never writes a file.
@@ -24,21 +24,25 @@ _FORBIDDEN_KEYS = {
     "session.compile_only",
     "ep.context_enable",
 }
-_KEYS = schema.Level({"model_file": str, "session_options": dict, "provider_options": dict})
+_KEYS = schema.ObjectSchema({"model_file": str, "session_options": dict, "provider_options": dict})
 
 
 @dataclass(frozen=True)
-class SessionSettings:
-    place: Place
+class VariantSettings:
+    """A variant's model file, and its session and provider options."""
+
+    place: JsonLocation
     model_file: Path | None = None
     paths: Mapping[str, Path] = field(default_factory=dict)
     session_options: Mapping[str, str] = field(default_factory=dict)  # all but the paths
     provider_options: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, value: object, place: Place, resolver: Resolver, directory: Path) -> "SessionSettings":
+    def read(
+        cls, value: object, place: JsonLocation, resolver: PathResolver, directory: Path
+    ) -> "VariantSettings":
         body = _KEYS.check(value, place, strict=False)
-        options = _options(body, place, "session_options")
+        options = _checked_options(body, place, "session_options")
         paths = {
             key: resolver.resolve(options.pop(key), place / "session_options" / key, directory)
             for key in _PATH_KEYS
@@ -47,7 +51,7 @@ class SessionSettings:
         model_file = None
         if "model_file" in body:
             model_file = resolver.resolve(body["model_file"], place / "model_file", directory)
-        return cls(place, model_file, paths, options, _options(body, place, "provider_options"))
+        return cls(place, model_file, paths, options, _checked_options(body, place, "provider_options"))
 
     def apply(self, options: Settings) -> None:
         """Sets the session options, some of which stand for fields."""
@@ -63,7 +67,7 @@ class SessionSettings:
                 raise errors.InvalidArgument(f"{place} must be {error}, not {text!r}") from None
 
 
-def _options(body: Json, place: Place, kind: str) -> dict[str, str]:
+def _checked_options(body: Json, place: JsonLocation, kind: str) -> dict[str, str]:
     options = dict(body.get(kind, {}))
     for key, value in options.items():
         schema.expect(value, str, place / kind / key)
@@ -72,13 +76,15 @@ def _options(body: Json, place: Place, kind: str) -> dict[str, str]:
     return options
 
 
-def _integer(text: str) -> int:
+def _parse_int32(text: str) -> int:
     if not (re.fullmatch(r"[-+]?[0-9]{1,10}", text) and -(2**31) <= int(text) < 2**31):
         raise ValueError("a 32-bit integer")
     return int(text)
 
 
 def _one_of(**values: object) -> Callable[[str], object]:
+    """Returns a parser that maps each of these names to its value."""
+
     def convert(text: str) -> object:
         if text not in values:
             raise ValueError(f"one of {', '.join(values)}")
@@ -96,10 +102,10 @@ _level = _one_of(
     enable_all=GraphOptimizationLevel.ORT_ENABLE_ALL,
 )
 _CONVERTERS: dict[str, Callable[[str], object]] = {
-    "intra_op_num_threads": _integer,
-    "inter_op_num_threads": _integer,
-    "log_severity_level": _integer,
-    "log_verbosity_level": _integer,
+    "intra_op_num_threads": _parse_int32,
+    "inter_op_num_threads": _parse_int32,
+    "log_severity_level": _parse_int32,
+    "log_verbosity_level": _parse_int32,
     "enable_mem_pattern": _boolean,
     "enable_cpu_mem_arena": _boolean,
     "use_deterministic_compute": _boolean,

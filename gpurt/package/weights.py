@@ -6,10 +6,10 @@ from typing import BinaryIO
 
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
 
 from gpurt import errors
-from gpurt.graph import weights, wire
+from gpurt.graph import protobuf_wire, weights
+from gpurt.graph.files import parse_skeleton
 from gpurt.graph.source_file import ALIGNMENT, SourceFile
 from gpurt.package.assets import CHUNK_BYTES, Advance
 
@@ -19,11 +19,14 @@ _TYPED_FIELDS = ("float_data", "double_data", "int32_data", "int64_data", "uint6
 
 
 def separate_weights(source: Path, data: BinaryIO, advance: Advance) -> onnx.ModelProto:
-    """The model, unchanged but for where its weights are: in `data`, which it knows as WEIGHTS_FILE."""
+    """Copies a model's weights into `data`, and returns the model, which knows it as WEIGHTS_FILE."""
     if not source.is_file():
         raise errors.NoSuchFile(f"the model file {source} does not exist")
     model_file = SourceFile(source)
-    model, extents = _read_skeleton(model_file)
+    with model_file.open() as serialized:
+        model, extents = parse_skeleton(serialized, f"{source} is")
+    if any(node.op_type == "EPContext" for node in model.graph.node):
+        raise errors.InvalidArgument(f"{source} is compiled already; a package is built from its source")
     files = weights.ExternalFiles(source.parent, source)
     tensors = list(model.graph.initializer)
     for nodes in (model.graph.node, *(function.node for function in model.functions)):
@@ -51,8 +54,8 @@ def separate_weights(source: Path, data: BinaryIO, advance: Advance) -> onnx.Mod
                 file, extent = model_file, extents[location]
             else:
                 file = files.locate(location, f"the weight {tensor.name!r}")
-                extent = wire.Extent(external.offset or 0, external.length or external.nbytes)
-            store(tensor, extent.length, _pieces(file, extent))
+                extent = protobuf_wire.ByteRange(external.offset or 0, external.length or external.nbytes)
+            store(tensor, extent.length, _read_in_chunks(file, extent))
         elif tensor.data_type != onnx.TensorProto.STRING and tensor.ByteSize() >= _SMALL_BYTES:
             raw = ir.serde.deserialize_tensor(tensor).tobytes()
             store(tensor, len(raw), [raw])
@@ -61,23 +64,8 @@ def separate_weights(source: Path, data: BinaryIO, advance: Advance) -> onnx.Mod
     return model
 
 
-def _read_skeleton(file: SourceFile) -> tuple[onnx.ModelProto, dict[str, wire.Extent]]:
-    source = file.path
-    try:
-        with file.open() as data:
-            skeleton, extents = wire.split_weights(data)
-        model = onnx.ModelProto.FromString(skeleton)
-    except DecodeError as error:
-        raise errors.InvalidProtobuf(f"{source} is not an ONNX model: {error}") from None
-    if not model.HasField("graph"):
-        raise errors.InvalidProtobuf(f"{source} is not an ONNX model: there is no graph")
-    if any(node.op_type == "EPContext" for node in model.graph.node):
-        raise errors.InvalidArgument(f"{source} is compiled already; a package is built from its source")
-    return model, extents
-
-
 def _tensors_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
-    """Those of Constant nodes and the like, and all those of nested graphs."""
+    """Yields the tensors in the nodes' attributes, and all those of nested graphs."""
     for attribute in (attribute for node in nodes for attribute in node.attribute):
         if attribute.HasField("t"):
             yield attribute.t
@@ -87,7 +75,7 @@ def _tensors_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
             yield from _tensors_in(graph.node)
 
 
-def _pieces(file: SourceFile, extent: wire.Extent) -> Iterator[bytes]:
+def _read_in_chunks(file: SourceFile, extent: protobuf_wire.ByteRange) -> Iterator[bytes]:
     start, end = extent.offset, extent.offset + extent.length
     if not 0 <= start <= end <= file.size:
         raise errors.Fail(

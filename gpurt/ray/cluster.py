@@ -20,7 +20,7 @@ _PRIVATE = {
 
 @contextlib.contextmanager
 def private_ray() -> Iterator[None]:
-    """A Ray that starts in this block listens on loopback alone, needs a secret, and contacts nobody."""
+    """Makes a Ray that starts in this block listen on loopback, need a secret, and contact nobody."""
     with (
         mock.patch.dict(os.environ, _PRIVATE, RAY_AUTH_TOKEN=secrets.token_hex(32)),
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # in case it was imported before
@@ -32,7 +32,7 @@ def private_ray() -> Iterator[None]:
 
 @contextlib.contextmanager
 def connected(address: str | None) -> Iterator[None]:
-    """Keeps to the connection that the program already has, if any."""
+    """Connects to Ray for the block, or keeps the connection that the program has already."""
     with needing("ray", "batch inference"):
         import ray
         import ray.data

@@ -15,18 +15,18 @@ _RAY_TENSORS = {f"ray.data.arrow_{name}" for name in ("tensor", "tensor_v2", "va
 
 
 def to_numpy(column: pa.Array) -> NDArray:
-    """One array, usually over the same memory, or an object array of rows if they differ or hold a null."""
-    if (whole := _rectangular(column)) is not None:
+    """Converts a column to one array, or to an object array of rows if they are ragged or null."""
+    if (whole := _to_dense_array(column)) is not None:
         return whole
     rows = np.empty(len(column), object)
     for index in range(len(column)):
-        row = _rectangular(column.slice(index, 1))
+        row = _to_dense_array(column.slice(index, 1))
         rows[index] = column[index].as_py() if row is None else row[0]
     return rows
 
 
 def to_arrow(column: NDArray, declared: Sequence[int | str | None]) -> pa.Array:
-    """The type follows the output's `declared` shape and not the data, so that every part has the same."""
+    """Converts an output to a column, typed by its `declared` shape so that all parts agree."""
     if column.dtype == object and isinstance(column.flat[0] if column.size else None, np.ndarray):
         return pa.concat_arrays([to_arrow(row[None], declared) for row in column])
     if column.dtype == dtypes.STRING or column.dtype.kind == "U":
@@ -42,7 +42,8 @@ def to_arrow(column: NDArray, declared: Sequence[int | str | None]) -> pa.Array:
     return array
 
 
-def _rectangular(column: pa.Array) -> NDArray | None:
+def _to_dense_array(column: pa.Array) -> NDArray | None:
+    """Converts a column to one dense array, or returns None if it is ragged or holds a null."""
     shape = [len(column)]
     while not column.null_count:
         kind = column.type
@@ -50,10 +51,10 @@ def _rectangular(column: pa.Array) -> NDArray | None:
             if (order := kind.permutation) and order != np.argsort(order).tolist():
                 # pyarrow writes the inverse of what the format says, and only here do the two differ.
                 raise BatchError(f"the tensors' permutation {order} is ambiguous; store them in C order")
-            return _of_tensors(column.to_numpy_ndarray(), shape)
+            return _stack_tensors(column.to_numpy_ndarray(), shape)
         if isinstance(kind, pa.BaseExtensionType):
             if kind.extension_name in _RAY_TENSORS:
-                return _of_tensors(column.to_numpy(zero_copy_only=False), shape)
+                return _stack_tensors(column.to_numpy(zero_copy_only=False), shape)
             column = column.storage
         elif isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
             lengths = pc.unique(pc.list_value_length(column)).to_pylist() or [0]
@@ -66,7 +67,7 @@ def _rectangular(column: pa.Array) -> NDArray | None:
     return None
 
 
-def _of_tensors(tensors: NDArray, leading: Sequence[int]) -> NDArray | None:
+def _stack_tensors(tensors: NDArray, leading: Sequence[int]) -> NDArray | None:
     if tensors.dtype == object and tensors.ndim == 1:  # each has a shape of its own
         if len({each.shape for each in tensors}) != 1:
             return None

@@ -1,4 +1,4 @@
-"""Maps Parquet to Parquet."""
+"""`map_parquet`: runs a model over Parquet files on a Ray cluster."""
 
 import contextlib
 import functools
@@ -38,7 +38,7 @@ def map_parquet(
     overwrite: bool = False,
     progress: bool = False,
 ) -> dict[str, int]:
-    """Writes each row of `source` with the model's outputs, in order. Counts the rows of each provider."""
+    """Writes each row of `source` with the model's outputs, in order. Returns rows by provider."""
     if batch_size < 1 or (workers is not None and workers < 1):
         raise BatchError("the batch size and the number of workers must be at least 1")
     if not os.path.exists(model):
@@ -46,7 +46,8 @@ def map_parquet(
     source, target = _local_path(source), _local_path(target)
     files = parquet_files(source)
     output.check(target, files, overwrite)
-    if not shards.cut(files, batch_size, 1)[1]:  # a mistake should show before Ray starts, not after
+    _, total = shards.split_into_shards(files, batch_size, 1)  # so that a mistake shows before Ray starts
+    if not total:
         raise BatchError(f"{source} has no rows")
     options = sess_options or gpurt.SessionOptions()
     make_predictor = functools.partial(
@@ -56,14 +57,14 @@ def map_parquet(
     counts: Counter[str] = Counter()
     loaded: dict[str, list[str]] = {}  # each worker loads the model for itself, and one may start much later
     with cluster.connected(address):
-        most, resources = _resources(options.intra_op_num_threads or 1, names)
-        work, total = shards.cut(files, batch_size, workers or most)
+        most, resources = _worker_resources(options.intra_op_num_threads or 1, names)
+        work, total = shards.split_into_shards(files, batch_size, workers or most)
         workers = min(workers or most, most, len(work))
         with (
             output.writing(target, len(work), files, overwrite) as folder,
             tqdm(total=total, unit=" rows", disable=not progress) as bar,
             contextlib.closing(
-                _results(work, workers, resources, make_predictor, source, folder, batch_size, keep)
+                _run_shards(work, workers, resources, make_predictor, source, folder, batch_size, keep)
             ) as results,
         ):
             for result in results:
@@ -85,8 +86,8 @@ def _local_path(given: str | os.PathLike[str]) -> Path:
     return Path(given).absolute()
 
 
-def _resources(threads: int, providers: Sequence[str]) -> tuple[int, dict[str, int]]:
-    """The most workers that the cluster holds, and what each asks for: a GPU if there are any."""
+def _worker_resources(threads: int, providers: Sequence[str]) -> tuple[int, dict[str, int]]:
+    """Returns how many workers fit in the cluster, and what each needs: a GPU if there are any."""
     import ray
 
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
@@ -100,15 +101,16 @@ def _resources(threads: int, providers: Sequence[str]) -> tuple[int, dict[str, i
     return most, {"num_cpus": threads}
 
 
-def _results(
+def _run_shards(
     work: Sequence[shards.Shard], workers: int, resources: Mapping[str, int], *arguments: Any
 ) -> Generator[dict[str, Any], None, None]:
+    """Runs the shards on a pool of Ray actors, and yields each shard's result."""
     import ray.data
 
     dataset = ray.data.from_items([shard._asdict() for shard in work], override_num_blocks=len(work))
     dataset.context.enable_progress_bars = dataset.context.print_on_execution_start = False
     dataset = dataset.map_batches(
-        shards.Worker,
+        shards.ShardWorker,
         fn_constructor_args=arguments,
         batch_size=1,
         compute=ray.data.ActorPoolStrategy(size=workers),

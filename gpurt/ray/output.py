@@ -16,6 +16,7 @@ _PART = re.compile(r"part-\d{8}\.parquet")
 
 
 def check(output: Path, inputs: Sequence[Path], overwrite: bool) -> None:
+    """Raises if writing `output` would replace the input, or anything else without consent."""
     if any(output.resolve() in (each.resolve(), *each.resolve().parents) for each in inputs):
         raise BatchError(f"{output} is, or holds, the input")
     if not os.path.lexists(output):
@@ -28,14 +29,14 @@ def check(output: Path, inputs: Sequence[Path], overwrite: bool) -> None:
 
 @contextlib.contextmanager
 def writing(output: Path, parts: int, inputs: Sequence[Path], overwrite: bool) -> Iterator[Path]:
-    """Gives the folder for the parts, which become `output` when the block ends well."""
+    """Yields a staging folder for the parts, which become `output` if the block succeeds."""
     output.parent.mkdir(parents=True, exist_ok=True)
     with drafting(output) as draft:
         (folder := draft.root / "parts").mkdir()
         yield folder
         paths, finished = [folder / part_name(number) for number in range(parts)], draft.new / output.name
         if output.suffix == ".parquet":
-            _join(paths, finished)
+            _concatenate_parts(paths, finished)
         else:  # by name, since a worker that was killed leaves a draft among them
             finished.mkdir()
             for path in paths:
@@ -44,7 +45,7 @@ def writing(output: Path, parts: int, inputs: Sequence[Path], overwrite: bool) -
         draft.publish(replaces_folders=True)
 
 
-def _join(parts: Sequence[Path], path: Path) -> None:
+def _concatenate_parts(parts: Sequence[Path], path: Path) -> None:
     with pq.ParquetWriter(path, pq.read_schema(parts[0])) as writer:
         for part in parts:
             writer.write_table(pq.ParquetFile(part).read())

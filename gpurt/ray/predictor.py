@@ -51,6 +51,7 @@ class Predictor:
         return {**batch, **self.predict(batch)}
 
     def check_columns(self, present: Sequence[str], kept: Sequence[str]) -> None:
+        """Raises if an input has no column, or an output would replace a kept one."""
         for name, column in self.columns.items():
             if column not in present:
                 raise BatchError(f"no column {column!r} for the input {name!r}; the columns are {present}")
@@ -59,10 +60,10 @@ class Predictor:
                 raise BatchError(f"the output {each.name!r} would replace the column of that name")
 
     def predict(self, batch: Mapping[str, NDArray]) -> dict[str, NDArray]:
-        """The outputs alone. A column whose rows differ in shape is an object array, going in or out."""
+        """Returns the model's outputs for a batch. Ragged columns are object arrays, in and out."""
         columns = [batch[self.columns[each.name]] for each in self._inputs]
         count = len(columns[0])
-        groups = [[row] for row in range(count)] if self._takes_one_row else _alike(columns)
+        groups = [[row] for row in range(count)] if self._takes_one_row else _group_rows_by_shape(columns)
         if len(groups) == 1:
             results = self._run(columns, range(count))
         else:
@@ -73,14 +74,17 @@ class Predictor:
                 ):
                     for row, value in zip(rows, part, strict=True):
                         result[row] = value
-            results = [_stacked(each) if len(_alike([each])) == 1 else each for each in results]
+            results = [
+                _stack_nested(each) if len(_group_rows_by_shape([each])) == 1 else each for each in results
+            ]
         return {each.name: result for each, result in zip(self.outputs, results, strict=True)}
 
     def _run(self, columns: Sequence[NDArray], rows: Sequence[int]) -> list[NDArray]:
-        """If it fails, it halves the rows until it has the first that is to blame."""
+        """Runs the model on rows of one shape. On failure it bisects to find the first bad row."""
         try:
             feeds = {
-                each.name: _feed(each, column) for each, column in zip(self._inputs, columns, strict=True)
+                each.name: _column_to_input(each, column)
+                for each, column in zip(self._inputs, columns, strict=True)
             }
             results = self.session.run([each.name for each in self.outputs], feeds)
         except (gpurt.InvalidArgument, ValueError, TypeError, OverflowError) as error:
@@ -97,8 +101,8 @@ class Predictor:
         return results
 
 
-def _alike(columns: Sequence[NDArray]) -> list[list[int]]:
-    """The rows, grouped by their shapes. Padding them to one shape could change the answers."""
+def _group_rows_by_shape(columns: Sequence[NDArray]) -> list[list[int]]:
+    """Groups the row indices by their shapes, since padding could change the results."""
     ragged = [column for column in columns if column.dtype == object and column.ndim == 1]
     if not ragged:
         return [list(range(len(columns[0])))] if len(columns[0]) else []
@@ -108,19 +112,20 @@ def _alike(columns: Sequence[NDArray]) -> list[list[int]]:
     return list(groups.values())
 
 
-def _stacked(column: NDArray) -> NDArray:
+def _stack_nested(column: NDArray) -> NDArray:
+    """Converts an object array of equally shaped rows, at any depth, to a dense array."""
     is_nested = column.dtype == object and column.size and not isinstance(column.flat[0], str | bytes | None)
-    return _stacked_once(column) if is_nested else column
+    return _stack_one_level(column) if is_nested else column
 
 
-def _stacked_once(column: NDArray) -> NDArray:
+def _stack_one_level(column: NDArray) -> NDArray:
     stacked = np.array(column.tolist())
     has_more_levels = stacked.dtype == object and stacked.ndim > column.ndim
-    return _stacked(stacked) if has_more_levels else stacked
+    return _stack_nested(stacked) if has_more_levels else stacked
 
 
 def _is_worker_without_gpu() -> bool:
-    """Ray hides no GPU from a worker that asked for none, so all such workers would crowd onto GPU 0."""
+    """Returns whether this is a Ray worker with no GPU assigned. All such would crowd onto GPU 0."""
     ray = sys.modules.get("ray")
     if ray is None or not ray.is_initialized():
         return False
@@ -128,9 +133,9 @@ def _is_worker_without_gpu() -> bool:
     return context.worker.mode == ray.WORKER_MODE and not context.get_accelerator_ids().get("GPU")
 
 
-def _feed(declared: gpurt.NodeArg, column: NDArray) -> NDArray:
-    """In the input's type, where that loses nothing but a float's last digits, and in its shape."""
-    array, dtype = _stacked(column), dtypes.from_type_name(declared.type)
+def _column_to_input(declared: gpurt.NodeArg, column: NDArray) -> NDArray:
+    """Casts and reshapes a column for an input. It raises if more than a float's last digits are lost."""
+    array, dtype = _stack_nested(column), dtypes.from_type_name(declared.type)
     if array.dtype == object and any(each is None for each in array.flat):
         raise ValueError(f"the input {declared.name!r} holds a null")
     if dtype != array.dtype and dtype != dtypes.STRING:

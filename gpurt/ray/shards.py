@@ -1,4 +1,4 @@
-"""Cuts Parquet files into shards, and turns each shard into a part of the output.
+"""Splits Parquet files into shards, and turns each shard into a part of the output.
 
 A part's name and content depend on its shard alone, so doing a shard twice does no harm.
 """
@@ -17,8 +17,8 @@ from gpurt.dims import ceil_div
 from gpurt.ray import columns
 from gpurt.ray.errors import BadRow, BatchError
 from gpurt.ray.predictor import Predictor
-from gpurt.ray.source import partition
-from gpurt.ray.tables import refuse_table_file
+from gpurt.ray.source import hive_partition_columns
+from gpurt.ray.table_formats import refuse_table_file
 
 _SHARDS_PER_WORKER = 8  # so that they finish together
 _MOST_SHARD_BYTES = 64 << 20
@@ -28,6 +28,8 @@ _WHOLE_ROW_SCHEMAS = (b"org.apache.spark.sql.parquet.row.metadata", b"parquet.av
 
 
 class Shard(NamedTuple):
+    """A run of consecutive batches within one Parquet row group."""
+
     number: int
     file: str
     row_group: int
@@ -36,8 +38,8 @@ class Shard(NamedTuple):
     batches: int
 
 
-def cut(files: Sequence[Path], batch_size: int, workers: int) -> tuple[list[Shard], int]:
-    """The shards, and the rows in all. The batches are the same however many workers there are."""
+def split_into_shards(files: Sequence[Path], batch_size: int, workers: int) -> tuple[list[Shard], int]:
+    """Returns the shards and the total rows. The batches are the same for any number of workers."""
     groups, schema = [], None
     for file in files:
         try:
@@ -69,8 +71,8 @@ def part_name(number: int) -> str:
     return f"part-{number:08}.parquet"
 
 
-class Worker:
-    """An actor. It reports an error as a result, which spares the user Ray's retries and tracebacks."""
+class ShardWorker:
+    """A Ray actor that runs shards. It returns errors as results, to avoid Ray's retries."""
 
     def __init__(
         self,
@@ -85,7 +87,7 @@ class Worker:
         self._keep = None if keep is None else list(dict.fromkeys(keep))
         self._predictor: Predictor | None = None
         # Parquet cannot seek within a row group, so the next shard of one reads on from the last.
-        self._place: tuple[str, int, int] = ("", 0, 0)
+        self._position: tuple[str, int, int] = ("", 0, 0)
         self._reader: Iterator[pa.RecordBatch] = iter(())
 
     def __call__(self, shard: Mapping[str, Any]) -> dict[str, list[Any]]:
@@ -99,6 +101,7 @@ class Worker:
         return {"rows": [rows], "provider": session.get_providers()[:1], "model": [model], "error": [""]}
 
     def write_part(self, shard: Shard) -> int:
+        """Runs the model on a shard, writes its Parquet part, and returns the number of rows."""
         start = shard.group_start + shard.first_batch * self._batch_size
         with (self._folder / f".attempts-{shard.number}").open("ab") as attempts:
             if attempts.tell() >= _MOST_ATTEMPTS:
@@ -107,8 +110,8 @@ class Worker:
         predictor = self._predictor = self._predictor or self._make_predictor()
         done = []
         try:
-            for batch in self._read(shard, predictor):
-                done.append(self._extend(batch, predictor))
+            for batch in self._read_batches(shard, predictor):
+                done.append(self._append_outputs(batch, predictor))
                 start += len(batch)
         except BadRow as error:
             raise BatchError(f"{shard.file}, row {start + error.row} (from 0): {error.cause}") from None
@@ -116,24 +119,24 @@ class Worker:
             raise BatchError(f"{shard.file} cannot be read from row {start}: {error}") from None
         table, draft = pa.Table.from_batches(done), self._folder / f".{uuid.uuid4().hex}"
         outputs = [each.name for each in predictor.outputs]
-        table = table.replace_schema_metadata(_still_true(table.schema.metadata or {}, outputs))
+        table = table.replace_schema_metadata(_output_metadata(table.schema.metadata or {}, outputs))
         # Floats seldom repeat, and a dictionary of them costs more than a small model does.
         words = [field.name for field in table.schema if not pa.types.is_nested(field.type)]
         pq.write_table(table, draft, use_dictionary=words, write_statistics=words)
         draft.replace(self._folder / part_name(shard.number))
         return len(table)
 
-    def _read(self, shard: Shard, predictor: Predictor) -> Iterator[pa.RecordBatch]:
-        file, group, position = self._place
+    def _read_batches(self, shard: Shard, predictor: Predictor) -> Iterator[pa.RecordBatch]:
+        file, group, position = self._position
         if (file, group) != (shard.file, shard.row_group) or position > shard.first_batch:
-            self._reader, position = self._row_group(shard, predictor), 0
-        skipped, self._place = shard.first_batch - position, ("", 0, 0)
+            self._reader, position = self._read_row_group(shard, predictor), 0
+        skipped, self._position = shard.first_batch - position, ("", 0, 0)
         yield from itertools.islice(self._reader, skipped, skipped + shard.batches)
-        self._place = (shard.file, shard.row_group, shard.first_batch + shard.batches)
+        self._position = (shard.file, shard.row_group, shard.first_batch + shard.batches)
 
-    def _row_group(self, shard: Shard, predictor: Predictor) -> Iterator[pa.RecordBatch]:
+    def _read_row_group(self, shard: Shard, predictor: Predictor) -> Iterator[pa.RecordBatch]:
         parquet = pq.ParquetFile(shard.file)
-        stored, constants = parquet.schema_arrow.names, partition(Path(shard.file), self._source)
+        stored, constants = parquet.schema_arrow.names, hive_partition_columns(Path(shard.file), self._source)
         constants = {name: value for name, value in constants.items() if name not in stored}
         present = [*stored, *constants]
         if missing := [name for name in self._keep or () if name not in present]:
@@ -146,7 +149,7 @@ class Worker:
                 batch = batch.append_column(name, pa.repeat(pa.scalar(value, pa.string()), len(batch)))
             yield batch
 
-    def _extend(self, batch: pa.RecordBatch, predictor: Predictor) -> pa.RecordBatch:
+    def _append_outputs(self, batch: pa.RecordBatch, predictor: Predictor) -> pa.RecordBatch:
         results = predictor.predict(
             {name: columns.to_numpy(batch[name]) for name in predictor.columns.values()}
         )
@@ -157,8 +160,8 @@ class Worker:
         return batch
 
 
-def _still_true(metadata: Mapping[bytes, bytes], outputs: Collection[str]) -> dict[bytes, bytes]:
-    """The input's metadata, where pandas keeps its index and its nullable types."""
+def _output_metadata(metadata: Mapping[bytes, bytes], outputs: Collection[str]) -> dict[bytes, bytes]:
+    """Returns the input's schema metadata, such as pandas' index, without what the outputs outdate."""
     kept = {key: value for key, value in metadata.items() if key not in _WHOLE_ROW_SCHEMAS}
     if b"pandas" in kept:  # an output may have the name of a column that is not kept
         frame = json.loads(kept[b"pandas"])

@@ -8,7 +8,7 @@ from typing import NoReturn
 from urllib.parse import unquote
 
 from gpurt.ray.errors import BatchError
-from gpurt.ray.tables import refuse_tables
+from gpurt.ray.table_formats import refuse_tables
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
@@ -27,21 +27,21 @@ def parquet_files(source: Path) -> list[Path]:
         raise BatchError(f"{source} is neither a Parquet file nor a folder that holds some")
     refuse_tables(files)
     for file in files:
-        if list(partition(file, source)) != list(partition(files[0], source)):
+        if list(hive_partition_columns(file, source)) != list(hive_partition_columns(files[0], source)):
             raise BatchError(f"{file} and {files[0]} are partitioned by different columns")
     return files
 
 
-def partition(file: Path, source: Path) -> dict[str, str | None]:
-    """The columns that Spark, pandas and DuckDB keep only in folders' names, such as `year=2024`."""
+def hive_partition_columns(file: Path, source: Path) -> dict[str, str | None]:
+    """Returns the columns that are stored only in folders' names, such as `year=2024`."""
     pairs = (name.split("=", 1) for name in file.relative_to(source).parent.parts if "=" in name)
     return {unquote(key): None if value == _HIVE_NULL else unquote(value) for key, value in pairs}
 
 
 def _files_below(source: Path) -> Iterator[Path]:
-    """Names that start with a dot or an underscore are other tools' bookkeeping, partitions aside."""
+    """Yields the files in a tree, without other tools' `.` and `_` bookkeeping."""
     seen: dict[Path, str] = {}
-    for folder, folders, names in os.walk(source, onerror=_refuse, followlinks=True):
+    for folder, folders, names in os.walk(source, onerror=_raise_listing_error, followlinks=True):
         if (first := seen.setdefault(Path(folder).resolve(), folder)) != folder:
             raise BatchError(f"{folder} and {first} are one folder, whose rows would come out twice")
         folders[:] = [name for name in folders if name[0] not in "._" or (name[0] == "_" and "=" in name)]
@@ -55,5 +55,5 @@ def _starts_as_parquet(path: Path) -> bool:
         return file.read(4) == b"PAR1"
 
 
-def _refuse(error: OSError) -> NoReturn:
+def _raise_listing_error(error: OSError) -> NoReturn:
     raise BatchError(f"the input cannot be listed: {error}")

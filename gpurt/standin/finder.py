@@ -43,10 +43,12 @@ def install_as_onnxruntime() -> None:
             "onnxruntime is imported already, so its importers would keep the real one. Call "
             "gpurt.install_as_onnxruntime() before importing them, or start the program with `gpurt exec`"
         )
-    sys.meta_path.insert(0, _Finder())
+    sys.meta_path.insert(0, _OnnxruntimeFinder())
 
 
-class _Finder:
+class _OnnxruntimeFinder:
+    """The import finder and loader that builds the `onnxruntime` modules from gpurt's."""
+
     stands_in_for = NAME
 
     def find_spec(
@@ -63,7 +65,7 @@ class _Finder:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        """A module of its own, so that the real tools, and what clients patch, are never set on gpurt."""
+        """Copies gpurt's names into a separate module, so that clients' patches never reach gpurt."""
         names = vars(module)
         for source in map(importlib.import_module, (_RUNTIME | _TOOLS)[module.__name__]):
             for name, value in vars(source).items():
@@ -75,7 +77,7 @@ class _Finder:
                 importlib.import_module(f"{NAME}.capi.{name}")
 
     def find_distributions(self, context: Any) -> Iterator[Any]:
-        """Metadata, for the clients that take onnxruntime to be missing without it."""
+        """Yields package metadata, for the clients that take onnxruntime to be missing without it."""
         from importlib import metadata
 
         class StandIn(metadata.Distribution):
@@ -94,6 +96,7 @@ class _Finder:
 
 
 def _real_folders() -> list[str]:
+    """Returns the folders of the real onnxruntime package, if it is installed."""
     spec = PathFinder.find_spec(NAME)
     # With no origin it is only a folder of that name, as an uninstalled package may leave.
     return list(spec.submodule_search_locations or ()) if spec and spec.origin else []

@@ -9,8 +9,8 @@ from onnx import numpy_helper
 
 import gpurt
 from gpurt import prims
-from gpurt.cli.differences import error_between
-from gpurt.cli.sync_points import Quantized, Random, Requantized
+from gpurt.cli.error_metric import error_between
+from gpurt.cli.sync_points import QuantizeOutput, RandomOutput, RequantizedOutput
 from gpurt.llm.writer import Architecture, write_seeded_model
 from tests.llm.families import FAMILIES, built_folder
 from tests.support import parse_model
@@ -157,16 +157,16 @@ def test_a_fault_after_a_tie_is_found(check, skew):
 def test_a_quantizer_that_rounds_down_is_a_fault(attributes):
     x = RANDOM.uniform(-100, 100, (20, 30))
     shape = (20, 3) if "block_size" in attributes else (20,) if attributes else ()
-    point = Quantized(onnx.helper.make_node("QuantizeLinear", ["x", "s"], ["q"], **attributes))
+    point = QuantizeOutput(onnx.helper.make_node("QuantizeLinear", ["x", "s"], ["q"], **attributes))
     others = {"x": x / 4, "s": np.full(shape, 0.25)}
     assert point.error(np.int8(np.rint(x + 0.02)), np.int8(np.rint(x)), others) < 1e-3
     assert point.error(np.int8(np.floor(x)), np.int8(np.rint(x)), others) > 1e-3
-    assert Requantized().error(np.int8(np.rint(x + 0.02)), np.int8(np.rint(x)), {}) == 0
-    assert Requantized().error(np.int8(np.floor(x)), np.int8(np.rint(x)), {}) == np.inf
+    assert RequantizedOutput().error(np.int8(np.rint(x + 0.02)), np.int8(np.rint(x)), {}) == 0
+    assert RequantizedOutput().error(np.int8(np.floor(x)), np.int8(np.rint(x)), {}) == np.inf
 
 
 def test_an_exact_tie_may_go_either_way():
-    point = Quantized(onnx.helper.make_node("QuantizeLinear", ["x", "s", "z"], ["q"]))
+    point = QuantizeOutput(onnx.helper.make_node("QuantizeLinear", ["x", "s", "z"], ["q"]))
     others = {"x": np.float32([0.45, 0.45, 9]), "s": np.float32(0.1), "z": np.int8(100)}
     assert point.error(np.int8([104, 105, 127]), np.int8([105, 104, 127]), others) < 1e-6
 
@@ -176,7 +176,7 @@ def test_random_draws_differ_and_what_follows_them_is_checked(check, skew):
     assert check()["synchronized"]
     skew("erf", 1.01)
     assert check(status=1)["first_difference"]["op_type"] == "Erf"
-    assert Random().error(RANDOM.normal(0, 2, 500), RANDOM.normal(0, 1, 500), {}) == np.inf
+    assert RandomOutput().error(RANDOM.normal(0, 2, 500), RANDOM.normal(0, 1, 500), {}) == np.inf
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from onnx import numpy_helper
 from gpurt import prims
 from gpurt.backends.cuda.kernel import Kernel
 from gpurt.cli import bench
-from gpurt.cli.differences import error_between
+from gpurt.cli.error_metric import error_between
 from gpurt.prims import tape
 from tests.models import zoo
 from tests.support import CPU, CUDA, assert_same, oracle_session, parse_model

@@ -9,7 +9,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import gpurt
-from gpurt.graph import source_file, supplied
+from gpurt.graph import source_file, weight_overrides
 from gpurt.graph.source_file import SourceFile
 from tests.compiled.support import compiler_for
 from tests.support import CPU, CUDA, assert_same, parse_model, session
@@ -86,7 +86,7 @@ def test_a_change_while_loading_is_an_error(tmp_path, monkeypatch, name, change)
 def test_an_old_graph_never_meets_new_weights(tmp_path, monkeypatch):
     path = save(tmp_path)
     os.utime(path, (0, 0))
-    monkeypatch.setattr(supplied, "replace_weights", lambda *_: save(tmp_path, TABLE + 1))
+    monkeypatch.setattr(weight_overrides, "replace_weights", lambda *_: save(tmp_path, TABLE + 1))
     with pytest.raises(gpurt.Fail, match=r"model\.onnx changed"):
         session(path, CPU)
 

@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 
 import gpurt
 from gpurt import errors
-from gpurt.graph import wire
+from gpurt.graph import protobuf_wire
 from tests.support import CPU, assert_same, declare, make_model, run, session
 
 TABLE = np.arange(1 << 21, dtype=np.float32).reshape(-1, 4)
@@ -82,7 +82,7 @@ def test_a_weight_is_held_once_and_never_by_protobuf(tmp_path, holder):
     path = tmp_path / "model.onnx"
     onnx.save(lookup(holder, numpy_helper.from_array(TABLE)), path)
     with path.open("rb") as file:  # tracemalloc cannot see protobuf's memory
-        assert len(wire.split_weights(file)[0]) < 1000
+        assert len(protobuf_wire.split_weights(file)[0]) < 1000
     assert_is_held_once(path)
     assert_is_held_once(path.read_bytes())
 
@@ -99,7 +99,7 @@ def test_a_weight_that_lists_its_values(tmp_path, dtype):
     onnx.save(lookup("Constant", listed(table)), path)
     assert_same(run(path, FEEDS, CPU), [table[[1, -1]]])
     with path.open("rb") as file:
-        assert len(wire.split_weights(file)[1]) == (dtype in (np.float32, np.float64, np.complex64))
+        assert len(protobuf_wire.split_weights(file)[1]) == (dtype in (np.float32, np.float64, np.complex64))
 
 
 def test_raw_data_overrides_a_list():
@@ -125,7 +125,11 @@ def test_a_tensor_of_no_known_type_is_refused(holder, data_type, cause):
 
 def test_subgraphs_nested_without_end_are_refused():
     def field(number, payload):
-        return wire._encode(number << 3 | 2) + wire._encode(len(payload)) + payload
+        return (
+            protobuf_wire._encode_varint(number << 3 | 2)
+            + protobuf_wire._encode_varint(len(payload))
+            + payload
+        )
 
     graph = field(5, numpy_helper.from_array(TABLE[:1000]).SerializeToString())
     for _ in range(2000):

@@ -155,7 +155,7 @@ def test_a_compiled_package_samples_without_nvrtc(tmp_path, forbid_nvrtc):  # no
 
 @pytest.mark.emulated
 @pytest.mark.sweep
-def test_a_compiled_model_cuts_prompts_without_nvrtc(tmp_path, forbid_nvrtc):  # noqa: F811
+def test_a_compiled_model_slices_the_last_token_without_nvrtc(tmp_path, forbid_nvrtc):  # noqa: F811
     source = write_seeded_model(tmp_path, TINY, "float16")
     compiler_for(source).compile_to_file(tmp_path / "out.onnx")
     forbid_nvrtc()

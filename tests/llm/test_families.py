@@ -9,8 +9,8 @@ import pytest
 import gpurt
 from gpurt.llm import Model, ModelError
 from gpurt.llm.carried import carried_tensors
-from gpurt.llm.decoder import Cache, Sampling
-from gpurt.llm.files import Config
+from gpurt.llm.decoder import BatchKvCache, SamplingParams
+from gpurt.llm.files import JsonConfig
 from gpurt.llm.packaging import package_source
 from tests.llm.families import FAMILIES, SHORT_CONTEXT, built_folder, seeded_model
 from tests.support import CPU, assert_same, oracle_session, session
@@ -68,7 +68,7 @@ def logits_of_step(cache, tokens):
         return logits.extend(binding.get_outputs()[-1].numpy()[:, 0])
 
     with mock.patch.object(gpurt.InferenceSession, "run_with_iobinding", run_for_logits):
-        chosen = cache.step(tokens, [Sampling()] * len(tokens))
+        chosen = cache.step(tokens, [SamplingParams()] * len(tokens))
     running = [row for row, token in enumerate(tokens) if token is not None]
     by_row = dict(zip(range(len(tokens)) if len(logits) == len(tokens) else running, logits, strict=True))
     assert all(chosen[row] == by_row[row].argmax() for row in running)
@@ -78,7 +78,7 @@ def logits_of_step(cache, tokens):
 def assert_agrees_with_onnxruntime(folder, provider):
     """Over prompts, later chunks and single tokens, in one session."""
     ours, oracle = session(folder / "model.onnx", provider), oracle_session(folder / "model.onnx")
-    decoder = Config.read(folder / "genai_config.json").section("model").section("decoder")
+    decoder = JsonConfig.read(folder / "genai_config.json").section("model").section("decoder")
     carried = carried_tensors(ours.get_inputs(), decoder, "BNSH")
     sliding = {arg.name for arg in ours.get_inputs() if "past_sliding_length" in arg.shape}
     names = ["logits", *(tensor.present for tensor in carried)]
@@ -113,7 +113,7 @@ def test_logits_of_a_batch_agree_with_transformers(family, monkeypatch):
     """Rows start from one token, cross the short context, come in chunks, and finish early."""
     monkeypatch.setattr("gpurt.llm.decoder.PROMPT_CHUNK", 12)
     rows = [list(prompt.encode()) for prompt in PROMPTS]
-    cache = Cache(Model(built_folder(family), provider=CPU)._decoder, len(rows), capacity=64)
+    cache = BatchKvCache(Model(built_folder(family), provider=CPU)._decoder, len(rows), capacity=64)
     for row, tokens in enumerate(rows):
         cache.fill(row, tokens[:-1])
     steps = [10, 8, 3, 9]
@@ -147,7 +147,7 @@ def test_other_builds_of_qwen(provider, precision, options, tolerance):
 
 @pytest.mark.parametrize("family", ["gemma3", "lfm2", "phi4-mini", "qwen3.5"])
 def test_a_cache_is_reused_only_as_far_as_it_is_right(family):
-    cache = Cache(Model(built_folder(family), provider=CPU)._decoder, 1, capacity=64)
+    cache = BatchKvCache(Model(built_folder(family), provider=CPU)._decoder, 1, capacity=64)
     text = list(PROMPTS[2].encode())
     prompts = [text[:10], text[:25], text[:20], text[:40], [*text[:37], 1, 2], text[:5]]
     reusable = {"gemma3": [0, 10, 19, 20, 37, 4], "phi4-mini": [0, 10, 19, 0, 37, 0]}

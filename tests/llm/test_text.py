@@ -6,7 +6,7 @@ import tokenizers
 
 from gpurt.llm.files import ModelFiles
 from gpurt.llm.generation import ReplyBuilder
-from gpurt.llm.settings import Settings
+from gpurt.llm.settings import ReplySettings
 from gpurt.llm.text import Detokenizer, StopFilter
 from gpurt.llm.tokenizer import Tokenizer
 from tests.llm.checkpoints import START, byte_tokenizer, write_tokenizer
@@ -73,7 +73,7 @@ def test_fallback_bytes_stream_as_python_decodes_them(tmp_path):
 def test_a_stop_string_sees_special_tokens(tmp_path, stop, text, count):
     write_tokenizer(tmp_path)
     tokenizer = Tokenizer(ModelFiles(tmp_path))
-    builder = ReplyBuilder([START], False, Settings(stop=stop, max_tokens=5), tokenizer, 99)
+    builder = ReplyBuilder([START], False, ReplySettings(stop=stop, max_tokens=5), tokenizer, 99)
     tokens = iter(tokenizer.encode("ok<|start|>no"))
     while not builder.reply.finish_reason:
         builder.advance(next(tokens))

@@ -3,7 +3,7 @@ import pytest
 from gpurt.llm import ModelError
 from gpurt.llm.files import ModelFiles
 from gpurt.llm.generation import ReplyBuilder
-from gpurt.llm.settings import Settings
+from gpurt.llm.settings import ReplySettings
 from gpurt.llm.tokenizer import Tokenizer
 from tests.llm.checkpoints import END, START, byte_tokenizer, edit_json, write_tokenizer
 from tests.llm.tokenizer_families import write_family
@@ -181,7 +181,7 @@ def test_a_gap_in_a_message_stays_text(tmp_path):
 
 
 def test_a_special_stop_string_keeps_the_character_that_it_cuts_short(tmp_path):
-    builder = ReplyBuilder([START], False, Settings(stop="<|start|>"), load(tmp_path), context_length=9)
+    builder = ReplyBuilder([START], False, ReplySettings(stop="<|start|>"), load(tmp_path), context_length=9)
     for token in [*spelled("a€")[:-1], START]:
         builder.advance(token)
     assert (builder.reply.text, builder.reply.finish_reason) == ("a\ufffd", "stop")

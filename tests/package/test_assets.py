@@ -43,11 +43,11 @@ def hashings(monkeypatch):
     return calls
 
 
-def test_a_verdict_lasts_across_processes_until_a_file_changes(root, hashings, monkeypatch):
+def test_a_verification_lasts_across_processes_until_a_file_changes(root, hashings, monkeypatch):
     _, folder = write_package_with_asset(root, 5)
     before = contents(root)
     assert load(root) == 5
-    monkeypatch.setattr(assets, "_found_sound", set())  # as in a new process
+    monkeypatch.setattr(assets, "_verified", set())  # as in a new process
     assert (load(root), len(hashings), contents(root)) == (5, 1, before)
 
     file = folder / "weights.bin"
@@ -60,12 +60,12 @@ def test_a_verdict_lasts_across_processes_until_a_file_changes(root, hashings, m
 
 
 @pytest.mark.parametrize("kind", DAMAGE)
-def test_a_damaged_verdict_is_reached_again(root, hashings, verdicts, kind):
+def test_a_damaged_cache_entry_is_verified_again(root, hashings, verdicts, kind):
     write_package_with_asset(root, 5)
     load(root)
     damage_all(verdicts, kind)
     for _ in range(2):
-        assets._found_sound.clear()
+        assets._verified.clear()
         assert (load(root), len(hashings)) == (5, 2)
 
 

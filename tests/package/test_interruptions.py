@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import gpurt
-from gpurt.package import writing
+from gpurt.package import atomic_write
 from tests.package.support import (
     WEIGHTS_FOLDER,
     contents,
@@ -138,7 +138,9 @@ def test_the_old_contents_or_the_new(tmp_path, monkeypatch, prepare, stop):
         assert seen[-1] in (old, new), count
         if seen[-1] == old:
             if stop is fill_the_disk:
-                assert {n: data for n, data in contents(place).items() if writing.DRAFT not in n} == untouched
+                assert {
+                    n: data for n, data in contents(place).items() if atomic_write.DRAFT not in n
+                } == untouched
             write()
             assert meaning(place / "pkg") == new
             assert {name for name in contents(place) if "/." not in name} == set(finished), count
@@ -150,7 +152,7 @@ def test_the_old_contents_or_the_new(tmp_path, monkeypatch, prepare, stop):
 
 def test_one_writer_at_a_time(root):
     package = gpurt.ModelPackage.open(write_package(root))
-    with writing.drafting(root), pytest.raises(gpurt.PackageError, match="another process is writing"):
+    with atomic_write.drafting(root), pytest.raises(gpurt.PackageError, match="another process is writing"):
         package.commit()
     package.commit()
     assert sorted(os.listdir(root)) == ["a", "manifest.json"]
@@ -158,7 +160,9 @@ def test_one_writer_at_a_time(root):
 
 def test_a_journal_cannot_reach_outside_its_package(root, tmp_path):
     model = write_model(tmp_path / "other/model.onnx")
-    write_json(write_package(root) / writing.DRAFT / "journal.json", {"added": [], "retired": ["../other"]})
+    write_json(
+        write_package(root) / atomic_write.DRAFT / "journal.json", {"added": [], "retired": ["../other"]}
+    )
     with pytest.raises(gpurt.PackageError):
         gpurt.ModelPackage.open(root).commit()
     assert model.exists()

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from gpurt.ray import BadRow, BatchError, Predictor, columns, job, map_parquet
-from gpurt.ray.shards import Worker, cut
+from gpurt.ray.shards import ShardWorker, split_into_shards
 from tests.ray.support import TABLE, random_ids, write_embedder, write_rows
 from tests.support import CPU, CUDA, parse_model
 
@@ -28,13 +28,13 @@ def run(model, monkeypatch):
     """`map_parquet` on one worker, which takes the shards out of order and each of them twice."""
 
     def results(work, workers, resources, *arguments):
-        worker = Worker(*arguments)
+        worker = ShardWorker(*arguments)
         for shard in work[1::2] + work[::2]:
             batch = {name: np.array([value]) for name, value in shard._asdict().items()}
             yield {name: values[0] for name, values in [worker(batch), worker(batch)][1].items()}
 
-    monkeypatch.setattr(job, "_results", results)
-    monkeypatch.setattr(job, "_resources", lambda *_, **__: (2, {}))
+    monkeypatch.setattr(job, "_run_shards", results)
+    monkeypatch.setattr(job, "_worker_resources", lambda *_, **__: (2, {}))
     monkeypatch.setattr(job.cluster, "connected", contextlib.nullcontext)
     return functools.partial(map_parquet, model, providers=[CPU], batch_size=7)
 
@@ -73,7 +73,7 @@ def test_a_bad_row_fails_with_its_place(run, tmp_path, bad, cause):
 
 
 def test_workers_that_load_different_models_end_the_job(run, model, tmp_path, monkeypatch):
-    one_worker = job._results
+    one_worker = job._run_shards
 
     def results(work, *arguments):
         yield from one_worker(work[:1], *arguments)
@@ -82,7 +82,7 @@ def test_workers_that_load_different_models_end_the_job(run, model, tmp_path, mo
         onnx.save(retrained, model)
         yield from one_worker(work[1:], *arguments)
 
-    monkeypatch.setattr(job, "_results", results)
+    monkeypatch.setattr(job, "_run_shards", results)
     with pytest.raises(BatchError, match="changed during the job"):
         run(write_rows(tmp_path / "in.parquet", random_ids(30)), tmp_path / "out")
     assert not (tmp_path / "out").exists()
@@ -157,8 +157,8 @@ def test_a_folder_that_would_lose_or_repeat_rows_is_refused(run, tmp_path, name,
 
 
 def test_an_input_that_shrinks_under_the_job_leaves_no_output(run, tmp_path, monkeypatch):
-    source, results = write_rows(tmp_path / "in.parquet", random_ids(7)), job._results
-    monkeypatch.setattr(job, "_results", lambda *all: write_rows(source, random_ids(5)) and results(*all))
+    source, results = write_rows(tmp_path / "in.parquet", random_ids(7)), job._run_shards
+    monkeypatch.setattr(job, "_run_shards", lambda *all: write_rows(source, random_ids(5)) and results(*all))
     with pytest.raises(BatchError, match="has 7 rows, but the workers read 5"):
         run(source, tmp_path / "out")
     assert not (tmp_path / "out").exists()
@@ -170,21 +170,25 @@ def test_workers_take_gpus_where_they_are_wanted_and_present(monkeypatch):
         {"Alive": False, "Resources": {"GPU": 8.0}},
     ]
     monkeypatch.setitem(sys.modules, "ray", types.SimpleNamespace(nodes=lambda: nodes))
-    assert job._resources(2, []) == job._resources(2, [CUDA]) == (2, {"num_gpus": 1, "num_cpus": 0})
-    assert job._resources(1, [CPU]) == (5, {"num_cpus": 1})
+    assert (
+        job._worker_resources(2, [])
+        == job._worker_resources(2, [CUDA])
+        == (2, {"num_gpus": 1, "num_cpus": 0})
+    )
+    assert job._worker_resources(1, [CPU]) == (5, {"num_cpus": 1})
     del nodes[0]["Resources"]["GPU"]
-    assert job._resources(2, [CUDA, CPU]) == (2, {"num_cpus": 2})
+    assert job._worker_resources(2, [CUDA, CPU]) == (2, {"num_cpus": 2})
     with pytest.raises(BatchError, match="no GPU"):
-        job._resources(1, [CUDA])
+        job._worker_resources(1, [CUDA])
 
 
 def test_a_shard_that_keeps_killing_workers_ends_the_job(tmp_path):
-    (shard,), _ = cut([write_rows(tmp_path / "in.parquet", random_ids(3))], 8, 1)
+    (shard,), _ = split_into_shards([write_rows(tmp_path / "in.parquet", random_ids(3))], 8, 1)
     for _ in range(4):
         with pytest.raises(SystemExit):
-            Worker(functools.partial(sys.exit, 1), tmp_path, tmp_path, 8, None).write_part(shard)
+            ShardWorker(functools.partial(sys.exit, 1), tmp_path, tmp_path, 8, None).write_part(shard)
     with pytest.raises(BatchError, match="keep dying"):
-        Worker(pytest.fail, tmp_path, tmp_path, 8, None).write_part(shard)
+        ShardWorker(pytest.fail, tmp_path, tmp_path, 8, None).write_part(shard)
 
 
 def test_flat_lists_scalars_and_a_fixed_batch():

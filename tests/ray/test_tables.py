@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from gpurt.ray import BatchError
-from gpurt.ray.shards import cut
+from gpurt.ray.shards import split_into_shards
 from gpurt.ray.source import parquet_files
 
 MARKERS = {
@@ -45,9 +45,9 @@ def test_an_iceberg_data_file_away_from_its_log_is_refused(tmp_path):
     with pq.ParquetWriter(files[1], rows.schema, store_schema=False) as writer:
         writer.write_table(rows)
         writer.add_key_value_metadata({"iceberg.schema": '{"type": "struct"}'})
-    assert cut(files[:1], batch_size=1, workers=1)[1] == 2
+    assert split_into_shards(files[:1], batch_size=1, workers=1)[1] == 2
     with pytest.raises(BatchError, match=r"Iceberg.*export the current rows"):
-        cut(files, batch_size=1, workers=1)
+        split_into_shards(files, batch_size=1, workers=1)
 
 
 def test_other_metadata_and_a_table_next_door_are_no_obstacle(tmp_path):

@@ -97,7 +97,7 @@ class Mutator:
             self.feeds |= {name: _cast(array, new) for name, array in arrays.items() if array.dtype == old}
             return f"every {old} is {new}"
 
-    def wiring(self):
+    def edges(self):
         rng, node = self.rng, self.node
         side, names = rng.choice([("input", node.input), ("input", node.input), ("output", node.output)])
         index = rng.randrange(len(names) + 1)
@@ -183,7 +183,7 @@ WEIGHTS = {
     "all_shapes": 2,
     "type": 2,
     "all_types": 2,
-    "wiring": 2,
+    "edges": 2,
     "opset": 1,
 }
 

@@ -167,7 +167,7 @@ class _Grower:
         return op(name, x, axes, keepdims=int(rng.random() < 0.7))
 
     def layer(self, x):
-        """What providers fuse: products, and the norms and elementwise steps around them."""
+        """What providers fuse: matmuls, and the norms and elementwise steps around them."""
         op, rng = self.op, self.rng
         if len(x.shape) < 2 or len({each.shape[-1] for each in x.arrays}) > 1 or not x.shape[-1]:
             raise Unsuitable

@@ -12,7 +12,7 @@ import pytest
 import gpurt
 from gpurt import drafts
 from gpurt.cli import main
-from gpurt.package import writing
+from gpurt.package import atomic_write
 from tests.compiled.support import assert_is_the_layer, compiler_for, layer, load, save
 from tests.robustness.interrupts import interrupted
 from tests.support import CPU, parse_model
@@ -84,7 +84,7 @@ def test_the_draft_of_a_live_writer_stays(tmp_path):
     assert contents(tmp_path) == {"slow": "1", "quick": "2"}
 
 
-@pytest.mark.parametrize("drafting", [drafts.drafting, writing.drafting])
+@pytest.mark.parametrize("drafting", [drafts.drafting, atomic_write.drafting])
 def test_a_forked_child_that_exits_leaves_its_parents_draft(tmp_path, drafting):
     parent = os.getpid()
     try:

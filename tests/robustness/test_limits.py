@@ -166,7 +166,7 @@ def test_a_failed_allocation_names_the_node(monkeypatch, body, culprit):
     ("op", "start", "operand"),
     [
         ("Add", "x", "one"),
-        ("Add", "large", "one"),  # one recipe on another
+        ("Add", "large", "one"),  # one lazy constant on another
         ("Add", "size", "one"),  # host values
         ("Reshape", "x", "rest"),
         ("Concat", "x", "empty"),

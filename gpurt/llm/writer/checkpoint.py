@@ -27,11 +27,13 @@ def fetch_shards(files: ModelFiles) -> list[Path]:
 
 
 class Checkpoint:
+    """Reads tensors from safetensors shards by name, and tracks those not read yet."""
+
     def __init__(self, name: str, shards: list[Path]) -> None:
         self._name = name
         self._shard_of: dict[str, Path] = {}
         for shard in shards:
-            with _open(shard) as file:
+            with _open_shard(shard) as file:
                 self._shard_of |= dict.fromkeys(file.keys(), shard)
         # Old checkpoints store their rotary frequencies, which transformers computes afresh too.
         self.unread = {name for name in self._shard_of if not name.endswith("rotary_emb.inv_freq")}
@@ -51,6 +53,7 @@ class Checkpoint:
         return True
 
     def dense(self, name: str, shape: tuple[int, ...]) -> Array:
+        """Returns a tensor, after checking its shape."""
         name = self._aliases.get(name, name)
         if name not in self._shard_of:
             raise ModelError(f"{self._name} has no tensor {name}")
@@ -68,7 +71,7 @@ class Checkpoint:
         return quantize(self.dense(name, shape), dtype)
 
     def _read(self, name: str) -> Array:
-        with _open(self._shard_of[name]) as file:
+        with _open_shard(self._shard_of[name]) as file:
             stored_as = file.get_slice(name).get_dtype()
             if stored_as not in ("F64", "F32", "F16", "BF16"):
                 raise UnsupportedModelError(f"its tensor {name} is stored as {stored_as}")
@@ -77,8 +80,8 @@ class Checkpoint:
 
 
 @contextmanager
-def _open(shard: Path) -> Iterator[Any]:
-    """Not mapped, or a shard that is overwritten meanwhile would end the process with SIGBUS."""
+def _open_shard(shard: Path) -> Iterator[Any]:
+    """Opens a shard without mapping it, since overwriting a mapped one would cause SIGBUS."""
     try:
         with safe_open(shard, framework="numpy", backend="pread") as file:
             yield file

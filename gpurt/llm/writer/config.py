@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from gpurt.llm.errors import ModelError, UnsupportedModelError
-from gpurt.llm.files import Config
+from gpurt.llm.files import JsonConfig
 from gpurt.llm.writer.architecture import Architecture
 from gpurt.llm.writer.rotary import LinearScaling, Llama3Scaling, RopeScaling, YarnScaling
 
@@ -32,16 +32,18 @@ _ROPE_KEYS = {
 }
 
 
-def read_architecture(config: Config) -> Architecture:
-    """An absent setting takes transformers' default, except that the sizes are required."""
-    family = _family(config)
+def read_architecture(config: JsonConfig) -> Architecture:
+    """Parses a config. Absent settings take transformers' defaults, but the sizes are required."""
+    family = _supported_model_type(config)
     rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
-    _refuse_other_values(config)
-    _refuse_other_values(rope)
+    _refuse_unsupported_settings(config)
+    _refuse_unsupported_settings(rope)
     layers, hidden_size, heads = (
-        _positive(config, key, int) for key in ("num_hidden_layers", "hidden_size", "num_attention_heads")
+        _get_positive(config, key, int) for key in ("num_hidden_layers", "hidden_size", "num_attention_heads")
     )
-    max_positions = _positive(config, "max_position_embeddings", int, 2048 if family == "llama" else 32768)
+    max_positions = _get_positive(
+        config, "max_position_embeddings", int, 2048 if family == "llama" else 32768
+    )
     attention_bias = family != "qwen2" and config.get("attention_bias", bool, False)
     windowed_layers = () if family == "llama" else _windowed_layers(config, layers)
     scaling = _rope_scaling(config, rope, max_positions)
@@ -49,40 +51,42 @@ def read_architecture(config: Config) -> Architecture:
         return Architecture(
             layers=layers,
             hidden_size=hidden_size,
-            mlp_size=_positive(config, "intermediate_size", int),
+            mlp_size=_get_positive(config, "intermediate_size", int),
             heads=heads,
-            kv_heads=_positive(config, "num_key_value_heads", int, heads),
-            head_size=_positive(config, "head_dim", int, 128 if family == "qwen3" else hidden_size // heads),
-            vocab_size=_positive(config, "vocab_size", int),
+            kv_heads=_get_positive(config, "num_key_value_heads", int, heads),
+            head_size=_get_positive(
+                config, "head_dim", int, 128 if family == "qwen3" else hidden_size // heads
+            ),
+            vocab_size=_get_positive(config, "vocab_size", int),
             max_positions=_scaled_context(max_positions, scaling),
-            norm_epsilon=_constant(config, "rms_norm_eps", 1e-6),
-            rope_theta=_constant(rope if "rope_theta" in rope.values else config, "rope_theta", 10_000.0),
+            norm_epsilon=_get_float(config, "rms_norm_eps", 1e-6),
+            rope_theta=_get_float(rope if "rope_theta" in rope.values else config, "rope_theta", 10_000.0),
             rope_scaling=scaling,
             tied_embeddings=config.get("tie_word_embeddings", bool, False),
             qkv_bias=attention_bias or family == "qwen2",
             output_bias=attention_bias,
             mlp_bias=family == "llama" and config.get("mlp_bias", bool, False),
             qk_norm=family == "qwen3",
-            window=_positive(config, "sliding_window", int, 4096) if windowed_layers else None,
+            window=_get_positive(config, "sliding_window", int, 4096) if windowed_layers else None,
             windowed_layers=windowed_layers,
         )
     except ValueError as error:
         raise UnsupportedModelError(str(error)) from error
 
 
-def _positive(config: Config, key: str, kind: type[Any], default: float | None = None) -> Any:
+def _get_positive(config: JsonConfig, key: str, kind: type[Any], default: float | None = None) -> Any:
     value = config.get(key, kind, default)
     if not 0 < value < math.inf:
         raise ModelError(f"{config.path}: {key!r} must be positive, not {value}")
     return value
 
 
-def _constant(config: Config, key: str, default: float) -> float:
-    """A number that may be absent but not null: transformers would not fall back to its default."""
-    return float(_positive(config, key, float, None if key in config.values else default))
+def _get_float(config: JsonConfig, key: str, default: float) -> float:
+    """Reads a positive number that may be absent but not null, for which transformers has no default."""
+    return float(_get_positive(config, key, float, None if key in config.values else default))
 
 
-def _family(config: Config) -> str:
+def _supported_model_type(config: JsonConfig) -> str:
     family = config.get("model_type", str)
     if family not in _MODEL_CLASSES:
         raise UnsupportedModelError(f"its model_type is {family!r}, not one of {', '.join(_MODEL_CLASSES)}")
@@ -94,7 +98,7 @@ def _family(config: Config) -> str:
     return family
 
 
-def _refuse_other_values(config: Config) -> None:
+def _refuse_unsupported_settings(config: JsonConfig) -> None:
     for key, allowed in _FIXED_SETTINGS.items():
         value = config.values.get(key)
         if value is not None and value not in allowed:
@@ -102,7 +106,7 @@ def _refuse_other_values(config: Config) -> None:
             raise UnsupportedModelError(f"it sets {key}{shown}")
 
 
-def _rope_scaling(config: Config, rope: Config, max_positions: int) -> RopeScaling | None:
+def _rope_scaling(config: JsonConfig, rope: JsonConfig, max_positions: int) -> RopeScaling | None:
     kind = rope.get("rope_type", str, rope.get("type", str, "default"))
     if kind not in _ROPE_KEYS:
         raise UnsupportedModelError(f"its rope type is {kind!r}, not one of {', '.join(_ROPE_KEYS)}")
@@ -112,27 +116,27 @@ def _rope_scaling(config: Config, rope: Config, max_positions: int) -> RopeScali
     if kind == "default":
         return None
     if kind == "linear":
-        return LinearScaling(_positive(rope, "factor", float))
-    trained = _positive(config, _TRAINED_POSITIONS, int, rope.get(_TRAINED_POSITIONS, int, max_positions))
+        return LinearScaling(_get_positive(rope, "factor", float))
+    trained = _get_positive(config, _TRAINED_POSITIONS, int, rope.get(_TRAINED_POSITIONS, int, max_positions))
     is_implied = kind == "yarn" and "factor" in rope.values  # by a null
-    factor = _positive(rope, "factor", float, max_positions / trained if is_implied else None)
+    factor = _get_positive(rope, "factor", float, max_positions / trained if is_implied else None)
     if kind == "llama3":
-        low, high = (_positive(rope, key, float) for key in ("low_freq_factor", "high_freq_factor"))
+        low, high = (_get_positive(rope, key, float) for key in ("low_freq_factor", "high_freq_factor"))
         if high < low:
             raise UnsupportedModelError("its rope high_freq_factor is below its low_freq_factor")
         return Llama3Scaling(factor, low, high, trained)
     return YarnScaling(
         factor,
         trained,
-        amplitude=_positive(rope, "attention_factor", float, 1 + 0.1 * math.log(max(factor, 1))),
-        beta_fast=_positive(rope, "beta_fast", float, 32),
-        beta_slow=_positive(rope, "beta_slow", float, 1),
+        amplitude=_get_positive(rope, "attention_factor", float, 1 + 0.1 * math.log(max(factor, 1))),
+        beta_fast=_get_positive(rope, "beta_fast", float, 32),
+        beta_slow=_get_positive(rope, "beta_slow", float, 1),
         truncate=rope.get("truncate", bool, "truncate" not in rope.values),  # to transformers, null is false
     )
 
 
 def _scaled_context(max_positions: int, scaling: RopeScaling | None) -> int:
-    """Model cards add a scaling to the config and leave `max_position_embeddings` at the trained length."""
+    """Returns the context length with RoPE scaling, which configs often leave at the trained length."""
     if scaling is None:
         return max_positions
     trained = max_positions if isinstance(scaling, LinearScaling) else scaling.trained_positions
@@ -141,7 +145,7 @@ def _scaled_context(max_positions: int, scaling: RopeScaling | None) -> int:
     return max(max_positions, int(trained * scaling.factor))
 
 
-def _windowed_layers(config: Config, layers: int) -> tuple[int, ...]:
+def _windowed_layers(config: JsonConfig, layers: int) -> tuple[int, ...]:
     enabled = config.get("use_sliding_window", bool, False)
     enabled = enabled and config.values.get("sliding_window", 4096) is not None
     kinds = config.get("layer_types", list, [])

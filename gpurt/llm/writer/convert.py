@@ -24,25 +24,25 @@ _RECEIPT = "receipt"  # in an entry: a digest of the state that its other files 
 
 
 def convert(files: ModelFiles, precision: str, device: str, *, progress: bool = False) -> Path:
-    """The folder that holds the checkpoint's ONNX model, written now unless the cache has it."""
+    """Converts a checkpoint to ONNX unless the cache has it, and returns the model's folder."""
     number_format = Precision.named(precision, device)
     try:
         architecture = read_architecture(files.config("config.json"))  # before any weights are downloaded
         shards = fetch_shards(files)
         # A slot holds one checkpoint in one precision, so that a new version replaces the old.
         slot = caches.LLM.folder / f"{_digest(files.folder.resolve())}-{number_format}"
-        versions = {shard: _version(shard) for shard in shards}
+        versions = {shard: _version_stamp(shard) for shard in shards}
         sources = [(shard.resolve(), *version) for shard, version in versions.items()]
         entry = slot / _digest(_writer_source(), architecture, sources)
 
         def write(folder: Path) -> None:
-            _write(folder, Checkpoint(files.name, shards), architecture, number_format, progress)
-            if changed := [shard for shard in shards if _version(shard) != versions[shard]]:
+            _write_onnx(folder, Checkpoint(files.name, shards), architecture, number_format, progress)
+            if changed := [shard for shard in shards if _version_stamp(shard) != versions[shard]]:
                 raise ModelError(f"{changed[0]} changed while it was being converted; try again")
 
         if not _is_intact(entry):
             caches.LLM.trim()
-            _fill(entry, write)
+            _write_cache_entry(entry, write)
         caches.mark_used(slot)
         return entry
     except UnsupportedModelError as error:
@@ -54,7 +54,7 @@ def convert(files: ModelFiles, precision: str, device: str, *, progress: bool = 
         raise ModelError(f"{problem}; choose the precision bfloat16 or float32") from error
 
 
-def _fill(entry: Path, write: Callable[[Path], None]) -> None:
+def _write_cache_entry(entry: Path, write: Callable[[Path], None]) -> None:
     """Writes `entry` whole or not at all, unless another process gets there first."""
     slot = entry.parent
     try:
@@ -72,7 +72,7 @@ def _fill(entry: Path, write: Callable[[Path], None]) -> None:
         raise ModelError(f"cannot write the converted model ({error}); {cure}") from error
 
 
-def _write(
+def _write_onnx(
     folder: Path, checkpoint: Checkpoint, arch: Architecture, precision: Precision, progress: bool
 ) -> None:
     if arch.tied_embeddings:
@@ -95,16 +95,19 @@ def _is_intact(entry: Path) -> bool:
 
 
 def _receipt(entry: Path) -> bytes:
-    return _digest([_version(entry / name) for name in (MODEL_FILE, DATA_FILE, "genai_config.json")]).encode()
+    """Returns a digest of the sizes and times of a cache entry's files, to detect later changes."""
+    stamps = [_version_stamp(entry / name) for name in (MODEL_FILE, DATA_FILE, "genai_config.json")]
+    return _digest(stamps).encode()
 
 
-def _version(path: Path) -> tuple[int, ...]:
-    """Changes whenever the file does, without reading it. Unlike mtime, ctime cannot be set back."""
+def _version_stamp(path: Path) -> tuple[int, ...]:
+    """Returns numbers that change whenever the file does. Unlike mtime, ctime cannot be set back."""
     status = path.stat()
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _writer_source() -> list[bytes]:
+    """Returns this package's source code, so that a changed writer converts again."""
     return [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
 
 

@@ -19,8 +19,8 @@ EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 
 
-class Weights(Protocol):
-    """Gives tensors one at a time, under transformers' names. A matrix is [outputs, inputs]."""
+class WeightSource(Protocol):
+    """Supplies tensors one at a time, under transformers' names. A matrix is [outputs, inputs]."""
 
     def dense(self, name: str, shape: tuple[int, ...]) -> Array:
         """The tensor, in any float type."""
@@ -29,7 +29,9 @@ class Weights(Protocol):
         """The matrix in 4 bits, with scales of type `dtype`."""
 
 
-def write_model(folder: Path, architecture: Architecture, precision: Precision, weights: Weights) -> Path:
+def write_model(
+    folder: Path, architecture: Architecture, precision: Precision, weights: WeightSource
+) -> Path:
     """Writes the graph, its weights and its sizes into `folder`, and returns the graph's path."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / DATA_FILE).open("wb") as data:
@@ -60,7 +62,11 @@ def _genai_config(architecture: Architecture) -> dict[str, Any]:
 
 
 class _DecoderWriter:
-    def __init__(self, file: OnnxFile, arch: Architecture, precision: Precision, weights: Weights) -> None:
+    """Emits a decoder's nodes and weights. Each method returns the names of the values it adds."""
+
+    def __init__(
+        self, file: OnnxFile, arch: Architecture, precision: Precision, weights: WeightSource
+    ) -> None:
         self.file = file
         self.arch = arch
         self.dtype = precision.dtype
@@ -74,7 +80,7 @@ class _DecoderWriter:
         logits = file.output("logits", self.dtype, ["batch_size", "sequence_length", arch.vocab_size])
         positions = [*self.lengths(mask), *self.rotary_tables()]
         head_source = EMBEDDING if arch.tied_embeddings else HEAD
-        head = self.matrix("lm_head", {head_source: arch.vocab_size}, arch.hidden_size)
+        head = self.store_matrix("lm_head", {head_source: arch.vocab_size}, arch.hidden_size)
 
         residual = self.embedding(ids, head)
         update = None
@@ -85,10 +91,10 @@ class _DecoderWriter:
             x, residual = self.norm(f"{layer}.post_attention_layernorm", residual, update)
             update = self.mlp(f"{layer}.mlp", x)
         x, _ = self.norm("model.norm", residual, update, keep_sum=False)
-        self.product("lm_head", x, head, arch.vocab_size, arch.hidden_size, outputs=(logits,))
+        self.matmul("lm_head", x, head, arch.vocab_size, arch.hidden_size, outputs=(logits,))
 
     def lengths(self, mask: str) -> tuple[str, str]:
-        """GroupQueryAttention's `seqlens_k` and `total_sequence_length`."""
+        """Adds the nodes that compute GroupQueryAttention's `seqlens_k` and `total_sequence_length`."""
         node, int32 = self.file.node, onnx.TensorProto.INT32
         scope = "/model/seqlens_k"
         one = self.file.constant(scope, [1])
@@ -101,7 +107,7 @@ class _DecoderWriter:
     def rotary_tables(self) -> tuple[str, str]:
         arch = self.arch
         cos, sin = rotary_tables(arch.max_positions, arch.head_size, arch.rope_theta, arch.rope_scaling)
-        return self.floats("cos_cache", cos), self.floats("sin_cache", sin)
+        return self.store_floats("cos_cache", cos), self.store_floats("sin_cache", sin)
 
     def embedding(self, ids: str, head: list[str]) -> str:
         node, arch, scope = self.file.node, self.arch, "/model/embed_tokens"
@@ -121,12 +127,14 @@ class _DecoderWriter:
                 gather_axis=0,
                 quantize_axis=1,
             )
-        return node("Gather", scope, [self.parameter(EMBEDDING, arch.vocab_size, arch.hidden_size), ids])
+        return node(
+            "Gather", scope, [self.store_parameter(EMBEDDING, arch.vocab_size, arch.hidden_size), ids]
+        )
 
     def norm(self, module: str, residual: str, update: str | None, keep_sum: bool = True) -> tuple[str, str]:
-        """The normalised `residual + update`, and that sum."""
-        node, scope, epsilon = self.file.node, _scope(module), float(self.arch.norm_epsilon)
-        gain = self.parameter(f"{module}.weight", self.arch.hidden_size)
+        """Adds an RMSNorm of `residual + update`. Returns its output, and that sum."""
+        node, scope, epsilon = self.file.node, _node_prefix(module), float(self.arch.norm_epsilon)
+        gain = self.store_parameter(f"{module}.weight", self.arch.hidden_size)
         if update is None:
             inputs = [residual, gain]
             x = node("SimplifiedLayerNormalization", scope, inputs, epsilon=epsilon, axis=-1, stash_type=1)
@@ -142,7 +150,7 @@ class _DecoderWriter:
         parts = {f"{module}.q_proj": q_size, f"{module}.k_proj": kv_size, f"{module}.v_proj": kv_size}
         qkv = self.linear(f"{module}.qkv_proj", x, parts, arch.hidden_size, arch.qkv_bias)
 
-        inputs, outputs = [qkv, "", ""], [f"{_scope(module)}/output_0"]
+        inputs, outputs = [qkv, "", ""], [f"{_node_prefix(module)}/output_0"]
         for kind in ("key", "value"):
             past = ("batch_size", arch.kv_heads, "past_sequence_length", arch.head_size)
             present = ("batch_size", arch.kv_heads, "total_sequence_length", arch.head_size)
@@ -150,13 +158,13 @@ class _DecoderWriter:
             outputs.append(self.file.output(f"present.{index}.{kind}", self.dtype, present))
         inputs += positions
         norm_attributes = {}
-        if arch.qk_norm:  # inside the attention kernel, so that QKV stays one packed product
+        if arch.qk_norm:  # inside the attention kernel, so that QKV stays one packed matmul
             inputs += [""] * (14 - len(inputs))
-            inputs += [self.parameter(f"{module}.{side}_norm.weight", arch.head_size) for side in "qk"]
+            inputs += [self.store_parameter(f"{module}.{side}_norm.weight", arch.head_size) for side in "qk"]
             norm_attributes["qk_norm_epsilon"] = float(arch.norm_epsilon)
         mixed = self.file.node(
             "GroupQueryAttention",
-            _scope(module),
+            _node_prefix(module),
             inputs,
             outputs,
             domain=MICROSOFT,
@@ -173,7 +181,7 @@ class _DecoderWriter:
         return self.linear(o_proj, mixed, {o_proj: arch.hidden_size}, q_size, arch.output_bias)
 
     def mlp(self, module: str, x: str) -> str:
-        node, arch, scope = self.file.node, self.arch, _scope(module)
+        node, arch, scope = self.file.node, self.arch, _node_prefix(module)
         gate, up = (
             self.linear(name, x, {name: arch.mlp_size}, arch.hidden_size, arch.mlp_bias)
             for name in (f"{module}.gate_proj", f"{module}.up_proj")
@@ -183,44 +191,49 @@ class _DecoderWriter:
         return self.linear(down, gated, {down: arch.hidden_size}, arch.mlp_size, arch.mlp_bias)
 
     def linear(self, module: str, x: str, parts: dict[str, int], columns: int, bias: bool) -> str:
-        """The outputs of the linear modules `parts`, of the given widths, side by side in one product."""
-        matrix = self.matrix(module, {f"{part}.weight": rows for part, rows in parts.items()}, columns)
-        y = self.product(module, x, matrix, sum(parts.values()), columns)
+        """Adds one matmul, and any bias, for the linear modules `parts` (name to width) side by side."""
+        matrix = self.store_matrix(module, {f"{part}.weight": rows for part, rows in parts.items()}, columns)
+        y = self.matmul(module, x, matrix, sum(parts.values()), columns)
         if not bias:
             return y
         biases = [cast(self.weights.dense(f"{part}.bias", (n,)), self.dtype) for part, n in parts.items()]
-        return self.file.node("Add", _scope(module), [y, self.floats(f"{module}.bias", np.hstack(biases))])
+        return self.file.node(
+            "Add", _node_prefix(module), [y, self.store_floats(f"{module}.bias", np.hstack(biases))]
+        )
 
-    def matrix(self, module: str, parts: dict[str, int], columns: int) -> list[str]:
-        """Stores the matrices `parts`, of the given heights, as one operand of `product`."""
+    def store_matrix(self, module: str, parts: dict[str, int], columns: int) -> list[str]:
+        """Stores the matrices `parts` (name to height) as one weight operand of `matmul`."""
         name, store = f"{module}.MatMul.weight", self.file.weight
         shapes = [(part, (rows, columns)) for part, rows in parts.items()]
         if self.int4:
             codes, scales = zip(*(self.weights.quantized(*part, self.dtype) for part in shapes), strict=True)
-            return [store(f"{name}_Q4", _join(codes, axis=0)), store(f"{name}_scales", _join(scales, axis=0))]
+            return [
+                store(f"{name}_Q4", _concatenate(codes, axis=0)),
+                store(f"{name}_scales", _concatenate(scales, axis=0)),
+            ]
         pieces = tuple(transposed(self.weights.dense(*part), self.dtype) for part in shapes)
-        return [store(name, _join(pieces, axis=1))]
+        return [store(name, _concatenate(pieces, axis=1))]
 
-    def product(
+    def matmul(
         self, module: str, x: str, matrix: list[str], rows: int, columns: int, outputs: tuple[str, ...] = ()
     ) -> str:
         if not self.int4:
-            return self.file.node("MatMul", _scope(module), [x, *matrix], outputs)
+            return self.file.node("MatMul", _node_prefix(module), [x, *matrix], outputs)
         layout = {"K": columns, "N": rows, "bits": 4, "block_size": BLOCK_SIZE}
         return self.file.node(
-            "MatMulNBits", _scope(module), [x, *matrix], outputs, domain=MICROSOFT, **layout
+            "MatMulNBits", _node_prefix(module), [x, *matrix], outputs, domain=MICROSOFT, **layout
         )
 
-    def parameter(self, name: str, *shape: int) -> str:
-        return self.floats(name, self.weights.dense(name, shape))
+    def store_parameter(self, name: str, *shape: int) -> str:
+        return self.store_floats(name, self.weights.dense(name, shape))
 
-    def floats(self, name: str, array: Array) -> str:
+    def store_floats(self, name: str, array: Array) -> str:
         return self.file.weight(name, cast(array, self.dtype))
 
 
-def _scope(module: str) -> str:
+def _node_prefix(module: str) -> str:
     return "/" + module.replace(".", "/").replace("layers/", "layers.")
 
 
-def _join(pieces: tuple[Array, ...], axis: int) -> Array:
+def _concatenate(pieces: tuple[Array, ...], axis: int) -> Array:
     return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis)

@@ -37,6 +37,7 @@ class OnnxFile:
         return name
 
     def weight(self, name: str, array: Array) -> str:
+        """Appends an array to the data file as an external initializer, and returns its name."""
         self._data.write(bytes(-self._data.tell() % _ALIGNMENT))
         tensor = self._graph.initializer.add(
             name=name,

@@ -28,6 +28,7 @@ class Precision:
 
     @classmethod
     def named(cls, name: str, device: str) -> Self:
+        """Parses a precision's name. int4 has float16 activations on CUDA and float32 on the CPU."""
         if device not in ("cpu", "cuda"):
             raise ValueError(f"device must be 'cpu' or 'cuda', not {device!r}")
         if name not in PRECISIONS:
@@ -50,7 +51,7 @@ class Quantized(NamedTuple):
 
 
 def cast(array: Array, dtype: np.dtype[Any]) -> Array:
-    """Raises FloatingPointError for a value that `dtype` would turn into infinity."""
+    """Casts an array, and raises FloatingPointError for a value that would overflow."""
     if array.dtype == dtype:
         return array
     with np.errstate(over="raise"):  # ml_dtypes' casts do not report overflow; those from float32 do

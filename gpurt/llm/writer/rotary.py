@@ -1,4 +1,4 @@
-"""Rotary position tables, and the ways that models stretch them over a longer context."""
+"""Rotary embedding (RoPE) tables, with linear, Llama 3 and YaRN scaling for longer contexts."""
 
 import math
 from dataclasses import dataclass
@@ -11,31 +11,32 @@ Floats = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class LinearScaling:
-    """Slows every channel pair by `factor`."""
+    """Linear RoPE scaling: divides every frequency by `factor`."""
 
     factor: float
 
-    def slowed_share(self, frequencies: Floats, theta: float) -> Floats:
+    def interpolation_weights(self, frequencies: Floats, theta: float) -> Floats:
+        """Returns for each frequency how far it is scaled, from 0 (kept) to 1 (divided by `factor`)."""
         return np.ones_like(frequencies)
 
 
 @dataclass(frozen=True)
 class Llama3Scaling:
-    """Slows the pairs that turn few times over the trained context, and leaves the fast ones alone."""
+    """Llama 3's RoPE scaling: divides the low frequencies by `factor`, and keeps the high ones."""
 
     factor: float
     low_freq_factor: float
     high_freq_factor: float
     trained_positions: int
 
-    def slowed_share(self, frequencies: Floats, theta: float) -> Floats:
+    def interpolation_weights(self, frequencies: Floats, theta: float) -> Floats:
         turns = frequencies * self.trained_positions / math.tau
         return np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [1.0, 0.0])
 
 
 @dataclass(frozen=True)
 class YarnScaling:
-    """The same idea with a ramp that is linear in the pair's index, and tables scaled by `amplitude`."""
+    """YaRN: divides the low frequencies by `factor` along a ramp, and scales by `amplitude`."""
 
     factor: float
     trained_positions: int
@@ -44,7 +45,7 @@ class YarnScaling:
     beta_slow: float = 1
     truncate: bool = True
 
-    def slowed_share(self, frequencies: Floats, theta: float) -> Floats:
+    def interpolation_weights(self, frequencies: Floats, theta: float) -> Floats:
         pairs = len(frequencies)
         first, last = (
             pairs * math.log(self.trained_positions / (math.tau * turns), theta)
@@ -62,10 +63,10 @@ RopeScaling = LinearScaling | Llama3Scaling | YarnScaling
 def rotary_tables(
     positions: int, head_size: int, theta: float, scaling: RopeScaling | None
 ) -> tuple[Floats, Floats]:
-    """The cosines and sines, each [positions, head_size / 2]."""
+    """Returns RoPE's cosines and sines, each [positions, head_size / 2]."""
     frequencies: Floats = theta ** (-np.arange(0, head_size, 2, dtype=np.float64) / head_size)
     if scaling is not None:
-        slowed = scaling.slowed_share(frequencies, theta)
+        slowed = scaling.interpolation_weights(frequencies, theta)
         frequencies = frequencies * (1 - slowed + slowed / scaling.factor)
     amplitude = scaling.amplitude if isinstance(scaling, YarnScaling) else 1.0
     angles = np.outer(np.arange(positions), frequencies)

@@ -62,36 +62,37 @@ class SeededWeights:
 
     def dense(self, name: str, shape: tuple[int, ...]) -> Array:
         if len(shape) == 1:  # a bias, or the gain of a norm
-            return self._random(name).normal(0 if name.endswith(".bias") else 1, 0.1, shape)
+            return self._generator_for(name).normal(0 if name.endswith(".bias") else 1, 0.1, shape)
         rows, columns = shape
         # Each matrix is built in the order that the graph stores it, which saves a transposing copy.
         if name == EMBEDDING and not self._tied_embeddings:
             pool = cast(self._pool_for(columns), self._dtype)
-            return pool.take(self._picks(name, rows, columns), axis=0).reshape(rows, -1)[:, :columns]
+            return pool.take(self._pool_rows(name, rows, columns), axis=0).reshape(rows, -1)[:, :columns]
         if columns not in self._transposed_pools:
             self._transposed_pools[columns] = transposed(self._pool_for(columns), self._dtype)
         pool = self._transposed_pools[columns]
-        return np.vstack([pool[:, start : start + rows] for start in self._starts(name, columns)])[:columns].T
+        windows = [pool[:, start : start + rows] for start in self._window_starts(name, columns)]
+        return np.vstack(windows)[:columns].T
 
     def quantized(self, name: str, shape: tuple[int, int], dtype: np.dtype[Any]) -> Quantized:
         rows, columns = shape
         if columns not in self._quantized_pools:
             self._quantized_pools[columns] = quantize(self._pool_for(columns), dtype)
         codes, scales = self._quantized_pools[columns]
-        picks = self._picks(name, rows, columns)
+        picks = self._pool_rows(name, rows, columns)
         return Quantized(codes[:, 0].take(picks, axis=0), scales[:, 0].take(picks))
 
     def _pool_for(self, columns: int) -> Array:
-        """The pool, scaled so that a product over `columns` inputs keeps their variance."""
+        """Returns the pool, scaled so that a matmul with K = `columns` keeps its input's variance."""
         return self._pool * np.float32(columns**-0.5)
 
-    def _starts(self, name: str, columns: int) -> Array:
+    def _window_starts(self, name: str, columns: int) -> Array:
         """Where in the pool the window for each block of columns begins."""
-        return self._random(name).choice(_WINDOW_STARTS, block_count(columns), replace=False)
+        return self._generator_for(name).choice(_WINDOW_STARTS, block_count(columns), replace=False)
 
-    def _picks(self, name: str, rows: int, columns: int) -> Array:
+    def _pool_rows(self, name: str, rows: int, columns: int) -> Array:
         """The pool's row for each block of each of the matrix's rows."""
-        return np.arange(rows)[:, None] + self._starts(name, columns)
+        return np.arange(rows)[:, None] + self._window_starts(name, columns)
 
-    def _random(self, name: str) -> np.random.Generator:
+    def _generator_for(self, name: str) -> np.random.Generator:
         return np.random.default_rng([self._seed, zlib.crc32(name.encode())])

@@ -1,4 +1,4 @@
-"""`InferenceSession.warm_up`: checks what it is asked for, and hands that to the engine."""
+"""`InferenceSession.warm_up`: validates the size ranges, and passes them to the runtime."""
 
 from collections.abc import Mapping, Sequence
 from contextvars import copy_context
@@ -7,8 +7,8 @@ from typing import Any
 
 from gpurt import errors
 from gpurt.api.containers import ContainerDeclaration
-from gpurt.api.loaded import LoadedModel
-from gpurt.api.metadata import Declaration
+from gpurt.api.loaded_model import LoadedModel
+from gpurt.api.metadata import TensorDeclaration
 from gpurt.ep import HOST
 from gpurt.graph import declared_shape
 from gpurt.runtime.program import Program
@@ -18,13 +18,14 @@ _MAX_SIZE = 2**31 - 1
 
 
 def warm_up(model: LoadedModel, sizes: Mapping[Name, Any], output_names: Sequence[str], threads: int) -> None:
+    """Plans, compiles and captures the model for every size in these ranges, without running it."""
     if not isinstance(threads, int) or threads < 1:
         raise errors.InvalidArgument(f"threads must be a positive integer, not {threads!r}")
     for name in output_names:
         if name not in model.output_index:
-            raise errors.InvalidArgument(model.unknown_output(name))
+            raise errors.InvalidArgument(model.unknown_output_message(name))
     ranges = {name: _as_range(name, given) for name, given in sizes.items()}
-    inputs = {each.value: _blank(each) for each in model.inputs.values()}
+    inputs = {each.value: _input_spec(each) for each in model.inputs.values()}
     names = dict.fromkeys(dim for each in inputs.values() for dim in each.shape if not isinstance(dim, int))
     if names.keys() != ranges.keys():
         raise errors.InvalidArgument(f"the model's open sizes are {list(names)}, not {list(ranges)}")
@@ -35,7 +36,8 @@ def warm_up(model: LoadedModel, sizes: Mapping[Name, Any], output_names: Sequenc
     copy_context().run(program.warm_up, Ranges(inputs, ranges), targets, threads)
 
 
-def _blank(declared: Declaration) -> Blank:
+def _input_spec(declared: TensorDeclaration) -> Blank:
+    """Returns an input's dtype and shape, with each unnamed dynamic size named (input, axis)."""
     shape = None if isinstance(declared, ContainerDeclaration) else declared_shape(declared.value)
     if shape is None or declared.dtype is None:
         raise NotWarm(f"{declared.name!r} is not a tensor of a declared rank")
@@ -44,6 +46,7 @@ def _blank(declared: Declaration) -> Blank:
 
 
 def _as_range(name: Name, given: Any) -> range:
+    """Converts a size, a (lowest, highest) pair or a range to a validated range."""
     match given:
         case range():
             sizes = given

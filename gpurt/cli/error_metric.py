@@ -1,4 +1,4 @@
-"""How far apart two results are."""
+"""The error between two results, and the default tolerances."""
 
 import argparse
 import math
@@ -29,19 +29,19 @@ def add_tolerance_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def tolerance_for(types: Iterable[DType]) -> float:
-    """Half the digits of the narrowest of these types, which a whole network keeps with room to spare."""
+    """Returns the default tolerance: half the digits of the narrowest of these dtypes."""
     return max(
         [1e-3, *(2 * float(ml_dtypes.finfo(each).eps) ** 0.5 for each in types if each in dtypes.HALVES)]
     )
 
 
-def types_of(values: Iterable[Any]) -> set[DType]:
+def dtypes_of(values: Iterable[Any]) -> set[DType]:
     tensors = (each for value in values for each in (value if isinstance(value, list) else [value]))
     return {each.dtype for each in tensors if isinstance(each, np.ndarray)}
 
 
 def error_between(actual: Any, expected: Any) -> float:
-    """The worst element's error, over its own size plus the usual size. Infinite for any other mismatch."""
+    """Returns the largest error relative to |expected| + RMS, or infinity for any other mismatch."""
     if isinstance(expected, Mapping):
         if not (isinstance(actual, Mapping) and actual.keys() == expected.keys()):
             return math.inf
@@ -61,22 +61,25 @@ def error_between(actual: Any, expected: Any) -> float:
     if not np.array_equal(actual[~is_finite], expected[~is_finite], equal_nan=True):
         return math.inf
     gaps, sizes = np.abs(actual[is_finite] - expected[is_finite]), np.abs(expected[is_finite])
-    ordinary = sizes[sizes < _mask_size(expected[is_finite].real)]
+    ordinary = sizes[sizes < _mask_threshold(expected[is_finite].real)]
     scales = sizes + (np.sqrt(np.square(ordinary).mean()) if ordinary.size else 0)
     return float((gaps / np.where(scales > 0, scales, 1)).max(initial=0))
 
 
-def _mask_size(values: NDArray) -> float:
-    """Masks have one sign, so values of both signs that are this large are the tensor's real scale."""
+def _mask_threshold(values: NDArray) -> float:
+    """Returns the magnitude from which a value counts as a mask's, and is left out of the RMS.
+
+    Masks have one sign, so large values of both signs are the tensor's real scale.
+    """
     positive, negative = values[values > 0], -values[values < 0]
     usual = min(np.median(positive), np.median(negative)) if positive.size and negative.size else 0
     return max(_MASKED, 100 * float(usual))
 
 
-def reported(error: float) -> float | None:
-    """JSON has no infinity."""
+def error_for_json(error: float) -> float | None:
+    """Returns the error, or None for infinity, which JSON cannot hold."""
     return error if math.isfinite(error) else None
 
 
-def shown(error: float) -> str:
+def format_error(error: float) -> str:
     return f"{error:.2g}" if math.isfinite(error) else "unequal"

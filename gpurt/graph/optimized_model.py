@@ -17,7 +17,7 @@ _COMPILED_METADATA = ("ep_compatibility_info.", "external_dependencies", "weight
 
 
 def write_model(model: ir.Model, path: Path, config: Mapping[str, str]) -> None:
-    """Weights go to the file that `config` names, or to `<name>.data` if they do not fit in the model."""
+    """Saves the model. Weights go to the file that `config` names, or to `<name>.data` if too large."""
     named, least = config.get(_WEIGHTS_FILE), config.get(_WEIGHTS_SIZE, "1024")
     if named and (Path(named).name != named or named in ("..", path.name)):
         raise errors.InvalidArgument(f"{_WEIGHTS_FILE} must name a file beside the model, not {named!r}")
@@ -28,7 +28,7 @@ def write_model(model: ir.Model, path: Path, config: Mapping[str, str]) -> None:
     tensors = (value.const_value for value in model.graph.initializers.values())
     size = sum(tensor.nbytes for tensor in tensors if tensor is not None)
     external_data = named or (f"{path.name}.data" if size > files.PROTOBUF_LIMIT else None)
-    _spare_the_source(files.origin_of(model), path, path.parent / (external_data or path.name))
+    _refuse_to_overwrite_source(files.origin_of(model), path, path.parent / (external_data or path.name))
     try:
         with drafting(path) as draft:
             ir.save(model, draft.new / path.name, "protobuf", external_data, max(int(least) - 1, 0))
@@ -38,8 +38,8 @@ def write_model(model: ir.Model, path: Path, config: Mapping[str, str]) -> None:
         raise errors.Fail(f"cannot write the optimized model to {path}: {error}") from None
 
 
-def _spare_the_source(origin: files.Origin, path: Path, weights_path: Path) -> None:
-    """The source would go on loading, with other bytes for its weights. It may be replaced as a whole."""
+def _refuse_to_overwrite_source(origin: files.ModelOrigin, path: Path, weights_path: Path) -> None:
+    """Raises if the output would replace only a part of the source, whose weights would then be wrong."""
     if path.resolve() == origin.model_file:
         return
     for target in (path, weights_path):
@@ -48,7 +48,7 @@ def _spare_the_source(origin: files.Origin, path: Path, weights_path: Path) -> N
 
 
 def _make_portable(model: ir.Model, draft: Path) -> None:
-    """Takes out what is true only of the model in memory. Most have nothing, and are not read again."""
+    """Rewrites the saved file without gpurt's in-memory map types and compiled-model metadata."""
     graph = model.graph
     values = (*graph.inputs, *(value for node in graph for value in node.outputs))
     kept = {key: text for key, text in model.metadata_props.items() if not key.startswith(_COMPILED_METADATA)}

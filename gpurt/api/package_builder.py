@@ -18,8 +18,8 @@ from gpurt.api.options import SessionOptions
 from gpurt.ep.devices import CPU, CUDA
 from gpurt.graph.files import WEIGHTS_FOLDER
 from gpurt.graph.source_file import MAP_WEIGHTS
-from gpurt.package import built, progress, reading, schema, weights, writing
-from gpurt.package.authoring import StrPath
+from gpurt.package import atomic_write, build_record, progress, reader, schema, weights
+from gpurt.package.editor import StrPath
 from gpurt.package.references import SCHEME, asset_folder
 from gpurt.package.schema import Json
 
@@ -43,7 +43,7 @@ def build_package(
     *,
     progress: bool = False,
 ) -> None:
-    """Gives each component the variants `cuda-<arch>`, compiled for each architecture, `cuda` and `cpu`.
+    """Builds a package whose components have the variants `cuda-<arch>` (compiled), `cuda` and `cpu`.
 
     A lone source becomes the component `model`. `output` is new, empty, or a package, which is replaced whole
     or not at all.
@@ -53,61 +53,64 @@ def build_package(
     if not sources:
         raise errors.InvalidArgument("a package needs a component")
     for name in sources:
-        _require_plain(name, "a component")
+        _require_plain_name(name, "a component")
     ordered = _newest_first([architectures] if isinstance(architectures, str) else architectures)
-    root = reading.real_root(output)
-    with writing.drafting(root) as draft:
-        old = built.recorded_folders(built.manifest_to_replace(root))
-        build = _Build(draft.tree, progress)
+    root = reader.real_root(output)
+    with atomic_write.drafting(root) as draft:
+        old = build_record.recorded_folders(build_record.manifest_to_replace(root))
+        build = _PackageBuilder(draft.tree, progress)
         manifest = {
             "schema_version": f"{schema.MAJOR}.{schema.MINOR}",
             "layout": "portable",
             "components": {name: build.component(name, each, ordered) for name, each in sources.items()},
-            "additional_metadata": built.record(build.folders),
+            "additional_metadata": build_record.metadata_for(build.folders),
         }
         for name in build.folders.keys() & map(asset_folder, build.folders.values()):
-            built.require_no_additions(root, draft.tree, name)
+            build_record.require_no_additions(root, draft.tree, name)
         unused = {name: uri for name, uri in old.items() if name not in build.folders}
-        retired = [name for name, uri in unused.items() if built.is_intact(root, name, uri)]
+        retired = [name for name, uri in unused.items() if build_record.is_intact(root, name, uri)]
         written = [path.relative_to(draft.tree) for path in draft.tree.rglob("*")]
         draft.publish(manifest, list(build.folders), retired)
-    if kept := built.strangers(root, written):
+    if kept := build_record.unrelated_files(root, written):
         warnings.warn(f"{root} also holds {', '.join(kept)}, which the package does not use", stacklevel=2)
 
 
 @dataclass(frozen=True)
-class _Separated:
-    """A source model, once its weights and its other files are in assets."""
+class _SplitModel:
+    """A source model, and the URIs of the assets that hold its weights and its other files."""
 
     model: onnx.ModelProto
     weights: str | None
     files: str | None
 
 
-class _Build:
+class _PackageBuilder:
+    """Writes variants and assets into a staging tree, and records each folder's hash."""
+
     def __init__(self, tree: Path, progress: bool) -> None:
         self.folders: dict[str, str] = {}
         self._tree, self._progress = tree, progress
 
     def component(self, name: str, source: PackageSource, architectures: Sequence[str]) -> Json:
-        for_gpu = self._separate(source)
-        for_cpu = for_gpu if source.cpu is None else self._separate(source.cpu)
+        """Writes all variants of one component, and returns its manifest entry."""
+        for_gpu = self._split_into_assets(source)
+        for_cpu = for_gpu if source.cpu is None else self._split_into_assets(source.cpu)
         if source.cpu is not None:
-            _require_same_names(source.model, for_gpu.model, source.cpu.model, for_cpu.model)
+            _require_same_inputs_and_outputs(source.model, for_gpu.model, source.cpu.model, for_cpu.model)
         plain = {
-            "cuda": self._plain_variant(f"{name}/cuda", for_gpu, CUDA),
-            "cpu": self._plain_variant(f"{name}/cpu", for_cpu, CPU),
+            "cuda": self._write_uncompiled_variant(f"{name}/cuda", for_gpu, CUDA),
+            "cpu": self._write_uncompiled_variant(f"{name}/cpu", for_cpu, CPU),
         }
         model = self._tree / plain["cuda"]["variant_directory"] / _MODEL_FILE
         compiled = {
             f"cuda-{arch}": variant
             for arch in architectures
-            if (variant := self._compiled_variant(name, arch, model, for_gpu))
+            if (variant := self._write_compiled_variant(name, arch, model, for_gpu))
         }
         return {"variants": compiled | plain}
 
-    def _separate(self, source: PackageSource) -> _Separated:
-        path, folder = Path(source.model), self._new_folder()
+    def _split_into_assets(self, source: PackageSource) -> _SplitModel:
+        path, folder = Path(source.model), self._empty_scratch_folder()
         with (
             (folder / weights.WEIGHTS_FILE).open("wb") as data,
             progress.counting_bytes("Copying the weights", None, self._progress) as advance,
@@ -115,18 +118,20 @@ class _Build:
             model = weights.separate_weights(path, data, advance)
             has_weights = data.tell() > 0
         weights_uri = self._keep_asset(folder) if has_weights else None
-        folder = self._new_folder()
+        folder = self._empty_scratch_folder()
         for name, file in source.files.items():
-            writing.copy_file(Path(file), folder / _require_plain(name, "a file"))
-        return _Separated(model, weights_uri, self._keep_asset(folder) if source.files else None)
+            atomic_write.copy_file(Path(file), folder / _require_plain_name(name, "a file"))
+        return _SplitModel(model, weights_uri, self._keep_asset(folder) if source.files else None)
 
-    def _plain_variant(self, name: str, source: _Separated, provider: str) -> Json:
-        folder = self._new_folder()
+    def _write_uncompiled_variant(self, name: str, source: _SplitModel, provider: str) -> Json:
+        folder = self._empty_scratch_folder()
         (folder / _MODEL_FILE).write_bytes(source.model.SerializeToString())
         return self._keep_variant(folder, name, source, provider)
 
-    def _compiled_variant(self, component: str, arch: str, model: Path, source: _Separated) -> Json | None:
-        folder, options = self._new_folder(), SessionOptions()
+    def _write_compiled_variant(
+        self, component: str, arch: str, model: Path, source: _SplitModel
+    ) -> Json | None:
+        folder, options = self._empty_scratch_folder(), SessionOptions()
         options.add_provider_for_devices([get_virtual_device(arch)], {})
         if source.weights:
             options.add_session_config_entry(WEIGHTS_FOLDER, str(self._tree / asset_folder(source.weights)))
@@ -146,7 +151,7 @@ class _Build:
         variant = self._keep_variant(folder, f"{component}/cuda-{arch}", source, CUDA)
         return variant | {"compatibility_string": needs}
 
-    def _new_folder(self) -> Path:
+    def _empty_scratch_folder(self) -> Path:
         folder = self._tree / ".unnamed"
         if folder.exists():
             shutil.rmtree(folder)
@@ -154,28 +159,30 @@ class _Build:
         return folder
 
     def _keep_asset(self, folder: Path) -> str:
-        uri = built.hash_folder(folder, "Hashing", self._progress)
-        self._keep(folder, asset_folder(uri), uri)
+        """Moves a scratch folder into place as a shared asset, and returns its URI."""
+        uri = build_record.hash_folder(folder, "Hashing", self._progress)
+        self._move_into_tree(folder, asset_folder(uri), uri)
         return uri
 
-    def _keep_variant(self, folder: Path, name: str, source: _Separated, provider: str) -> Json:
-        uri = built.hash_folder(folder, "Hashing", self._progress)
+    def _keep_variant(self, folder: Path, name: str, source: _SplitModel, provider: str) -> Json:
+        """Moves a scratch folder into place as a variant, and returns its manifest entry."""
+        uri = build_record.hash_folder(folder, "Hashing", self._progress)
         directory = (
             f"{name}-{uri.removeprefix(SCHEME)[:12]}"  # so that it can move in beside an older build's
         )
-        self._keep(folder, directory, uri)
+        self._move_into_tree(folder, directory, uri)
         runtime: Json = {"model_file": _MODEL_FILE}
         if source.weights:
             runtime["session_options"] = {WEIGHTS_FOLDER: source.weights}
-        files = {built.CONSUMER: {"files": source.files}} if source.files else {}
+        files = {build_record.CONSUMER: {"files": source.files}} if source.files else {}
         return {
             "ep": provider,
             "device": "cpu" if provider == CPU else "gpu",
             "variant_directory": directory,
-            "executor_info": {reading.RUNTIME: runtime, **files},
+            "executor_info": {reader.RUNTIME: runtime, **files},
         }
 
-    def _keep(self, folder: Path, name: str, uri: str) -> None:
+    def _move_into_tree(self, folder: Path, name: str, uri: str) -> None:
         if name not in self.folders:
             (self._tree / name).parent.mkdir(exist_ok=True)
             folder.rename(self._tree / name)
@@ -183,20 +190,20 @@ class _Build:
 
 
 def _newest_first(architectures: Iterable[str]) -> list[str]:
-    """Of two variants that a GPU can run but would rather recompile, the nearer then wins the tie."""
+    """Validates and sorts architectures, so that of two that tie in selection the newer wins."""
     names = list(dict.fromkeys(architectures))
     for name in names:
         get_virtual_device(name)  # a mistake should show before the weights are copied
     return sorted(names, key=lambda name: -int(name.removeprefix("sm_")))
 
 
-def _require_plain(name: str, what: str) -> str:
+def _require_plain_name(name: str, what: str) -> str:
     if not _PLAIN_NAME.fullmatch(name) or name == schema.MANIFEST_FILE:
         raise errors.InvalidArgument(f"{name!r} cannot name {what}: use letters, digits and _ . + -")
     return name
 
 
-def _require_same_names(
+def _require_same_inputs_and_outputs(
     path: StrPath, model: onnx.ModelProto, cpu_path: StrPath, cpu: onnx.ModelProto
 ) -> None:
     def names(graph: onnx.GraphProto) -> set[tuple[str, str]]:

@@ -1,4 +1,4 @@
-"""From the ways in which a caller can ask for providers to one ordered list."""
+"""Resolves the `providers` argument, the session options and the policy into one ordered list."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -18,28 +18,29 @@ ProviderList: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]]
 ProviderOptions: TypeAlias = Sequence[Mapping[str, Any]]
 
 
-def choose(
+def choose_providers(
     providers: ProviderList | None,
     provider_options: ProviderOptions | None,
     options: SessionOptions,
     model: ir.Model,
 ) -> list[Choice]:
-    """Those asked for, and then the CPU."""
-    chosen = asked_for(providers, provider_options, options, model)
-    return chosen if any(choice.name == CPU for choice in chosen) else [*chosen, _cpu(options)]
+    """Returns the requested providers that work here, with the CPU as the last resort."""
+    chosen = usable_providers(providers, provider_options, options, model)
+    return chosen if any(choice.name == CPU for choice in chosen) else [*chosen, _cpu_choice(options)]
 
 
-def asked_for(
+def usable_providers(
     providers: ProviderList | None,
     provider_options: ProviderOptions | None,
     options: SessionOptions,
     model: ir.Model | None,
 ) -> list[Choice]:
-    """The `providers` argument, else those added to the options, else the policy, else CUDA and the CPU.
+    """Returns the requested providers that work here, or else the CPU.
 
-    Those that do not work here are left out. If that leaves none, it is the CPU.
+    The request is the `providers` argument, else those added to the options, else the policy, else CUDA and
+    the CPU.
     """
-    requested = requested_providers(providers or (), provider_options)
+    requested = parse_provider_list(providers or (), provider_options)
     named = list(requested) or [choice.name for choice in options.choices]
     if options.config.get(DISABLE_CPU_FALLBACK) == "1" and CPU in named:
         raise errors.InvalidArgument(f"{CPU} is requested, but {DISABLE_CPU_FALLBACK} forbids it")
@@ -49,7 +50,7 @@ def asked_for(
             warnings.warn(
                 "the providers argument replaces the providers in the session options", stacklevel=5
             )
-        choices = [_by_name(name, given, options) for name, given in requested.items()]
+        choices = [_choice_by_name(name, given, options) for name, given in requested.items()]
     elif options.choices:
         if len(set(named)) < len(named):
             raise errors.Fail(f"a provider is added to the session options twice: {', '.join(named)}")
@@ -57,28 +58,31 @@ def asked_for(
     elif isinstance(options.policy, OrtExecutionProviderDevicePolicy):
         choices = selection.by_policy(options.policy)
     elif options.policy is not None:
-        choices = selection.by_delegate(options.policy, {} if model is None else _describe(model))
+        choices = selection.by_delegate(
+            options.policy, {} if model is None else _metadata_for_delegate(model)
+        )
     else:
         choices = [
-            _by_name(CUDA, {}, options) if CUDA in selection.available_names() else None,
-            _cpu(options),
+            _choice_by_name(CUDA, {}, options) if CUDA in selection.available_names() else None,
+            _cpu_choice(options),
         ]
-    return [choice for choice in choices if choice is not None] or [_cpu(options)]
+    return [choice for choice in choices if choice is not None] or [_cpu_choice(options)]
 
 
-def _by_name(name: str, given: Mapping[str, str], options: SessionOptions) -> Choice | None:
+def _choice_by_name(name: str, given: Mapping[str, str], options: SessionOptions) -> Choice | None:
     return selection.by_name(name, selection.options_in(options.config, name) | dict(given))
 
 
-def _cpu(options: SessionOptions) -> Choice:
-    choice = _by_name(CPU, {}, options)
+def _cpu_choice(options: SessionOptions) -> Choice:
+    choice = _choice_by_name(CPU, {}, options)
     assert choice is not None
     return choice
 
 
-def requested_providers(
+def parse_provider_list(
     providers: ProviderList, provider_options: ProviderOptions | None
 ) -> dict[str, dict[str, str]]:
+    """Validates the `providers` and `provider_options` arguments, and returns options by name."""
     if isinstance(providers, str):
         raise ValueError(f"providers must be a list, such as [{providers!r}]")
     if provider_options is not None:
@@ -95,7 +99,7 @@ def requested_providers(
     return requested
 
 
-def _describe(model: ir.Model) -> dict[str, str]:
+def _metadata_for_delegate(model: ir.Model) -> dict[str, str]:
     metadata = ModelMetadata.of(model)
     return {
         "producer_name": metadata.producer_name,

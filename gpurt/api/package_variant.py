@@ -1,4 +1,4 @@
-"""From a package and a caller's options to the model file and options of a session."""
+"""Selects a package's variant, and works out the model file and options for its session."""
 
 import os
 from collections.abc import Collection, Sequence
@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpurt import errors
-from gpurt.api.choosing import ProviderList, ProviderOptions, asked_for
 from gpurt.api.options import SessionOptions
+from gpurt.api.provider_choice import ProviderList, ProviderOptions, usable_providers
 from gpurt.ep.devices import CPU
 from gpurt.package import schema
 from gpurt.package.errors import NoMatchingVariant, PackageError
-from gpurt.package.reading import Package, Variant, read_package
+from gpurt.package.reader import PackageVariant, ParsedPackage, read_package
 from gpurt.package.selection import VariantSelection, select
 from gpurt.providers import selection
 from gpurt.providers.selection import Choice
@@ -24,20 +24,25 @@ class PackagedModel(os.PathLike[str]):
     path: Path
     options: SessionOptions
     shown_options: SessionOptions  # without the entries that only locate the variant's files
-    variant: Variant
+    variant: PackageVariant
 
     def __fspath__(self) -> str:
         return str(self.path)
 
 
 @dataclass(frozen=True)
-class Selected:
-    variant: Variant
+class SelectedVariant:
+    """A component's chosen variant, with its provider and the reasons for the choice."""
+
+    variant: PackageVariant
     choice: Choice
     explanation: VariantSelection
 
     @classmethod
-    def among(cls, package: Package, component_name: str, choices: Sequence[Choice]) -> "Selected":
+    def select(
+        cls, package: ParsedPackage, component_name: str, choices: Sequence[Choice]
+    ) -> "SelectedVariant":
+        """Selects the best variant for these providers, or raises `NoMatchingVariant`."""
         component = package.component(component_name)
         explanation = select(component, choices)
         if explanation.selected is None:
@@ -50,7 +55,7 @@ class Selected:
         return cls(variant, next(choice for choice in choices if choice.name == variant.ep), explanation)
 
     def merged_with(self, selecting: SessionOptions, fixed: Collection[str] = ()) -> PackagedModel:
-        """The options used for selection, with the variant's on top, but for `fixed` provider options."""
+        """Returns the model with the variant's options laid over the caller's, but for `fixed` keys."""
         settings, options = self.variant.settings, selecting.snapshot()
         if settings.provider_options and self.choice.name == CPU:
             raise errors.NotImplemented(f"{settings.place} has provider_options, and {CPU} takes none")
@@ -61,34 +66,35 @@ class Selected:
         kept = {key: value for key, value in self.choice.options.items() if key in (*fixed, "device_id")}
         merged = {**self.choice.options, **settings.provider_options, **kept}
         options.choices, options.policy = [Choice(self.choice.devices, merged)], None
-        return self._located(options)
+        return self._with_file_locations(options)
 
     def replaced_by(self, given: SessionOptions) -> PackagedModel:
-        """The options as they are given. The package only locates its files."""
+        """Returns the model with the caller's options alone. The package only locates its files."""
         options, name = given.snapshot(), self.choice.name
         if not options.has_providers():
             own = selection.options_in(options.config, name)
             options.choices = [Choice(self.choice.devices, own | self.choice.devices[0].ep_options)]
-        elif name not in (names := [choice.name for choice in asked_for(None, None, options, None)]):
+        elif name not in (names := [choice.name for choice in usable_providers(None, None, options, None)]):
             raise errors.EPFail(
                 f"the variant {self.variant.name!r} needs {name}, and the options have {', '.join(names)}"
             )
-        return self._located(options)
+        return self._with_file_locations(options)
 
-    def _located(self, shown: SessionOptions) -> PackagedModel:
+    def _with_file_locations(self, shown: SessionOptions) -> PackagedModel:
+        """Verifies the variant's assets, and adds their paths to the config entries."""
         self.variant.verify_assets()
         options = shown.snapshot()
         options.config = {key: str(path) for key, path in self.variant.settings.paths.items()} | shown.config
         return PackagedModel(self.variant.model_file(), options, shown, self.variant)
 
 
-def only_component(
+def select_only_component(
     folder: str | os.PathLike[str],
     options: SessionOptions,
     providers: ProviderList | None,
     provider_options: ProviderOptions | None,
 ) -> PackagedModel:
-    """What `InferenceSession` makes of a folder."""
+    """Selects a variant of a one-component package, for a session that is given a folder."""
     if not os.path.lexists(Path(folder, schema.MANIFEST_FILE)):
         raise errors.InvalidProtobuf(
             f"{folder} is a folder, not an ONNX model, and no package: it has no {schema.MANIFEST_FILE}"
@@ -100,6 +106,8 @@ def only_component(
             "choose with ModelPackageContext.select_component"
         )
     (name,) = package.components
-    selected = Selected.among(package, name, asked_for(providers, provider_options, options, None))
+    selected = SelectedVariant.select(
+        package, name, usable_providers(providers, provider_options, options, None)
+    )
     given = selected.choice.options.items() - selected.choice.devices[0].ep_options.items()
     return selected.merged_with(options, fixed=dict(given))

@@ -13,6 +13,7 @@ MAX_ITERATIONS = 256
 
 
 def count_iterations(model: ir.Model, node: ir.Node, evaluate: Evaluate) -> int:
+    """Runs the model to find how many iterations a Loop or a Scan makes."""
     proto, name = ir.to_proto(model), f"{node.outputs[0].name}/iterations"
     if node.op_type == "Scan":
         scanned = node.inputs[-(node.attributes.get_int("num_scan_inputs") or 1)]
@@ -25,13 +26,13 @@ def count_iterations(model: ir.Model, node: ir.Node, evaluate: Evaluate) -> int:
         loop.output.append(f"{name}/indices")
         proto.graph.node.append(onnx.helper.make_node("Shape", [f"{name}/indices"], [name]))
     proto.graph.output.add(name=name)
-    return int(evaluate(proto, [name])[0][_option(node, "scan_input_axes", 0)])
+    return int(evaluate(proto, [name])[0][_scan_attribute(node, "scan_input_axes", 0)])
 
 
 def unroll(graph: ir.Graph, node: ir.Node, count: int) -> tuple[list[ir.Value], list[ir.Value]]:
     """Inserts `count` copies of the body before the node. Their values' names are not unique yet.
 
-    It gives the node's results, and for a Loop whether it goes on, before each iteration and after the last.
+    Returns the node's results, and for a Loop its condition before each iteration and after the last.
     """
 
     def emit(op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
@@ -52,8 +53,8 @@ def unroll(graph: ir.Graph, node: ir.Node, count: int) -> tuple[list[ir.Value], 
         return results
 
     def stack(rows: Sequence[ir.Value], index: int) -> ir.Value:
-        axis = _option(node, "scan_output_axes", index)
-        rows = rows[::-1] if _option(node, "scan_output_directions", index) else rows
+        axis = _scan_attribute(node, "scan_output_axes", index)
+        rows = rows[::-1] if _scan_attribute(node, "scan_output_directions", index) else rows
         if graph.opset_imports[""] < 13:
             return emit("Concat", *(emit("Unsqueeze", row, axes=[axis]) for row in rows), axis=axis)
         return emit("Concat", *(emit("Unsqueeze", row, constant([axis])) for row in rows), axis=axis)
@@ -75,9 +76,11 @@ def unroll(graph: ir.Graph, node: ir.Node, count: int) -> tuple[list[ir.Value], 
             slices = []
             for index, scanned in enumerate(node.inputs[carried:]):
                 position = constant(
-                    count - 1 - step if _option(node, "scan_input_directions", index) else step
+                    count - 1 - step if _scan_attribute(node, "scan_input_directions", index) else step
                 )
-                slices.append(emit("Gather", scanned, position, axis=_option(node, "scan_input_axes", index)))
+                slices.append(
+                    emit("Gather", scanned, position, axis=_scan_attribute(node, "scan_input_axes", index))
+                )
             results = iterate(*state, *slices)
             state[:], rows = results[:carried], results[carried:]
             steps.append(rows)
@@ -85,7 +88,7 @@ def unroll(graph: ir.Graph, node: ir.Node, count: int) -> tuple[list[ir.Value], 
     return [*filter(None, state), *stacked], goes_on
 
 
-def _option(node: ir.Node, name: str, index: int) -> int:
+def _scan_attribute(node: ir.Node, name: str, index: int) -> int:
     """A Scan's axis or direction for one input or output."""
     values = node.attributes.get_ints(name)
     return values[index] if values else 0

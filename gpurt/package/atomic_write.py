@@ -1,9 +1,9 @@
-"""Changes a package so that it holds the old contents or the new, wherever the writer fails or is killed.
+"""Atomic updates of a package: it holds the old contents or the new, even if the writer is killed.
 
 New files are written into a draft folder. A new package is then renamed into place whole. In an existing one,
 new folders move in beside the old under names of their own, and replacing the manifest is the one step that
-changes what a reader sees. A journal in the draft lists the folders that lose if that step does or does not
-happen, so that the next writer can finish clearing them away.
+changes what a reader sees. A journal in the draft lists the folders to delete if that step does or does not
+happen, so that the next writer can finish the cleanup.
 """
 
 import contextlib
@@ -17,14 +17,16 @@ from filelock import FileLock, Timeout
 from gpurt.drafts import sync
 from gpurt.package import assets, schema
 from gpurt.package.errors import PackageError
-from gpurt.package.references import Resolver
-from gpurt.package.schema import Json, Place
+from gpurt.package.references import PathResolver
+from gpurt.package.schema import Json, JsonLocation
 
 DRAFT = ".gpurt-draft"
-_JOURNAL = schema.Level({"added": list, "retired": list}, required=("added", "retired"))
+_JOURNAL = schema.ObjectSchema({"added": list, "retired": list}, required=("added", "retired"))
 
 
-class Draft:
+class PackageDraft:
+    """A staging folder for a package's new files, with a journal for crash recovery."""
+
     def __init__(self, root: Path, folder: Path) -> None:
         self.root = root
         self.tree = folder / "new"  # laid out like the root
@@ -33,7 +35,10 @@ class Draft:
         self._manifest = self.tree / schema.MANIFEST_FILE
 
     def publish(self, manifest: Json, added: Sequence[str] = (), retired: Sequence[str] = ()) -> None:
-        """`added` are in `tree`. One that the root has already must be meant to have the same contents."""
+        """Moves the `added` folders in from `tree`, and replaces the manifest. `retired` ones go later.
+
+        An added folder that the root has already must be meant to have the same contents.
+        """
         self._manifest.write_bytes(schema.encode(manifest))
         for path in (*self.tree.rglob("*"), self.tree):
             sync(path)
@@ -54,17 +59,17 @@ class Draft:
     def clear(self) -> None:
         """Removes this draft's files, or those of a killed writer."""
         if self._journal.exists():
-            journal = _JOURNAL.check(schema.read(self._journal), Place(self._journal), strict=True)
+            journal = _JOURNAL.check(schema.read(self._journal), JsonLocation(self._journal), strict=True)
             for name in journal["added" if self._manifest.exists() else "retired"]:
                 self._discard(self._in_root(str(name)))
             self._journal.unlink()
         for folder in (self.tree, self._discarded):
             if folder.exists():
                 shutil.rmtree(folder)
-        _partial(self._journal).unlink(missing_ok=True)
+        _temporary_path(self._journal).unlink(missing_ok=True)
 
     def _discard(self, path: Path) -> None:
-        """It leaves in one step, so that no half of an asset is ever in the package."""
+        """Removes a folder by one rename, so that no half of an asset is ever in the package."""
         if path.exists():
             if self._discarded.exists():
                 shutil.rmtree(self._discarded)
@@ -75,12 +80,14 @@ class Draft:
                 (self.root / parent).rmdir()
 
     def _in_root(self, name: str) -> Path:
-        return Resolver(self.root, follows_links=False).resolve(name, Place(f"{self.root}: a folder"))
+        return PathResolver(self.root, follows_links=False).resolve(
+            name, JsonLocation(f"{self.root}: a folder")
+        )
 
 
 @contextlib.contextmanager
-def drafting(root: Path) -> Iterator[Draft]:
-    """An existing folder holds its own draft, since it may be a mount point."""
+def drafting(root: Path) -> Iterator[PackageDraft]:
+    """Locks a package and opens its draft: inside an existing folder, which may be a mount point."""
     beside = root.parent / f".{root.name}{DRAFT}"
     folder = root / DRAFT if root.exists() else beside
     if folder != beside and beside.is_dir() and not beside.is_symlink():  # from before there was a root
@@ -91,7 +98,7 @@ def drafting(root: Path) -> Iterator[Draft]:
     if folder.is_symlink():
         raise PackageError(f"{folder} is a symbolic link; remove it")
     folder.mkdir(parents=True, exist_ok=True)
-    draft, lock, writer = Draft(root, folder), FileLock(folder / "lock"), os.getpid()
+    draft, lock, writer = PackageDraft(root, folder), FileLock(folder / "lock"), os.getpid()
     try:
         lock.acquire(blocking=False)
     except Timeout:
@@ -112,11 +119,13 @@ def drafting(root: Path) -> Iterator[Draft]:
 
 
 def is_vacant(root: Path) -> bool:
+    """Returns whether the folder is absent, or empty but for a draft."""
     return not root.exists() or all(name == DRAFT for name in os.listdir(root))
 
 
 def replace_file(path: Path, data: bytes) -> None:
-    partial = _partial(path)
+    """Writes a file atomically and durably."""
+    partial = _temporary_path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         partial.unlink(missing_ok=True)  # it could be a link
@@ -132,7 +141,7 @@ def copy_file(source: Path, target: Path) -> None:
     shutil.copyfile(source, target)
 
 
-def _partial(path: Path) -> Path:
+def _temporary_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 

@@ -6,47 +6,49 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gpurt.package import reading, schema
+from gpurt.package import reader, schema
 from gpurt.package.errors import NotInPackage
-from gpurt.package.references import Resolver
-from gpurt.package.schema import Json, Place
+from gpurt.package.references import PathResolver
+from gpurt.package.schema import Json, JsonLocation
 
 
 @dataclass
-class ComponentOutline:
+class EditableComponent:
     body: Json
     directory: Path
     file: Path | None = None  # None if the body is in the manifest
 
 
 @dataclass
-class Outline:
+class EditablePackage:
+    """The in-memory state of a `ModelPackage`: its JSON, and its pending asset changes."""
+
     manifest: Json
-    resolver: Resolver  # until the first commit, its root is the working directory
+    resolver: PathResolver  # until the first commit, its root is the working directory
     is_saved: bool = False
     strict: bool = True
-    components: dict[str, ComponentOutline] = field(default_factory=dict)
+    components: dict[str, EditableComponent] = field(default_factory=dict)
     new_assets: set[str] = field(default_factory=set)  # to copy in from where the resolver finds them
     removed_assets: set[str] = field(default_factory=set)
 
     @classmethod
-    def empty(cls) -> "Outline":
+    def empty(cls) -> "EditablePackage":
         manifest = {
             "schema_version": f"{schema.MAJOR}.{schema.MINOR}",
             "layout": "portable",
             "components": {},
         }
-        return cls(manifest, Resolver(Path.cwd()))
+        return cls(manifest, PathResolver(Path.cwd()))
 
     @classmethod
-    def of(cls, package: reading.Package) -> "Outline":
+    def of(cls, package: reader.ParsedPackage) -> "EditablePackage":
         components = {
-            name: ComponentOutline(each.body, each.directory, each.file)
+            name: EditableComponent(each.body, each.directory, each.file)
             for name, each in package.components.items()
         }
         return cls(package.manifest, package.resolver, True, package.is_strict, components)
 
-    def component(self, name: str) -> ComponentOutline:
+    def component(self, name: str) -> EditableComponent:
         if name not in self.components:
             raise NotInPackage(f"the package has no component {name!r}")
         return self.components[name]
@@ -58,11 +60,11 @@ class Outline:
         return variants[name]
 
     def directory_of(self, component: str, name: str) -> Path:
-        base, place = self.component(component).directory, Place(f"the variant {name!r}")
-        return reading.variant_directory(name, self.variant(component, name), place, self.resolver, base)
+        base, place = self.component(component).directory, JsonLocation(f"the variant {name!r}")
+        return reader.variant_directory(name, self.variant(component, name), place, self.resolver, base)
 
     def existing_directory_of(self, component: str, name: str) -> Path | None:
-        """Before the first commit, a folder that merely shares the variant's name is not its own."""
+        """Returns a variant's directory if it exists. Before the first commit it must be named."""
         directory = self.directory_of(component, name)
         is_own = self.is_saved or "variant_directory" in self.variant(component, name)
         return directory if is_own and os.path.isdir(directory) else None
@@ -70,33 +72,34 @@ class Outline:
     def variant_names(self) -> Iterator[tuple[str, str]]:
         return ((owner, name) for owner, each in self.components.items() for name in each.body["variants"])
 
-    def settle(self, manifest: Json, root: Path) -> None:
-        """Takes on what a commit has written."""
+    def mark_committed(self, manifest: Json, root: Path) -> None:
+        """Updates this state to match the manifest that a commit has written at `root`."""
         old_root = self.resolver.root
         self.resolver = dataclasses.replace(self.resolver, root=root, assets={})
-        self.resolver.assets.update(reading.find_assets(manifest, self.resolver))
+        self.resolver.assets.update(reader.find_assets(manifest, self.resolver))
         for name, entry in manifest["components"].items():
             component = self.components[name]
             if not isinstance(entry, str):
-                self.components[name] = ComponentOutline(entry, root)
+                self.components[name] = EditableComponent(entry, root)
             elif component.file and component.file.is_relative_to(old_root):
                 component.file = root / component.file.relative_to(old_root)
                 component.directory = component.file.parent
         self.manifest, self.is_saved, self.new_assets, self.removed_assets = manifest, True, set(), set()
 
     def summary(self) -> Json:
-        major, minor = schema.version_of(self.manifest, Place("the manifest"))
+        """Returns the description of the package that `ModelPackage.get_info` shows."""
+        major, minor = schema.version_of(self.manifest, JsonLocation("the manifest"))
         return {
             "schema_version_major": major,
             "schema_version_minor": minor,
             **{key: self.manifest.get(key) for key in ("package_name", "package_version", "description")},
             "layout": self.manifest.get("layout", "portable"),
-            "additional_metadata_json": _metadata(self.manifest),
+            "additional_metadata_json": _metadata_json(self.manifest),
             "components": [
                 {
                     "name": owner,
-                    "additional_metadata_json": _metadata(component.body),
-                    "variants": [self._summarize(owner, name) for name in component.body["variants"]],
+                    "additional_metadata_json": _metadata_json(component.body),
+                    "variants": [self._variant_summary(owner, name) for name in component.body["variants"]],
                 }
                 for owner, component in self.components.items()
             ],
@@ -105,24 +108,24 @@ class Outline:
             ],
         }
 
-    def _summarize(self, component: str, name: str) -> Json:
+    def _variant_summary(self, component: str, name: str) -> Json:
         body, directory = self.variant(component, name), self.existing_directory_of(component, name)
 
         def text_of(info: Json | str) -> str:
             if isinstance(info, dict):
                 return schema.compact(info)
             base = self.directory_of(component, name)
-            file = self.resolver.resolve(info, Place(f"the variant {name!r}"), base)
+            file = self.resolver.resolve(info, JsonLocation(f"the variant {name!r}"), base)
             return schema.compact(schema.read(file)) if self.is_saved and file.is_file() else ""
 
         return {
             "name": name,
             "variant_directory": directory and str(directory),
             **{key: body.get(key) for key in ("ep", "device", "compatibility_string")},
-            "additional_metadata_json": _metadata(body),
+            "additional_metadata_json": _metadata_json(body),
             "executor_info": {key: text_of(info) for key, info in body.get("executor_info", {}).items()},
         }
 
 
-def _metadata(body: Json) -> str | None:
+def _metadata_json(body: Json) -> str | None:
     return schema.compact(body["additional_metadata"]) if "additional_metadata" in body else None

@@ -8,13 +8,13 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, NameFixPass
 
-from gpurt.cli.unrolling import MAX_ITERATIONS, Evaluate, count_iterations, unroll
+from gpurt.cli.loop_unroller import MAX_ITERATIONS, Evaluate, count_iterations, unroll
 
 CONTROL_FLOW = ("If", "Loop", "Scan")
 
 
 def inline_taken_paths(source: onnx.ModelProto, evaluate: Evaluate) -> tuple[onnx.ModelProto, dict[str, Any]]:
-    """The model without functions, with each If replaced by the branch that it takes, and loops unrolled.
+    """Inlines functions, replaces each If with the branch that it takes, and unrolls loops.
 
     The conditions become outputs, and come back with the values that `evaluate` gave them.
     """
@@ -59,7 +59,7 @@ def inline_taken_paths(source: onnx.ModelProto, evaluate: Evaluate) -> tuple[onn
 
 
 def _hoist_weights(graph: ir.Graph, node: ir.Node, body: ir.Graph) -> None:
-    """So that the iterations share one copy of each."""
+    """Moves a loop body's constants into the main graph, so that the iterations share one copy."""
     for index, value in enumerate(body.outputs):
         body.append(copy := ir.node("Identity", [value]))
         body.outputs[index] = copy.outputs[0]

@@ -4,17 +4,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from contextvars import copy_context
 
+import onnx_ir as ir
+
 from gpurt import errors, profiling
 from gpurt.api.containers import ContainerDeclaration, declare
-from gpurt.api.opening import Opened, start_providers
+from gpurt.api.opened_model import OpenedModel, start_providers
 from gpurt.api.options import SessionOptions
-from gpurt.api.running import RunHooks
+from gpurt.api.run_hooks import RunHooks
 from gpurt.ep import Array, Memory, Target
+from gpurt.ep.devices import CPU
 from gpurt.finalizers import Stage, when_dropped
 from gpurt.forking import fork_safe_lock
 from gpurt.graph import describe_node
 from gpurt.options import RunOptions
 from gpurt.providers import registry
+from gpurt.providers.instance import Provider
 from gpurt.providers.selection import Choice
 from gpurt.runtime.host import run_options
 from gpurt.session import Executor
@@ -22,13 +26,16 @@ from gpurt.session.partition import Partition
 
 
 class MissingInput(errors.InvalidArgument, ValueError):
-    """onnxruntime raises `ValueError` for this one fault of a feed, and `InvalidArgument` for the others."""
+    """A required input was not fed. It is a `ValueError` too, as in onnxruntime."""
 
 
 class LoadedModel:
-    """Its providers are released when the session and its bindings are gone, or at once if loading fails."""
+    """A model compiled for its providers, with its input and output declarations.
 
-    def __init__(self, opened: Opened, choices: Sequence[Choice], options: SessionOptions) -> None:
+    The providers are released when the session and its bindings are gone, or at once if loading fails.
+    """
+
+    def __init__(self, opened: OpenedModel, choices: Sequence[Choice], options: SessionOptions) -> None:
         self.opened, self.model = opened, opened.model
         self._options = options
         self.profile: profiling.Profile | None = None
@@ -36,7 +43,7 @@ class LoadedModel:
         release = when_dropped(self, Stage.USERS, releases.close)
         try:
             self.providers, self._catalog = start_providers(opened, choices, options, releases)
-            self._declare()
+            self._declare_inputs_and_outputs()
             self.executor = self._compile(self.inputs)
             self._hooks = RunHooks(self.providers)
             for provider in self.providers:
@@ -48,7 +55,7 @@ class LoadedModel:
         self._lock = fork_safe_lock()
         self._overriding: dict[tuple[str, ...], Executor] = {}
 
-    def _declare(self) -> None:
+    def _declare_inputs_and_outputs(self) -> None:
         model, graph = self.model, self.model.onnx.graph
         declared = [declare(value) for value in graph.inputs]
         self.inputs = {each.name: each for each in declared if each.value not in model.constants}
@@ -67,21 +74,14 @@ class LoadedModel:
             index: each for index, each in enumerate(self.outputs) if isinstance(each, ContainerDeclaration)
         }
 
-    def run(
-        self, feeds: Mapping[str, Array], targets: Sequence[Target], options: RunOptions | None
-    ) -> list[Array | None]:
-        """`feeds` are known inputs, already checked."""
-        executor, arrays = self.arrange(feeds)
-        return self.execute(executor, arrays, targets, options)
-
-    def arrange(self, feeds: Mapping[str, Array]) -> tuple[Executor, list[Array]]:
-        """The executor for these feeds, and its inputs: the model's own in order, and then any overrides."""
+    def executor_and_inputs(self, feeds: Mapping[str, Array]) -> tuple[Executor, list[Array]]:
+        """Returns the executor for checked feeds, and its inputs in order, then any overridden weights."""
         try:
             arrays = [feeds[name] for name in self.inputs]
         except KeyError:
             self.require_inputs(feeds)
             omitted = {name: each.convert(None) for name, each in self.inputs.items() if name not in feeds}
-            return self.arrange({**feeds, **omitted})
+            return self.executor_and_inputs({**feeds, **omitted})
         if len(feeds) == len(arrays):
             return self.executor, arrays
         overrides = tuple(name for name in self.overridable if name in feeds)
@@ -97,6 +97,7 @@ class LoadedModel:
         targets: Sequence[Target],
         options: RunOptions | None,
     ) -> list[Array | None]:
+        """Runs an executor on ordered inputs, and returns the outputs that `targets` asks for."""
         # What a run sets in context variables, numpy's error state included, ends with it however it ends.
         return copy_context().run(self._execute, executor, arrays, targets, options)
 
@@ -121,7 +122,8 @@ class LoadedModel:
         except MemoryError as error:
             raise errors.Fail(f"out of host memory: {error}") from None
 
-    def report_to(self, profile: profiling.Profile | None) -> None:
+    def set_profile(self, profile: profiling.Profile | None) -> None:
+        """Sets the profile that runs are recorded in, or None to stop recording."""
         self.profile = profile
         if profile is not None:
             for node in self.model.onnx.graph.all_nodes():
@@ -133,31 +135,47 @@ class LoadedModel:
             name for name, each in self.inputs.items() if name not in feeds and not each.is_optional
         ]:
             raise MissingInput(
-                f"Required inputs ({_some(missing)}) are missing from the feed ({_some(list(feeds))})"
+                f"Required inputs ({_quoted(missing)}) are missing from the feed ({_quoted(list(feeds))})"
             )
 
     def memory_of(self, device_type: str, device_id: int) -> Memory:
-        """Prefers a provider's own memory, which is returned to the system with the session."""
+        """Returns a device's memory, preferring a provider's own, which is freed with the session."""
         own = (provider.resources.memory for provider in self.providers)
         place = f"{device_type}:{device_id}"
         return next((memory for memory in own if memory.place == place), None) or registry.memory_of(
             device_type, device_id
         )
 
-    def unknown_input(self, name: str) -> str:
-        return f"Invalid input name: {name!r}. The model's inputs are {_some(list(self.inputs))}"
+    def input_providers(self) -> list[Provider]:
+        """Returns for each input the most preferred provider that reads it."""
+        return [self._preferred_provider(each.value.consumers()) for each in self.inputs.values()]
 
-    def unknown_output(self, name: str) -> str:
-        return f"Invalid output name: {name!r}. The model's outputs are {_some(list(self.output_index))}"
+    def output_providers(self) -> list[Provider]:
+        """Returns for each output the provider that writes it."""
+        values = (self.outputs[self.output_index[name]].value for name in self.output_names)
+        return [self._preferred_provider([value.producer()]) for value in values]
+
+    def _preferred_provider(self, nodes: Iterable[ir.Node | None]) -> Provider:
+        """Returns the first provider that runs one of the nodes, or else the CPU."""
+        placements = self.executor.placements
+        names = {placements[node].provider for node in nodes if node in placements} or {CPU}
+        return next(provider for provider in self.providers if provider.name in names)
+
+    def unknown_input_message(self, name: str) -> str:
+        return f"Invalid input name: {name!r}. The model's inputs are {_quoted(list(self.inputs))}"
+
+    def unknown_output_message(self, name: str) -> str:
+        return f"Invalid output name: {name!r}. The model's outputs are {_quoted(list(self.output_index))}"
 
     def _compile(self, names: Iterable[str]) -> Executor:
+        """Partitions the graph among the providers and builds an executor for these inputs."""
         inputs = [self.all_inputs[name].value for name in names]
         outputs = [each.value for each in self.outputs]
         partition = Partition(self.model, inputs, outputs, self.providers, self._catalog, self._options)
         return Executor(self.model, partition, self.providers, self.opened.restoration.nodes, self._options)
 
 
-def _some(names: list[str], most: int = 8) -> str:
+def _quoted(names: list[str], most: int = 8) -> str:
     return ", ".join(map(repr, names[:most])) + (
         f" and {len(names) - most} more" if len(names) > most else ""
     )

@@ -1,4 +1,4 @@
-"""Tells providers when each run starts and ends, and takes one run at a time for those that ask."""
+"""Calls the providers' hooks around each run, and serializes runs for providers that need it."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -25,7 +25,7 @@ class RunHooks:
         self.are_needed = bool(is_serial or is_told or self._streams)
 
     def around(self, run: Callable[[], Result], options: RunOptions) -> Result:
-        """A provider that hears of a start hears of its end, even if the run fails."""
+        """Calls `run` between the providers' start and end hooks. The end hooks run even if it fails."""
         with self._turn, contextlib.ExitStack() as ends:
             for provider in self._providers:
                 provider.ep.call("on_run_start", options)

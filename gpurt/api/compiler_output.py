@@ -1,4 +1,4 @@
-"""Where the files of a compiled model go. None takes its place until all are written."""
+"""Writes the files of a compiled model. None is moved into place until all are written."""
 
 import hashlib
 import os
@@ -11,15 +11,15 @@ from typing import BinaryIO
 import onnx_ir as ir
 
 from gpurt import errors
-from gpurt.drafts import Draft, drafting
+from gpurt.drafts import FileDraft, drafting
 from gpurt.dtypes import NDArray
 from gpurt.ep.callbacks import EpContextConfig
 from gpurt.ep.compiled import Bytes
 from gpurt.graph import detached, serializing, weights
 
 
-class Destination:
-    """The payloads, the weights and the model, as drafts in the folders that they are for."""
+class CompiledModelFiles:
+    """Stages a compiled model's ONNX file, payloads and weights beside their destinations."""
 
     def __init__(
         self,
@@ -34,13 +34,14 @@ class Destination:
         self._names_by_content = names_by_content
         self._folder, self._stem, self._callbacks = folder, stem, callbacks
         self._inputs = {path.resolve() for path in inputs}
-        self._drafts: dict[Path, Draft] = {}  # by folder
+        self._drafts: dict[Path, FileDraft] = {}  # by folder
         self._files: dict[Path, BinaryIO] = {}
         self._cleanup = ExitStack()
         self._payloads = 0
 
     @contextmanager
     def writing(self) -> Iterator[None]:
+        """Publishes the staged files if the block succeeds, and deletes them otherwise."""
         try:
             with self._cleanup:
                 yield
@@ -52,6 +53,7 @@ class Destination:
             raise errors.Fail(f"cannot write the compiled model: {error}") from None
 
     def file(self, path: Path) -> BinaryIO:
+        """Returns the open staging file for `path`, which may not be one of the source's files."""
         if path not in self._files:
             folder = path.parent.resolve()
             if folder / path.name in self._inputs or path.resolve() in self._inputs:
@@ -62,6 +64,7 @@ class Destination:
         return self._files[path]
 
     def store_payload(self, provider: str, pieces: Sequence[Bytes]) -> str:
+        """Writes a provider's payload to a file or to the user's callback, and returns its name."""
         maker = re.sub(r"\W", "_", provider.removesuffix("ExecutionProvider").lower())
         name = f"{self._stem}_{maker}_{self._payloads}"
         if self._names_by_content and self._callbacks.write is None:
@@ -75,6 +78,8 @@ class Destination:
         return name
 
     def store_weights_in(self, name: str, threshold: int) -> serializing.Store:
+        """Returns a function that appends each weight of `threshold` bytes or more to that file."""
+
         def store(value: ir.Value, array: NDArray) -> weights.Place | None:
             data = serializing.raw_bytes(array)
             if len(data) < threshold:

@@ -1,4 +1,4 @@
-"""Weights that the caller supplies in the session options, in the place of the model's own."""
+"""Weights that the caller supplies through the session options, replacing the model's own."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,7 @@ Loader = Callable[[ir.Value, ir.ExternalTensor], ir.TensorProtocol]
 
 
 def replace_weights(model: ir.Model, options: Settings) -> None:
-    """Comes before external weights are loaded, so the files of replaced ones need not exist."""
+    """Substitutes the supplied weights. It runs before external ones load, so their files may be absent."""
     supplied = options.external_initializers | options.initializers
     if not (supplied or options.external_files):
         return
@@ -27,7 +27,7 @@ def replace_weights(model: ir.Model, options: Settings) -> None:
                     value.const_value, ir.ExternalTensor
                 ):
                     raise errors.InvalidArgument(f"the weight {name!r} is in the model, and not external")
-                value.const_value = _in_place_of(value.const_value, supplied[name])
+                value.const_value = _checked_replacement(value.const_value, supplied[name])
                 unused.discard(name)
     # Options with shared weights may serve several models, each of which takes those that it has.
     if missing := sorted(unused & options.external_initializers.keys()):
@@ -37,7 +37,7 @@ def replace_weights(model: ir.Model, options: Settings) -> None:
 
 
 def from_memory(options: Settings, otherwise: Loader) -> Loader:
-    """Loads from the files that are given as buffers. The caller may free those, so each weight is copied."""
+    """Returns a loader that copies weights from in-memory files, and uses `otherwise` for the rest."""
 
     def load(value: ir.Value, tensor: ir.ExternalTensor) -> ir.TensorProtocol:
         content = options.external_files.get(str(tensor.location).removeprefix("./"))
@@ -56,7 +56,7 @@ def from_memory(options: Settings, otherwise: Loader) -> Loader:
     return load
 
 
-def _in_place_of(own: ir.TensorProtocol, array: NDArray) -> ir.TensorProtocol:
+def _checked_replacement(own: ir.TensorProtocol, array: NDArray) -> ir.TensorProtocol:
     if (dtypes.to_onnx(array.dtype), array.shape) != (own.dtype, own.shape.numpy()):
         raise errors.InvalidArgument(
             f"the weight {own.name!r} is {own.dtype}{list(own.shape.numpy())} in the model, "

@@ -1,4 +1,4 @@
-"""From a path or bytes to a model on started providers: the steps that sessions and compilers share."""
+"""Reads a model and starts its providers: the steps that sessions and `ModelCompiler` share."""
 
 import os
 from collections.abc import Sequence
@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpurt.api.choosing import ProviderList, ProviderOptions, choose
 from gpurt.api.options import SessionOptions
+from gpurt.api.provider_choice import ProviderList, ProviderOptions, choose_providers
 from gpurt.ep.devices import CPU
 from gpurt.ep.provider import EpInfo
 from gpurt.graph import Model, ModelSource, describe_node, files, prepare_model, sources
@@ -23,13 +23,15 @@ from gpurt.trace import unknown_attributes
 
 
 @dataclass(frozen=True)
-class Opened:
+class OpenedModel:
+    """A model that has been read and cleaned up, with what its EPContext nodes restored."""
+
     model: Model
     restoration: restoring.Restoration
     label: str  # names the model in a message
 
 
-def as_source(given: ModelSource) -> Path | bytes:
+def as_path_or_bytes(given: ModelSource) -> Path | bytes:
     if not isinstance(given, str | bytes | os.PathLike):
         raise TypeError(f"a model is a path or bytes, not {type(given).__name__}")
     return given if isinstance(given, bytes) else Path(given)
@@ -40,24 +42,25 @@ def open_model(
     options: SessionOptions,
     providers: ProviderList | None = None,
     provider_options: ProviderOptions | None = None,
-) -> tuple[Opened, list[Choice]]:
+) -> tuple[OpenedModel, list[Choice]]:
+    """Reads a model, chooses its providers, restores its compiled nodes, and cleans up its graph."""
     options.refuse_unsupported()
     model = files.read_model(source, options)
     label = str(source) if isinstance(source, Path) else "the model"
-    choices = choose(providers, provider_options, options, model)
+    choices = choose_providers(providers, provider_options, options, model)
     if options.config.get(COMPILE_ONLY) == "1":
         sources.name_weights(model)
     else:
         restoring.check_compatibility(model, label, choices, options)
     restoration = restoring.restore(model, source, choices, options, options.ep_context_config)
     apply_decoding(model, options.config)
-    return Opened(prepare_model(model, options), restoration, label), choices
+    return OpenedModel(prepare_model(model, options), restoration, label), choices
 
 
 def start_providers(
-    opened: Opened, choices: Sequence[Choice], options: SessionOptions, releases: ExitStack
+    opened: OpenedModel, choices: Sequence[Choice], options: SessionOptions, releases: ExitStack
 ) -> tuple[list[Provider], Catalog]:
-    """Everything that they make goes on `releases`."""
+    """Creates the providers and the custom operator catalog, with their cleanup on `releases`."""
     config = dict(options.config)
     for choice in choices:
         config |= choice.config_entries()
@@ -77,15 +80,15 @@ def start_providers(
             providers.append(Provider(choice, info, releases))
             if is_weightless:
                 weightless.check_provider(providers[-1], choice.devices[0], mode)
-    brought = (each for provider in providers for each in provider.operator_registries)
-    catalog = Catalog([*options.custom_registries, *brought])
+    from_plugins = (each for provider in providers for each in provider.operator_registries)
+    catalog = Catalog([*options.custom_registries, *from_plugins])
     complete_types(opened.model, catalog)
     _warn_of_unknown_attributes(opened.model, options)
     return providers, catalog
 
 
 def _warn_of_unknown_attributes(model: Model, options: SessionOptions) -> None:
-    """Once for each operator and name, since an exporter repeats its mistake in every layer."""
+    """Warns once for each operator and attribute, since exporters repeat a mistake in every layer."""
     first: dict[tuple[str, str], str] = {}
     for node in model.onnx.graph.all_nodes():
         for name in unknown_attributes(node, model.onnx.opset_imports):

@@ -7,11 +7,11 @@ import shutil
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
-from gpurt.package import assets, committing, reading, schema
+from gpurt.package import assets, commit, reader, schema
+from gpurt.package.edit_state import EditableComponent, EditablePackage
 from gpurt.package.errors import InvalidPackage, NotInPackage, PackageError
-from gpurt.package.outline import ComponentOutline, Outline
 from gpurt.package.references import asset_folder
-from gpurt.package.schema import Json, Place
+from gpurt.package.schema import Json, JsonLocation
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
@@ -22,10 +22,10 @@ class ModelPackageWriteMode(enum.IntEnum):
 
 
 class ModelPackage:
-    """Edits stay in memory until `commit`. JSON goes in and comes out as text."""
+    """Creates or edits a package. Edits stay in memory until `commit`, and JSON is passed as text."""
 
     def __init__(self) -> None:
-        self._open_outline: Outline | None = Outline.empty()
+        self._open_state: EditablePackage | None = EditablePackage.empty()
         self._removed_directories: set[Path] = set()
 
     @classmethod
@@ -36,14 +36,14 @@ class ModelPackage:
         follow_symlinks: bool = True,  # links are always followed, or a path could leave unseen
         strict_unknown_fields: bool = True,
     ) -> Self:
-        read = reading.read_package(
+        read = reader.read_package(
             package_root,
             allow_external_paths=allow_external_paths,
             ignore_layout=allow_external_paths,
             strict=strict_unknown_fields,
         )
         package = cls()
-        package._open_outline = Outline.of(read)
+        package._open_state = EditablePackage.of(read)
         return package
 
     def __enter__(self) -> Self:
@@ -53,13 +53,13 @@ class ModelPackage:
         self.close()
 
     def close(self) -> None:
-        self._open_outline = None
+        self._open_state = None
 
     def set_metadata(
         self, name: str | None = None, version: str | None = None, description: str | None = None
     ) -> None:
-        """None leaves a label as it is, and an empty string removes it."""
-        manifest = self._outline.manifest
+        """Sets the package's labels. None leaves one as it is, and an empty string removes it."""
+        manifest = self._state.manifest
         for key, text in {
             "package_name": name,
             "package_version": version,
@@ -68,75 +68,75 @@ class ModelPackage:
             if text == "":
                 manifest.pop(key, None)
             elif text is not None:
-                schema.expect(text, str, Place(key))
+                schema.expect(text, str, JsonLocation(key))
                 manifest[key] = text
 
     def set_layout(self, layout: str) -> None:
-        """Choosing `installed` is this caller's consent to paths outside the root."""
-        outline, is_portable = self._outline, layout == "portable"
+        """Sets `portable` or `installed`. The latter is the caller's consent to paths outside the root."""
+        state, is_portable = self._state, layout == "portable"
         if layout not in schema.LAYOUTS:
             raise InvalidPackage(f"the layout must be 'portable' or 'installed', not {layout!r}")
-        outline.manifest["layout"] = layout
-        outline.resolver = dataclasses.replace(
-            outline.resolver, is_portable=is_portable, allows_external=not is_portable
+        state.manifest["layout"] = layout
+        state.resolver = dataclasses.replace(
+            state.resolver, is_portable=is_portable, allows_external=not is_portable
         )
 
     def set_component_inline(self, name: str, component_json: str) -> None:
-        place = Place(f"the component {name!r}")
+        place = JsonLocation(f"the component {name!r}")
         body = schema.parse(component_json, place)
-        self._set_component(name, ComponentOutline(body, self._outline.resolver.root), body, place)
+        self._set_component(name, EditableComponent(body, self._state.resolver.root), body, place)
 
     def set_component_external(self, name: str, path: StrPath) -> None:
-        """Takes the body from that file, or starts an empty one that `commit` writes there."""
-        outline, reference = self._outline, os.fspath(path)
-        if not outline.is_saved:
+        """Keeps a component in its own file: reads it, or starts an empty one for `commit` to write."""
+        state, reference = self._state, os.fspath(path)
+        if not state.is_saved:
             raise PackageError("an external component needs a root: commit the package to a folder first")
-        file = reading.component_file(reference, Place(f"the component {name!r}"), outline.resolver)
+        file = reader.component_file(reference, JsonLocation(f"the component {name!r}"), state.resolver)
         body = schema.read(file) if file.exists() else {"variants": {}}
-        self._set_component(name, ComponentOutline(body, file.parent, file), reference, Place(file))
+        self._set_component(name, EditableComponent(body, file.parent, file), reference, JsonLocation(file))
 
     def remove_component(self, name: str) -> None:
-        if name in self._outline.components:
-            for variant in list(self._outline.components[name].body["variants"]):
+        if name in self._state.components:
+            for variant in list(self._state.components[name].body["variants"]):
                 self.remove_variant(name, variant)
-            del self._outline.components[name], self._outline.manifest["components"][name]
+            del self._state.components[name], self._state.manifest["components"][name]
 
     def set_variant(self, component_name: str, variant_name: str, variant_json: str) -> None:
-        component, place = self._outline.component(component_name), Place(f"the variant {variant_name!r}")
+        component = self._state.component(component_name)
+        place = JsonLocation(f"the variant {variant_name!r}")
         body = schema.parse(variant_json, place)
         self._check_variant(variant_name, body, place, component.directory)
         component.body["variants"][variant_name] = body
 
     def remove_variant(self, component_name: str, variant_name: str) -> None:
-        outline = self._outline
-        if (component_name, variant_name) in outline.variant_names():
-            directory = outline.existing_directory_of(component_name, variant_name)
-            if directory and outline.is_saved:
+        state = self._state
+        if (component_name, variant_name) in state.variant_names():
+            directory = state.existing_directory_of(component_name, variant_name)
+            if directory and state.is_saved:
                 self._removed_directories.add(directory)
-            del outline.component(component_name).body["variants"][variant_name]
+            del state.component(component_name).body["variants"][variant_name]
 
     def set_variant_executor_info_inline(
         self, component_name: str, variant_name: str, namespace_key: str, info_json: str
     ) -> None:
-        variant, place = self._outline.variant(component_name, variant_name), Place("the executor info")
+        variant, place = self._state.variant(component_name, variant_name), JsonLocation("the executor info")
         info = schema.expect_object(schema.parse(info_json, place), place)
         variant.setdefault("executor_info", {})[namespace_key] = info
 
     def set_variant_executor_info_external(
         self, component_name: str, variant_name: str, namespace_key: str, path: StrPath
     ) -> None:
-        """The file is the caller's to write."""
-        outline, reference = self._outline, os.fspath(path)
-        directory = outline.directory_of(component_name, variant_name)
-        outline.resolver.resolve(reference, Place("the executor info"), directory)
-        outline.variant(component_name, variant_name).setdefault("executor_info", {})[namespace_key] = (
-            reference
-        )
+        """Points a variant's executor info at a file, which the caller must write."""
+        state, reference = self._state, os.fspath(path)
+        directory = state.directory_of(component_name, variant_name)
+        state.resolver.resolve(reference, JsonLocation("the executor info"), directory)
+        variant = state.variant(component_name, variant_name)
+        variant.setdefault("executor_info", {})[namespace_key] = reference
 
     def remove_variant_executor_info(
         self, component_name: str, variant_name: str, namespace_key: str
     ) -> None:
-        self._outline.variant(component_name, variant_name).get("executor_info", {}).pop(namespace_key, None)
+        self._state.variant(component_name, variant_name).get("executor_info", {}).pop(namespace_key, None)
 
     def set_additional_metadata_json(
         self,
@@ -145,14 +145,14 @@ class ModelPackage:
         variant_name: str | None = None,
         json: str | None = None,
     ) -> None:
-        """With no `json`, removes it."""
+        """Sets the metadata of the manifest, a component or a variant. No `json` removes it."""
         match scope, component_name, variant_name:
             case "manifest", _, _:
-                owner = self._outline.manifest
+                owner = self._state.manifest
             case "component", str(component), _:
-                owner = self._outline.component(component).body
+                owner = self._state.component(component).body
             case "variant", str(component), str(variant):
-                owner = self._outline.variant(component, variant)
+                owner = self._state.variant(component, variant)
             case _:
                 raise InvalidPackage(
                     f"the scope is 'manifest', or 'component' or 'variant' with its names, and not {scope!r} "
@@ -161,79 +161,80 @@ class ModelPackage:
         if json is None:
             owner.pop("additional_metadata", None)
         else:
-            owner["additional_metadata"] = schema.parse(json, Place("the metadata"))
+            owner["additional_metadata"] = schema.parse(json, JsonLocation("the metadata"))
 
     def add_shared_asset(
         self, source_dir: StrPath, expected_uri: str | None = None, copy_in: bool = True
     ) -> str:
-        outline, folder = self._outline, reading.real_root(source_dir)
-        if not copy_in and outline.manifest.get("layout") != "installed":
+        """Adds a folder as an asset, and returns its URI. With `copy_in`, `commit` copies it in."""
+        state, folder = self._state, reader.real_root(source_dir)
+        if not copy_in and state.manifest.get("layout") != "installed":
             raise PackageError("a portable package holds its assets, so copy_in must be true")
         uri = self.compute_directory_hash(folder)
         if expected_uri not in (None, uri):
             raise PackageError(f"{folder} hashes to {uri}, and not to {expected_uri}")
         self.remove_shared_asset(uri)
-        outline.removed_assets.discard(uri)
-        outline.resolver.assets[uri] = folder
+        state.removed_assets.discard(uri)
+        state.resolver.assets[uri] = folder
         if copy_in:
-            outline.new_assets.add(uri)
+            state.new_assets.add(uri)
         else:
-            outline.manifest.setdefault("shared_assets", {})[uri] = str(folder)
+            state.manifest.setdefault("shared_assets", {})[uri] = str(folder)
         return uri
 
     def remove_shared_asset(self, uri: str) -> None:
-        """`commit` deletes the package's own copy."""
-        outline = self._outline
-        if outline.resolver.assets.pop(uri, None):
-            outline.removed_assets.add(uri)
-        outline.new_assets.discard(uri)
-        outline.manifest.get("shared_assets", {}).pop(uri, None)
+        """Removes an asset. `commit` deletes the package's own copy."""
+        state = self._state
+        if state.resolver.assets.pop(uri, None):
+            state.removed_assets.add(uri)
+        state.new_assets.discard(uri)
+        state.manifest.get("shared_assets", {}).pop(uri, None)
 
     @staticmethod
     def compute_directory_hash(source_dir: StrPath) -> str:
         return assets.hash_files(assets.files_in(Path(source_dir)))
 
     def resolve_asset_uri(self, uri: str) -> str:
-        if uri not in self._outline.resolver.assets:
+        if uri not in self._state.resolver.assets:
             raise NotInPackage(f"the package has no asset {uri!r}")
-        return str(self._outline.resolver.assets[uri])
+        return str(self._state.resolver.assets[uri])
 
     def resolve_string_ref(
         self, string_ref: StrPath, base_dir: StrPath | None = None, must_exist: bool = False
     ) -> str:
-        return str(self._outline.resolver.resolve_for_caller(string_ref, base_dir, must_exist))
+        return str(self._state.resolver.resolve_for_caller(string_ref, base_dir, must_exist))
 
     def get_component_json(self, component_name: str) -> str:
-        return schema.compact(self._outline.component(component_name).body)
+        return schema.compact(self._state.component(component_name).body)
 
     def get_variant_json(self, component_name: str, variant_name: str) -> str:
-        return schema.compact(self._outline.variant(component_name, variant_name))
+        return schema.compact(self._state.variant(component_name, variant_name))
 
     def get_info(self) -> dict[str, Any]:
-        return self._outline.summary()
+        return self._state.summary()
 
     def commit(
         self, dest_root: StrPath | None = None, mode: ModelPackageWriteMode = ModelPackageWriteMode.PRESERVE
     ) -> None:
-        """In place, or into an empty or new folder, which is the package's root from then on."""
-        outline, dense = self._outline, ModelPackageWriteMode(mode) == ModelPackageWriteMode.DENSE
+        """Saves the package in place, or into an empty or new folder, which becomes its root."""
+        state, dense = self._state, ModelPackageWriteMode(mode) == ModelPackageWriteMode.DENSE
         if dest_root is not None:
-            root = reading.real_root(dest_root)
-            outline.settle(committing.commit_as(outline, root, dense), root)
+            root = reader.real_root(dest_root)
+            state.mark_committed(commit.commit_as(state, root, dense), root)
             self._removed_directories.clear()
-        elif outline.is_saved:
-            outline.settle(committing.commit_in_place(outline, dense), outline.resolver.root)
+        elif state.is_saved:
+            state.mark_committed(commit.commit_in_place(state, dense), state.resolver.root)
         else:
             raise PackageError("the package has no root yet, so commit needs a dest_root")
 
     def prune(self) -> None:
         """Deletes the directories of removed variants, unless the package still keeps something in them."""
-        outline, root = self._outline, self._outline.resolver.root
-        in_use = [outline.directory_of(*names) for names in outline.variant_names()]
-        in_use += [each.file for each in outline.components.values() if each.file]
+        state, root = self._state, self._state.resolver.root
+        in_use = [state.directory_of(*names) for names in state.variant_names()]
+        in_use += [each.file for each in state.components.values() if each.file]
         in_use += [
-            *outline.resolver.assets.values(),
-            *(root / asset_folder(uri) for uri in outline.removed_assets),
+            *state.resolver.assets.values(),
+            *(root / asset_folder(uri) for uri in state.removed_assets),
         ]
         for directory in sorted(self._removed_directories):
             is_shared = any(
@@ -244,21 +245,23 @@ class ModelPackage:
         self._removed_directories.clear()
 
     @property
-    def _outline(self) -> Outline:
-        if self._open_outline is None:
+    def _state(self) -> EditablePackage:
+        if self._open_state is None:
             raise ValueError("the package is closed")
-        return self._open_outline
+        return self._open_state
 
-    def _set_component(self, name: str, component: ComponentOutline, entry: Json | str, place: Place) -> None:
-        schema.COMPONENT.check(component.body, place, strict=self._outline.strict)
+    def _set_component(
+        self, name: str, component: EditableComponent, entry: Json | str, place: JsonLocation
+    ) -> None:
+        schema.COMPONENT.check(component.body, place, strict=self._state.strict)
         for variant, body in component.body["variants"].items():
             self._check_variant(variant, body, place / "variants" / variant, component.directory)
-        self._outline.components[name], self._outline.manifest["components"][name] = component, entry
+        self._state.components[name], self._state.manifest["components"][name] = component, entry
 
-    def _check_variant(self, name: str, value: object, place: Place, base: Path) -> None:
-        body = schema.VARIANT.check(value, place, strict=self._outline.strict)
+    def _check_variant(self, name: str, value: object, place: JsonLocation, base: Path) -> None:
+        body = schema.VARIANT.check(value, place, strict=self._state.strict)
         must_exist = "variant_directory" in body
-        reading.variant_directory(name, body, place, self._outline.resolver, base, must_exist=must_exist)
+        reader.variant_directory(name, body, place, self._state.resolver, base, must_exist=must_exist)
         for consumer, info in body.get("executor_info", {}).items():
             if not isinstance(info, str):
                 schema.expect(info, dict, place / "executor_info" / consumer)

@@ -12,8 +12,8 @@ RunCallback: TypeAlias = Callable[[list[Any], Any, str], object]
 _THREADS = 4  # as many as run at once on CUDA
 
 
-class Background:
-    """Threads start when they are needed, and end with the session. Exit waits for the queued runs."""
+class AsyncRunner:
+    """A session's thread pool for `run_async`. Threads start on demand; exit waits for queued runs."""
 
     def __init__(self) -> None:
         self._pools: dict[int, ThreadPoolExecutor] = {}  # by process, since a fork keeps no threads

@@ -19,27 +19,24 @@ _DUCKLAKE_FILE = re.compile(r"ducklake-[\da-f-]{36}(-delete)?\.parquet")  # its 
 
 
 def refuse_tables(files: Sequence[Path]) -> None:
-    """Looks in every folder above the files, since the input may be a partition, or a link into a table."""
+    """Raises if any file lies in a Delta, Iceberg or similar table, at any depth or through a link."""
     paths = [path for file in files for path in (Path(os.path.abspath(file)), Path(os.path.realpath(file)))]
-    for folder in sorted({above for parent in {path.parent for path in paths} for above in _up_from(parent)}):
-        if kind := _table_at(folder):
-            raise _refusal(folder, kind)
+    parents = {path.parent for path in paths}
+    for folder in sorted({above for parent in parents for above in (parent, *parent.parents)}):
+        if kind := _table_format_at(folder):
+            raise _table_error(folder, kind)
     for path in paths:
         if _DUCKLAKE_FILE.fullmatch(path.name):
-            raise _refusal(path.parent, "a DuckLake table")
+            raise _table_error(path.parent, "a DuckLake table")
 
 
 def refuse_table_file(file: Path, footer: Mapping[bytes, bytes]) -> None:
-    """Iceberg's data files may lie far from its log. Its Java library, as in Spark and Flink, marks them."""
+    """Raises if a Parquet footer has Iceberg's mark. Such files may lie far from their table's log."""
     if b"iceberg.schema" in footer:
-        raise _refusal(file.parent, "an Iceberg table")
+        raise _table_error(file.parent, "an Iceberg table")
 
 
-def _up_from(folder: Path) -> list[Path]:
-    return [folder, *folder.parents]
-
-
-def _table_at(folder: Path) -> str | None:
+def _table_format_at(folder: Path) -> str | None:
     for kind, names in _MARKERS.items():
         if any(os.path.exists(folder / name) for name in names):
             return kind
@@ -49,7 +46,7 @@ def _table_at(folder: Path) -> str | None:
     return None
 
 
-def _refusal(folder: Path, kind: str) -> BatchError:
+def _table_error(folder: Path, kind: str) -> BatchError:
     return BatchError(
         f"the input has files of {folder}, which is {kind}, so they may hold deleted, replaced or "
         "uncommitted rows; export the current rows to plain Parquet with a reader of that format"

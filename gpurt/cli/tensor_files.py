@@ -1,6 +1,4 @@
-"""The values of a model's inputs and outputs, from numpy's files and ONNX's."""
-
-from __future__ import annotations
+"""Reads a model's inputs and expected outputs from .npy, .npz and .pb files."""
 
 import zipfile
 import zlib
@@ -28,8 +26,8 @@ _UNREADABLE = (
 )
 
 
-def inputs_from(text: str, inputs: Sequence[gpurt.NodeArg], required: int) -> dict[str, Any]:
-    """For one `[NAME=]PATH`. The inputs after the first `required` are initializers that may be fed."""
+def read_input_argument(text: str, inputs: Sequence[gpurt.NodeArg], required: int) -> dict[str, Any]:
+    """Reads one `[NAME=]PATH`. The inputs after the first `required` are overridable initializers."""
     name, _, location = ("", "", text) if Path(text).exists() or "=" not in text else text.partition("=")
     path, declared = Path(location), {each.name: each for each in inputs}
     if path.is_dir():
@@ -38,7 +36,7 @@ def inputs_from(text: str, inputs: Sequence[gpurt.NodeArg], required: int) -> di
         return found
     only = inputs[0].name if required == 1 else ""
     assumed = name or (path.stem if path.stem in declared else only)
-    found = _read(path, declared[assumed].type if assumed in declared else "")
+    found = _read_values(path, declared[assumed].type if assumed in declared else "")
     if name in found and name:
         found = {name: found[name]}
     elif len(found) == 1 and (name or not found.keys() & declared):
@@ -49,20 +47,22 @@ def inputs_from(text: str, inputs: Sequence[gpurt.NodeArg], required: int) -> di
     elif name or not found:
         raise CommandError(f"{path} has no array for the input {assumed!r}; it has {list(found)[:8]}")
     return {
-        key: _as_declared(each, declared[key]) if key in declared else each for key, each in found.items()
+        key: _cast_to_declared(each, declared[key]) if key in declared else each
+        for key, each in found.items()
     }
 
 
 def onnx_test_data(folder: Path, kind: str, declared: Sequence[gpurt.NodeArg]) -> Iterator[tuple[str, Any]]:
+    """Yields the named values in a folder's `input_N.pb` or `output_N.pb` files."""
     names = {each.name for each in declared}
     for index, each in enumerate(declared):
         if (path := folder / f"{kind}_{index}.pb").exists():
-            ((own_name, value),) = _read(path, each.type).items()
+            ((own_name, value),) = _read_values(path, each.type).items()
             yield own_name if own_name in names else each.name, value
 
 
-def _read(path: Path, type_name: str) -> dict[str, Any]:
-    """The values of a file, by their own names. A .pb file does not say what kind of value it holds."""
+def _read_values(path: Path, type_name: str) -> dict[str, Any]:
+    """Returns a file's values by their own names. `type_name` says what a .pb file holds."""
     try:
         if path.suffix.lower() == ".npz":
             with path.open("rb") as file:
@@ -82,8 +82,8 @@ def _read(path: Path, type_name: str) -> dict[str, Any]:
         raise CommandError(f"{path} is not a .npy, .npz or .pb file of plain arrays: {error}") from None
 
 
-def _as_declared(value: Any, declared: gpurt.NodeArg) -> Any:
-    """numpy saves float64 and int64 unless told otherwise, and only the bytes of types such as bfloat16."""
+def _cast_to_declared(value: Any, declared: gpurt.NodeArg) -> Any:
+    """Casts an array to the input's dtype: numpy saves float64 by default, and bfloat16 as bytes."""
     if not declared.type.startswith("tensor") or not isinstance(value, np.ndarray):
         return value
     dtype = dtypes.from_type_name(declared.type)
