@@ -12,7 +12,7 @@
 
 constexpr int TAPS_AT_ONCE = 2;
 
-struct Blend {
+struct WeightedGather {
   Strided<const T, 5> x;
   Ptr<const i64> indices;
   Ptr<const Wide<T>> weights;  // absent if all are 1
@@ -87,6 +87,6 @@ struct Blend {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(256) blend(const Blend arguments, bool has_vectors) {
+extern "C" __global__ void __launch_bounds__(THREADS) weighted_gather(const WeightedGather arguments, bool has_vectors) {
   has_vectors ? arguments.run<VECTOR, 1>() : arguments.run<1, LINES>();
 }

@@ -17,7 +17,7 @@ struct Channel {
   __device__ E& operator[](i64 position) const { return data[position * step]; }
 };
 
-extern "C" __global__ void __launch_bounds__(256)
+extern "C" __global__ void __launch_bounds__(THREADS)
     causal_conv(Strided<const T, 3> x_at, Strided<const T, 3> past_at, Strided<T, 3> y_at,
                 Strided<T, 3> present_at, Ptr<const T> weight_at, Ptr<const T> bias_at, Size batch_size,
                 Size sequence_length, Size channel_count, Size tap_count, Size held_count, i64 dilation,

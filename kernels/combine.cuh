@@ -5,8 +5,6 @@
 
 #include "scalar.cuh"
 
-enum { SUM, PRODUCT, MAX, MIN, LOG_SUM_EXP };
-
 template <class T>
 __device__ inline T combine(T a, T b) {
   if constexpr (OP == SUM) return a + b;

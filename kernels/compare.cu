@@ -9,6 +9,7 @@
 struct Tally {
   double mismatches, finite, squares;  // the last two are of the expected values
 };
+static_assert(sizeof(Tally) == TALLY_FIELDS * sizeof(double));
 
 __device__ inline double element(const u8* data, i64 index, int type) {
   switch (type) {
@@ -20,7 +21,7 @@ __device__ inline double element(const u8* data, i64 index, int type) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(256)
+extern "C" __global__ void __launch_bounds__(THREADS)
     compare(const u8* actual, const u8* expected, i64 count, int type, double tolerance, double floor,
             Tally* tallies) {
   await_previous_kernel();

@@ -15,7 +15,7 @@ __device__ inline i64 find_pivot(const double* matrix, i64 size, i64 k) {
   return warp_reduce(best, better);
 }
 
-extern "C" __global__ void __launch_bounds__(1024)
+extern "C" __global__ void __launch_bounds__(MAX_WARPS* WARP)
     determinant(Ptr<double> matrices_at, Ptr<double> result_at, Size matrix_count, Size matrix_size) {
   await_previous_kernel();
   double* matrices = matrices_at;

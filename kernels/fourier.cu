@@ -63,13 +63,13 @@ __device__ inline void run_pass(const Complex* x, Complex* result, i64 rows, i64
   }
 }
 
-extern "C" __global__ void __launch_bounds__(256)
+extern "C" __global__ void __launch_bounds__(THREADS)
     fourier_radix2(Ptr<const Complex> x, Ptr<Complex> result, Size rows, Size length, Size done) {
   await_previous_kernel();
   run_pass<2>(x, result, rows, length, done);
 }
 
-extern "C" __global__ void __launch_bounds__(256)
+extern "C" __global__ void __launch_bounds__(THREADS)
     fourier_radix4(Ptr<const Complex> x, Ptr<Complex> result, Size rows, Size length, Size done) {
   await_previous_kernel();
   run_pass<4>(x, result, rows, length, done);

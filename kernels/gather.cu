@@ -51,6 +51,6 @@ struct Gather {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(256) gather(const Gather arguments, int unit_bytes) {
+extern "C" __global__ void __launch_bounds__(THREADS) gather(const Gather arguments, int unit_bytes) {
   copy_in_units(unit_bytes, arguments);
 }

@@ -19,6 +19,7 @@ constexpr int WIDTH = 16 / sizeof(T);
 struct Moments {
   Real count, mean, squares;  // `squares` sums the squared distances from the mean
 };
+static_assert(sizeof(Moments) == MOMENTS_FIELDS * sizeof(Real));
 
 struct Matrices {
   Ptr<const T> data;

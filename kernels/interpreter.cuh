@@ -10,13 +10,12 @@
 
 #include "elementwise.cuh"
 
-enum Kind { LOAD, IMMEDIATE, COMPUTE, WHERE, REQUIRE };
-
 struct Instruction {
   i64 kind;
   i64 a, b, c;  // registers; for a load, the operand and its size; for an immediate, its bits
   i64 widen, compute, round;
 };
+static_assert(sizeof(Instruction) == INSTRUCTION_FIELDS * sizeof(i64));
 
 template <class T>
 __device__ inline u64 bits_of(T value) {

@@ -1,6 +1,6 @@
 // 0, 1, 2 and so on, for a length that changes. A fixed length is folded into a constant.
 
-extern "C" __global__ void __launch_bounds__(256) iota(Ptr<i64> result_at, Size size) {
+extern "C" __global__ void __launch_bounds__(THREADS) iota(Ptr<i64> result_at, Size size) {
   await_previous_kernel();
   i64* result = result_at;
   const i64 count = size;

@@ -9,7 +9,6 @@
 // LANES, COLUMNS.
 
 constexpr int THREADS = LANES * COLUMNS;
-constexpr int WIDTH = 4;  // rows that a thread holds side by side
 constexpr int PACKS = ceil_div(KEY_SIZE, LANES * WIDTH);
 constexpr int PADDED_SIZE = PACKS * LANES * WIDTH;
 constexpr int RESIDENT_BLOCKS = PACKS <= 4 ? 2 : 1;  // so that one computes while another loads

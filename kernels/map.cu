@@ -10,7 +10,7 @@ struct Shape {
   Size sizes[RANK];
 };
 
-extern "C" __global__ void __launch_bounds__(256) map(const Chain chain, const Shape shape) {
+extern "C" __global__ void __launch_bounds__(THREADS) map(const Chain chain, const Shape shape) {
   const i64 length = shape.sizes[RANK - 1];
   i64 extents[RANK];
   i64 packs = 1;

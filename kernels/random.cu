@@ -3,7 +3,7 @@
 // A thread makes four words by ten rounds of mixing a counter with the key. The counter holds the thread's
 // place and the number of the draw. That number is read from memory, so a replayed graph gives new bits.
 
-extern "C" __global__ void __launch_bounds__(256)
+extern "C" __global__ void __launch_bounds__(THREADS)
     random_bits(Ptr<const i64> number_at, Ptr<u64> result_at, Size size, u64 key) {
   await_previous_kernel();
   constexpr u64 MULTIPLIERS[] = {0xd2e7470ee14c6c93, 0xca5a826395121157};
@@ -12,8 +12,8 @@ extern "C" __global__ void __launch_bounds__(256)
   u64* result = result_at;
   const i64 count = size;
 
-  for (i64 index = thread_index(); 4 * index < count; index += thread_count()) {
-    Pack<u64, 4> words{{u64(index + 1), u64(*number), 0, 0}};
+  for (i64 index = thread_index(); WORDS * index < count; index += thread_count()) {
+    Pack<u64, WORDS> words{{u64(index + 1), u64(*number), 0, 0}};
 #pragma unroll
     for (int round = 0; round < 10; ++round) {
       words = {{__umul64hi(MULTIPLIERS[1], words[2]) ^ words[1] ^ (key + round * KEY_STEPS[0]),
@@ -21,6 +21,6 @@ extern "C" __global__ void __launch_bounds__(256)
                 __umul64hi(MULTIPLIERS[0], words[0]) ^ words[3] ^ (round * KEY_STEPS[1]),
                 MULTIPLIERS[0] * words[0]}};
     }
-    store_pack(result + 4 * index, words, min(count - 4 * index, i64(4)));
+    store_pack(result + WORDS * index, words, min(count - WORDS * index, i64(WORDS)));
   }
 }

@@ -36,7 +36,7 @@ __device__ inline void each_piece(i64 rows, i64 length, i64 splits, Visit visit)
   }
 }
 
-extern "C" __global__ void __launch_bounds__(256)
+extern "C" __global__ void __launch_bounds__(THREADS)
     total_pieces(Ptr<const T> x_at, Ptr<Total> totals_at, Size rows, Size length, Size splits, Total identity) {
   await_previous_kernel();
   const T* x = x_at;
@@ -47,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(256)
   });
 }
 
-extern "C" __global__ void __launch_bounds__(256)
+extern "C" __global__ void __launch_bounds__(THREADS)
     scan(Ptr<const T> x_at, Ptr<const Total> totals_at, Ptr<Result> result_at, Size rows, Size length,
          Size splits, Total identity) {
   await_previous_kernel();

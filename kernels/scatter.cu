@@ -7,7 +7,7 @@
 #include "units.cuh"
 
 // Launched twice: to clear the winners, and then to choose them.
-extern "C" __global__ void __launch_bounds__(256)
+extern "C" __global__ void __launch_bounds__(THREADS)
     claim_rows(Ptr<const i64> rows_at, Ptr<u64> winners_at, Size update_count, bool clearing) {
   await_previous_kernel();
   const i64* rows = rows_at;
@@ -39,7 +39,7 @@ struct Scatter {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(256) scatter(const Scatter arguments, int unit_bytes) {
+extern "C" __global__ void __launch_bounds__(THREADS) scatter(const Scatter arguments, int unit_bytes) {
   await_previous_kernel();
   copy_in_units(unit_bytes, arguments);
 }

@@ -8,7 +8,7 @@
 
 #include "combine.cuh"
 
-extern "C" __global__ void __launch_bounds__(256)
+extern "C" __global__ void __launch_bounds__(THREADS)
     scatter_reduce(Ptr<const i64> rows_at, Ptr<const i64> order_at, Ptr<const T> updates_at, Ptr<T> table_at,
                    Size update_count, Size row_length) {
   await_previous_kernel();

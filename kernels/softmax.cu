@@ -37,6 +37,7 @@ struct Summary {
   Real peak;
   Sum sum;
 };
+static_assert(sizeof(Summary) == SUMMARY_FIELDS * sizeof(Real));
 
 __device__ inline Summary merge(Team<>& team, const Summary* pieces, i64 count) {
   Real peak = LOWEST;

@@ -5,8 +5,6 @@
 // one, and the later ones test themselves against that. So there is one barrier for each box that is chosen,
 // and no table of all pairs.
 
-constexpr int THREADS = 256;
-
 struct alignas(16) Box {
   float low[2], high[2];
   // The products are rounded by themselves, so that a tie with the threshold falls as it does on the CPU.
@@ -20,8 +18,8 @@ struct alignas(16) Box {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    suppress(Ptr<const Box> boxes_at, Ptr<const i64> candidates_at, Ptr<const float> threshold_at,
-             Ptr<i64> result_at, Size batch, Size lists_per_batch, Size box_count, Size most_chosen) {
+    non_max_suppression(Ptr<const Box> boxes_at, Ptr<const i64> candidates_at, Ptr<const float> threshold_at,
+                        Ptr<i64> result_at, Size batch, Size lists_per_batch, Size box_count, Size most_chosen) {
   __shared__ Box round_boxes[THREADS];
   __shared__ bool survives[THREADS];
   await_previous_kernel();

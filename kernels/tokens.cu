@@ -8,11 +8,10 @@
 //
 // Needs: T.
 
-constexpr int WARPS = 32;
-constexpr int PER_LANE = 8, TILE = WARP * PER_LANE;
-
 #include "merging.cuh"
 #include "ranks.cuh"
+
+constexpr int PER_LANE = TILE / WARP;
 
 struct Settings {
   double temperature, top_k, top_p, draw;

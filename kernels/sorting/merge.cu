@@ -8,7 +8,7 @@
 #include "sorting/runs.cuh"
 
 // `merged_keys` is absent at the last level.
-extern "C" __global__ void __launch_bounds__(256)
+extern "C" __global__ void __launch_bounds__(THREADS)
     merge_runs(Ptr<const u64> keys_at, Ptr<const i64> positions_at, Ptr<u64> merged_keys_at,
                Ptr<i64> merged_positions_at, Size rows, Size length, Size wanted, Size span) {
   const u64* keys = keys_at;

@@ -9,7 +9,8 @@ import onnx
 import pytest
 
 import gpurt
-from gpurt.backends.cuda.aot import architectures, payload
+from gpurt.backends.cuda import architectures
+from gpurt.backends.cuda.aot import payload
 from tests import emulator
 from tests.compiled.support import (
     X,

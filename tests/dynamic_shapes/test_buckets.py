@@ -5,7 +5,7 @@ import pytest
 from onnx import helper
 
 import gpurt
-from gpurt.backends.cuda.passes.buckets import bucket
+from gpurt.backends.cuda.passes.row_buckets import bucket
 from gpurt.prims.notes import NoteKind
 from tests import emulator
 from tests.support import CUDA, assert_same, make_model, note_kinds, oracle_session, session

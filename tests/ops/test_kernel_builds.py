@@ -4,20 +4,26 @@ import pytest
 
 from gpurt.backends.cuda.driver import compiler
 from gpurt.backends.cuda.kernel import Kernel
-from gpurt.backends.cuda.ops.generic import combining
 from gpurt.backends.cuda.ops.reduction_sources import stored_type
-from gpurt.backends.cuda.ops.reductions import reduction_kernel
+from gpurt.backends.cuda.ops.reductions import combining, reduction_kernel
 from gpurt.dtypes import BFLOAT16, FLOAT32, INT8
 
 KERNELS = [
-    Kernel.of("sorting/tiles.cu", "sort_tiles", '#include "sorting/merge.cu"', T=BFLOAT16, MAX_TILE=1024),
-    Kernel.of("scatter.cu", "scatter"),
-    Kernel.of("determinant.cu", "determinant"),
-    Kernel.of("random.cu", "random_bits"),
-    Kernel.of("suppress.cu", "suppress"),
-    Kernel.of("fourier.cu", "fourier_radix4", T=FLOAT32),
-    combining("scatter_reduce.cu", "scatter_reduce", "sum", BFLOAT16),
-    combining("scan.cu", "scan", "product", INT8, Result=INT8),
+    Kernel.of(
+        "sorting/tiles.cu",
+        "sort_tiles",
+        '#include "sorting/merge.cu"',
+        T=BFLOAT16,
+        MAX_TILE=1024,
+        THREADS=256,
+    ),
+    Kernel.of("scatter.cu", "scatter", THREADS=256),
+    Kernel.of("determinant.cu", "determinant", MAX_WARPS=32),
+    Kernel.of("random.cu", "random_bits", THREADS=256, WORDS=4),
+    Kernel.of("suppress.cu", "non_max_suppression", THREADS=256),
+    Kernel.of("fourier.cu", "fourier_radix4", T=FLOAT32, THREADS=256),
+    combining("scatter_reduce.cu", "scatter_reduce", "sum", BFLOAT16, THREADS=256),
+    combining("scan.cu", "scan", "product", INT8, Result=INT8, THREADS=256),
     reduction_kernel("reduce_columns", "sum", stored_type(BFLOAT16)),
 ]
 

@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from gpurt.backends.cuda import lowering as cuda_lowering
+from gpurt.backends.cuda.passes import pipeline
 from gpurt.backends.cuda.passes.memory_format import MemoryFormats
 from tests.spatial.networks import Net, gathering, launches, lowered, mobilenet
 from tests.spatial.support import Dice
@@ -82,7 +82,7 @@ def assert_matches(model, shapes, dtype=np.float32, tolerance=1e-4):
 
 
 def steps_in_c_order(model, feeds):
-    with mock.patch.object(cuda_lowering, "MemoryFormats", lambda *_: MemoryFormats((), ())):
+    with mock.patch.object(pipeline, "MemoryFormats", lambda *_: MemoryFormats((), ())):
         return lowered(model, feeds).steps
 
 

@@ -9,8 +9,8 @@ from gpurt.backends.cuda.kernel import Kernel
 HALF = dtypes.BFLOAT16
 QWEN = {"KEY_SIZE": 128, "QUERIES": 1, "DECAYS": 1, "DELTA_RULE": True, "TILE": 16, "LANES": 8, "COLUMNS": 32}
 KERNELS = [
-    Kernel.of("causal_conv.cu", "causal_conv", T=HALF),
-    Kernel.of("linear_attention.cu", "linear_attention", Key=HALF, Val=HALF, State=HALF, **QWEN),
+    Kernel.of("causal_conv.cu", "causal_conv", T=HALF, THREADS=256),
+    Kernel.of("linear_attention.cu", "linear_attention", Key=HALF, Val=HALF, State=HALF, WIDTH=4, **QWEN),
 ]
 
 

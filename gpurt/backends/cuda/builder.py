@@ -6,13 +6,12 @@ import contextlib
 import copy
 import math
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Protocol, TypeVar, cast
 
 from gpurt import dims, dtypes, prims
 from gpurt.backends.cuda.kernel import Kernel
 from gpurt.backends.cuda.passes.memory_format import MemoryFormats
-from gpurt.backends.cuda.select import Selection
 from gpurt.backends.cuda.steps import (
     Argument,
     Check,
@@ -26,16 +25,25 @@ from gpurt.backends.cuda.steps import (
     WeightBuffer,
 )
 from gpurt.backends.cuda.target import CudaTarget
-from gpurt.backends.cuda.variants import Candidate, Family, Problem
 from gpurt.dims import Dim
 from gpurt.dtypes import DType
-from gpurt.plan.plan import KernelChoice, Plan
+from gpurt.plan.plan import Plan
 from gpurt.plan.views import Buffer, Order, View, dense_strides
 from gpurt.prims import Node, Tensor
 from gpurt.prims.notes import Note
 
 # A kernel with a grid-stride loop gains nothing from more waves than this.
 _BLOCKS_PER_MULTIPROCESSOR = 16
+
+
+T = TypeVar("T")
+
+
+class SelectionRecord(Protocol):
+    """A kernel choice. The builder only collects these, for `select.selections_of`."""
+
+    @property
+    def key(self) -> str: ...
 
 
 class StepBuilder:
@@ -48,15 +56,14 @@ class StepBuilder:
         self.destinations: dict[Tensor, View] = {}  # where a concat would like its parts
         self.node: Node | None = None  # the one being lowered
         self.source = Source(("",))
-        self.rankings: dict[tuple[Family[Any], Problem], list[Candidate]] = {}
-        self.reports: dict[tuple[Problem, Candidate], KernelChoice] = {}
         self.inputs = [self.scratch(tensor.dtype, tensor.shape) for tensor in plan.inputs]
         self.outputs: list[View | None] = []  # each one the whole of its buffer
         self.messages: list[str] = []  # of checks, by index
         self.steps: list[Step] = []
-        self.selections: list[Selection] = []
+        self.selections: list[SelectionRecord] = []
         self.notes: list[Note] = []  # the reasons for decisions that cost speed
         self._copier = copier
+        self._memo: dict[Hashable, object] = {}
         fed = (pair for pair in zip(plan.inputs, self.inputs, strict=True) if pair[0].constant is None)
         self._views = ChainMap({tensor: view for tensor, view in fed if tensor.host is None})
         self._dense: ChainMap[Tensor, View] = ChainMap()
@@ -64,6 +71,12 @@ class StepBuilder:
     def begin(self, node: Node | None, origins: tuple[str, ...]) -> None:
         """The steps that follow are that node's."""
         self.node, self.source = node, Source(origins)
+
+    def memoized(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Returns `compute()`, which runs once for each key in this builder and its forks."""
+        if key not in self._memo:
+            self._memo[key] = compute()
+        return cast(T, self._memo[key])
 
     def emit_if_precompiled(self, emit: Callable[[StepBuilder], None]) -> bool:
         """Calls `emit`, and keeps its work unless a compiled model lacks one of its kernels."""

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Sequence
 
 from gpurt import errors
-from gpurt.backends.cuda import options
-from gpurt.backends.cuda.aot import architectures, restoring
+from gpurt.backends.cuda import architectures, options
+from gpurt.backends.cuda.aot import restoring
 from gpurt.backends.cuda.driver import forks
 from gpurt.backends.cuda.driver.availability import missing_compiler, problem_with
 from gpurt.backends.cuda.driver.hardware import NVIDIA_ID, Gpu, cuda_report, driver_version, gpus

@@ -1,20 +1,16 @@
 """The one place where a kernel is chosen: the tuner's winner if there is one, and otherwise the estimate."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.target import CudaTarget
 from gpurt.backends.cuda.variants import Candidate, Family, Problem, ProblemT
 from gpurt.plan.plan import KernelChoice
 from gpurt.prims import Node
-
-if TYPE_CHECKING:
-    from gpurt.backends.cuda.builder import StepBuilder
 
 _NUMBER_FIELD = re.compile(r"(\w+)=(\d{1,18})\b")
 
@@ -53,9 +49,7 @@ class Selection:
 
 def select(builder: StepBuilder, family: Family[ProblemT], problem: ProblemT, operation: Any) -> None:
     """Emits the best candidate. In a compiled model, that is the best whose kernels it holds, if any."""
-    if (family, problem) not in builder.rankings:
-        builder.rankings[family, problem] = ranking(family, problem, builder.target)
-    candidates = builder.rankings[family, problem]
+    candidates = builder.memoized((family, problem), lambda: ranking(family, problem, builder.target))
     # Another configuration of the best variant is likelier to be fast than the next variant.
     variants = [candidate.variant for candidate in candidates]
     for candidate in sorted(candidates, key=lambda each: variants.index(each.variant)):
@@ -67,9 +61,12 @@ def select(builder: StepBuilder, family: Family[ProblemT], problem: ProblemT, op
     selection = Selection(family, problem, operation, builder.node, candidate)
     builder.selections.append(selection)
     if family.is_tuned:
-        if (problem, candidate) not in builder.reports:
-            builder.reports[problem, candidate] = selection.report(builder.target)
-        builder.source.choice = replace(builder.reports[problem, candidate])  # plans count them by identity
+        report = builder.memoized((problem, candidate), lambda: selection.report(builder.target))
+        builder.source.choice = replace(report)  # a copy, because plans count choices by identity
+
+
+def selections_of(builder: StepBuilder) -> list[Selection]:
+    return [each for each in builder.selections if isinstance(each, Selection)]
 
 
 def ranking(family: Family[ProblemT], problem: ProblemT, target: CudaTarget) -> list[Candidate]:

@@ -4,21 +4,17 @@
 the same list, so a new variant has to be taught to none of them.
 """
 
-from __future__ import annotations
-
 import abc
 import dataclasses
 import enum
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
+from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.target import SELF_TESTED, CudaTarget, Feature
 from gpurt.dtypes import NDArray
 from gpurt.prims import Node, Tensor
-
-if TYPE_CHECKING:
-    from gpurt.backends.cuda.builder import StepBuilder
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from gpurt.backends.cuda.kernel import Kernel
 from tests.robustness.damage import DAMAGE, damage_all
 from tests.support import CUDA, assert_same, parse_model, run
 
-SOURCE = Kernel.of("iota.cu", "iota").source
+SOURCE = Kernel.of("iota.cu", "iota", THREADS=256).source
 ARCHITECTURES = (75, 80, 86, 89, 90, 100, 120)
 
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from gpurt import dtypes, errors
-from gpurt.backends.cuda import ops, precision
-from gpurt.backends.cuda.aot import architectures, payload, restoring
+from gpurt.backends.cuda import architectures, ops, precision
+from gpurt.backends.cuda.aot import payload, restoring
 from gpurt.backends.cuda.aot.listing import list_kernels
 from gpurt.backends.cuda.autotune.settings import TuningMode, TuningSettings
 from gpurt.backends.cuda.autotune.store import TuningStore, latest_results
@@ -83,12 +83,7 @@ class CompilingEp(EngineEp):
         cubins = compiler.cubins_for(sources, replace(target, is_private=self._target.is_private))
         needs = architectures.Needs(architecture)
         pieces, checksum = payload.write(
-            needs,
-            self._precision,
-            winners,
-            subgraph.skeleton,
-            subgraph.carried,
-            cubins,
+            needs, self._precision, winners, subgraph.skeleton, subgraph.carried, cubins
         )
         attributes = {"hardware_architecture": target.name, "ep_sdk_version": __version__}
         return EpContext(pieces, attributes | {"notes": restoring.checksum_note(checksum)})

@@ -12,7 +12,7 @@ from gpurt.backends.cuda import lowering, ops, precision
 from gpurt.backends.cuda.autotune.self_test_models import LAUNCH_MODEL, lowered_models
 from gpurt.backends.cuda.autotune.tolerance import COMPARE
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.select import Selection, ranking, tuned_buckets
+from gpurt.backends.cuda.select import Selection, ranking, selections_of, tuned_buckets
 from gpurt.backends.cuda.target import CudaTarget, Feature
 from gpurt.backends.cuda.variants import Variant
 from gpurt.ep import Group
@@ -74,7 +74,7 @@ def _self_test_sources(target: CudaTarget, selected: set[Variant[Any, Any]]) -> 
         return set()
     sources: set[str] = set()
     for model, builder in lowered_models(target):
-        tried = {each.chosen.variant for each in builder.selections if each.chosen.is_self_tested}
+        tried = {each.chosen.variant for each in selections_of(builder) if each.chosen.is_self_tested}
         if model is LAUNCH_MODEL or not tried.isdisjoint(selected):
             sources.update(kernel.source for kernel in builder.kernels)
     return sources
@@ -88,7 +88,7 @@ def _distinct(builder: StepBuilder) -> Iterable[Selection]:
         kernels = selection.emitted(builder, selection.chosen).kernels
         return selection.key, *((repr(x), x.constant is None) for x in operands), *kernels
 
-    return {kind(selection): selection for selection in builder.selections}.values()
+    return {kind(selection): selection for selection in selections_of(builder)}.values()
 
 
 def _alternatives(selection: Selection, target: CudaTarget) -> Iterator[Selection]:

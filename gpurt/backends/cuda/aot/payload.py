@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from gpurt import errors
-from gpurt.backends.cuda.aot.architectures import FORMAT_VERSION, Needs, newer_format
+from gpurt.backends.cuda.architectures import FORMAT_VERSION, Needs, newer_format
 from gpurt.backends.cuda.versions import build_digest
 from gpurt.ep.compiled import Bytes
 from gpurt.graph.detached import WEIGHT_ALIGNMENT
@@ -16,6 +16,7 @@ from gpurt.graph.detached import WEIGHT_ALIGNMENT
 _MAGIC = b"GPURTCTX"
 _PREFIX = struct.Struct("<8sI32s")  # the magic, the format version, and the SHA-256 of all that follows
 _SIZES = struct.Struct("<QQQ")  # of the header, the subgraph and the cubins
+_MALFORMED = (struct.error, zlib.error, ArithmeticError, LookupError, RecursionError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -75,15 +76,7 @@ def read(data: memoryview, label: str) -> Payload:
             data[position + -position % WEIGHT_ALIGNMENT :],
             _cubins(cache) if facts["build"] == build_digest() else None,
         )
-    except (
-        struct.error,
-        zlib.error,
-        ArithmeticError,
-        LookupError,
-        RecursionError,
-        TypeError,
-        ValueError,
-    ) as error:
+    except _MALFORMED as error:
         raise errors.InvalidGraph(f"{label} is malformed: {error!r}") from None
 
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gpurt import errors
-from gpurt.backends.cuda.aot import architectures, payload
+from gpurt.backends.cuda import architectures
+from gpurt.backends.cuda.aot import payload
 from gpurt.backends.cuda.target import CudaTarget, TuningResult
 from gpurt.ep.compiled import OrtCompiledModelCompatibility, Restored, StoredContext
 from gpurt.ep.devices import OrtEpDevice

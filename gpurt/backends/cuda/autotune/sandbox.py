@@ -16,7 +16,7 @@ import numpy as np
 from cupy.cuda import runtime
 
 from gpurt import dims, dtypes
-from gpurt.backends.cuda.autotune.tolerance import COMPARE, COMPARED_FLOATS
+from gpurt.backends.cuda.autotune.tolerance import COMPARE, COMPARE_THREADS, COMPARED_FLOATS, TALLY_FIELDS
 from gpurt.backends.cuda.autotune.trial import Program, Trial
 from gpurt.backends.cuda.driver.device_guard import Event
 from gpurt.backends.cuda.driver.launch import launch, record_event
@@ -36,8 +36,8 @@ from gpurt.plan.views import Buffer, View
 
 _GUARD_BYTES, _UNWRITTEN = 4 * GRANULE, 0xFF  # which is NaN in every float type
 _PATTERN_ELEMENTS = 65521  # a prime, so that no two rows of an input are alike
-_COMPARE_BLOCKS, _COMPARE_THREADS = 128, 256
-_TALLIES_SHAPE = (_COMPARE_BLOCKS * _COMPARE_THREADS // WARP, 3)
+_COMPARE_BLOCKS = 128
+_TALLIES_SHAPE = (_COMPARE_BLOCKS * COMPARE_THREADS // WARP, TALLY_FIELDS)
 _PATIENCE_SECONDS = 60
 _HOPELESS = 4  # a program that takes so many times the best one's time is timed only once
 _NOT_READY = 600  # CUDA's status
@@ -221,7 +221,7 @@ class Sandbox:
             *(np.int32(kind), np.float64(relative), np.float64(scale), np.int64(arena)),
         )
         launch(
-            *(self._functions[COMPARE], (_COMPARE_BLOCKS,), (_COMPARE_THREADS,)),
+            *(self._functions[COMPARE], (_COMPARE_BLOCKS,), (COMPARE_THREADS,)),
             [argument.tobytes() for argument in arguments],
             stream=self._context.stream.ptr,
         )

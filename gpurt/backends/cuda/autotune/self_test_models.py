@@ -14,7 +14,7 @@ from gpurt.backends.cpu.provider import CpuEp
 from gpurt.backends.cuda import lowering, ops
 from gpurt.backends.cuda.autotune.self_test import PASSED, READY
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.select import Selection
+from gpurt.backends.cuda.select import Selection, selections_of
 from gpurt.backends.cuda.target import CudaTarget, TuningResult
 from gpurt.dtypes import NDArray
 from gpurt.ep import HOST, Group
@@ -102,7 +102,7 @@ class _ForcingBackend:
             return TuningResult(str(max(candidates, key=lambda each: each.is_self_tested)))
 
         target = replace(self.target, precompiled=None, tuned={})
-        tuned = {each.key: forced(each) for each in lowering.lower(plan, target).selections}
+        tuned = {each.key: forced(each) for each in selections_of(lowering.lower(plan, target))}
         return self.finish(lowering.lower(plan, replace(target, tuned=tuned)))
 
 

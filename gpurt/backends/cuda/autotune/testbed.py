@@ -76,10 +76,8 @@ class Testbed:
         estimate = trial.programs[0]
         with self._sandbox(trial) as sandbox:
             if sandbox:
-                programs = [
-                    estimate,
-                    *(each for each in trial.rivals(most) if self._passes(trial, each, sandbox)),
-                ]
+                rivals = [each for each in trial.rivals(most) if self._passes(trial, each, sandbox)]
+                programs = [estimate, *rivals]
                 chains = {program: trial.chained(program) for program in programs}
                 self._load([step for chain in chains.values() for steps in chain for step in steps])
                 low, medians, high = np.percentile(sandbox.time(chains, _ROUNDS), (25, 50, 75), axis=1)

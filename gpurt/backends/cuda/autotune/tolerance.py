@@ -11,8 +11,10 @@ from gpurt.plan.plan import fused_nodes
 from gpurt.prims import Node
 
 COMPARED_FLOATS = (dtypes.FLOAT16, dtypes.BFLOAT16, dtypes.FLOAT32, dtypes.FLOAT64)
+COMPARE_THREADS, TALLY_FIELDS = 256, 3
+_TYPE_CODES = {dtype.name.upper(): code for code, dtype in enumerate(COMPARED_FLOATS)}
 COMPARE = Kernel.of(
-    "compare.cu", "compare", **{each.name.upper(): i for i, each in enumerate(COMPARED_FLOATS)}
+    "compare.cu", "compare", THREADS=COMPARE_THREADS, TALLY_FIELDS=TALLY_FIELDS, **_TYPE_CODES
 )
 
 _EPSILONS = 16

@@ -23,7 +23,7 @@ from gpurt.backends.cuda.autotune.trial import Trial
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.driver.memory import CudaAllocator, working
 from gpurt.backends.cuda.runtime.weights import Weights
-from gpurt.backends.cuda.select import Selection
+from gpurt.backends.cuda.select import Selection, selections_of
 from gpurt.backends.cuda.steps import weight_buffers
 from gpurt.backends.cuda.target import CudaTarget, TuningResult
 from gpurt.plan.plan import Plan
@@ -66,7 +66,7 @@ class Autotuner:
         with self._lock:
             builder, held = lowering.lower(plan, self._target), None
             new: dict[str, list[Selection]] = {}
-            for selection in builder.selections:
+            for selection in selections_of(builder):
                 if selection.family.is_tuned and selection.key not in self._seen:
                     new.setdefault(selection.key, []).append(selection)
             if pending := {key: layers for key, layers in new.items() if self._is_open(layers[0])}:

@@ -5,7 +5,7 @@ import importlib
 import os
 from dataclasses import dataclass
 
-from gpurt.backends.cuda.aot import architectures
+from gpurt.backends.cuda import architectures
 from gpurt.backends.cuda.driver import forks, hardware
 from gpurt.backends.cuda.driver.hardware import VISIBLE_DEVICES, Gpu
 from gpurt.ep.devices import OrtDeviceEpIncompatibilityReason as Reason
@@ -80,7 +80,8 @@ def _driver_problem() -> Problem | None:
     # CUDA has the last word, since a compatibility package can make it newer than the driver.
     version = nvml.cuda_version if _missing_cupy() else cuda.cuda_version
     if 0 < version < (needed := architectures.installed_cuda()):
-        cause = f"The NVIDIA driver supports CUDA {_dotted(version)}, and gpurt needs {_dotted(needed)}"
+        versions = map(architectures.dotted_version, (version, needed))
+        cause = "The NVIDIA driver supports CUDA {}, and gpurt needs {}".format(*versions)
         keeping_it = f"run `pip uninstall cupy-cuda13x` and {_install('cuda12')}; or " * (version >= 12000)
         return Problem(cause, keeping_it + _INSTALL_DRIVER, Reason.DRIVER_INCOMPATIBLE)
     if cuda.failure and cuda.failure.startswith("cudaErrorInitializationError"):
@@ -161,7 +162,3 @@ def _extra() -> str:
 
 def _install(extra: str) -> str:
     return f'`pip install ".[{extra}]"` in gpurt\'s checkout'
-
-
-def _dotted(cuda_version: int) -> str:
-    return f"{cuda_version // 1000}.{cuda_version % 1000 // 10}"

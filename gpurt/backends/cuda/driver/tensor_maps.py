@@ -3,9 +3,9 @@
 import ctypes
 
 from cuda.bindings import driver
-from cupy.cuda import driver as cupy_driver
 
 from gpurt import dims
+from gpurt.backends.cuda.driver.launch import checked
 from gpurt.backends.cuda.steps import TensorMap
 
 _MAP_BYTES = 128
@@ -39,8 +39,7 @@ def encode(tensor: TensorMap, address: int) -> bytes:
     else:
         box, steps = _words(*reversed(tensor.box)), _words(*[1] * len(sizes))
         status, encoded = driver.cuTensorMapEncodeTiled(*array, box, steps, *options)
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise cupy_driver.CUDADriverError(int(status))
+    checked(status)
     return ctypes.string_at(encoded.getPtr(), _MAP_BYTES)
 
 

@@ -1,27 +1,23 @@
-"""The host's side of the kernels, by family. Importing a module registers its lowerings."""
+"""Lowers each primitive to kernel launches, by family. Importing a module registers its lowerings."""
 
 from gpurt.backends.cuda.ops import (  # noqa: F401
     attention,
     calls,
     codebook,
     conv,
-    determinant,
-    fourier,
     gemm,
-    generic,
     group_norm,
+    indexing,
+    linalg,
     maps,
     norms,
     pool,
-    random,
+    recurrent,
     reductions,
     sampling,
-    scatter,
     softmax,
     sorting,
-    stateful,
-    suppression,
-    tokens,
+    views,
 )
 from gpurt.backends.cuda.ops.registry import declines_fused
 

@@ -52,6 +52,7 @@ def lower_group_statistics(builder: StepBuilder, node: Node) -> None:
     splits = _splits(x, tiles, builder.target.multiprocessors)
     partials = builder.scratch(mean.dtype, (matrices, x.groups, splits, _MOMENTS)) if splits > 1 else None
     constants = {"THREADS": _THREADS, "RESIDENT_BLOCKS": _RESIDENT_BLOCKS, "ROWS_IN_FLIGHT": _ROWS_IN_FLIGHT}
+    constants["MOMENTS_FIELDS"] = _MOMENTS
     builder.launch(
         Kernel.of("group_statistics.cu", "group_statistics", T=tensor.dtype, **constants),
         builder.grid_for(tiles * splits, 1),

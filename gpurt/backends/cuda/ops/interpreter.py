@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Hashable, Mapping, Sequence
+from enum import IntEnum
 
 from gpurt import dims, dtypes, prims
 from gpurt.backends.cuda.builder import StepBuilder
@@ -17,7 +18,8 @@ from gpurt.prims.scalars import SCALARS
 
 _THREADS = 256
 _RANK, _MAX_OPERANDS, _MAX_INSTRUCTIONS = 8, 12, 160
-_LOAD, _IMMEDIATE, _COMPUTE, _WHERE, _REQUIRE = range(5)
+_INSTRUCTION_FIELDS = 7
+_Kind = IntEnum("_Kind", ["LOAD", "IMMEDIATE", "COMPUTE", "WHERE", "REQUIRE"], start=0)
 _WORKING_TYPES = (BOOL, INT64, UINT64, FLOAT32, FLOAT64)
 _SAME = "same"
 
@@ -66,7 +68,8 @@ def kernel() -> Kernel:
         *("  switch (code) {", *cases, "  }", "  return 0;", "}"),
     ]
     constants = {"MAX_OPERANDS": _MAX_OPERANDS, "MAX_INSTRUCTIONS": _MAX_INSTRUCTIONS}
-    return Kernel.of("map.cu", "map", "\n".join(lines), RANK=_RANK, WIDTH=1, **constants)
+    constants |= {"INSTRUCTION_FIELDS": _INSTRUCTION_FIELDS, **_Kind.__members__}
+    return Kernel.of("map.cu", "map", "\n".join(lines), RANK=_RANK, WIDTH=1, THREADS=_THREADS, **constants)
 
 
 def takes(chain: Chain, views: Mapping[Tensor, View], rank: int) -> bool:
@@ -90,12 +93,8 @@ def launch(
     ]
     operands: list[Argument] = [*zip(map(reads, views.values()), in_bytes, strict=False)]
     operands += [(None, (0,) * _RANK)] * (_MAX_OPERANDS - len(views))
-    origin = builder.source.origins[0]
-    builder.notes.append(
-        Note.of(
-            NoteKind.NOT_PRECOMPILED, f"{origin}: its chain is interpreted, because no kernel came for it"
-        )
-    )
+    text = "its elementwise ops are interpreted, because the compiled model has no kernel for them"
+    builder.notes.append(Note.of(NoteKind.NOT_PRECOMPILED, f"{builder.source.origins[0]}: {text}"))
     first_check = len(builder.messages)
     program = _assemble(builder, chain, list(views))
     argument: Argument = (
@@ -114,23 +113,25 @@ def _assemble(builder: StepBuilder, chain: Chain, loaded: list[Tensor]) -> list[
 
     def emit(tensor: Tensor, *fields: int) -> None:
         registers[tensor] = len(program)
-        program.append([*fields, *[0] * (7 - len(fields))])
+        program.append([*fields, *[0] * (_INSTRUCTION_FIELDS - len(fields))])
 
     for tensor in chain.operands:
         if tensor in loaded:
-            emit(tensor, _LOAD, loaded.index(tensor), tensor.dtype.itemsize)
+            emit(tensor, _Kind.LOAD, loaded.index(tensor), tensor.dtype.itemsize)
         else:
             bits = prims.known_value(tensor).tobytes().ljust(8, b"\0")
-            emit(tensor, _IMMEDIATE, int.from_bytes(bits, "little", signed=True))
+            emit(tensor, _Kind.IMMEDIATE, int.from_bytes(bits, "little", signed=True))
     for node in chain.nodes:
         operands, (made,) = [registers[tensor] for tensor in node.operands], node.outputs
         if node.primitive is prims.WHERE:
-            emit(made, _WHERE, *operands)
+            emit(made, _Kind.WHERE, *operands)
         elif node.primitive is prims.REQUIRE:
             check = builder.check(node.attributes["message"], node.origin).index - first_check
-            emit(made, _REQUIRE, *operands, check, codes[made.dtype])
+            emit(made, _Kind.REQUIRE, *operands, check, codes[made.dtype])
         else:
-            emit(made, _COMPUTE, operands[0], operands[-1], 0, *map(codes.__getitem__, _three_steps(node)))
+            emit(
+                made, _Kind.COMPUTE, operands[0], operands[-1], 0, *map(codes.__getitem__, _three_steps(node))
+            )
     return program
 
 

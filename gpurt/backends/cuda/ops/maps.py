@@ -36,12 +36,8 @@ def lower_chain(builder: StepBuilder, node: Node) -> None:
     chain = node.attributes["chain"]
     views = {tensor: builder.view(tensor) for tensor in chain.operands if not is_immediate(tensor)}
     operands = [view.broadcast(chain.result.shape) for view in views.values()]
-    _launch(
-        builder,
-        chain,
-        views,
-        builder.strided_result(chain.result, builder.formats.of_map(chain.result, operands)),
-    )
+    result = builder.strided_result(chain.result, builder.formats.of_map(chain.result, operands))
+    _launch(builder, chain, views, result)
 
 
 @lowers(REINTERPRET)
@@ -151,7 +147,7 @@ class GeneratedMap(Variant[MapProblem, None]):
         generated = generate(builder, chain, views, result, [(*[0] * padding, *each) for each in strides], ())
         width = _vector_width([view.dtype.itemsize for view in views.values()], result.dtype.itemsize)
         packs = dims.product(shape[:-1]) * dims.ceil_div(dims.upper_bound(shape[-1]), width)
-        kernel = Kernel.of("map.cu", "map", generated.source, RANK=rank, WIDTH=width)
+        kernel = Kernel.of("map.cu", "map", generated.source, RANK=rank, WIDTH=width, THREADS=_THREADS)
         threads = _spread_threads(builder, packs, _THREADS)
         builder.launch(kernel, builder.grid_for(packs, threads), threads, generated.argument, shape)
 

@@ -4,16 +4,16 @@ import numpy as np
 
 from gpurt import dims, dtypes, prims
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.kernel import Kernel
-from gpurt.backends.cuda.ops.generic import combining
+from gpurt.backends.cuda.kernel import WARP, Kernel
 from gpurt.backends.cuda.ops.reduction_sources import ReductionSource, SourceType, ranks_of, source_of
 from gpurt.backends.cuda.ops.registry import lowers
 from gpurt.backends.cuda.ops.rows import team_size, teams
 from gpurt.backends.cuda.steps import reads, writes
 from gpurt.backends.cuda.target import CudaTarget
+from gpurt.dtypes import DType
 from gpurt.plan.views import View
 from gpurt.prims import Node
-from gpurt.prims.generic import reduction_start
+from gpurt.prims.generic import REDUCERS, reduction_start, total_type
 from gpurt.prims.positions import POSITION
 
 _THREADS, _MOST_MEMBERS = 256, 512
@@ -21,6 +21,16 @@ _VECTORS_AT_ONCE, _ELEMENTS_AT_ONCE = 4, 8  # loads of a thread
 _BUSY_THREADS = 768  # on each multiprocessor: enough to keep memory busy, and as many as registers allow
 _FEWEST_TURNS_TO_SPLIT = 4  # of a thread's loop; a shorter one is not worth merging
 _CACHE_LINE = 128
+_OPS = {name.upper(): code for code, name in enumerate(REDUCERS)}
+_SHORTEST_SCAN = 1024  # elements; a shorter piece of a row is not worth a second launch
+
+
+def combining(
+    file: str, name: str, op: str, dtype: DType, generated: str = "", /, **constants: int | DType
+) -> Kernel:
+    """A kernel that stands on `combine.cuh`. An extreme is exact in any type, so it needs no wider one."""
+    total = dtypes.widened(dtype) if op in ("max", "min") else total_type(dtype)
+    return Kernel.of(file, name, generated, T=dtype, Total=total, OP=_OPS[op.upper()], **_OPS, **constants)
 
 
 def reduction_kernel(name: str, op: str, source: SourceType) -> Kernel:
@@ -115,3 +125,20 @@ def _reduce_columns(builder: StepBuilder, op: str, x: ReductionSource, result: V
         ),
         np.bool_(width > 1),
     )
+
+
+@lowers(prims.SCAN)
+def lower_scan(builder: StepBuilder, node: Node) -> None:
+    x, result, op = builder.dense(node.operands[0]), builder.result(node.outputs[0]), node.attributes["op"]
+    rows, length = dims.product(x.shape[:-1]), x.shape[-1]
+    warps, total = _THREADS // WARP, total_type(x.dtype)
+    spare = 2 * warps * builder.target.multiprocessors // dims.upper_bound(rows)
+    splits = max(min(spare, dims.upper_bound(length) // _SHORTEST_SCAN), 1)
+    shape = builder.grid_for(rows * splits, warps), (WARP, warps)
+    sizes = rows, length, splits, total.type(reduction_start(op, total))
+    totals = builder.scratch(total, (rows, splits)) if splits > 1 else None
+    if totals is not None:
+        kernel = combining("scan.cu", "total_pieces", op, x.dtype, Result=result.dtype, THREADS=_THREADS)
+        builder.launch(kernel, *shape, reads(x), writes(totals), *sizes)
+    kernel = combining("scan.cu", "scan", op, x.dtype, Result=result.dtype, THREADS=_THREADS)
+    builder.launch(kernel, *shape, reads(x), reads(totals), writes(result), *sizes)

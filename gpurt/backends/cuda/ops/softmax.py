@@ -18,7 +18,7 @@ from gpurt.prims.rows import LOG_SOFTMAX
 _MOST_THREADS, _PIECE_THREADS, _COLUMN_THREADS = 1024, 256, 128
 _VECTORS_HELD, _ELEMENTS_HELD = 4, 8
 _LONGEST_COLUMN = 256
-_SUMMARY = 3  # the numbers that a piece leaves
+_SUMMARY_FIELDS = 3  # of a piece's partial result
 
 
 @lowers(prims.SOFTMAX)
@@ -33,6 +33,7 @@ def lower_softmax(builder: StepBuilder, node: Node) -> None:
         MOST_THREADS=_MOST_THREADS,
         VECTORS_HELD=_VECTORS_HELD,
         ELEMENTS_HELD=_ELEMENTS_HELD,
+        SUMMARY_FIELDS=_SUMMARY_FIELDS,
     )
     x = builder.view(operand)
     lying, axis = x.permute(x.order), x.order.index(operand.rank - 1)
@@ -62,7 +63,7 @@ def _along_rows(builder: StepBuilder, kernel: Kernel, x: View, result: View) -> 
     team, pieces, summaries = team_size(loads, held), 1, None
     if team > _MOST_THREADS:
         team, pieces = _PIECE_THREADS, dims.ceil_div(loads, _PIECE_THREADS * held)
-        summaries = builder.scratch(dtypes.widened(x.dtype), (rows, pieces, _SUMMARY))
+        summaries = builder.scratch(dtypes.widened(x.dtype), (rows, pieces, _SUMMARY_FIELDS))
     shape = teams(builder, rows * pieces, team)
     if summaries is not None:
         builder.launch(kernel, *shape, (reads(x), None, writes(summaries), rows, length), has_vectors)

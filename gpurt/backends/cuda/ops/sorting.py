@@ -1,4 +1,4 @@
-"""The merge sort: one launch for the tiles, and one for each level of merging."""
+"""Lowers sort, top-k and non-max suppression: the host's side of `kernels/sorting/`."""
 
 from dataclasses import replace
 
@@ -13,6 +13,7 @@ from gpurt.dtypes import INT64
 from gpurt.plan.views import View
 from gpurt.prims import Node
 from gpurt.prims.sorting import SORT
+from gpurt.prims.suppression import SUPPRESS
 
 _THREADS = 256
 _MAX_TILE = 1024
@@ -40,9 +41,8 @@ def sort(builder: StepBuilder, x: View, result: View, *, descending: bool = Fals
     tiles_per_block = max(2 * _THREADS // span, 1)
     keys, positions = runs_of(span)
     # One module has both kernels, so a compiled model holds the merge whatever sizes it was planned for.
-    tiles = Kernel.of(
-        "sorting/tiles.cu", "sort_tiles", '#include "sorting/merge.cu"', T=x.dtype, MAX_TILE=_MAX_TILE
-    )
+    constants = {"MAX_TILE": _MAX_TILE, "THREADS": _THREADS}
+    tiles = Kernel.of("sorting/tiles.cu", "sort_tiles", '#include "sorting/merge.cu"', T=x.dtype, **constants)
     builder.launch(
         tiles,
         builder.grid_for(rows * dims.ceil_div(longest, span), tiles_per_block),
@@ -61,3 +61,17 @@ def sort(builder: StepBuilder, x: View, result: View, *, descending: bool = Fals
             *(reads(keys), reads(positions), *map(writes, merged), rows, length, wanted, span),
         )
         (keys, positions), span = merged, span * ways
+
+
+@lowers(SUPPRESS)
+def lower_suppress(builder: StepBuilder, node: Node) -> None:
+    boxes, candidates, threshold = map(builder.dense, node.operands)
+    result = builder.result(node.outputs[0])
+    batch, lists, count = candidates.shape
+    builder.launch(
+        Kernel.of("suppress.cu", "non_max_suppression", THREADS=_THREADS),
+        builder.grid_for(batch * lists, 1),
+        _THREADS,
+        *(reads(boxes), reads(candidates), reads(threshold), writes(result)),
+        *(batch, lists, count, result.shape[-1]),
+    )

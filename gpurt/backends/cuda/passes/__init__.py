@@ -1,1 +1,1 @@
-"""The passes that only CUDA runs. `gpurt.backends.cuda.lowering` lists them in order."""
+"""The passes that only CUDA runs. `pipeline.py` lists them in order."""

@@ -71,11 +71,8 @@ def fuse_gemms(
             else:
                 reason = epilogue_fusion.why_not_epilogue(chain, matmul, readers) or why_not_epilogue(fused)
             if reason:
-                notes.append(
-                    Note.of(
-                        NoteKind.NOT_FUSED, f"{epilogue_fusion.not_folded(node, matmul)}, because {reason}"
-                    )
-                )
+                text = f"{epilogue_fusion.not_folded(node, matmul)}, because {reason}"
+                notes.append(Note.of(NoteKind.NOT_FUSED, text))
             else:
                 gemms[node], taken = fused, fused.matmuls
                 del gemms[matmul]
@@ -90,12 +87,8 @@ def fuse_gemms(
         if sum(len(gemm.matmuls) for gemm in normed.values()) < readers[norm.outputs[0]]:
             reasons.append("something other than a matmul reads it")
         if reason := next(filter(None, reasons), None):
-            notes.append(
-                Note.of(
-                    NoteKind.NOT_FUSED,
-                    f"{norm.origin}: the norm is not folded into its matmuls, because {reason}",
-                )
-            )
+            text = f"{norm.origin}: the norm is not folded into its matmuls, because {reason}"
+            notes.append(Note.of(NoteKind.NOT_FUSED, text))
         else:
             absorbed.add(norm)
             gemms.update(normed)

@@ -24,7 +24,6 @@ from gpurt.backends.cuda.steps import (
     Launch,
     LibraryCall,
     Pointer,
-    Step,
     flatten,
     shared_bytes_by_kernel,
     weight_buffers,
@@ -243,17 +242,11 @@ class CudaExecutable:
                 timeline.mark(index, stream)
             nvtx.RangePush(f"{step.name}: {step.source.origins[0]}")
             try:
-                self._enqueue_step(
-                    step if overlaps else without_overlap(step), context, stream, addresses, atoms
-                )
+                step = step if overlaps else without_overlap(step)
+                self._arguments.enqueue(step, self._functions, context, stream.ptr, addresses, atoms)
             finally:
                 nvtx.RangePop()
         if timeline is not None:
             timeline.mark(len(self._steps), stream)
         for _, offset, home, nbytes in self._layout.inline_outputs:
             copy_bytes(context.block.address + home, context.arena + offset, nbytes, stream.ptr)
-
-    def _enqueue_step(
-        self, step: Step, context: Context, stream: Any, addresses: Sequence[int], atoms: Sequence[int]
-    ) -> None:
-        self._arguments.enqueue(step, self._functions, context, stream.ptr, addresses, atoms)

@@ -42,9 +42,8 @@ class Choice:
         self.nodes: set[Node] = set()
         for node in filter(_is_costly, plan.nodes):
             if reason := self._why_not(node):
-                plan.notes.append(
-                    Note.of(NoteKind.KEPT_IN_FLOAT32, f"{node.origin}: it stays in float32, because {reason}")
-                )
+                text = f"{node.origin}: it stays in float32, because {reason}"
+                plan.notes.append(Note.of(NoteKind.KEPT_IN_FLOAT32, text))
             else:
                 self.nodes.add(node)
         self.values = self._stored_narrow(plan)

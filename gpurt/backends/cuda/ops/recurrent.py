@@ -17,6 +17,7 @@ _THREADS = 256
 _SHORTEST_STRETCH = 8  # positions of a convolution for one thread
 
 _LANES = 8  # threads that share a column of the state
+_WIDTH = 4  # rows of it that a thread holds side by side
 _COLUMNS = _THREADS // _LANES
 _MAX_KEY_SIZE = 512  # 64 registers a thread
 _MAX_TILE = 16  # tokens
@@ -45,7 +46,7 @@ def lower_causal_conv(builder: StepBuilder, node: Node) -> None:
     (batch, length, channels), held, taps = x.shape, past.shape[1], node.operands[1].shape[0]
     stretch = max(dims.upper_bound(held), _SHORTEST_STRETCH)
     builder.launch(
-        Kernel.of("causal_conv.cu", "causal_conv", T=x.dtype),
+        Kernel.of("causal_conv.cu", "causal_conv", T=x.dtype, THREADS=_THREADS),
         builder.grid_for(batch * channels * dims.ceil_div(dims.upper_bound(length), stretch), _THREADS),
         _THREADS,
         *(_source(x), _source(past), _target(y), _target(_untransposed(node, present))),
@@ -64,7 +65,7 @@ def _queries_per_head(x: LinearAttentionInputs[Tensor]) -> int:
 
 def _tile(x: LinearAttentionInputs[Tensor]) -> int:
     """How many tokens fit in shared memory, with a key, the queries and a decay for each."""
-    padded_size = dims.round_up(int(x.key.shape[3]), 4 * _LANES)
+    padded_size = dims.round_up(int(x.key.shape[3]), _WIDTH * _LANES)
     return min(_TILE_FLOATS // ((_queries_per_head(x) + 2) * padded_size), _MAX_TILE)
 
 
@@ -97,6 +98,7 @@ def lower_linear_attention(builder: StepBuilder, node: Node) -> None:
         DELTA_RULE=x.rate is not None,
         TILE=_tile(x),
         LANES=_LANES,
+        WIDTH=_WIDTH,
         COLUMNS=_COLUMNS,
     )
     builder.launch(
@@ -108,14 +110,7 @@ def lower_linear_attention(builder: StepBuilder, node: Node) -> None:
         *(_target(_untransposed(node, each)) for each in (present, snapshots)),
         writes(output),
         None if x.starts is None else reads(builder.dense(x.starts)),
-        *(
-            sequences,
-            length,
-            node.attributes["snapshots"],
-            heads,
-            x.query.shape[2],
-            x.key.shape[2],
-            value_size,
-        ),
+        *(sequences, length, node.attributes["snapshots"]),
+        *(heads, x.query.shape[2], x.key.shape[2], value_size),
         np.float32(node.attributes["scale"]),
     )

@@ -1,18 +1,32 @@
-"""Fourier transforms whose length is a power of two. Any other runs as a convolution of such a length."""
+"""Lowers determinants and power-of-two FFTs: the host's side of `kernels/linalg/`."""
 
 from gpurt import dims
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.kernel import Kernel
+from gpurt.backends.cuda.kernel import WARP, Kernel
 from gpurt.backends.cuda.ops.registry import lowers
 from gpurt.backends.cuda.steps import reads, writes
 from gpurt.backends.cuda.target import CudaTarget
 from gpurt.prims import Node
+from gpurt.prims.determinant import DETERMINANT
 from gpurt.prims.fourier import FOURIER
 
-_THREADS = 256
+_ROWS_PER_WARP, _MAX_WARPS = 4, 32  # of a determinant
+_FFT_THREADS = 256
 
 
-def _declines(node: Node, target: CudaTarget) -> str | None:
+@lowers(DETERMINANT)
+def lower_determinant(builder: StepBuilder, node: Node) -> None:
+    matrices, result = builder.copied(builder.view(node.operands[0])), builder.result(node.outputs[0])
+    size = matrices.shape[-1]
+    builder.launch(
+        Kernel.of("determinant.cu", "determinant", MAX_WARPS=_MAX_WARPS),
+        builder.grid_for(result.size, 1),
+        (WARP, min(dims.upper_bound(size) // _ROWS_PER_WARP + 1, _MAX_WARPS)),
+        *(writes(matrices), writes(result), result.size, size),
+    )
+
+
+def _declines_fft(node: Node, target: CudaTarget) -> str | None:
     if node.attributes["inverse"]:
         return "the kernel transforms only forward"
     length = node.operands[0].shape[-2]
@@ -20,7 +34,7 @@ def _declines(node: Node, target: CudaTarget) -> str | None:
     return None if is_power_of_two else "its length is not a fixed power of two"
 
 
-@lowers(FOURIER, declines=_declines)
+@lowers(FOURIER, declines=_declines_fft)
 def lower_fourier(builder: StepBuilder, node: Node) -> None:
     x, result = builder.dense(node.operands[0]), builder.result(node.outputs[0])
     rows, length = dims.product(x.shape[:-2]), int(x.shape[-2])
@@ -29,9 +43,9 @@ def lower_fourier(builder: StepBuilder, node: Node) -> None:
         radix = min(length // done, 4)
         target = result if done * radix == length else builder.scratch(x.dtype, x.shape)
         builder.launch(
-            Kernel.of("fourier.cu", f"fourier_radix{radix}", T=x.dtype),
-            builder.grid_for(rows * (length // radix), _THREADS),
-            _THREADS,
+            Kernel.of("fourier.cu", f"fourier_radix{radix}", T=x.dtype, THREADS=_FFT_THREADS),
+            builder.grid_for(rows * (length // radix), _FFT_THREADS),
+            _FFT_THREADS,
             *(reads(x), writes(target), rows, length, done),
         )
         x, done = target, done * radix

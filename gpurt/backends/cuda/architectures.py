@@ -33,6 +33,10 @@ def installed_cuda() -> int:
     return next((1000 * int(each.version.partition(".")[0]) for each in found), NEWEST_CUDA)
 
 
+def dotted_version(cuda_version: int) -> str:
+    return f"{cuda_version // 1000}.{cuda_version % 1000 // 10}"
+
+
 def is_known_to_nvrtc(architecture: int) -> bool:
     """Without asking it. A later release may know more."""
     return architecture in SHARED_KB and (installed_cuda() >= 13000 or architecture not in _NEW_IN_CUDA_13)
@@ -83,7 +87,7 @@ class Needs:
         if not runs(present, self.architecture):
             return Verdict(Compatibility.EP_UNSUPPORTED, fit)
         if driver < self.cuda_version:
-            versions = (f"{each // 1000}.{each % 1000 // 10}" for each in (self.cuda_version, driver))
+            versions = map(dotted_version, (self.cuda_version, driver))
             reason = "it needs a driver for CUDA {}, and this one is for {}".format(*versions)
             return Verdict(Compatibility.EP_UNSUPPORTED, reason)
         if present > self.architecture:

@@ -1,0 +1,150 @@
+"""Lowers gathers, scatters and iota: the host's side of `kernels/indexing/`."""
+
+import numpy as np
+
+from gpurt import dims, dtypes, prims
+from gpurt.backends.cuda.builder import StepBuilder
+from gpurt.backends.cuda.kernel import Kernel
+from gpurt.backends.cuda.ops.reductions import combining
+from gpurt.backends.cuda.ops.registry import lowers
+from gpurt.backends.cuda.ops.sorting import sort
+from gpurt.backends.cuda.steps import reads, writes
+from gpurt.dims import Dim
+from gpurt.plan.views import View, c_order
+from gpurt.plan.wiring import ALIGNMENT
+from gpurt.prims import Node
+from gpurt.prims.generic import INDEX_OUT_OF_RANGE
+from gpurt.prims.sampling import BLEND, as_lines
+from gpurt.prims.scatter import SCATTER, SCATTER_REDUCE
+
+_THREADS = 256
+_GATHERED_LINES = 4  # that one thread copies for each index
+_MAX_WIDTH = _LINES = 8  # outputs for one thread of the weighted gather
+
+
+@lowers(prims.IOTA)
+def lower_iota(builder: StepBuilder, node: Node) -> None:
+    result = builder.result(node.outputs[0])
+    grid = builder.grid_for(result.size, _THREADS)
+    builder.launch(
+        Kernel.of("iota.cu", "iota", THREADS=_THREADS), grid, _THREADS, writes(result), result.size
+    )
+
+
+@lowers(prims.GATHER)
+def lower_gather(builder: StepBuilder, node: Node) -> None:
+    table, axis, result = _gathered_as_it_lies(builder, node)
+    indices = builder.dense(node.operands[1])
+    outer = dims.product(table.shape[:axis])
+    units, unit_bytes = row_units(table, axis + 1)
+    sizes = outer, table.shape[axis], indices.size, units
+    cut, whole = (units, outer) if axis == 0 else (outer, units)
+    tasks = dims.ceil_div(dims.upper_bound(cut), _GATHERED_LINES) * whole * indices.size
+    constants = {"THREADS": _THREADS, "LINES": _GATHERED_LINES, "CUTS_ROWS": axis == 0}
+    builder.launch(
+        Kernel.of("gather.cu", "gather", Index=indices.dtype, **constants),
+        builder.grid_for(tasks, _THREADS),
+        _THREADS,
+        (reads(table), reads(indices), writes(result), *sizes, builder.check(INDEX_OUT_OF_RANGE)),
+        unit_bytes,
+    )
+
+
+def _gathered_as_it_lies(builder: StepBuilder, node: Node) -> tuple[View, int, View]:
+    """The dense table, its indexed axis and the result, which keeps the table's order where it may."""
+    (table, indices), (tensor,), axis = node.operands, node.outputs, node.attributes["axis"]
+    if table.constant is None and indices.rank == 1:
+        order = builder.formats.following(tensor, [builder.view(table)])
+        if order != c_order(table.rank):
+            lying = builder.view(table).permute(order)
+            lying = lying if lying.is_packed else builder.copied(lying)
+            return lying, order.index(axis), builder.result(tensor, order)
+    return builder.dense(table), axis, builder.result(tensor)
+
+
+def row_units(table: View, leading: int) -> tuple[Dim, np.int32]:
+    """What follows `leading` axes, in the widest units that divide it: their number, and the bytes of one."""
+    row_bytes = dims.product(table.shape[leading:]) * table.dtype.itemsize
+    unit = next(size for size in (ALIGNMENT, 8, 4, 2, 1) if dims.always_multiple(row_bytes, size))
+    return row_bytes // unit, np.int32(unit)
+
+
+@lowers(BLEND)
+def lower_blend(builder: StepBuilder, node: Node) -> None:
+    x, (tensor,) = builder.view(node.operands[0]), node.outputs
+    tables = (None if table is None else builder.dense(table) for table in node.inputs[1:])
+    taps, batch, count = node.operands[1].shape
+    order = builder.formats.following(tensor, [x]) if dims.same(batch, 1) else c_order(tensor.rank)
+    axis = order.index(node.attributes["axis"])
+    result = (
+        builder.strided_result(tensor, order) if order != c_order(tensor.rank) else builder.result(tensor)
+    )
+    x, result = (_in_five_axes(builder, view.permute(order), axis, batch) for view in (x, result))
+    widest = ALIGNMENT // min(x.dtype.itemsize, result.dtype.itemsize)
+    vector = min(widest, _MAX_WIDTH)
+    has_vectors = dims.always_multiple(x.shape[-1], vector) and x.has_aligned_rows and result.has_aligned_rows
+    outer, inner = map(dims.upper_bound, (x.shape[1], x.shape[-1]))
+    boxes = outer * inner // vector if has_vectors else dims.ceil_div(outer, _LINES) * inner
+    constants = {"VECTOR": vector, "LINES": _LINES, "TAKES_MAX": node.attributes["op"] == "max"}
+    builder.launch(
+        Kernel.of(
+            "blend.cu", "weighted_gather", THREADS=_THREADS, T=x.dtype, Result=result.dtype, **constants
+        ),
+        builder.grid_for(boxes * x.shape[0] * count * x.shape[3], _THREADS),
+        _THREADS,
+        ((reads(x), x.strides), *map(reads, tables), (writes(result), result.strides), x.shape, taps, count),
+        np.bool_(has_vectors),
+    )
+
+
+def _in_five_axes(builder: StepBuilder, view: View, axis: int, batch: Dim) -> View:
+    """The last axis stays apart, since it may be a slice of a concat's channels."""
+    *leading, _ = as_lines(view.shape, axis, batch)
+    *middle, inner = (1, *view.shape[axis + 1 :])
+    return builder.reshaped(view, (*leading, dims.product(middle), inner))
+
+
+def _table(builder: StepBuilder, node: Node) -> View:
+    table = builder.result(node.outputs[0])
+    if node.outputs[0] not in builder.plan.in_place:
+        builder.copy(table, builder.view(node.operands[0]))
+    return table
+
+
+@lowers(SCATTER)
+def lower_scatter(builder: StepBuilder, node: Node) -> None:
+    rows, updates = map(builder.dense, node.operands[1:])
+    table, leading = _table(builder, node), node.attributes["leading"]
+    winners = None
+    if not node.attributes["distinct"]:
+        winners = builder.scratch(dtypes.INT64, table.shape[:leading])
+        for clearing in (True, False):
+            builder.launch(
+                Kernel.of("scatter.cu", "claim_rows", THREADS=_THREADS),
+                builder.grid_for(rows.size, _THREADS),
+                _THREADS,
+                *(reads(rows), writes(winners), rows.size, np.bool_(clearing)),
+            )
+    units, unit_bytes = row_units(table, leading)
+    builder.launch(
+        Kernel.of("scatter.cu", "scatter", THREADS=_THREADS),
+        builder.grid_for(rows.size * units, _THREADS),
+        _THREADS,
+        (reads(rows), reads(winners), reads(updates), writes(table), rows.size, units),
+        unit_bytes,
+    )
+
+
+@lowers(SCATTER_REDUCE)
+def lower_scatter_reduce(builder: StepBuilder, node: Node) -> None:
+    rows, updates = map(builder.dense, node.operands[1:])
+    order = builder.scratch(dtypes.INT64, rows.shape)
+    sort(builder, rows, order)
+    table, op = _table(builder, node), node.attributes["op"]
+    builder.launch(
+        combining("scatter_reduce.cu", "scatter_reduce", op, table.dtype, THREADS=_THREADS),
+        builder.grid_for(updates.size, _THREADS),
+        _THREADS,
+        *(reads(rows), reads(order), reads(updates), writes(table)),
+        *(rows.size, dims.product(table.shape[node.attributes["leading"] :])),
+    )
