@@ -98,7 +98,7 @@ def test_the_queries_refuse_what_they_cannot_answer(compiled, tmp_path):
 
 @pytest.mark.parametrize("name", ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120"])
 def test_a_payload_fits_every_gpu_that_takes_it(name):
-    target = architectures.least_device(architectures.parse(name), 1)
+    target = architectures.most_limited_target(architectures.parse(name), 1)
     cards = [card for card in emulator.ARCHITECTURES.values() if card.runs_cubin_for(target.architecture)]
     assert target.max_shared_bytes == min(card.shared_bytes_per_block for card in cards)
 

@@ -26,9 +26,9 @@ def gemm_work(monkeypatch):
 
     work, tiled, run = [], {}, CudaExecutable.run
 
-    def counted(self, inputs, targets, atoms):
+    def counted(self, inputs, targets, symbol_values):
         calls = (step for step in self._steps if isinstance(step, LibraryCall))
-        work.append(sum(dims.evaluate(dims.product(call.arguments[:4]), atoms) for call in calls))
+        work.append(sum(dims.evaluate(dims.product(call.arguments[:4]), symbol_values) for call in calls))
         if self not in tiled:
             gemms = [step for step in self._steps if step.name in ("wgmma_gemm", "implicit_gemm")]
             sizes = (re.search(r" n=(\d+), k=(\d+)", step.source.choice.problem).groups() for step in gemms)
@@ -37,7 +37,7 @@ def gemm_work(monkeypatch):
                 for step, (n, k) in zip(gemms, sizes, strict=True)
             ]
         work[-1] += sum(dims.round_up(inputs[0].size, tile) * weights for tile, weights in tiled[self])
-        return run(self, inputs, targets, atoms)
+        return run(self, inputs, targets, symbol_values)
 
     monkeypatch.setattr(CudaExecutable, "run", counted)
     return work

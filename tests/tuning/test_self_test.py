@@ -8,7 +8,7 @@ import pytest
 
 from gpurt.backends.cuda.autotune import self_test, self_test_models
 from gpurt.backends.cuda.ops import attention, conv, gemm
-from gpurt.backends.cuda.variants import Candidate
+from gpurt.backends.cuda.variants import KernelCandidate
 from tests import emulator
 from tests.emulator import processes
 from tests.gemm.layers import F16, Layer
@@ -104,7 +104,9 @@ def test_its_models_try_every_variant_that_it_vouches_for(architecture):
     target = played(architecture)
     variants = [variant for module in (attention, conv, gemm) for variant in module.FAMILY.variants]
     vouched = {
-        each for each in variants if Candidate(each, None).is_self_tested and all(map(target.has, each.needs))
+        each
+        for each in variants
+        if KernelCandidate(each, None).is_self_tested and all(map(target.has, each.needs))
     }
     builders = [builder for _, builder in self_test_models.lowered_models(target)]
     assert vouched and vouched <= {each.chosen.variant for builder in builders for each in builder.selections}

@@ -10,7 +10,7 @@ from onnx.helper import make_node
 
 import gpurt
 from gpurt.backends.cuda.autotune import sandbox, store, testbed, tuner
-from gpurt.backends.cuda.runtime.overlap import OverlapTrial
+from gpurt.backends.cuda.runtime.overlap import DependentLaunchTrial
 from gpurt.backends.cuda.steps import weight_buffers
 from tests import emulator
 from tests.gemm.layers import F16, Layer
@@ -326,7 +326,7 @@ def test_last_bits_that_an_epilogue_rounds_apart_reject_nobody(clock):
     ("without", "overlaps"), [([0.9], False), ([1.1], True), ([0.99], True), ([0.5, 1.5], True)]
 )
 def test_dependent_launch_stays_unless_it_clearly_loses(without, overlaps):
-    trial, pairs = OverlapTrial(), 0
+    trial, pairs = DependentLaunchTrial(), 0
     while not trial.is_over:
         pairs += not trial.overlaps
         trial.record(trial.overlaps, 1 if trial.overlaps else without[pairs % len(without)], [100 + pairs])
@@ -334,7 +334,7 @@ def test_dependent_launch_stays_unless_it_clearly_loses(without, overlaps):
 
 
 def test_runs_of_unlike_sizes_are_not_compared():
-    trial = OverlapTrial()
+    trial = DependentLaunchTrial()
     while not trial.is_over:
         trial.record(trial.overlaps, *((4, [400]) if trial.overlaps else (1, [100])))
     assert trial.overlaps

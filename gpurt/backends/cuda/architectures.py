@@ -1,4 +1,4 @@
-"""The architectures that CUDA compiles for without seeing one, and which GPUs a payload runs on."""
+"""The GPU architectures that gpurt compiles for ahead of time, and which GPUs a payload runs on."""
 
 import functools
 import importlib.metadata
@@ -28,7 +28,7 @@ _NEEDS = re.compile(r"format=(\d{1,9});arch=sm_(\d{2,4});cuda=(\d{1,9})(;.*)?", 
 
 @functools.cache
 def installed_cuda() -> int:
-    """12000 with the `cuda12` extra, or else 13000. Its libraries and cubins need a driver that is as new."""
+    """Returns the installed libraries' CUDA version: 12000 with the `cuda12` extra, or else 13000."""
     found = importlib.metadata.distributions(name="cuda-bindings")
     return next((1000 * int(each.version.partition(".")[0]) for each in found), NEWEST_CUDA)
 
@@ -38,11 +38,12 @@ def dotted_version(cuda_version: int) -> str:
 
 
 def is_known_to_nvrtc(architecture: int) -> bool:
-    """Without asking it. A later release may know more."""
+    """Whether the installed NVRTC surely supports the architecture. A later release may know more."""
     return architecture in SHARED_KB and (installed_cuda() >= 13000 or architecture not in _NEW_IN_CUDA_13)
 
 
 def parse(name: str) -> int:
+    """Returns 90 for "sm_90"."""
     for architecture in SHARED_KB:
         if name == f"sm_{architecture}":
             return architecture
@@ -50,27 +51,27 @@ def parse(name: str) -> int:
     raise errors.InvalidArgument(f"{name!r} is not an architecture that gpurt knows: {known}")
 
 
-def of(device: OrtEpDevice) -> int:
+def of_device(device: OrtEpDevice) -> int:
     return int(device.device.metadata["compute_capability"].replace(".", ""))
 
 
-def runs(architecture: int, built_for: int) -> bool:
-    """A cubin runs on the later minor versions of its architecture, but only among desktop GPUs."""
+def can_run(architecture: int, built_for: int) -> bool:
+    """Whether a GPU runs cubins built for another: those of earlier minor versions, except on Tegra."""
     if architecture in _TEGRA or built_for in _TEGRA:
         return architecture == built_for
     return architecture // 10 == built_for // 10 and architecture >= built_for
 
 
-def least_device(architecture: int, multiprocessors: int) -> CudaTarget:
-    """The smallest limits of all the GPUs that run this architecture's cubins."""
-    limits = (size for other, size in SHARED_KB.items() if runs(other, architecture))
+def most_limited_target(architecture: int, multiprocessors: int) -> CudaTarget:
+    """Returns a target with the smallest limits of all the GPUs that run this architecture's cubins."""
+    limits = (size for other, size in SHARED_KB.items() if can_run(other, architecture))
     shared_bytes = min(limits, default=_UNLISTED_SHARED_KB) << 10
     return CudaTarget(f"sm_{architecture}", architecture, multiprocessors, shared_bytes)
 
 
 @dataclass(frozen=True)
-class Needs:
-    """A compatibility string."""
+class PayloadRequirements:
+    """What a payload requires of the GPU and the driver. Its text is the compatibility string."""
 
     architecture: int
     cuda_version: int = field(default_factory=installed_cuda)
@@ -80,11 +81,12 @@ class Needs:
         return f"format={self.format_version};arch=sm_{self.architecture};cuda={self.cuda_version}"
 
     def judge(self, device: OrtEpDevice) -> Verdict:
-        present, driver = of(device), int(device.ep_metadata[DRIVER_KEY])
+        """Returns whether the payload runs on the device, and why."""
+        present, driver = of_device(device), int(device.ep_metadata[DRIVER_KEY])
         fit = f"it is for sm_{self.architecture}, and the GPU is sm_{present}"
         if self.format_version > FORMAT_VERSION:
-            return Verdict(Compatibility.EP_UNSUPPORTED, newer_format(self.format_version))
-        if not runs(present, self.architecture):
+            return Verdict(Compatibility.EP_UNSUPPORTED, newer_format_message(self.format_version))
+        if not can_run(present, self.architecture):
             return Verdict(Compatibility.EP_UNSUPPORTED, fit)
         if driver < self.cuda_version:
             versions = map(dotted_version, (self.cuda_version, driver))
@@ -96,11 +98,12 @@ class Needs:
 
 
 def judge(info: str, device: OrtEpDevice) -> Verdict:
+    """Parses a compatibility string, and returns whether its payload runs on the device."""
     if match := _NEEDS.fullmatch(info):
         version, architecture, cuda_version = map(int, match.groups()[:3])
-        return Needs(architecture, cuda_version, version).judge(device)
+        return PayloadRequirements(architecture, cuda_version, version).judge(device)
     return Verdict(Compatibility.EP_UNSUPPORTED, f"this gpurt does not understand what it needs: {info!r}")
 
 
-def newer_format(version: int) -> str:
+def newer_format_message(version: int) -> str:
     return f"it is in format {version}, and this gpurt reads up to {FORMAT_VERSION}; upgrade gpurt"

@@ -1,4 +1,4 @@
-"""Builds a plan's steps, and knows where each tensor lies. It needs no GPU."""
+"""Collects a plan's kernel launches and library calls, and tracks each tensor's buffer. It needs no GPU."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from gpurt.backends.cuda.steps import (
     LibraryCall,
     Rows,
     SizesBuffer,
-    Source,
     Step,
+    StepOrigin,
     WeightBuffer,
 )
 from gpurt.backends.cuda.target import CudaTarget
@@ -47,18 +47,20 @@ class SelectionRecord(Protocol):
 
 
 class StepBuilder:
+    """What every lowering writes to: it allocates buffers, looks up tensors' views, and appends steps."""
+
     def __init__(
         self, plan: Plan, target: CudaTarget, copier: Callable[[StepBuilder, View, View], None]
     ) -> None:
         self.plan = plan
         self.target = target
         self.formats = MemoryFormats((), ())
-        self.destinations: dict[Tensor, View] = {}  # where a concat would like its parts
+        self.destinations: dict[Tensor, View] = {}  # slices of concats, for the kernels of their parts
         self.node: Node | None = None  # the one being lowered
-        self.source = Source(("",))
+        self.source = StepOrigin(("",))
         self.inputs = [self.scratch(tensor.dtype, tensor.shape) for tensor in plan.inputs]
         self.outputs: list[View | None] = []  # each one the whole of its buffer
-        self.messages: list[str] = []  # of checks, by index
+        self.messages: list[str] = []  # of device checks, by index
         self.steps: list[Step] = []
         self.selections: list[SelectionRecord] = []
         self.notes: list[Note] = []  # the reasons for decisions that cost speed
@@ -69,8 +71,8 @@ class StepBuilder:
         self._dense: ChainMap[Tensor, View] = ChainMap()
 
     def begin(self, node: Node | None, origins: tuple[str, ...]) -> None:
-        """The steps that follow are that node's."""
-        self.node, self.source = node, Source(origins)
+        """Attributes the steps that follow to this node and its ONNX origins."""
+        self.node, self.source = node, StepOrigin(origins)
 
     def memoized(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Returns `compute()`, which runs once for each key in this builder and its forks."""
@@ -79,7 +81,7 @@ class StepBuilder:
         return cast(T, self._memo[key])
 
     def emit_if_precompiled(self, emit: Callable[[StepBuilder], None]) -> bool:
-        """Calls `emit`, and keeps its work unless a compiled model lacks one of its kernels."""
+        """Calls `emit`, but drops its steps and returns False if a compiled model lacks their kernels."""
         if self.target.precompiled is None:
             emit(self)
             return True
@@ -96,9 +98,9 @@ class StepBuilder:
 
     @contextlib.contextmanager
     def isolated(self) -> Iterator[StepBuilder]:
-        """A fork for trying out a candidate. It shares no copies, and leaves no guard in the plan."""
+        """Yields a fork in which to try out a candidate. It shares no copies, and records no guard."""
         fork, guards = self._fork(), self.plan.scope.guards
-        fork._dense, fork.source = ChainMap(), Source(self.source.origins)
+        fork._dense, fork.source = ChainMap(), StepOrigin(self.source.origins)
         self.plan.scope.guards = {}
         try:
             yield fork
@@ -110,10 +112,10 @@ class StepBuilder:
         return [step.kernel for step in self.steps if isinstance(step, Launch)]
 
     def view(self, tensor: Tensor) -> View:
-        """The tensor where it lies, with whatever strides it has.
+        """Returns the tensor's buffer, offset and strides, without copying.
 
-        A constant is uploaded in C order. For another layout, ask for a permutation of it: `prims` folds
-        that into a recipe, and equal recipes share one copy.
+        A constant is uploaded in C order. For another layout, ask for a permutation of it: `prims` folds that
+        into a lazy constant, and equal ones share one copy.
         """
         if tensor not in self._views:
             self._views[tensor] = (
@@ -122,28 +124,32 @@ class StepBuilder:
         return self._views[tensor]
 
     def dense(self, tensor: Tensor) -> View:
-        """The tensor in C order from a 16-byte boundary, copied if need be."""
+        """Returns the tensor contiguous and 16-byte aligned, emitting a copy if necessary."""
         view = self.view(tensor)
         if view.is_packed:
             return View(view.buffer, view.dtype, view.shape, dense_strides(view.shape), view.offset)
         if tensor not in self._dense:
-            self._dense[tensor] = self.copied(view) if tensor.constant is None else _upload(tensor)
+            self._dense[tensor] = (
+                self.copied(view) if tensor.constant is None else _weight_view_in_c_order(tensor)
+            )
         return self._dense[tensor]
 
     def reshaped(self, view: View, shape: Sequence[Dim]) -> View:
-        """Copies only if no strides can express the new shape."""
+        """Returns the view in a new shape, emitting a copy only if no strides can express it."""
         return view.reshape(shape) or View.whole(self.copied(view).buffer, view.dtype, shape)
 
     def copied(self, view: View) -> View:
+        """Emits a copy of the view into contiguous scratch memory, and returns that."""
         target = self.scratch(view.dtype, view.shape)
         self.copy(target, view)
         return target
 
     def copy(self, target: View, source: View) -> None:
+        """Emits a strided copy, which also converts between dtypes."""
         self._copier(self, target, source)
 
     def result(self, tensor: Tensor, order: Order | None = None) -> View:
-        """Dense memory for a node's result: new, or the input's own where the plan updates that in place."""
+        """Allocates a node's dense output, or returns the input buffer that the plan updates in place."""
         updated = self.plan.in_place.get(tensor)
         self._views[tensor] = (
             self.scratch(tensor.dtype, tensor.shape, order) if updated is None else self.inputs[updated]
@@ -151,29 +157,31 @@ class StepBuilder:
         return self._views[tensor]
 
     def strided_result(self, tensor: Tensor, order: Order) -> View:
-        """As `result`, for a kernel that takes any strides: the tensor's place in a concat, if it has one."""
+        """Like `result`, but returns the tensor's slice of a concat if it has one."""
         if tensor not in self.destinations:
             return self.result(tensor, order)
         self._views[tensor] = self.destinations[tensor]
         return self._views[tensor]
 
     def alias(self, tensor: Tensor, view: View) -> None:
+        """Makes an existing view the tensor's storage."""
         self._views[tensor] = view
 
     def scratch(self, dtype: DType, shape: Sequence[Dim], order: Order | None = None) -> View:
-        """Uninitialised memory, live from the first step that uses it to the last."""
+        """Allocates uninitialised memory, live from the first step that uses it to the last."""
         return View.whole(Buffer(dims.product(shape) * dtype.itemsize), dtype, shape, order)
 
     def counters(self, count: int) -> View:
-        """int32 zeros, for finding the last block to finish. The kernel leaves them zero."""
+        """Allocates int32 zeros for detecting the last thread block to finish. The kernel resets them."""
         return View.whole(CountersBuffer(4 * count), dtypes.INT32, (count,))
 
     def check(self, message: str, origin: str = "") -> Check:
+        """Registers an error message, and returns the argument with which a kernel raises it."""
         self.messages.append(f"{origin or self.source.origins[0]}: {message}")
         return Check(len(self.messages) - 1)
 
     def grid_for(self, items: Dim, per_block: int) -> int:
-        """The blocks for a kernel with a grid-stride loop."""
+        """Returns the number of thread blocks for a kernel with a grid-stride loop."""
         most = self.target.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
         return max(min(dims.ceil_div(dims.upper_bound(items), per_block), most), 1)
 
@@ -187,7 +195,7 @@ class StepBuilder:
         may_spread: bool = False,
         in_place: tuple[Buffer, Buffer] | None = None,
     ) -> None:
-        """`may_spread` is for a kernel that is faster with no two of its blocks on one multiprocessor."""
+        """Appends a kernel launch. `may_spread` says that it is faster with one block per SM."""
         grid, block = (each if isinstance(each, tuple) else (each,) for each in (grid, block))
         is_spread = may_spread and math.prod(grid) <= self.target.multiprocessors
         exclusive = max(self.target.exclusive_shared_bytes, shared_bytes) if is_spread else 0
@@ -198,15 +206,18 @@ class StepBuilder:
     def call(
         self, name: str, function: Callable[..., None], *arguments: Argument, rows: Rows | None = None
     ) -> None:
+        """Appends a library call, which runs as `function(stream, *arguments)`."""
         self.steps.append(LibraryCall(name, function, arguments, self.source, rows))
 
     def _fork(self) -> StepBuilder:
+        """Returns a child builder that sees this one's tensors, and keeps its own steps."""
         fork = copy.copy(self)
         fork.steps, fork.selections, fork.notes = [], [], []
         fork._views, fork._dense = self._views.new_child(), self._dense.new_child()
         return fork
 
     def _host_view(self, tensor: Tensor) -> View:
+        """Returns a view of a host value, such as a shape, stored in the parameter block."""
         values = tuple(prims.known_value(tensor).ravel().tolist())
         # A narrower type reads the low bytes of each slot.
         strides = tuple(stride * (8 // tensor.dtype.itemsize) for stride in dense_strides(tensor.shape))
@@ -216,10 +227,13 @@ class StepBuilder:
         if broadcasting := tensor.made_by(prims.BROADCAST):
             return self.view(broadcasting[0]).broadcast(tensor.shape)
         reshaping = tensor.made_by(prims.RESHAPE)
-        return (reshaping and self.view(reshaping[0]).reshape(tensor.shape)) or _upload(tensor)
+        return (reshaping and self.view(reshaping[0]).reshape(tensor.shape)) or _weight_view_in_c_order(
+            tensor
+        )
 
 
-def _upload(tensor: Tensor) -> View:
+def _weight_view_in_c_order(tensor: Tensor) -> View:
+    """Returns a contiguous view of a constant, which the executable will upload."""
     assert tensor.constant is not None
     shape = tuple(map(int, tensor.shape))
     return View.whole(

@@ -1,4 +1,4 @@
-"""The CUDA provider's factory. It must work without CuPy, so it imports that only for a usable GPU."""
+"""The CUDA provider's factory. It must work without CuPy, so it imports CuPy only for a usable GPU."""
 
 import functools
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ from gpurt.ep.provider import Ep, EpFactory, EpInfo
 from gpurt.ep.resources import Allocator, DataTransfer, SyncStream
 from gpurt.version import __version__
 
-# The allocator of values that belong to no session lasts for good, so it keeps only small ones for reuse.
+# The allocator of values that belong to no session is never freed, so it pools only small ones.
 _SHARED_POOLED_BYTES = 1 << 20
 _METADATA = {
     "gqa_preferred_value_layout": "BNHS",
@@ -36,7 +36,7 @@ _VIRTUAL_MULTIPROCESSORS = 132  # it sizes grids, and chooses no kernel
 @functools.cache
 def _gpus_by_device() -> tuple[tuple[OrtHardwareDevice, Gpu], ...]:
     def device(gpu: Gpu) -> OrtHardwareDevice:
-        facts = {
+        properties = {
             "name": gpu.name,
             "pci_bus_id": gpu.pci_bus_id,
             "Discrete": int(not gpu.is_integrated),
@@ -45,7 +45,7 @@ def _gpus_by_device() -> tuple[tuple[OrtHardwareDevice, Gpu], ...]:
             "card_idx": gpu.ordinal,
             "os_driver_version": driver_version(),
         }
-        metadata = {key: str(value) for key, value in facts.items() if value is not None}
+        metadata = {key: str(value) for key, value in properties.items() if value is not None}
         return OrtHardwareDevice(OrtHardwareDeviceType.GPU, NVIDIA_ID, "NVIDIA", gpu.product_id, metadata)
 
     return tuple((device(gpu), gpu) for gpu in gpus())
@@ -56,15 +56,16 @@ def gpu_devices() -> list[OrtHardwareDevice]:
 
 
 def virtual_device(name: str) -> OrtEpDevice:
+    """Returns a device such as "sm_90" that models can be compiled for without the GPU."""
     architecture = architectures.parse(name)
-    facts = {
+    properties = {
         "name": f"virtual {name}",
         "is_virtual": "1",
         "Discrete": str(int(architecture not in architectures.INTEGRATED)),
         "compute_capability": "{}.{}".format(*divmod(architecture, 10)),
     }
     return OrtEpDevice(
-        OrtHardwareDevice(OrtHardwareDeviceType.GPU, NVIDIA_ID, "NVIDIA", metadata=facts),
+        OrtHardwareDevice(OrtHardwareDeviceType.GPU, NVIDIA_ID, "NVIDIA", metadata=properties),
         _METADATA | {architectures.DRIVER_KEY: str(architectures.NEWEST_CUDA)},
     )
 
@@ -103,10 +104,12 @@ class CudaFactory(EpFactory):
         if devices[0].device.is_virtual:
             if problem := missing_compiler():
                 raise errors.Fail(str(problem))
-            from gpurt.backends.cuda.aot.compiling import CompilingEp
+            from gpurt.backends.cuda.aot.compiling import CompileOnlyCudaEp
 
-            target = architectures.least_device(architectures.of(devices[0]), _VIRTUAL_MULTIPROCESSORS)
-            return CompilingEp(target, info)
+            target = architectures.most_limited_target(
+                architectures.of_device(devices[0]), _VIRTUAL_MULTIPROCESSORS
+            )
+            return CompileOnlyCudaEp(target, info)
         forks.check()
         from gpurt.backends.cuda.provider import make_ep
 

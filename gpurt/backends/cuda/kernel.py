@@ -1,4 +1,4 @@
-"""A kernel is a file in `kernels/`, with the types and constants that specialise it."""
+"""Builds a CUDA kernel's source from a file in `kernels/` and the types and constants that specialise it."""
 
 import functools
 import re
@@ -33,35 +33,37 @@ def c_type(dtype: DType) -> str:
 
 @functools.cache
 def kernels_folder() -> Path:
-    """Inside the package in a wheel, and beside it in a checkout."""
+    """Returns the folder of CUDA sources: inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).parents[2]
     return package / "_kernels" if (package / "_kernels").is_dir() else package.parent / "kernels"
 
 
 def included_texts(source: str) -> dict[str, str]:
-    """The source, under "", and each of gpurt's files that it includes at any depth."""
+    """Returns the source, under the key "", and each gpurt file that it includes transitively."""
     texts, pending = {"": source}, [source]
     while pending:
         for name in _INCLUDE.findall(pending.pop()):
             if name not in texts:
-                texts[name] = _kernel_file(name)
+                texts[name] = _read_kernel_file(name)
                 pending.append(texts[name])
     return texts
 
 
 @functools.cache
-def _kernel_file(name: str) -> str:
+def _read_kernel_file(name: str) -> str:
     return (kernels_folder() / name).read_text("utf-8")
 
 
 @dataclass(frozen=True)
 class Kernel:
+    """A `__global__` function's name, and the source that NVRTC compiles for it."""
+
     name: str
     source: str
 
     @functools.cached_property
     def whole_source(self) -> str:
-        """Each of gpurt's files takes the place of the first line that includes it."""
+        """The source with gpurt's includes expanded inline, for showing to a user."""
         texts = included_texts(self.source)
 
         def expand(line: re.Match[str]) -> str:
@@ -72,7 +74,10 @@ class Kernel:
 
     @classmethod
     def of(cls, file: str, name: str, generated: str = "", /, **constants: DType | bool | int) -> "Kernel":
-        """Constants are types and facts of the model. A batch size or a length is never one of them."""
+        """Specialises a kernel file with type aliases, `constexpr` constants and generated code.
+
+        Constants describe the model. A batch size or a sequence length is never one of them.
+        """
         lines = ['#include "common.cuh"']
         for key, value in constants.items():
             if isinstance(value, np.dtype):

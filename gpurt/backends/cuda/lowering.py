@@ -1,4 +1,4 @@
-"""Lowers a whole plan to launches: runs CUDA's passes in order, and gives each node to its lowering."""
+"""Lowers a plan to kernel launches: runs `passes.pipeline`, and calls each node's registered lowering."""
 
 import functools
 
@@ -17,39 +17,39 @@ from gpurt.prims.notes import Note, NoteKind
 
 
 def lower(plan: Plan, target: CudaTarget) -> StepBuilder:
-    """It may be called again for the same plan, as it is when tuning has changed a choice."""
+    """Returns a builder with all of the plan's steps. Tuning calls it again after changing a choice."""
     builder = StepBuilder(plan, target, maps.copy)
     kernels = pipeline.KernelSupport(
         functools.partial(declines_fused, target=target),
         lambda fused, norm_inputs: gemm.why_not_epilogue(fused, target, norm_inputs),
         gemm.why_not_prologue,
-        norms.why_not_chained,
+        norms.why_not_fused,
         gemm.takes_any_epilogue,
     )
     nodes, builder.formats, builder.destinations = pipeline.run_graph_passes(plan, kernels, builder.notes)
     for node in nodes:
-        _lower_whole_or_in_parts(builder, node)
+        _lower_or_unfuse(builder, node)
     builder.begin(None, ("an output",))
     taken = {view.buffer for view in builder.inputs}
-    builder.outputs = [_own_buffer(builder, i, tensor, taken) for i, tensor in enumerate(plan.outputs)]
+    builder.outputs = [_output_view(builder, i, tensor, taken) for i, tensor in enumerate(plan.outputs)]
     ends = zip((*builder.inputs, *builder.outputs), (*plan.wiring.inputs, *plan.wiring.outputs), strict=True)
     callers = {view.buffer for view, location in ends if view is not None and location != "cpu"}
     builder.steps = pipeline.run_step_passes(builder.steps, callers, target, builder.notes)
     return builder
 
 
-def _lower_whole_or_in_parts(builder: StepBuilder, node: Node) -> None:
-    """A compiled model always holds the kernels of a fused node's parts, and may not hold the fused one."""
-    if builder.emit_if_precompiled(functools.partial(_lower, node=node)):
+def _lower_or_unfuse(builder: StepBuilder, node: Node) -> None:
+    """Lowers a node, unfused if a compiled model lacks its fused kernel. It always has the parts."""
+    if builder.emit_if_precompiled(functools.partial(_lower_node, node=node)):
         return
     if parts := pipeline.unfuse(node):
         text = f"{node.origin}: it runs unfused, because the compiled model has no fused kernel for it"
         builder.notes.append(Note.of(NoteKind.NOT_PRECOMPILED, text))
     for part in parts or [node]:
-        _lower(builder, part)
+        _lower_node(builder, part)
 
 
-def _lower(builder: StepBuilder, node: Node) -> None:
+def _lower_node(builder: StepBuilder, node: Node) -> None:
     builder.begin(node, origins_of(node))
     if all(tensor.size == 0 for tensor in node.outputs):
         for tensor in node.outputs:
@@ -63,8 +63,8 @@ def _lower(builder: StepBuilder, node: Node) -> None:
         raise errors.NotImplemented(f"{node.origin}: the CUDA provider has no kernel for {node.primitive}")
 
 
-def _own_buffer(builder: StepBuilder, index: int, tensor: Tensor | None, taken: set[Buffer]) -> View | None:
-    """An output as the whole of a buffer, so that its kernel can write straight into the caller's memory."""
+def _output_view(builder: StepBuilder, index: int, tensor: Tensor | None, taken: set[Buffer]) -> View | None:
+    """Returns an output as a whole buffer of its own, so that kernels can write the caller's memory."""
     if tensor is None:
         return None
     view = builder.view(tensor)

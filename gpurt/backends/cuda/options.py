@@ -1,4 +1,4 @@
-"""The names and spellings of the CUDA provider's options, which are onnxruntime's where it has them."""
+"""Parses the CUDA provider's options, which are spelled as in onnxruntime where it has them."""
 
 import math
 import re
@@ -29,20 +29,22 @@ def warn_of_unknown(options: Mapping[str, str]) -> None:
 
 
 def memory_limit(options: Mapping[str, str]) -> float:
-    """In bytes. 0 is no limit."""
-    return min(_unsigned(options, name, "a number of bytes", 1 << 64) or math.inf for name in _MEMORY_LIMITS)
+    """Returns `gpu_mem_limit` in bytes, or infinity if it is unset or 0."""
+    return min(
+        _parse_unsigned(options, name, "a number of bytes", 1 << 64) or math.inf for name in _MEMORY_LIMITS
+    )
 
 
 def user_stream(options: Mapping[str, str]) -> int:
-    """Its handle, or 0. A stream that is given is used, whatever `has_user_compute_stream` says."""
-    handle = _unsigned(options, "user_compute_stream", "a stream's address", 1 << 63)
+    """Returns the handle in `user_compute_stream`, or 0. It is used even without `has_user_compute_stream`."""
+    handle = _parse_unsigned(options, "user_compute_stream", "a stream's address", 1 << 63)
     if handle is None and options.get("has_user_compute_stream", "0").lower() not in ("0", "false"):
         raise errors.InvalidArgument("has_user_compute_stream is set, but no user_compute_stream is given")
     return handle or 0
 
 
-def _unsigned(options: Mapping[str, str], name: str, meaning: str, bound: int) -> int | None:
-    """In decimal, or in hex after `0x`."""
+def _parse_unsigned(options: Mapping[str, str], name: str, meaning: str, bound: int) -> int | None:
+    """Parses an option as a decimal or `0x` integer below `bound`. Returns None if it is unset."""
     if (text := options.get(name)) is None:
         return None
     if _UNSIGNED.fullmatch(text) and (value := int(text, 16 if "x" in text.lower() else 10)) < bound:

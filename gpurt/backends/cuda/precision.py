@@ -1,4 +1,4 @@
-"""The provider options that trade the precision of float32 for speed. Each is a field of `Device`."""
+"""The provider options that trade float32 precision for speed. Each is a field of `CudaTarget`."""
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gpurt import errors
 from gpurt.backends.cuda import ops
-from gpurt.backends.cuda.passes.float16 import Float16Plans
+from gpurt.backends.cuda.passes.float16 import Float16Converter
 from gpurt.backends.cuda.target import CudaTarget
 from gpurt.plan.plan import Plan
 
@@ -14,23 +14,24 @@ OPTIONS = ("use_tf32", "use_float16")
 _SWITCH = {"0": False, "false": False, "1": True, "true": True}
 
 
-def settle(options: Mapping[str, str], compiled_with: Sequence[Collection[str]]) -> tuple[str, ...]:
-    """Those that are on. A session takes those of its payloads, and may not ask for anything else."""
+def enabled_options(options: Mapping[str, str], compiled_with: Sequence[Collection[str]]) -> tuple[str, ...]:
+    """Returns the precision options that are on. They must agree with those of any compiled payloads."""
     return tuple(name for name in OPTIONS if _is_on(name, options.get(name), compiled_with))
 
 
-def applied(target: CudaTarget, switched_on: Collection[str]) -> CudaTarget:
+def with_options(target: CudaTarget, switched_on: Collection[str]) -> CudaTarget:
     return replace(target, use_tf32="use_tf32" in switched_on, use_float16="use_float16" in switched_on)
 
 
-def retyper(target: CudaTarget) -> Callable[[Plan], Plan]:
-    """What the plans of one model go through before they are lowered."""
+def plan_converter(target: CudaTarget) -> Callable[[Plan], Plan]:
+    """Returns the function that converts a model's plans to float16, or the identity if that is off."""
     if not target.use_float16:
         return lambda plan: plan
-    return Float16Plans(functools.partial(ops.declines_fused, target=target)).of
+    return Float16Converter(functools.partial(ops.declines_fused, target=target)).convert
 
 
 def _is_on(name: str, given: str | None, compiled_with: Sequence[Collection[str]]) -> bool:
+    """Reads one switch, which defaults to how the payloads were compiled and may not contradict them."""
     recorded = {name in each for each in compiled_with}
     if len(recorded) > 1:
         raise errors.Fail(f"only some of the model's payloads were compiled with {name}")

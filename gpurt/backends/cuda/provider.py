@@ -1,4 +1,4 @@
-"""The CUDA provider in one session."""
+"""The CUDA execution provider of one session: it owns the allocator, weights, contexts and autotuner."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import cupy
 
 from gpurt.backends.cuda import options, precision
-from gpurt.backends.cuda.aot.compiling import CompilingEp
+from gpurt.backends.cuda.aot.compiling import CompileOnlyCudaEp
 from gpurt.backends.cuda.aot.restoring import as_compiled_for
 from gpurt.backends.cuda.autotune import self_test
 from gpurt.backends.cuda.autotune.settings import TuningMode
@@ -36,13 +36,13 @@ _LEGACY_DEFAULT_STREAM = (0, 1)  # it has two handles
 _SELF_TESTED_NAMES = "wgmma, bulk copies and dependent launch"
 
 
-class CudaEp(CompilingEp):
+class CudaEp(CompileOnlyCudaEp):
     def __init__(self, device_id: int, info: EpInfo, callers_stream: Any = None) -> None:
         super().__init__(as_compiled_for(describe(device_id), info.restored), info)
         follows = LEGACY_STREAM if callers_stream is None else callers_stream.ptr
         self._allocator = CudaAllocator(device_id, limit=options.memory_limit(info.options), follows=follows)
         self._weights = Weights(self._allocator)
-        self._retyped = precision.retyper(self._target)
+        self._convert_plan = precision.plan_converter(self._target)
         self._contexts = ContextPool(self._allocator, callers_stream)
         self._await_self_test = self_test.start(self._target, device_id)  # it runs while the model loads
         self._tuner: Autotuner | None = None
@@ -52,15 +52,17 @@ class CudaEp(CompilingEp):
         return self._allocator
 
     def prepare(self, plan: Plan) -> Executable:
+        """Lowers and tunes a plan, and loads its kernels and weights."""
         forks.check()  # before any lock, which a thread of the parent may have held
         with self._starting_tuner:
             self._tuner = self._tuner or self._make_tuner()
-        with self._tuner.lowered(self._retyped(plan)) as builder:
+        with self._tuner.lowered(self._convert_plan(plan)) as builder:
             plan.notes.extend(builder.notes)
             is_tuning, device_id = self._tuning.mode is not TuningMode.OFF, self._allocator.device_id
             return CudaExecutable(builder, device_id, self._weights, self._contexts, times_overlap=is_tuning)
 
     def _make_tuner(self) -> Autotuner:
+        """Waits for the self-test, and returns a tuner for the GPU features that passed it."""
         target, logger = self._target, self._info.logger
         if failure := self._await_self_test():
             logger.warning(
@@ -70,6 +72,7 @@ class CudaEp(CompilingEp):
         return Autotuner(target, self._tuning, self._allocator, self._weights, logger)
 
     def capture_ahead(self, runs: Runs, threads: int) -> None:
+        """Captures the CUDA graphs of future runs, on a context for each of `threads`."""
         warming.capture_ahead(runs, self._contexts, threads, self._allocator.device_id)
 
     def sync(self) -> None:
@@ -77,6 +80,7 @@ class CudaEp(CompilingEp):
 
     @contextmanager
     def making_kernels(self) -> Iterator[None]:
+        """Makes this GPU and allocator current while a custom kernel is constructed."""
         with (
             working(self._allocator.device_id, "making a custom kernel"),
             cupy.cuda.using_allocator(self._allocator.scratch),
@@ -84,11 +88,13 @@ class CudaEp(CompilingEp):
             yield
 
     def call_kernel(self, kernel: Callable[..., Any], inputs: Sequence[Array | None], context: Any) -> Any:
-        def lent(array: Array | None) -> Any:
+        """Runs a custom kernel directly, converting its device arrays to and from CuPy's."""
+
+        def to_cupy(array: Array | None) -> Any:
             is_on_device = isinstance(array, DeviceArray)
             return array_at(array.span.address, array.shape, array.dtype, array) if is_on_device else array  # type: ignore[union-attr]
 
-        def taken_back(result: Any) -> Any:
+        def from_cupy(result: Any) -> Any:
             if not isinstance(result, cupy.ndarray):
                 return result
             dense = cupy.asarray(result, order="C")
@@ -99,11 +105,13 @@ class CudaEp(CompilingEp):
             context.stream.stream,
             cupy.cuda.using_allocator(self._allocator.scratch),
         ):
-            results = kernel(*map(lent, inputs))
-            return list(map(taken_back, results if isinstance(results, list | tuple) else [results]))
+            results = kernel(*map(to_cupy, inputs))
+            return list(map(from_cupy, results if isinstance(results, list | tuple) else [results]))
 
 
-class _OnCallersStream(CudaEp):
+class _UserStreamEp(CudaEp):
+    """The provider of a session that runs on a `user_compute_stream`."""
+
     def __init__(self, device_id: int, info: EpInfo, handle: int) -> None:
         self._stream = cupy.cuda.Stream.from_external(_ForeignStream(handle))
         super().__init__(device_id, info, self._stream)
@@ -112,12 +120,14 @@ class _OnCallersStream(CudaEp):
         return CudaStream(info.device_id, self._stream)
 
     def on_run_start(self, options: RunOptions) -> None:
-        """Not only kernels read the inputs: so do guards, and other providers."""
+        """Waits for the user's stream, because guards and other providers read the inputs too."""
         with working(self._allocator.device_id, "waiting for the user_compute_stream"):
             self._stream.synchronize()
 
 
 class _ForeignStream(NamedTuple):
+    """A raw stream handle, in the `__cuda_stream__` protocol."""
+
     handle: int
 
     def __cuda_stream__(self) -> tuple[int, int]:
@@ -128,4 +138,4 @@ def make_ep(device_id: int, info: EpInfo) -> CudaEp:
     handle = options.user_stream(info.options)
     if handle in _LEGACY_DEFAULT_STREAM:  # every run follows that one
         return CudaEp(device_id, info)
-    return _OnCallersStream(device_id, info, handle)
+    return _UserStreamEp(device_id, info, handle)

@@ -1,4 +1,4 @@
-"""The one place where a kernel is chosen: the tuner's winner if there is one, and otherwise the estimate."""
+"""Kernel selection: takes the autotuner's best candidate if there is one, and otherwise the heuristic's."""
 
 import functools
 import re
@@ -8,7 +8,7 @@ from typing import Any
 
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.target import CudaTarget
-from gpurt.backends.cuda.variants import Candidate, Family, Problem, ProblemT
+from gpurt.backends.cuda.variants import Family, KernelCandidate, Problem, ProblemT
 from gpurt.plan.plan import KernelChoice
 from gpurt.prims import Node
 
@@ -17,25 +17,26 @@ _NUMBER_FIELD = re.compile(r"(\w+)=(\d{1,18})\b")
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """One choice that was made for a node, with what it takes to emit any other candidate in its place."""
+    """One kernel choice for a node, with all that is needed to emit another candidate instead."""
 
     family: Family[Any]
     problem: Problem
     operation: Any
     node: Node | None  # None for the copy of an output
-    chosen: Candidate
+    chosen: KernelCandidate
 
     @functools.cached_property
     def key(self) -> str:
         return tuning_key(self.family, self.problem)
 
-    def emitted(self, builder: StepBuilder, candidate: Candidate) -> StepBuilder:
-        """The candidate's steps alone, in a fork of the builder that has lowered the plan."""
+    def emit_in_fork(self, builder: StepBuilder, candidate: KernelCandidate) -> StepBuilder:
+        """Returns a fork of the builder that holds only this candidate's steps."""
         with builder.isolated() as fork:
             candidate.emit(self.problem, self.operation, fork)
         return fork
 
     def report(self, target: CudaTarget) -> KernelChoice:
+        """Describes the choice, the timings and the rejected variants, for `explain()`."""
         result = target.tuned.get(self.key)
         return KernelChoice(
             problem=self.key,
@@ -48,7 +49,7 @@ class Selection:
 
 
 def select(builder: StepBuilder, family: Family[ProblemT], problem: ProblemT, operation: Any) -> None:
-    """Emits the best candidate. In a compiled model, that is the best whose kernels it holds, if any."""
+    """Selects the best kernel candidate and emits it. A compiled model prefers those that it holds."""
     candidates = builder.memoized((family, problem), lambda: ranking(family, problem, builder.target))
     # Another configuration of the best variant is likelier to be fast than the next variant.
     variants = [candidate.variant for candidate in candidates]
@@ -69,8 +70,8 @@ def selections_of(builder: StepBuilder) -> list[Selection]:
     return [each for each in builder.selections if isinstance(each, Selection)]
 
 
-def ranking(family: Family[ProblemT], problem: ProblemT, target: CudaTarget) -> list[Candidate]:
-    """The candidates that tuning has not rejected: its winner, and then the others by estimate."""
+def ranking(family: Family[ProblemT], problem: ProblemT, target: CudaTarget) -> list[KernelCandidate]:
+    """Returns the candidates that tuning has not rejected: the tuned choice, then in heuristic order."""
     candidates = family.candidates(problem, target)
     result = target.tuned.get(tuning_key(family, problem))
     if result is None:
@@ -80,7 +81,7 @@ def ranking(family: Family[ProblemT], problem: ProblemT, target: CudaTarget) -> 
 
 
 def tuned_buckets(family: Family[ProblemT], problem: ProblemT, target: CudaTarget) -> Iterator[ProblemT]:
-    """The same problem at each size for which the target has a tuning result."""
+    """Yields the same problem at each size for which the target has a tuning result."""
     for key in (key for key in target.tuned if key.startswith(f"{family.name}(")):
         numbers = {name: int(value) for name, value in _NUMBER_FIELD.findall(key) if name in problem.sizes}
         defaults = {each.name: each.default for each in fields(problem) if each.name in problem.sizes}

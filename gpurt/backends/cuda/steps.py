@@ -1,4 +1,4 @@
-"""What a plan is lowered to: launches and library calls, with arguments that are resolved later.
+"""The steps that a plan is lowered to: kernel launches and library calls, with symbolic arguments.
 
 `kernels/common.cuh` has the device's side of each kind of argument.
 """
@@ -18,24 +18,28 @@ from gpurt.prims import Recipe
 
 @dataclass(frozen=True, eq=False)
 class WeightBuffer(Buffer):
+    """The device buffer of a constant, which a session uploads once."""
+
     recipe: Recipe
     shape: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class SizesBuffer(Buffer):
-    """A host value, as int64 slots of the parameter block."""
+    """A host value, such as a shape, stored as int64 slots of the parameter block."""
 
     values: tuple[Dim, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class CountersBuffer(Buffer):
-    """Zeros at the start of the parameter block's counters, which every kernel leaves zero again."""
+    """Atomic counters in the parameter block, which start as zeros and which every kernel resets."""
 
 
 @dataclass(frozen=True, eq=False)
 class Pointer:
+    """A kernel argument that points into a buffer."""
+
     buffer: Buffer
     offset: Dim  # in bytes
     writes: bool
@@ -43,7 +47,7 @@ class Pointer:
 
 
 class WindowRange(NamedTuple):
-    """Where the windows of a convolution start along one axis."""
+    """Where a convolution's windows start along one axis, for an im2col tensor map."""
 
     first: int
     last: int  # counted from the input's last element
@@ -52,10 +56,10 @@ class WindowRange(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TensorMap(Pointer):
-    """An array that the copy engine reads a box at a time. Outside it are zeros.
+    """A kernel argument for TMA: an array that is read a box at a time, with zeros outside it.
 
-    A graph freezes the map. So the array is never in a caller's memory, and where its first size changes,
-    the map spans that size's bound.
+    A CUDA graph freezes the map. So the array is never in a caller's memory, and where its first size
+    changes, the map spans that size's upper bound.
     """
 
     itemsize: int
@@ -69,7 +73,7 @@ class TensorMap(Pointer):
 
 @dataclass(frozen=True)
 class Check:
-    """A way for a kernel to fail the run."""
+    """A kernel argument through which the kernel fails the run with an error message."""
 
     index: int  # of its message
 
@@ -80,19 +84,22 @@ Argument: TypeAlias = "Pointer | Check | Dim | np.generic | tuple[Argument, ...]
 
 
 def reads(view: View | None) -> Pointer | None:
+    """Returns a read-only pointer argument to the view."""
     return None if view is None else Pointer(view.buffer, view.offset * view.dtype.itemsize, writes=False)
 
 
 def writes(view: View | None) -> Pointer | None:
-    """Also for memory that is both read and written."""
+    """Returns a pointer argument to a view that the kernel writes, and may read too."""
     return None if view is None else Pointer(view.buffer, view.offset * view.dtype.itemsize, writes=True)
 
 
 def early(pointer: Pointer | None) -> Pointer | None:
+    """Marks a pointer as read before the kernel waits for the previous one (dependent launch)."""
     return pointer and replace(pointer, is_read_early=True)
 
 
 def flatten(argument: Argument) -> Iterator[Argument]:
+    """Yields the leaves of a nested argument."""
     if isinstance(argument, tuple):
         for member in argument:
             yield from flatten(member)
@@ -101,13 +108,14 @@ def flatten(argument: Argument) -> Iterator[Argument]:
 
 
 @dataclass
-class Source:
-    """What the steps of one node stand for."""
+class StepOrigin:
+    """The ONNX nodes and the kernel choice behind one node's steps, for `explain()` and profiles."""
 
-    origins: tuple[str, ...]  # ONNX nodes, the chief one first
+    origins: tuple[str, ...]  # ONNX nodes, the main one first
     choice: KernelChoice | None = None
 
     def line(self, text: str, source: str = "") -> StepLine:
+        """Returns one step's line of `explain()`."""
         line = StepLine.of(text, self.origins, source)
         line.choice = self.choice
         return line
@@ -115,16 +123,18 @@ class Source:
 
 @dataclass(frozen=True, eq=False)
 class Launch:
+    """A step that launches one of gpurt's kernels."""
+
     kernel: Kernel
     grid: tuple[int, ...]  # sized for the bounds of the plan's symbols; spare blocks exit
     block: tuple[int, ...]
     shared_bytes: int
     arguments: tuple[Argument, ...]
-    source: Source
+    source: StepOrigin
     # For a grid of one block to a multiprocessor: so much shared memory keeps two of them apart.
     exclusive_shared_bytes: int = 0
     is_dependent: bool = False  # it may start before the kernel before it has ended
-    in_place: tuple[Buffer, Buffer] | None = None  # a result that may overwrite that operand
+    in_place: tuple[Buffer, Buffer] | None = None  # an output, and the input that it may overwrite
 
     @property
     def name(self) -> str:
@@ -137,7 +147,7 @@ class Launch:
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """An argument that a call may be given more of. Each row that it writes depends on that row alone."""
+    """A library call's row count, which may be rounded up because its output rows are independent."""
 
     count: Sym
     buffers: Collection[Buffer]  # those that hold exactly so many rows
@@ -145,12 +155,12 @@ class Rows:
 
 @dataclass(frozen=True, eq=False)
 class LibraryCall:
-    """`function(stream, *arguments)`, with each size and pointer as an int. A graph freezes those."""
+    """A step that calls `function(stream, *arguments)`. A CUDA graph freezes its sizes and pointers."""
 
     name: str
     function: Callable[..., None]
     arguments: tuple[Argument, ...]
-    source: Source
+    source: StepOrigin
     rows: Rows | None = None
 
     def describe(self) -> StepLine:
@@ -162,11 +172,12 @@ Step: TypeAlias = Launch | LibraryCall
 
 
 def without_overlap(step: Step) -> Step:
-    """The step as it runs after something other than a kernel."""
+    """Returns the step with dependent launch switched off."""
     return replace(step, is_dependent=False) if isinstance(step, Launch) else step
 
 
 def pointers(step: Step) -> list[Pointer]:
+    """Returns all of the step's pointer arguments."""
     return [argument for argument in flatten(step.arguments) if isinstance(argument, Pointer)]
 
 
@@ -176,7 +187,7 @@ def weight_buffers(steps: Iterable[Step]) -> list[WeightBuffer]:
 
 
 def shared_bytes_by_kernel(steps: Iterable[Step]) -> dict[Kernel, int]:
-    """The most dynamic shared memory that each kernel may be launched with."""
+    """Returns the most dynamic shared memory that each kernel may be launched with."""
     most: dict[Kernel, int] = {}
     for step in steps:
         if isinstance(step, Launch):

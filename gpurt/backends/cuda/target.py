@@ -1,4 +1,4 @@
-"""The facts about a GPU, and the session's settings, that kernels are chosen by."""
+"""The GPU's features and limits, and the session's settings, that kernel selection depends on."""
 
 import enum
 import functools
@@ -12,7 +12,7 @@ _SHARED_GRANULE_BYTES = 128
 
 
 class Feature(enum.StrEnum):
-    """What only some GPUs have. Lowerings ask for these, and never compare an architecture's number."""
+    """A hardware feature that only some GPUs have. Lowerings never compare architecture numbers."""
 
     ASYNC_COPY = "cp.async"
     BF16_MMA = "bfloat16 mma"
@@ -30,7 +30,7 @@ SELF_TESTED = frozenset({Feature.WGMMA, Feature.BULK_COPY, Feature.DEPENDENT_LAU
 
 @dataclass(frozen=True)
 class TuningResult:
-    """What the tuner found for one problem. Candidates go by name."""
+    """The autotuner's result for one problem: the best candidate's name, timings and rejections."""
 
     winner: str
     microseconds: Mapping[str, float] = field(default_factory=dict)
@@ -40,6 +40,8 @@ class TuningResult:
 
 @dataclass(frozen=True)
 class CudaTarget:
+    """The GPU that a plan is lowered for, with the session's precision options and tuning results."""
+
     name: str
     architecture: int  # 90 for sm_90
     multiprocessors: int
@@ -55,7 +57,7 @@ class CudaTarget:
     tuned: Mapping[str, TuningResult] = field(default_factory=dict, compare=False)  # by tuning key
 
     def can_launch(self, kernel: Kernel) -> bool:
-        """Without NVRTC, if this is a compiled model's session."""
+        """Whether the kernel is available: always, except that a compiled model must hold its cubin."""
         return self.precompiled is None or kernel.source in self.precompiled
 
     @property
@@ -64,7 +66,7 @@ class CudaTarget:
         return self.shared_bytes_beside(0) // 2 + _SHARED_GRANULE_BYTES
 
     def shared_bytes_beside(self, taken: int) -> int:
-        """The most that a block can have on a multiprocessor where another has `taken`."""
+        """Returns the shared memory left for a block on an SM where another block has `taken`."""
         return self.max_shared_bytes - taken - _RESERVED_SHARED_BYTES
 
     def has(self, feature: Feature) -> bool:
@@ -85,6 +87,7 @@ def features_of(architecture: int) -> frozenset[Feature]:
 
 @functools.cache
 def describe(device_id: int) -> CudaTarget:
+    """Queries a GPU's architecture and limits."""
     from cupy.cuda import runtime
 
     properties = runtime.getDeviceProperties(device_id)

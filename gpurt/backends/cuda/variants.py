@@ -19,7 +19,7 @@ from gpurt.prims import Node, Tensor
 
 @dataclass(frozen=True)
 class Problem:
-    """All that the choice of a kernel depends on: types, constants, and a bucket for each changing size.
+    """All that a kernel choice depends on: dtypes, constants, and a bucket for each changing size.
 
     Its text is the tuning key, so every field must print the same in every process.
     """
@@ -27,11 +27,11 @@ class Problem:
     sizes: ClassVar[tuple[str, ...]] = ()  # the fields that follow a run's sizes
 
     def other_buckets(self) -> Iterable[Self]:
-        """The problems that the same node poses at other sizes, where no guard lies in between."""
+        """Returns the problems that the same node poses at other sizes, with no guard in between."""
         return ()
 
     def work(self) -> float:
-        """Roughly its arithmetic in FLOP, with a byte of traffic as 300. The tuner takes the most first."""
+        """Estimates the cost in FLOP, with a byte of traffic as 300. The costliest is tuned first."""
         return 0
 
     def __str__(self) -> str:
@@ -49,7 +49,7 @@ class Variant(abc.ABC, Generic[ProblemT, ConfigT]):
     needs: ClassVar[tuple[Feature, ...]] = ()
 
     def declines(self, problem: ProblemT, target: CudaTarget) -> str | None:
-        """Why it cannot solve the problem, on a target that has what it `needs`."""
+        """Returns why it cannot solve the problem, or None. The target has the features that it `needs`."""
         return None
 
     def is_preferred(self, problem: ProblemT, target: CudaTarget) -> bool:
@@ -57,25 +57,27 @@ class Variant(abc.ABC, Generic[ProblemT, ConfigT]):
         return True
 
     def configs(self, problem: ProblemT, target: CudaTarget) -> Iterable[ConfigT | None]:
-        """At least one, and the likely fastest first."""
+        """Returns at least one configuration, the likely fastest first."""
         return [None]
 
     @abc.abstractmethod
     def emit(self, problem: ProblemT, config: ConfigT, builder: StepBuilder, operation: Any, /) -> None:
-        """Adds the steps. In a tuned family `operation` is the node, and these are all of its steps.
+        """Appends the steps that solve the problem. In a tuned family, `operation` is the whole node.
 
         The kernels depend only on the problem, the configuration and the operands' types and layouts.
         """
 
 
 @dataclass(frozen=True)
-class Candidate:
+class KernelCandidate:
+    """A kernel variant with one of its configurations: what selection and tuning choose among."""
+
     variant: Variant[Any, Any]
     config: Any
 
     @property
     def is_self_tested(self) -> bool:
-        """Whether it uses a feature that a session may have to do without."""
+        """Whether it uses a GPU feature that is disabled if the self-test fails."""
         return not SELF_TESTED.isdisjoint(self.variant.needs)
 
     def emit(self, problem: Problem, operation: Any, builder: StepBuilder) -> None:
@@ -87,53 +89,54 @@ class Candidate:
 
 @dataclass(frozen=True, eq=False)
 class Family(Generic[ProblemT]):
-    """The variants of one operation, the most specialised first.
+    """The kernel variants of one operation, the most specialised first.
 
-    The last one that takes a problem is its general variant, against which the tuner checks the others.
+    The last one that supports a problem is its general variant, against which the tuner checks the others.
     """
 
     name: str
     variants: Sequence[Variant[ProblemT, Any]]
     is_tuned: bool = True
-    # Values for operands that random numbers would not suit, such as lengths, given the plan's atoms.
-    sample_inputs: Callable[[Node, Sequence[int]], Mapping[Tensor, NDArray]] = lambda node, atoms: {}
+    # Values for operands that random numbers would not suit, such as lengths, given the symbols' values.
+    sample_inputs: Callable[[Node, Sequence[int]], Mapping[Tensor, NDArray]] = lambda node, symbol_values: {}
 
     def declined(self, problem: ProblemT, target: CudaTarget) -> dict[str, str]:
-        """The reason of each variant that does not take the problem."""
-        reasons = {variant.name: _why_not(variant, problem, target) for variant in self.variants}
+        """Returns the reason of each variant that does not support the problem, by name."""
+        reasons = {variant.name: _why_unsupported(variant, problem, target) for variant in self.variants}
         return {name: reason for name, reason in reasons.items() if reason is not None}
 
-    def candidates(self, problem: ProblemT, target: CudaTarget) -> list[Candidate]:
-        """The estimate first. Every variant's best configuration comes before any variant's second."""
-        able = [variant for variant in self.variants if _why_not(variant, problem, target) is None]
+    def candidates(self, problem: ProblemT, target: CudaTarget) -> list[KernelCandidate]:
+        """Lists the candidates in heuristic order: each variant's best configuration before any second."""
+        able = [variant for variant in self.variants if _why_unsupported(variant, problem, target) is None]
         able.sort(key=lambda variant: not variant.is_preferred(problem, target))
         ranked = [
-            (rank, Candidate(variant, config))
+            (rank, KernelCandidate(variant, config))
             for variant in able
             for rank, config in enumerate(variant.configs(problem, target))
         ]
         return [candidate for _, candidate in sorted(ranked, key=lambda pair: pair[0])]
 
-    def general(self, candidates: Sequence[Candidate]) -> Candidate:
+    def general(self, candidates: Sequence[KernelCandidate]) -> KernelCandidate:
+        """Returns the most general candidate, which is the tuner's reference and the fallback."""
         return max(candidates, key=lambda candidate: self.variants.index(candidate.variant))
 
 
-def _why_not(variant: Variant[ProblemT, Any], problem: ProblemT, target: CudaTarget) -> str | None:
+def _why_unsupported(variant: Variant[ProblemT, Any], problem: ProblemT, target: CudaTarget) -> str | None:
     for feature in variant.needs:
         if not target.has(feature):
             return target.disabled.get(feature, f"this GPU has no {feature}")
     return variant.declines(problem, target)
 
 
-def describe(facts: Any) -> str:
-    """A dataclass's fields, without those that have their defaults."""
+def describe(record: Any) -> str:
+    """Formats a dataclass's fields as `name=value`, omitting those that have their defaults."""
 
     def show(value: object) -> str:
         if isinstance(value, enum.Enum):
             return value.name.lower()
         return f"({describe(value)})" if dataclasses.is_dataclass(value) else str(value)
 
-    values = ((field, getattr(facts, field.name)) for field in dataclasses.fields(facts))
+    values = ((field, getattr(record, field.name)) for field in dataclasses.fields(record))
     # Comparing with `==` would make None equal to numpy's float64.
     return ", ".join(
         f"{field.name}={show(value)}" for field, value in values if repr(value) != repr(field.default)

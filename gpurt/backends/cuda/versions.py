@@ -1,4 +1,4 @@
-"""What compiled kernels and tuning results are valid for."""
+"""The versions of gpurt and NVIDIA's software that compiled kernels and tuning results are valid for."""
 
 import functools
 import hashlib
@@ -13,7 +13,7 @@ _LIBRARIES = ("nvidia-cuda-nvrtc", "nvidia-cublas", "nvidia-cuda-nvrtc-cu12", "n
 
 @functools.cache
 def build_digest() -> str:
-    """Of gpurt's own source, which decides what kernels a graph needs and how they are called."""
+    """Hashes gpurt's Python and CUDA sources, which decide a graph's kernels and how they are called."""
     digest = hashlib.sha256()
     for folder, pattern in ((Path(__file__).parents[2], "*.py"), (kernels_folder(), "*.cu*")):
         for path in sorted(folder.rglob(pattern)):
@@ -23,7 +23,7 @@ def build_digest() -> str:
 
 @functools.cache
 def software_versions() -> tuple[object, ...]:
-    """Of the driver, NVRTC and cuBLASLt. It calls neither library."""
+    """Returns the versions of the driver, NVRTC and cuBLASLt, without calling either library."""
     installed = (each for name in _LIBRARIES for each in importlib.metadata.distributions(name=name))
     return (
         hardware.driver_version(),

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from gpurt.backends.cuda.driver import availability, compiler, cublaslt, hardware
-from gpurt.backends.cuda.driver.hardware import Gpu, Report
+from gpurt.backends.cuda.driver.hardware import DriverReport, Gpu
 
 SEEN = Gpu("H100", "0000:1a:00.0", 0x2330, 90, 80 << 30, ordinal=0)
 UNSEEN = dataclasses.replace(SEEN, pci_bus_id="0000:1b:00.0", ordinal=None)
@@ -21,9 +21,9 @@ def diagnose(monkeypatch):
         for cached in (availability.problem_with, availability._missing_cupy, availability._missing_library):
             cached.cache_clear()
 
-    def diagnose(gpu, cuda=Report((SEEN,), 13000), nvml=Report(), visible=None):  # noqa: B008
+    def diagnose(gpu, cuda=DriverReport((SEEN,), 13000), nvml=DriverReport(), visible=None):  # noqa: B008
         with monkeypatch.context() as patch:
-            patch.setattr(hardware, "cuda_report", lambda: cuda or Report())
+            patch.setattr(hardware, "cuda_report", lambda: cuda or DriverReport())
             patch.setattr(hardware, "nvml_report", lambda: nvml)
             patch.setattr(hardware, "gpus", lambda: cuda.gpus)
             patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -43,7 +43,7 @@ def test_a_working_gpu_has_no_problem(diagnose):
 
 
 def test_a_compatibility_package_makes_up_for_an_old_driver(diagnose):
-    assert diagnose(SEEN, nvml=Report(cuda_version=12020)) is None
+    assert diagnose(SEEN, nvml=DriverReport(cuda_version=12020)) is None
 
 
 @pytest.mark.parametrize(
@@ -67,12 +67,17 @@ def test_each_missing_library_is_named(diagnose, monkeypatch, module, function, 
 @pytest.mark.parametrize(
     ("cuda", "nvml", "cause", "reason"),
     [
-        (None, Report(cuda_version=13000), "CuPy cannot be imported", DEPENDENCY),
-        (None, Report(cuda_version=12040), "supports CUDA 12.4", DRIVER),
-        (None, Report(failure="Driver Not Loaded"), "does not start (Driver Not Loaded)", DRIVER),
-        (None, Report(), "No NVIDIA driver", DRIVER),
-        (Report(), Report(cuda_version=13000), "No NVIDIA driver", DRIVER),
-        (Report(cuda_version=13000), Report(failure="Driver Not Loaded"), "does not start", DRIVER),
+        (None, DriverReport(cuda_version=13000), "CuPy cannot be imported", DEPENDENCY),
+        (None, DriverReport(cuda_version=12040), "supports CUDA 12.4", DRIVER),
+        (None, DriverReport(failure="Driver Not Loaded"), "does not start (Driver Not Loaded)", DRIVER),
+        (None, DriverReport(), "No NVIDIA driver", DRIVER),
+        (DriverReport(), DriverReport(cuda_version=13000), "No NVIDIA driver", DRIVER),
+        (
+            DriverReport(cuda_version=13000),
+            DriverReport(failure="Driver Not Loaded"),
+            "does not start",
+            DRIVER,
+        ),
     ],
 )
 @pytest.mark.parametrize("visible", [None, "0"])
@@ -84,7 +89,7 @@ def test_cuda_visible_devices_is_not_blamed_for_another_problem(diagnose, cuda, 
 
 @pytest.mark.parametrize(
     ("cuda", "visible"),
-    [(Report((SEEN,), 13000), "0"), (Report(cuda_version=13000), "9"), (None, ""), (None, "-1")],
+    [(DriverReport((SEEN,), 13000), "0"), (DriverReport(cuda_version=13000), "9"), (None, ""), (None, "-1")],
 )
 def test_hiding_a_gpu_is_deliberate_whatever_else_ails_it(diagnose, cuda, visible):
     problem = diagnose(dataclasses.replace(UNSEEN, architecture=61), cuda, visible=visible)
@@ -103,7 +108,7 @@ def test_a_gpu_that_a_working_driver_passes_over(diagnose):
 @pytest.mark.parametrize(("visible", "kept"), [(None, "0"), ("3,2", "3")])
 def test_the_cure_for_an_old_gpu_keeps_the_others(diagnose, visible, kept):
     old = dataclasses.replace(UNSEEN, architecture=70, ordinal=1)
-    problem = diagnose(old, Report((SEEN, old), 13000), visible=visible)
+    problem = diagnose(old, DriverReport((SEEN, old), 13000), visible=visible)
     assert problem.reason == DEVICE
     assert f"`export CUDA_VISIBLE_DEVICES={kept}`" in problem.cure
 

@@ -67,7 +67,7 @@ def test_the_real_library_takes_the_descriptors(monkeypatch):
         2**40,
     ]
 
-    layout = cublaslt.describe_layout(F16, 3, 5, 7, cublaslt.Matrices(0, 1, 2**32, 2**40))
+    layout = cublaslt.describe_layout(F16, 3, 5, 7, cublaslt.MatrixBatch(0, 1, 2**32, 2**40))
     fields = {f"MATRIX_LAYOUT_{name}": wide for name in ("ROWS", "COLS", "LD", "STRIDED_BATCH_OFFSET")}
     assert read("MatrixLayout", layout, **fields, MATRIX_LAYOUT_BATCH_COUNT=narrow) == [7, 5, 2**32, 2**40, 3]
 

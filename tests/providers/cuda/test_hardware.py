@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from gpurt.backends.cuda.driver import hardware
-from gpurt.backends.cuda.driver.hardware import Gpu, Report
+from gpurt.backends.cuda.driver.hardware import DriverReport, Gpu
 from tests.emulator.processes import run_on
 
 FIRST = Gpu("Emulated H100", "0000:1a:00.0", 0x2330, 90, 80 << 30, ordinal=0)
@@ -39,8 +39,8 @@ def test_a_hidden_gpu_is_found_without_nvml_and_the_import_loads_nothing():
 
 @pytest.mark.emulated
 def test_cards_without_a_driver_are_found_on_the_bus(monkeypatch):
-    monkeypatch.setattr(hardware, "cuda_report", Report)
-    monkeypatch.setattr(hardware, "nvml_report", Report)
+    monkeypatch.setattr(hardware, "cuda_report", DriverReport)
+    monkeypatch.setattr(hardware, "nvml_report", DriverReport)
     assert hardware.gpus.__wrapped__() == (as_card(FIRST), as_card(SECOND))
 
 
@@ -54,8 +54,8 @@ def test_the_gpus_come_in_cudas_order():
 @pytest.mark.parametrize("served", [(), (numbered(FIRST, None),)], ids=["no NVML", "NVML"])
 def test_a_container_leaves_out_its_hosts_other_gpus_unless_they_lack_a_driver(served, monkeypatch, tmp_path):
     monkeypatch.setattr(hardware, "PCI_FOLDER", shutil.copytree(hardware.PCI_FOLDER, tmp_path / "pci"))
-    monkeypatch.setattr(hardware, "cuda_report", lambda: Report((FIRST,)))
-    monkeypatch.setattr(hardware, "nvml_report", lambda: Report(served))
+    monkeypatch.setattr(hardware, "cuda_report", lambda: DriverReport((FIRST,)))
+    monkeypatch.setattr(hardware, "nvml_report", lambda: DriverReport(served))
     assert hardware.gpus.__wrapped__() == (FIRST,)
     (hardware.PCI_FOLDER / SECOND.pci_bus_id / "driver").rmdir()
     assert hardware.gpus.__wrapped__() == (FIRST, as_card(SECOND))
@@ -64,12 +64,12 @@ def test_a_container_leaves_out_its_hosts_other_gpus_unless_they_lack_a_driver(s
 def test_cuda_alone_is_enough_where_there_is_no_pci_folder(monkeypatch, tmp_path):
     partitions = tuple(dataclasses.replace(FIRST, product_id=0, ordinal=ordinal) for ordinal in (0, 1))
     monkeypatch.setattr(hardware, "PCI_FOLDER", tmp_path / "absent")
-    monkeypatch.setattr(hardware, "cuda_report", lambda: Report(partitions))
-    monkeypatch.setattr(hardware, "nvml_report", Report)
+    monkeypatch.setattr(hardware, "cuda_report", lambda: DriverReport(partitions))
+    monkeypatch.setattr(hardware, "nvml_report", DriverReport)
     assert hardware.gpus.__wrapped__() == partitions
 
 
 @pytest.mark.parametrize(("reported", "dotted"), [("581.15", "581.15.0.0"), ("580.95.05", "580.95.5.0")])
 def test_the_drivers_version_has_four_parts(reported, dotted, monkeypatch):
-    monkeypatch.setattr(hardware, "nvml_report", lambda: Report(driver_version=reported))
+    monkeypatch.setattr(hardware, "nvml_report", lambda: DriverReport(driver_version=reported))
     assert hardware.driver_version() == dotted

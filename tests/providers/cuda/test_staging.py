@@ -133,7 +133,7 @@ def test_weights_travel_while_kernels_compile(table_model, copies, monkeypatch):
     from gpurt.backends.cuda.driver import modules, staging
 
     path, feeds, expected = table_model
-    load, upload = modules.load, staging.Lane.upload_in_c_order
+    load, upload = modules.load, staging.StagingRing.upload_in_c_order
     both = threading.Barrier(2, timeout=120)
     waiting = [both]
 
@@ -143,7 +143,7 @@ def test_weights_travel_while_kernels_compile(table_model, copies, monkeypatch):
         upload(*arguments)
 
     monkeypatch.setattr(modules, "load", lambda *arguments: (both.wait(), load(*arguments))[1])
-    monkeypatch.setattr(staging.Lane, "upload_in_c_order", upload_in_company)
+    monkeypatch.setattr(staging.StagingRing, "upload_in_c_order", upload_in_company)
     assert_same(session(path, CUDA).run(None, feeds), expected)
     elsewhere = [copy for copy in copies if copy.thread != threading.get_ident()]
     assert sum(copy.nbytes for copy in elsewhere) == 2 << 20
@@ -159,9 +159,9 @@ def test_an_array_of_any_strides_arrives_in_c_order(copies, shape):
     whole = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
     for array in (whole, whole.T, whole[::-1, ::2], np.broadcast_to(whole[:1], shape)):
         target = cupy.empty(array.shape, array.dtype)
-        with borrow_lane(0) as lane:
-            lane.upload_in_c_order(target.data.ptr, array)
-            lane.stream.synchronize()
+        with borrow_lane(0) as ring:
+            ring.upload_in_c_order(target.data.ptr, array)
+            ring.stream.synchronize()
         assert_same([target.get()], [array])
 
 

@@ -104,12 +104,12 @@ def test_the_options_for_a_user_compute_stream():
 
 
 def test_a_run_in_flight_holds_up_no_other_thread(cupy, monkeypatch):
-    from gpurt.backends.cuda.runtime.context import Context
+    from gpurt.backends.cuda.runtime.context import ExecutionContext
 
     model = parse_model("""g (float[n] x) => (float[n] y, float[8] z) <float[8] w = {1,2,3,4,5,6,7,8}> {
         y = Neg(x)  z = Add(x, w)
     }""")
-    ours, launch = session(model, CUDA), Context.launch
+    ours, launch = session(model, CUDA), ExecutionContext.launch
     launched, may_end, streams = threading.Event(), threading.Event(), []
 
     def launch_and_linger(self, *arguments):
@@ -119,7 +119,7 @@ def test_a_run_in_flight_holds_up_no_other_thread(cupy, monkeypatch):
             launched.set()
             may_end.wait()
 
-    monkeypatch.setattr(Context, "launch", launch_and_linger)
+    monkeypatch.setattr(ExecutionContext, "launch", launch_and_linger)
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(ours.run, ["y"], {"x": X})
         try:

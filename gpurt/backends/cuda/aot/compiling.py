@@ -23,20 +23,22 @@ from gpurt.runtime import EngineEp, Executable
 from gpurt.version import __version__
 
 
-class CompilingEp(EngineEp):
+class CompileOnlyCudaEp(EngineEp):
+    """The CUDA provider for a virtual device, which compiles and cannot run. `CudaEp` extends it."""
+
     name = CUDA
     element_types = dtypes.ARITHMETIC | dtypes.NARROW
 
     def __init__(self, target: CudaTarget, info: EpInfo) -> None:
-        # Kernels tell much of a model, so those of one that the application guards stay off the disk.
+        # Kernels reveal much of a model, so they stay off the disk if the application handles its storage.
         callbacks = info.ep_context_config
         target = replace(target, is_private=bool(callbacks.read or callbacks.write))
         self._tuning = TuningSettings.of(info)
         file = self._tuning.file
         if file is not None and (self._tuning.mode is not TuningMode.EXHAUSTIVE or file.exists()):
-            target = replace(target, tuned={**target.tuned, **TuningStore(file, is_users=True).read()})
-        self._precision = precision.settle(info.options, [each.precision for each in info.restored])
-        self._target = precision.applied(target, self._precision)
+            target = replace(target, tuned={**target.tuned, **TuningStore(file, is_user_file=True).read()})
+        self._precision = precision.enabled_options(info.options, [each.precision for each in info.restored])
+        self._target = precision.with_options(target, self._precision)
         self._info = info
 
     def declines(self, node: NodeView) -> str | None:
@@ -52,16 +54,17 @@ class CompilingEp(EngineEp):
         raise errors.Fail("a virtual device runs nothing")
 
     def compiles_kernels(self) -> bool:
-        """A custom kernel cannot be saved, so its node stays in a compiled model."""
+        """Whether custom kernels join its subgraphs: not when saving, since they cannot be saved."""
         return self._info.config.get(COMPILE_ONLY) != "1"
 
     def get_weightless_support(self) -> str:
         return "all_or_external_only"
 
     def get_compiled_model_compatibility_info(self) -> str:
-        return str(architectures.Needs(self._target.architecture))
+        return str(architectures.PayloadRequirements(self._target.architecture))
 
     def get_ep_context(self, graph: GraphView, compiled: Any) -> EpContext:
+        """Compiles every kernel that the subgraph can need, and serializes both as a payload."""
         if problem := missing_compiler():
             raise errors.Fail(str(problem))
         from gpurt.backends.cuda.driver import compiler
@@ -75,15 +78,15 @@ class CompilingEp(EngineEp):
             group.opsets,
             WeightlessMode.in_effect(self._info.config),
         )
-        target = architectures.least_device(architecture, self._target.multiprocessors)
-        target = precision.applied(target, self._precision)
+        target = architectures.most_limited_target(architecture, self._target.multiprocessors)
+        target = precision.with_options(target, self._precision)
         is_cached = self._tuning.file is None and self._tuning.mode is not TuningMode.OFF
         target = replace(target, tuned=latest_results(target) if is_cached else self._target.tuned)
-        sources, winners = list_kernels(subgraph, target, self._info.logger)
+        sources, tuned_choices = list_kernels(subgraph, target, self._info.logger)
         cubins = compiler.cubins_for(sources, replace(target, is_private=self._target.is_private))
-        needs = architectures.Needs(architecture)
+        needs = architectures.PayloadRequirements(architecture)
         pieces, checksum = payload.write(
-            needs, self._precision, winners, subgraph.skeleton, subgraph.carried, cubins
+            needs, self._precision, tuned_choices, subgraph.skeleton, subgraph.carried, cubins
         )
         attributes = {"hardware_architecture": target.name, "ep_sdk_version": __version__}
         return EpContext(pieces, attributes | {"notes": restoring.checksum_note(checksum)})

@@ -1,4 +1,4 @@
-"""Lists the kernels that a subgraph can need, at any size and with any session's additions."""
+"""Enumerates ahead of time the kernels that a subgraph can need, at any size and in any session."""
 
 import contextlib
 import functools
@@ -28,48 +28,50 @@ _LOGITS = "logits"  # the output that every exporter gives a decoder
 
 class KernelList(NamedTuple):
     sources: set[str]
-    winners: dict[str, str]  # of tuning, for this model's problems alone
+    tuned_choices: dict[str, str]  # candidates by tuning key, for this model's problems alone
 
 
 def list_kernels(subgraph: Detached, target: CudaTarget, logger: logging.Logger) -> KernelList:
+    """Plans the subgraph at many sizes, and returns its kernels' sources and tuned choices."""
     sources: set[str] = set()
-    winners: dict[str, str] = {}
+    tuned_choices: dict[str, str] = {}
     selected: set[Variant[Any, Any]] = set()
-    retyped = precision.retyper(target)
+    convert_plan = precision.plan_converter(target)
 
-    def launched(plan: Plan, target: CudaTarget) -> set[str]:
+    def kernel_sources(plan: Plan, target: CudaTarget) -> set[str]:
         builder = lowering.lower(plan, target)
         kernels = builder.kernels
-        for selection in _distinct(builder):
+        for selection in _distinct_selections(builder):
             for alternative in _alternatives(selection, target):
-                kernels += alternative.emitted(builder, alternative.chosen).kernels
+                kernels += alternative.emit_in_fork(builder, alternative.chosen).kernels
                 selected.add(alternative.chosen.variant)
                 if (result := target.tuned.get(alternative.key)) is not None:
-                    winners[alternative.key] = result.winner
+                    tuned_choices[alternative.key] = result.winner
             kernels += [COMPARE] * selection.family.is_tuned
         return {kernel.source for kernel in kernels}
 
     def examine(plan: Plan) -> bool:
-        plan = retyped(plan)
-        found = launched(plan, target) - sources
+        """Collects the plan's kernels, and returns whether any of them is new."""
+        plan = convert_plan(plan)
+        found = kernel_sources(plan, target) - sources
         if found:  # with nothing precompiled, a plan takes the general kernels that stand in for any others
-            sources.update(found, launched(plan, replace(target, precompiled={})))
+            sources.update(found, kernel_sources(plan, replace(target, precompiled={})))
         return bool(found)
 
-    for model in _in_each_form(subgraph):
+    for model in _model_variations(subgraph):
         group = Group.of_model(model)
-        rehearsal = Rehearsal(group, functools.partial(ops.declines_fused, target=target), examine)
-        rehearsal.explore()
-        if rehearsal.failure:
+        enumerator = Rehearsal(group, functools.partial(ops.declines_fused, target=target), examine)
+        enumerator.explore()
+        if enumerator.failure:
             logger.warning(
-                "not all kernels could be listed, so a first run compiles some: %s", rehearsal.failure
+                "not all kernels could be listed, so a first run compiles some: %s", enumerator.failure
             )
             break
-    return KernelList(sources | _self_test_sources(target, selected), winners)
+    return KernelList(sources | _self_test_sources(target, selected), tuned_choices)
 
 
 def _self_test_sources(target: CudaTarget, selected: set[Variant[Any, Any]]) -> set[str]:
-    """Of the self-test's models that try something which this model may use."""
+    """Returns the kernels of the self-test models that cover a feature which this model may use."""
     if not target.has(Feature.DEPENDENT_LAUNCH):
         return set()
     sources: set[str] = set()
@@ -80,19 +82,19 @@ def _self_test_sources(target: CudaTarget, selected: set[Variant[Any, Any]]) -> 
     return sources
 
 
-def _distinct(builder: StepBuilder) -> Iterable[Selection]:
-    """One of each kind. A model's layers pose the same problems, with the same operands and kernels."""
+def _distinct_selections(builder: StepBuilder) -> Iterable[Selection]:
+    """Returns the selections without duplicates, such as those of a model's identical layers."""
 
-    def kind(selection: Selection) -> Hashable:
+    def signature(selection: Selection) -> Hashable:
         operands = () if selection.node is None else selection.node.operands
-        kernels = selection.emitted(builder, selection.chosen).kernels
+        kernels = selection.emit_in_fork(builder, selection.chosen).kernels
         return selection.key, *((repr(x), x.constant is None) for x in operands), *kernels
 
-    return {kind(selection): selection for selection in selections_of(builder)}.values()
+    return {signature(selection): selection for selection in selections_of(builder)}.values()
 
 
 def _alternatives(selection: Selection, target: CudaTarget) -> Iterator[Selection]:
-    """The choice for each bucket, with and without the self-tested features, and the general variant."""
+    """Yields each bucket's choice, with and without self-tested features, and the general variant."""
     family, own = selection.family, selection.problem
     for problem in (own, *own.other_buckets(), *tuned_buckets(family, own, target)):
         candidates = ranking(family, problem, target)
@@ -103,7 +105,8 @@ def _alternatives(selection: Selection, target: CudaTarget) -> Iterator[Selectio
             yield replace(selection, problem=problem, chosen=candidate)
 
 
-def _in_each_form(subgraph: Detached) -> Iterator[Model]:
+def _model_variations(subgraph: Detached) -> Iterator[Model]:
+    """Yields the model as sessions may load it: plain, with BNHS values, and with token sampling."""
     model = prepare_model(subgraph.reopen(), Settings(_SILENT))
     yield model
     if any(node.op_type == "GroupQueryAttention" for node in model.nodes):

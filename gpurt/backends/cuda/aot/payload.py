@@ -1,4 +1,4 @@
-"""The CUDA provider's payload. `docs/compiled-models.md` gives the format."""
+"""Writes and reads the CUDA provider's payload. `docs/compiled-models.md` gives the format."""
 
 import hashlib
 import json
@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from gpurt import errors
-from gpurt.backends.cuda.architectures import FORMAT_VERSION, Needs, newer_format
+from gpurt.backends.cuda.architectures import FORMAT_VERSION, PayloadRequirements, newer_format_message
 from gpurt.backends.cuda.versions import build_digest
 from gpurt.ep.compiled import Bytes
 from gpurt.graph.detached import WEIGHT_ALIGNMENT
@@ -21,9 +21,11 @@ _MALFORMED = (struct.error, zlib.error, ArithmeticError, LookupError, RecursionE
 
 @dataclass(frozen=True)
 class Payload:
-    needs: Needs
+    """A parsed payload: a subgraph with its weights, precompiled kernels and tuned choices."""
+
+    needs: PayloadRequirements
     precision: tuple[str, ...]  # the options that were on
-    winners: dict[str, str]  # of tuning, which its kernels were chosen by
+    tuned_choices: dict[str, str]  # candidates by tuning key
     checksum: str
     skeleton: bytes
     weights: memoryview
@@ -31,17 +33,17 @@ class Payload:
 
 
 def write(
-    needs: Needs,
+    needs: PayloadRequirements,
     precision: Sequence[str],
-    winners: Mapping[str, str],
+    tuned_choices: Mapping[str, str],
     skeleton: bytes,
     weights: Sequence[memoryview],
     cubins: Mapping[str, bytes],
 ) -> tuple[list[Bytes], str]:
-    """The payload in pieces, which copy no weight, and its checksum."""
+    """Serializes a payload. Returns it in pieces, so that no weight is copied, and its checksum."""
     kernels = [[source, len(cubin)] for source, cubin in sorted(cubins.items())]
-    facts = {"architecture": needs.architecture, "cuda": needs.cuda_version, "build": build_digest()}
-    header = json.dumps(facts | {"precision": precision, "winners": dict(winners)}).encode()
+    fields = {"architecture": needs.architecture, "cuda": needs.cuda_version, "build": build_digest()}
+    header = json.dumps(fields | {"precision": precision, "winners": dict(tuned_choices)}).encode()
     index = json.dumps(kernels).encode()
     cache = zlib.compress(b"".join([index, b"\0", *(cubins[source] for source in sorted(cubins))]))
     pieces: list[Bytes] = [_SIZES.pack(len(header), len(skeleton), len(cache)), header, skeleton, cache]
@@ -53,11 +55,12 @@ def write(
 
 
 def read(data: memoryview, label: str) -> Payload:
+    """Parses a payload and verifies its checksum. `label` names it in errors."""
     if len(data) < _PREFIX.size or data[: len(_MAGIC)] != _MAGIC:
         raise errors.InvalidGraph(f"{label} is truncated, or is not a payload of gpurt's CUDA provider")
     _, version, checksum = _PREFIX.unpack_from(data)
     if version > FORMAT_VERSION:
-        raise errors.Fail(f"{label} cannot be read: {newer_format(version)}")
+        raise errors.Fail(f"{label} cannot be read: {newer_format_message(version)}")
     if not version or hashlib.sha256(data[_PREFIX.size :]).digest() != checksum:
         raise errors.InvalidGraph(f"{label} is damaged: its checksum does not match")
     try:
@@ -66,21 +69,21 @@ def read(data: memoryview, label: str) -> Payload:
             sections.append(bytes(data[position : position + size]))
             position += size
         header, skeleton, cache = sections
-        facts = json.loads(header)
+        fields = json.loads(header)
         return Payload(
-            Needs(int(facts["architecture"]), int(facts["cuda"]), version),
-            tuple(facts.get("precision", ())),
-            {str(key): str(name) for key, name in dict(facts.get("winners", {})).items()},
+            PayloadRequirements(int(fields["architecture"]), int(fields["cuda"]), version),
+            tuple(fields.get("precision", ())),
+            {str(key): str(name) for key, name in dict(fields.get("winners", {})).items()},
             checksum.hex(),
             skeleton,
             data[position + -position % WEIGHT_ALIGNMENT :],
-            _cubins(cache) if facts["build"] == build_digest() else None,
+            _unpack_cubins(cache) if fields["build"] == build_digest() else None,
         )
     except _MALFORMED as error:
         raise errors.InvalidGraph(f"{label} is malformed: {error!r}") from None
 
 
-def _cubins(cache: bytes) -> dict[str, bytes]:
+def _unpack_cubins(cache: bytes) -> dict[str, bytes]:
     index, _, joined = zlib.decompress(cache).partition(b"\0")
     cubins, position = {}, 0
     for source, size in json.loads(index):

@@ -14,20 +14,21 @@ from gpurt.graph.detached import open_subgraph
 
 
 class PayloadKernels(NamedTuple):
-    """What a payload holds besides its subgraph."""
+    """A payload's cubins and tuned choices, and the architecture and precision that they are for."""
 
     architecture: int
     precision: tuple[str, ...]
-    winners: dict[str, str]
+    tuned_choices: dict[str, str]
     cubins: dict[str, bytes] | None  # by source
 
 
 def checksum_note(checksum: str) -> str:
-    """For the node's `notes`, which tie a model to its own payload."""
+    """Returns the text for an EPContext node's `notes`, which ties a model to its own payload."""
     return f"sha256:{checksum}"
 
 
 def checked_payload(stored: StoredContext, devices: Sequence[OrtEpDevice]) -> payload.Payload:
+    """Reads a payload, and checks that it fits the device and belongs to this model."""
     opened = payload.read(stored.read(), stored.label)
     for device in devices[:1]:
         compatibility, reason = opened.needs.judge(device)
@@ -41,29 +42,30 @@ def checked_payload(stored: StoredContext, devices: Sequence[OrtEpDevice]) -> pa
 
 
 def restore(stored: StoredContext, devices: Sequence[OrtEpDevice]) -> Restored:
+    """Returns the subgraph and the precompiled kernels that a payload holds."""
     opened = checked_payload(stored, devices)
     subgraph = open_subgraph(opened.skeleton, opened.weights, stored.surroundings, stored.label)
     stale = "was made by another build of gpurt" if opened.cubins is None and devices else None
-    kernels = PayloadKernels(opened.needs.architecture, opened.precision, opened.winners, opened.cubins)
+    kernels = PayloadKernels(opened.needs.architecture, opened.precision, opened.tuned_choices, opened.cubins)
     return Restored(subgraph, kernels, stale)
 
 
 def as_compiled_for(present: CudaTarget, restored: Sequence[PayloadKernels]) -> CudaTarget:
-    """The target as the payloads saw it, so that plans ask for the kernels that came with them."""
+    """Returns the target that the payloads were compiled for, so that plans pick their kernels."""
     found = [
         each
         for each in restored
-        if each.cubins is not None and architectures.runs(present.architecture, each.architecture)
+        if each.cubins is not None and architectures.can_run(present.architecture, each.architecture)
     ]
     if len(found) < len(restored) or len({each.architecture for each in found}) != 1:
         return present
     cubins = {source: cubin for each in found for source, cubin in (each.cubins or {}).items()}
-    winners = {question: name for each in found for question, name in each.winners.items()}
-    least = architectures.least_device(found[0].architecture, present.multiprocessors)
+    tuned_choices = {key: name for each in found for key, name in each.tuned_choices.items()}
+    least = architectures.most_limited_target(found[0].architecture, present.multiprocessors)
     return replace(
         least,
         name=present.name,
         l2_bytes=present.l2_bytes,
         precompiled=cubins,
-        tuned={key: TuningResult(name) for key, name in winners.items()},
+        tuned={key: TuningResult(name) for key, name in tuned_choices.items()},
     )

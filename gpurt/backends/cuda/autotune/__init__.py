@@ -1,1 +1,1 @@
-"""Has the user's GPU check and time the kernel candidates, once, and remembers the winners."""
+"""Autotuning: checks and times kernel candidates on the user's GPU, once, and caches the best."""

@@ -1,6 +1,6 @@
-"""Runs and times a trial's programs on seeded scratch memory, which has a guard zone around every buffer.
+"""Checks and times a trial's candidates on seeded scratch memory, with a guard zone around every buffer.
 
-tallies | the general variant's outputs | inputs | a program's other buffers | what is written to flush L2
+The arena holds: tallies | reference outputs | inputs | a candidate's other buffers | bytes to flush L2
 """
 
 import functools
@@ -17,7 +17,7 @@ from cupy.cuda import runtime
 
 from gpurt import dims, dtypes
 from gpurt.backends.cuda.autotune.tolerance import COMPARE, COMPARE_THREADS, COMPARED_FLOATS, TALLY_FIELDS
-from gpurt.backends.cuda.autotune.trial import Program, Trial
+from gpurt.backends.cuda.autotune.trial import LoweredCandidate, TuningTrial
 from gpurt.backends.cuda.driver.device_guard import Event
 from gpurt.backends.cuda.driver.launch import launch, record_event
 from gpurt.backends.cuda.driver.memory import copy_bytes
@@ -25,8 +25,8 @@ from gpurt.backends.cuda.driver.staging import borrow_lane
 from gpurt.backends.cuda.kernel import WARP, Kernel
 from gpurt.backends.cuda.passes.dependent_launch import with_dependent_launches
 from gpurt.backends.cuda.runtime.arena import GRANULE
-from gpurt.backends.cuda.runtime.arguments import Arguments
-from gpurt.backends.cuda.runtime.context import Context
+from gpurt.backends.cuda.runtime.arguments import StepLauncher
+from gpurt.backends.cuda.runtime.context import ExecutionContext
 from gpurt.backends.cuda.runtime.weights import Weight
 from gpurt.backends.cuda.steps import CountersBuffer, SizesBuffer, Step, WeightBuffer, pointers
 from gpurt.dims import Dim
@@ -38,22 +38,22 @@ _GUARD_BYTES, _UNWRITTEN = 4 * GRANULE, 0xFF  # which is NaN in every float type
 _PATTERN_ELEMENTS = 65521  # a prime, so that no two rows of an input are alike
 _COMPARE_BLOCKS = 128
 _TALLIES_SHAPE = (_COMPARE_BLOCKS * COMPARE_THREADS // WARP, TALLY_FIELDS)
-_PATIENCE_SECONDS = 60
-_HOPELESS = 4  # a program that takes so many times the best one's time is timed only once
+_HANG_SECONDS = 60
+_TOO_SLOW = 4  # a program that takes so many times the best one's time is timed only once
 _NOT_READY = 600  # CUDA's status
 
 
 class CandidateFault(Exception):
-    """A candidate gave a wrong result, wrote outside its buffers, or failed a check."""
+    """A candidate returned a wrong result, wrote outside its buffers, or failed a device check."""
 
 
 class CandidateHang(CandidateFault):
-    """It is still running, so the sandbox can be neither used nor freed."""
+    """A candidate is still running, so its sandbox can be neither used nor freed."""
 
 
 @dataclass
-class _Placement:
-    """Where each buffer lies in the arena. With every argument frozen, there is no parameter block."""
+class _SandboxLayout:
+    """Each buffer's offset in the arena. Every argument is frozen, so there is no parameter block."""
 
     end: int
     offsets: dict[Buffer, int] = field(default_factory=dict)
@@ -64,17 +64,17 @@ class _Placement:
 
 
 class Sandbox:
-    """For one trial, on the current device."""
+    """The scratch memory in which one trial's candidates run, on the current device."""
 
     def __init__(
         self,
-        trial: Trial,
-        context: Context,
+        trial: TuningTrial,
+        context: ExecutionContext,
         functions: Mapping[Kernel, int],
         weights: Mapping[WeightBuffer, Weight],
         flushed_bytes: int,
     ) -> None:
-        """It looks up `functions` and `weights` only when a program runs."""
+        """`functions` and `weights` may be filled later, before the program that needs them runs."""
         self._trial, self._context, self._functions, self._weights = trial, context, functions, weights
         self._expected, start = [], dims.round_up(8 * math.prod(_TALLIES_SHAPE), GRANULE)
         for output in trial.general.outputs:
@@ -87,7 +87,7 @@ class Sandbox:
         self._scales: list[float] = []  # the root mean square of each expected output
 
     def run_general(self) -> None:
-        """Keeps its outputs, for `check`."""
+        """Runs the general variant, and keeps its outputs as the reference for `check`."""
         general, context = self._trial.general, self._context
         self._run(general)
         for output, expected in zip(general.outputs, self._expected, strict=True):
@@ -96,7 +96,7 @@ class Sandbox:
             _, finite, squares = self._compare(general, output, expected, 0)
             self._scales.append(math.sqrt(squares / max(finite, 1)))
 
-    def check(self, program: Program) -> None:
+    def check(self, program: LoweredCandidate) -> None:
         """Raises `CandidateFault` unless the program agrees with the general variant."""
         self._run(program)
         for output, expected, scale in zip(program.outputs, self._expected, self._scales, strict=True):
@@ -107,19 +107,22 @@ class Sandbox:
                     f"{mismatches:,.0f} of {count:,} results differ from the general variant's"
                 )
 
-    def time(self, chains: Mapping[Program, Sequence[Sequence[Step]]], rounds: int) -> list[list[float]]:
-        """Microseconds for one layer of each chain. They take turns, since the GPU's clock drifts."""
+    def time(
+        self, chains: Mapping[LoweredCandidate, Sequence[Sequence[Step]]], rounds: int
+    ) -> list[list[float]]:
+        """Returns each program's microseconds per layer in each round. They alternate, as clocks drift."""
         self._write_inputs()
         times = {program: [self._time_replay(program, chain)] for program, chain in chains.items()}
         best = min(first for (first,) in times.values())
         for _ in range(rounds - 1):
             for program, own in times.items():
                 own.append(
-                    own[0] if own[0] > _HOPELESS * best else self._time_replay(program, chains[program])
+                    own[0] if own[0] > _TOO_SLOW * best else self._time_replay(program, chains[program])
                 )
         return list(times.values())
 
-    def _time_replay(self, program: Program, chain: Sequence[Sequence[Step]]) -> float:
+    def _time_replay(self, program: LoweredCandidate, chain: Sequence[Sequence[Step]]) -> float:
+        """Returns the microseconds per layer of one CUDA graph replay, after flushing L2."""
         context, (start, end) = self._context, self._events
 
         def enqueue(stream: Any) -> None:
@@ -134,8 +137,9 @@ class Sandbox:
         context.stream.synchronize()
         return 1000 * float(cupy.cuda.get_elapsed_time(start, end)) / len(chain)
 
-    def _place(self, program: Program, start: int) -> _Placement:
-        placement = _Placement(start + _GUARD_BYTES)
+    def _place(self, program: LoweredCandidate, start: int) -> _SandboxLayout:
+        """Lays out a program's buffers from `start` on, with guard zones between them."""
+        placement = _SandboxLayout(start + _GUARD_BYTES)
         inputs = (view.buffer for view, _ in self._trial.inputs)
         used = (pointer.buffer for step in program.steps for pointer in pointers(step))
         for buffer in dict.fromkeys((*inputs, *used, *(view.buffer for view in program.outputs))):
@@ -144,8 +148,8 @@ class Sandbox:
                 placement.end += dims.round_up(self._nbytes(buffer) + _GUARD_BYTES, GRANULE)
         return placement
 
-    def _run(self, program: Program) -> None:
-        """On fresh inputs, since a program may update one in place."""
+    def _run(self, program: LoweredCandidate) -> None:
+        """Runs a program on fresh inputs. Raises `CandidateFault` for a failed check or a stray write."""
         context, placement = self._context, self._placements[program]
         first = min(placement.offsets.values()) - _GUARD_BYTES
         self._fill(first, placement.end - first, _UNWRITTEN, context.stream)
@@ -161,23 +165,23 @@ class Sandbox:
         if not self._are_unwritten([*starts, *ends]):
             raise CandidateFault("it wrote outside its buffers")
 
-    def _enqueue(self, program: Program, steps: Sequence[Step], stream: Any) -> None:
-        arguments = Arguments(self._placements[program], self._weights)
+    def _enqueue(self, program: LoweredCandidate, steps: Sequence[Step], stream: Any) -> None:
+        arguments = StepLauncher(self._placements[program], self._weights)
         for step in with_dependent_launches(steps, self._trial.target):
             arguments.enqueue(step, self._functions, self._context, stream.ptr, (), ())
 
     def _wait(self) -> None:
-        """Kernels bound their own waits. This is for a loop that never ends."""
+        """Waits for the stream, and raises `CandidateHang` if a kernel never ends."""
         stream, start = self._context.stream, time.monotonic()
         while runtime.streamQuery(stream.ptr) == _NOT_READY:
             waited = time.monotonic() - start
-            if waited > _PATIENCE_SECONDS:
-                raise CandidateHang(f"it did not finish in {_PATIENCE_SECONDS} s")
+            if waited > _HANG_SECONDS:
+                raise CandidateHang(f"it did not finish in {_HANG_SECONDS} s")
             time.sleep(waited / 4)
         stream.synchronize()  # a query raises no error
 
     def _write_inputs(self) -> None:
-        """They lie at the same place for every program."""
+        """Fills the input buffers, which every program shares, with their seeded patterns."""
         offsets, context = self._placements[self._trial.general].offsets, self._context
         for buffer, pattern in self._patterns.items():
             address, nbytes, done = context.arena + offsets[buffer], self._nbytes(buffer), pattern.nbytes
@@ -186,33 +190,33 @@ class Sandbox:
                 copy_bytes(address + done, address, min(done, nbytes - done), context.stream.ptr)
                 done *= 2
 
-    def _write_counters_and_sizes(self, program: Program) -> None:
+    def _write_counters_and_sizes(self, program: LoweredCandidate) -> None:
         for buffer, offset in self._placements[program].offsets.items():
             if isinstance(buffer, CountersBuffer):
                 self._fill(offset, self._nbytes(buffer), 0, self._context.stream)
             elif isinstance(buffer, SizesBuffer):
-                sizes = np.array(dims.evaluate_shape(buffer.values, self._trial.atoms), np.int64)
+                sizes = np.array(dims.evaluate_shape(buffer.values, self._trial.symbol_values), np.int64)
                 self._upload(self._context.arena + offset, sizes)
 
     @functools.cached_property
     def _patterns(self) -> dict[Buffer, NDArray]:
-        """What each input buffer holds, repeated as often as it takes."""
-        random, atoms = np.random.default_rng(0), self._trial.atoms
+        """Seeded data for each input buffer, to be repeated until it is full."""
+        random, symbol_values = np.random.default_rng(0), self._trial.symbol_values
         patterns: dict[Buffer, NDArray] = {}
         for view, sample in sorted(self._trial.inputs, key=lambda pair: pair[1] is not None):
             count = self._nbytes(view.buffer) // view.dtype.itemsize
             if sample is not None:
                 whole = patterns[view.buffer] = np.resize(patterns.get(view.buffer, sample.flat[:1]), count)
-                offset, *strides = dims.evaluate_shape((view.offset, *view.strides), atoms)
+                offset, *strides = dims.evaluate_shape((view.offset, *view.strides), symbol_values)
                 steps = [stride * whole.itemsize for stride in strides]
-                shape = dims.evaluate_shape(view.shape, atoms)
+                shape = dims.evaluate_shape(view.shape, symbol_values)
                 np.lib.stride_tricks.as_strided(whole[offset:], shape, steps)[...] = sample
             elif count:
-                patterns[view.buffer] = _draw(view.dtype, min(count, _PATTERN_ELEMENTS), random)
+                patterns[view.buffer] = _random_values(view.dtype, min(count, _PATTERN_ELEMENTS), random)
         return patterns
 
-    def _compare(self, program: Program, output: View, expected: int, scale: float) -> list[float]:
-        """The fields of compare.cu's `Tally`."""
+    def _compare(self, program: LoweredCandidate, output: View, expected: int, scale: float) -> list[float]:
+        """Compares an output with the reference on the GPU. Returns the fields of compare.cu's `Tally`."""
         arena, tallies = self._context.arena, np.empty(_TALLIES_SHAPE)
         kind = COMPARED_FLOATS.index(output.dtype) if output.dtype in COMPARED_FLOATS else -1
         relative = self._trial.tolerance.relative if kind >= 0 else 0
@@ -229,38 +233,39 @@ class Sandbox:
         return list(tallies.sum(axis=0))
 
     def _are_unwritten(self, offsets: Sequence[int]) -> bool:
+        """Whether the guard zones at these offsets are intact."""
         zones = np.empty((len(offsets), _GUARD_BYTES), np.uint8)
         self._download(list(zip(zones, offsets, strict=True)))
         return bool((zones == _UNWRITTEN).all())
 
     def _upload(self, address: int, array: NDArray) -> None:
-        with borrow_lane(runtime.getDevice()) as lane:
-            lane.upload(address, span_of(array), self._context.stream)
+        with borrow_lane(runtime.getDevice()) as ring:
+            ring.upload(address, span_of(array), self._context.stream)
 
     def _download(self, copies: Sequence[tuple[NDArray, int]]) -> None:
         context = self._context
-        with borrow_lane(runtime.getDevice()) as lane:
-            lane.download([(span_of(array), context.arena + at) for array, at in copies], context.stream)
+        with borrow_lane(runtime.getDevice()) as ring:
+            ring.download([(span_of(array), context.arena + at) for array, at in copies], context.stream)
 
     def _fill(self, offset: int, nbytes: int, byte: int, stream: Any) -> None:
         if nbytes:
             runtime.memsetAsync(self._context.arena + offset, byte, nbytes, stream.ptr)
 
-    def _address(self, program: Program, view: View) -> int:
+    def _address(self, program: LoweredCandidate, view: View) -> int:
         return self._context.arena + self._placements[program].offsets[view.buffer]
 
     def _nbytes(self, buffer: Buffer) -> int:
-        return dims.evaluate(buffer.nbytes, self._trial.atoms)
+        return dims.evaluate(buffer.nbytes, self._trial.symbol_values)
 
     def _count(self, output: View) -> int:
-        """Of the elements that are compared: floats, or else bytes."""
+        """Returns how many elements of an output are compared: floats, or else bytes."""
         return self._nbytes(output.buffer) // (
             output.dtype.itemsize if output.dtype in COMPARED_FLOATS else 1
         )
 
 
-def _draw(dtype: DType, count: int, random: np.random.Generator) -> NDArray:
-    """Wider integers may be indices or divisors, so they are ones."""
+def _random_values(dtype: DType, count: int, random: np.random.Generator) -> NDArray:
+    """Returns random test data. Wide integers may be indices or divisors, so they are all ones."""
     if dtype == dtypes.BOOL:
         return random.integers(2, size=count).astype(dtype)
     if dtype in (dtypes.INT8, dtypes.UINT8):

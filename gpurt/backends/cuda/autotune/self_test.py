@@ -29,21 +29,22 @@ _VERDICTS = {b"true": None, b"false": "it failed in an earlier process; `gpurt d
 
 
 @dataclass
-class _Verdict:
-    """Whichever thread first asks for it settles it. If that thread is interrupted, the next one does."""
+class _LazyVerdict:
+    """The self-test's result, computed by the first thread to ask. If that is interrupted, the next."""
 
-    settle: Callable[[], str | None]
-    _settled: list[str | None] = field(default_factory=list)
+    compute: Callable[[], str | None]
+    _result: list[str | None] = field(default_factory=list)
     _lock: "threading.RLock" = field(default_factory=fork_safe_lock)
 
     def get(self) -> str | None:
+        """Returns why the self-test failed, or None if it passed."""
         with self._lock:
-            if not self._settled:
-                self._settled.append(self.settle())
-            return self._settled[0]
+            if not self._result:
+                self._result.append(self.compute())
+            return self._result[0]
 
 
-_started: dict[str, _Verdict] = {}  # by the name of the verdict's file
+_started: dict[str, _LazyVerdict] = {}  # by the name of the verdict's file
 
 
 def is_needed(target: CudaTarget) -> bool:
@@ -51,32 +52,32 @@ def is_needed(target: CudaTarget) -> bool:
 
 
 def start(target: CudaTarget, device_id: int) -> Callable[[], str | None]:
-    """Runs it in the background, unless it has run. The function waits, and says why it failed."""
+    """Starts the self-test unless its result is cached. Returns a function that waits for any failure."""
     if not is_needed(target):
         return lambda: None
     path = _verdict_file(target)
 
-    def settle() -> str | None:
+    def compute() -> str | None:
         with contextlib.suppress(OSError, KeyError):
             failure = _VERDICTS[path.read_bytes()]
             caches.mark_used(path)
             return failure
-        return _run(target, device_id)
+        return _run_child(target, device_id)
 
-    verdict = _Verdict(settle)
+    verdict = _LazyVerdict(compute)
     if _started.setdefault(path.name, verdict) is verdict:
         threading.Thread(target=verdict.get, name="gpurt self-test", daemon=True).start()
     return _started[path.name].get
 
 
 def run_again(target: CudaTarget, device_id: int) -> str | None:
-    """Replaces the verdict, for this process and for later ones."""
-    verdict = _started[_verdict_file(target).name] = _Verdict(lambda: _run(target, device_id))
+    """Reruns the self-test and replaces its cached result. Returns why it failed, or None."""
+    verdict = _started[_verdict_file(target).name] = _LazyVerdict(lambda: _run_child(target, device_id))
     return verdict.get()
 
 
-def _run(target: CudaTarget, device_id: int) -> str | None:
-    """Why it failed or could not run. Only a verdict on the kernels themselves is remembered."""
+def _run_child(target: CudaTarget, device_id: int) -> str | None:
+    """Runs the child process, and returns why it failed or could not run. Only a real verdict is cached."""
     if getattr(sys, "frozen", False) or not sys.executable:
         return "it cannot run, because this program has no Python interpreter to start"
     try:
@@ -89,15 +90,15 @@ def _run(target: CudaTarget, device_id: int) -> str | None:
             timeout=_TIMEOUT_SECONDS,
         )
     except subprocess.TimeoutExpired as late:
-        said, problem = late.stdout or b"", f"it did not finish in {_TIMEOUT_SECONDS} s"
+        output, problem = late.stdout or b"", f"it did not finish in {_TIMEOUT_SECONDS} s"
     except Exception as error:  # whatever it is, a session must not wait for ever
-        said, problem = b"", str(error)
+        output, problem = b"", str(error)
     else:
-        said = b"" if -child.returncode in _SENT_FROM_OUTSIDE else child.stdout
+        output = b"" if -child.returncode in _SENT_FROM_OUTSIDE else child.stdout
         problem = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         problem = problem or f"its process ended with status {child.returncode}"
-    has_passed = PASSED.encode() in said
-    if not has_passed and (READY.encode() not in said or "out of GPU memory" in problem):
+    has_passed = PASSED.encode() in output
+    if not has_passed and (READY.encode() not in output or "out of GPU memory" in problem):
         return f"it cannot run: {problem}"
     with contextlib.suppress(OSError):
         caches.write_whole(_verdict_file(target), b"true" if has_passed else b"false")
@@ -105,6 +106,6 @@ def _run(target: CudaTarget, device_id: int) -> str | None:
 
 
 def _verdict_file(target: CudaTarget) -> Path:
-    """A compiled model tests only the kernels that it holds."""
+    """Returns the path of the cached result. A compiled model has its own, for its own kernels."""
     held = target.precompiled and hashlib.sha256(repr(sorted(target.precompiled)).encode()).hexdigest()
     return caches.TUNING.folder / f"sm_{target.architecture}-self-test-{machine_digest(target, [held])}.json"

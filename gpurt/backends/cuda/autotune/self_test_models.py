@@ -1,4 +1,4 @@
-"""The self-test's child process: runs small models on the kernels in question, and compares with numpy."""
+"""The self-test's child process: runs small models on the newest GPU features, and compares with numpy."""
 
 import pickle
 import sys
@@ -33,7 +33,9 @@ _TOLERANCE = 0.02  # of the largest result
 
 
 @dataclass(frozen=True)
-class SmallModel:
+class SelfTestModel:
+    """A tiny ONNX model that exercises one of the self-tested features."""
+
     name: str
     body: str  # in ONNX's text syntax; it makes `y` from `x` and `constants`
     x: tuple[int, ...]
@@ -41,6 +43,7 @@ class SmallModel:
     element: str = "float16"  # as ONNX names it
 
     def runner(self, backend: Backend) -> Callable[[], NDArray]:
+        """Returns a function that runs the model on the backend, with seeded inputs and weights."""
         random, dtype = np.random.default_rng(0), dtypes.from_type_name(f"tensor({self.element})")
         model = onnx.parser.parse_model(
             '<ir_version: 10, opset_import: ["": 23, "com.microsoft": 1]>\n'
@@ -70,24 +73,26 @@ _ATTENTION = """
     y, keys, values = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=2, scale=0.02>(
         x, x, x, , , last, total)
 """
-LAUNCH_MODEL = SmallModel("dependent launch", "a = Softmax(x)  b = Sub(a, x)  y = Softmax(b)", (2000, 64), {})
+LAUNCH_MODEL = SelfTestModel(
+    "dependent launch", "a = Softmax(x)  b = Sub(a, x)  y = Softmax(b)", (2000, 64), {}
+)
 MODELS = (
     LAUNCH_MODEL,
-    SmallModel("decode", _MLP, (1, 8192), {"w": (8192, 1088), **_INT4}),  # enough to go round a ring
-    SmallModel("GEMM", _MLP, (200, 1024), {"w": (1024, 1088), **_INT4}),
-    SmallModel("convolution", _CONV, (1, 12, 13, 64), {"w": (72, 64, 3, 3)}),
-    SmallModel("float32 convolution", _CONV, (1, 12, 13, 64), {"w": (72, 64, 3, 3)}, "float"),
-    SmallModel("attention", _ATTENTION, (1, 200, 256), {}),
+    SelfTestModel("decode", _MLP, (1, 8192), {"w": (8192, 1088), **_INT4}),  # it wraps the pipeline
+    SelfTestModel("GEMM", _MLP, (200, 1024), {"w": (1024, 1088), **_INT4}),
+    SelfTestModel("convolution", _CONV, (1, 12, 13, 64), {"w": (72, 64, 3, 3)}),
+    SelfTestModel("float32 convolution", _CONV, (1, 12, 13, 64), {"w": (72, 64, 3, 3)}, "float"),
+    SelfTestModel("attention", _ATTENTION, (1, 200, 256), {}),
 )
 
 
-class _Lowered(BaseException):
+class _StopAfterLowering(BaseException):
     """Ends a run as soon as its plan is lowered."""
 
 
 @dataclass
 class _ForcingBackend:
-    """Takes a self-tested variant wherever there is one."""
+    """A backend that selects a self-tested variant wherever there is one."""
 
     target: CudaTarget
     finish: Callable[[StepBuilder], Executable]
@@ -106,20 +111,21 @@ class _ForcingBackend:
         return self.finish(lowering.lower(plan, replace(target, tuned=tuned)))
 
 
-def lowered_models(target: CudaTarget) -> Iterator[tuple[SmallModel, StepBuilder]]:
-    """It needs no GPU."""
+def lowered_models(target: CudaTarget) -> Iterator[tuple[SelfTestModel, StepBuilder]]:
+    """Yields each self-test model with its lowered steps. It needs no GPU."""
 
     def stop(builder: StepBuilder) -> Executable:
-        raise _Lowered(builder)
+        raise _StopAfterLowering(builder)
 
     for model in MODELS:
         try:
             model.runner(_ForcingBackend(target, stop))()
-        except _Lowered as lowered:
+        except _StopAfterLowering as lowered:
             yield model, lowered.args[0]
 
 
 def main() -> None:
+    """Runs the self-test for the target on stdin, and prints `PASSED` or exits with the reason."""
     from gpurt.backends.cuda.driver import compiler
     from gpurt.backends.cuda.driver.memory import CudaAllocator
     from gpurt.backends.cuda.runtime.context import ContextPool

@@ -20,10 +20,11 @@ class TuningMode(enum.Enum):
 @dataclass(frozen=True)
 class TuningSettings:
     mode: TuningMode
-    file: Path | None  # takes the place of the tuning cache
+    file: Path | None  # replaces the tuning cache
 
     @classmethod
     def of(cls, info: EpInfo) -> "TuningSettings":
+        """Reads the `tuning` and `tuning_file` options. Deterministic compute switches tuning off."""
         name = "tuning" if "tuning" in info.options else TUNING_VARIABLE
         given = info.options.get("tuning", os.environ.get(TUNING_VARIABLE) or "1")
         try:

@@ -1,4 +1,4 @@
-"""Keeps tuning results on disk: a JSON object with a `TuningResult` for each tuning key."""
+"""The tuning cache on disk: a JSON object with a `TuningResult` for each tuning key."""
 
 import contextlib
 import dataclasses
@@ -19,43 +19,46 @@ from gpurt.backends.cuda.versions import build_digest, software_versions
 
 _LOCK_SECONDS = 2
 _MALFORMED = (ValueError, TypeError, OverflowError, RecursionError)
-_MARKER, _SUSPECTED = ".checking", "a process ended while checking it"
+_MARKER, _CRASHED = ".checking", "a process ended while checking it"
 
 
 @dataclass(frozen=True)
 class TuningStore:
+    """One file of tuning results: in gpurt's cache folder, or the user's `tuning_file`."""
+
     path: Path
-    is_users: bool = False  # then a failure to read or write it is an error, and not a miss
+    is_user_file: bool = False  # then a failure to read or write it is an error, and not a miss
 
     @classmethod
     def for_gpu(cls, settings: TuningSettings, target: CudaTarget) -> "TuningStore":
+        """Returns the user's file if there is one, and otherwise the cache for this GPU and software."""
         if settings.file is not None:
-            return cls(settings.file, is_users=True)
-        # A session that has fewer candidates must not settle a problem for one that has them all.
+            return cls(settings.file, is_user_file=True)
+        # A session that has fewer candidates must not decide a problem for one that has them all.
         is_restricted = target.precompiled is not None or bool(target.disabled)
-        facts = (sorted(target.precompiled or ()), sorted(target.disabled)) if is_restricted else ()
-        name = f"{_prefix(target)}-{'restricted' if is_restricted else 'all'}-{machine_digest(target, facts)}"
+        extra = (sorted(target.precompiled or ()), sorted(target.disabled)) if is_restricted else ()
+        name = f"{_file_prefix(target)}-{'restricted' if is_restricted else 'all'}-{machine_digest(target, extra)}"
         return cls(caches.TUNING.folder / f"{name}.json")
 
     def read(self) -> dict[str, TuningResult]:
-        """A damaged cache is an empty one."""
+        """Returns the results by tuning key. A damaged cache reads as empty."""
         try:
-            results = {key: _parse(entry) for key, entry in _read_object(self.path).items()}
+            results = {key: _parse_result(entry) for key, entry in _read_json_object(self.path).items()}
         except (OSError, *_MALFORMED) as error:
-            if self.is_users:
+            if self.is_user_file:
                 raise errors.InvalidArgument(
                     f"the tuning file {str(self.path)!r} cannot be read: {error}"
                 ) from None
             return {}
-        if not self.is_users:
+        if not self.is_user_file:
             caches.mark_used(self.path)
         return results
 
     def update(self, results: Mapping[str, TuningResult]) -> None:
-        """Keeps the other results, which another process may be adding to."""
+        """Merges results into the file, under a lock, since other processes may be adding theirs."""
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            if not (self.is_users or self.path.exists()):
+            if not (self.is_user_file or self.path.exists()):
                 caches.TUNING.trim()
             with caches.lock_for(self.path).acquire(_LOCK_SECONDS):
                 known = self.read() if self.path.exists() else {}
@@ -63,28 +66,28 @@ class TuningStore:
                 entries = {key: dataclasses.asdict(result) for key, result in known.items()}
                 caches.write_whole(self.path, json.dumps(entries, indent=1).encode())
         except (OSError, Timeout) as error:
-            if self.is_users:
+            if self.is_user_file:
                 raise errors.Fail(f"the tuning file {str(self.path)!r} cannot be written: {error}") from None
 
     @contextlib.contextmanager
-    def suspecting(self, key: str, candidate: str) -> Iterator[None]:
-        """If the process ends in the body, `convict_suspects` in a later one rejects the candidate."""
+    def crash_marker(self, key: str, candidate: str) -> Iterator[None]:
+        """Leaves a marker file while a candidate runs, so that a later process can tell if it crashed."""
         marker = self.path.with_suffix(f".{uuid.uuid4().hex}{_MARKER}")
         with contextlib.ExitStack() as undo:
             with contextlib.suppress(OSError):
-                if not self.is_users:
+                if not self.is_user_file:
                     undo.enter_context(caches.lock_for(marker))
                     undo.callback(_remove_marker, marker)
                     marker.write_text(json.dumps([key, candidate]), "utf-8")
             yield
 
-    def convict_suspects(self) -> None:
-        """A marker whose lock is free was left by a process that has ended."""
+    def reject_crashed(self) -> None:
+        """Rejects each candidate whose marker was left by a dead process, as a free lock shows."""
         for marker in self.path.parent.glob(f"{self.path.stem}.*{_MARKER}"):
             with contextlib.suppress(OSError, Timeout), caches.lock_for(marker).acquire(0):
                 with contextlib.suppress(OSError, *_MALFORMED):
                     key, candidate = map(str, json.loads(marker.read_bytes()))
-                    self.update({key: TuningResult("", {}, {candidate: _SUSPECTED}, is_final=False)})
+                    self.update({key: TuningResult("", {}, {candidate: _CRASHED}, is_final=False)})
                 _remove_marker(marker)
 
 
@@ -94,38 +97,38 @@ def _remove_marker(marker: Path) -> None:
 
 
 def _merged(known: TuningResult | None, new: TuningResult) -> TuningResult:
-    """An unfinished result adds its rejections, and does not replace a finished one."""
+    """Combines two results. An unfinished one adds its rejections, and never replaces a finished one."""
     if known is None or new.is_final:
         return new
     return dataclasses.replace(known if known.is_final else new, rejected={**known.rejected, **new.rejected})
 
 
 def latest_results(target: CudaTarget) -> dict[str, TuningResult]:
-    """For compiling, with no GPU to ask: the cache's latest for the architecture and this build of gpurt."""
+    """Returns the newest cached results for the architecture and this build, without needing a GPU."""
     paths = (entry.path for entry in caches.TUNING.entries())
-    latest = next((path for path in paths if path.name.startswith(f"{_prefix(target)}-all-")), None)
+    latest = next((path for path in paths if path.name.startswith(f"{_file_prefix(target)}-all-")), None)
     return {} if latest is None else TuningStore(latest).read()
 
 
-def machine_digest(target: CudaTarget, facts: Iterable[object] = ()) -> str:
-    """Of all that a verdict on a kernel depends on."""
-    machine = (target.name, target.multiprocessors, software_versions(), build_digest(), *facts)
+def machine_digest(target: CudaTarget, extra: Iterable[object] = ()) -> str:
+    """Hashes the GPU model, the software versions and `extra`: all that a cached result depends on."""
+    machine = (target.name, target.multiprocessors, software_versions(), build_digest(), *extra)
     return hashlib.sha256(repr(machine).encode()).hexdigest()[:16]
 
 
-def _prefix(target: CudaTarget) -> str:
+def _file_prefix(target: CudaTarget) -> str:
     return f"sm_{target.architecture}-{build_digest()[:16]}-{'tf32' if target.use_tf32 else 'fp32'}"
 
 
-def _read_object(path: Path) -> dict[str, Any]:
+def _read_json_object(path: Path) -> dict[str, Any]:
     entries = json.loads(path.read_bytes())
     if not isinstance(entries, dict):
         raise ValueError("it must be a JSON object")
     return entries
 
 
-def _parse(entry: Any) -> TuningResult:
-    """A bare name is a winner with no times, as a person would write it."""
+def _parse_result(entry: Any) -> TuningResult:
+    """Parses one entry of the file. A bare string is a candidate's name, as a person would write it."""
     if isinstance(entry, str):
         return TuningResult(entry)
     result = TuningResult(**entry)

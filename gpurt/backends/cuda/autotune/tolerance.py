@@ -1,4 +1,4 @@
-"""How closely a candidate must agree with the general variant. Both are right, and they round differently."""
+"""The tolerance within which a candidate must match the general variant, since they round differently."""
 
 from dataclasses import dataclass
 
@@ -33,7 +33,7 @@ class Tolerance:
 
     @classmethod
     def of(cls, node: Node, target: CudaTarget) -> "Tolerance":
-        """Rounding to an integer, or dividing by a sum near zero, makes a last bit a large difference."""
+        """Returns the tolerance for a node's least precise dtype, with outliers if it amplifies errors."""
         parts = fused_nodes(node)
         types = {
             x.dtype for part in parts for x in (*part.operands, *part.outputs) if x.dtype in COMPARED_FLOATS
@@ -41,10 +41,11 @@ class Tolerance:
         if target.use_tf32 and dtypes.FLOAT32 in types:
             types.add(dtypes.FLOAT16)  # which has as many bits
         epsilon = max((float(ml_dtypes.finfo(each).eps) for each in types), default=0)
-        return cls(max(_EPSILONS * epsilon, _LEAST_RELATIVE), _OUTLIERS * any(map(_amplifies, parts)))
+        return cls(max(_EPSILONS * epsilon, _LEAST_RELATIVE), _OUTLIERS * any(map(_amplifies_error, parts)))
 
 
-def _amplifies(node: Node) -> bool:
+def _amplifies_error(node: Node) -> bool:
+    """Whether the node can make a last-bit difference large, as rounding to an integer or dividing can."""
     if node.primitive is prims.CAST:
         return node.outputs[0].dtype not in COMPARED_FLOATS
     if node.primitive is not prims.MAP:

@@ -1,8 +1,8 @@
-"""Checks and times the candidates for a plan's problems, before the plan first runs.
+"""The autotuner: checks and times the kernel candidates of a plan, before the plan first runs.
 
-Every problem's estimate is checked against its family's general variant. The time that is left goes to timing
-the best few candidates, the costliest problem first. A session settles each problem once, so its results keep
-their bits; a problem that was not timed is taken up by a later session.
+Every problem's heuristic choice is checked against its family's general variant. The remaining time goes to
+timing the best few candidates, the costliest problem first. A session decides each problem once, so its
+outputs keep their bits; a problem that was not timed is left to a later session.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from gpurt.backends.cuda.autotune.settings import TuningMode, TuningSettings
 from gpurt.backends.cuda.autotune.store import TuningStore
 from gpurt.backends.cuda.autotune.testbed import Testbed
 from gpurt.backends.cuda.autotune.tolerance import COMPARE
-from gpurt.backends.cuda.autotune.trial import Trial
+from gpurt.backends.cuda.autotune.trial import TuningTrial
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.driver.memory import CudaAllocator, working
 from gpurt.backends.cuda.runtime.weights import Weights
@@ -34,7 +34,7 @@ _FIRST_USE_CANDIDATES = 5
 
 
 class Autotuner:
-    """Lowers one session's plans."""
+    """Lowers one session's plans, and tunes the problems that it has not seen before."""
 
     def __init__(
         self,
@@ -57,52 +57,53 @@ class Autotuner:
             self._results.clear()
             self._store.update({})  # a named file is made even with nothing to tune
         elif settings.file is None:  # a file's results came with the target
-            self._store.convict_suspects()
+            self._store.reject_crashed()
             self._results.update(self._store.read())
 
     @contextlib.contextmanager
     def lowered(self, plan: Plan) -> Iterator[StepBuilder]:
-        """The plan with its tuned kernels. Weights that tuning has uploaded stay until the body ends."""
+        """Yields the plan lowered with tuned kernels. Weights uploaded for tuning stay until the end."""
         with self._lock:
             builder, held = lowering.lower(plan, self._target), None
             new: dict[str, list[Selection]] = {}
             for selection in selections_of(builder):
                 if selection.family.is_tuned and selection.key not in self._seen:
                     new.setdefault(selection.key, []).append(selection)
-            if pending := {key: layers for key, layers in new.items() if self._is_open(layers[0])}:
+            if pending := {key: layers for key, layers in new.items() if self._needs_tuning(layers[0])}:
                 held = self._tune(builder, pending)
                 builder = lowering.lower(plan, self._target)
             self._seen.update(new)
         yield builder
         del held
 
-    def _is_open(self, selection: Selection) -> bool:
+    def _needs_tuning(self, selection: Selection) -> bool:
+        """Whether the problem has several candidates and no valid final result."""
         if self._mode is TuningMode.OFF:
             return False
         names = list(map(str, selection.family.candidates(selection.problem, self._target)))
         result = self._results.get(selection.key)
-        is_settled = result is not None and result.is_final and result.winner in {*names} - {*result.rejected}
-        return len(names) > 1 and not is_settled
+        is_decided = result is not None and result.is_final and result.winner in {*names} - {*result.rejected}
+        return len(names) > 1 and not is_decided
 
-    def _with_progress(self, trials: list[Trial], title: str) -> Iterable[Trial]:
-        """Even a disabled bar starts a thread, and fixes multiprocessing's start method."""
+    def _with_progress(self, trials: list[TuningTrial], title: str) -> Iterable[TuningTrial]:
+        """Adds a progress bar in exhaustive mode only, since even a disabled bar starts a thread."""
         is_shown = self._mode is TuningMode.EXHAUSTIVE
         return tqdm(trials, title, unit="problem", leave=False, disable=None) if is_shown else trials
 
     def _tune(self, builder: StepBuilder, selections: Mapping[str, Sequence[Selection]]) -> object:
-        """Gives the plan's weights on the device."""
+        """Checks and times the problems within the budget. Returns the plan's weights, to keep them alive."""
         assert self._store is not None
         trials = []
         for key, layers in selections.items():
             try:
-                trials.append(Trial(layers, builder, self._results.get(key, TuningResult("")).rejected))
+                trials.append(TuningTrial(layers, builder, self._results.get(key, TuningResult("")).rejected))
             except Exception as error:  # a mistake in tuning must not fail the run
                 self._logger.warning("%s is not tuned: %r", key, error)
         trials.sort(key=lambda trial: -trial.work)
         is_exhaustive = self._mode is TuningMode.EXHAUSTIVE
         most = None if is_exhaustive else _FIRST_USE_CANDIDATES
         # A user's file is written only when that is asked for.
-        store = self._store if is_exhaustive or not self._store.is_users else None
+        store = self._store if is_exhaustive or not self._store.is_user_file else None
         with (
             working(self._allocator.device_id, "tuning kernels"),
             contextlib.closing(
@@ -118,14 +119,16 @@ class Autotuner:
             start = time.monotonic()
             deadline = start + _PLAN_SHARE * self._seconds_left
             if self._seconds_left > 0:
-                testbed.compile(k for trial in trials for each in trial.rivals(most) for k in each.kernels)
+                testbed.compile(
+                    k for trial in trials for each in trial.challengers(most) for k in each.kernels
+                )
 
             for trial in self._with_progress(trials, "Checking"):
                 self._results[trial.key] = testbed.check(trial)
             for trial in self._with_progress(trials, "Timing"):
-                kernels = [kernel for each in trial.rivals(most) for kernel in each.kernels]
+                kernels = [kernel for each in trial.challengers(most) for kernel in each.kernels]
                 if trial.is_checked and testbed.await_compiler(kernels, deadline - time.monotonic()):
-                    self._results[trial.key] = testbed.race(trial, most)
+                    self._results[trial.key] = testbed.benchmark(trial, most)
             self._seconds_left -= time.monotonic() - start
         if store is not None:
             store.update({trial.key: self._results[trial.key] for trial in trials if trial.is_checked})

@@ -1,4 +1,4 @@
-"""Whether CUDA works on a GPU, and if not, why and what cures it."""
+"""Diagnoses whether CUDA works on a GPU, and if not, why and how to fix it."""
 
 import functools
 import importlib
@@ -15,7 +15,9 @@ _INSTALL_DRIVER = "install NVIDIA's driver 580 or later (on Ubuntu, `sudo apt in
 
 
 @dataclass(frozen=True)
-class Problem:
+class CudaProblem:
+    """A reason why a GPU cannot be used, with its fix."""
+
     cause: str
     cure: str
     reason: Reason  # NONE if the user hid the GPU, and so needs no warning
@@ -25,12 +27,18 @@ class Problem:
 
 
 @functools.cache
-def problem_with(gpu: Gpu) -> Problem | None:
-    """The problem to cure first: no driver helps a GPU that is too old, and no library helps a bad driver."""
-    return _hidden(gpu) or _too_old(gpu) or _unseen(gpu) or _missing_library() or _too_new(gpu)
+def problem_with(gpu: Gpu) -> CudaProblem | None:
+    """Returns the first problem to fix, or None. An old GPU comes before the driver, then libraries."""
+    return (
+        _hidden_by_user(gpu)
+        or _gpu_too_old(gpu)
+        or _unseen_by_cuda(gpu)
+        or _missing_library()
+        or _gpu_too_new_for_nvrtc(gpu)
+    )
 
 
-def _hidden(gpu: Gpu) -> Problem | None:
+def _hidden_by_user(gpu: Gpu) -> CudaProblem | None:
     visible = os.environ.get(VISIBLE_DEVICES)
     if visible is None or gpu.ordinal is not None:
         return None
@@ -39,13 +47,13 @@ def _hidden(gpu: Gpu) -> Problem | None:
     if not hides_all and (_driver_problem() or _missing_cupy()):
         return None
     cause = f"{VISIBLE_DEVICES}={visible!r} hides the {gpu.name}"
-    return Problem(cause, f"run `unset {VISIBLE_DEVICES}`", Reason.NONE)
+    return CudaProblem(cause, f"run `unset {VISIBLE_DEVICES}`", Reason.NONE)
 
 
-def _too_old(gpu: Gpu) -> Problem | None:
+def _gpu_too_old(gpu: Gpu) -> CudaProblem | None:
     if gpu.architecture is None or gpu.architecture >= _OLDEST_ARCHITECTURE:
         return None
-    return Problem(
+    return CudaProblem(
         f"The {gpu.name} is sm_{gpu.architecture}, and gpurt needs sm_{_OLDEST_ARCHITECTURE} or later",
         f"use a newer GPU, and hide this one with `export {VISIBLE_DEVICES}={_newer_devices()}`",
         Reason.DEVICE_INCOMPATIBLE,
@@ -53,7 +61,7 @@ def _too_old(gpu: Gpu) -> Problem | None:
 
 
 def _newer_devices() -> str:
-    """The value of CUDA_VISIBLE_DEVICES that keeps only the GPUs that are new enough."""
+    """Returns a value for CUDA_VISIBLE_DEVICES that keeps only the GPUs that are new enough."""
     visible = os.environ.get(VISIBLE_DEVICES)
     return ",".join(
         visible.split(",")[gpu.ordinal].strip() if visible else str(gpu.ordinal)
@@ -62,10 +70,11 @@ def _newer_devices() -> str:
     )
 
 
-def _unseen(gpu: Gpu) -> Problem | None:
+def _unseen_by_cuda(gpu: Gpu) -> CudaProblem | None:
+    """Returns why CUDA does not list a GPU that is in the machine, or None if it does."""
     if gpu.ordinal is not None:
         return None
-    passed_over = Problem(
+    passed_over = CudaProblem(
         f"The driver does not offer the {gpu.name} at {gpu.pci_bus_id} to CUDA",
         "find the reason with `nvidia-smi` and `sudo dmesg | grep NVRM`",
         Reason.DRIVER_INCOMPATIBLE,
@@ -73,7 +82,7 @@ def _unseen(gpu: Gpu) -> Problem | None:
     return _driver_problem() or _missing_cupy() or passed_over
 
 
-def _driver_problem() -> Problem | None:
+def _driver_problem() -> CudaProblem | None:
     cuda, nvml = hardware.cuda_report(), hardware.nvml_report()
     if cuda.gpus:
         return None
@@ -82,45 +91,49 @@ def _driver_problem() -> Problem | None:
     if 0 < version < (needed := architectures.installed_cuda()):
         versions = map(architectures.dotted_version, (version, needed))
         cause = "The NVIDIA driver supports CUDA {}, and gpurt needs {}".format(*versions)
-        keeping_it = f"run `pip uninstall cupy-cuda13x` and {_install('cuda12')}; or " * (version >= 12000)
-        return Problem(cause, keeping_it + _INSTALL_DRIVER, Reason.DRIVER_INCOMPATIBLE)
+        keeping_it = f"run `pip uninstall cupy-cuda13x` and {_install_command('cuda12')}; or " * (
+            version >= 12000
+        )
+        return CudaProblem(cause, keeping_it + _INSTALL_DRIVER, Reason.DRIVER_INCOMPATIBLE)
     if cuda.failure and cuda.failure.startswith("cudaErrorInitializationError"):
         cause = f"CUDA does not start ({cuda.failure}), as in a process forked from one that had started it"
-        return Problem(cause, forks.CURE, Reason.DRIVER_INCOMPATIBLE)
+        return CudaProblem(cause, forks.CURE, Reason.DRIVER_INCOMPATIBLE)
     if failure := cuda.failure or nvml.failure:
         cure = "load it with `sudo modprobe nvidia_uvm`, or after an upgrade restart with `sudo reboot`"
-        return Problem(f"The NVIDIA driver does not start ({failure})", cure, Reason.DRIVER_INCOMPATIBLE)
+        return CudaProblem(f"The NVIDIA driver does not start ({failure})", cure, Reason.DRIVER_INCOMPATIBLE)
     if not version:
         cure = f"{_INSTALL_DRIVER}; a container needs the host's, so start it with `docker run --gpus all`"
-        return Problem("No NVIDIA driver was found", cure, Reason.DRIVER_INCOMPATIBLE)
+        return CudaProblem("No NVIDIA driver was found", cure, Reason.DRIVER_INCOMPATIBLE)
     return None
 
 
 @functools.cache
-def _missing_cupy() -> Problem | None:
+def _missing_cupy() -> CudaProblem | None:
     try:
         importlib.import_module("cupy")
     except ImportError as error:
-        return _missing("CuPy cannot be imported", error)
+        return _missing_dependency("CuPy cannot be imported", error)
     return None
 
 
-def missing_compiler() -> Problem | None:
+def missing_compiler() -> CudaProblem | None:
+    """Returns the problem if NVRTC or CUDA's headers cannot be loaded."""
     try:
         from gpurt.backends.cuda.driver import compiler
 
         compiler.load_library()
     except (ImportError, OSError, RuntimeError) as error:
-        return _missing("NVRTC, the kernel compiler, cannot be loaded", error)
+        return _missing_dependency("NVRTC, the kernel compiler, cannot be loaded", error)
     try:
         compiler.header_folder()
     except (OSError, RuntimeError) as error:
-        return _missing("CUDA's headers are missing", error)
+        return _missing_dependency("CUDA's headers are missing", error)
     return None
 
 
 @functools.cache
-def _missing_library() -> Problem | None:
+def _missing_library() -> CudaProblem | None:
+    """Returns the problem if NVRTC, CUDA's headers or cuBLASLt cannot be loaded."""
     if problem := missing_compiler():
         return problem
     try:
@@ -128,37 +141,39 @@ def _missing_library() -> Problem | None:
 
         cublaslt.library()
     except (ImportError, OSError, RuntimeError) as error:
-        return _missing("cuBLASLt cannot be loaded", error)
+        return _missing_dependency("cuBLASLt cannot be loaded", error)
     return None
 
 
-def _too_new(gpu: Gpu) -> Problem | None:
+def _gpu_too_new_for_nvrtc(gpu: Gpu) -> CudaProblem | None:
     from gpurt.backends.cuda.driver import compiler
 
     architecture = gpu.architecture or 0
     if architectures.is_known_to_nvrtc(architecture) or architecture in compiler.supported_architectures():
         return None
     upgrade = 'run `pip install --upgrade "cuda-toolkit[nvrtc,cudart,cublas]<14"`'
-    return Problem(
+    return CudaProblem(
         f"The installed NVRTC cannot compile for the {gpu.name} (sm_{gpu.architecture})",
-        upgrade if _extra() == "cuda" else f"run `pip uninstall cupy-cuda12x` and {_install('cuda')}",
+        upgrade
+        if _installed_extra() == "cuda"
+        else f"run `pip uninstall cupy-cuda12x` and {_install_command('cuda')}",
         Reason.DEVICE_INCOMPATIBLE,
     )
 
 
-def _missing(cause: str, error: Exception) -> Problem:
+def _missing_dependency(cause: str, error: Exception) -> CudaProblem:
     # CuPy frames its message in lines of equals signs.
     lines = (line.strip() for line in str(error).splitlines() if line.strip("= "))
-    return Problem(
+    return CudaProblem(
         f"{cause} ({next(lines, type(error).__name__)})",
-        f"run {_install(_extra())}",
+        f"run {_install_command(_installed_extra())}",
         Reason.MISSING_DEPENDENCY,
     )
 
 
-def _extra() -> str:
+def _installed_extra() -> str:
     return "cuda12" if architectures.installed_cuda() == 12000 else "cuda"
 
 
-def _install(extra: str) -> str:
+def _install_command(extra: str) -> str:
     return f'`pip install ".[{extra}]"` in gpurt\'s checkout'

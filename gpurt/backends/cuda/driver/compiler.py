@@ -30,7 +30,7 @@ class Compiled:
 
 
 def load_library() -> None:
-    """Raises if NVRTC is not installed. It makes no call, so a compiled model runs with none at all."""
+    """Loads NVRTC, or raises if it is missing. It makes no call into it, as compiled models require."""
     pathfinder.load_nvidia_dynamic_lib("nvrtc")
 
 
@@ -47,6 +47,7 @@ def header_folder() -> str:
 
 
 def compile_source(source: str, architecture: int, *extra_options: str) -> Compiled:
+    """Compiles CUDA source to a cubin with NVRTC, bypassing every cache."""
     (program,) = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:
         options = [*_OPTIONS, *extra_options, f"-arch={_arch_name(architecture)}", "--ptxas-options=-v"]
@@ -63,19 +64,21 @@ def compile_source(source: str, architecture: int, *extra_options: str) -> Compi
 
 
 def cubins_for(sources: Collection[str], target: CudaTarget) -> dict[str, bytes]:
+    """Returns each source's cubin, compiling them in parallel."""
     cubins = parallel_map(lambda source: cubin_for(source, target), sources, workers=_COMPILERS)
     return dict(zip(sources, cubins, strict=True))
 
 
 def cubin_for(source: str, target: CudaTarget, refused: bytes | None = None) -> bytes:
+    """Returns the source's cubin, through the disk cache unless the target is private."""
     if target.is_private:
         return compile_source(source, target.architecture).cubin
     return cached_cubin(source, target.architecture, refused)
 
 
 def cached_cubin(source: str, architecture: int, refused: bytes | None = None) -> bytes:
-    """The cache is only a saving: a damaged or `refused` entry is rebuilt, an unwritable folder ignored."""
-    key = hashlib.sha256(_everything_compiled(source).encode()).hexdigest()
+    """Returns a cubin from the disk cache, and compiles it if that is missing, damaged or `refused`."""
+    key = hashlib.sha256(_cache_key_text(source).encode()).hexdigest()
     path = caches.KERNELS.folder / f"sm_{architecture}" / key
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
@@ -91,22 +94,24 @@ def cached_cubin(source: str, architecture: int, refused: bytes | None = None) -
 
 
 def _arch_name(architecture: int) -> str:
-    """`wgmma` needs the suffix, whose cubins run on no later GPU. There is none in sm_90's family."""
+    """Returns NVRTC's name for an architecture: sm_90a for `wgmma`, though it runs on no later GPU."""
     return f"sm_{architecture}{'a' if Feature.WGMMA in features_of(architecture) else ''}"
 
 
-def _everything_compiled(source: str) -> str:
-    """All that a cubin depends on, besides its architecture."""
+def _cache_key_text(source: str) -> str:
+    """Returns all that a cubin depends on besides its architecture."""
     return repr((_checked(nvrtc.nvrtcVersion()), _OPTIONS, included_texts(source)))
 
 
 def _read(program: Any, get_size: Any, get: Any) -> bytes:
+    """Fetches a buffer from an NVRTC program, with a pair of size and data getters."""
     buffer = bytearray(_checked(get_size(program))[0])
     _checked(get(program, buffer))
     return bytes(buffer)
 
 
 def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Returns the outputs of an NVRTC call, or raises if its status is an error."""
     if result[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         raise RuntimeError(f"NVRTC failed with {result[0].name}")
     return result[1:]

@@ -26,13 +26,13 @@ MATMUL_PREF_MIN_ALIGNMENT_A_BYTES = 5  # those of B, C and D follow
 REDUCTION_SCHEME_COMPUTE_TYPE = 2
 
 _BEST_ALIGNMENT, _WIDEST_ACCESS = 256, 16
-_MAX_BATCH = 65535  # a grid's depth, which is where the library's kernels put the batch
+_MAX_BATCH = 65535  # the limit of gridDim.z, which is where the library's kernels put the batch
 _CACHED_GEMMS = 4096
 ALGORITHMS = 3  # how many of the library's best are asked for
 
 
 class Formula(NamedTuple):
-    """`activation(alpha * a @ b + beta * residual + bias)`."""
+    """What one cuBLASLt call computes: `activation(alpha * a @ b + beta * residual + bias)`."""
 
     dtype: DType
     use_tf32: bool = False
@@ -43,12 +43,12 @@ class Formula(NamedTuple):
 
     @property
     def matrix_types(self) -> tuple[DType, ...]:
-        """Those of the two factors, the residual and the result."""
+        """The dtypes of A, B, the residual and the output."""
         stored = dtypes.FLOAT32 if self.widens else self.dtype
         return self.dtype, self.dtype, stored, stored
 
 
-class Matrices(NamedTuple):
+class MatrixBatch(NamedTuple):
     """A batch of matrices, each contiguous along its rows or, if `transposed`, along its columns."""
 
     address: int
@@ -67,7 +67,7 @@ class HeuristicResult(ctypes.Structure):
     )
 
 
-class Descriptor:
+class LtDescriptor:
     """A `cublasLtMatmulDesc_t`, `cublasLtMatrixLayout_t` or `cublasLtMatmulPreference_t`."""
 
     def __init__(self, kind: str, *arguments: Any) -> None:
@@ -100,9 +100,9 @@ def matmul(
     bias: int | None,
     workspace: tuple[int, int],
 ) -> None:
-    """Enqueues the formula on the current device, by that algorithm of the library's ranking.
+    """Enqueues a batched GEMM on the current device, with that algorithm in cuBLASLt's ranking.
 
-    The four tuples of ints have the fields of `Matrices`.
+    The four tuples of ints have the fields of `MatrixBatch`.
     """
     from cupy.cuda import runtime
 
@@ -110,7 +110,7 @@ def matmul(
     scalar = ctypes.c_double if dtype == dtypes.FLOAT64 else ctypes.c_float
     alpha, beta = byref(scalar(formula.alpha)), byref(scalar(formula.beta))
     # The library is column-major, so it is asked for the transpose of the result: bᵀ @ aᵀ.
-    operands = [Matrices(*each) for each in (b, a, residual or result, result)]
+    operands = [MatrixBatch(*each) for each in (b, a, residual or result, result)]
     operation = describe_operation(formula, operands[0].transposed, operands[1].transposed, bias or 0)
     bias_alignment = math.gcd(bias, _BEST_ALIGNMENT) if bias else 0
     typed = list(zip(formula.matrix_types, operands, strict=True))
@@ -121,7 +121,9 @@ def matmul(
             for (kind, each), address in zip(typed, addresses, strict=True)
         )
         sizes = (min(batch - start, _MAX_BATCH), columns, rows, k)
-        layouts, ranked = _prepare(device_id, formula, sizes, forms, bias_alignment, workspace[1])
+        layouts, ranked = _layouts_and_algorithms(
+            device_id, formula, sizes, forms, bias_alignment, workspace[1]
+        )
         chosen = ranked[min(algorithm, len(ranked) - 1)]
         left, right, added, out = zip(map(c_void_p, addresses), layouts, strict=True)
         _call(
@@ -134,10 +136,10 @@ def matmul(
 @functools.lru_cache(_CACHED_GEMMS)
 def describe_operation(
     formula: Formula, left_transposed: int, right_transposed: int, bias: int
-) -> Descriptor:
+) -> LtDescriptor:
     float32 = COMPUTE_32F_FAST_TF32 if formula.use_tf32 else COMPUTE_32F
     compute_type = {dtypes.FLOAT64: COMPUTE_64F, dtypes.FLOAT32: float32}.get(formula.dtype, COMPUTE_32F)
-    operation = Descriptor("MatmulDesc", compute_type, DATA_TYPES[dtypes.widened(formula.dtype)])
+    operation = LtDescriptor("MatmulDesc", compute_type, DATA_TYPES[dtypes.widened(formula.dtype)])
     operation.set(MATMUL_DESC_TRANSA, c_int32(left_transposed))
     operation.set(MATMUL_DESC_TRANSB, c_int32(right_transposed))
     if bias or formula.gelu:
@@ -148,41 +150,46 @@ def describe_operation(
     return operation
 
 
-def describe_layout(dtype: DType, batch: int, rows: int, columns: int, matrices: Matrices) -> Descriptor:
+def describe_layout(dtype: DType, batch: int, rows: int, columns: int, matrices: MatrixBatch) -> LtDescriptor:
     stored = (columns, rows) if matrices.transposed else (rows, columns)
-    layout = Descriptor("MatrixLayout", DATA_TYPES[dtype], *map(c_uint64, stored), c_int64(matrices.leading))
+    layout = LtDescriptor(
+        "MatrixLayout", DATA_TYPES[dtype], *map(c_uint64, stored), c_int64(matrices.leading)
+    )
     if batch > 1:
         layout.set(MATRIX_LAYOUT_BATCH_COUNT, c_int32(batch))
         layout.set(MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, c_int64(matrices.batch_stride))
     return layout
 
 
-def describe_preference(workspace: int, alignments: list[int]) -> Descriptor:
-    preference = Descriptor("MatmulPreference")
+def describe_preference(workspace: int, alignments: list[int]) -> LtDescriptor:
+    preference = LtDescriptor("MatmulPreference")
     preference.set(MATMUL_PREF_MAX_WORKSPACE_BYTES, c_uint64(workspace))
-    # The other schemes round each partial sum of a split along K to the result's type.
+    # The other schemes round each partial sum of split-K to the result's type.
     preference.set(MATMUL_PREF_REDUCTION_SCHEME_MASK, c_uint32(REDUCTION_SCHEME_COMPUTE_TYPE))
     for attribute, alignment in enumerate(alignments, MATMUL_PREF_MIN_ALIGNMENT_A_BYTES):
         preference.set(attribute, c_uint32(alignment))
     return preference
 
 
-def _alignment(dtype: DType, matrices: Matrices, address: int) -> int:
-    """What may be promised of `address`. If the strides rule out wide accesses, so does the promise."""
+def _alignment(dtype: DType, matrices: MatrixBatch, address: int) -> int:
+    """Returns the alignment in bytes that holds for the address and for both strides."""
     strides = math.gcd(matrices.leading, matrices.batch_stride) * dtype.itemsize
     return math.gcd(address, _BEST_ALIGNMENT, strides % _WIDEST_ACCESS)
 
 
 @functools.lru_cache(_CACHED_GEMMS)
-def _prepare(
+def _layouts_and_algorithms(
     device_id: int,
     formula: Formula,
     sizes: tuple[int, ...],
-    forms: tuple[Matrices, ...],
+    forms: tuple[MatrixBatch, ...],
     bias: int,
     workspace: int,
-) -> tuple[list[Descriptor], list[HeuristicResult]]:
-    """Sizes are the library's own, column-major. Each address is reduced to its alignment."""
+) -> tuple[list[LtDescriptor], list[HeuristicResult]]:
+    """Returns the matrix layouts and cuBLASLt's best algorithms for a GEMM.
+
+    Sizes are the library's own, column-major. Each address in `forms` is reduced to its alignment.
+    """
     (batch, m, n, k), dtype = sizes, formula.dtype
     operation = describe_operation(formula, forms[0].transposed, forms[1].transposed, bias)
     shapes = ((m, k), (k, n), (m, n), (m, n))
@@ -202,13 +209,14 @@ def _prepare(
 
 @functools.cache
 def handle(device_id: int) -> c_void_p:
-    """A handle belongs to the device that is current when it is made, and lasts as long as the process."""
+    """Returns the device's cuBLASLt handle, which lasts for the process. That device must be current."""
     handle = c_void_p()
     _call("Create", byref(handle))
     return handle
 
 
 def _call(name: str, *arguments: Any) -> None:
+    """Calls `cublasLt<name>`, and raises if it fails."""
     if status := getattr(library(), f"cublasLt{name}")(*arguments):
         status_name = library()["cublasLtGetStatusName"]
         status_name.restype = ctypes.c_char_p

@@ -1,4 +1,4 @@
-"""Works on one GPU without ever making a CUDA context on another.
+"""Makes one GPU current without ever creating a CUDA context on another.
 
 A thread starts on GPU 0, with no context. `cudaSetDevice(0)` makes one there, and so does nearly any other
 call of the runtime, `cudaFree` included. It holds hundreds of MB, and fails on a GPU that another process has
@@ -23,7 +23,7 @@ from gpurt.backends.cuda.driver.launch import checked
 
 @functools.cache
 def _primary_context(device_id: int) -> int:
-    """The context that the runtime, and so CuPy and PyTorch, use on that GPU. It is never released."""
+    """Retains, for good, the GPU's primary context, which CuPy and PyTorch use too."""
     (device,) = checked(*bindings.cuDeviceGet(device_id))
     (context,) = checked(*bindings.cuDevicePrimaryCtxRetain(device))
     atexit.register(_leave_current, int(context))
@@ -31,7 +31,7 @@ def _primary_context(device_id: int) -> int:
 
 
 def _leave_current(context: int) -> None:
-    """While the interpreter ends, CuPy frees what is left with no help from the finalizers below."""
+    """Makes a context current at exit, when CuPy frees what is left without the finalizers below."""
     if not forks.is_inherited() and not driver.ctxGetCurrent():
         driver.ctxSetCurrent(context)
 
@@ -42,7 +42,7 @@ def is_current(device_id: int) -> bool:
 
 @contextmanager
 def device_guard(device_id: int) -> Iterator[None]:
-    """Makes the GPU current in this thread, and then puts back what was."""
+    """Makes the GPU current in this thread, and restores the previous one afterwards."""
     is_selected = runtime.getDevice() == device_id  # first, since it starts the driver
     wanted = _primary_context(device_id)
     # The runtime would bind the selected GPU's context by itself, so that one stays, and spares later calls.
@@ -55,14 +55,14 @@ def device_guard(device_id: int) -> Iterator[None]:
 
 
 def release_on(device_id: int, release: Callable[[], Any]) -> None:
-    """For a finalizer, which any thread may run, and a forked child too."""
+    """Calls `release` with the GPU current, from any thread. In a forked child it does nothing."""
     if not forks.is_inherited():
         with device_guard(device_id):
             release()
 
 
 class OwnedByDevice:
-    """A CUDA resource, which is made on the current GPU and destroyed there."""
+    """Mixin for a CUDA resource that is destroyed with the GPU current on which it was created."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -76,7 +76,7 @@ class OwnedByDevice:
         super().__del__()  # type: ignore[misc]
 
 
-class Stream(OwnedByDevice, cupy.cuda.Stream):  # type: ignore[misc]
+class GuardedStream(OwnedByDevice, cupy.cuda.Stream):  # type: ignore[misc]
     pass
 
 
@@ -88,14 +88,14 @@ class PinnedMemory(OwnedByDevice, cupy.cuda.PinnedMemory):  # type: ignore[misc]
     pass
 
 
-class Memory(OwnedByDevice, cupy.cuda.Memory):  # type: ignore[misc]
+class GuardedMemory(OwnedByDevice, cupy.cuda.Memory):  # type: ignore[misc]
     def _destroy(self) -> None:
         address, self.ptr = self.ptr, 0  # type: ignore[has-type]
         runtime.free(address)
 
 
-class Graph(OwnedByDevice):
-    """Ends the stream's capture."""
+class CudaGraph(OwnedByDevice):
+    """A CUDA graph, created by ending the stream's capture."""
 
     def __init__(self, stream: Any) -> None:
         self.launch = stream.end_capture().launch  # the only reference to CuPy's graph

@@ -9,16 +9,18 @@ CURE = "start workers with `multiprocessing.get_context('spawn')`, or fork befor
 _has_started = _is_inherited = False
 
 
-def note_start() -> None:
+def note_cuda_started() -> None:
     global _has_started
     _has_started = True
 
 
 def is_inherited() -> bool:
+    """Whether this process was forked from one that had started CUDA."""
     return _is_inherited
 
 
 def check() -> None:
+    """Raises if CUDA is unusable because of a fork."""
     if _is_inherited:
         raise errors.Fail(
             "CUDA cannot be used here, because this process was forked from one that had started it, "

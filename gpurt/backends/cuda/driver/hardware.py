@@ -34,8 +34,8 @@ class Gpu:
 
 
 @dataclass(frozen=True)
-class Report:
-    """What one of the driver's two libraries says. It is empty if the library is not installed."""
+class DriverReport:
+    """The GPUs and versions that CUDA or NVML reports. It is empty if that library is not installed."""
 
     gpus: tuple[Gpu, ...] = ()
     cuda_version: int = 0  # the newest that the driver supports: 13000 for 13.0
@@ -45,9 +45,9 @@ class Report:
 
 @functools.cache
 def gpus() -> tuple[Gpu, ...]:
-    """Every NVIDIA GPU: CUDA's in the order of their ordinals, then the others by bus address."""
+    """Returns every NVIDIA GPU: CUDA's in the order of their ordinals, then the others by bus address."""
     numbered, served = cuda_report().gpus, nvml_report().gpus
-    known = {gpu.pci_bus_id: gpu for gpu in (*_cards(), *served)}
+    known = {gpu.pci_bus_id: gpu for gpu in (*_gpus_on_pci_bus(), *served)}
     products = {address: gpu.product_id for address, gpu in known.items()}
     for gpu in numbered:
         known.pop(gpu.pci_bus_id, None)
@@ -61,7 +61,7 @@ def gpus() -> tuple[Gpu, ...]:
 
 
 def driver_version() -> str | None:
-    """In four dotted numbers: 580.65.06 is 580.65.6.0."""
+    """Returns the driver's version as four dotted numbers: 580.65.06 is 580.65.6.0."""
     if (version := nvml_report().driver_version) is None:
         return None
     numbers = [int(part) for part in version.split(".") if part.isdecimal()]
@@ -69,30 +69,30 @@ def driver_version() -> str | None:
 
 
 @functools.cache
-def cuda_report() -> Report:
+def cuda_report() -> DriverReport:
     try:
         from cupy.cuda import runtime
     except ImportError:
-        return Report()
+        return DriverReport()
     version = 0
     try:
         version = runtime.driverGetVersion()
         ordinals = range(runtime.getDeviceCount() if version else 0)
         if ordinals:
-            forks.note_start()
-        return Report(tuple(_describe_with_cuda(runtime, ordinal) for ordinal in ordinals), version)
+            forks.note_cuda_started()
+        return DriverReport(tuple(_describe_with_cuda(runtime, ordinal) for ordinal in ordinals), version)
     except runtime.CUDARuntimeError as error:
         if error.status == _STUB_LIBRARY:  # what the toolkit offers to link against, in place of a driver
-            return Report()
-        return Report(cuda_version=version, failure=None if error.status == _NO_DEVICE else str(error))
+            return DriverReport()
+        return DriverReport(cuda_version=version, failure=None if error.status == _NO_DEVICE else str(error))
 
 
 @functools.cache
-def nvml_report() -> Report:
+def nvml_report() -> DriverReport:
     try:
         import pynvml as nvml
     except ImportError:
-        return Report()
+        return DriverReport()
     try:
         nvml.nvmlInit()
         try:
@@ -101,17 +101,17 @@ def nvml_report() -> Report:
                 with contextlib.suppress(nvml.NVMLError):  # forbidden to this process, or fallen off the bus
                     found.append(_describe_with_nvml(nvml, nvml.nvmlDeviceGetHandleByIndex(index)))
             cuda_version = nvml.nvmlSystemGetCudaDriverVersion()
-            return Report(tuple(found), cuda_version, nvml.nvmlSystemGetDriverVersion())
+            return DriverReport(tuple(found), cuda_version, nvml.nvmlSystemGetDriverVersion())
         finally:
             nvml.nvmlShutdown()
     except nvml.NVMLError_LibraryNotFound:
-        return Report()
+        return DriverReport()
     except nvml.NVMLError as error:
-        return Report(failure=str(error))
+        return DriverReport(failure=str(error))
 
 
 def used_memory() -> int:
-    """The bytes that every process has on all the GPUs. Asking takes none, as a CUDA context would."""
+    """Returns the bytes in use on all GPUs by all processes, without creating a CUDA context."""
     import pynvml as nvml
 
     try:
@@ -155,12 +155,15 @@ def _describe_with_nvml(nvml: Any, handle: Any) -> Gpu:
     )
 
 
-def _cards() -> list[Gpu]:
+def _gpus_on_pci_bus() -> list[Gpu]:
     cards = []
     for folder in PCI_FOLDER.glob("*"):
         with contextlib.suppress(OSError, ValueError):  # a sandbox may list a device and withhold its files
-            if _number(folder / "vendor") == NVIDIA_ID and _number(folder / "class") >> 16 == _DISPLAY_CLASS:
-                product = _number(folder / "device")
+            if (
+                _read_hex(folder / "vendor") == NVIDIA_ID
+                and _read_hex(folder / "class") >> 16 == _DISPLAY_CLASS
+            ):
+                product = _read_hex(folder / "device")
                 cards.append(Gpu(f"NVIDIA device {product:04x}", folder.name, product, None, None, None))
     return cards
 
@@ -169,11 +172,11 @@ def _has_driver(card: Gpu) -> bool:
     return (PCI_FOLDER / card.pci_bus_id / "driver").exists()
 
 
-def _number(path: Path) -> int:
+def _read_hex(path: Path) -> int:
     return int(path.read_text(), 16)
 
 
 def _bus_address(bus_id: str) -> str:
-    """CUDA and NVML write capitals, and NVML gives the domain eight digits."""
+    """Normalises a PCI bus id to Linux's spelling: lower case, with a four-digit domain."""
     domain, _, rest = bus_id.lower().partition(":")
     return f"{int(domain, 16):04x}:{rest}"

@@ -22,7 +22,7 @@ def launch(
     shared_bytes: int = 0,
     is_dependent: bool = False,
 ) -> None:
-    """Enqueues a kernel on the current device. A dependent one may start before the one before it ends."""
+    """Enqueues a kernel on the current device. A dependent one may start before the previous one ends."""
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
     config.blockDimX, config.blockDimY, config.blockDimZ = (*block, 1, 1)[:3]
@@ -34,14 +34,14 @@ def launch(
 
 
 def record_event(event: Any, stream: Any) -> None:
-    """During a capture it becomes a node of the graph, so that it times each replay."""
+    """Records a timing event. In a capture it becomes a graph node, so that it times each replay."""
     flags = driver.CUevent_record_flags
     flag = flags.CU_EVENT_RECORD_EXTERNAL if stream.is_capturing() else flags.CU_EVENT_RECORD_DEFAULT
     checked(*driver.cuEventRecordWithFlags(event.ptr, stream.ptr, flag.value))
 
 
 def checked(status: Any, *results: Any) -> tuple[Any, ...]:
-    """The results of a call to cuda-bindings, or its failure as CuPy's error."""
+    """Returns the outputs of a cuda-bindings call, or raises its failure as CuPy's error."""
     if status != driver.CUresult.CUDA_SUCCESS:
         raise cupy_driver.CUDADriverError(int(status))
     return results

@@ -1,4 +1,4 @@
-"""Device memory, through CuPy."""
+"""Allocates and copies device memory through CuPy, and translates CUDA's errors."""
 
 import math
 import threading
@@ -12,7 +12,7 @@ from cupy.cuda import driver, runtime
 
 from gpurt import dims, errors
 from gpurt.backends.cuda.driver import forks, readers
-from gpurt.backends.cuda.driver.device_guard import Memory, PinnedMemory, device_guard, release_on
+from gpurt.backends.cuda.driver.device_guard import GuardedMemory, PinnedMemory, device_guard, release_on
 from gpurt.dtypes import DType
 from gpurt.ep.resources import Allocator
 
@@ -24,7 +24,8 @@ capture_lock = threading.RLock()
 CUDA_ERRORS = (runtime.CUDARuntimeError, driver.CUDADriverError, cupy.cuda.memory.OutOfMemoryError)
 
 
-def explain_error(error: Exception, doing: str) -> Exception:
+def translate_error(error: Exception, doing: str) -> Exception:
+    """Converts a CUDA error into gpurt's, with a message that says what it was `doing`."""
     if isinstance(error, MemoryError) or getattr(error, "status", None) == _OUT_OF_MEMORY:
         return errors.Fail(f"out of GPU memory while {doing}")
     return errors.EPFail(f"CUDA failed while {doing}: {error}")
@@ -38,22 +39,23 @@ def working(device_id: int, doing: str) -> Iterator[None]:
         with device_guard(device_id):
             yield
     except CUDA_ERRORS as error:
-        raise explain_error(error, doing) from None
+        raise translate_error(error, doing) from None
 
 
 def copy_bytes(target: int, source: int, nbytes: int, stream: int) -> None:
+    """Enqueues an asynchronous memcpy between two addresses."""
     if nbytes:
         runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, stream)
 
 
 def array_at(address: int, shape: tuple[int, ...], dtype: DType, owner: object = None) -> Any:
-    """A CuPy array over memory of the current device."""
+    """Wraps an address on the current device as a CuPy array, which keeps `owner` alive."""
     memory = cupy.cuda.UnownedMemory(address, math.prod(shape) * dtype.itemsize, owner, runtime.getDevice())
     return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
 
 
-class Pinned:
-    """Host memory that the device reads and writes by itself."""
+class PinnedBuffer:
+    """A buffer of page-locked host memory, which the device can read and write."""
 
     def __init__(self, nbytes: int) -> None:
         pointer = cupy.cuda.PinnedMemoryPointer(PinnedMemory(nbytes), 0)
@@ -61,28 +63,28 @@ class Pinned:
         self.bytes = memoryview(pointer).cast("B")
 
 
-class _Budget:
-    """Takes memory from the driver, up to a limit. The driver gets it back when the pointer is dropped."""
+class _LimitedAllocator:
+    """Allocates from the driver up to a limit in bytes. Memory is freed when its pointer is dropped."""
 
     def __init__(self, limit: float) -> None:
         self.limit = limit
-        # No running total, which an interrupt between an allocation and its count would put out for good.
-        self._sizes: weakref.WeakKeyDictionary[Memory, int] = weakref.WeakKeyDictionary()
+        # No running total, which an interrupt between an allocation and its count would leave wrong for good.
+        self._sizes: weakref.WeakKeyDictionary[GuardedMemory, int] = weakref.WeakKeyDictionary()
         self._lock = threading.RLock()
 
-    def take(self, nbytes: int) -> Any:
+    def allocate(self, nbytes: int) -> Any:
         with self._lock:
             if self.limit < math.inf and sum(self._sizes.values()) + nbytes > self.limit:
                 raise runtime.CUDARuntimeError(_OUT_OF_MEMORY)
-            memory = Memory(nbytes)
+            memory = GuardedMemory(nbytes)
             self._sizes[memory] = nbytes
         return cupy.cuda.MemoryPointer(memory, 0)
 
 
 class CudaAllocator(Allocator):
-    """Tensors up to `pooled_bytes` are recycled through a pool, which is freed with this object.
+    """Allocates device memory, and recycles tensors up to `pooled_bytes` through a pool of its own.
 
-    Whatever writes them follows the work on the stream `follows`.
+    Whatever writes them runs after the work on the stream `follows`.
     """
 
     def __init__(
@@ -94,16 +96,16 @@ class CudaAllocator(Allocator):
         follows: int = readers.LEGACY_STREAM,
     ) -> None:
         self.device_id, self._follows = device_id, follows
-        self._budget = _Budget(limit)
+        self._limited = _LimitedAllocator(limit)
         with working(device_id, "starting the GPU"):
-            self._pool = cupy.cuda.MemoryPool(self._budget.take)
+            self._pool = cupy.cuda.MemoryPool(self._limited.allocate)
             self._pool.set_limit(size=0)  # CUPY_GPU_MEMORY_LIMIT is for the application's own pool
         # A CuPy pool that is dropped never gives its free blocks back.
         weakref.finalize(self, release_on, device_id, self._pool.free_all_blocks).atexit = False
         self._pooled_bytes = pooled_bytes
 
     def alloc(self, nbytes: int) -> Any:
-        """CuPy pools by stream. gpurt has finished with a tensor that is dropped, so one pool serves all."""
+        """Allocates a tensor from one pool for all streams, once no other library still reads from it."""
         forks.check()
         with device_guard(self.device_id), cupy.cuda.Stream.null:
             memory = self.scratch(nbytes)
@@ -115,10 +117,7 @@ class CudaAllocator(Allocator):
             runtime.deviceSynchronize()
 
     def scratch(self, nbytes: int) -> Any:
-        """For a custom kernel, which may drop it with work still queued. Only that stream reuses it.
-
-        The device is current.
-        """
+        """Allocates from the current stream's pool, so it may be dropped with work still queued."""
         if nbytes > self._pooled_bytes:
             return self.reserve(nbytes, "a tensor")
         # Eight sizes to each doubling, so that a cache that grows with every token reuses its blocks.
@@ -126,17 +125,19 @@ class CudaAllocator(Allocator):
         try:
             return self._pool.malloc(rounded)
         except CUDA_ERRORS as error:
-            raise explain_error(error, self._allocating(nbytes, "a tensor")) from None
+            raise translate_error(error, self._describe_allocation(nbytes, "a tensor")) from None
 
     def reserve(self, nbytes: int, purpose: str) -> Any:
-        """Memory that goes back to the driver, and not to the pool."""
-        with working(self.device_id, self._allocating(nbytes, purpose)):
+        """Allocates straight from the driver, bypassing the pool. `purpose` is for the error message."""
+        with working(self.device_id, self._describe_allocation(nbytes, purpose)):
             try:
-                return self._budget.take(nbytes)
+                return self._limited.allocate(nbytes)
             except runtime.CUDARuntimeError:
                 self._pool.free_all_blocks()
-                return self._budget.take(nbytes)
+                return self._limited.allocate(nbytes)
 
-    def _allocating(self, nbytes: int, purpose: str) -> str:
-        limit = "" if self._budget.limit == math.inf else f", with a gpu_mem_limit of {self._budget.limit:,}"
+    def _describe_allocation(self, nbytes: int, purpose: str) -> str:
+        limit = (
+            "" if self._limited.limit == math.inf else f", with a gpu_mem_limit of {self._limited.limit:,}"
+        )
         return f"allocating {nbytes:,} bytes for {purpose}{limit}"

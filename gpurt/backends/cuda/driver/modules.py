@@ -1,4 +1,4 @@
-"""The kernels that are loaded on each device.
+"""Loads cubins as CUDA modules, once for each device.
 
 They are never unloaded: CuPy would unload a collected module even while a graph still launches it.
 """
@@ -28,9 +28,9 @@ def load(
     target: CudaTarget,
     built: Mapping[str, bytes] | None = None,
 ) -> dict[Kernel, int]:
-    """The handle of each kernel, allowed the dynamic shared memory given. The device is current.
+    """Compiles and loads kernels on the current device, and returns their function handles.
 
-    `built` has cubins that the caller has compiled already, by source.
+    `kernels` has the dynamic shared memory that each needs, and `built` any cubins that are ready.
     """
     precompiled = target.precompiled or {}
     # A payload's cubin is known by its content, so that it never stands in for another session's.
@@ -44,7 +44,7 @@ def load(
             cubins = {**precompiled, **(built or {})}
             cubins |= compiler.cubins_for([source for source in missing if source not in cubins], target)
             for source in missing:
-                _modules[keys[source]] = _module_of(source, cubins[source], device_id, target)
+                _modules[keys[source]] = _load_module(source, cubins[source], device_id, target)
 
     with _configuring:
         functions = {
@@ -66,8 +66,8 @@ def load(
         return functions
 
 
-def _module_of(source: str, cubin: bytes, device_id: int, target: CudaTarget) -> Any:
-    """A cubin from a payload or from the disk is only a cache: one that the driver refuses is built again."""
+def _load_module(source: str, cubin: bytes, device_id: int, target: CudaTarget) -> Any:
+    """Loads a cubin, and recompiles its source if the driver refuses it."""
     module = function.Module()
     try:
         module.load(cubin)

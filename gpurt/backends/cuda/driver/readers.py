@@ -1,4 +1,4 @@
-"""Other libraries' streams, which may still be reading an array that they have dropped.
+"""Tracks other libraries' streams, which may still be reading an array that they have dropped.
 
 A pool must not hand such memory to a run that does not follow that stream. The stream may be destroyed by
 then, so the wait is for the whole device, as `cudaFree`'s would be.
@@ -14,7 +14,7 @@ _unfinished: collections.defaultdict[int, dict[int, object]] = collections.defau
 
 
 class Loan:
-    """Keeps an array alive for a library that uses it on `stream`."""
+    """Keeps an array alive for a library that uses it on `stream`, and notes the stream when dropped."""
 
     def __init__(self, array: object, device_id: int, stream: int) -> None:
         self._array, self._streams, self._stream = array, _unfinished[device_id], stream
@@ -24,7 +24,7 @@ class Loan:
 
 
 def await_readers(device_id: int, followed: int, synchronize: Callable[[], None]) -> None:
-    """Waits unless the only reader is the stream that the caller's work follows anyway."""
+    """Calls `synchronize` if a stream other than `followed` may still be reading freed memory."""
     streams = _unfinished[device_id]
     if len(streams) > (followed in streams):
         awaited = streams.copy()

@@ -1,6 +1,6 @@
-"""Copies between the host's ordinary memory and a device, through a ring of pinned chunks.
+"""Copies between pageable host memory and a device, through a ring of pinned staging buffers.
 
-Only pinned memory moves while the host goes on, so the host fills or empties one chunk while others travel.
+Only pinned memory moves while the host goes on, so the host fills or empties one chunk while others copy.
 """
 
 import collections
@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from cupy.cuda import runtime
 
-from gpurt.backends.cuda.driver.device_guard import Event, Stream
-from gpurt.backends.cuda.driver.memory import Pinned, copy_bytes
+from gpurt.backends.cuda.driver.device_guard import Event, GuardedStream
+from gpurt.backends.cuda.driver.memory import PinnedBuffer, copy_bytes
 from gpurt.dtypes import NDArray
 from gpurt.plan.wiring import Span
 
@@ -24,40 +24,40 @@ CHUNKS = 4
 _STRIP = 64  # columns that a transposing copy takes at a time
 
 
-class _Chunk(NamedTuple):
+class _PinnedChunk(NamedTuple):
     address: int
     bytes: memoryview
-    moved: Any  # the event of its last journey
+    copied: Any  # the event of its last copy
 
 
-class Lane:
-    """For one thread at a time, on the device that was current when it was made."""
+class StagingRing:
+    """A stream and a ring of pinned chunks, for one thread at a time on the device that created it."""
 
     def __init__(self) -> None:
         # It follows the legacy default stream. Using that stream itself would hold up every run in flight.
-        self.stream = Stream(non_blocking=False)
+        self.stream = GuardedStream(non_blocking=False)
 
     @functools.cached_property
-    def _ring(self) -> Iterator[_Chunk]:
-        pinned = Pinned(CHUNKS * CHUNK_BYTES)
+    def _chunks(self) -> Iterator[_PinnedChunk]:
+        pinned = PinnedBuffer(CHUNKS * CHUNK_BYTES)
         chunks = [
-            _Chunk(pinned.address + start, pinned.bytes[start:], Event(disable_timing=True))
+            _PinnedChunk(pinned.address + start, pinned.bytes[start:], Event(disable_timing=True))
             for start in range(0, CHUNKS * CHUNK_BYTES, CHUNK_BYTES)
         ]
         return itertools.cycle(chunks)
 
     def upload(self, address: int, source: Span, stream: Any) -> None:
-        """The data may still be on its way when this returns."""
-        if _is_reachable(source):
+        """Enqueues a copy to a device address, staging pageable memory. It may return before the end."""
+        if _is_device_accessible(source):
             return copy_bytes(address, source.address, source.nbytes, stream.ptr)
         for start in range(0, source.nbytes, CHUNK_BYTES):
             chunk, nbytes = self._free_chunk(), min(CHUNK_BYTES, source.nbytes - start)
             ctypes.memmove(chunk.address, source.address + start, nbytes)
             copy_bytes(address + start, chunk.address, nbytes, stream.ptr)
-            chunk.moved.record(stream)
+            chunk.copied.record(stream)
 
     def upload_in_c_order(self, address: int, array: NDArray) -> None:
-        """For an array of any strides, on the lane's own stream."""
+        """Uploads an array of any strides as contiguous memory, on the ring's own stream."""
         if array.nbytes > CHUNK_BYTES:
             row_bytes = array.nbytes // len(array)
             rows = CHUNK_BYTES // row_bytes
@@ -66,63 +66,65 @@ class Lane:
                 self.upload_in_c_order(address + start * row_bytes, part)
             return
         chunk = self._free_chunk()
-        _copy(np.ndarray(array.shape, array.dtype, chunk.bytes), array)
+        _copy_in_strips(np.ndarray(array.shape, array.dtype, chunk.bytes), array)
         copy_bytes(address, chunk.address, array.nbytes, self.stream.ptr)
-        chunk.moved.record(self.stream)
+        chunk.copied.record(self.stream)
 
     def download(self, copies: Iterable[tuple[Span, int]], stream: Any) -> None:
-        """Fills each span from an address. One that the device reaches is full when the stream ends."""
-        travelling: collections.deque[tuple[_Chunk, int, int]] = collections.deque()
+        """Copies from each device address to its span. Pinned spans are complete when the stream is."""
+        in_flight: collections.deque[tuple[_PinnedChunk, int, int]] = collections.deque()
 
         def receive() -> None:
-            chunk, address, nbytes = travelling.popleft()
-            chunk.moved.synchronize()
+            chunk, address, nbytes = in_flight.popleft()
+            chunk.copied.synchronize()
             ctypes.memmove(address, chunk.address, nbytes)
 
         for target, address in copies:
-            if _is_reachable(target):
+            if _is_device_accessible(target):
                 copy_bytes(target.address, address, target.nbytes, stream.ptr)
                 continue
             for start in range(0, target.nbytes, CHUNK_BYTES):
-                if len(travelling) == CHUNKS:
+                if len(in_flight) == CHUNKS:
                     receive()
                 chunk, nbytes = self._free_chunk(), min(CHUNK_BYTES, target.nbytes - start)
                 copy_bytes(chunk.address, address + start, nbytes, stream.ptr)
-                chunk.moved.record(stream)
-                travelling.append((chunk, target.address + start, nbytes))
-        while travelling:
+                chunk.copied.record(stream)
+                in_flight.append((chunk, target.address + start, nbytes))
+        while in_flight:
             receive()
 
-    def _free_chunk(self) -> _Chunk:
-        chunk = next(self._ring)
-        chunk.moved.synchronize()
+    def _free_chunk(self) -> _PinnedChunk:
+        """Returns the next chunk, once its last copy has finished."""
+        chunk = next(self._chunks)
+        chunk.copied.synchronize()
         return chunk
 
 
-# By device. Lanes are kept for good, since freeing pinned memory waits for the whole device.
-_idle: collections.defaultdict[int, list[Lane]] = collections.defaultdict(list)
+# By device. Rings are kept for good, since freeing pinned memory waits for the whole device.
+_idle: collections.defaultdict[int, list[StagingRing]] = collections.defaultdict(list)
 
 
 @contextlib.contextmanager
-def borrow_lane(device_id: int) -> Iterator[Lane]:
-    """That device is current. After an error the lane is dropped: a copy may still be using its chunks."""
+def borrow_lane(device_id: int) -> Iterator[StagingRing]:
+    """Lends a staging ring for the current device. After an error it is dropped, as it may be in use."""
     idle = _idle[device_id]
     try:
-        lane = idle.pop()
+        ring = idle.pop()
     except IndexError:
-        lane = Lane()
-    yield lane
-    idle.append(lane)
+        ring = StagingRing()
+    yield ring
+    idle.append(ring)
 
 
-def _is_reachable(span: Span) -> bool:
+def _is_device_accessible(span: Span) -> bool:
     """Whether it is device memory, or memory that the caller has pinned."""
     return span.place != "cpu" or (
         span.nbytes > 0 and runtime.pointerGetAttributes(span.address).type == runtime.memoryTypeHost
     )
 
 
-def _copy(target: NDArray, source: NDArray) -> None:
+def _copy_in_strips(target: NDArray, source: NDArray) -> None:
+    """Copies a numpy array, in cache-friendly strips if it is transposed."""
     if source.ndim < 2 or abs(source.strides[-1]) <= _STRIP:
         return np.copyto(target, source)
     # numpy transposes with a cache miss for each element. In strips, the misses are shared.

@@ -19,8 +19,9 @@ _BY_ITEM_SIZE = {
 
 
 def encode(tensor: TensorMap, address: int) -> bytes:
-    """The driver lists axes from the innermost."""
+    """Returns the 128 bytes of a `CUtensorMap` for an array at `address`."""
     kind = _Type.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 if tensor.rounds_to_tf32 else _BY_ITEM_SIZE[tensor.itemsize]
+    # The driver lists axes from the innermost.
     sizes = [driver.cuuint64_t(max(dims.upper_bound(size), 1)) for size in reversed(tensor.shape)]
     strides = [driver.cuuint64_t(stride) for stride in reversed(tensor.row_strides)]
     array = kind, len(sizes), address, sizes, strides
@@ -34,14 +35,14 @@ def encode(tensor: TensorMap, address: int) -> bytes:
         lower, upper, steps = map(list, zip(*reversed(tensor.windows), strict=True))
         pixels, channels = tensor.box
         status, encoded = driver.cuTensorMapEncodeIm2col(
-            *array, lower, upper, channels, pixels, _words(1, *steps, 1), *options
+            *array, lower, upper, channels, pixels, _uint32s(1, *steps, 1), *options
         )
     else:
-        box, steps = _words(*reversed(tensor.box)), _words(*[1] * len(sizes))
+        box, steps = _uint32s(*reversed(tensor.box)), _uint32s(*[1] * len(sizes))
         status, encoded = driver.cuTensorMapEncodeTiled(*array, box, steps, *options)
     checked(status)
     return ctypes.string_at(encoded.getPtr(), _MAP_BYTES)
 
 
-def _words(*values: int) -> list[object]:
+def _uint32s(*values: int) -> list[object]:
     return list(map(driver.cuuint32_t, values))

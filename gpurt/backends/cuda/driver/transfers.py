@@ -1,9 +1,9 @@
-"""Copies, streams and events, in the roles that the provider protocol gives them."""
+"""CUDA's implementations of the provider interface for copies, streams and events."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from gpurt.backends.cuda.driver.device_guard import Event, Stream
+from gpurt.backends.cuda.driver.device_guard import Event, GuardedStream
 from gpurt.backends.cuda.driver.memory import copy_bytes, working
 from gpurt.backends.cuda.driver.staging import borrow_lane
 from gpurt.ep import Array, DeviceArray, span_of
@@ -24,21 +24,21 @@ class CudaTransfer(DataTransfer):
                 if stream is not None:
                     copy_bytes(to.address, origin.address, to.nbytes, stream.get_handle())
                     continue
-                with borrow_lane(device_id) as lane:
+                with borrow_lane(device_id) as ring:
                     try:
                         if on_device is target:
-                            lane.upload(to.address, origin, lane.stream)
+                            ring.upload(to.address, origin, ring.stream)
                         else:
-                            lane.download([(to, origin.address)], lane.stream)
+                            ring.download([(to, origin.address)], ring.stream)
                     finally:
-                        lane.stream.synchronize()
+                        ring.stream.synchronize()
 
 
 def export_when_ready(export: Callable[[int], Result], device_id: int) -> Result:
-    """`export` makes the stream that it is given wait for another library's work, and this waits for that."""
-    with working(device_id, "waiting for another library's array"), borrow_lane(device_id) as lane:
-        result = export(lane.stream.ptr)
-        lane.stream.synchronize()
+    """Calls a DLPack export with a stream, and waits until the producer's work on the array is done."""
+    with working(device_id, "waiting for another library's array"), borrow_lane(device_id) as ring:
+        result = export(ring.stream.ptr)
+        ring.stream.synchronize()
         return result
 
 
@@ -46,16 +46,16 @@ class CudaStream(SyncStream):
     def __init__(self, device_id: int, callers_stream: Any = None) -> None:
         self.device_id = device_id
         with working(device_id, "creating a stream"):
-            self.stream = callers_stream or Stream(non_blocking=False)
+            self.stream = callers_stream or GuardedStream(non_blocking=False)
 
     def get_handle(self) -> int:
         return int(self.stream.ptr)
 
     def create_notification(self) -> SyncNotification:
-        return _Event(self)
+        return _EventNotification(self)
 
 
-class _Event(SyncNotification):
+class _EventNotification(SyncNotification):
     def __init__(self, owner: CudaStream) -> None:
         self._owner = owner
         self._event: Any = None

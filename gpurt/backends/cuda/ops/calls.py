@@ -1,4 +1,4 @@
-"""A custom kernel as a step of a plan, so that it is captured with the rest."""
+"""Lowers a custom kernel to a step of the plan, so that it is captured in the CUDA graph."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def lower_call(builder: StepBuilder, node: Node) -> None:
     results = [builder.result(tensor) for tensor in node.outputs]
     pointers = list(map(reads, operands))
     if opaque.overwrites_first_input and node.inputs and node.inputs[0] is not None:
-        operands[0] = first = _private(builder, node.inputs[0])
+        operands[0] = first = _overwritable(builder, node.inputs[0])
         pointers[0] = writes(first)
         if first.size * first.dtype.itemsize == results[0].buffer.nbytes:
             results[0] = View.whole(first.buffer, results[0].dtype, results[0].shape)
@@ -47,8 +47,8 @@ def lower_call(builder: StepBuilder, node: Node) -> None:
     builder.call(f"custom {opaque.name}", call, *pointers, *map(writes, results))
 
 
-def _private(builder: StepBuilder, tensor: Tensor) -> View:
-    """The tensor in a buffer that nothing else reads, copied only if something does."""
+def _overwritable(builder: StepBuilder, tensor: Tensor) -> View:
+    """Returns the tensor in a buffer that may be overwritten, copying it if anything else reads it."""
     view, plan = builder.dense(tensor), builder.plan
     is_computed = tensor.node is not None and not tensor.node.primitive.is_view
     is_whole = dims.same(view.size * view.dtype.itemsize, view.buffer.nbytes)

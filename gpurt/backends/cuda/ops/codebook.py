@@ -1,4 +1,4 @@
-"""Expands 4-bit codebook weights into the arena, so that only one layer's are ever wide."""
+"""Dequantizes 4-bit codebook weights into the arena, so that only one layer is expanded at a time."""
 
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.kernel import Kernel

@@ -1,4 +1,4 @@
-"""How an epilogue's operands and result lie, which decides how a kernel's threads walk them."""
+"""Classifies the memory layout of an epilogue's tensors, which decides how threads are mapped to them."""
 
 from collections.abc import Sequence
 from enum import IntEnum
@@ -13,7 +13,7 @@ class EpilogueLayout(IntEnum):
 
     @classmethod
     def of(cls, views: Sequence[View], has_whole_vectors: bool) -> "EpilogueLayout":
-        """The views end in [pixels, channels], which a GEMM calls rows and columns."""
+        """Classifies views that end in [pixels, channels], which a GEMM calls rows and columns."""
         if has_whole_vectors and all(view.has_aligned_rows for view in views):
             return cls.VECTORIZED
         last = len(views[0].shape) - 1

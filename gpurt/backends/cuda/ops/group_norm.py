@@ -1,4 +1,4 @@
-"""The statistics of a group norm: the host's side of `kernels/group_statistics.cu`."""
+"""Lowers the mean and variance of a group norm: the host's side of `kernels/group_statistics.cu`."""
 
 import math
 from typing import NamedTuple
@@ -24,7 +24,7 @@ _MOMENTS = 3  # a count, a mean and a sum of squares
 
 
 class _GroupedMatrices(NamedTuple):
-    """The input as the kernel reads it. A group is a range of columns."""
+    """The input as the kernel reads it: a batch of matrices, in which a group is a range of columns."""
 
     view: View  # [matrices, rows, columns], where only the columns' count and the strides matter
     elements: Dim  # of one matrix
@@ -32,8 +32,7 @@ class _GroupedMatrices(NamedTuple):
     tile_groups: int
 
     @property
-    def groups(self) -> int:
-        """Of one matrix."""
+    def groups_per_matrix(self) -> int:
         return int(self.view.shape[2]) // self.group_columns
 
     @property
@@ -46,11 +45,15 @@ class _GroupedMatrices(NamedTuple):
 def lower_group_statistics(builder: StepBuilder, node: Node) -> None:
     (tensor,), groups = node.operands, node.attributes["groups"]
     mean, inverse_deviation = map(builder.result, node.outputs)
-    x = _by_pixel(builder.view(tensor), groups) or _by_group(builder, builder.view(tensor), groups)
+    x = _as_channels_last(builder.view(tensor), groups) or _as_channels_first(
+        builder, builder.view(tensor), groups
+    )
     matrices = x.view.shape[0]
-    tiles = dims.upper_bound(matrices) * dims.ceil_div(x.groups, x.tile_groups)
-    splits = _splits(x, tiles, builder.target.multiprocessors)
-    partials = builder.scratch(mean.dtype, (matrices, x.groups, splits, _MOMENTS)) if splits > 1 else None
+    tiles = dims.upper_bound(matrices) * dims.ceil_div(x.groups_per_matrix, x.tile_groups)
+    splits = _row_splits(x, tiles, builder.target.multiprocessors)
+    partials = (
+        builder.scratch(mean.dtype, (matrices, x.groups_per_matrix, splits, _MOMENTS)) if splits > 1 else None
+    )
     constants = {"THREADS": _THREADS, "RESIDENT_BLOCKS": _RESIDENT_BLOCKS, "ROWS_IN_FLIGHT": _ROWS_IN_FLIGHT}
     constants["MOMENTS_FIELDS"] = _MOMENTS
     builder.launch(
@@ -64,8 +67,8 @@ def lower_group_statistics(builder: StepBuilder, node: Node) -> None:
     )
 
 
-def _by_pixel(x: View, groups: Dim) -> _GroupedMatrices | None:
-    """If the channels are last, and a block is wide enough for whole groups in whole vectors."""
+def _as_channels_last(x: View, groups: Dim) -> _GroupedMatrices | None:
+    """Views a channels-last input as [images, pixels, channels], if a block can hold whole groups."""
     images, channels, *plane = x.shape
     planes = x.reshape((images, channels, dims.product(plane)))
     if planes is None or not (isinstance(channels, int) and isinstance(groups, int)):
@@ -79,8 +82,8 @@ def _by_pixel(x: View, groups: Dim) -> _GroupedMatrices | None:
     return _GroupedMatrices(planes.transposed(), elements, group_columns, tile_columns // group_columns)
 
 
-def _by_group(builder: StepBuilder, x: View, groups: Dim) -> _GroupedMatrices:
-    """Each group is one run of memory, which the whole block reads as rows."""
+def _as_channels_first(builder: StepBuilder, x: View, groups: Dim) -> _GroupedMatrices:
+    """Views the input with each group as one contiguous matrix, copying it if necessary."""
     x = x if x.is_dense else builder.copied(x)
     columns = _CACHE_LINE // x.dtype.itemsize
     elements = x.shape[1] // groups * dims.product(x.shape[2:])
@@ -88,8 +91,8 @@ def _by_group(builder: StepBuilder, x: View, groups: Dim) -> _GroupedMatrices:
     return _GroupedMatrices(rows, elements, columns, 1)
 
 
-def _splits(x: _GroupedMatrices, tiles: int, multiprocessors: int) -> int:
-    """Enough for a block on each multiprocessor, and for more while each thread has loads to overlap."""
+def _row_splits(x: _GroupedMatrices, tiles: int, multiprocessors: int) -> int:
+    """Returns how many blocks share a tile's rows: enough to fill the SMs while loads still overlap."""
     rows = dims.ceil_div(dims.upper_bound(x.elements), int(x.view.shape[2]))
     rows_at_once = _THREADS * ALIGNMENT // (x.tile_groups * x.group_columns * x.view.dtype.itemsize)
     filling = min(dims.ceil_div(multiprocessors, tiles), 4 * rows // rows_at_once)

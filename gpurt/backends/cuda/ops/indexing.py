@@ -5,7 +5,7 @@ import numpy as np
 from gpurt import dims, dtypes, prims
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.kernel import Kernel
-from gpurt.backends.cuda.ops.reductions import combining
+from gpurt.backends.cuda.ops.reductions import reducing_kernel
 from gpurt.backends.cuda.ops.registry import lowers
 from gpurt.backends.cuda.ops.sorting import sort
 from gpurt.backends.cuda.steps import reads, writes
@@ -33,10 +33,10 @@ def lower_iota(builder: StepBuilder, node: Node) -> None:
 
 @lowers(prims.GATHER)
 def lower_gather(builder: StepBuilder, node: Node) -> None:
-    table, axis, result = _gathered_as_it_lies(builder, node)
+    table, axis, result = _gather_operands(builder, node)
     indices = builder.dense(node.operands[1])
     outer = dims.product(table.shape[:axis])
-    units, unit_bytes = row_units(table, axis + 1)
+    units, unit_bytes = _row_in_vectors(table, axis + 1)
     sizes = outer, table.shape[axis], indices.size, units
     cut, whole = (units, outer) if axis == 0 else (outer, units)
     tasks = dims.ceil_div(dims.upper_bound(cut), _GATHERED_LINES) * whole * indices.size
@@ -50,27 +50,27 @@ def lower_gather(builder: StepBuilder, node: Node) -> None:
     )
 
 
-def _gathered_as_it_lies(builder: StepBuilder, node: Node) -> tuple[View, int, View]:
-    """The dense table, its indexed axis and the result, which keeps the table's order where it may."""
+def _gather_operands(builder: StepBuilder, node: Node) -> tuple[View, int, View]:
+    """Returns the dense table, its indexed axis and the output, in the table's format if possible."""
     (table, indices), (tensor,), axis = node.operands, node.outputs, node.attributes["axis"]
     if table.constant is None and indices.rank == 1:
         order = builder.formats.following(tensor, [builder.view(table)])
         if order != c_order(table.rank):
-            lying = builder.view(table).permute(order)
-            lying = lying if lying.is_packed else builder.copied(lying)
-            return lying, order.index(axis), builder.result(tensor, order)
+            permuted = builder.view(table).permute(order)
+            permuted = permuted if permuted.is_packed else builder.copied(permuted)
+            return permuted, order.index(axis), builder.result(tensor, order)
     return builder.dense(table), axis, builder.result(tensor)
 
 
-def row_units(table: View, leading: int) -> tuple[Dim, np.int32]:
-    """What follows `leading` axes, in the widest units that divide it: their number, and the bytes of one."""
+def _row_in_vectors(table: View, leading: int) -> tuple[Dim, np.int32]:
+    """Returns a row (the axes after `leading`) as a count of vectors, and the widest vector's bytes."""
     row_bytes = dims.product(table.shape[leading:]) * table.dtype.itemsize
     unit = next(size for size in (ALIGNMENT, 8, 4, 2, 1) if dims.always_multiple(row_bytes, size))
     return row_bytes // unit, np.int32(unit)
 
 
 @lowers(BLEND)
-def lower_blend(builder: StepBuilder, node: Node) -> None:
+def lower_weighted_gather(builder: StepBuilder, node: Node) -> None:
     x, (tensor,) = builder.view(node.operands[0]), node.outputs
     tables = (None if table is None else builder.dense(table) for table in node.inputs[1:])
     taps, batch, count = node.operands[1].shape
@@ -98,13 +98,14 @@ def lower_blend(builder: StepBuilder, node: Node) -> None:
 
 
 def _in_five_axes(builder: StepBuilder, view: View, axis: int, batch: Dim) -> View:
-    """The last axis stays apart, since it may be a slice of a concat's channels."""
+    """Reshapes to [batch, outer, axis, middle, inner]. The last may be a slice of a concat's channels."""
     *leading, _ = as_lines(view.shape, axis, batch)
     *middle, inner = (1, *view.shape[axis + 1 :])
     return builder.reshaped(view, (*leading, dims.product(middle), inner))
 
 
-def _table(builder: StepBuilder, node: Node) -> View:
+def _scatter_output(builder: StepBuilder, node: Node) -> View:
+    """Returns a scatter's output, initialised with its first input unless that is updated in place."""
     table = builder.result(node.outputs[0])
     if node.outputs[0] not in builder.plan.in_place:
         builder.copy(table, builder.view(node.operands[0]))
@@ -113,36 +114,38 @@ def _table(builder: StepBuilder, node: Node) -> View:
 
 @lowers(SCATTER)
 def lower_scatter(builder: StepBuilder, node: Node) -> None:
+    """Lowers a scatter. If rows may repeat, two earlier launches find the last update of each."""
     rows, updates = map(builder.dense, node.operands[1:])
-    table, leading = _table(builder, node), node.attributes["leading"]
-    winners = None
+    table, leading = _scatter_output(builder, node), node.attributes["leading"]
+    last_updates = None
     if not node.attributes["distinct"]:
-        winners = builder.scratch(dtypes.INT64, table.shape[:leading])
+        last_updates = builder.scratch(dtypes.INT64, table.shape[:leading])
         for clearing in (True, False):
             builder.launch(
                 Kernel.of("scatter.cu", "claim_rows", THREADS=_THREADS),
                 builder.grid_for(rows.size, _THREADS),
                 _THREADS,
-                *(reads(rows), writes(winners), rows.size, np.bool_(clearing)),
+                *(reads(rows), writes(last_updates), rows.size, np.bool_(clearing)),
             )
-    units, unit_bytes = row_units(table, leading)
+    units, unit_bytes = _row_in_vectors(table, leading)
     builder.launch(
         Kernel.of("scatter.cu", "scatter", THREADS=_THREADS),
         builder.grid_for(rows.size * units, _THREADS),
         _THREADS,
-        (reads(rows), reads(winners), reads(updates), writes(table), rows.size, units),
+        (reads(rows), reads(last_updates), reads(updates), writes(table), rows.size, units),
         unit_bytes,
     )
 
 
 @lowers(SCATTER_REDUCE)
 def lower_scatter_reduce(builder: StepBuilder, node: Node) -> None:
+    """Lowers a scatter with a reduction. Sorting the updates by row makes it deterministic."""
     rows, updates = map(builder.dense, node.operands[1:])
     order = builder.scratch(dtypes.INT64, rows.shape)
     sort(builder, rows, order)
-    table, op = _table(builder, node), node.attributes["op"]
+    table, op = _scatter_output(builder, node), node.attributes["op"]
     builder.launch(
-        combining("scatter_reduce.cu", "scatter_reduce", op, table.dtype, THREADS=_THREADS),
+        reducing_kernel("scatter_reduce.cu", "scatter_reduce", op, table.dtype, THREADS=_THREADS),
         builder.grid_for(updates.size, _THREADS),
         _THREADS,
         *(reads(rows), reads(order), reads(updates), writes(table)),

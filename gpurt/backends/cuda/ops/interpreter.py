@@ -1,4 +1,4 @@
-"""Any elementwise chain as a program for one general kernel: the host's side of `kernels/interpreter.cuh`."""
+"""Assembles any elementwise chain into a program for the one kernel in `kernels/interpreter.cuh`."""
 
 import functools
 from collections.abc import Hashable, Mapping, Sequence
@@ -25,7 +25,7 @@ _SAME = "same"
 
 
 def _working_type(dtype: DType) -> DType:
-    """Holds every value of `dtype`, and gives the same results once they are rounded back."""
+    """Returns the dtype to compute `dtype` in, which gives the same results once they are rounded back."""
     if dtype in _WORKING_TYPES:
         return dtype
     if "int" in dtype.name:
@@ -35,7 +35,7 @@ def _working_type(dtype: DType) -> DType:
 
 @functools.cache
 def _steps() -> dict[Hashable, str]:
-    """Each step's expression over the bits `a` and `b`. Its code is its place in this table."""
+    """Returns each step's C++ expression over the bits `a` and `b`. Its opcode is its index here."""
 
     def read(name: str, dtype: DType) -> str:
         return f"from_bits<{c_type(dtype)}>({name})"
@@ -55,12 +55,13 @@ def _steps() -> dict[Hashable, str]:
 
 
 @functools.cache
-def _codes() -> dict[Hashable, int]:
+def _opcodes() -> dict[Hashable, int]:
     return {key: code for code, key in enumerate(_steps())}
 
 
 @functools.cache
 def kernel() -> Kernel:
+    """Returns the interpreter kernel, with a `switch` over every operation and conversion."""
     cases = (f"    case {code}: return bits_of({each});" for code, each in enumerate(_steps().values()))
     lines = [
         '#include "interpreter.cuh"',
@@ -72,7 +73,8 @@ def kernel() -> Kernel:
     return Kernel.of("map.cu", "map", "\n".join(lines), RANK=_RANK, WIDTH=1, THREADS=_THREADS, **constants)
 
 
-def takes(chain: Chain, views: Mapping[Tensor, View], rank: int) -> bool:
+def supports(chain: Chain, views: Mapping[Tensor, View], rank: int) -> bool:
+    """Whether the chain fits the interpreter's limits."""
     length = len(chain.operands) + len(chain.nodes)
     return rank <= _RANK and len(views) <= _MAX_OPERANDS and length <= _MAX_INSTRUCTIONS
 
@@ -85,7 +87,7 @@ def launch(
     sizes: Sequence[Dim],
     strides: Sequence[Sequence[Dim]],
 ) -> None:
-    """`strides` are those of `views` and then of `result`."""
+    """Emits the interpreter on the chain. `strides` are those of `views` and then of `result`."""
     padding = _RANK - len(sizes)
     in_bytes = [
         (*[0] * padding, *(stride * view.dtype.itemsize for stride in each))
@@ -106,7 +108,8 @@ def launch(
 
 
 def _assemble(builder: StepBuilder, chain: Chain, loaded: list[Tensor]) -> list[list[int]]:
-    codes = _codes()
+    """Returns the chain as a list of instructions, one for each operand and node."""
+    codes = _opcodes()
     registers: dict[Tensor, int] = {}
     program: list[list[int]] = []
     first_check = len(builder.messages)
@@ -136,6 +139,7 @@ def _assemble(builder: StepBuilder, chain: Chain, loaded: list[Tensor]) -> list[
 
 
 def _three_steps(node: Node) -> tuple[Hashable, Hashable, Hashable]:
+    """Returns the keys of the steps that widen a node's inputs, compute it, and round its output."""
     given, made = node.operands[0].dtype, node.outputs[0].dtype
     working = _working_type(given)
     if node.primitive is prims.CAST:

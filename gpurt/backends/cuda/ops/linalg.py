@@ -16,6 +16,7 @@ _FFT_THREADS = 256
 
 @lowers(DETERMINANT)
 def lower_determinant(builder: StepBuilder, node: Node) -> None:
+    """Launches a thread block for each matrix, with a warp for every few rows."""
     matrices, result = builder.copied(builder.view(node.operands[0])), builder.result(node.outputs[0])
     size = matrices.shape[-1]
     builder.launch(
@@ -36,6 +37,7 @@ def _declines_fft(node: Node, target: CudaTarget) -> str | None:
 
 @lowers(FOURIER, declines=_declines_fft)
 def lower_fourier(builder: StepBuilder, node: Node) -> None:
+    """Launches one Stockham pass for each factor of 4 or 2 in the length."""
     x, result = builder.dense(node.operands[0]), builder.result(node.outputs[0])
     rows, length = dims.product(x.shape[:-2]), int(x.shape[-2])
     done = 1

@@ -1,4 +1,4 @@
-"""Elementwise chains and strided copies that are kernels of their own."""
+"""Lowers fused elementwise ops and strided copies that run as kernels of their own."""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -37,7 +37,7 @@ def lower_chain(builder: StepBuilder, node: Node) -> None:
     views = {tensor: builder.view(tensor) for tensor in chain.operands if not is_immediate(tensor)}
     operands = [view.broadcast(chain.result.shape) for view in views.values()]
     result = builder.strided_result(chain.result, builder.formats.of_map(chain.result, operands))
-    _launch(builder, chain, views, result)
+    _select_map_kernel(builder, chain, views, result)
 
 
 @lowers(REINTERPRET)
@@ -46,20 +46,21 @@ def lower_reinterpret(builder: StepBuilder, node: Node) -> None:
 
 
 def copy(builder: StepBuilder, target: View, source: View) -> None:
+    """Emits an elementwise kernel that copies between views of any strides and dtypes."""
     if target.dtype == source.dtype:  # as bits: one kernel serves each size, and a NaN keeps its payload
         target, source = (
             replace(view, dtype=np.dtype(f"u{view.dtype.itemsize}")) for view in (target, source)
         )
     if target.size != 0:
         tensor = Tensor(source.dtype, source.shape)
-        _launch(builder, Chain((), tensor), {tensor: source}, target)
+        _select_map_kernel(builder, Chain((), tensor), {tensor: source}, target)
 
 
 @dataclass(frozen=True)
 class MapProblem(Problem):
     is_interpretable: bool
     is_large: bool  # enough to be worth a kernel of its own, in some run
-    is_huge: bool  # enough to keep every thread busy for several turns
+    is_huge: bool  # enough to keep every thread busy for several iterations
     has_short_offsets: bool  # they fit 32 bits
     has_changing_size: bool
 
@@ -71,7 +72,7 @@ class MapOperands(NamedTuple):
     chain: Chain
     views: dict[Tensor, View]
     result: View
-    sizes: list[Dim]  # in the order of the result's memory, with the axes merged that all views walk alike
+    sizes: list[Dim]  # in the output's memory order, with axes coalesced
     strides: list[list[Dim]]  # of the views, and then of the result
 
 
@@ -81,7 +82,7 @@ class PackedConfig:
 
 
 class PackedMap(Variant[MapProblem, PackedConfig]):
-    """A kernel for the rank, and for the way that each operand lies."""
+    """The vectorized kernel for large tensors, specialised on the rank and each operand's layout."""
 
     name = "packed"
 
@@ -91,7 +92,7 @@ class PackedMap(Variant[MapProblem, PackedConfig]):
         return None if problem.has_short_offsets else "its offsets may not fit 32 bits"
 
     def configs(self, problem: MapProblem, target: CudaTarget) -> list[PackedConfig]:
-        """Longer code pays only where it runs many times."""
+        """Unrolls further only for huge tensors, where longer code pays."""
         return [PackedConfig(2 if problem.is_huge else 1)]
 
     def emit(
@@ -100,13 +101,15 @@ class PackedMap(Variant[MapProblem, PackedConfig]):
         chain, views, result, sizes, strides = operands
         width = _vector_width([view.dtype.itemsize for view in views.values()], result.dtype.itemsize)
         # Neighbouring lanes then write neighbouring memory.
-        while dims.same(strides[-1][-1], 1) and _class_of(result, strides[-1], sizes, width) == "Strided":
+        while (
+            dims.same(strides[-1][-1], 1) and _accessor_class(result, strides[-1], sizes, width) == "Strided"
+        ):
             width //= 2
-        lying = zip((*views.values(), result), strides, strict=True)
-        classes = [_class_of(view, each, sizes, width) for view, each in lying]
+        tensors = zip((*views.values(), result), strides, strict=True)
+        classes = [_accessor_class(view, each, sizes, width) for view, each in tensors]
         generated = generate(builder, chain, views, result, list(map(tuple, strides)), (), classes)
         size, packs = dims.product(sizes), config.fewest_packs * dims.ceil_div(_FEWEST_ELEMENTS, width)
-        threads = _spread_threads(builder, dims.upper_bound(size) // (packs * width), _PACKED_THREADS)
+        threads = _block_size(builder, dims.upper_bound(size) // (packs * width), _PACKED_THREADS)
         kernel = Kernel.of(
             "packed_map.cu",
             "map",
@@ -121,8 +124,8 @@ class PackedMap(Variant[MapProblem, PackedConfig]):
         builder.launch(kernel, grid, threads, generated.argument, tuple(sizes))
 
 
-def _class_of(view: View, strides: Sequence[Dim], sizes: Sequence[Dim], width: int) -> str:
-    """The class in `kernels/packs.cuh` that moves `width` neighbours of the view in the fewest accesses."""
+def _accessor_class(view: View, strides: Sequence[Dim], sizes: Sequence[Dim], width: int) -> str:
+    """Returns the accessor class of `kernels/packs.cuh` that moves `width` elements in fewest accesses."""
     access = min(width, ALIGNMENT // view.dtype.itemsize)
     if dims.same_shape(strides, dense_strides(sizes)) and dims.always_multiple(view.offset, access):
         return "Dense"
@@ -135,7 +138,7 @@ def _class_of(view: View, strides: Sequence[Dim], sizes: Sequence[Dim], width: i
 
 
 class GeneratedMap(Variant[MapProblem, None]):
-    """One kernel for the chain, at every shape and stride."""
+    """One generated kernel for the chain, which serves every shape and stride."""
 
     name = "generated"
 
@@ -148,18 +151,18 @@ class GeneratedMap(Variant[MapProblem, None]):
         width = _vector_width([view.dtype.itemsize for view in views.values()], result.dtype.itemsize)
         packs = dims.product(shape[:-1]) * dims.ceil_div(dims.upper_bound(shape[-1]), width)
         kernel = Kernel.of("map.cu", "map", generated.source, RANK=rank, WIDTH=width, THREADS=_THREADS)
-        threads = _spread_threads(builder, packs, _THREADS)
+        threads = _block_size(builder, packs, _THREADS)
         builder.launch(kernel, builder.grid_for(packs, threads), threads, generated.argument, shape)
 
 
 def _vector_width(operand_sizes: Sequence[int], result_size: int) -> int:
-    """A wide operand among narrow ones is mostly a small table, so it may take two loads."""
+    """Returns the elements per vector. A wide input among narrow ones may take two loads."""
     narrow = max(result_size, min(operand_sizes, default=1))
     return min(ALIGNMENT // narrow, 2 * ALIGNMENT // max(operand_sizes, default=1), _MAX_WIDTH)
 
 
-def _spread_threads(builder: StepBuilder, items: Dim, usual: int) -> int:
-    """The size of a block: smaller where the usual one would leave multiprocessors idle."""
+def _block_size(builder: StepBuilder, items: Dim, usual: int) -> int:
+    """Returns the threads per block: fewer than `usual` where that would leave SMs idle."""
     each = dims.upper_bound(items) // builder.target.multiprocessors
     return min(max(each // WARP * WARP, WARP), usual)
 
@@ -181,25 +184,26 @@ class InterpretedMap(Variant[MapProblem, None]):
 FAMILY = Family[MapProblem]("map", [PackedMap(), GeneratedMap(), InterpretedMap()], is_tuned=False)
 
 
-def _launch(builder: StepBuilder, chain: Chain, views: dict[Tensor, View], result: View) -> None:
+def _select_map_kernel(builder: StepBuilder, chain: Chain, views: dict[Tensor, View], result: View) -> None:
+    """Coalesces the axes of an elementwise chain's operands, and selects its kernel."""
     order = result.order  # threads follow the result's memory
     walked = [view.broadcast(result.shape).permute(order).strides for view in (*views.values(), result)]
     sizes, strides = collapse([result.shape[axis] for axis in order], walked)
     sizes, strides = _tiled_for_transpose(sizes, strides, result.dtype.itemsize)
     size = dims.product(sizes)
-    reaches = [size, *map(functools.partial(_reach, sizes), strides)]
+    offsets = [size, *map(functools.partial(_max_offset, sizes), strides)]
     problem = MapProblem(
-        is_interpretable=interpreter.takes(chain, views, len(sizes)),
+        is_interpretable=interpreter.supports(chain, views, len(sizes)),
         is_large=dims.upper_bound(size) >= _LARGE,
         is_huge=dims.upper_bound(size) >= _HUGE,
-        has_short_offsets=max(map(dims.upper_bound, reaches)) < 1 << 31,
+        has_short_offsets=max(map(dims.upper_bound, offsets)) < 1 << 31,
         has_changing_size=not dims.is_static(size),
     )
     select(builder, FAMILY, problem, MapOperands(chain, views, result, sizes, strides))
 
 
-def _reach(sizes: Sequence[Dim], strides: Sequence[Dim]) -> int:
-    """How far from the first element any other may lie."""
+def _max_offset(sizes: Sequence[Dim], strides: Sequence[Dim]) -> int:
+    """Returns an upper bound on any element's offset from the first."""
     spans = ((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
     return sum(max(dims.upper_bound(span), dims.upper_bound(-span)) for span in spans)
 
@@ -207,10 +211,7 @@ def _reach(sizes: Sequence[Dim], strides: Sequence[Dim]) -> int:
 def _tiled_for_transpose(
     sizes: list[Dim], strides: list[list[Dim]], itemsize: int
 ) -> tuple[list[Dim], list[list[Dim]]]:
-    """Where an operand is contiguous along another axis than the result, a warp goes down one of the two.
-
-    It keeps one sector of the other, so that its reads and its writes both use whole sectors.
-    """
+    """Tiles the iteration space of a transpose, so that a warp reads and writes whole 32-byte sectors."""
     tile, last = max(_SECTOR // itemsize, 2), len(sizes) - 1
     if not 1 < len(sizes) < _RANK_STEP:
         return sizes, strides

@@ -1,4 +1,4 @@
-"""Layer norm and RMS norm, with the chains before and after: the host's side of `kernels/normalize.cu`."""
+"""Lowers layer norm and RMS norm with their fused elementwise ops, onto `kernels/normalize.cu`."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -13,8 +13,8 @@ from gpurt.backends.cuda.kernel import Kernel
 from gpurt.backends.cuda.ops import elementwise
 from gpurt.backends.cuda.ops.elementwise import Generated
 from gpurt.backends.cuda.ops.registry import lowers
-from gpurt.backends.cuda.ops.rows import SHARED_BLOCK, team_size, teams
-from gpurt.backends.cuda.passes.norm_fusion import CHAINED_NORM, ChainedNorm
+from gpurt.backends.cuda.ops.rows import SHARED_BLOCK, row_launch_shape, team_size
+from gpurt.backends.cuda.passes.norm_fusion import FUSED_NORM, FusedNorm
 from gpurt.backends.cuda.select import select
 from gpurt.backends.cuda.steps import Argument, reads
 from gpurt.backends.cuda.target import CudaTarget
@@ -36,6 +36,8 @@ class NormProblem(Problem):
 
 
 class NormLaunch(NamedTuple):
+    """What both variants need to launch a norm. `kernel` still takes their own constants."""
+
     kernel: Callable[..., Kernel]
     rows: Dim
     length: int  # at most
@@ -44,6 +46,8 @@ class NormLaunch(NamedTuple):
 
 
 class VectorizedNorm(Variant[NormProblem, None]):
+    """For rows of a fixed length that fit in registers, loaded as aligned 16-byte vectors."""
+
     name = "vectorized"
 
     def declines(self, problem: NormProblem, target: CudaTarget) -> str | None:
@@ -59,22 +63,25 @@ class VectorizedNorm(Variant[NormProblem, None]):
             PACKS_HELD=dims.ceil_div(launch.packs, team),
             MOST_THREADS=max(team, SHARED_BLOCK),
         )
-        builder.launch(kernel, *teams(builder, launch.rows, team), *launch.arguments)
+        builder.launch(kernel, *row_launch_shape(builder, launch.rows, team), *launch.arguments)
 
 
 class StridedNorm(Variant[NormProblem, None]):
+    """For rows of any length and alignment."""
+
     name = "strided"
 
     def emit(self, problem: NormProblem, config: None, builder: StepBuilder, launch: NormLaunch) -> None:
         kernel = launch.kernel(LENGTH=0, TEAM=0, PACKS_HELD=_MOST_PACKS, MOST_THREADS=_MOST_THREADS)
         team = min(team_size(launch.packs, _MOST_PACKS), _MOST_THREADS)
-        builder.launch(kernel, *teams(builder, launch.rows, team), *launch.arguments)
+        builder.launch(kernel, *row_launch_shape(builder, launch.rows, team), *launch.arguments)
 
 
 FAMILY = Family[NormProblem]("norm", [VectorizedNorm(), StridedNorm()], is_tuned=False)
 
 
-def why_not_chained(norm: Node) -> str | None:
+def why_not_fused(norm: Node) -> str | None:
+    """Returns why the norm's kernel cannot fuse elementwise ops, or None if it can."""
     x = norm.operands[0]
     if not isinstance(x.shape[-1], int):
         return "the length of its rows changes"
@@ -83,15 +90,16 @@ def why_not_chained(norm: Node) -> str | None:
 
 @lowers(prims.NORMALIZE)
 def lower_normalize(builder: StepBuilder, node: Node) -> None:
-    _launch(builder, ChainedNorm(node))
+    _select_norm_kernel(builder, FusedNorm(node))
 
 
-@lowers(CHAINED_NORM)
-def lower_chained_norm(builder: StepBuilder, node: Node) -> None:
-    _launch(builder, node.attributes["parts"])
+@lowers(FUSED_NORM)
+def lower_fused_norm(builder: StepBuilder, node: Node) -> None:
+    _select_norm_kernel(builder, node.attributes["parts"])
 
 
-def _launch(builder: StepBuilder, parts: ChainedNorm) -> None:
+def _select_norm_kernel(builder: StepBuilder, parts: FusedNorm) -> None:
+    """Generates the norm's prologue and epilogues, and selects its kernel."""
     norm, (first, last, kept) = parts.norm, parts.chains
     x, held = norm.operands[0], (norm.outputs[0], norm.operands[0])
     weight, bias = (None if tensor is None else builder.dense(tensor) for tensor in norm.inputs[1:])
@@ -134,7 +142,7 @@ def _launch(builder: StepBuilder, parts: ChainedNorm) -> None:
         HAS_CONSTANT_FACTORS=all(tensor.constant is not None for tensor in norm.operands[1:]),
     )
     outer, inner, length = _as_rows(x.shape)
-    has_vector_rows = why_not_chained(norm) is None and all(view.has_aligned_rows for view in views)
+    has_vector_rows = why_not_fused(norm) is None and all(view.has_aligned_rows for view in views)
     has_vector_rows &= dims.always_multiple(length * x.dtype.itemsize, ALIGNMENT)
     arguments = (
         *(chain.argument for chain in chains.values()),
@@ -152,6 +160,6 @@ def _fits_registers(x: Tensor) -> bool:
 
 
 def _as_rows(shape: dims.Shape) -> dims.Shape:
-    """Rows have two axes, so that an operand can repeat along a batch, or be the heads of a wider tensor."""
+    """Returns [outer, inner, length]. With two row axes, an operand can repeat along the batch."""
     *outer, inner, length = (1, 1, *shape)
     return dims.product(outer), inner, length

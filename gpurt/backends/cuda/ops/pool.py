@@ -1,4 +1,4 @@
-"""Pools, and what they share with convolutions."""
+"""Lowers pooling, and has the window and epilogue helpers that convolutions share with it."""
 
 from collections.abc import Sequence
 from enum import IntEnum
@@ -19,24 +19,24 @@ from gpurt.prims.pools import POOL
 from gpurt.prims.windows import Window
 
 _THREADS = 128
-_WIDEST, _PLANES = 8, 4  # the channels of a thread, where they are one vector and where they lie apart
+_WIDEST, _PLANES = 8, 4  # the channels of a thread, where they are one vector and where they are strided
 _MOST_TAPS_AT_ONCE = 9
 _Reduction = IntEnum("_Reduction", ["SUM", "MAX", "ARGMAX"])
 
 
 def window_argument(window: Window[Dim], lengths: Shape) -> Argument:
-    """The `Window` of `kernels/conv/window.cuh`. `lengths` are the input's."""
+    """Returns the kernel argument for `kernels/conv/window.cuh`. `lengths` are the input's."""
     fields = (lengths, window.sizes, window.kernel, window.strides, window.dilations, window.pads)
     return tuple(zip(*fields, strict=True))
 
 
 def is_planar(x: View) -> bool:
-    """Whether neighbours in memory are pixels rather than channels."""
+    """Whether the view is channels first: its neighbours in memory are pixels, not channels."""
     return not x.lies_in((len(x.shape) - 1, 1))
 
 
 def by_pixel(builder: StepBuilder, view: View) -> View:
-    """[images, channels, ...] as [images, pixels, channels]."""
+    """Reshapes [images, channels, ...] to [images, pixels, channels]."""
     images, channels, *plane = view.shape
     return builder.reshaped(
         view.permute(channels_last(len(view.shape))), (images, dims.product(plane), channels)
@@ -44,7 +44,7 @@ def by_pixel(builder: StepBuilder, view: View) -> View:
 
 
 def _result_by_pixel(builder: StepBuilder, tensor: Tensor, order: Order) -> View:
-    """A result, likewise. It is in C order if `order` would part its pixels."""
+    """Allocates an output as [images, pixels, channels], in C order if `order` cannot be viewed so."""
     images, channels, *plane = tensor.shape
     if builder.strided_result(tensor, order).reshape((images, channels, dims.product(plane))) is None:
         builder.result(tensor, c_order(tensor.rank))
@@ -54,7 +54,7 @@ def _result_by_pixel(builder: StepBuilder, tensor: Tensor, order: Order) -> View
 def pixel_epilogue(
     builder: StepBuilder, chain: Chain, sums: Tensor, order: Order
 ) -> tuple[elementwise.Generated, list[View]]:
-    """For a kernel that indexes its result by pixel. The views are what the chain reads and writes."""
+    """Generates the epilogue of a kernel that indexes by pixel. Also returns the views it accesses."""
     views = {
         tensor: by_pixel(builder, builder.view(tensor).broadcast(sums.shape))
         for tensor in chain.operands
@@ -63,7 +63,7 @@ def pixel_epilogue(
     result = _result_by_pixel(builder, chain.result, order)
 
     def is_by_channel(tensor: Tensor) -> bool:
-        """As the factors of a batch norm are. A kernel reads those once for several pixels."""
+        """Whether it is a per-channel constant, which a kernel reads once for several pixels."""
         has_channels = tensor.constant is not None and tensor.rank >= sums.rank - 1
         return has_channels and dims.same(tensor.size, tensor.shape[1 - sums.rank])
 
@@ -109,7 +109,7 @@ def lower_pool(builder: StepBuilder, node: Node) -> None:
 
 
 def _patch(kernel: Sequence[int], *, keeps_order: bool) -> tuple[int, int]:
-    """The rows and columns of taps that a thread loads at once."""
+    """Returns the rows and columns of window taps that a thread loads at once."""
     *_, rows, columns = (1, *kernel)
     if rows * columns <= _MOST_TAPS_AT_ONCE and not keeps_order:
         return rows, columns

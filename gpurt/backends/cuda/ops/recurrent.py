@@ -1,4 +1,4 @@
-"""The primitives that carry a state from run to run. Each is one launch, whatever the length."""
+"""Lowers causal convolution and linear attention, which carry a state from run to run, to one launch each."""
 
 import numpy as np
 
@@ -24,16 +24,17 @@ _MAX_TILE = 16  # tokens
 _TILE_FLOATS = 10 * 1024  # for its vectors; with the rest, within the 48 KB that need no opt-in
 
 
-def _source(view: View) -> Argument:
-    """A `Strided` of common.cuh."""
+def _strided_input(view: View) -> Argument:
+    """Returns the view as a read-only `Strided` argument of common.cuh."""
     return reads(view), *view.strides
 
 
-def _target(view: View) -> Argument:
+def _strided_output(view: View) -> Argument:
     return writes(view), *view.strides
 
 
 def _untransposed(node: Node, state: View) -> View:
+    """Swaps a state's last two axes if the node stores it transposed."""
     *outer, rows, columns = range(len(state.shape))
     return state.permute([*outer, columns, rows]) if node.attributes["transposed"] else state
 
@@ -49,7 +50,12 @@ def lower_causal_conv(builder: StepBuilder, node: Node) -> None:
         Kernel.of("causal_conv.cu", "causal_conv", T=x.dtype, THREADS=_THREADS),
         builder.grid_for(batch * channels * dims.ceil_div(dims.upper_bound(length), stretch), _THREADS),
         _THREADS,
-        *(_source(x), _source(past), _target(y), _target(_untransposed(node, present))),
+        *(
+            _strided_input(x),
+            _strided_input(past),
+            _strided_output(y),
+            _strided_output(_untransposed(node, present)),
+        ),
         *(reads(weight), reads(bias), batch, length, channels, taps, held),
         *(np.int64(node.attributes["dilation"]), np.int64(stretch), np.int32(node.attributes["silu"])),
     )
@@ -63,20 +69,20 @@ def _queries_per_head(x: LinearAttentionInputs[Tensor]) -> int:
     return max(int(x.query.shape[2] // x.value.shape[2]), 1)
 
 
-def _tile(x: LinearAttentionInputs[Tensor]) -> int:
-    """How many tokens fit in shared memory, with a key, the queries and a decay for each."""
+def _tokens_per_tile(x: LinearAttentionInputs[Tensor]) -> int:
+    """Returns how many tokens fit in shared memory, with a key, the queries and a decay for each."""
     padded_size = dims.round_up(int(x.key.shape[3]), _WIDTH * _LANES)
     return min(_TILE_FLOATS // ((_queries_per_head(x) + 2) * padded_size), _MAX_TILE)
 
 
-def declines(node: Node, target: CudaTarget) -> str | None:
+def _declines_linear_attention(node: Node, target: CudaTarget) -> str | None:
     x = _inputs(node)
     if int(x.key.shape[3]) > _MAX_KEY_SIZE:
         return f"its keys have {x.key.shape[3]} channels, and the fused kernel takes up to {_MAX_KEY_SIZE}"
-    return None if _tile(x) else "one token's queries do not fit in shared memory"
+    return None if _tokens_per_tile(x) else "one token's queries do not fit in shared memory"
 
 
-@lowers(LINEAR_ATTENTION, declines=declines)
+@lowers(LINEAR_ATTENTION, declines=_declines_linear_attention)
 def lower_linear_attention(builder: StepBuilder, node: Node) -> None:
     x = _inputs(node)
     (_, length, heads, value_size), sequences = x.value.shape, x.state.shape[0]
@@ -96,7 +102,7 @@ def lower_linear_attention(builder: StepBuilder, node: Node) -> None:
         QUERIES=_queries_per_head(x),
         DECAYS=0 if x.decay is None else int(x.decay.shape[3]),
         DELTA_RULE=x.rate is not None,
-        TILE=_tile(x),
+        TILE=_tokens_per_tile(x),
         LANES=_LANES,
         WIDTH=_WIDTH,
         COLUMNS=_COLUMNS,
@@ -106,8 +112,8 @@ def lower_linear_attention(builder: StepBuilder, node: Node) -> None:
         builder.grid_for(sequences * heads * dims.ceil_div(dims.upper_bound(value_size), _COLUMNS), 1),
         _THREADS,
         *map(tokens, (x.query, x.key, x.value, x.decay, x.rate)),
-        _source(_untransposed(node, builder.view(x.state))),
-        *(_target(_untransposed(node, each)) for each in (present, snapshots)),
+        _strided_input(_untransposed(node, builder.view(x.state))),
+        *(_strided_output(_untransposed(node, each)) for each in (present, snapshots)),
         writes(output),
         None if x.starts is None else reads(builder.dense(x.starts)),
         *(sequences, length, node.attributes["snapshots"]),

@@ -1,4 +1,4 @@
-"""What a reduction reads, a tensor or its prologue: the host's side of `kernels/reduce_source.cuh`."""
+"""A reduction's input, stored or computed by a fused prologue. See `kernels/reduce_source.cuh`."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,12 +21,16 @@ _WIDEST_RANKS = 4  # of one load; each takes two registers
 
 
 class SourceType(NamedTuple):
+    """The C++ type through which a reduction kernel reads its input."""
+
     code: str  # defines `Source`
     dtype: DType
     vector: int  # the elements of a wide load
 
 
 class ReductionSource(NamedTuple):
+    """A reduction's input, as the kernel's type, argument and shape."""
+
     type: SourceType
     argument: Argument
     shape: Shape  # [outer, reduced, inner]
@@ -34,8 +38,8 @@ class ReductionSource(NamedTuple):
     has_vectors: bool
 
 
-class _Axes(NamedTuple):
-    """The tensor's axes that make up each of the kernel's."""
+class _ReductionAxes(NamedTuple):
+    """The tensor's axes that make up the kernel's outer, reduced and inner axes."""
 
     outer: Sequence[int]
     reduced: Sequence[int]
@@ -46,37 +50,40 @@ class _Axes(NamedTuple):
 
 
 def stored_type(dtype: DType) -> SourceType:
-    """Other types are rare in large reductions, so their kernels have no vectors and are quick to compile."""
+    """Returns the type that reads a dense tensor. Only common floats get vector loads."""
     vector = ALIGNMENT // dtype.itemsize if dtypes.widened(dtype) == FLOAT32 else 1
     return SourceType(f"{_HEADER}\nusing Source = Stored<T>;", dtype, vector)
 
 
 def source_of(builder: StepBuilder, node: Node) -> ReductionSource:
+    """Returns a reduce node's input: its fused prologue if it has one, and otherwise its operand."""
     if "prologue" in node.attributes:
-        return _computed(builder, node.attributes["prologue"], node.attributes["axes"])
-    return _stored(builder, node.operands[0], node.attributes["axes"])
+        return _prologue_source(builder, node.attributes["prologue"], node.attributes["axes"])
+    return _stored_source(builder, node.operands[0], node.attributes["axes"])
 
 
-def ranks_of(builder: StepBuilder, node: Node) -> ReductionSource:
-    """For a node that seeks the position of an extreme."""
-    x = _stored(builder, node.operands[0], node.attributes["axes"])
+def arg_reduce_source_of(builder: StepBuilder, node: Node) -> ReductionSource:
+    """Returns the input of an argmax or argmin, as 64-bit keys that pack each value with its index."""
+    x = _stored_source(builder, node.operands[0], node.attributes["axes"])
     flags = ", ".join(str(each).lower() for each in (node.attributes["op"] == "max", node.attributes["last"]))
     code = f"{_HEADER}\nusing Source = Ranked<{c_type(x.type.dtype)}, {flags}>;"
     return x._replace(type=SourceType(code, UINT64, min(x.type.vector, _WIDEST_RANKS)))
 
 
-def _stored(builder: StepBuilder, tensor: Tensor, reduced: Sequence[int]) -> ReductionSource:
+def _stored_source(builder: StepBuilder, tensor: Tensor, reduced: Sequence[int]) -> ReductionSource:
+    """Returns a tensor in memory as a reduction's input, copying it if no arrangement is dense."""
     axes = _axes_for(builder.view(tensor), reduced)
     view, shape = axes.arrange(builder.view(tensor)), _merged(tensor.shape, axes)
     if not view.is_packed:
         is_c_order = [*axes.outer, *axes.reduced, *axes.inner] == list(range(tensor.rank))
         view = builder.dense(tensor) if is_c_order else builder.copied(view)
     kind = stored_type(tensor.dtype)
-    has_vectors = kind.vector > 1 and dims.always_multiple(shape[_neighbour_axis(shape)], kind.vector)
+    has_vectors = kind.vector > 1 and dims.always_multiple(shape[_vector_axis(shape)], kind.vector)
     return ReductionSource(kind, reads(view), shape, tensor.dtype.itemsize, has_vectors)
 
 
-def _computed(builder: StepBuilder, chain: Chain, reduced: Sequence[int]) -> ReductionSource:
+def _prologue_source(builder: StepBuilder, chain: Chain, reduced: Sequence[int]) -> ReductionSource:
+    """Returns a fused prologue as a reduction's input, which the kernel computes as it reads."""
     result, vector = chain.result, ALIGNMENT // FLOAT16.itemsize
     views = {x: builder.view(x).broadcast(result.shape) for x in chain.operands if not is_immediate(x)}
     whole = (view for x, view in views.items() if not is_broadcast(x, result))
@@ -88,36 +95,38 @@ def _computed(builder: StepBuilder, chain: Chain, reduced: Sequence[int]) -> Red
         builder, chain, views, builder.scratch(FLOAT32, shape), [*strides, unstored], ()
     )
     assert isinstance(generated.argument, tuple)
-    along = _neighbour_axis(shape)
+    along = _vector_axis(shape)
     code = f"{_HEADER}\n{generated.source}\nusing Source = Computed<Chain, {along}>;"
     return ReductionSource(
         SourceType(code, FLOAT32, vector),
         (*generated.argument[:-1], (None, unstored), shape[1]),
         _merged(result.shape, axes),
         FLOAT16.itemsize,
-        all(_has_packs(view, along, vector) for view in views.values()),
+        all(_is_vectorizable(view, along, vector) for view in views.values()),
     )
 
 
-def _axes_for(view: View, reduced: Sequence[int]) -> _Axes:
-    """An arrangement in which the view is dense, or else the one that is cheapest to copy it to."""
+def _axes_for(view: View, reduced: Sequence[int]) -> _ReductionAxes:
+    """Splits the axes so that the view is dense, or else so that copying it is cheapest."""
     kept = [axis for axis in range(len(view.shape)) if axis not in reduced]
-    choices = [_Axes(kept[:cut], reduced, kept[cut:]) for cut in range(len(kept) + 1)]
+    choices = [_ReductionAxes(kept[:cut], reduced, kept[cut:]) for cut in range(len(kept) + 1)]
     are_adjacent = reduced[-1] - reduced[0] + 1 == len(reduced)
     dense = (axes for axes in reversed(choices) if axes.arrange(view).is_packed)
     return next(dense, choices[reduced[0] if are_adjacent else -1])
 
 
 def _merged(shape: Shape, groups: Sequence[Sequence[int]]) -> Shape:
+    """Returns the product of the sizes in each group of axes."""
     return tuple(dims.product(shape[axis] for axis in group) for group in groups)
 
 
-def _neighbour_axis(shape: Shape) -> int:
-    """A load has neighbours along the inner axis, or along the reduced one if that is the last."""
+def _vector_axis(shape: Shape) -> int:
+    """Returns the axis of vector loads: the inner one, or the reduced one if that is the last."""
     return len(shape) - 1 - dims.same(shape[-1], 1)
 
 
-def _has_packs(view: View, axis: int, width: int) -> bool:
+def _is_vectorizable(view: View, axis: int, width: int) -> bool:
+    """Whether the view is broadcast along the axis, or has aligned vectors of `width` there."""
     if not dims.always_multiple(view.shape[axis], width):
         return False
     others = (view.strides[each] for each, size in enumerate(view.shape) if each != axis and size != 1)

@@ -1,13 +1,18 @@
-"""Reductions: the host's side of `kernels/reduce.cu`."""
+"""Lowers reductions, argmax, argmin and scans: the host's side of `kernels/reductions/`."""
 
 import numpy as np
 
 from gpurt import dims, dtypes, prims
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.kernel import WARP, Kernel
-from gpurt.backends.cuda.ops.reduction_sources import ReductionSource, SourceType, ranks_of, source_of
+from gpurt.backends.cuda.ops.reduction_sources import (
+    ReductionSource,
+    SourceType,
+    arg_reduce_source_of,
+    source_of,
+)
 from gpurt.backends.cuda.ops.registry import lowers
-from gpurt.backends.cuda.ops.rows import team_size, teams
+from gpurt.backends.cuda.ops.rows import row_launch_shape, team_size
 from gpurt.backends.cuda.steps import reads, writes
 from gpurt.backends.cuda.target import CudaTarget
 from gpurt.dtypes import DType
@@ -19,22 +24,22 @@ from gpurt.prims.positions import POSITION
 _THREADS, _MOST_MEMBERS = 256, 512
 _VECTORS_AT_ONCE, _ELEMENTS_AT_ONCE = 4, 8  # loads of a thread
 _BUSY_THREADS = 768  # on each multiprocessor: enough to keep memory busy, and as many as registers allow
-_FEWEST_TURNS_TO_SPLIT = 4  # of a thread's loop; a shorter one is not worth merging
+_FEWEST_TO_SPLIT = 4  # iterations of a thread's loop; a shorter one is not worth merging
 _CACHE_LINE = 128
 _OPS = {name.upper(): code for code, name in enumerate(REDUCERS)}
 _SHORTEST_SCAN = 1024  # elements; a shorter piece of a row is not worth a second launch
 
 
-def combining(
+def reducing_kernel(
     file: str, name: str, op: str, dtype: DType, generated: str = "", /, **constants: int | DType
 ) -> Kernel:
-    """A kernel that stands on `combine.cuh`. An extreme is exact in any type, so it needs no wider one."""
+    """Specialises a kernel that reduces with `op`. Max and min are exact, so need no wider accumulator."""
     total = dtypes.widened(dtype) if op in ("max", "min") else total_type(dtype)
     return Kernel.of(file, name, generated, T=dtype, Total=total, OP=_OPS[op.upper()], **_OPS, **constants)
 
 
 def reduction_kernel(name: str, op: str, source: SourceType) -> Kernel:
-    return combining(
+    return reducing_kernel(
         *("reduce.cu", name, op, source.dtype, source.code),
         THREADS=_THREADS,
         MOST_MEMBERS=_MOST_MEMBERS,
@@ -45,7 +50,7 @@ def reduction_kernel(name: str, op: str, source: SourceType) -> Kernel:
 
 
 def _loads(x: ReductionSource) -> tuple[int, int]:
-    """The elements of one load, and how many a thread starts at once."""
+    """Returns the elements per load, and how many loads a thread keeps in flight."""
     return (x.type.vector, _VECTORS_AT_ONCE) if x.has_vectors else (1, _ELEMENTS_AT_ONCE)
 
 
@@ -55,18 +60,19 @@ def lower_reduce(builder: StepBuilder, node: Node) -> None:
     _reduce(builder, node.attributes["op"], source_of(builder, node), result)
 
 
-def _declines_position(node: Node, target: CudaTarget) -> str | None:
+def _declines_arg_reduce(node: Node, target: CudaTarget) -> str | None:
     x, (axis,) = node.operands[0], node.attributes["axes"]
     fits = x.dtype.itemsize <= 4 and dims.upper_bound(x.shape[axis]) <= 1 << 32
     return None if fits else "an element and its position do not fit in 64 bits"
 
 
-@lowers(POSITION, declines=_declines_position)
-def lower_position(builder: StepBuilder, node: Node) -> None:
+@lowers(POSITION, declines=_declines_arg_reduce)
+def lower_arg_reduce(builder: StepBuilder, node: Node) -> None:
+    """Lowers argmax or argmin: reduces keys that pack value and index, and extracts the index."""
     result = builder.result(node.outputs[0])
-    ranks = builder.scratch(dtypes.UINT64, result.shape)
-    _reduce(builder, "max" if node.attributes["last"] else "min", ranks_of(builder, node), ranks)
-    low_words = View(ranks.buffer, dtypes.UINT32, ranks.shape, tuple(2 * each for each in ranks.strides))
+    keys = builder.scratch(dtypes.UINT64, result.shape)
+    _reduce(builder, "max" if node.attributes["last"] else "min", arg_reduce_source_of(builder, node), keys)
+    low_words = View(keys.buffer, dtypes.UINT32, keys.shape, tuple(2 * each for each in keys.strides))
     builder.copy(result, low_words)
 
 
@@ -74,14 +80,15 @@ def _reduce(builder: StepBuilder, op: str, x: ReductionSource, result: View) -> 
     (_reduce_rows if dims.same(x.shape[2], 1) else _reduce_columns)(builder, op, x, result)
 
 
-def _splits(builder: StepBuilder, threads: int, turns: int) -> int:
-    """A few long reductions would leave most of the GPU idle, so they are done in pieces."""
-    if turns < _FEWEST_TURNS_TO_SPLIT:
+def _splits(builder: StepBuilder, threads: int, iterations: int) -> int:
+    """Returns how many pieces to split each reduction into, so that a few long ones fill the GPU."""
+    if iterations < _FEWEST_TO_SPLIT:
         return 1
-    return max(min(_BUSY_THREADS * builder.target.multiprocessors // threads, turns), 1)
+    return max(min(_BUSY_THREADS * builder.target.multiprocessors // threads, iterations), 1)
 
 
 def _reduce_rows(builder: StepBuilder, op: str, x: ReductionSource, result: View) -> None:
+    """Emits a reduction along the contiguous axis, with a second launch if rows are split."""
     (rows, length, _), start = x.shape, result.dtype.type(reduction_start(op, result.dtype))
     width, at_once = _loads(x)
     loads = max(dims.upper_bound(length) // width, 1)
@@ -90,19 +97,20 @@ def _reduce_rows(builder: StepBuilder, op: str, x: ReductionSource, result: View
     pieces = builder.scratch(result.dtype, (rows, splits)) if splits > 1 else result
     builder.launch(
         reduction_kernel("reduce_rows", op, x.type),
-        *teams(builder, rows * splits, team),
+        *row_launch_shape(builder, rows * splits, team),
         (x.argument, writes(pieces), rows, length, splits, start),
         np.bool_(width > 1),
     )
     if splits > 1:
         builder.launch(
             reduction_kernel("reduce_pieces", op, x.type),
-            *teams(builder, rows, team_size(splits, _ELEMENTS_AT_ONCE)),
+            *row_launch_shape(builder, rows, team_size(splits, _ELEMENTS_AT_ONCE)),
             (reads(pieces), writes(result), rows, splits, 1, start),
         )
 
 
 def _reduce_columns(builder: StepBuilder, op: str, x: ReductionSource, result: View) -> None:
+    """Emits a reduction along a strided axis, in which neighbouring threads take neighbouring columns."""
     outer, length, inner = map(dims.upper_bound, x.shape)
     width, at_once = _loads(x)
     packs, busy = outer * inner // width, _BUSY_THREADS * builder.target.multiprocessors
@@ -138,7 +146,9 @@ def lower_scan(builder: StepBuilder, node: Node) -> None:
     sizes = rows, length, splits, total.type(reduction_start(op, total))
     totals = builder.scratch(total, (rows, splits)) if splits > 1 else None
     if totals is not None:
-        kernel = combining("scan.cu", "total_pieces", op, x.dtype, Result=result.dtype, THREADS=_THREADS)
+        kernel = reducing_kernel(
+            "scan.cu", "total_pieces", op, x.dtype, Result=result.dtype, THREADS=_THREADS
+        )
         builder.launch(kernel, *shape, reads(x), writes(totals), *sizes)
-    kernel = combining("scan.cu", "scan", op, x.dtype, Result=result.dtype, THREADS=_THREADS)
+    kernel = reducing_kernel("scan.cu", "scan", op, x.dtype, Result=result.dtype, THREADS=_THREADS)
     builder.launch(kernel, *shape, reads(x), reads(totals), writes(result), *sizes)

@@ -11,16 +11,16 @@ Lower: TypeAlias = Callable[[StepBuilder, Node], None]
 Declines: TypeAlias = Callable[[Node, CudaTarget], str | None]
 
 
-class Entry(NamedTuple):
+class LoweringEntry(NamedTuple):
     lower: Lower
     declines: Declines | None  # why a node should run as its primitive's decomposition
 
 
-LOWERINGS: dict[Primitive, Entry] = {}
+LOWERINGS: dict[Primitive, LoweringEntry] = {}
 
 
 def declines_fused(node: Node, target: CudaTarget) -> str | None:
-    """Why a primitive should run as its decomposition, or None if a kernel takes it whole."""
+    """Returns why a primitive must run as its decomposition, or None if a kernel supports it."""
     if node.primitive not in LOWERINGS:
         return "CUDA has no kernel of its own for it"
     declines = LOWERINGS[node.primitive].declines
@@ -28,8 +28,10 @@ def declines_fused(node: Node, target: CudaTarget) -> str | None:
 
 
 def lowers(primitive: Primitive, *, declines: Declines | None = None) -> Callable[[Lower], Lower]:
+    """Returns a decorator that registers a function as the primitive's CUDA lowering."""
+
     def register(lower: Lower) -> Lower:
-        LOWERINGS[primitive] = Entry(lower, declines)
+        LOWERINGS[primitive] = LoweringEntry(lower, declines)
         return lower
 
     return register

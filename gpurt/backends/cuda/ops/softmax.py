@@ -1,4 +1,4 @@
-"""Softmax and its logarithm: the host's side of `kernels/softmax.cu`."""
+"""Lowers softmax and log-softmax: the host's side of `kernels/softmax.cu`."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from gpurt import dims, dtypes, prims
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.kernel import WARP, Kernel
 from gpurt.backends.cuda.ops.registry import lowers
-from gpurt.backends.cuda.ops.rows import team_size, teams
+from gpurt.backends.cuda.ops.rows import row_launch_shape, team_size
 from gpurt.backends.cuda.steps import reads, writes
 from gpurt.plan.views import View
 from gpurt.plan.wiring import ALIGNMENT
@@ -36,26 +36,27 @@ def lower_softmax(builder: StepBuilder, node: Node) -> None:
         SUMMARY_FIELDS=_SUMMARY_FIELDS,
     )
     x = builder.view(operand)
-    lying, axis = x.permute(x.order), x.order.index(operand.rank - 1)
-    outer, inner = dims.product(lying.shape[:axis]), dims.product(lying.shape[axis + 1 :])
-    if lying.is_dense and dims.upper_bound(inner) >= WARP and _is_short(builder, x):
+    permuted, axis = x.permute(x.order), x.order.index(operand.rank - 1)
+    outer, inner = dims.product(permuted.shape[:axis]), dims.product(permuted.shape[axis + 1 :])
+    if permuted.is_dense and dims.upper_bound(inner) >= WARP and _is_thread_per_row(builder, x):
         builder.launch(
             replace(kernel, name="softmax_columns"),
             *(builder.grid_for(outer * inner, _COLUMN_THREADS), _COLUMN_THREADS),
             *(reads(x), writes(builder.result(tensor, x.order)), outer, x.shape[-1], inner),
         )
     else:
-        _along_rows(builder, kernel, builder.dense(operand), builder.result(tensor))
+        _softmax_rows(builder, kernel, builder.dense(operand), builder.result(tensor))
 
 
-def _is_short(builder: StepBuilder, x: View) -> bool:
-    """Whether a thread may take a whole row: a few turns of its loop, or more if all threads have work."""
+def _is_thread_per_row(builder: StepBuilder, x: View) -> bool:
+    """Whether one thread should take a whole row: a short one, or a longer one if rows fill the GPU."""
     rows, length = dims.upper_bound(dims.product(x.shape[:-1])), dims.upper_bound(x.shape[-1])
     is_busy = rows >= _COLUMN_THREADS * builder.target.multiprocessors
     return length <= (_LONGEST_COLUMN if is_busy else 4 * _ELEMENTS_HELD)
 
 
-def _along_rows(builder: StepBuilder, kernel: Kernel, x: View, result: View) -> None:
+def _softmax_rows(builder: StepBuilder, kernel: Kernel, x: View, result: View) -> None:
+    """Emits a softmax over contiguous rows, in two launches if a row does not fit in registers."""
     rows, length, vector = dims.product(x.shape[:-1]), x.shape[-1], ALIGNMENT // x.dtype.itemsize
     has_vectors = np.bool_(dims.always_multiple(length, vector))
     width, held = (vector, _VECTORS_HELD) if has_vectors else (1, _ELEMENTS_HELD)
@@ -64,7 +65,7 @@ def _along_rows(builder: StepBuilder, kernel: Kernel, x: View, result: View) -> 
     if team > _MOST_THREADS:
         team, pieces = _PIECE_THREADS, dims.ceil_div(loads, _PIECE_THREADS * held)
         summaries = builder.scratch(dtypes.widened(x.dtype), (rows, pieces, _SUMMARY_FIELDS))
-    shape = teams(builder, rows * pieces, team)
+    shape = row_launch_shape(builder, rows * pieces, team)
     if summaries is not None:
         builder.launch(kernel, *shape, (reads(x), None, writes(summaries), rows, length), has_vectors)
     builder.launch(kernel, *shape, (reads(x), writes(result), reads(summaries), rows, length), has_vectors)

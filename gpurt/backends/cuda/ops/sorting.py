@@ -26,12 +26,12 @@ def lower_sort(builder: StepBuilder, node: Node) -> None:
 
 
 def sort(builder: StepBuilder, x: View, result: View, *, descending: bool = False) -> None:
-    """Both views are dense, and the result's last axis says how many positions are wanted."""
+    """Emits a stable merge sort that writes the first `result.shape[-1]` indices of each dense row."""
     rows, length, wanted = dims.product(x.shape[:-1]), x.shape[-1], result.shape[-1]
     longest, most_wanted = dims.upper_bound(length), dims.upper_bound(wanted)
 
     def runs_of(span: int) -> tuple[View | None, View]:
-        """Memory for the keys and the positions of runs of `span` elements. One whole run is the result."""
+        """Allocates the keys and indices of sorted runs of `span` elements. The last run is the output."""
         if span >= longest:
             return None, result
         shape = (rows, dims.ceil_div(longest, span), min(span, most_wanted))
@@ -64,7 +64,8 @@ def sort(builder: StepBuilder, x: View, result: View, *, descending: bool = Fals
 
 
 @lowers(SUPPRESS)
-def lower_suppress(builder: StepBuilder, node: Node) -> None:
+def lower_non_max_suppression(builder: StepBuilder, node: Node) -> None:
+    """Launches a thread block for each list of candidate boxes."""
     boxes, candidates, threshold = map(builder.dense, node.operands)
     result = builder.result(node.outputs[0])
     batch, lists, count = candidates.shape

@@ -1,4 +1,4 @@
-"""Describes operands to the copy engine: the host's side of `kernels/tensor_map.cuh`."""
+"""Describes operands to TMA as tensor maps: the host's side of `kernels/tensor_map.cuh`."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ _MOST_STRIDE = 8
 
 
 def mappable(builder: StepBuilder, view: View) -> View:
-    """The view, or a copy if no one map could describe it. Only its first size may change."""
+    """Returns the view, or a copy if no single tensor map could describe it in every run."""
     return view if _is_mappable(view) else builder.copied(view)
 
 
@@ -33,9 +33,9 @@ def _is_mappable(view: View) -> bool:
 
 
 def would_be_copied(builder: StepBuilder, tensor: Tensor, view: View) -> bool:
-    """Whether a map would cost each run a copy of the caller's memory that another kernel can spare it.
+    """Whether a tensor map would force a copy of the caller's memory that another kernel can avoid.
 
-    A compiled model holds no such kernel.
+    A compiled model holds no such other kernel.
     """
     is_callers = view.buffer in buckets.callers_inputs(builder)
     is_callers |= view.buffer is builder.view(tensor).buffer and buckets.is_callers_output(
@@ -45,7 +45,7 @@ def would_be_copied(builder: StepBuilder, tensor: Tensor, view: View) -> bool:
 
 
 def window_ranges(window: Window[Dim], lengths: Sequence[Dim]) -> list[WindowRange] | None:
-    """None if an im2col map cannot describe the window."""
+    """Returns a window's ranges for an im2col tensor map, or None if they exceed TMA's limits."""
     if window.rank not in _POSITION_BITS or not dims.is_static((tuple(lengths), window.sizes, window.pads)):
         return None
     ranges = [
@@ -62,7 +62,7 @@ def window_ranges(window: Window[Dim], lengths: Sequence[Dim]) -> list[WindowRan
 def mapped(
     builder: StepBuilder, view: View, box: Sequence[int], windows: Sequence[WindowRange] = ()
 ) -> TensorMap:
-    """With `use_tf32`, the copy rounds floats."""
+    """Returns the tensor map argument that reads the view in boxes. With `use_tf32`, TMA rounds floats."""
     itemsize = view.dtype.itemsize
     axes = zip(view.shape[:-1], view.strides[:-1], strict=True)
     strides = tuple(ALIGNMENT if dims.same(size, 1) else int(stride) * itemsize for size, stride in axes)

@@ -1,4 +1,4 @@
-"""Reads a chain as `activation(alpha * matmul + beta * residual + bias)`, the epilogue that BLAS offers."""
+"""Matches an elementwise chain to cuBLASLt's epilogue: `activation(alpha * matmul + beta * C + bias)`."""
 
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -9,12 +9,12 @@ from gpurt import dims, dtypes, prims
 from gpurt.plan.fusion import Chain, is_immediate
 from gpurt.prims import Node, Tensor
 
-_Sum: TypeAlias = dict[Tensor, float]  # the factor of each term
+_Terms: TypeAlias = dict[Tensor, float]  # the factor of each term
 
 
 @dataclass(frozen=True)
 class Affine:
-    """The tensors have the type of the chain's result."""
+    """The terms of a BLAS epilogue. Its tensors have the dtype of the chain's output."""
 
     alpha: float = 1.0
     beta: float = 0.0
@@ -24,49 +24,51 @@ class Affine:
 
 
 def read(chain: Chain, matmul: Tensor) -> Affine | str:
-    """The same up to rounding, or why there is no such form."""
+    """Returns the BLAS epilogue that equals the chain up to rounding, or the reason why there is none."""
     if chain.extra_results:
         return "it has several results"
     assert matmul.node is not None
     dtype = chain.result.dtype
     if dtype not in (matmul.dtype, matmul.node.operands[0].dtype):
         return "it changes the type"
-    sums = _sums(chain)
+    sums = _linear_values(chain)
     if chain.result in sums:
-        return _sorted(sums[chain.result], matmul, dtype, gelu=False)
+        return _assign_terms(sums[chain.result], matmul, dtype, gelu=False)
     last = chain.nodes[-1]
     if last.primitive is prims.CAST and (widened := last.operands[0].node) in chain.nodes:
         last = widened
-    if _operation(last) == "gelu_tanh" and last.operands[0] in sums:
-        return _sorted(sums[last.operands[0]], matmul, dtype, gelu=True)
+    if _op_name(last) == "gelu_tanh" and last.operands[0] in sums:
+        return _assign_terms(sums[last.operands[0]], matmul, dtype, gelu=True)
     return "it is more than a scale, a bias, a residual and GELU's tanh form"
 
 
-def _sums(chain: Chain) -> dict[Tensor, _Sum]:
-    """Those values in the chain that are weighted sums of its operands, with each operand at most once."""
+def _linear_values(chain: Chain) -> dict[Tensor, _Terms]:
+    """Returns the chain's values that are linear combinations of its operands, each used at most once."""
     exact = (chain.result.dtype, dtypes.widened(chain.result.dtype))
     sums = {each: {each: 1.0} for each in chain.operands if each.dtype in exact and not is_immediate(each)}
     for node in chain.nodes:
-        terms = _combined(node, [sums.get(operand) for operand in node.operands])
+        terms = _linear_combination(node, [sums.get(operand) for operand in node.operands])
         # BLAS does not read a term whose factor is zero, so a NaN in it would be lost.
-        if terms and node.outputs[0].dtype in exact and all(map(_is_ordinary, terms.values())):
+        if terms and node.outputs[0].dtype in exact and all(map(_is_safe_factor, terms.values())):
             sums[node.outputs[0]] = terms
     return sums
 
 
-def _is_ordinary(factor: float) -> bool:
+def _is_safe_factor(factor: float) -> bool:
     return 1e-30 < abs(factor) < 1e30
 
 
-def _combined(node: Node, operands: list[_Sum | None]) -> _Sum | None:
-    def times(terms: _Sum, factor: float) -> _Sum:
+def _linear_combination(node: Node, operands: list[_Terms | None]) -> _Terms | None:
+    """Returns the node's output as a linear combination, given those of its inputs, or None."""
+
+    def times(terms: _Terms, factor: float) -> _Terms:
         return {tensor: value * factor for tensor, value in terms.items()}
 
-    def scaled(terms: _Sum, factor: float) -> _Sum | None:
-        """A factor above 1 could overflow the terms, and not their sum."""
+    def scaled(terms: _Terms, factor: float) -> _Terms | None:
+        """Scales a sum, unless a factor above 1 could overflow its terms and not their total."""
         return times(terms, factor) if abs(factor) <= 1 or len(terms) == 1 else None
 
-    match _operation(node), operands, [_number(each) for each in node.operands]:
+    match _op_name(node), operands, [_float_immediate(each) for each in node.operands]:
         case "cast", [terms], _:
             return terms
         case "add" | "subtract" as op, [dict(left), dict(right)], _ if left.keys().isdisjoint(right):
@@ -78,8 +80,8 @@ def _combined(node: Node, operands: list[_Sum | None]) -> _Sum | None:
     return None
 
 
-def _sorted(terms: _Sum, matmul: Tensor, dtype: dtypes.DType, *, gelu: bool) -> Affine | str:
-    """Tells the bias from the residual."""
+def _assign_terms(terms: _Terms, matmul: Tensor, dtype: dtypes.DType, *, gelu: bool) -> Affine | str:
+    """Assigns a sum's terms to the bias and the residual, or returns why they do not fit."""
     beta, residual, bias = 0.0, None, None
     for term, factor in terms.items():
         if term is matmul:
@@ -100,10 +102,10 @@ def _sorted(terms: _Sum, matmul: Tensor, dtype: dtypes.DType, *, gelu: bool) -> 
     return Affine(terms[matmul], beta, residual, bias, gelu)
 
 
-def _operation(node: Node) -> str:
+def _op_name(node: Node) -> str:
     return str(node.attributes.get("op", node.primitive.name))
 
 
-def _number(tensor: Tensor) -> float | None:
+def _float_immediate(tensor: Tensor) -> float | None:
     is_number = is_immediate(tensor) and tensor.dtype in dtypes.FLOATS
     return float(prims.known_value(tensor).astype(np.float64).flat[0]) if is_number else None

@@ -8,7 +8,7 @@ from gpurt.prims import Tensor
 
 
 def ends_its_buffer(matrix: View) -> bool:
-    """Whether further rows would lie past all that the buffer holds, and within its size at the bounds."""
+    """Whether extra rows would lie past the buffer's data, and within its size at the upper bounds."""
     (rows, columns), (stride, step) = matrix.shape[-2:], matrix.strides[-2:]
     return (
         dims.is_static((columns, stride, step, matrix.offset))
@@ -19,7 +19,7 @@ def ends_its_buffer(matrix: View) -> bool:
 
 
 def in_reusable_memory(builder: StepBuilder, matrix: View) -> View:
-    """A copy, if a graph that froze the matrix where it lies would serve only one size."""
+    """Returns the matrix, or a copy if a CUDA graph that froze its address would serve only one size."""
     if dims.is_static((matrix.shape, matrix.strides, matrix.offset)):
         return matrix
     has_room = ends_its_buffer(matrix) and matrix.buffer not in callers_inputs(builder)
@@ -27,18 +27,20 @@ def in_reusable_memory(builder: StepBuilder, matrix: View) -> View:
 
 
 def callers_inputs(builder: StepBuilder) -> set[Buffer]:
-    places = zip(builder.inputs, builder.plan.wiring.inputs, strict=True)
-    return {view.buffer for view, place in places if place != "cpu"}
+    """Returns the input buffers that are the caller's own device memory."""
+    locations = zip(builder.inputs, builder.plan.wiring.inputs, strict=True)
+    return {view.buffer for view, location in locations if location != "cpu"}
 
 
 def is_callers_output(plan: Plan, tensor: Tensor) -> bool:
-    """Whether its kernel is likely to write into the caller's memory on the device."""
-    places = zip(plan.outputs, plan.wiring.outputs, strict=True)
-    outputs = (output for output, place in places if output is not None and place != "cpu")
-    return any(_viewed(output) is tensor for output in outputs)
+    """Whether the tensor's kernel is likely to write into the caller's device memory."""
+    locations = zip(plan.outputs, plan.wiring.outputs, strict=True)
+    outputs = (output for output, location in locations if output is not None and location != "cpu")
+    return any(_view_source(output) is tensor for output in outputs)
 
 
-def _viewed(tensor: Tensor) -> Tensor:
+def _view_source(tensor: Tensor) -> Tensor:
+    """Returns the tensor behind any reshapes and permutes."""
     while tensor.node is not None and tensor.node.primitive in (prims.RESHAPE, prims.PERMUTE):
         (tensor,) = tensor.node.operands
     return tensor

@@ -1,4 +1,4 @@
-"""Makes the elementwise chain after a convolution, a pool or an integer GEMM into its epilogue."""
+"""Epilogue fusion: fuses elementwise ops into the convolution, pool or integer GEMM before them."""
 
 from collections.abc import Mapping, Sequence
 
@@ -19,7 +19,7 @@ _WITH_EPILOGUE = {CONVOLVE: FUSED_CONV, POOL: FUSED_POOL, INTEGER_MATMUL: FUSED_
 
 
 def fuse_epilogues(nodes: Sequence[Node], outputs: Sequence[Tensor | None], notes: list[Note]) -> list[Node]:
-    """Chains are fused already."""
+    """Merges each elementwise chain into its producer where possible, and notes why not elsewhere."""
     readers = count_readers(nodes, outputs)
     fused: dict[Node, Node] = {}
     for node in nodes:
@@ -39,25 +39,26 @@ def fuse_epilogues(nodes: Sequence[Node], outputs: Sequence[Tensor | None], note
 
 
 def not_folded(chain: Node, producer: Node) -> str:
-    """The start of a note."""
+    """Returns the start of the note that says that a chain was not fused."""
     return f"{chain.origin}: it is not folded into {producer.origin}"
 
 
 def with_epilogue(producer: Node, chain: Chain) -> Node:
+    """Returns the fused node of a producer and its epilogue."""
     operands = (*producer.operands, *(x for x in chain.operands if x.node is not producer))
     parts = {"producer": producer, "epilogue": chain}
     return Node(_WITH_EPILOGUE[producer.primitive], operands, parts, producer.origin, chain.results)
 
 
 def unfuse_epilogue(node: Node) -> list[Node]:
-    """The producer and its epilogue, or nothing for a node that this pass did not make."""
+    """Returns the producer and its epilogue, or nothing for a node that this pass did not make."""
     if node.primitive not in _WITH_EPILOGUE.values():
         return []
     return [node.attributes["producer"], chain_node(node.attributes["epilogue"], node.origin)]
 
 
 def why_not_epilogue(chain: Chain, producer: Node, readers: Mapping[Tensor, int]) -> str | None:
-    """Why the chain cannot take the producer's result from registers."""
+    """Returns why the chain cannot take the producer's output from registers, or None if it can."""
     (result,) = producer.outputs
     if readers[result] > 1:
         return "something else reads its result too"

@@ -1,4 +1,4 @@
-"""Splits a matmul whose two halves meet in one chain, as in `value, gate = linear(x).chunk(2)`.
+"""Splits a matmul whose two halves meet in one elementwise chain, as in `value, gate = linear(x).chunk(2)`.
 
 The two matmuls then fuse as a gated MLP's do, and neither half is stored.
 """
@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from gpurt import dims
 from gpurt import prims as p
-from gpurt.backends.cuda.passes.horizontal_fusion import MATMULS, Linear, as_linear, has_weights
+from gpurt.backends.cuda.passes.horizontal_fusion import MATMULS, LinearLayer, as_linear, has_weights
 from gpurt.plan.fusion import CHAIN, fuse_chains
 from gpurt.plan.plan import Plan
 from gpurt.plan.rewrites.graph import Graph, rewrite_plan
@@ -15,6 +15,7 @@ from gpurt.prims import Node, Tensor
 
 
 def split_gates(plan: Plan, declines: Callable[[Node], str | None]) -> None:
+    """Splits each projection that is chunked into a value and a gate into two matmuls."""
     chains = (node for node in fuse_chains(plan.nodes, plan.outputs) if node.primitive is CHAIN)
     chain_of = {member: node for node in chains for member in node.attributes["chain"].nodes}
 
@@ -32,7 +33,7 @@ def split_gates(plan: Plan, declines: Callable[[Node], str | None]) -> None:
 
 
 def _halves(whole: Tensor, graph: Graph) -> list[Tensor]:
-    """Of the last axis, in order, if they are all that is read of it."""
+    """Returns the two halves of the last axis, in order, if those slices are the only readers."""
     readers, width = graph.readers(whole), whole.shape[-1] // 2
     slices = [node for node in readers if node is not None and node.primitive is p.SLICE]
     if len(readers) != 2 or len(slices) != 2 or not all(dims.is_static(each.attributes) for each in slices):
@@ -42,7 +43,8 @@ def _halves(whole: Tensor, graph: Graph) -> list[Tensor]:
     return [node.outputs[0] for node in slices] if [node.attributes for node in slices] == wanted else []
 
 
-def _columns(linear: Linear, start: int, count: int) -> Tensor:
+def _columns(linear: LinearLayer, start: int, count: int) -> Tensor:
+    """Records the linear layer for only a range of its output columns."""
     matmul = linear.matmul
     x, *weights = matmul.operands
     if matmul.primitive is p.MATMUL:

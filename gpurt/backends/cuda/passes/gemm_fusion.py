@@ -15,7 +15,7 @@ GEMM = Primitive("gemm", None)  # attribute `gemm`
 
 @dataclass(frozen=True)
 class FusedGemm:
-    """`epilogue(matmul(norm(x)) for matmul in matmuls)`.
+    """A GEMM with an optional norm prologue and an epilogue: `epilogue(matmul(norm(x)), ...)`.
 
     Two matmuls have the same first operand and weights of the same form, as in a gated MLP.
     """
@@ -26,15 +26,17 @@ class FusedGemm:
 
     @classmethod
     def plain(cls, matmul: Node) -> "FusedGemm":
+        """Wraps a matmul with nothing fused into it."""
         return cls(None, (matmul,), Chain((), matmul.outputs[0]))
 
     @property
     def x(self) -> Tensor:
+        """The activations, before any norm."""
         return (self.norm or self.matmuls[0]).operands[0]
 
     @property
     def sums(self) -> list[Tensor]:
-        """The matmuls' results, which a fused kernel never stores."""
+        """The matmuls' outputs, which a fused kernel never stores."""
         return [matmul.outputs[0] for matmul in self.matmuls]
 
     @property
@@ -55,7 +57,7 @@ def fuse_gemms(
     why_not_prologue: Callable[[FusedGemm], str | None],
     notes: list[Note],
 ) -> list[Node]:
-    """Chains are fused already. The two functions say why no variant would take such a GEMM in one step."""
+    """Fuses elementwise chains and norms into matmuls, unless a `why_not` function returns a reason."""
     readers = count_readers(nodes, outputs)
     matmuls = {n.outputs[0]: n for n in nodes if n.primitive in (prims.MATMUL, prims.QUANTIZED_MATMUL)}
     gemms = {node: FusedGemm.plain(node) for node in matmuls.values()}
@@ -66,7 +68,7 @@ def fuse_gemms(
         taken: tuple[Node, ...] = ()
         for matmul in (matmuls[tensor] for tensor in chain.operands if tensor in matmuls):
             fused = FusedGemm(None, (*taken, matmul), chain)
-            if len(taken) == 2 or (taken and not _are_twins(taken[0], matmul)):
+            if len(taken) == 2 or (taken and not _can_share_kernel(taken[0], matmul)):
                 reason: str | None = "it is folded into another node"
             else:
                 reason = epilogue_fusion.why_not_epilogue(chain, matmul, readers) or why_not_epilogue(fused)
@@ -97,7 +99,9 @@ def fuse_gemms(
     return [fused_nodes.get(node, node) for node in nodes if node not in absorbed]
 
 
-def _are_twins(a: Node, b: Node) -> bool:
+def _can_share_kernel(a: Node, b: Node) -> bool:
+    """Whether two matmuls have the same input and weights of the same shape and format."""
+
     def form(node: Node) -> object:
         return node.primitive, node.attributes, repr(node.inputs[1:])
 

@@ -1,7 +1,7 @@
-"""Horizontal fusion: merges matmuls that read the same rows, as for queries, keys and values.
+"""Horizontal fusion: merges matmuls that read the same input, as for queries, keys and values.
 
-Their joined weights are a recipe, so a backend that keeps its own copy of the weights stores them once. One
-that reads them from the model's file would hold them twice, and does not ask for this.
+Their joined weights are a lazy constant, so a backend that keeps its own copy of the weights stores them
+once. One that reads them from the model's file would hold them twice, and does not run this pass.
 """
 
 import itertools
@@ -19,7 +19,7 @@ from gpurt.prims import Node, Tensor
 MATMULS = (p.MATMUL, p.QUANTIZED_MATMUL)
 
 
-class Linear(NamedTuple):
+class LinearLayer(NamedTuple):
     """A matmul with constant weights, and the bias that follows it."""
 
     matmul: Node
@@ -28,16 +28,16 @@ class Linear(NamedTuple):
 
 
 def fuse_horizontally(plan: Plan, declines: Callable[[Node], str | None]) -> None:
-    """Whatever the sizes, the same matmuls merge, so all plans share the weights."""
+    """Merges neighbouring matmuls of one input, alike at every size so that plans share the weights."""
     uses = Counter(
-        _source(each) for node in plan.nodes for each in node.operands if each.constant is not None
+        _weight_key(each) for node in plan.nodes for each in node.operands if each.constant is not None
     )
 
-    def form(node: Node) -> Hashable:
-        """Weights that are also used outside the merged matmul would be stored twice."""
+    def merge_key(node: Node) -> Hashable:
+        """Returns what merged matmuls must share, with a use count so that no weight is stored twice."""
         weights = node.inputs[1:] if node.primitive is p.QUANTIZED_MATMUL else ()
         layout = [None if each is None else (each.dtype, each.shape[1:]) for each in weights]
-        return node.primitive, repr((node.attributes, layout)), uses[_source(node.operands[1])]
+        return node.primitive, repr((node.attributes, layout)), uses[_weight_key(node.operands[1])]
 
     def merge(node: Node, graph: Graph) -> Tensor | None:
         if not has_weights(node) or as_linear(node, graph) is None:
@@ -45,7 +45,9 @@ def fuse_horizontally(plan: Plan, declines: Callable[[Node], str | None]) -> Non
         # Matmuls that lie far apart would keep their results in memory for all that time.
         later = (each for each in graph.pending if graph.is_live(each) and has_weights(each))
         near = itertools.takewhile(lambda each: alike(each.operands[0], node.operands[0]), later)
-        layers = [layer for each in near if form(each) == form(node) and (layer := as_linear(each, graph))]
+        layers = [
+            layer for each in near if merge_key(each) == merge_key(node) and (layer := as_linear(each, graph))
+        ]
         if len(layers) > 1:
             whole = _merged(layers)
             widths = [layer.result.shape[-1] for layer in layers]
@@ -59,42 +61,45 @@ def fuse_horizontally(plan: Plan, declines: Callable[[Node], str | None]) -> Non
 
 
 def has_weights(node: Node) -> bool:
+    """Whether the node is a matmul with a constant weight matrix."""
     if node.primitive not in MATMULS or any(each.constant is None for each in node.operands[1:]):
         return False
     return node.primitive is p.QUANTIZED_MATMUL or (node.operands[1].rank == 2 and node.operands[1].size > 0)
 
 
-def _source(weights: Tensor) -> bytes:
+def _weight_key(weights: Tensor) -> bytes:
+    """Returns the key of the constant behind any permutes and reshapes."""
     while inner := operands(weights, p.PERMUTE) or operands(weights, p.RESHAPE):
         (weights,) = inner
     assert weights.constant is not None
     return weights.constant.key
 
 
-def as_linear(matmul: Node, graph: Graph) -> Linear | None:
-    """None where the matmul alone does better: it writes an output, or takes a chain as its epilogue."""
+def as_linear(matmul: Node, graph: Graph) -> LinearLayer | None:
+    """Returns the matmul with its bias, or None if it writes an output or could take an epilogue."""
     (result,) = matmul.outputs
-    layer = Linear(matmul, None, result)
+    layer = LinearLayer(matmul, None, result)
     reader, *others = graph.readers(result)
     for source, bias in either_way(reader.outputs[0], "add") if reader is not None and not others else ():
         is_row = bias.rank <= result.rank and dims.same_shape(
             bias.shape, (*[1] * (bias.rank - 1), result.shape[-1])
         )
         if reader is not None and source is result and bias.constant is not None and is_row:
-            layer = Linear(matmul, p.reshape(bias, result.shape[-1:]), reader.outputs[0])
+            layer = LinearLayer(matmul, p.reshape(bias, result.shape[-1:]), reader.outputs[0])
     is_apart = any(each is None or each.primitive in p.ELEMENTWISE for each in graph.readers(layer.result))
     return None if is_apart or result.dtype not in dtypes.FLOATS else layer
 
 
-def _merged(layers: Sequence[Linear]) -> Tensor:
+def _merged(layers: Sequence[LinearLayer]) -> Tensor:
+    """Records one linear layer whose output columns are those of all the layers."""
     first = layers[0].matmul
     x = first.operands[0]
     if first.primitive is p.MATMUL:
         columns = p.concat([p.swap_axes(layer.matmul.operands[1]) for layer in layers], 0)
         whole = p.matmul(x, p.swap_axes(columns))
     else:
-        tables = zip(*(layer.matmul.operands[1:] for layer in layers), strict=True)
-        values, scales, *zeros = (p.concat(parts, 0) for parts in tables)
+        packed = zip(*(layer.matmul.operands[1:] for layer in layers), strict=True)
+        values, scales, *zeros = (p.concat(parts, 0) for parts in packed)
         whole = p.quantized_matmul(x, values, scales, zeros[0] if zeros else None, **first.attributes)
     if all(layer.bias is None for layer in layers):
         return whole

@@ -28,25 +28,29 @@ _FORMAT_PRESERVING = (CHAIN, POOL, FUSED_POOL, prims.CONCAT)
 _VIEWS = (prims.RESHAPE, prims.PERMUTE, prims.SLICE, prims.BROADCAST)
 
 
-class _Priority(IntEnum):
+class _FormatPriority(IntEnum):
     MILD = 0  # a later node would have to change the format
     FOR_SPEED = 1  # of a convolution
     REQUIRED = 2  # any other format may be copied
     OUTPUT = 3  # any other format will be
 
 
-class _Preference(NamedTuple):
-    priority: _Priority
+class _FormatPreference(NamedTuple):
+    """The memory format that a tensor's readers want, and how strongly."""
+
+    priority: _FormatPriority
     order: Order
 
     @property
     def is_required(self) -> bool:
-        return self.priority >= _Priority.REQUIRED
+        return self.priority >= _FormatPriority.REQUIRED
 
 
 class MemoryFormats:
+    """The memory format, such as channels last, in which each tensor of a plan should be written."""
+
     def __init__(self, nodes: Sequence[Node], outputs: Sequence[Tensor | None]) -> None:
-        self._preferences: dict[Tensor, _Preference] = {}
+        self._preferences: dict[Tensor, _FormatPreference] = {}
         self._spatial: set[Tensor] = set()  # those that come from a convolution or lead to one
         self._gemms: dict[Tensor, FusedGemm] = {
             node.outputs[0]: node.attributes["gemm"] for node in nodes if node.primitive is GEMM
@@ -57,21 +61,22 @@ class MemoryFormats:
         if not self._spatial:
             return
         self._preferences = {
-            x: _Preference(_Priority.OUTPUT, c_order(x.rank)) for x in outputs if x is not None
+            x: _FormatPreference(_FormatPriority.OUTPUT, c_order(x.rank)) for x in outputs if x is not None
         }
         for node in reversed(nodes):
             if _convolution(node):  # an epilogue's results share one format
                 self._preferences[node.outputs[0]] = max(map(self._preference, node.outputs), key=_ranking)
-            for operand, new in self._of_operands(node):
+            for operand, new in self._operand_preferences(node):
                 self._preferences[operand] = max(new, self._preferences.get(operand, new), key=_ranking)
-                if new.priority is _Priority.FOR_SPEED:
+                if new.priority is _FormatPriority.FOR_SPEED:
                     self._spatial.add(operand)
 
     def preferred(self, tensor: Tensor) -> Order:
+        """Returns the format that the tensor's readers prefer."""
         return self._preference(tensor).order if tensor in self._spatial else c_order(tensor.rank)
 
     def following(self, tensor: Tensor, operands: Sequence[View]) -> Order:
-        """The format of most of `operands`, which have the tensor's rank, unless its readers need another."""
+        """Returns the format that most of `operands` have, unless the tensor's readers require another."""
         preferred = self.preferred(tensor)
         if tensor not in self._spatial or self._preference(tensor).is_required:
             return preferred
@@ -79,36 +84,39 @@ class MemoryFormats:
         return max(orders, key=lambda order: sum(view.lies_in(order) for view in operands))
 
     def of_map(self, tensor: Tensor, operands: Sequence[View]) -> Order:
-        """An elementwise kernel transposes at little cost, so it does that for a convolution too."""
+        """Returns the format of an elementwise output. Such a kernel transposes cheaply for a convolution."""
         if tensor in self._gemms:
             return self.of_gemm(tensor)
-        if self._preference(tensor).priority is _Priority.FOR_SPEED:
+        if self._preference(tensor).priority is _FormatPriority.FOR_SPEED:
             return self.preferred(tensor)
         return self.following(tensor, operands)
 
     def of_gemm(self, tensor: Tensor) -> Order:
-        """The same for every variant: C order, unless the epilogue can write a transposed output in place."""
+        """Returns the format of a GEMM's output: C order, unless it can write a transposed plan output."""
         preference, gemm = self._preference(tensor), self._gemms.get(tensor)
-        if gemm is None or preference.priority is not _Priority.OUTPUT or gemm.epilogue.extra_results:
+        if gemm is None or preference.priority is not _FormatPriority.OUTPUT or gemm.epilogue.extra_results:
             return c_order(tensor.rank)
         matrix = dims.product(tensor.shape[:-1]), tensor.shape[-1]
         is_matrix = View.whole(Buffer(0), tensor.dtype, tensor.shape, preference.order).reshape(matrix)
         is_for_library = not isinstance(affine.read(gemm.epilogue, gemm.sums[0]), str)
         return preference.order if is_matrix and not is_for_library else c_order(tensor.rank)
 
-    def _preference(self, tensor: Tensor) -> _Preference:
-        return self._preferences.get(tensor, _Preference(_Priority.MILD, channels_last(tensor.rank)))
+    def _preference(self, tensor: Tensor) -> _FormatPreference:
+        return self._preferences.get(
+            tensor, _FormatPreference(_FormatPriority.MILD, channels_last(tensor.rank))
+        )
 
-    def _of_operands(self, node: Node) -> Iterator[tuple[Tensor, _Preference]]:
+    def _operand_preferences(self, node: Node) -> Iterator[tuple[Tensor, _FormatPreference]]:
+        """Yields the format that the node prefers for each of its inputs."""
         if _reduces_in_any_format(node):
             return
         if not (_convolution(node) or _keeps_format(node)):
             yield from ((operand, _needs_c_order(operand)) for operand in node.operands)
             return
         result, first, own = node.outputs[0], node.operands[0], self._preference(node.outputs[0])
-        inherited = own._replace(priority=_Priority.MILD) if own.is_required else own
+        inherited = own._replace(priority=_FormatPriority.MILD) if own.is_required else own
         if conv := _convolution(node):
-            yield first, _Preference(_Priority.FOR_SPEED, _input_format(conv))
+            yield first, _FormatPreference(_FormatPriority.FOR_SPEED, _input_format(conv))
             yield from ((operand, _needs_c_order(operand)) for operand in conv.operands[1:])
             residuals = node.operands[len(conv.operands) :]
             yield from ((operand, inherited) for operand in residuals if operand.rank == result.rank)
@@ -124,6 +132,7 @@ class MemoryFormats:
 
 
 def _convolution(node: Node) -> Node | None:
+    """Returns the convolution in a fused or plain node, or None."""
     if node.primitive is FUSED_CONV:
         conv: Node = node.attributes["producer"]
         return conv
@@ -131,6 +140,7 @@ def _convolution(node: Node) -> Node | None:
 
 
 def _keeps_format(node: Node) -> bool:
+    """Whether the node can write its output in its input's memory format."""
     if node.primitive is BLEND:
         return dims.same(node.operands[1].shape[1], 1)
     if node.primitive is prims.GATHER:
@@ -139,7 +149,7 @@ def _keeps_format(node: Node) -> bool:
 
 
 def _reduces_in_any_format(node: Node) -> bool:
-    """Over the channels, or over all the pixels of an image."""
+    """Whether the node reduces over the channels or over all pixels, which works in either format."""
     if node.primitive not in (prims.REDUCE, POSITION):
         return node.primitive is GROUP_STATISTICS
     axes = node.attributes["axes"]
@@ -147,23 +157,24 @@ def _reduces_in_any_format(node: Node) -> bool:
 
 
 def _input_format(conv: Node) -> Order:
-    """Channels that fill no whole vectors are read one at a time, and that goes best along the pixels."""
+    """Returns a convolution's best input format: channels last, unless they fill no whole vectors."""
     x = conv.operands[0]
     has_whole_vectors = dims.always_multiple(x.shape[1] * x.dtype.itemsize, ALIGNMENT)
     return channels_last(x.rank) if has_whole_vectors or conv.attributes["groups"] > 1 else c_order(x.rank)
 
 
-def _needs_c_order(tensor: Tensor) -> _Preference:
-    return _Preference(_Priority.REQUIRED, c_order(tensor.rank))
+def _needs_c_order(tensor: Tensor) -> _FormatPreference:
+    return _FormatPreference(_FormatPriority.REQUIRED, c_order(tensor.rank))
 
 
-def _ranking(preference: _Preference) -> tuple[int, bool]:
+def _ranking(preference: _FormatPreference) -> tuple[int, bool]:
+    """Returns a sort key for preferences. C order wins ties."""
     is_c_order = preference.order == c_order(len(preference.order))
-    return min(preference.priority, _Priority.REQUIRED), is_c_order
+    return min(preference.priority, _FormatPriority.REQUIRED), is_c_order
 
 
-def _before_reshape(preference: _Preference, operand: Tensor, result: Tensor) -> _Preference:
-    """A format that the reshape need not copy."""
+def _before_reshape(preference: _FormatPreference, operand: Tensor, result: Tensor) -> _FormatPreference:
+    """Returns a format for a reshape's input with which the reshape need not copy."""
 
     def reshaped(tensor: Tensor, order: Order, like: Tensor) -> View | None:
         return View.whole(Buffer(0), tensor.dtype, tensor.shape, order).reshape(like.shape)

@@ -1,4 +1,4 @@
-"""Gives an epilogue further results, for a value that both an activation and something else read.
+"""Multi-output fusion: lets an epilogue store several outputs, such as a value and its activation.
 
 A pre-activation residual block keeps `x` for its sum and needs `relu(x)` for its convolution. The kernel that
 makes `x` then stores both, which saves a launch and a read.
@@ -21,28 +21,31 @@ _MAX_RESULTS = 4
 def fuse_extra_outputs(
     nodes: Sequence[Node], takes_any_epilogue: Callable[[FusedGemm], bool], notes: list[Note]
 ) -> list[Node]:
-    """It comes after all other fusion, and takes only the chains that would be kernels of their own."""
+    """Merges each remaining elementwise kernel into the GEMM or convolution that produces its input."""
     fused: list[Node] = []
     made_at: dict[Tensor, int] = {}
     folded: set[str] = set()
     for node in nodes:
         # The chain moves up to the kernel that makes the last of its operands.
-        place = max((made_at[each] for each in node.operands if each in made_at), default=None)
+        index = max((made_at[each] for each in node.operands if each in made_at), default=None)
         merged = None
-        if node.primitive is CHAIN and place is not None:
-            merged = _extended(fused[place], node.attributes["chain"], takes_any_epilogue)
-        if merged is None or place is None:
-            place = len(fused)
+        if node.primitive is CHAIN and index is not None:
+            merged = _with_longer_epilogue(fused[index], node.attributes["chain"], takes_any_epilogue)
+        if merged is None or index is None:
+            index = len(fused)
             fused.append(node)
         else:
-            fused[place] = merged
+            fused[index] = merged
             folded.add(not_folded(node, merged))
-        made_at.update(dict.fromkeys(node.outputs, place))
+        made_at.update(dict.fromkeys(node.outputs, index))
     notes[:] = [note for note in notes if note.partition(", because ")[0] not in folded]
     return fused
 
 
-def _extended(producer: Node, chain: Chain, takes_any_epilogue: Callable[[FusedGemm], bool]) -> Node | None:
+def _with_longer_epilogue(
+    producer: Node, chain: Chain, takes_any_epilogue: Callable[[FusedGemm], bool]
+) -> Node | None:
+    """Returns the GEMM or convolution with the chain appended to its epilogue, or None if it cannot be."""
     if producer.primitive in (CONVOLVE, FUSED_CONV):
         conv = producer.attributes.get("producer", producer)
         epilogue = _joined(producer.attributes.get("epilogue", Chain((), producer.outputs[0])), chain)
@@ -55,7 +58,7 @@ def _extended(producer: Node, chain: Chain, takes_any_epilogue: Callable[[FusedG
 
 
 def _joined(first: Chain, second: Chain) -> Chain | None:
-    """All of a chain's results have one shape and one layout, which is aligned for the last and narrowest."""
+    """Returns one chain with the outputs of both, or None unless they can share one shape and layout."""
     joined = Chain((*first.nodes, *second.nodes), second.result, first.results)
     types = first.result.dtype, second.result.dtype
     is_cast_to_half = types[0] == dtypes.FLOAT32 and types[1] in dtypes.HALVES

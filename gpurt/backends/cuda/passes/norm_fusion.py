@@ -1,4 +1,4 @@
-"""Folds the chains before and after a norm into its kernel, which holds each row in registers anyway."""
+"""Fuses the elementwise ops before and after a norm into its kernel, which holds each row in registers."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ from gpurt.plan.fusion import CHAIN, Chain, is_immediate
 from gpurt.prims import Node, Primitive, Tensor
 from gpurt.prims.notes import Note, NoteKind
 
-CHAINED_NORM = Primitive("chained_norm", None)  # attribute `parts`, a `ChainedNorm`
+FUSED_NORM = Primitive("chained_norm", None)  # attribute `parts`, a `FusedNorm`
 
 _Readers: TypeAlias = Mapping[Tensor | None, set[Node | None]]  # None stands for the outputs
 
@@ -18,40 +18,42 @@ _MAX_OPERANDS = 24  # of all the chains; a kernel's parameters must fit in 4 KB
 
 
 @dataclass(frozen=True)
-class ChainedNorm:
-    """One kernel. Each part but the norm is a node of a chain."""
+class FusedNorm:
+    """A norm and the elementwise chains that are fused with it into one kernel."""
 
     norm: Node
-    before: Node | None = None  # makes the rows
-    after: Node | None = None  # is all that reads the norm's result
+    prologue: Node | None = None  # computes the rows
+    epilogue: Node | None = None  # the only reader of the norm's output
     keeps_rows: bool = False  # something else reads them, as the next residual does
-    beside: Node | None = None  # converts the rows that are kept
+    side_output: Node | None = None  # converts the rows that are kept
 
     @property
     def nodes(self) -> list[Node]:
-        return [node for node in (self.before, self.beside, self.norm, self.after) if node is not None]
+        return [
+            node for node in (self.prologue, self.side_output, self.norm, self.epilogue) if node is not None
+        ]
 
     @property
     def last(self) -> Node:
-        """The kernel runs in this one's place."""
-        return self.after or self.norm
+        """The node at whose position in the plan the kernel runs."""
+        return self.epilogue or self.norm
 
     @property
     def chains(self) -> tuple[Chain, Chain, Chain | None]:
-        """Those that give the rows, the result and the kept rows. A missing one is a copy."""
+        """The chains that compute the rows, the output and the kept rows. A missing one is a copy."""
         rows, normed = self.norm.operands[0], self.norm.outputs[0]
 
         def chain(node: Node | None, default: Tensor) -> Chain:
             return Chain((), default) if node is None else node.attributes["chain"]
 
-        kept = chain(self.beside, rows) if self.keeps_rows else None
-        return chain(self.before, rows), chain(self.after, normed), kept
+        kept = chain(self.side_output, rows) if self.keeps_rows else None
+        return chain(self.prologue, rows), chain(self.epilogue, normed), kept
 
     def as_node(self) -> Node:
         made = {node.outputs[0] for node in self.nodes}
         reads = dict.fromkeys(each for node in self.nodes for each in node.operands if each not in made)
         results = tuple(chain.result for chain in self.chains[1:] if chain is not None)
-        return Node(CHAINED_NORM, tuple(reads), {"parts": self}, self.norm.origin, results)
+        return Node(FUSED_NORM, tuple(reads), {"parts": self}, self.norm.origin, results)
 
 
 def fuse_norms(
@@ -60,8 +62,8 @@ def fuse_norms(
     why_not: Callable[[Node], str | None],
     notes: list[Note],
 ) -> list[Node]:
-    """Chains are fused already, and GEMMs have taken those that they can."""
-    place: dict[Node | None, int] = {node: index for index, node in enumerate([*nodes, None])}
+    """Merges each norm with the neighbouring elementwise chains that no GEMM has taken."""
+    position: dict[Node | None, int] = {node: index for index, node in enumerate([*nodes, None])}
     readers: dict[Tensor | None, set[Node | None]] = defaultdict(set, {tensor: {None} for tensor in outputs})
     for node in nodes:
         for tensor in node.operands:
@@ -70,8 +72,8 @@ def fuse_norms(
     fused = {node: node for node in nodes}
     for norm in (node for node in nodes if node.primitive is prims.NORMALIZE):
         reasons = []
-        for parts in _choices(norm, chains, readers):
-            if reason := why_not(norm) or _why_not(parts, readers, place):
+        for parts in _fusion_options(norm, chains, readers):
+            if reason := why_not(norm) or _why_not_one_kernel(parts, readers, position):
                 reasons.append(f"{norm.origin}: a chain beside it is not folded into it, because {reason}")
                 continue
             for node in parts.nodes:
@@ -85,22 +87,25 @@ def fuse_norms(
 
 
 def unfuse_norm(node: Node) -> list[Node]:
-    """The nodes that a chained norm was made of, or none for any other node."""
-    return node.attributes["parts"].nodes if node.primitive is CHAINED_NORM else []
+    """Returns the nodes that a fused norm was made of, or none for any other node."""
+    return node.attributes["parts"].nodes if node.primitive is FUSED_NORM else []
 
 
-def _why_not(parts: ChainedNorm, readers: _Readers, place: Mapping[Node | None, int]) -> str | None:
+def _why_not_one_kernel(
+    parts: FusedNorm, readers: _Readers, position: Mapping[Node | None, int]
+) -> str | None:
+    """Returns why the parts cannot run as one kernel, or None if they can."""
     kept = parts.chains[2]
     outside = () if kept is None else readers[kept.result].difference(parts.nodes)
-    if any(place[reader] < place[parts.last] for reader in outside):
+    if any(position[reader] < position[parts.last] for reader in outside):
         return "something reads the rows before the kernel would run"
     if sum(len(node.operands) for node in parts.nodes) > _MAX_OPERANDS:
         return "the chains have too many operands"
     return None
 
 
-def _choices(norm: Node, chains: Mapping[Tensor, Node], readers: _Readers) -> Iterator[ChainedNorm]:
-    """The most complete first."""
+def _fusion_options(norm: Node, chains: Mapping[Tensor, Node], readers: _Readers) -> Iterator[FusedNorm]:
+    """Yields the ways to fuse a norm with its neighbouring chains, the most complete first."""
     rows, (normed,) = norm.operands[0], norm.outputs
 
     def sole_chain(candidates: set[Node | None]) -> Node | None:
@@ -108,14 +113,16 @@ def _choices(norm: Node, chains: Mapping[Tensor, Node], readers: _Readers) -> It
         is_free = node is not None and chains.get(node.outputs[0]) is node
         return node if node and is_free and dims.same_shape(node.outputs[0].shape, rows.shape) else None
 
-    before, after = None if rows in norm.inputs[1:] else chains.get(rows), sole_chain(readers[normed])
-    for ending in dict.fromkeys((after, None)) if before is not None else ():
+    prologue, epilogue = None if rows in norm.inputs[1:] else chains.get(rows), sole_chain(readers[normed])
+    for ending in dict.fromkeys((epilogue, None)) if prologue is not None else ():
         others = readers[rows] - {norm, ending or norm}
-        parts = ChainedNorm(norm, before, ending, keeps_rows=bool(others))
-        beside = sole_chain(others)
-        is_conversion = beside and all(each is rows or is_immediate(each) for each in beside.operands)
-        if beside and is_conversion and readers[beside.outputs[0]].isdisjoint(parts.nodes):
-            yield replace(parts, beside=beside)
+        parts = FusedNorm(norm, prologue, ending, keeps_rows=bool(others))
+        side_output = sole_chain(others)
+        is_conversion = side_output and all(
+            each is rows or is_immediate(each) for each in side_output.operands
+        )
+        if side_output and is_conversion and readers[side_output.outputs[0]].isdisjoint(parts.nodes):
+            yield replace(parts, side_output=side_output)
         yield parts
-    if after is not None:
-        yield ChainedNorm(norm, after=after)
+    if epilogue is not None:
+        yield FusedNorm(norm, epilogue=epilogue)

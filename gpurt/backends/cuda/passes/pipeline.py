@@ -16,7 +16,7 @@ from gpurt.backends.cuda.passes.horizontal_fusion import fuse_horizontally
 from gpurt.backends.cuda.passes.memory_format import MemoryFormats
 from gpurt.backends.cuda.passes.multi_output_fusion import fuse_extra_outputs
 from gpurt.backends.cuda.passes.norm_fusion import fuse_norms, unfuse_norm
-from gpurt.backends.cuda.passes.quantized_chains import end_chains_at_bytes
+from gpurt.backends.cuda.passes.quantized_chains import end_chains_at_int8
 from gpurt.backends.cuda.passes.reduction_fusion import fuse_reductions, unfuse_reduction
 from gpurt.backends.cuda.passes.repeat_fusion import fuse_repeats
 from gpurt.backends.cuda.passes.row_buckets import round_rows
@@ -52,7 +52,7 @@ def run_graph_passes(
     keep_range(plan, declines)
     outputs = plan.outputs  # the rewrites above may have replaced them
     nodes = fuse_chains(plan.nodes, outputs)
-    nodes = end_chains_at_bytes(nodes, outputs)
+    nodes = end_chains_at_int8(nodes, outputs)
     nodes = fuse_reductions(nodes, outputs)
     nodes = fuse_epilogues(nodes, outputs, notes)
     norm_inputs = {node.operands[0] for node in nodes if node.primitive is NORMALIZE}

@@ -17,13 +17,13 @@ from gpurt.prims.quantization import BYTES, INTEGER_MATMUL
 _AFFINE = ("subtract", "multiply")
 
 
-def end_chains_at_bytes(nodes: Sequence[Node], outputs: Sequence[Tensor | None]) -> list[Node]:
-    """Chains are fused already, and epilogues are not."""
+def end_chains_at_int8(nodes: Sequence[Node], outputs: Sequence[Tensor | None]) -> list[Node]:
+    """Re-splits elementwise chains, before epilogue fusion, so that they read and write 8-bit tensors."""
     return [part for node in _repeat_dequantizations(nodes, outputs) for part in _split_requantizations(node)]
 
 
 def _repeat_dequantizations(nodes: Sequence[Node], outputs: Sequence[Tensor | None]) -> list[Node]:
-    """A chain that ends by dequantizing for several other chains leaves that to each of them."""
+    """Moves a dequantization that several chains read from its producer's chain into each of them."""
     chains: dict[Node, Chain] = {node: node.attributes["chain"] for node in nodes if node.primitive is CHAIN}
     readers: dict[Tensor, list[Node]] = defaultdict(list)
     kept = set(outputs)
@@ -48,12 +48,12 @@ def _repeat_dequantizations(nodes: Sequence[Node], outputs: Sequence[Tensor | No
 
 
 def _dequantization(chain: Chain) -> list[Node]:
-    """The chain's last nodes, if they take one 8-bit tensor to its result with constant scalars alone."""
-    makers = {node.outputs[0]: node for node in chain.nodes}
+    """Returns the chain's last nodes, if they dequantize one 8-bit tensor with constant scalars."""
+    producers = {node.outputs[0]: node for node in chain.nodes}
     tail: list[Node] = []
     tensor = chain.result
     while tensor.dtype not in BYTES:
-        node = makers.get(tensor)
+        node = producers.get(tensor)
         if node is None or not (node.primitive is prims.CAST or node.attributes.get("op") in _AFFINE):
             return []
         tensor, *parameters = node.operands
@@ -64,7 +64,7 @@ def _dequantization(chain: Chain) -> list[Node]:
 
 
 def _split_requantizations(node: Node) -> list[Node]:
-    """A chain is the epilogue of one producer. Each other one, as at a residual Add, gets its own."""
+    """Splits a chain that reads several integer GEMMs, so that each gets an epilogue of its own."""
     if node.primitive is not CHAIN:
         return [node]
     chain: Chain = node.attributes["chain"]
@@ -87,7 +87,7 @@ def _is_integer_sums(tensor: Tensor) -> bool:
 
 
 def _requantization(chain: Chain, sums: Tensor) -> Chain | None:
-    """The part of the chain from `sums` to its first 8-bit value, if the rest reads only that value."""
+    """Returns the chain's part from `sums` to its first 8-bit value, if the rest reads only that."""
     reached, members = {sums}, []
     for node in chain.nodes[:-1]:
         if reached.isdisjoint(node.operands):

@@ -1,4 +1,4 @@
-"""Computes a float32 chain of half-precision operands in each kernel that reads it, instead of storing it.
+"""Reduction fusion: recomputes a float32 chain of half-precision inputs in each reader, and never stores it.
 
 A reduction takes the chain as its prologue. So the squares of a norm, or the exponentials of a softmax, keep
 float32's range and never reach memory.
@@ -15,7 +15,7 @@ from gpurt.prims.views import is_broadcast
 
 
 def fuse_reductions(nodes: Sequence[Node], outputs: Sequence[Tensor | None]) -> list[Node]:
-    """Chains are fused already. A reduction that takes one gets it as the attribute `prologue`."""
+    """Inlines such chains into their readers. A reduction gets its chain as the attribute `prologue`."""
     chains: dict[Node, Chain] = {}  # what each node computes from memory, before any reduction
     readers: dict[Tensor, list[Node]] = defaultdict(list)
     for node in nodes:
@@ -40,7 +40,7 @@ def fuse_reductions(nodes: Sequence[Node], outputs: Sequence[Tensor | None]) -> 
 
 
 def unfuse_reduction(node: Node) -> list[Node]:
-    """The prologue and the plain reduction, or nothing for a node that this pass did not make."""
+    """Returns the prologue and the plain reduction, or nothing for a node that this pass did not make."""
     if node.primitive is not prims.REDUCE or "prologue" not in node.attributes:
         return []
     reduction = node.outputs[0].node
@@ -49,7 +49,7 @@ def unfuse_reduction(node: Node) -> list[Node]:
 
 
 def _inlined(chain: Chain, readers: Sequence[Node], chains: dict[Node, Chain]) -> dict[Node, Chain]:
-    """Each reader's chain with this one before it. Nothing, unless all can take it and none reads more."""
+    """Returns each reader's chain with this one prepended, or nothing unless that suits all of them."""
     whole = [x.dtype for x in chain.operands if not is_broadcast(x, chain.result)]
     if chain.result.dtype != FLOAT32 or HALVES.isdisjoint(whole):
         return {}

@@ -15,15 +15,16 @@ from gpurt.prims import Node, Tensor
 
 
 def fuse_repeats(plan: Plan, declines: Callable[[Node], str | None]) -> None:
+    """Merges successive repeats into one broadcast and one reshape."""
     rewrite_plan(plan, {p.BROADCAST: [_broadcast_before_merging], p.RESHAPE: [compose_reshapes]}, declines)
 
 
 def _broadcast_before_merging(node: Node, graph: Graph) -> Tensor | None:
-    """In `broadcast(reshape(broadcast(x)))`, the reshape would copy."""
+    """Moves the outer broadcast of `broadcast(reshape(broadcast(x)))` above the reshape, which copies."""
     (merged,), shape = node.operands, node.attributes["shape"]
     spread = p.unreshaped(merged)
     if (
-        _long_axes(merged) >= _long_axes(spread)
+        _count_non_unit_axes(merged) >= _count_non_unit_axes(spread)
         or not operands(spread, p.BROADCAST)
         or merged.rank != len(shape)
     ):
@@ -39,5 +40,5 @@ def _broadcast_before_merging(node: Node, graph: Graph) -> Tensor | None:
     return None
 
 
-def _long_axes(tensor: Tensor) -> int:
+def _count_non_unit_axes(tensor: Tensor) -> int:
     return sum(not dims.same(size, 1) for size in tensor.shape)

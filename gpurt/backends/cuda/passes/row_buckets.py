@@ -18,17 +18,20 @@ _LEAST_STEP = 8
 
 
 def bucket(rows: int) -> int:
+    """Rounds a row count up to its bucket."""
     return dims.round_up(rows, max(dims.next_power_of_two(rows) // (2 * _BUCKETS_PER_OCTAVE), _LEAST_STEP))
 
 
 @dataclass(frozen=True)
-class _Rounded:
+class _BucketedRows:
+    """Computes a run's bucketed row count from its symbol values."""
+
     rows: Sym = field(compare=False)
     terms: dims.Polynomial  # of the rows; comparing these records no guard
     most: int
 
-    def __call__(self, atoms: Sequence[int]) -> int:
-        return min(bucket(dims.evaluate(self.rows, atoms)), self.most)
+    def __call__(self, symbol_values: Sequence[int]) -> int:
+        return min(bucket(dims.evaluate(self.rows, symbol_values)), self.most)
 
     def __str__(self) -> str:
         return f"{self.rows}, rounded up to a bucket"
@@ -54,10 +57,10 @@ def round_rows(steps: list[Step], callers: Collection[Buffer], notes: list[Note]
                 reason = f"a graph serves one size only, because {step.name} needs its exact sizes here"
                 notes.append(Note.of(NoteKind.GRAPH_PER_SIZE, f"{step.source.origins[0]}: {reason}"))
                 return steps
-    return [_with_more_rows(*changing[i]) if i in changing else step for i, step in enumerate(steps)]
+    return [_with_bucketed_rows(*changing[i]) if i in changing else step for i, step in enumerate(steps)]
 
 
-def _with_more_rows(step: LibraryCall, rows: Rows) -> LibraryCall:
+def _with_bucketed_rows(step: LibraryCall, rows: Rows) -> LibraryCall:
     most = dims.upper_bound(rows.count)
-    rounded = rows.count.scope.derive(_Rounded(rows.count, rows.count.terms, most), (0, most))
+    rounded = rows.count.scope.derive(_BucketedRows(rows.count, rows.count.terms, most), (0, most))
     return replace(step, arguments=tuple(rounded if each is rows.count else each for each in step.arguments))

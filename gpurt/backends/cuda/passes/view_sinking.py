@@ -22,6 +22,7 @@ _TAKE_EPILOGUES = (p.MATMUL, p.QUANTIZED_MATMUL, INTEGER_MATMUL, CONVOLVE)
 
 
 def sink_views(plan: Plan, declines: Callable[[Node], str | None]) -> None:
+    """Moves views below elementwise chains where that lets a chain fuse with its producer."""
     fused = fuse_chains(plan.nodes, plan.outputs)
     chains = {node.outputs[0]: node.attributes["chain"] for node in fused if node.primitive is CHAIN}
 
@@ -31,16 +32,16 @@ def sink_views(plan: Plan, declines: Callable[[Node], str | None]) -> None:
             each and each.primitive is p.NORMALIZE for each in graph.readers(chain.result)
         ):
             return None  # the norm's kernel computes it
-        paths = [path for x in chain.operands if (path := _from_producer(x, chain, graph)) is not None]
+        paths = [path for x in chain.operands if (path := _views_from_producer(x, chain, graph)) is not None]
         if not all(paths):
             return None  # it is an epilogue already
-        return next((x for path in paths if (x := _before_views(chain, path)) is not None), None)
+        return next((x for path in paths if (x := _chain_before_views(chain, path)) is not None), None)
 
     rewrite_plan(plan, {kind_of(chain.nodes[-1]): [sink] for chain in chains.values()}, declines)
 
 
-def _from_producer(x: Tensor, chain: Chain, graph: Graph) -> list[Node] | None:
-    """The views that lead to `x` from a node that could compute the chain, if nothing else reads them."""
+def _views_from_producer(x: Tensor, chain: Chain, graph: Graph) -> list[Node] | None:
+    """Returns the views from a node that could fuse the chain to `x`, if nothing else reads them."""
     if not dims.same_shape(x.shape, chain.result.shape) or not set(graph.readers(x)) <= set(chain.nodes):
         return None
     views: list[Node] = []
@@ -53,13 +54,13 @@ def _from_producer(x: Tensor, chain: Chain, graph: Graph) -> list[Node] | None:
     return views if x.node is not None and x.node.primitive in producers else None
 
 
-def _before_views(chain: Chain, views: Sequence[Node]) -> Tensor | None:
-    """The chain's result, computed on the views' source. None if an operand would have to be copied."""
+def _chain_before_views(chain: Chain, views: Sequence[Node]) -> Tensor | None:
+    """Records the chain on the views' source, then the views. Returns None if that needs a copy."""
     source, viewed = views[0].operands[0], views[-1].outputs[0]
     moved = {viewed: source}
     for operand in (each for each in chain.operands if each is not viewed):
         is_whole = dims.same(operand.size, viewed.size) and not is_immediate(operand)
-        undone = None if is_whole and _copies(views) else _undo(operand, views)
+        undone = None if is_whole and _needs_copy(views) else _invert_views(operand, views)
         if undone is None:
             return None
         moved[operand] = undone
@@ -76,16 +77,16 @@ def _before_views(chain: Chain, views: Sequence[Node]) -> Tensor | None:
     return result
 
 
-def _copies(views: Sequence[Node]) -> bool:
-    """Whether no strides express them, over a dense source."""
+def _needs_copy(views: Sequence[Node]) -> bool:
+    """Whether applying the views to a dense tensor needs a copy."""
     view: View | None = _dense_view(views[0].operands[0])
     for node in views:
         view = view and (view.permute if node.primitive is p.PERMUTE else view.reshape)(**node.attributes)
     return view is None
 
 
-def _undo(operand: Tensor, views: Sequence[Node]) -> Tensor | None:
-    """The operand as it broadcasts against the views' source, without expanding it."""
+def _invert_views(operand: Tensor, views: Sequence[Node]) -> Tensor | None:
+    """Applies the views' inverse to an operand without expanding its broadcasts, or returns None."""
     while broadcasting := operand.made_by(p.BROADCAST):
         operand = broadcasting[0]
     if dims.same(operand.size, 1):

@@ -1,4 +1,4 @@
-"""Places a plan's temporary buffers in one allocation. Buffers that are never live together overlap."""
+"""Memory planning: places a plan's temporaries in one allocation, overlapping those never live together."""
 
 import bisect
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,13 +12,13 @@ GRANULE = 256  # cuBLASLt's fastest kernels want this alignment
 def pack(
     steps: Sequence[Iterable[Buffer]], start: int, in_place: Mapping[Buffer, Buffer] | None = None
 ) -> tuple[dict[Buffer, int], int]:
-    """An offset from `start` on for each buffer that a step uses, and the end of the arena.
+    """Returns an offset from `start` on for each buffer that a step uses, and the end of the arena.
 
-    A result in `in_place` takes over its operand's memory, if no later step uses that.
+    An output in `in_place` takes over its input's memory, if no later step uses that.
     """
     last_use = {buffer: index for index, step in enumerate(steps) for buffer in step}
     offsets: dict[Buffer, int] = {}
-    space = _Space(dims.round_up(start, GRANULE))
+    space = _BestFitAllocator(dims.round_up(start, GRANULE))
     for index, step in enumerate(steps):
         sizes = {buffer: dims.round_up(max(dims.upper_bound(buffer.nbytes), 1), GRANULE) for buffer in step}
         for buffer, size in list(sizes.items()):
@@ -29,15 +29,15 @@ def pack(
                 offsets[buffer] = offsets[operand]
                 del sizes[operand]
             else:
-                offsets[buffer] = space.take(size)
+                offsets[buffer] = space.allocate(size)
         for buffer, size in sizes.items():
             if last_use[buffer] == index:
-                space.give_back(offsets[buffer], offsets[buffer] + size)
+                space.free(offsets[buffer], offsets[buffer] + size)
     return offsets, space.peak
 
 
-class _Space:
-    """Hands out the smallest gap that fits, or else the space above all that is taken."""
+class _BestFitAllocator:
+    """A best-fit allocator of offsets, which grows at the top if no gap fits."""
 
     def __init__(self, start: int) -> None:
         self._top = self.peak = start
@@ -45,29 +45,30 @@ class _Space:
         self._end_of: dict[int, int] = {}
         self._start_of: dict[int, int] = {}
 
-    def take(self, size: int) -> int:
+    def allocate(self, size: int) -> int:
         index = bisect.bisect_left(self._gaps, (size, 0))
         if index == len(self._gaps):
             self._top += size
             self.peak = max(self.peak, self._top)
             return self._top - size
-        start, end = self._close(self._gaps[index][1])
+        start, end = self._remove_gap(self._gaps[index][1])
         if start + size < end:
-            self.give_back(start + size, end)
+            self.free(start + size, end)
         return start
 
-    def give_back(self, start: int, end: int) -> None:
+    def free(self, start: int, end: int) -> None:
         if start in self._start_of:
-            start, _ = self._close(self._start_of[start])
+            start, _ = self._remove_gap(self._start_of[start])
         if end in self._end_of:
-            _, end = self._close(end)
+            _, end = self._remove_gap(end)
         if end == self._top:
             self._top = start
         else:
             self._end_of[start], self._start_of[end] = end, start
             bisect.insort(self._gaps, (end - start, start))
 
-    def _close(self, start: int) -> tuple[int, int]:
+    def _remove_gap(self, start: int) -> tuple[int, int]:
+        """Removes the gap at `start` from the free list, and returns its bounds."""
         end = self._end_of.pop(start)
         del self._start_of[end], self._gaps[bisect.bisect_left(self._gaps, (end - start, start))]
         return start, end

@@ -1,4 +1,4 @@
-"""Enqueues a step, with its arguments as a kernel or a library call takes them."""
+"""Enqueues a step, after turning its symbolic arguments into addresses and bytes."""
 
 import struct
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ from gpurt import dims
 from gpurt.backends.cuda.driver import tensor_maps
 from gpurt.backends.cuda.driver.launch import launch
 from gpurt.backends.cuda.kernel import Kernel
-from gpurt.backends.cuda.runtime.context import Context
+from gpurt.backends.cuda.runtime.context import ExecutionContext
 from gpurt.backends.cuda.runtime.weights import Weight
 from gpurt.backends.cuda.steps import (
     Argument,
@@ -28,8 +28,8 @@ from gpurt.plan.views import Buffer
 _CELL = struct.Struct("<qq")  # every argument but a plain scalar is made of these
 
 
-class BufferPlaces(Protocol):
-    """As `Layout` has them."""
+class BufferOffsets(Protocol):
+    """Where buffers and changing sizes are stored. `BufferLayout` and the tuner's sandbox provide it."""
 
     offsets: dict[Buffer, int]
     address_slots: dict[Buffer, int]
@@ -37,50 +37,58 @@ class BufferPlaces(Protocol):
     def slot_offset(self, dim: Dim, buffer: Buffer | None = None) -> int: ...
 
 
-class Arguments:
-    def __init__(self, layout: BufferPlaces, weights: Mapping[WeightBuffer, Weight]) -> None:
+class StepLauncher:
+    """Resolves the arguments of one plan's steps, and launches them."""
+
+    def __init__(self, layout: BufferOffsets, weights: Mapping[WeightBuffer, Weight]) -> None:
         self._layout, self._weights = layout, weights
 
     def enqueue(
         self,
         step: Step,
         functions: Mapping[Kernel, int],
-        context: Context,
+        context: ExecutionContext,
         stream: int,
         addresses: Sequence[int],
-        atoms: Sequence[int],
+        symbol_values: Sequence[int],
     ) -> None:
         if isinstance(step, LibraryCall):
             step.function(
-                stream, *(self._resolve(each, context, addresses, atoms) for each in step.arguments)
+                stream, *(self._resolve(each, context, addresses, symbol_values) for each in step.arguments)
             )
             return
         launch(
             *(functions[step.kernel], step.grid, step.block),
-            [self._pack(argument, context) for argument in step.arguments],
+            [self._pack_argument(argument, context) for argument in step.arguments],
             stream=stream,
             shared_bytes=step.shared_bytes,
             is_dependent=step.is_dependent,
         )
 
     def _resolve(
-        self, argument: Argument, context: Context, addresses: Sequence[int], atoms: Sequence[int]
+        self,
+        argument: Argument,
+        context: ExecutionContext,
+        addresses: Sequence[int],
+        symbol_values: Sequence[int],
     ) -> object:
+        """Returns a library call's argument as plain integers, for this run."""
         if isinstance(argument, tuple):
-            return tuple(self._resolve(member, context, addresses, atoms) for member in argument)
+            return tuple(self._resolve(member, context, addresses, symbol_values) for member in argument)
         if isinstance(argument, Pointer):
             slot = self._layout.address_slots.get(argument.buffer)
             base = self._address(argument, context) if slot is None else addresses[slot]
-            return base + dims.evaluate(argument.offset, atoms)
-        return dims.substitute(argument, atoms)
+            return base + dims.evaluate(argument.offset, symbol_values)
+        return dims.substitute(argument, symbol_values)
 
-    def _pack(self, argument: Argument, context: Context) -> bytes:
+    def _pack_argument(self, argument: Argument, context: ExecutionContext) -> bytes:
+        """Returns the bytes of a kernel parameter."""
         if isinstance(argument, np.generic):
             return argument.tobytes()
-        return b"".join(self._cell(member, context) for member in flatten(argument))
+        return b"".join(self._pack_member(member, context) for member in flatten(argument))
 
-    def _cell(self, member: Argument, context: Context) -> bytes:
-        """A constant, and the address of a slot whose content is added to it. Or else a tensor map."""
+    def _pack_member(self, member: Argument, context: ExecutionContext) -> bytes:
+        """Encodes one member as a tensor map, or as a constant and the address of a slot to add to it."""
         layout = self._layout
         if isinstance(member, TensorMap):
             return tensor_maps.encode(member, self._address(member, context) + int(member.offset))
@@ -99,7 +107,7 @@ class Arguments:
             return member.tobytes().ljust(_CELL.size, b"\0")
         return _CELL.pack(member or 0, 0)
 
-    def _address(self, pointer: Pointer, context: Context) -> int:
+    def _address(self, pointer: Pointer, context: ExecutionContext) -> int:
         if isinstance(pointer.buffer, WeightBuffer):
             return self._weights[pointer.buffer].address
         return context.arena + self._layout.offsets[pointer.buffer]

@@ -1,4 +1,4 @@
-"""What one run has to itself: a stream, an arena, a parameter block, a failure record and graphs."""
+"""Execution contexts, each of which serves one run at a time, and captures and replays CUDA graphs."""
 
 import contextlib
 import threading
@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import cupy
 
 from gpurt import dims, errors
-from gpurt.backends.cuda.driver.device_guard import Graph, Stream
-from gpurt.backends.cuda.driver.memory import CUDA_ERRORS, CudaAllocator, Pinned, capture_lock
+from gpurt.backends.cuda.driver.device_guard import CudaGraph, GuardedStream
+from gpurt.backends.cuda.driver.memory import CUDA_ERRORS, CudaAllocator, PinnedBuffer, capture_lock
 from gpurt.concurrency import Semaphore
 
 Result = TypeVar("Result")
@@ -22,47 +22,49 @@ MAX_GRAPHS = 512
 _SCRATCH_ALIGNMENT = 512  # as CuPy's pool gives
 
 
-class _Thread(threading.local):
+class _CaptureState(threading.local):
     is_capturing = False
 
 
-_thread = _Thread()
+_thread = _CaptureState()
 
 
 @dataclass
-class _Use:
-    """What is known of one key."""
+class _GraphEntry:
+    """The CUDA graph for one key, once it has been captured."""
 
     scratch_bytes: int  # all that its custom kernels allocated when it ran directly
     graph: Any = None
     captures_left: int = 3  # another thread can spoil one, by waiting for the whole device
 
 
-class Context:
+class ExecutionContext:
+    """One run's stream, arena, pinned parameter block, failure record and cache of CUDA graphs."""
+
     def __init__(self, allocator: CudaAllocator, callers_stream: Any) -> None:
         self._allocator = allocator
         # A blocking stream runs after the default stream, where CuPy and PyTorch fill a caller's buffers.
-        self.stream = callers_stream or Stream(non_blocking=False)
+        self.stream = callers_stream or GuardedStream(non_blocking=False)
         # Capturing on a blocking stream would forbid other threads the default stream.
-        self._capture_stream = Stream(non_blocking=True)
+        self._capture_stream = GuardedStream(non_blocking=True)
         # Kernels write this from the device: 1 + the index of a failed check, and the value that failed it.
-        record = Pinned(16)
+        record = PinnedBuffer(16)
         self.failure_address, self.failure = record.address, record.bytes.cast("q")
         self.failure[0] = 0
-        self.block = Pinned(4096)
+        self.block = PinnedBuffer(4096)
         self.arena = 0
         self._arena_owner: Any = None
         self.arena_bytes = 0
         # What captured kernels allocate. Like the arena it serves every graph, since one runs at a time.
         self._scratch: Any = None
         self._scratch_bytes = 0
-        self._graphs: OrderedDict[Hashable, _Use] = OrderedDict()
+        self._graphs: OrderedDict[Hashable, _GraphEntry] = OrderedDict()
 
     def make_room(self, arena_bytes: int, block_bytes: int) -> None:
-        """Graphs hold addresses in the arena and the block, so growing either drops them."""
+        """Grows the arena and the parameter block if needed, which drops the graphs that point there."""
         if block_bytes > len(self.block.bytes):
             self._graphs.clear()
-            self.block = Pinned(dims.next_power_of_two(block_bytes))
+            self.block = PinnedBuffer(dims.next_power_of_two(block_bytes))
         if arena_bytes > self.arena_bytes:
             self._graphs.clear()
             self._arena_owner, self.arena_bytes = None, 0
@@ -70,36 +72,38 @@ class Context:
             self.arena, self.arena_bytes = self._arena_owner.ptr, arena_bytes
 
     def launch(self, key: Hashable, enqueue: Callable[[Any], None]) -> None:
-        """Runs the work of `enqueue(stream)` once: directly for a new key, and as a graph from then on."""
-        use = self._graphs.get(key)
-        if use is None:
-            self._remember(key, _Use(self._run_directly(enqueue)))
+        """Runs `enqueue(stream)`: directly for a new key, and as a captured CUDA graph from then on."""
+        entry = self._graphs.get(key)
+        if entry is None:
+            self._remember(key, _GraphEntry(self._run_directly(enqueue)))
             return
-        if use.graph is None and use.captures_left:
-            use.captures_left -= 1
-            use.graph = self._capture(enqueue, use.scratch_bytes)
-            self._graphs[key] = use
+        if entry.graph is None and entry.captures_left:
+            entry.captures_left -= 1
+            entry.graph = self._capture(enqueue, entry.scratch_bytes)
+            self._graphs[key] = entry
         self._graphs.move_to_end(key)
-        if use.graph is None:
+        if entry.graph is None:
             self._run_directly(enqueue)
         else:
-            use.graph.launch(self.stream)
+            entry.graph.launch(self.stream)
 
     def has_graph(self, key: Hashable) -> bool:
         return key in self._graphs and self._graphs[key].graph is not None
 
     def capture(self, key: Hashable, enqueue: Callable[[Any], None]) -> None:
-        """Makes the graph that `launch` will use, for work that allocates nothing."""
-        use = self._graphs.pop(key, None) or _Use(scratch_bytes=0)
-        use.graph = use.graph or self._capture(enqueue, 0)
-        self._remember(key, use)
+        """Captures, without running it, the graph that `launch` will use. The work must not allocate."""
+        entry = self._graphs.pop(key, None) or _GraphEntry(scratch_bytes=0)
+        entry.graph = entry.graph or self._capture(enqueue, 0)
+        self._remember(key, entry)
 
-    def _remember(self, key: Hashable, use: _Use) -> None:
-        self._graphs[key] = use
+    def _remember(self, key: Hashable, entry: _GraphEntry) -> None:
+        """Caches an entry, and evicts the least recently used one if the cache is full."""
+        self._graphs[key] = entry
         if len(self._graphs) > MAX_GRAPHS:
             self._graphs.popitem(last=False)
 
     def _run_directly(self, enqueue: Callable[[Any], None]) -> int:
+        """Runs the work without a graph, and returns how many bytes its custom kernels allocated."""
         sizes = []
 
         def allocate(nbytes: int) -> Any:
@@ -111,7 +115,7 @@ class Context:
         return sum(sizes)
 
     def _capture(self, enqueue: Callable[[Any], None], scratch_bytes: int) -> Any:
-        """The graph, or None. Nothing runs during a capture, so after a failure the work can run directly."""
+        """Returns the work as a CUDA graph, or warns and returns None. Nothing runs during a capture."""
         if scratch_bytes > self._scratch_bytes:
             self._graphs.clear()
             self._scratch, self._scratch_bytes = None, 0
@@ -133,7 +137,7 @@ class Context:
                     _thread.is_capturing = True
                     stream.begin_capture()
                     enqueue(stream)
-                    return Graph(stream)
+                    return CudaGraph(stream)
                 except BaseException:
                     with contextlib.suppress(*CUDA_ERRORS):  # it fails too, and would hide the cause
                         stream.end_capture()
@@ -146,30 +150,32 @@ class Context:
 
 
 class ContextPool:
+    """A session's execution contexts, which concurrent runs borrow."""
+
     def __init__(self, allocator: CudaAllocator, callers_stream: Any = None) -> None:
         self._allocator, self._callers_stream = allocator, callers_stream
-        self._idle: list[Context] = []  # a stack, so that a lone thread always gets the same one
+        self._idle: list[ExecutionContext] = []  # a stack, so that a lone thread always gets the same one
         self._permits = Semaphore(MAX_CONTEXTS)
         self._gathering = threading.Lock()  # two threads that each held some would wait for ever
 
     def lend(self, work: Callable[..., Result], *arguments: Any) -> Result:
-        """Calls `work(context, *arguments)`. A context that an interrupt loses is made anew."""
+        """Calls `work(context, *arguments)` with a free context. One lost to an interrupt is replaced."""
         if _thread.is_capturing:
             raise errors.Fail("a session cannot run inside a kernel that is being captured")
         with self._permits:
             try:
                 context = self._idle.pop()
             except IndexError:
-                context = Context(self._allocator, self._callers_stream)
+                context = ExecutionContext(self._allocator, self._callers_stream)
             try:
                 return work(context, *arguments)
             finally:
                 self._idle.append(context)
 
-    def lend_several(self, count: int, work: Callable[[Context], None]) -> None:
-        """Calls `work` on each of the contexts that so many threads would get."""
+    def lend_several(self, count: int, work: Callable[[ExecutionContext], None]) -> None:
+        """Calls `work` on each of the contexts that `count` concurrent threads would get."""
 
-        def visit(context: Context, left: int) -> None:
+        def visit(context: ExecutionContext, left: int) -> None:
             work(context)
             if left > 1:
                 self.lend(visit, left - 1)

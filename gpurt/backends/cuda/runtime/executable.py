@@ -1,4 +1,4 @@
-"""Replays a lowered plan: fills the parameter block, and launches one graph."""
+"""Runs a lowered plan: fills the parameter block, and launches one CUDA graph."""
 
 import time
 from array import array
@@ -12,13 +12,13 @@ from gpurt import dims, errors, profiling
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.driver import forks, modules
 from gpurt.backends.cuda.driver.device_guard import is_current
-from gpurt.backends.cuda.driver.memory import CUDA_ERRORS, copy_bytes, explain_error, working
+from gpurt.backends.cuda.driver.memory import CUDA_ERRORS, copy_bytes, translate_error, working
 from gpurt.backends.cuda.driver.staging import borrow_lane
-from gpurt.backends.cuda.runtime.arguments import Arguments
-from gpurt.backends.cuda.runtime.context import Context, ContextPool
+from gpurt.backends.cuda.runtime.arguments import StepLauncher
+from gpurt.backends.cuda.runtime.context import ContextPool, ExecutionContext
 from gpurt.backends.cuda.runtime.layout import Layout
-from gpurt.backends.cuda.runtime.overlap import OverlapTrial
-from gpurt.backends.cuda.runtime.timeline import Timeline
+from gpurt.backends.cuda.runtime.overlap import DependentLaunchTrial
+from gpurt.backends.cuda.runtime.timeline import StepTimer
 from gpurt.backends.cuda.runtime.weights import Weights
 from gpurt.backends.cuda.steps import (
     Launch,
@@ -37,13 +37,17 @@ from gpurt.runtime import PlanTooLarge
 from gpurt.runtime.bound_arrays import Standing
 
 
-class _Slots(NamedTuple):
+class _AddressSlots(NamedTuple):
+    """The table of the caller's addresses, and the entries of it that a run must fill."""
+
     addresses: "array[int]"  # of the caller's buffers that kernels use
     inputs: list[tuple[int, int]]  # (slot, position)
     outputs: list[tuple[int, int]]
 
 
 class CudaExecutable:
+    """A lowered plan with its kernels loaded, weights uploaded and buffers laid out, ready to run."""
+
     def __init__(
         self,
         builder: StepBuilder,
@@ -75,7 +79,7 @@ class CudaExecutable:
 
         with working(device_id, "loading kernels"):
             stored = weights.upload(weight_buffers(self._steps), meanwhile=load_kernels)
-        self._arguments = Arguments(layout, stored)
+        self._launcher = StepLauncher(layout, stored)
 
         # A library call's sizes and addresses are frozen into a graph, so they are part of the graph's key.
         frozen = [
@@ -91,99 +95,103 @@ class CudaExecutable:
         self.has_custom_kernels = any(node.primitive is CALL for node in builder.plan.nodes)
         self._identity = object()  # not `self`, which a context's graphs must not keep alive
         has_overlap = any(isinstance(step, Launch) and step.is_dependent for step in self._steps)
-        self._overlap = OverlapTrial()
+        self._overlap = DependentLaunchTrial()
         if not (times_overlap and has_overlap):
             self._overlap.end()
-        self._timelines: dict[Context, Timeline] = {}
+        self._timers: dict[ExecutionContext, StepTimer] = {}
 
     def describe(self) -> Iterable[str]:
         return [step.describe() for step in self._steps]
 
     def run(
-        self, inputs: Sequence[Any], targets: Sequence[Target], atoms: Sequence[int]
+        self, inputs: Sequence[Any], targets: Sequence[Target], symbol_values: Sequence[int]
     ) -> list[Array | None]:
+        """Allocates the outputs, runs the plan on a borrowed context, and waits for it."""
         forks.check()
         results: list[Any] = list(targets)
         for index, shape, dtype, origin in self._allocated:
             memory: Memory = results[index]
             try:
-                results[index] = memory.allocate(dims.evaluate_shape(shape, atoms), dtype)
+                results[index] = memory.allocate(dims.evaluate_shape(shape, symbol_values), dtype)
             except MemoryError as fault:
                 raise blame(origin, fault) from None
-        addresses, direct_inputs, direct_outputs = self._slots(inputs, targets)
+        addresses, direct_inputs, direct_outputs = self._address_slots(inputs, targets)
         for slot, index in direct_inputs:
             addresses[slot] = inputs[index].span.address
         for slot, index in direct_outputs:
             addresses[slot] = results[index].span.address
         try:
             if is_current(self._device_id):
-                self._contexts.lend(self._run, inputs, results, addresses, atoms)
+                self._contexts.lend(self._run, inputs, results, addresses, symbol_values)
             else:
                 with working(self._device_id, "running the model"):
-                    self._contexts.lend(self._run, inputs, results, addresses, atoms)
+                    self._contexts.lend(self._run, inputs, results, addresses, symbol_values)
         except CUDA_ERRORS as error:
-            raise explain_error(error, "running the model") from None
+            raise translate_error(error, "running the model") from None
         return results
 
-    def make_room(self, context: Context) -> None:
+    def make_room(self, context: ExecutionContext) -> None:
+        """Grows a context's memory to fit this plan, or raises `PlanTooLarge`."""
         try:
             context.make_room(self._layout.arena_bytes, self._layout.pinned_bytes)
         except errors.Fail as error:
             raise PlanTooLarge(str(error)) from None
 
-    def graph_key(self, addresses: Sequence[int], atoms: Sequence[int]) -> Hashable:
+    def graph_key(self, addresses: Sequence[int], symbol_values: Sequence[int]) -> Hashable:
+        """Returns the key of a run's CUDA graph: the plan, and whatever its library calls freeze."""
         if not self.calls_library:
             return self._identity
-        sizes = dims.evaluate_shape(self._frozen_sizes, atoms)
+        sizes = dims.evaluate_shape(self._frozen_sizes, symbol_values)
         return self._identity, sizes, *[addresses[slot] for slot in self._frozen_slots]
 
-    def capture(self, context: Context, atoms: Sequence[int]) -> None:
-        """For a later run with none of the caller's buffers on the device."""
+    def capture(self, context: ExecutionContext, symbol_values: Sequence[int]) -> None:
+        """Captures the graph for a later run at these sizes, whose inputs and outputs are on the host."""
         self._overlap.end()  # it would capture a second graph
         overlaps = self._overlap.overlaps
-        key = self.graph_key((), atoms), overlaps
-        context.capture(key, lambda stream: self._enqueue(context, stream, (), atoms, overlaps))
+        key = self.graph_key((), symbol_values), overlaps
+        context.capture(key, lambda stream: self._enqueue(context, stream, (), symbol_values, overlaps))
 
-    def _slots(self, inputs: Sequence[Array], targets: Sequence[Target]) -> _Slots:
-        """The addresses that a binding has kept from its last run, and the slots that are left to fill."""
-        standing = inputs if isinstance(inputs, Standing) and inputs.targets is targets else None
-        slots: _Slots | None = None if standing is None else standing.memos.get(self)
+    def _address_slots(self, inputs: Sequence[Array], targets: Sequence[Target]) -> _AddressSlots:
+        """Returns the address table, reusing what an IO binding has kept from its last run."""
+        bound = inputs if isinstance(inputs, Standing) and inputs.targets is targets else None
+        slots: _AddressSlots | None = None if bound is None else bound.memos.get(self)
         if slots is None:
             direct_inputs, direct_outputs = self._direct
-            slots = _Slots(array("q", [0] * (len(direct_inputs) + len(direct_outputs))), *self._direct)
-            if standing is not None:
-                new = {*standing.loose_targets, *(index for index, *_ in self._allocated)}
-                standing.memos[self] = slots._replace(
-                    inputs=[(slot, index) for slot, index in direct_inputs if index in standing.loose_inputs],
+            slots = _AddressSlots(array("q", [0] * (len(direct_inputs) + len(direct_outputs))), *self._direct)
+            if bound is not None:
+                new = {*bound.loose_targets, *(index for index, *_ in self._allocated)}
+                bound.memos[self] = slots._replace(
+                    inputs=[(slot, index) for slot, index in direct_inputs if index in bound.loose_inputs],
                     outputs=[(slot, index) for slot, index in direct_outputs if index in new],
                 )
         return slots
 
     def _run(
         self,
-        context: Context,
+        context: ExecutionContext,
         inputs: Sequence[Any],
         results: Sequence[Any],
         addresses: "array[int]",
-        atoms: Sequence[int],
+        symbol_values: Sequence[int],
     ) -> None:
+        """Fills the parameter block, launches, waits, and raises the error of any failed device check."""
         layout = self._layout
         if layout.arena_bytes > context.arena_bytes or layout.pinned_bytes > len(context.block.bytes):
             self.make_room(context)
         block = context.block.bytes
-        layout.fill_header(block, addresses, atoms)
+        layout.fill_header(block, addresses, symbol_values)
         for index, offset in layout.inline_inputs:
             data = inputs[index].tobytes()
             block[offset : offset + len(data)] = data
-        profile, timeline = profiling.current.get(), None
+        profile, timer = profiling.current.get(), None
         overlaps = self._overlap.overlaps and profile is None  # a profile has an event between kernels
-        key: Hashable = self.graph_key(addresses, atoms), overlaps
+        key: Hashable = self.graph_key(addresses, symbol_values), overlaps
         if profile is not None:
-            timeline = self._timelines[context] = self._timelines.get(context) or Timeline(self._steps)
-            key = (key, timeline)
+            timer = self._timers[context] = self._timers.get(context) or StepTimer(self._steps)
+            key = (key, timer)
 
         def enqueue(stream: Any) -> None:
-            self._enqueue(context, stream, addresses, atoms, overlaps, timeline)
+            self._enqueue(context, stream, addresses, symbol_values, overlaps, timer)
 
         is_timed = not self._overlap.is_over and profile is None and context.has_graph(key)
         start = time.perf_counter() if is_timed else 0
@@ -196,57 +204,59 @@ class CudaExecutable:
         finally:
             context.stream.synchronize()
         if is_timed and not self._overlap.is_over:
-            self._overlap.record(overlaps, time.perf_counter() - start, atoms)
-        if profile is not None and timeline is not None:
-            timeline.report(profile, context.stream.ptr)
+            self._overlap.record(overlaps, time.perf_counter() - start, symbol_values)
+        if profile is not None and timer is not None:
+            timer.report(profile, context.stream.ptr)
         if context.failure[0]:
             raise errors.InvalidArgument(
                 f"{self._messages[context.failure[0] - 1]} (found {context.failure[1]})"
             )
-        for index, _, home, _ in layout.inline_outputs:
+        for index, _, pinned_offset, _ in layout.inline_outputs:
             result = results[index]
-            result[...] = np.ndarray(result.shape, result.dtype, block, home)
+            result[...] = np.ndarray(result.shape, result.dtype, block, pinned_offset)
 
     def _launch_between_copies(
         self,
-        context: Context,
+        context: ExecutionContext,
         key: Hashable,
         enqueue: Callable[[Any], None],
         inputs: Sequence[Array],
         results: Sequence[Array],
     ) -> None:
+        """Uploads the inputs that need a copy, launches, and downloads the outputs that need one."""
         layout, stream = self._layout, context.stream
-        with borrow_lane(self._device_id) as lane:
+        with borrow_lane(self._device_id) as ring:
             for index, offset in layout.copied_inputs:
-                lane.upload(context.arena + offset, span_of(inputs[index]), stream)
+                ring.upload(context.arena + offset, span_of(inputs[index]), stream)
             context.launch(key, enqueue)
             if self._overwrites_inputs:
                 stream.synchronize()  # to learn of a failure before it replaces the caller's data
             if not context.failure[0]:
                 outputs = layout.copied_outputs
-                lane.download([(span_of(results[i]), context.arena + at) for i, at in outputs], stream)
-            stream.synchronize()  # or the lane's next borrower would wait for this run
+                ring.download([(span_of(results[i]), context.arena + at) for i, at in outputs], stream)
+            stream.synchronize()  # or the ring's next borrower would wait for this run
 
     def _enqueue(
         self,
-        context: Context,
+        context: ExecutionContext,
         stream: Any,
         addresses: Sequence[int],
-        atoms: Sequence[int],
+        symbol_values: Sequence[int],
         overlaps: bool,
-        timeline: Timeline | None = None,
+        timer: StepTimer | None = None,
     ) -> None:
+        """Enqueues all that a graph holds: the parameter upload, the steps and small downloads."""
         copy_bytes(context.arena, context.block.address, self._layout.block_bytes, stream.ptr)
         for index, step in enumerate(self._steps):
-            if timeline is not None:
-                timeline.mark(index, stream)
+            if timer is not None:
+                timer.mark(index, stream)
             nvtx.RangePush(f"{step.name}: {step.source.origins[0]}")
             try:
                 step = step if overlaps else without_overlap(step)
-                self._arguments.enqueue(step, self._functions, context, stream.ptr, addresses, atoms)
+                self._launcher.enqueue(step, self._functions, context, stream.ptr, addresses, symbol_values)
             finally:
                 nvtx.RangePop()
-        if timeline is not None:
-            timeline.mark(len(self._steps), stream)
-        for _, offset, home, nbytes in self._layout.inline_outputs:
-            copy_bytes(context.block.address + home, context.arena + offset, nbytes, stream.ptr)
+        if timer is not None:
+            timer.mark(len(self._steps), stream)
+        for _, offset, pinned_offset, nbytes in self._layout.inline_outputs:
+            copy_bytes(context.block.address + pinned_offset, context.arena + offset, nbytes, stream.ptr)

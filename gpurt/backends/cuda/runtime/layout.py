@@ -1,4 +1,4 @@
-"""Gives every buffer of a lowered plan a home, and lays out the parameter block.
+"""Assigns every buffer of a lowered plan its memory, and lays out the parameter block.
 
 A context's arena starts with the block, which each run fills in pinned memory and its first node uploads:
 
@@ -30,27 +30,33 @@ from gpurt.dims import Dim, Sym
 from gpurt.plan.views import Buffer
 from gpurt.plan.wiring import ALIGNMENT
 
-# Host inputs up to this size ride in the block. The block is uploaded whole, so larger ones are copied apart.
+# Host inputs up to this size go in the block. It is uploaded whole, so larger ones are copied separately.
 _INLINE_BYTES = 32 * 1024
 # Outputs are downloaded at their bounds. Those of a fixed size waste nothing, so they may fill all the room.
 _OUTPUT_ROOM = 1 << 20
 _SLOT = 8
 
 
-class Transfer(NamedTuple):
+class ArenaCopy(NamedTuple):
+    """An input or output that is copied to or from the arena."""
+
     position: int  # among the inputs or the outputs
     offset: int  # in the arena
 
 
-class Download(NamedTuple):
+class InlineOutput(NamedTuple):
+    """A small output that the graph itself copies to pinned memory."""
+
     position: int
     offset: int
-    home: int  # its offset in pinned memory
+    pinned_offset: int
     nbytes: int
 
 
 class Layout:
-    def __init__(self, builder: StepBuilder, place: str) -> None:
+    """Where each buffer of a plan lives: the caller's memory, the parameter block or the arena."""
+
+    def __init__(self, builder: StepBuilder, location: str) -> None:
         wiring = builder.plan.wiring
         used = [[pointer.buffer for pointer in pointers(step)] for step in builder.steps]
         outputs = {index: view.buffer for index, view in enumerate(builder.outputs) if view is not None}
@@ -62,9 +68,9 @@ class Layout:
         # read through a tensor map.
         mapped = {each.buffer for step in builder.steps for each in pointers(step) if type(each) is TensorMap}
         unfit = wiring.unaligned_inputs | {i for i in inputs if inputs[i] in mapped}
-        self.direct_inputs = [i for i in inputs if wiring.inputs[i] == place and i not in unfit]
+        self.direct_inputs = [i for i in inputs if wiring.inputs[i] == location and i not in unfit]
         unsafe = wiring.unaligned_outputs | wiring.overlapping | {i for i in outputs if outputs[i] in mapped}
-        self.direct_outputs = [i for i in outputs if wiring.outputs[i] == place and i not in unsafe]
+        self.direct_outputs = [i for i in outputs if wiring.outputs[i] == location and i not in unsafe]
         direct = [*(inputs[i] for i in self.direct_inputs), *(outputs[i] for i in self.direct_outputs)]
         self.address_slots = {buffer: slot for slot, buffer in enumerate(direct)}
 
@@ -86,50 +92,50 @@ class Layout:
         end = counters_start + max((dims.upper_bound(buffer.nbytes) for buffer in counters), default=0)
         self._header = struct.Struct(f"<{len(self._expressions)}q{end - self.slot_bytes}x")
 
-        self.inline_inputs: list[Transfer] = []
+        self.inline_inputs: list[ArenaCopy] = []
         for index, buffer in inputs.items():
             bound = dims.upper_bound(buffer.nbytes)
             if wiring.inputs[index] == "cpu" and bound <= _INLINE_BYTES and buffer not in in_place:
                 self.offsets[buffer] = dims.round_up(end, ALIGNMENT)
-                self.inline_inputs.append(Transfer(index, self.offsets[buffer]))
+                self.inline_inputs.append(ArenaCopy(index, self.offsets[buffer]))
                 end = self.offsets[buffer] + bound
         self.block_bytes = end
 
-        def temporary(buffer: Buffer) -> bool:
+        def is_temporary(buffer: Buffer) -> bool:
             return not (
                 buffer in self.offsets or buffer in self.address_slots or isinstance(buffer, WeightBuffer)
             )
 
-        copied_in = {index: buffer for index, buffer in inputs.items() if temporary(buffer)}
-        copied_out = {index: buffer for index, buffer in outputs.items() if temporary(buffer)}
-        uses = [list(filter(temporary, step)) for step in (copied_in.values(), *used, copied_out.values())]
+        copied_in = {index: buffer for index, buffer in inputs.items() if is_temporary(buffer)}
+        copied_out = {index: buffer for index, buffer in outputs.items() if is_temporary(buffer)}
+        uses = [list(filter(is_temporary, step)) for step in (copied_in.values(), *used, copied_out.values())]
         overwriting = dict(
             step.in_place for step in builder.steps if isinstance(step, Launch) and step.in_place
         )
         offsets, self.arena_bytes = arena.pack(uses, start=end, in_place=overwriting)
         self.offsets.update(offsets)
-        self.copied_inputs = [Transfer(index, offsets[buffer]) for index, buffer in copied_in.items()]
+        self.copied_inputs = [ArenaCopy(index, offsets[buffer]) for index, buffer in copied_in.items()]
 
-        self.inline_outputs: list[Download] = []
-        self.copied_outputs: list[Transfer] = []
+        self.inline_outputs: list[InlineOutput] = []
+        self.copied_outputs: list[ArenaCopy] = []
         for index, buffer in copied_out.items():
-            bound, home = dims.upper_bound(buffer.nbytes), dims.round_up(end, ALIGNMENT)
+            bound, pinned_offset = dims.upper_bound(buffer.nbytes), dims.round_up(end, ALIGNMENT)
             is_small = bound <= _INLINE_BYTES or not isinstance(buffer.nbytes, Sym)
             if (
                 wiring.outputs[index] == "cpu"
                 and is_small
-                and home + bound <= self.block_bytes + _OUTPUT_ROOM
+                and pinned_offset + bound <= self.block_bytes + _OUTPUT_ROOM
             ):
-                self.inline_outputs.append(Download(index, offsets[buffer], home, bound))
-                end = home + bound
+                self.inline_outputs.append(InlineOutput(index, offsets[buffer], pinned_offset, bound))
+                end = pinned_offset + bound
             else:
-                self.copied_outputs.append(Transfer(index, offsets[buffer]))
+                self.copied_outputs.append(ArenaCopy(index, offsets[buffer]))
         self.pinned_bytes = end
 
-    def fill_header(self, block: memoryview, addresses: "array[int]", atoms: Sequence[int]) -> None:
-        """Writes the slots and zeroes the counters. `addresses` are the direct inputs', then the outputs'."""
+    def fill_header(self, block: memoryview, addresses: "array[int]", symbol_values: Sequence[int]) -> None:
+        """Writes a run's addresses (inputs, then outputs) and sizes into the block, and zeroes counters."""
         values = [
-            dims.evaluate(dim, atoms) + (0 if base is None else addresses[base])
+            dims.evaluate(dim, symbol_values) + (0 if base is None else addresses[base])
             for dim, base in self._expressions
         ]
         start = len(addresses) * _SLOT
@@ -137,7 +143,7 @@ class Layout:
         self._header.pack_into(block, start, *values)
 
     def slot_offset(self, dim: Dim, buffer: Buffer | None = None) -> int:
-        """Where the block holds a changing `dim`, added to the address of a caller's `buffer`."""
+        """Returns where the block holds a changing `dim`, plus the address of a caller's `buffer`."""
         base = None if buffer is None else self.address_slots.get(buffer)
         if isinstance(dim, Sym):
             return self._expression_slots[dim.terms, base] * _SLOT
@@ -145,6 +151,7 @@ class Layout:
         return base * _SLOT
 
     def _add_pointer(self, pointer: Pointer) -> None:
+        """Reserves the slots that a pointer's changing offset or host value needs."""
         buffer = pointer.buffer
         if isinstance(pointer.offset, Sym):
             self._add_slot(pointer.offset, self.address_slots.get(buffer))
@@ -155,6 +162,7 @@ class Layout:
             self._expressions += [(value, None) for value in buffer.values]
 
     def _add_slot(self, sym: Sym, base: int | None) -> None:
+        """Reserves a slot for a symbolic size plus the address in slot `base`, unless it has one."""
         if (sym.terms, base) not in self._expression_slots:
             self._expression_slots[sym.terms, base] = len(self.address_slots) + len(self._expressions)
             self._expressions.append((sym, base))

@@ -11,7 +11,9 @@ _MOST_REPLAYS = 64  # for a plan whose sizes change too much to compare
 _LEAST_GAIN = 0.02
 
 
-class OverlapTrial:
+class DependentLaunchTrial:
+    """Alternates a plan's first replays with and without dependent launch, and keeps the faster."""
+
     def __init__(self) -> None:
         self.overlaps = True  # in the next run
         self.is_over = False
@@ -19,12 +21,12 @@ class OverlapTrial:
         self._with_overlap: tuple[float, Sequence[int]] | None = None
         self._ratios: list[float] = []  # of the time without to the time with
 
-    def record(self, overlapped: bool, seconds: float, atoms: Sequence[int]) -> None:
-        """Of a run that replayed its graph."""
+    def record(self, overlapped: bool, seconds: float, symbol_values: Sequence[int]) -> None:
+        """Records the time of one graph replay, and decides how the next one launches."""
         if overlapped:
-            self._with_overlap = seconds, atoms
+            self._with_overlap = seconds, symbol_values
         elif (before := self._with_overlap) is not None:
-            if all(abs(a - b) <= max(abs(a), 8) / 8 for a, b in zip(atoms, before[1], strict=True)):
+            if all(abs(a - b) <= max(abs(a), 8) / 8 for a, b in zip(symbol_values, before[1], strict=True)):
                 self._ratios.append(seconds / before[0])
             self._with_overlap = None
         self._replays += 1
@@ -33,7 +35,7 @@ class OverlapTrial:
             self.end()
 
     def end(self) -> None:
-        """Dependent launches stay unless they lose three pairs in four."""
+        """Ends the trial. Dependent launch stays on unless it lost three pairs in four."""
         ratios = self._ratios
         self.overlaps = len(ratios) < _PAIRS or statistics.quantiles(ratios)[-1] > 1 - _LEAST_GAIN
         self.is_over = True

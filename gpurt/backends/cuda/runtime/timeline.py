@@ -17,19 +17,19 @@ from gpurt.backends.cuda.steps import Launch, Step
 from gpurt.ep.devices import CUDA
 
 
-class Timeline:
-    """Serves one plan on one context."""
+class StepTimer:
+    """The CUDA events between one plan's steps, on one context."""
 
     def __init__(self, steps: Sequence[Step]) -> None:
-        self._steps = [_profiled(step) for step in steps]
+        self._steps = [_as_profile_step(step) for step in steps]
         self._events = [Event() for _ in range(len(steps) + 1)]
 
     def mark(self, index: int, stream: Any) -> None:
-        """The start of that step, or the end of the last."""
+        """Records the event at the start of that step, or after the last."""
         record_event(self._events[index], stream)
 
     def report(self, profile: profiling.Profile, stream: int) -> None:
-        """The stream has just finished, which places the device's times on the host's clock."""
+        """Adds the steps' times to the profile. The stream must have just finished, to align the clocks."""
         start, first = time.perf_counter_ns(), self._events[0]
         marks = [round(1e6 * cupy.cuda.get_elapsed_time(first, event)) for event in self._events]
         start -= marks[-1]
@@ -37,7 +37,7 @@ class Timeline:
             profile.record(step, start + begin, end - begin, stream)
 
 
-def _profiled(step: Step) -> profiling.Step:
+def _as_profile_step(step: Step) -> profiling.Step:
     details: dict[str, Any] = {}
     if choice := step.source.choice:
         details |= {"problem": choice.problem, "variant": choice.chosen}

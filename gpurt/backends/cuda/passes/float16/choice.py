@@ -18,10 +18,12 @@ _SMALLEST_NORMAL = float(np.finfo(FLOAT16).smallest_normal)
 # A shorter sum gains nothing, and is often a product of positions and frequencies, which needs every bit.
 _LEAST_K = 16
 # Those of a residual path. Any other, such as a sine or a comparison, could make much of a small rounding.
-_GENTLE_OPS = frozenset({"add", "maximum", "minimum"})
+_WELL_CONDITIONED_OPS = frozenset({"add", "maximum", "minimum"})
 
 
 class WeightRanges:
+    """Remembers which constants fit in float16's range."""
+
     def __init__(self) -> None:
         self._fits: dict[bytes, bool] = {}
 
@@ -36,19 +38,22 @@ class WeightRanges:
         return self._fits[recipe.key]
 
 
-class Choice:
+class Float16Choice:
+    """The nodes of a plan that run in float16, and the values that are stored in it."""
+
     def __init__(self, plan: Plan, ranges: WeightRanges) -> None:
         self.ranges = ranges
         self.nodes: set[Node] = set()
         for node in filter(_is_costly, plan.nodes):
-            if reason := self._why_not(node):
+            if reason := self._why_not_float16(node):
                 text = f"{node.origin}: it stays in float32, because {reason}"
                 plan.notes.append(Note.of(NoteKind.KEPT_IN_FLOAT32, text))
             else:
                 self.nodes.add(node)
-        self.values = self._stored_narrow(plan)
+        self.values = self._values_stored_in_float16(plan)
 
-    def _why_not(self, node: Node) -> str | None:
+    def _why_not_float16(self, node: Node) -> str | None:
+        """Returns why a costly node must stay in float32, or None."""
         if node.primitive is prims.MATMUL:
             if all(operand.constant is None for operand in node.operands):
                 return "it has no weights, so nothing bounds its result"
@@ -61,8 +66,8 @@ class Choice:
                 return "its weights do not fit float16"
         return None
 
-    def _stored_narrow(self, plan: Plan) -> set[Tensor]:
-        """A value must fit float16 anyway if one reader narrows all of it, or if all narrow parts."""
+    def _values_stored_in_float16(self, plan: Plan) -> set[Tensor]:
+        """Returns the values to store in float16: those that their readers would round to it anyway."""
         whole: set[Tensor] = set()
         exact: set[Tensor] = set()  # those that some reader needs unrounded
         only_narrowed: dict[Tensor, bool] = defaultdict(lambda: True)
@@ -76,37 +81,39 @@ class Choice:
             if node in self.nodes:
                 narrowed = narrowed_operands(node)
                 whole.update(narrowed)
-            elif moves(node) and node.outputs[0] in stored:
+            elif only_moves_data(node) and node.outputs[0] in stored:
                 narrowed = node.operands
                 whole.update(() if node.primitive in (prims.SLICE, prims.GATHER, POOL) else narrowed)
             for operand in node.operands:
                 only_narrowed[operand] &= operand in narrowed
-                if operand not in narrowed and not _bears_rounding(node, exact):
+                if operand not in narrowed and not _tolerates_rounding(node, exact):
                     exact.add(operand)
         return stored
 
 
 def narrowed_operands(node: Node) -> list[Tensor]:
-    """Of a costly node. Attention's mask is another matter, since it need not fit."""
+    """Returns the inputs that a costly node takes in float16. Attention's mask is handled apart."""
     operands = node.operands[:3] if node.primitive is DENSE_ATTENTION else node.operands
     return [operand for operand in operands if operand.dtype == FLOAT32]
 
 
-def moves(node: Node) -> bool:
-    """Whether each element of the result is one of an operand's, so that any type will do."""
+def only_moves_data(node: Node) -> bool:
+    """Whether the node only moves or selects elements, so that it works in any dtype."""
     picks = node.primitive is POOL and node.attributes["op"] == "max"
     return node.primitive.is_view or node.primitive in (prims.GATHER, prims.CONCAT) or picks
 
 
-def _bears_rounding(node: Node, exact: set[Tensor]) -> bool:
+def _tolerates_rounding(node: Node, exact: set[Tensor]) -> bool:
+    """Whether rounding the node's inputs to float16 is harmless. `exact` values need every bit."""
     if node.primitive is prims.NORMALIZE:
         return True
-    is_gentle = node.primitive is prims.MAP and node.attributes["op"] in _GENTLE_OPS
-    is_gentle |= moves(node) or node.primitive in (POOL, prims.REDUCE)
-    return is_gentle and exact.isdisjoint(node.outputs)
+    is_tolerant = node.primitive is prims.MAP and node.attributes["op"] in _WELL_CONDITIONED_OPS
+    is_tolerant |= only_moves_data(node) or node.primitive in (POOL, prims.REDUCE)
+    return is_tolerant and exact.isdisjoint(node.outputs)
 
 
 def _is_costly(node: Node) -> bool:
+    """Whether the node is a float32 GEMM, convolution or attention."""
     costly = (prims.MATMUL, prims.QUANTIZED_MATMUL, CONVOLVE, DENSE_ATTENTION)
     return node.primitive in costly and node.outputs[0].dtype == FLOAT32
 
