@@ -1,11 +1,11 @@
-// A weighted gather: result[b, o, i, m, n] is the sum or the peak, over the taps t, of
-// weights[t, b, i] * x[b, o, indices[t, b, i], m, n].
+// Weighted gather, for Resize, GridSample and RoiAlign: result[b, o, i, m, n] is the sum or the maximum, over
+// the taps t, of weights[t, b, i] * x[b, o, indices[t, b, i], m, n].
 //
-// A thread works out each tap once for several results: a vector of neighbours along n where those are
-// aligned, and otherwise LINES values of o. The taps are the slowest axis of their tables, so a warp reads
-// neighbouring entries. An index outside x takes no part.
+// A thread looks up each tap once for several outputs: a vector along n where that is aligned, and otherwise
+// LINES values of o. Taps are the slowest axis of their tables, so those loads coalesce. An index outside x
+// is skipped.
 //
-// Needs: T, Result, VECTOR, LINES, TAKES_MAX.
+// Needs: T, Result, THREADS, VECTOR, LINES, TAKES_MAX.
 
 #include "peel.cuh"
 #include "scalar.cuh"
@@ -23,12 +23,12 @@ struct WeightedGather {
   template <int WIDTH, int LINES>
   __device__ void run() const {
     const i64 across = inner.once() / WIDTH, bands = ceil_div<i64>(outer.once(), LINES);
-    const i64 boxes = batch.once() * bands * count.once() * middle.once() * across;
+    const i64 tasks = batch.once() * bands * count.once() * middle.once() * across;
     const Divisor by_inner = across, by_middle = middle.once(), by_count = count.once(), by_bands = bands;
     await_previous_kernel();
 
-    for (i64 box = thread_index(); box < boxes; box += thread_count()) {
-      i64 b = box;
+    for (i64 task = thread_index(); task < tasks; task += thread_count()) {
+      i64 b = task;
       const i64 n = by_inner.peel(b) * WIDTH, m = by_middle.peel(b), i = by_count.peel(b);
       const i64 o = by_bands.peel(b) * LINES;
       const int lines = min(outer.once() - o, i64(LINES));
@@ -51,7 +51,7 @@ struct WeightedGather {
     return tensor.data.once() + (b * stride(0) + o * stride(1) + m * stride(3) + n * stride(4));
   }
 
-  // No load lies behind a branch: a tap that takes no part reads the first element.
+  // Loads are unconditional: a skipped tap reads the first element.
   template <int WIDTH, int LINES>
   __device__ void gather(Wide<T> (&totals)[LINES][WIDTH], const T* source, int lines, i64 first_entry) const {
 #pragma unroll
@@ -60,14 +60,14 @@ struct WeightedGather {
     for (i64 first = 0; first < taps.once() && length.once() > 0; first += TAPS_AT_ONCE) {
       Pack<T, WIDTH> values[TAPS_AT_ONCE][LINES];
       Wide<T> factors[TAPS_AT_ONCE];
-      bool takes_part[TAPS_AT_ONCE];
+      bool is_valid[TAPS_AT_ONCE];
 #pragma unroll
       for (int t = 0; t < TAPS_AT_ONCE; ++t) {
         const i64 entry = first_entry + min(first + t, taps.once() - 1) * batch.once() * count.once();
         const u64 index = indices.once()[entry];
         factors[t] = weights.once() ? weights.once()[entry] : 1;
-        takes_part[t] = first + t < taps.once() && index < length.once();
-        const T* tap = source + (takes_part[t] ? i64(index) : 0) * x.strides[2].once();
+        is_valid[t] = first + t < taps.once() && index < length.once();
+        const T* tap = source + (is_valid[t] ? i64(index) : 0) * x.strides[2].once();
 #pragma unroll
         for (int line = 0; line < LINES; ++line) {
           values[t][line] =
@@ -80,7 +80,7 @@ struct WeightedGather {
         for (int k = 0; k < LINES * WIDTH; ++k) {
           Wide<T>& total = totals[k / WIDTH][k % WIDTH];
           const Wide<T> term = widen(values[t][k / WIDTH][k % WIDTH]) * factors[t];
-          if (takes_part[t]) total = TAKES_MAX ? scalar::maximum(total, term) : total + term;
+          if (is_valid[t]) total = TAKES_MAX ? scalar::maximum(total, term) : total + term;
         }
       }
     }

@@ -1,10 +1,10 @@
-// A depthwise convolution over time, after the samples that a state holds. A thread takes one channel for a
-// stretch of positions, and neighbouring threads take neighbouring channels.
+// Causal depthwise convolution over time, whose state holds the earlier samples. A thread takes one channel
+// for a stretch of positions, and neighbouring threads take neighbouring channels.
 //
 // A stretch is at least as long as the state, so only the first one reads it. That same thread then writes
-// the next state, oldest sample first, which makes it safe for both states to be one buffer.
+// the next state, oldest sample first, which makes it safe to update the state in place.
 //
-// Needs: T.
+// Needs: T, THREADS.
 
 // One channel of one sequence, from a tensor that is indexed [sequence, position, channel].
 template <class E>

@@ -1,9 +1,9 @@
-// Expands 4-bit codes through a table of levels, with a scale for each block of them.
+// Dequantizes 4-bit values through a lookup table (a codebook), with a scale for each block of them.
 //
-// The writes are most of the traffic, so each thread stores one pack, next to its neighbour's. The table is
-// in shared memory, where its entries lie in different banks and no lookup conflicts.
+// Stores are most of the traffic, so each thread does one coalesced vector store. The table is in shared
+// memory, with its entries in different banks, so lookups have no bank conflicts.
 //
-// Constants: the type T, LEVELS, BLOCK_SIZE, and the CODES that a thread takes.
+// Needs: T, LEVELS, BLOCK_SIZE, and CODES, the values for one thread.
 #include "common.cuh"
 
 extern "C" __global__ void dequantize_codebook(Ptr<const u8> packed_at, Ptr<const T> scales_at,

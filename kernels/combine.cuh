@@ -1,6 +1,6 @@
-// The operations that reductions, scans and scatters combine elements with.
+// The binary operator of a reduction, a scan or a scatter.
 //
-// Needs: OP.
+// Needs: OP, and its values SUM, PRODUCT, MAX, MIN and LOG_SUM_EXP.
 #pragma once
 
 #include "scalar.cuh"

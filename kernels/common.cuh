@@ -1,7 +1,8 @@
-// What every kernel shares: type names, arguments, and 16-byte accesses.
+// What every kernel shares: type names, argument types, vector loads and stores, warp reductions, and
+// programmatic dependent launch.
 //
-// A kernel is captured into a graph once and replayed with other lengths and other caller buffers. So an
-// argument is a constant plus, if it can change, the content of a slot in the run's parameter block.
+// A kernel is captured into a CUDA graph once, and replayed with other lengths and other caller buffers. So
+// an argument is a constant plus, if it can change, the content of a slot in the run's parameter block.
 // Convert each argument to a local variable once: the conversion is a load.
 #pragma once
 
@@ -22,13 +23,14 @@ using bf16 = __nv_bfloat16;
 constexpr int WARP = 32;
 constexpr u32 ALL_LANES = 0xffffffff;
 
+// An integer argument that may change between replays of a graph.
 struct Size {
   i64 constant;
   const i64* slot;
   __device__ operator i64() const { return slot ? constant + __ldg(slot) : constant; }
 
-  // The same as a pure function, which the compiler may share between uses and move out of loops. That is for
-  // kernels with registers to spare.
+  // The value through a pure load, which the compiler may merge with others and hoist out of loops. That is
+  // for kernels with registers to spare.
   __device__ i64 once() const {
     i64 change;
     asm("{ .reg .pred p; setp.ne.u64 p, %1, 0; mov.b64 %0, 0; @p ld.global.nc.b64 %0, [%1]; }"
@@ -55,13 +57,14 @@ struct Ptr {
   __device__ T* once() const { return global_pointer<T>(address.once()); }
 };
 
-// Strides are in elements, and are 0 along an axis that is broadcast.
+// A tensor argument. Strides are in elements, and are 0 along an axis that is broadcast.
 template <class T, int RANK>
 struct Strided {
   Ptr<T> data;
   Size strides[RANK];
 };
 
+// A scalar inside a struct argument, padded as the host packs it.
 template <class T>
 struct Value {
   T value;
@@ -108,7 +111,7 @@ constexpr bool is_half = is_same<T, f16> || is_same<T, bf16>;
 
 #include "narrow_types.cuh"
 
-// Arithmetic on half precision is done in float. A narrow type gives a float or an int.
+// Arithmetic on half precision is done in float. A narrow type becomes a float or an int.
 template <class T>
 __device__ inline auto widen(T x) {
   if constexpr (is_half<T>) {
@@ -130,7 +133,7 @@ __device__ inline float rounded_to_odd(Integer x) {
   return __uint_as_float(__float_as_uint(toward_zero) | (Integer(toward_zero) != x));
 }
 
-// Rounds once.
+// Converts to T with a single rounding.
 template <class T, class From>
 __device__ inline T narrow(From x) {
   if constexpr (is_same<T, bf16> && sizeof(From) >= 4 && !is_same<From, float> && !is_same<From, double>) {
@@ -149,7 +152,7 @@ __host__ __device__ constexpr T ceil_div(T a, T b) {
   return (a + b - 1) / b;
 }
 
-// N neighbouring elements, which move in accesses of up to 16 bytes.
+// A vector of N elements, which is loaded and stored up to 16 bytes at a time.
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
   T elements[N];
@@ -162,7 +165,7 @@ __device__ inline bool is_aligned_for(const T* address) {
   return reinterpret_cast<u64>(address) % alignof(P) == 0;
 }
 
-// Takes `count` elements `stride` apart, in one wide access where it can. The rest of the pack is zero.
+// Loads `count` elements `stride` apart, as one vector where it can. The rest of the pack is zero.
 template <int N, class T>
 __device__ inline Pack<T, N> load_pack(const T* source, int count = N, i64 stride = 1) {
   if (stride == 1 && count == N && is_aligned_for<Pack<T, N>>(source)) {
@@ -194,7 +197,7 @@ __device__ inline void prefetch_to_l1(const void* source) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(source)));
 }
 
-// Every lane gets the result for its aligned group of LANES lanes.
+// A butterfly shuffle: every lane gets the result for its aligned group of LANES lanes.
 template <int LANES = WARP, class T, class Combine>
 __device__ inline T warp_reduce(T value, Combine combine) {
 #pragma unroll

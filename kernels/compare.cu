@@ -1,9 +1,9 @@
-// Compares a candidate kernel's result with the general variant's, for the tuner.
+// Compares a candidate kernel's output with the general variant's, for the autotuner, in a grid-stride loop.
 //
 // Floats agree within `tolerance * (|expected| + floor)`, or where both are NaN or the same infinity. Any other
 // type is compared byte by byte. One kernel takes every type, so a compiled model needs only this one.
 //
-// Needs: FLOAT16, BFLOAT16, FLOAT32 and FLOAT64, the values of `type` that do not mean bytes.
+// Needs: THREADS, TALLY_FIELDS, and the values of `type` for FLOAT16, BFLOAT16, FLOAT32 and FLOAT64.
 
 // Each warp writes its own, and the host adds them up.
 struct Tally {

@@ -1,8 +1,11 @@
-// Determinants by Gaussian elimination with row exchanges, which overwrites the matrices.
+// Determinants by Gaussian elimination with partial pivoting, in place, with one thread block for each
+// matrix.
 //
-// A block takes a matrix. For each column, the first warp finds the pivot and exchanges the rows, and then each
-// warp eliminates some of the rows below. The product of the pivots is kept as a fraction and an exponent,
-// since it may leave the range of double on its way to a result that does not.
+// For each column, the first warp finds the pivot and swaps the rows, and then each warp eliminates some of
+// the rows below. The product of the pivots is kept as a fraction and an exponent, since it may overflow a
+// double on its way to a result that does not.
+//
+// Needs: MAX_WARPS.
 
 // The row, from `k` down, with the largest magnitude in column `k`. A NaN is the largest.
 __device__ inline i64 find_pivot(const double* matrix, i64 size, i64 k) {

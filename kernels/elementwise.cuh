@@ -1,4 +1,4 @@
-// What a generated `Chain` stands on. A chain is fused elementwise arithmetic with its operands:
+// Operand access for fused elementwise ops. The host generates them, with their operands, as a `Chain`:
 //
 //   struct Chain {
 //     Strided<const f16, RANK> x0; Value<float> x1; ...; Strided<f16, RANK> result;
@@ -6,7 +6,7 @@
 //   };
 //
 // `run` loads each operand at a position, computes, and stores the result there. map.cu runs a chain over
-// a whole tensor. A GEMM kernel runs one as its epilogue, with its own sums among the operands:
+// a whole tensor. A GEMM kernel runs one as its epilogue, with its accumulators as `sums`:
 // W of them for each matmul. `run` is `load` and then `apply`, for a kernel that has work to put between
 // them. Any class with the same `load`, `store` and `count` can be the position.
 #pragma once
@@ -14,7 +14,7 @@
 #include "common.cuh"
 #include "scalar.cuh"
 
-// `count` neighbours along the last axis, at most WIDTH of them.
+// The coordinates of a vector of `count` elements along the last axis, at most WIDTH of them.
 template <int RANK, int WIDTH>
 struct Position {
   i64 coordinates[RANK];
@@ -40,7 +40,7 @@ struct Position {
   }
 };
 
-// Turns the sums of one output element of a GEMM into that element, and stores it.
+// Runs a GEMM's epilogue on the accumulators of one output element, and stores it.
 template <class Epilogue, class Sum>
 __device__ inline void finish(const Epilogue& epilogue, i64 row, i64 column, const Sum* sums) {
   epilogue.run(Position<2, 1>{{row, column}, 1}, sums);

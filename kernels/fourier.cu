@@ -1,11 +1,11 @@
-// One pass of a Stockham fast Fourier transform, for rows whose length is a power of two.
+// One radix-2 or radix-4 pass of a Stockham FFT, for rows whose length is a power of two.
 //
 // Before the pass, a row is length / done transforms of `done` points, one after another. A thread takes the
-// same frequency from RADIX of them, turns each by its twiddle factor, and transforms the RADIX points in
-// registers. Reads are contiguous and the result is in order, so no pass reverses bits. A twiddle's angle is an
+// same frequency from RADIX of them, multiplies each by its twiddle, and transforms the RADIX points in
+// registers. Reads are coalesced and the output is in order, so no pass reverses bits. A twiddle's angle is an
 // exact fraction of pi, which keeps long transforms accurate.
 //
-// Needs: T.
+// Needs: T, THREADS.
 
 struct alignas(2 * sizeof(T)) Complex {
   T re, im;

@@ -1,10 +1,10 @@
 // Gathers rows: result[o, i, :] = table[o, indices[i], :].
 //
-// Rows are copied as raw units of up to 16 bytes, so neighbouring threads read and write neighbouring memory.
-// A thread looks its index up once for LINES units: at so many values of o, or where there is only one, in
-// so many parts of the row. An index out of range fails the run, and its row is zeroed instead of read.
+// Rows are copied as raw vectors of up to 16 bytes, with coalesced loads and stores. A thread looks its index
+// up once for LINES vectors: at that many values of o or, with CUTS_ROWS, in that many parts of the row. An
+// index out of range fails the run, and its row is zeroed instead of read.
 //
-// Needs: Index, LINES, CUTS_ROWS.
+// Needs: Index, THREADS, LINES, CUTS_ROWS.
 
 #include "peel.cuh"
 #include "units.cuh"
@@ -12,15 +12,15 @@
 struct Gather {
   Size table_at;
   Ptr<const Index> indices_at;
-  Size result_at, outer, table_rows, index_count, row_units;
+  Size result_at, outer, table_rows, index_count, row_vectors;
   Check in_range;
 
-  template <class Unit>
+  template <class Vector>
   __device__ void run() const {
-    const Unit* table = global_pointer<const Unit>(table_at);
+    const Vector* table = global_pointer<const Vector>(table_at);
     const Index* indices = indices_at;
-    Unit* result = global_pointer<Unit>(result_at);
-    const i64 groups = outer, rows = table_rows, count = index_count, width = row_units;
+    Vector* result = global_pointer<Vector>(result_at);
+    const i64 groups = outer, rows = table_rows, count = index_count, width = row_vectors;
     const i64 across = CUTS_ROWS ? ceil_div<i64>(width, LINES) : width;
     const i64 tasks = (CUTS_ROWS ? 1 : ceil_div<i64>(groups, LINES)) * count * across;
     const Divisor by_across = across, by_count = count;
@@ -36,9 +36,9 @@ struct Gather {
       const auto has = [&](int line) {
         return CUTS_ROWS ? column + line * across < width : group + line < groups;
       };
-      const Unit* source = table + (group * rows + row) * width + column;
-      Unit* target = result + (group * count + place) * width + column;
-      Unit values[LINES] = {};
+      const Vector* source = table + (group * rows + row) * width + column;
+      Vector* target = result + (group * count + place) * width + column;
+      Vector values[LINES] = {};
 #pragma unroll
       for (int line = 0; line < LINES; ++line, source += CUTS_ROWS ? across : rows * width) {
         if (exists && has(line)) values[line] = *source;
@@ -51,6 +51,6 @@ struct Gather {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) gather(const Gather arguments, int unit_bytes) {
-  copy_in_units(unit_bytes, arguments);
+extern "C" __global__ void __launch_bounds__(THREADS) gather(const Gather arguments, int vector_bytes) {
+  dispatch_vector_type(vector_bytes, arguments);
 }

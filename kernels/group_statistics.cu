@@ -1,14 +1,14 @@
-// The mean and the inverse deviation of each group of a group norm, in one pass at any memory format.
+// Group norm's mean and inverse standard deviation, in one pass over either memory format.
 //
 // The input is a batch of matrices, and a group is a range of columns. With channels last, a matrix is an
 // image and its rows are pixels. With channels first, a matrix is one group, cut into rows of any length.
 //
 // A block takes a tile of whole groups and one of `splits` ranges of rows, so a single image fills the GPU.
-// Each thread keeps to 16 bytes of columns and updates their moments by Welford's method. The block then
+// Each thread owns 16 bytes of columns and updates their moments by Welford's method. The block then
 // merges the threads of a group, and the last block to finish merges the splits. Neither subtracts large
 // squares, and both go in a fixed order.
 //
-// Needs: T, THREADS, RESIDENT_BLOCKS, ROWS_IN_FLIGHT.
+// Needs: T, THREADS, RESIDENT_BLOCKS, ROWS_IN_FLIGHT, MOMENTS_FIELDS.
 
 #include "merging.cuh"
 #include "peel.cuh"
@@ -84,7 +84,7 @@ __device__ inline void accumulate(Moments* cells, const T* matrix, const Matrice
   for (int i = 0; i < WIDTH; ++i) cells[i] = {max(rows_seen - (i >= width), Real(0)), means[i], squares[i]};
 }
 
-// Over each `team` neighbouring threads, a power of two. All of them get the result.
+// Sums over each `team` neighbouring threads, a power of two. All of them get the result.
 __device__ inline Real sum_in_teams(int team, Real value) {
   __shared__ Real of_warp[THREADS / WARP];
 #pragma unroll

@@ -1,7 +1,7 @@
-// Two half-precision values in one register, for chains that have no other type.
+// Packed half2 and bfloat162 arithmetic, for elementwise chains that have no other type.
 //
-// Their sums and products have the bits that float arithmetic gives after rounding, in an eighth of the
-// instructions. A chain's loop takes `LANES` elements at a time, and the same text serves one or two.
+// Packed sums and products have the bits that float arithmetic gives after rounding, in an eighth of the
+// instructions. A chain's loop takes `LANES` elements at a time, and the same source serves one or two.
 #pragma once
 
 #include "mma.cuh"
@@ -70,7 +70,7 @@ __device__ inline void put(T* first, Value value) {
   }
 }
 
-// An operation that only floats have.
+// Applies, element by element, an operation that has no packed form.
 template <class Function, class... Floats>
 __device__ inline auto in_floats(Function function, float x, Floats... others) {
   return function(x, others...);

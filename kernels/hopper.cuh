@@ -1,17 +1,17 @@
-// Hopper's asynchronous tensor-core instruction, wgmma, which only sm_90a has.
+// Wrappers for wgmma, Hopper's asynchronous warpgroup tensor-core instruction, which only sm_90a has.
 //
 // A warpgroup computes D (64 x N) += A (64 x K) B (K x N), where K is 32 bytes. Warp w has the 16 rows from
 // 16w, laid out as for `mma`: d[4j], d[4j + 1] are `top` and d[4j + 2], d[4j + 3] are `bottom` of the eight
-// columns from 8j. A round goes: `pin`, `wgmma_fence`, some `wgmma`s, `wgmma_commit`, `wgmma_wait`, `pin`.
-// Between the fence and the wait, nothing else may touch D's or A's registers.
+// columns from 8j. The sequence is `pin`, `wgmma_fence`, some `wgmma`s, `wgmma_commit`,
+// `wgmma_wait`, `pin`. Between the fence and the wait, nothing else may touch D or A.
 #pragma once
 
 #include "pipeline.cuh"
 
 constexpr int WARPGROUP = 4 * WARP;
 
-// For a value that is the same across the warp. After a shuffle the assembler knows that, and cannot compute
-// it again in every turn of a loop.
+// Marks a value as warp-uniform. After a shuffle ptxas knows that, and cannot recompute it in every iteration
+// of a loop.
 template <class Integer>
 __device__ inline Integer in_register(Integer uniform) {
   return __shfl_sync(ALL_LANES, uniform, 0);
@@ -19,8 +19,8 @@ __device__ inline Integer in_register(Integer uniform) {
 
 __device__ inline int warpgroup_index() { return in_register(threadIdx.x / WARPGROUP); }
 
-// Moves registers between a block's warpgroups. It takes `__launch_bounds__(threads, 1)`, and each role in a
-// branch of its own.
+// Reallocates registers between a block's warpgroups. It needs `__launch_bounds__(threads, 1)`, and each role
+// in a branch of its own.
 template <int COUNT>
 __device__ inline void lower_registers_to() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
@@ -45,7 +45,7 @@ __device__ inline Storage& swizzle_aligned_shared() {
   return *static_cast<Storage*>(__cvta_shared_to_generic(in_register(shared_address(aligned_shared))));
 }
 
-// Describes a swizzled tile to wgmma. Its rows run along K, and the next 32 bytes of K are `+ 32`. The rows
+// wgmma's matrix descriptor of a tile. Its rows run along K, and the next 32 bytes of K are `+ 32`. The rows
 // of a transposed B run along N: there the next 16 of K are `+ 16 * SWIZZLE_BYTES`, and the next 64 of N lie
 // `panel_bytes` further on.
 class Descriptor {

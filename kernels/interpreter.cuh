@@ -1,11 +1,12 @@
-// A `Chain` that reads its arithmetic from memory, so that one kernel serves every chain.
+// An interpreter for elementwise ops: a `Chain` that reads its program from memory, so one kernel serves all.
 //
-// A compiled model carries it for the rare chain that its listing did not meet. Each thread takes one element
-// through the program, and instruction n leaves its result, as raw bits, in register n. Arithmetic goes
-// through three generated steps: widen the operands, compute, and round to the result's type. That gives the
-// same bits as the chain's own kernel, a few times more slowly.
+// A compiled model carries it for the rare chain that has no precompiled kernel. Each thread takes one
+// element through the program, and instruction n leaves its result, as raw bits, in register n. Arithmetic
+// goes through three generated steps: widen the operands, compute, and round to the result's type. That gives
+// the same bits as the chain's own kernel, a few times more slowly.
 //
-// Needs: RANK, MAX_OPERANDS, MAX_INSTRUCTIONS, step.
+// Needs: RANK, MAX_OPERANDS, MAX_INSTRUCTIONS, INSTRUCTION_FIELDS, step, and the values of an instruction's
+// kind.
 #pragma once
 
 #include "elementwise.cuh"

@@ -1,4 +1,4 @@
-// Numbers as unsigned keys of the same size and order. The two zeros are equal, and NaN is the largest.
+// Radix-sort keys: maps numbers to unsigned integers of the same order. -0 equals 0, and NaN is the largest.
 #pragma once
 
 #include "common.cuh"

@@ -1,12 +1,13 @@
-// Linear attention, token after token. The columns of a head's state never mix, so a team of LANES threads
-// keeps one column in registers from the first token to the last, and sums its dot products by shuffles. The
-// state is read once and written once, each element by one thread, so both states may be one buffer.
+// Linear attention in its recurrent form, one token after another. The columns of a head's state never mix,
+// so a team of LANES threads keeps one column in registers from the first token to the last, and reduces its
+// dot products by shuffles. Each element of the state is read once and written once, by one thread, so the
+// state may be updated in place.
 //
-// A block takes COLUMNS columns of one head. It brings a tile of tokens into shared memory at a time, as
-// floats and with the decay's exponential taken, so that the serial work never waits for global memory.
+// A block takes COLUMNS columns of one head. It stages a tile of tokens in shared memory at a time, as floats
+// and with the decay's exponential taken, so that the serial work never waits for global memory.
 //
 // Needs: Key, Val, State, KEY_SIZE, QUERIES (for each head), DECAYS (0, 1 or KEY_SIZE), DELTA_RULE, TILE,
-// LANES, COLUMNS.
+// LANES, COLUMNS, WIDTH (the rows that a thread holds side by side).
 
 constexpr int THREADS = LANES * COLUMNS;
 constexpr int PACKS = ceil_div(KEY_SIZE, LANES * WIDTH);

@@ -1,10 +1,10 @@
-// A fused elementwise chain, or a strided copy, of any shape. packed_map.cu is faster for a large one.
+// Fused elementwise ops, or a strided copy, in a grid-stride loop. packed_map.cu is faster for large tensors.
 //
-// Each thread takes WIDTH neighbours along the last axis. The host has merged every pair of axes that all
-// operands walk alike, so dense tensors are one long row and need no division. Whether a pack moves in one
-// 16-byte access is decided from its address, so one kernel serves every shape and stride.
+// Each thread takes a vector of WIDTH elements along the last axis. The host has coalesced the axes, so dense
+// tensors are one long row and need no division. Alignment for a 16-byte access is checked at run time, so
+// one kernel serves every shape and stride.
 //
-// Needs: RANK, WIDTH, Chain.
+// Needs: RANK, WIDTH, THREADS, Chain.
 
 struct Shape {
   Size sizes[RANK];

@@ -1,4 +1,5 @@
-// For kernels in which several blocks publish partial results, and the last of them merges those.
+// Last-block reduction: several thread blocks publish partial results and count themselves with an atomic,
+// and the last to arrive merges them.
 #pragma once
 
 #include "common.cuh"

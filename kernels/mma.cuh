@@ -1,6 +1,6 @@
-// Tensor-core instructions, and the copies that feed them, for every architecture from sm_75 on.
+// Wrappers for mma.sync, ldmatrix and cp.async, and 3xTF32, for every architecture from sm_75 on.
 //
-// The unit is an 8x8 matrix of 16-bit values in one register of each lane: lane 4r + c holds columns 2c and
+// A fragment is an 8x8 matrix of 16-bit values in one register of each lane: lane 4r + c holds columns 2c and
 // 2c + 1 of row r. A float accumulator has the same layout, in two registers.
 #pragma once
 
@@ -40,7 +40,7 @@ __device__ inline void await_copies() {
 #endif
 }
 
-// Four matrices from shared memory. Lane 8m + r gives the 16-byte-aligned address of row r of matrix m.
+// Loads four fragments (ldmatrix). Lane 8m + r gives the 16-byte-aligned address of row r of matrix m.
 template <bool TRANSPOSE = false>
 __device__ inline void load_matrices(u32 (&matrices)[4], const void* row) {
   if constexpr (TRANSPOSE) {
@@ -68,7 +68,7 @@ __device__ inline u32 pack_halves(float even, float odd) {
   }
 }
 
-// A float takes the place of two 16-bit values. Tensor cores would cut its last 13 bits off, not round them.
+// Rounds fragments of floats to TF32. Tensor cores would truncate their last 13 bits.
 __device__ inline void round_to_tf32(u32 (&matrices)[4]) {
 #pragma unroll
   for (u32& bits : matrices) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));

@@ -1,4 +1,4 @@
-// The element types that only store: the 8-, 6- and 4-bit floats and the 4- and 2-bit integers.
+// Storage-only element types: the 8-, 6- and 4-bit floats and the 4- and 2-bit integers.
 //
 // Each element has a byte to itself, with its code in the low bits, as in ml_dtypes. A type is made from a
 // number by its constructor, and gives one back from `value()`. Both are plain integer arithmetic, so every

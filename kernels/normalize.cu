@@ -1,12 +1,14 @@
-// Layer norm and RMS norm. A team holds a row in registers, so memory is read once and written once. The
-// variance is summed around the mean, in a second pass, which stays exact where the mean is large.
+// Layer norm and RMS norm. A team of threads holds a row in registers, so memory is read once and written
+// once. The variance is summed around the mean, in a second pass, which stays accurate where the mean is
+// large.
 //
-// The rows are what the chain `before` computes, such as a sum with a residual. `after` takes the normalised
-// values and the rows' own as its sums, and stores the result. `beside` stores the rows, for other readers.
+// Three elementwise chains are fused. `prologue` computes the rows, such as a sum with a residual. `epilogue`
+// takes the normalised values and the rows' own, and stores the output. `side_output` stores the rows for
+// other readers.
 //
 // The usual case is VECTORIZED: rows have a constant LENGTH, a TEAM holds all of one, and every operand comes
-// in whole, aligned packs. No load then lies behind a branch, so a row waits for memory once. Otherwise those
-// two constants are 0, and the part of a row that is too long to hold is read again in each pass.
+// in whole, aligned vectors. All loads are then unconditional, so a row waits for memory once. Otherwise
+// those two constants are 0, and the part of a row that is too long to hold is read again in each pass.
 //
 // Needs: T, Weight, Bias, CENTER, HAS_WEIGHT, HAS_BIAS, HAS_CONSTANT_FACTORS, KEEPS_ROWS, LENGTH, TEAM,
 // PACKS_HELD, MOST_THREADS, and a Chain in each of the three namespaces.
@@ -73,11 +75,11 @@ struct Factor {
 };
 
 struct Row {
-  const before::Chain& chain;
+  const prologue::Chain& chain;
   i64 index, outer, inner, length;
   Pack<T, WIDTH> held[PACKS_HELD];
 
-  __device__ Row(const before::Chain& chain, i64 index, i64 inner_count, i64 length)
+  __device__ Row(const prologue::Chain& chain, i64 index, i64 inner_count, i64 length)
       : chain(chain), index(index), outer(index), inner(peel(outer, inner_count)), length(length) {
 #pragma unroll
     for (int k = 0; k < PACKS_HELD; ++k) {
@@ -130,13 +132,13 @@ struct Row {
 };
 
 template <class Chain>
-__device__ inline void keep(const Chain& chain, const InRow<3, WIDTH>& at, const Real* sums) {
+__device__ inline void store_side_output(const Chain& chain, const InRow<3, WIDTH>& at, const Real* sums) {
   if constexpr (KEEPS_ROWS) chain.run(at, sums);
 }
 
 extern "C" __global__ void __launch_bounds__(MOST_THREADS)
-    normalize(const __grid_constant__ before::Chain before, const after::Chain after,
-              const beside::Chain beside, Ptr<const Weight> weight_at, Ptr<const Bias> bias_at,
+    normalize(const __grid_constant__ prologue::Chain prologue, const epilogue::Chain epilogue,
+              const side_output::Chain side_output, Ptr<const Weight> weight_at, Ptr<const Bias> bias_at,
               Size row_count, Size inner_count, Size row_length, Real epsilon) {
   const i64 rows = row_count, inner = inner_count, length = VECTORIZED ? LENGTH : i64(row_length);
   if (!HAS_CONSTANT_FACTORS) await_previous_kernel();
@@ -146,7 +148,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS)
 
   RowTeam team;
   each_row(rows, [&](i64 index, bool is_own) {
-    const Row row(before, index, inner, length);
+    const Row row(prologue, index, inner, length);
     const Real mean = CENTER ? team.sum(row.sum([](Real value) { return value; })) / length : 0;
     const Real squares = team.sum(row.sum([&](Real value) { return (value - mean) * (value - mean); }));
     const Real inverse_deviation = 1 / sqrt(squares / length + epsilon);
@@ -163,8 +165,8 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS)
         if (HAS_BIAS) sums[i] += Real(widen(biases[i]));
         sums[WIDTH + i] = widen(pack[i]);
       }
-      after.run(at, sums);
-      keep(beside, at, sums);
+      epilogue.run(at, sums);
+      store_side_output(side_output, at, sums);
     });
   });
 }

@@ -1,10 +1,10 @@
-// A fused elementwise chain, or a strided copy, over a large tensor.
+// Fused elementwise ops, or a strided copy, over a large tensor, with vectorized and unrolled loads.
 //
-// A thread takes PACKS packs of WIDTH neighbours in the flat result, and loads them all before it computes.
-// Unlike map.cu, it is built for one rank and for the way that each operand lies, so dense operands cost no
-// index arithmetic, and the others a multiplication for each axis.
+// A thread takes PACKS vectors of WIDTH elements of the flat output, and loads them all before it computes.
+// Unlike map.cu, it is specialised on the rank and on each operand's layout, so dense operands cost no index
+// arithmetic, and the others a multiplication for each axis.
 //
-// Needs: those of packs.cuh, RANK, PACKS, MOST_THREADS, Chain.
+// Needs: RANK, PACKS, MOST_THREADS, Chain, and those of packs.cuh.
 
 struct Shape {
   Size sizes[RANK];

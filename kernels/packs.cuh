@@ -1,9 +1,9 @@
-// Where a thread of packed_map.cu runs its chain: at several packs of WIDTH neighbours in the flat result.
+// Vectorized operand access for packed_map.cu: a thread runs its chain on several vectors of WIDTH elements.
 //
-// The host knows how each operand lies, and says so by its class. So no access asks about its alignment, and
-// no branch keeps one load from starting before another has ended. Offsets have 32 bits.
+// The host gives each operand's layout as a type. So no access checks its alignment, and no branch keeps one
+// load from starting before another has ended. Offsets have 32 bits.
 //
-// Needs: WIDTH, and HAS_WHOLE_PACKS, which says that no pack reaches from one row into the next.
+// Needs: WIDTH, and HAS_WHOLE_PACKS, which says that no vector reaches from one row into the next.
 #pragma once
 
 #include "elementwise.cuh"

@@ -1,4 +1,4 @@
-// Turns a flat index into coordinates.
+// Fast integer division and remainder, for turning a flat index into coordinates.
 #pragma once
 
 #include "common.cuh"
@@ -6,7 +6,7 @@
 // Out of line, since few tensors need it and its code is long.
 __device__ __noinline__ inline u64 long_quotient(u64 dividend, u64 divisor) { return dividend / divisor; }
 
-// Takes the last coordinate off a flat index. Most indices fit 32 bits, where division is far cheaper.
+// Divides `index` by `extent` in place, and returns the remainder. Most fit 32 bits, which is far cheaper.
 __device__ inline i64 peel(i64& index, i64 extent) {
   const i64 above = (index | extent) >> 32 ? long_quotient(index, extent) : u32(index) / u32(extent);
   const i64 coordinate = index - above * extent;
@@ -14,7 +14,7 @@ __device__ inline i64 peel(i64& index, i64 extent) {
   return coordinate;
 }
 
-// An extent that many indices are divided by, each at the cost of a multiplication.
+// A divisor with a precomputed reciprocal, so that each division costs a multiplication.
 class Divisor {
  public:
   Divisor() = default;

@@ -1,4 +1,4 @@
-// Pipelines through shared memory, from sm_90 on: mbarriers, a ring of stages, and the copies that fill them.
+// Producer-consumer pipelines in shared memory, from sm_90 on: mbarriers, a ring of stages, and bulk copies.
 #pragma once
 
 #include "mma.cuh"

@@ -1,7 +1,9 @@
-// Random bits from Philox 4x64-10 (Salmon and others, 2011), in the order that numpy gives them.
+// Random bits from the counter-based Philox 4x64-10 (Salmon and others, 2011), in numpy's order.
 //
 // A thread makes four words by ten rounds of mixing a counter with the key. The counter holds the thread's
-// place and the number of the draw. That number is read from memory, so a replayed graph gives new bits.
+// index and the number of the draw. That number is read from memory, so a replayed CUDA graph gives new bits.
+//
+// Needs: THREADS, WORDS (4).
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     random_bits(Ptr<const i64> number_at, Ptr<u64> result_at, Size size, u64 key) {

@@ -1,11 +1,11 @@
-// An order on floats that has no ties, and selection by it without a sort.
+// Radix select within a thread block: finds the k-th largest value without sorting, a byte at a time.
 //
 // Needs: WARPS, of a block.
 #pragma once
 
 #include "keys.cuh"
 
-// Larger for a larger value, and then for a lower index. NaN comes before everything, and 0 after.
+// A key without ties: larger for a larger value, and then for a lower index. NaN is the highest.
 using Rank = u64;
 
 __device__ inline Rank rank_of(float value, u32 index) { return Rank(key_of(value)) << 32 | ~index; }
@@ -31,10 +31,10 @@ __device__ inline T block_reduce(T value, Combine combine) {
   return warp_reduce(of_warps[threadIdx.x % WARP], combine);
 }
 
-// The item of `count` in which the running sum of `weight_of` passes `target`, which becomes what is left of
+// Returns the item in which the running sum of `weight_of` passes `target`, which becomes what is left of
 // it there. Rounding never leads to an item of no weight. One warp calls it, and narrows down 32 ways a step.
 template <class Number, class WeightOf>
-__device__ inline int pick(int count, Number& target, WeightOf weight_of) {
+__device__ inline int search_prefix_sum(int count, Number& target, WeightOf weight_of) {
   const int lane = threadIdx.x % WARP;
   int first = 0;
   while (count > 1) {
@@ -72,10 +72,10 @@ struct Histogram {
   }
 };
 
-// A bound that exactly `count` ranks reach, of those that the block adds in `fill(histogram)`. It is found a
-// byte at a time, until a bin is wanted whole.
+// Returns a threshold that exactly `count` ranks reach, of those that the block adds in `fill(histogram)`. It
+// is found a byte at a time, until a whole bin is needed.
 template <class Fill>
-__device__ inline Rank bound_of_best(int count, Fill fill) {
+__device__ inline Rank radix_select(int count, Fill fill) {
   __shared__ int sizes[BINS];
   __shared__ int chosen_bin, spare;
   Rank bound = 0;
@@ -87,7 +87,7 @@ __device__ inline Rank bound_of_best(int count, Fill fill) {
     __syncthreads();
     if (threadIdx.x < WARP) {
       int above = count - 1;
-      const int bin = pick(BINS, above, [&](int i) { return sizes[i]; });
+      const int bin = search_prefix_sum(BINS, above, [&](int i) { return sizes[i]; });
       if (threadIdx.x == 0) chosen_bin = bin, spare = sizes[bin] - (above + 1);
     }
     __syncthreads();

@@ -1,16 +1,17 @@
-// Reduces [outer, length, inner] along its middle axis.
+// Reduces [outer, length, inner] along its middle axis, without atomic sums, so every run gives the same
+// bits.
 //
-// With inner = 1 a team takes a row. Otherwise a block takes neighbouring columns, so that each warp reads
-// contiguous memory, and shares out the length. Where that would leave the GPU idle, the host cuts the
-// length into `splits` pieces. A second launch reduces those of rows, and the last block to finish those of
-// columns, in a fixed order, so the result is the same on every run.
+// With inner = 1 a team of threads takes a row. Otherwise a block takes neighbouring columns, so that loads
+// coalesce, and shares out the length. Where that would leave SMs idle, the host splits the length into
+// `splits` pieces. A second launch reduces the partial results of rows, and the last block to finish those of
+// columns.
 //
-// A thread starts several loads at once: one past the end repeats the last, and is left out afterwards. It
+// A thread keeps several loads in flight: one past the end repeats the last, and is left out afterwards. It
 // adds those few as floats, and keeps their running sum in double. So a long sum does not drift, and little
 // of it runs at double's speed.
 //
-// Needs: T, Total, OP, THREADS, MOST_MEMBERS, VECTOR, VECTORS_AT_ONCE, ELEMENTS_AT_ONCE, and Source, one of
-// those in reduce_source.cuh.
+// Needs: T, Total, THREADS, MOST_MEMBERS, VECTOR, VECTORS_AT_ONCE, ELEMENTS_AT_ONCE, those of combine.cuh,
+// and Source, a type from reduce_source.cuh.
 
 #include "combine.cuh"
 #include "merging.cuh"

@@ -1,5 +1,5 @@
-// What reduce.cu reads: a dense tensor, the ranks of its elements, or the values of a chain that it computes
-// as it goes.
+// The inputs of a reduction: a dense tensor, its (value, index) keys for argmax and argmin, or a fused
+// elementwise prologue.
 //
 // Each is [outer, length, inner], and gives lines along its middle axis. A line's `load<W>(k)` has W
 // neighbours, which lie along the line if inner = 1, and otherwise across it.

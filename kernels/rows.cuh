@@ -1,7 +1,7 @@
-// A team of threads that shares a row.
+// Row-wise reductions by a team: the group of threads that shares one row.
 //
-// The team is blockDim.x threads: a power of two up to a warp, with several rows to a block, or else whole
-// warps that are the whole block.
+// A team is blockDim.x threads: a power of two up to a warp, with several rows to a block, or else the whole
+// block. It reduces by shuffles, and then through shared memory.
 #pragma once
 
 #include "common.cuh"
@@ -16,7 +16,7 @@ __device__ inline void each_row(i64 rows, Visit visit) {
   }
 }
 
-// SIZE is 0 where only the launch tells it.
+// SIZE is 0 if the team's size is known only at launch.
 template <int SIZE = 0>
 class Team {
  public:

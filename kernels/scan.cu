@@ -1,11 +1,11 @@
-// Running totals along rows. A warp takes a piece of a row, 32 elements at a time: it combines them by shuffles
-// of doubling distance, and carries the total on to the next 32. Floats are carried in double, so that a long
-// row does not drift.
+// Inclusive scan (prefix sum) along rows. A warp takes a piece of a row, 32 elements at a time, scans them by
+// shuffles, and carries the total on to the next 32. Floats are carried in double, so that a long row does
+// not drift.
 //
-// Where whole rows would leave the GPU idle, the host cuts each into `splits` pieces. `total_pieces` runs
-// first, and each piece then starts from the totals of those before it.
+// Where whole rows would leave SMs idle, the host splits each into `splits` pieces, and this is
+// reduce-then-scan: `total_pieces` runs first, and each piece then starts from the totals of those before it.
 //
-// Needs: T, Total, OP, Result.
+// Needs: T, Total, Result, THREADS, and those of combine.cuh.
 
 #include "combine.cuh"
 

@@ -1,45 +1,49 @@
-// Writes rows: table[rows[i], :] = updates[i, :], where a negative row is skipped.
+// Scatters rows: table[rows[i], :] = updates[i, :], where a negative row is skipped.
 //
-// Rows move as raw units of up to 16 bytes, as in gather.cu. If a row may be named twice, `claim_rows` first
-// leaves the last i that names it in `winners`, and only that one is written. Only the rows that are named are
-// touched, so the cost does not grow with the table.
+// Rows are copied as raw vectors of up to 16 bytes. If a row may be named twice, `claim_rows` first finds the
+// last i that names it with atomicMax, and only that update is written. Only the named rows are touched, so
+// the cost does not grow with the table.
+//
+// Needs: THREADS.
 
 #include "units.cuh"
 
-// Launched twice: to clear the winners, and then to choose them.
+// Launched twice: to clear `last_updates`, and then to fill it.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    claim_rows(Ptr<const i64> rows_at, Ptr<u64> winners_at, Size update_count, bool clearing) {
+    claim_rows(Ptr<const i64> rows_at, Ptr<u64> last_updates_at, Size update_count, bool clearing) {
   await_previous_kernel();
   const i64* rows = rows_at;
-  u64* winners = winners_at;
+  u64* last_updates = last_updates_at;
   const i64 count = update_count;
 
   for (i64 i = thread_index(); i < count; i += thread_count()) {
     if (rows[i] < 0) continue;
-    clearing ? atomicExch(winners + rows[i], 0) : atomicMax(winners + rows[i], u64(i));
+    clearing ? atomicExch(last_updates + rows[i], 0) : atomicMax(last_updates + rows[i], u64(i));
   }
 }
 
 struct Scatter {
-  Ptr<const i64> rows_at, winners_at;
-  Size updates_at, table_at, update_count, row_units;
+  Ptr<const i64> rows_at, last_updates_at;
+  Size updates_at, table_at, update_count, row_vectors;
 
-  template <class Unit>
+  template <class Vector>
   __device__ void run() const {
-    const i64 *rows = rows_at, *winners = winners_at;
-    const Unit* updates = global_pointer<const Unit>(updates_at);
-    Unit* table = global_pointer<Unit>(table_at);
-    const bool distinct = winners_at.address == 0;
-    const i64 width = row_units, units = update_count * width;
+    const i64 *rows = rows_at, *last_updates = last_updates_at;
+    const Vector* updates = global_pointer<const Vector>(updates_at);
+    Vector* table = global_pointer<Vector>(table_at);
+    const bool distinct = last_updates_at.address == 0;
+    const i64 width = row_vectors, vectors = update_count * width;
 
-    for (i64 unit = thread_index(); unit < units; unit += thread_count()) {
-      const i64 i = unit / width, row = rows[i];
-      if (row >= 0 && (distinct || winners[row] == i)) table[(row - i) * width + unit] = updates[unit];
+    for (i64 vector = thread_index(); vector < vectors; vector += thread_count()) {
+      const i64 i = vector / width, row = rows[i];
+      if (row >= 0 && (distinct || last_updates[row] == i)) {
+        table[(row - i) * width + vector] = updates[vector];
+      }
     }
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) scatter(const Scatter arguments, int unit_bytes) {
+extern "C" __global__ void __launch_bounds__(THREADS) scatter(const Scatter arguments, int vector_bytes) {
   await_previous_kernel();
-  copy_in_units(unit_bytes, arguments);
+  dispatch_vector_type(vector_bytes, arguments);
 }

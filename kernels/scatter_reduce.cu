@@ -1,10 +1,10 @@
-// Combines updates into rows: table[rows[i], :] op= updates[i, :], where a negative row is skipped.
+// Scatter with a reduction: table[rows[i], :] op= updates[i, :], where a negative row is skipped.
 //
 // `order` sorts the updates by row. A thread takes one column of one update, and if that is the first for its
 // row, combines them all in order: no atomics, so the result is the same on every run. Floats are summed in
 // double, so that a row with many updates does not drift.
 //
-// Needs: T, Total, OP.
+// Needs: T, Total, THREADS, and those of combine.cuh.
 
 #include "combine.cuh"
 

@@ -1,12 +1,13 @@
-// Softmax, or with LOG its logarithm. A team holds a row in registers through the three passes (maximum, sum,
-// quotient), so memory is read once and written once, and each exponential is taken once.
+// Softmax, or with LOG log-softmax. A team of threads holds a row in registers through the three passes
+// (maximum, sum, quotient), so memory is read once and written once, and each exponential is taken once.
 //
-// A row that is too long for that is cut into pieces, which also spreads a few long rows over the GPU. A
-// first launch then leaves each piece's maximum and sum, and a second one merges those and writes the result.
+// A longer row is split into pieces, which also spreads a few long rows over the GPU. A first launch then
+// writes each piece's maximum and sum, and a second one merges those, as in online softmax, and writes the
+// output.
 //
-// Short rows that lie across memory, as the classes of an image's pixels do, take a thread each.
+// Short strided rows, such as the classes of an image's pixels, take one thread each.
 //
-// Needs: T, Result, LOG, MOST_THREADS, and the VECTORS_HELD or ELEMENTS_HELD of a thread.
+// Needs: T, Result, LOG, MOST_THREADS, SUMMARY_FIELDS, and a thread's VECTORS_HELD and ELEMENTS_HELD.
 
 #include "peel.cuh"
 #include "rows.cuh"
@@ -18,11 +19,11 @@ constexpr Real LOWEST = sizeof(Real) == 8 ? -0x1.fffffffffffffp1023 : -0x1.fffff
 
 __device__ inline Real larger(Real a, Real b) { return fmax(a, b); }
 
-// Of exp(x - peak). For a logarithm the peaks' own ones are counted apart, or they would swallow small terms.
+// Sums exp(x - peak). For a logarithm the peaks' own ones are counted apart, or they would swallow small terms.
 struct Sum {
   Real terms = 0, peaks = 0;
 
-  // Gives what `Divider` needs of the element.
+  // Returns what `Normalizer` needs of the element.
   __device__ Real add(Real x, Real peak) {
     const Real term = exp(x - peak);
     LOG && x - peak == 0 ? ++peaks : terms += term;
@@ -53,10 +54,10 @@ __device__ inline Summary merge(Team<>& team, const Summary* pieces, i64 count) 
   return {peak, sum.over(team)};
 }
 
-// Gives the results of a piece, whose own peak is `peak`.
-class Divider {
+// Computes the outputs of a piece, whose own maximum is `peak`.
+class Normalizer {
  public:
-  __device__ Divider(const Summary& row, Real peak)
+  __device__ Normalizer(const Summary& row, Real peak)
       : row_peak(row.peak),
         by(LOG ? log1p(row.sum.terms + (row.sum.peaks - 1)) : exp(peak - row.peak) / row.sum.terms) {}
 
@@ -113,7 +114,7 @@ struct Softmax {
         return;
       }
 
-      const Divider divide(of_pieces ? merge(team, of_pieces + row * pieces, pieces) : own, peak);
+      const Normalizer divide(of_pieces ? merge(team, of_pieces + row * pieces, pieces) : own, peak);
 #pragma unroll
       for (int k = 0; k < PACKS; ++k) {
         Pack<Result, WIDTH> pack;
@@ -160,7 +161,7 @@ extern "C" __global__ void softmax_columns(Ptr<const T> x, Ptr<Result> result, S
     Summary row{LOWEST};
     each_in_column(source, count, stride, [&](int, Real value) { row.peak = larger(row.peak, value); });
     each_in_column(source, count, stride, [&](int, Real value) { row.sum.add(value, row.peak); });
-    const Divider divide(row, row.peak);
+    const Normalizer divide(row, row.peak);
     each_in_column(source, count, stride, [&](int k, Real value) {
       result.once()[start + k * stride] = divide(Sum().add(value, row.peak));
     });

@@ -1,16 +1,17 @@
-// Greedy suppression of overlapping boxes.
+// Greedy non-max suppression (NMS), with one thread block for each list of candidate boxes, best first.
 //
-// A block takes one list of candidates, best first, a thread each for THREADS of them at a time. Each thread
-// tests its box against all that were chosen before. The block then walks the survivors in order: it chooses
-// one, and the later ones test themselves against that. So there is one barrier for each box that is chosen,
-// and no table of all pairs.
+// The block takes THREADS candidates at a time, one for each thread, which tests its box's IoU with all that
+// were chosen before. The block then walks the survivors in order: it chooses one, and the later ones test
+// themselves against that. So there is one barrier for each chosen box, and no matrix of all pairs.
+//
+// Needs: THREADS.
 
 struct alignas(16) Box {
   float low[2], high[2];
   // The products are rounded by themselves, so that a tie with the threshold falls as it does on the CPU.
   __device__ float area() const { return __fmul_rn(high[0] - low[0], high[1] - low[1]); }
 
-  __device__ float overlap(const Box& other) const {
+  __device__ float iou(const Box& other) const {
     const auto span = [&](int i) { return fmaxf(fminf(high[i], other.high[i]) - fmaxf(low[i], other.low[i]), 0); };
     const float shared = __fmul_rn(span(0), span(1));
     return shared / (area() + other.area() - shared);
@@ -37,7 +38,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       const i64 index = first + thread < count ? candidates[first + thread] : -1;
       const Box box = boxes[max(index, i64(0))];
       bool alive = index >= 0;
-      for (i64 i = 0; alive && i < taken; ++i) alive = !(box.overlap(boxes[chosen[i]]) > threshold);
+      for (i64 i = 0; alive && i < taken; ++i) alive = !(box.iou(boxes[chosen[i]]) > threshold);
       round_boxes[thread] = box;
       survives[thread] = alive;
       __syncthreads();
@@ -45,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       for (int next = 0; next < THREADS && taken < most; ++next) {
         if (!survives[next]) continue;
         if (thread == next) chosen[taken] = index;
-        if (thread > next && box.overlap(round_boxes[next]) > threshold) survives[thread] = false;
+        if (thread > next && box.iou(round_boxes[next]) > threshold) survives[thread] = false;
         ++taken;
         __syncthreads();
       }

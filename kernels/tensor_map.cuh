@@ -1,4 +1,4 @@
-// Copies through tensor maps (TMA), from sm_90 on. One thread starts the copy of a whole box into swizzled
+// TMA loads through tensor maps, from sm_90 on. One thread starts the copy of a whole box into swizzled
 // rows of shared memory, with zeros for what lies outside the array. An arrival at the barrier must announce
 // the box's bytes. Coordinates go from the innermost axis outward.
 #pragma once

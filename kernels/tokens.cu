@@ -1,4 +1,5 @@
-// Chooses a token from each row of logits, by the method of gpurt/prims/tokens.py, in one launch.
+// Token sampling in one launch and without a sort: greedy, temperature, top-k and top-p (by rejection
+// sampling). gpurt/prims/tokens.py is the reference implementation.
 //
 // - Each warp reads one tile of a row, and publishes its best rank and its total weight.
 // - The row's last block to finish goes on alone. The best of those ranks is the greedy token, and a plain
@@ -6,7 +7,7 @@
 // - top_k and top_p weigh the tokens above some rank. They read only the tiles whose best reaches it, which
 //   are few in a real model's logits. The kth best tile gives a floor under the kth best token.
 //
-// Needs: T.
+// Needs: T, WARPS, TILE.
 
 #include "merging.cuh"
 #include "ranks.cuh"
@@ -35,13 +36,13 @@ struct Row {
   const T* logits;
   i64 stride;
   int size, tiles;
-  Rank* bests;     // of each tile
-  float* masses;   // of each tile: first relative to its own best, and then to the row's
-  float coldness;  // the temperature's inverse
+  Rank* bests;    // of each tile
+  float* masses;  // of each tile: first relative to its own best, and then to the row's
+  float inverse_temperature;
 
   __device__ float weight(Rank rank, Rank best) const {
     const float value = value_of(rank);
-    return rank && value > -infinity() ? __expf((value - value_of(best)) * coldness) : 0;
+    return rank && value > -infinity() ? __expf((value - value_of(best)) * inverse_temperature) : 0;
   }
 
   // This lane's share of a tile. Ranks past the end of the row are 0.
@@ -92,9 +93,9 @@ struct Row {
     }
   }
 
-  __device__ Rank bound_of_top(int k) const {
+  __device__ Rank top_k_threshold(int k) const {
     const auto add_bests = [&](Histogram bins) { each_tile([&](int tile) { bins.add(bests[tile]); }); };
-    const Rank floor = k < tiles ? bound_of_best(k, add_bests) : 1;
+    const Rank floor = k < tiles ? radix_select(k, add_bests) : 1;
     const auto add_tokens = [&](Histogram bins) {
       read_tiles(higher(bins.bound, floor), [&](int, const Pack<Rank, PER_LANE>& ranks, bool) {
 #pragma unroll
@@ -103,7 +104,7 @@ struct Row {
         }
       });
     };
-    return higher(bound_of_best(k, add_tokens), floor);
+    return higher(radix_select(k, add_tokens), floor);
   }
 
   // Leaves in `masses` the weight of the tokens that reach `bound`, and gives its total. A bound of 0, for
@@ -126,10 +127,10 @@ struct Row {
   __device__ Rank draw(double target, Rank bound, Rank best) const {
     __shared__ Rank drawn;
     if (threadIdx.x < WARP) {
-      const int first = pick(tiles, target, [&](int tile) { return masses[tile]; }) * TILE;
+      const int first = search_prefix_sum(tiles, target, [&](int tile) { return masses[tile]; }) * TILE;
       const auto rank_at = [&](int i) { return rank_of(widen(logits[(first + i) * stride]), first + i); };
       const auto weight_at = [&](int i) { return rank_at(i) >= bound ? weight(rank_at(i), best) : 0; };
-      const Rank rank = rank_at(pick(min(size - first, TILE), target, weight_at));
+      const Rank rank = rank_at(search_prefix_sum(min(size - first, TILE), target, weight_at));
       if (threadIdx.x == 0) drawn = rank;
     }
     __syncthreads();
@@ -137,7 +138,7 @@ struct Row {
   }
 
   __device__ Rank sample(Settings settings, Rank best) const {
-    Rank bound = 0 < settings.top_k && settings.top_k < size ? bound_of_top(settings.top_k) : 0;
+    Rank bound = 0 < settings.top_k && settings.top_k < size ? top_k_threshold(settings.top_k) : 0;
     double total = weigh(bound, best);
     const double limit = settings.top_p * total;
     for (double fraction = settings.draw;; fraction = next_draw(fraction)) {
@@ -164,9 +165,9 @@ extern "C" __global__ void __launch_bounds__(WARPS* WARP)
   const double* given = settings_of.data + entry * settings_of.strides[0];
   const i64 step = settings_of.strides[1];
   const Settings settings{given[0], given[step], given[2 * step], given[3 * step]};
-  const float coldness = fminf(fmaxf(1 / float(settings.temperature), 0x1p-126f), 0x1.fffffep127f);
+  const float inverse_temperature = fminf(fmaxf(1 / float(settings.temperature), 0x1p-126f), 0x1.fffffep127f);
   const Row row{logits.data + entry * logits.strides[0], logits.strides[1], size, tiles,
-                bests_at + entry * tiles, masses_at + entry * tiles, coldness};
+                bests_at + entry * tiles, masses_at + entry * tiles, inverse_temperature};
 
   const int tile = blockIdx.x % blocks * WARPS + threadIdx.x / WARP;
   if (tile < tiles) row.summarize(tile);

@@ -1,7 +1,9 @@
 // One level of the merge sort: every blockDim.x neighbouring runs become one.
 //
-// A team takes one entry, and finds its place by counting the entries that precede it. Each member does that
+// A team of threads takes one entry, and finds its rank by counting the entries before it. Each does that
 // for one run, by a binary search.
+//
+// Needs: THREADS.
 
 #include "peel.cuh"
 #include "rows.cuh"

@@ -1,4 +1,4 @@
-// The first step of the merge sort: each tile of a row becomes a sorted run.
+// The first step of the merge sort and of top-k: a bitonic sort makes each tile of a row a sorted run.
 //
 // A tile is 2 * blockDim.x elements, which a bitonic network sorts in shared memory, one comparison a thread
 // in each stage. Short rows have small tiles, and blockDim.y of them share a block. Where few entries are

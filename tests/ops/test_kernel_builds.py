@@ -5,7 +5,7 @@ import pytest
 from gpurt.backends.cuda.driver import compiler
 from gpurt.backends.cuda.kernel import Kernel
 from gpurt.backends.cuda.ops.reduction_sources import stored_type
-from gpurt.backends.cuda.ops.reductions import reducing_kernel, reduction_kernel
+from gpurt.backends.cuda.ops.reductions import kernel_with_reduce_op, reduction_kernel
 from gpurt.dtypes import BFLOAT16, FLOAT32, INT8
 
 KERNELS = [
@@ -22,8 +22,8 @@ KERNELS = [
     Kernel.of("random.cu", "random_bits", THREADS=256, WORDS=4),
     Kernel.of("suppress.cu", "non_max_suppression", THREADS=256),
     Kernel.of("fourier.cu", "fourier_radix4", T=FLOAT32, THREADS=256),
-    reducing_kernel("scatter_reduce.cu", "scatter_reduce", "sum", BFLOAT16, THREADS=256),
-    reducing_kernel("scan.cu", "scan", "product", INT8, Result=INT8, THREADS=256),
+    kernel_with_reduce_op("scatter_reduce.cu", "scatter_reduce", "sum", BFLOAT16, THREADS=256),
+    kernel_with_reduce_op("scan.cu", "scan", "product", INT8, Result=INT8, THREADS=256),
     reduction_kernel("reduce_columns", "sum", stored_type(BFLOAT16)),
 ]
 

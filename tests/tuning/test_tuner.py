@@ -10,7 +10,7 @@ from onnx.helper import make_node
 
 import gpurt
 from gpurt.backends.cuda.autotune import sandbox, store, testbed, tuner
-from gpurt.backends.cuda.runtime.overlap import DependentLaunchTrial
+from gpurt.backends.cuda.runtime.dependent_launch_trial import DependentLaunchTrial
 from gpurt.backends.cuda.steps import weight_buffers
 from tests import emulator
 from tests.gemm.layers import F16, Layer

@@ -9,7 +9,7 @@ from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Protocol, TypeVar, cast
 
-from gpurt import dims, dtypes, prims
+from gpurt import dims, dtypes, errors, prims
 from gpurt.backends.cuda.kernel import Kernel
 from gpurt.backends.cuda.passes.memory_format import MemoryFormats
 from gpurt.backends.cuda.steps import (
@@ -60,7 +60,7 @@ class StepBuilder:
         self.source = StepOrigin(("",))
         self.inputs = [self.scratch(tensor.dtype, tensor.shape) for tensor in plan.inputs]
         self.outputs: list[View | None] = []  # each one the whole of its buffer
-        self.messages: list[str] = []  # of device checks, by index
+        self.failures: list[tuple[type[Exception], str]] = []  # what each device check raises
         self.steps: list[Step] = []
         self.selections: list[SelectionRecord] = []
         self.notes: list[Note] = []  # the reasons for decisions that cost speed
@@ -175,10 +175,10 @@ class StepBuilder:
         """Allocates int32 zeros for detecting the last thread block to finish. The kernel resets them."""
         return View.whole(CountersBuffer(4 * count), dtypes.INT32, (count,))
 
-    def check(self, message: str, origin: str = "") -> Check:
+    def check(self, message: str, origin: str = "", error: type[Exception] = errors.InvalidArgument) -> Check:
         """Registers an error message, and returns the argument with which a kernel raises it."""
-        self.messages.append(f"{origin or self.source.origins[0]}: {message}")
-        return Check(len(self.messages) - 1)
+        self.failures.append((error, f"{origin or self.source.origins[0]}: {message}"))
+        return Check(len(self.failures) - 1)
 
     def grid_for(self, items: Dim, per_block: int) -> int:
         """Returns the number of thread blocks for a kernel with a grid-stride loop."""

@@ -36,7 +36,7 @@ def memory_limit(options: Mapping[str, str]) -> float:
 
 
 def user_stream(options: Mapping[str, str]) -> int:
-    """Returns the handle in `user_compute_stream`, or 0. It is used even without `has_user_compute_stream`."""
+    """Returns the handle in `user_compute_stream`, or 0. `has_user_compute_stream` need not be set."""
     handle = _parse_unsigned(options, "user_compute_stream", "a stream's address", 1 << 63)
     if handle is None and options.get("has_user_compute_stream", "0").lower() not in ("0", "false"):
         raise errors.InvalidArgument("has_user_compute_stream is set, but no user_compute_stream is given")

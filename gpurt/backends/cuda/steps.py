@@ -75,7 +75,7 @@ class TensorMap(Pointer):
 class Check:
     """A kernel argument through which the kernel fails the run with an error message."""
 
-    index: int  # of its message
+    index: int  # in the builder's `failures`
 
 
 # A `Dim` is a `Size`, a pointer or None is a `Ptr`, and a tuple is a struct of its members. A numpy scalar

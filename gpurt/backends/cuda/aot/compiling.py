@@ -6,7 +6,7 @@ from typing import Any
 from gpurt import dtypes, errors
 from gpurt.backends.cuda import architectures, ops, precision
 from gpurt.backends.cuda.aot import payload, restoring
-from gpurt.backends.cuda.aot.listing import list_kernels
+from gpurt.backends.cuda.aot.enumeration import list_kernels
 from gpurt.backends.cuda.autotune.settings import TuningMode, TuningSettings
 from gpurt.backends.cuda.autotune.store import TuningStore, latest_results
 from gpurt.backends.cuda.driver.availability import missing_compiler

@@ -37,8 +37,8 @@ class TuningStore:
         # A session that has fewer candidates must not decide a problem for one that has them all.
         is_restricted = target.precompiled is not None or bool(target.disabled)
         extra = (sorted(target.precompiled or ()), sorted(target.disabled)) if is_restricted else ()
-        name = f"{_file_prefix(target)}-{'restricted' if is_restricted else 'all'}-{machine_digest(target, extra)}"
-        return cls(caches.TUNING.folder / f"{name}.json")
+        name = f"{_file_prefix(target)}-{'restricted' if is_restricted else 'all'}"
+        return cls(caches.TUNING.folder / f"{name}-{machine_digest(target, extra)}.json")
 
     def read(self) -> dict[str, TuningResult]:
         """Returns the results by tuning key. A damaged cache reads as empty."""

@@ -71,7 +71,7 @@ class TuningTrial:
             fork = selection.emit_in_fork(builder, candidate)
             outputs = list(map(fork.view, node.outputs))
             steps = [_frozen_step(step, self.symbol_values, {}) for step in fork.steps]
-            return LoweredCandidate(candidate, steps, outputs, fork.messages)
+            return LoweredCandidate(candidate, steps, outputs, [message for _, message in fork.failures])
 
         candidates = family.candidates(selection.problem, target)
         general = family.general(candidates)

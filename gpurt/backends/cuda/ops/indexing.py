@@ -5,7 +5,7 @@ import numpy as np
 from gpurt import dims, dtypes, prims
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.kernel import Kernel
-from gpurt.backends.cuda.ops.reductions import reducing_kernel
+from gpurt.backends.cuda.ops.reductions import kernel_with_reduce_op
 from gpurt.backends.cuda.ops.registry import lowers
 from gpurt.backends.cuda.ops.sorting import sort
 from gpurt.backends.cuda.steps import reads, writes
@@ -36,9 +36,9 @@ def lower_gather(builder: StepBuilder, node: Node) -> None:
     table, axis, result = _gather_operands(builder, node)
     indices = builder.dense(node.operands[1])
     outer = dims.product(table.shape[:axis])
-    units, unit_bytes = _row_in_vectors(table, axis + 1)
-    sizes = outer, table.shape[axis], indices.size, units
-    cut, whole = (units, outer) if axis == 0 else (outer, units)
+    vectors, vector_bytes = _row_in_vectors(table, axis + 1)
+    sizes = outer, table.shape[axis], indices.size, vectors
+    cut, whole = (vectors, outer) if axis == 0 else (outer, vectors)
     tasks = dims.ceil_div(dims.upper_bound(cut), _GATHERED_LINES) * whole * indices.size
     constants = {"THREADS": _THREADS, "LINES": _GATHERED_LINES, "CUTS_ROWS": axis == 0}
     builder.launch(
@@ -46,7 +46,7 @@ def lower_gather(builder: StepBuilder, node: Node) -> None:
         builder.grid_for(tasks, _THREADS),
         _THREADS,
         (reads(table), reads(indices), writes(result), *sizes, builder.check(INDEX_OUT_OF_RANGE)),
-        unit_bytes,
+        vector_bytes,
     )
 
 
@@ -65,8 +65,8 @@ def _gather_operands(builder: StepBuilder, node: Node) -> tuple[View, int, View]
 def _row_in_vectors(table: View, leading: int) -> tuple[Dim, np.int32]:
     """Returns a row (the axes after `leading`) as a count of vectors, and the widest vector's bytes."""
     row_bytes = dims.product(table.shape[leading:]) * table.dtype.itemsize
-    unit = next(size for size in (ALIGNMENT, 8, 4, 2, 1) if dims.always_multiple(row_bytes, size))
-    return row_bytes // unit, np.int32(unit)
+    width = next(size for size in (ALIGNMENT, 8, 4, 2, 1) if dims.always_multiple(row_bytes, size))
+    return row_bytes // width, np.int32(width)
 
 
 @lowers(BLEND)
@@ -127,13 +127,13 @@ def lower_scatter(builder: StepBuilder, node: Node) -> None:
                 _THREADS,
                 *(reads(rows), writes(last_updates), rows.size, np.bool_(clearing)),
             )
-    units, unit_bytes = _row_in_vectors(table, leading)
+    vectors, vector_bytes = _row_in_vectors(table, leading)
     builder.launch(
         Kernel.of("scatter.cu", "scatter", THREADS=_THREADS),
-        builder.grid_for(rows.size * units, _THREADS),
+        builder.grid_for(rows.size * vectors, _THREADS),
         _THREADS,
-        (reads(rows), reads(last_updates), reads(updates), writes(table), rows.size, units),
-        unit_bytes,
+        (reads(rows), reads(last_updates), reads(updates), writes(table), rows.size, vectors),
+        vector_bytes,
     )
 
 
@@ -145,7 +145,7 @@ def lower_scatter_reduce(builder: StepBuilder, node: Node) -> None:
     sort(builder, rows, order)
     table, op = _scatter_output(builder, node), node.attributes["op"]
     builder.launch(
-        reducing_kernel("scatter_reduce.cu", "scatter_reduce", op, table.dtype, THREADS=_THREADS),
+        kernel_with_reduce_op("scatter_reduce.cu", "scatter_reduce", op, table.dtype, THREADS=_THREADS),
         builder.grid_for(updates.size, _THREADS),
         _THREADS,
         *(reads(rows), reads(order), reads(updates), writes(table)),

@@ -97,7 +97,7 @@ def launch(
     operands += [(None, (0,) * _RANK)] * (_MAX_OPERANDS - len(views))
     text = "its elementwise ops are interpreted, because the compiled model has no kernel for them"
     builder.notes.append(Note.of(NoteKind.NOT_PRECOMPILED, f"{builder.source.origins[0]}: {text}"))
-    first_check = len(builder.messages)
+    first_check = len(builder.failures)
     program = _assemble(builder, chain, list(views))
     argument: Argument = (
         *(*operands, (writes(result), in_bytes[-1]), result.dtype.itemsize),
@@ -112,7 +112,7 @@ def _assemble(builder: StepBuilder, chain: Chain, loaded: list[Tensor]) -> list[
     codes = _opcodes()
     registers: dict[Tensor, int] = {}
     program: list[list[int]] = []
-    first_check = len(builder.messages)
+    first_check = len(builder.failures)
 
     def emit(tensor: Tensor, *fields: int) -> None:
         registers[tensor] = len(program)

@@ -121,9 +121,9 @@ def _select_norm_kernel(builder: StepBuilder, parts: FusedNorm) -> None:
     before = generate(first, (), rows)
     assert isinstance(before.argument, tuple)
     chains = {
-        "before": Generated(before.source, (*before.argument[:-1], (None, (0, 0, 0)))),
-        "after": generate(last, held, builder.result(last.result)),
-        "beside": _NO_CHAIN if kept is None else generate(kept, held, builder.result(kept.result)),
+        "prologue": Generated(before.source, (*before.argument[:-1], (None, (0, 0, 0)))),
+        "epilogue": generate(last, held, builder.result(last.result)),
+        "side_output": _NO_CHAIN if kept is None else generate(kept, held, builder.result(kept.result)),
     }
     source = "\n".join(f"namespace {name} {{\n{chain.source}\n}}" for name, chain in chains.items())
     includes = dict.fromkeys(line for line in source.splitlines() if line.startswith("#include"))

@@ -30,7 +30,7 @@ _OPS = {name.upper(): code for code, name in enumerate(REDUCERS)}
 _SHORTEST_SCAN = 1024  # elements; a shorter piece of a row is not worth a second launch
 
 
-def reducing_kernel(
+def kernel_with_reduce_op(
     file: str, name: str, op: str, dtype: DType, generated: str = "", /, **constants: int | DType
 ) -> Kernel:
     """Specialises a kernel that reduces with `op`. Max and min are exact, so need no wider accumulator."""
@@ -39,7 +39,7 @@ def reducing_kernel(
 
 
 def reduction_kernel(name: str, op: str, source: SourceType) -> Kernel:
-    return reducing_kernel(
+    return kernel_with_reduce_op(
         *("reduce.cu", name, op, source.dtype, source.code),
         THREADS=_THREADS,
         MOST_MEMBERS=_MOST_MEMBERS,
@@ -146,9 +146,9 @@ def lower_scan(builder: StepBuilder, node: Node) -> None:
     sizes = rows, length, splits, total.type(reduction_start(op, total))
     totals = builder.scratch(total, (rows, splits)) if splits > 1 else None
     if totals is not None:
-        kernel = reducing_kernel(
+        kernel = kernel_with_reduce_op(
             "scan.cu", "total_pieces", op, x.dtype, Result=result.dtype, THREADS=_THREADS
         )
         builder.launch(kernel, *shape, reads(x), writes(totals), *sizes)
-    kernel = reducing_kernel("scan.cu", "scan", op, x.dtype, Result=result.dtype, THREADS=_THREADS)
+    kernel = kernel_with_reduce_op("scan.cu", "scan", op, x.dtype, Result=result.dtype, THREADS=_THREADS)
     builder.launch(kernel, *shape, reads(x), reads(totals), writes(result), *sizes)

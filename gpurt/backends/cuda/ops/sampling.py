@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpurt import dims, dtypes
+from gpurt import dims, dtypes, errors
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.kernel import WARP, Kernel
 from gpurt.backends.cuda.ops.registry import lowers
@@ -30,7 +30,7 @@ def lower_sample_tokens(builder: StepBuilder, node: Node) -> None:
         *((reads(view), *view.strides) for view in (logits, settings)),
         *(writes(builder.result(node.outputs[0])), batch, vocabulary),
         *(writes(ranks), writes(masses), writes(builder.counters(rows))),
-        *(builder.check(BAD_SETTINGS), builder.check(BAD_LOGITS)),
+        *(builder.check(BAD_SETTINGS), builder.check(BAD_LOGITS, error=errors.NonFiniteLogits)),
     )
 
 

@@ -16,9 +16,9 @@ from gpurt.backends.cuda.driver.memory import CUDA_ERRORS, copy_bytes, translate
 from gpurt.backends.cuda.driver.staging import borrow_lane
 from gpurt.backends.cuda.runtime.arguments import StepLauncher
 from gpurt.backends.cuda.runtime.context import ContextPool, ExecutionContext
+from gpurt.backends.cuda.runtime.dependent_launch_trial import DependentLaunchTrial
 from gpurt.backends.cuda.runtime.layout import Layout
-from gpurt.backends.cuda.runtime.overlap import DependentLaunchTrial
-from gpurt.backends.cuda.runtime.timeline import StepTimer
+from gpurt.backends.cuda.runtime.step_timer import StepTimer
 from gpurt.backends.cuda.runtime.weights import Weights
 from gpurt.backends.cuda.steps import (
     Launch,
@@ -58,7 +58,7 @@ class CudaExecutable:
         times_overlap: bool = False,
     ) -> None:
         self._steps = builder.steps
-        self._messages = builder.messages
+        self._failures = builder.failures
         self._contexts = contexts
         self._device_id = device_id
         self._layout = layout = Layout(builder, f"cuda:{device_id}")
@@ -208,9 +208,8 @@ class CudaExecutable:
         if profile is not None and timer is not None:
             timer.report(profile, context.stream.ptr)
         if context.failure[0]:
-            raise errors.InvalidArgument(
-                f"{self._messages[context.failure[0] - 1]} (found {context.failure[1]})"
-            )
+            error, message = self._failures[context.failure[0] - 1]
+            raise error(f"{message} (found {context.failure[1]})")
         for index, _, pinned_offset, _ in layout.inline_outputs:
             result = results[index]
             result[...] = np.ndarray(result.shape, result.dtype, block, pinned_offset)
