@@ -87,6 +87,7 @@ struct WeightedGather {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) weighted_gather(const WeightedGather arguments, bool has_vectors) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    weighted_gather(const WeightedGather arguments, bool has_vectors) {
   has_vectors ? arguments.run<VECTOR, 1>() : arguments.run<1, LINES>();
 }

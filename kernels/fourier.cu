@@ -2,8 +2,8 @@
 //
 // Before the pass, a row is length / done transforms of `done` points, one after another. A thread takes the
 // same frequency from RADIX of them, multiplies each by its twiddle, and transforms the RADIX points in
-// registers. Reads are coalesced and the output is in order, so no pass reverses bits. A twiddle's angle is an
-// exact fraction of pi, which keeps long transforms accurate.
+// registers. Reads are coalesced and the output is in order, so no pass reverses bits. A twiddle's angle is
+// an exact fraction of pi, which keeps long transforms accurate.
 //
 // Needs: T, THREADS.
 

@@ -19,7 +19,7 @@ constexpr Real LOWEST = sizeof(Real) == 8 ? -0x1.fffffffffffffp1023 : -0x1.fffff
 
 __device__ inline Real larger(Real a, Real b) { return fmax(a, b); }
 
-// Sums exp(x - peak). For a logarithm the peaks' own ones are counted apart, or they would swallow small terms.
+// Sums exp(x - peak). For a logarithm, maxima are counted apart, or their ones would swallow small terms.
 struct Sum {
   Real terms = 0, peaks = 0;
 

@@ -20,7 +20,8 @@ struct alignas(16) Box {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     non_max_suppression(Ptr<const Box> boxes_at, Ptr<const i64> candidates_at, Ptr<const float> threshold_at,
-                        Ptr<i64> result_at, Size batch, Size lists_per_batch, Size box_count, Size most_chosen) {
+                        Ptr<i64> result_at, Size batch, Size lists_per_batch, Size box_count,
+                        Size most_chosen) {
   __shared__ Box round_boxes[THREADS];
   __shared__ bool survives[THREADS];
   await_previous_kernel();

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,6 +37,10 @@ def kernels_folder() -> Path:
     """Returns the folder of CUDA sources: inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).parents[2]
     return package / "_kernels" if (package / "_kernels").is_dir() else package.parent / "kernels"
+
+
+def include_lines(headers: Iterable[str]) -> str:
+    return "\n".join(f'#include "{header}"' for header in dict.fromkeys(headers))
 
 
 def included_texts(source: str) -> dict[str, str]:

@@ -1,11 +1,11 @@
-"""Generates the `Chain` struct of `kernels/elementwise.cuh`, for a map kernel or a GEMM's epilogue."""
+"""Generates C++ for fused elementwise ops: the `Chain` struct of `kernels/elementwise.cuh`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from gpurt import dims, dtypes, prims
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.kernel import c_type
+from gpurt.backends.cuda.kernel import c_type, include_lines
 from gpurt.backends.cuda.passes.epilogue_range import EpilogueRange
 from gpurt.backends.cuda.steps import Argument, reads, writes
 from gpurt.dims import Shape
@@ -20,17 +20,24 @@ _PAIRED_OPS = ("add", "subtract", "multiply", "maximum", "minimum")  # of half_p
 
 @dataclass(frozen=True)
 class Generated:
-    source: str  # defines `Chain`
+    """The C++ of a fused elementwise chain, and the kernel argument that holds its operands."""
+
+    headers: tuple[str, ...]  # in `kernels/`, which `definition` needs
+    definition: str  # of the struct `Chain`
     argument: Argument  # its value
     views: tuple[View, ...] = ()  # the operands that it loads, and then the result
+
+    @property
+    def source(self) -> str:
+        return f"{include_lines(self.headers)}\n{self.definition}"
 
 
 def epilogue(
     builder: StepBuilder, chain: Chain, accumulated: Sequence[Tensor], indexed: Shape | None = None
 ) -> Generated:
-    """For a kernel that calls `finish(chain, row, column, sums)`, with a sum for each of `accumulated`.
+    """Generates a GEMM's epilogue over rows and columns, whose accumulators are `accumulated`.
 
-    A kernel that indexes the result by another shape than rows and columns gives that as `indexed`.
+    A kernel that indexes its output by another shape passes that as `indexed`.
     """
     shape = chain.result.shape
     matrix = indexed or (dims.product(shape[:-1]), shape[-1])
@@ -48,20 +55,21 @@ def epilogue(
 
 
 def _widens_sums(node: prims.Node, accumulated: Sequence[Tensor]) -> bool:
-    """Such a cast takes the sums unrounded. A norm's result may stand for a Cast, so it does not count."""
+    """Whether the node casts a GEMM's accumulators to float32, and so can take them unrounded."""
     x = node.operands[0]
     types = x.dtype, node.outputs[0].dtype
     is_widening = node.primitive is prims.CAST and types == (dtypes.FLOAT16, dtypes.FLOAT32)
+    # A norm's output may stand for a Cast, so it does not count.
     return is_widening and x in accumulated and x.made_by(prims.NORMALIZE) is None
 
 
 def summary(chain: Chain) -> str:
-    """Its operations in order, for a tuning key."""
+    """Returns the chain's operations in order, such as "add+gelu", for a tuning key."""
     return "+".join(node.attributes.get("op", node.primitive.name) for node in chain.nodes)
 
 
 def extra_results(builder: StepBuilder, chain: Chain, result: View) -> list[View]:
-    """Gives each of them a buffer of its own, in which it lies as `result` does in its."""
+    """Allocates a buffer for each of the chain's further outputs, in the same layout as `result`."""
     views = []
     for tensor in chain.extra_results:
         buffer = Buffer(result.buffer.nbytes * (tensor.dtype.itemsize // result.dtype.itemsize))
@@ -85,10 +93,11 @@ def generate(
     accumulated: Sequence[Tensor],
     classes: Sequence[str] = (),
 ) -> Generated:
-    """`strides` are those of `views` and then of `result`. An operand with fewer has only the last axes.
-    `classes`, in the same order, are subclasses of `Strided` that tell a position how each one lies.
+    """Generates the C++ struct that loads a chain's operands, computes it, and stores its outputs.
 
-    Only numbers and table entries become source.
+    `strides` are those of `views` and then of `result`; an operand with fewer has only the last axes.
+    `classes`, in the same order, are the subclasses of `Strided` for their layouts. Only numbers and entries
+    of gpurt's tables become source.
     """
     rank = len(strides[-1])
     strides_of = dict(zip(views, strides, strict=False))
@@ -112,6 +121,7 @@ def generate(
         )
 
     def take(element: str, step: int = 1) -> str:
+        """Returns the C++ that reads an element, or a pair of them in a half-precision chain."""
         return f"scalar::take<{half}, LANES>(&{element}, {step})" if half else element
 
     for index, tensor in enumerate(chain.operands):
@@ -162,9 +172,8 @@ def generate(
         value = f"widen({names[tensor]}_exact)" if rounds_again else names[tensor]
         return f"{name}_pack[i] = narrow<{types[name]}>({value});"
 
+    has_checks = any(node.primitive is prims.REQUIRE for node in chain.nodes)
     lines = [
-        '#include "elementwise.cuh"',
-        *(['#include "half_pairs.cuh"'] if half else []),
         "struct Chain {",
         *(f"  {field}" for field in fields),
         *(f"  {classes[-1]}<{types[name]}, {rank}> {name};" for name in stored),
@@ -185,11 +194,7 @@ def generate(
         "    #pragma unroll",
         "    for (int i = 0; i < W; i += LANES) {",
         # The spare lanes of a short pack hold zeros, which must not fail a check.
-        *(
-            ["      if (i >= at.count) break;"]
-            if any(n.primitive is prims.REQUIRE for n in chain.nodes)
-            else []
-        ),
+        *(["      if (i >= at.count) break;"] if has_checks else []),
         *(f"      {statement}" for statement in statements),
         *(f"      {store(name, tensor)}" for name, tensor in stored.items()),
         "    }",
@@ -198,4 +203,5 @@ def generate(
         "};",
     ]
     arguments += [(writes(view), strides[-1]) for view in (result, *extra_results(builder, chain, result))]
-    return Generated("\n".join(lines), tuple(arguments), (*views.values(), result))
+    headers = ("elementwise.cuh", *(["half_pairs.cuh"] if half else []))
+    return Generated(headers, "\n".join(lines), tuple(arguments), (*views.values(), result))

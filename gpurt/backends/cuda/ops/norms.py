@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from gpurt import dims, dtypes, prims
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.kernel import Kernel
+from gpurt.backends.cuda.kernel import Kernel, include_lines
 from gpurt.backends.cuda.ops import elementwise
 from gpurt.backends.cuda.ops.elementwise import Generated
 from gpurt.backends.cuda.ops.registry import lowers
@@ -25,7 +25,7 @@ from gpurt.plan.views import View
 from gpurt.plan.wiring import ALIGNMENT
 from gpurt.prims import Node, Tensor
 
-_NO_CHAIN = Generated("using Chain = Value<bool>;", (np.False_,))
+_NO_CHAIN = Generated((), "using Chain = Value<bool>;", (np.False_,))
 _MOST_THREADS = 512
 _USUAL_PACKS, _MOST_PACKS = 3, 4  # of 16 bytes, that a thread holds
 
@@ -118,20 +118,17 @@ def _select_norm_kernel(builder: StepBuilder, parts: FusedNorm) -> None:
         strides = [view.strides for view in (*operands.values(), result)]
         return elementwise.generate(builder, chain, operands, result, strides, given)
 
-    before = generate(first, (), rows)
-    assert isinstance(before.argument, tuple)
+    prologue = generate(first, (), rows)
+    assert isinstance(prologue.argument, tuple)
     chains = {
-        "prologue": Generated(before.source, (*before.argument[:-1], (None, (0, 0, 0)))),
+        "prologue": replace(prologue, argument=(*prologue.argument[:-1], (None, (0, 0, 0)))),
         "epilogue": generate(last, held, builder.result(last.result)),
         "side_output": _NO_CHAIN if kept is None else generate(kept, held, builder.result(kept.result)),
     }
-    source = "\n".join(f"namespace {name} {{\n{chain.source}\n}}" for name, chain in chains.items())
-    includes = dict.fromkeys(line for line in source.splitlines() if line.startswith("#include"))
+    source = "\n".join(f"namespace {name} {{\n{chain.definition}\n}}" for name, chain in chains.items())
+    includes = include_lines(header for chain in chains.values() for header in chain.headers)
     kernel = functools.partial(
-        Kernel.of,
-        "normalize.cu",
-        "normalize",
-        "\n".join([*includes, source]),  # first, so that no header lands inside a namespace
+        *(Kernel.of, "normalize.cu", "normalize", f"{includes}\n{source}"),
         T=x.dtype,
         Weight=(weight or rows).dtype,
         Bias=(bias or rows).dtype,

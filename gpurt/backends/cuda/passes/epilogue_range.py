@@ -1,8 +1,8 @@
-"""Follows a float16 GEMM's sums through its epilogue, to see whether they may be rounded before it runs.
+"""Range analysis of a float16 GEMM's epilogue: may the accumulators be rounded before it runs?
 
 Several variants round them, into shared memory or for a second kernel, so a sum past 65,504 arrives as an
 infinity. That is harmless where the chain saturates or overflows anyway, as after a bias or an activation.
-For any other chain the GEMM must give float32.
+For any other chain the GEMM must output float32.
 """
 
 from typing import NamedTuple
@@ -27,6 +27,8 @@ class _Overflow(NamedTuple):
 
 
 class EpilogueRange:
+    """Tracks what happens in an elementwise chain when a float16 GEMM output has overflowed."""
+
     def __init__(self, chain: Chain) -> None:
         self.sums = [x for x in chain.operands if x.dtype == FLOAT16 and any(map(x.made_by, GEMMS))]
         # For each GELU or `x * gate(x)`, the operand whose minus infinity would meet a zero and give NaN.
@@ -39,18 +41,18 @@ class EpilogueRange:
             live = [each for each in known if each.factor or node.primitive is p.CAST]
             if not live:
                 continue
-            if value := self._follow(node, min(live, key=lambda each: each.factor)):
+            if value := self._propagate(node, min(live, key=lambda each: each.factor)):
                 self._values[node.outputs[0]] = value
             else:
                 self._may_come_back = True
 
     def needs_float32(self, is_stored_as_float16: bool) -> bool:
-        """The argument is about the chain's result."""
+        """Whether the GEMM must pass float32, given whether the chain's output is stored as float16."""
         factor = self._values[self._result].factor if self._result in self._values else 0
         return self._may_come_back or (factor > 0 and (factor < 1 or not is_stored_as_float16))
 
-    def _follow(self, node: Node, value: _Overflow) -> _Overflow | None:
-        """None if the node can bring the value back into range."""
+    def _propagate(self, node: Node, value: _Overflow) -> _Overflow | None:
+        """Returns the overflow's state after the node, or None if the node can bring it back into range."""
         match kind_of(node):
             case p.CAST:
                 return value if node.outputs[0].dtype in FLOATS else None
@@ -66,13 +68,14 @@ class EpilogueRange:
                 self.gated[node] = 0
                 return value._replace(is_activated=True)
             case "multiply" if all(x in self._values for x in node.operands):
-                return self._follow_gate(node, value)
+                return self._propagate_gate(node, value)
             case "multiply" | "divide":
                 factor = value.factor * _constant_factor(node)
                 return value._replace(factor=factor) if factor >= _LEAST_FACTOR else None
         return None
 
-    def _follow_gate(self, node: Node, value: _Overflow) -> _Overflow | None:
+    def _propagate_gate(self, node: Node, value: _Overflow) -> _Overflow | None:
+        """The same for a product of two overflowed values, as in `x * sigmoid(x)` or a gated MLP."""
         a, b = (self._values[x] for x in node.operands)
         if a.factor and b.factor:  # a gated MLP, whose projections count as the results of layers
             return value if a.is_activated or b.is_activated else None
@@ -83,7 +86,7 @@ class EpilogueRange:
 
 
 def _constant_factor(node: Node) -> float:
-    """The magnitude that a product or a quotient scales by, or 0 if that is not one known number."""
+    """Returns the magnitude that a multiply or divide scales by, or 0 if it is not one known number."""
     left, right = map(number, node.operands)
     if kind_of(node) == "divide":
         return abs(1 / right) if right else 0
@@ -91,7 +94,7 @@ def _constant_factor(node: Node) -> float:
 
 
 def _ends_clip(node: Node) -> bool:
-    """As a gate, it leaves a large value as large, or makes it zero."""
+    """Whether the node completes a clip whose bounds are each 0 or at least 1, and not huge."""
     first = node.operands[0].node
     if first is None or {kind_of(first), kind_of(node)} != {"maximum", "minimum"}:
         return False

@@ -3,7 +3,7 @@
 Four kinds do. Values inside an elementwise chain are in registers. The results of reductions, and what is
 computed from them alone, are small. Products of activations, exponentials, running sums and scaled or masked
 logits could not be trusted to float16; reduction fusion computes most of those again in each reader.
-Last, a GEMM gives float32 to a chain that can bring its sums back into range.
+Last, a GEMM passes float32 to a chain that can bring its sums back into range.
 """
 
 import functools
@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from gpurt import prims as p
 from gpurt.backends.cuda.passes.epilogue_range import EpilogueRange
-from gpurt.backends.cuda.passes.steep_gemms import widen_steep_gemms
+from gpurt.backends.cuda.passes.superlinear_gemms import widen_superlinear_gemms
 from gpurt.dtypes import FLOAT16, FLOAT32, FLOATS
 from gpurt.plan.excess_precision import (
     MOVEMENTS,
@@ -36,25 +36,28 @@ _EXPONENTIAL = 4.0  # the degree that stands for any growth faster than a power'
 _BOUNDED = frozenset({"sigmoid", "tanh", "erf", "sin", "cos", "sign", "asin", "acos", "atan"})
 
 
-def keep_range(plan: Plan, declines: Callable[[Node], str | None]) -> None:
+def keep_excess_precision(plan: Plan, declines: Callable[[Node], str | None]) -> None:
+    """Keeps in float32 those float16 intermediates that could overflow or that cost nothing to widen."""
     if not any(x.dtype == FLOAT16 for node in plan.nodes for x in node.outputs):
         return
-    widen_steep_gemms(plan, _steep(plan.nodes, {node.outputs[0] for node in plan.nodes}), declines)
-    small, steep = _reduced(plan.nodes), _steep(plan.nodes, widenable(plan))
-    steep.update(_adjusted_logits(plan.nodes))
+    widen_superlinear_gemms(
+        plan, _superlinear_values(plan.nodes, {node.outputs[0] for node in plan.nodes}), declines
+    )
+    small, superlinear = _reduction_results(plan.nodes), _superlinear_values(plan.nodes, widenable(plan))
+    superlinear.update(_adjusted_logits(plan.nodes))
     readers = count_readers(plan.nodes, plan.outputs)
 
     def takes_float32(node: Node) -> bool:
         x = node.inputs[0] if node.inputs else None
         if node.primitive is p.NORMALIZE:  # its kernel computes the chain before it
-            return x in small or (x in steep and readers[x] == 1)
+            return x in small or (x in superlinear and readers[x] == 1)
         if node.primitive is BLEND or (node.primitive is POOL and node.attributes["op"] != "sum"):
-            return node.outputs[0] in steep  # or it would overflow anyway
+            return node.outputs[0] in superlinear  # or it would overflow anyway
         return True
 
     fused = fuse_chains(plan.nodes, plan.outputs)
     inside = set(_in_registers(fused, small))
-    candidates = widenable(plan, takes_float32, may_copy=steep.__contains__)
+    candidates = widenable(plan, takes_float32, may_copy=superlinear.__contains__)
     values: set[Tensor] = set()
     for node in (node for node in plan.nodes if node.outputs[0] in candidates):
         (result,) = node.outputs
@@ -63,29 +66,29 @@ def keep_range(plan: Plan, declines: Callable[[Node], str | None]) -> None:
         elif node.primitive is p.SOFTMAX:
             is_kept = result in small and node.operands[0] in values
         else:
-            is_kept = result in inside or result in small or result in steep
+            is_kept = result in inside or result in small or result in superlinear
         if is_kept:
             values.add(result)
-    values.update(candidates.intersection(_sums_that_come_back(fused, plan.outputs, values)))
+    values.update(candidates.intersection(_gemm_outputs_needing_float32(fused, plan.outputs, values)))
     keep_in_float32(plan, values, declines)
 
 
 def _adjusted_logits(nodes: Sequence[Node]) -> Iterator[Tensor]:
-    """What a softmax reads after a temperature or a mask. A layer's bias is too small to count."""
-    for maker in (node.operands[0].node for node in nodes if node.primitive in (p.SOFTMAX, LOG_SOFTMAX)):
-        while maker is not None and maker.primitive.is_view:
-            maker = maker.operands[0].node
-        if maker is not None and maker.primitive in (p.MAP, p.WHERE):
-            has_vector = any(x.constant is not None and x.rank == 1 for x in maker.operands)
-            if not (kind_of(maker) == "add" and has_vector):
-                yield maker.outputs[0]
-                yield from filter(is_scaled_up, computed_halves(maker))
+    """Yields what a softmax reads after a temperature or a mask. A layer's bias does not count."""
+    for producer in (node.operands[0].node for node in nodes if node.primitive in (p.SOFTMAX, LOG_SOFTMAX)):
+        while producer is not None and producer.primitive.is_view:
+            producer = producer.operands[0].node
+        if producer is not None and producer.primitive in (p.MAP, p.WHERE):
+            has_vector = any(x.constant is not None and x.rank == 1 for x in producer.operands)
+            if not (kind_of(producer) == "add" and has_vector):
+                yield producer.outputs[0]
+                yield from filter(is_scaled_up, computed_halves(producer))
 
 
-def _sums_that_come_back(
+def _gemm_outputs_needing_float32(
     fused: Sequence[Node], outputs: Sequence[Tensor | None], values: Collection[Tensor]
 ) -> Iterator[Tensor]:
-    """The results of GEMMs whose only reader is a chain that needs their range."""
+    """Yields the GEMM outputs whose only reader is a chain that can scale an overflow back into range."""
     readers = count_readers(fused, outputs)
     for chain in (node.attributes["chain"] for node in fused if node.primitive is CHAIN):
         epilogue = EpilogueRange(chain)
@@ -94,6 +97,7 @@ def _sums_that_come_back(
 
 
 def _in_registers(fused: Sequence[Node], small: Collection[Tensor]) -> Iterator[Tensor]:
+    """Yields the values inside fused elementwise chains, which never reach memory."""
     readers: dict[Tensor, list[Node]] = defaultdict(list)
     for node in fused:
         for operand in node.operands:
@@ -109,7 +113,7 @@ def _in_registers(fused: Sequence[Node], small: Collection[Tensor]) -> Iterator[
 
 
 def _is_free_to_inline(chain: Chain, readers: Sequence[Node], small: Collection[Tensor]) -> bool:
-    """It is the prologue of one reduction, or it centres or scales one tensor by that tensor's statistics."""
+    """Whether the chain is one reduction's prologue, or normalises a tensor by its own statistics."""
     if [node.primitive for node in readers] == [p.REDUCE]:
         return not any(x.node is not None and x.node.primitive in _TAKE_EPILOGUES for x in chain.operands)
     whole = [x.dtype for x in chain.operands if not is_broadcast(x, chain.result)]
@@ -122,12 +126,13 @@ def _is_free_to_inline(chain: Chain, readers: Sequence[Node], small: Collection[
 
 
 def _clips(node: Node, x: Tensor) -> bool:
+    """Whether the node is a minimum or a maximum of `x` and a constant."""
     is_extreme = kind_of(node) in ("maximum", "minimum")
     return is_extreme and node.operands[0] is x and node.operands[1].constant is not None
 
 
-def _reduced(nodes: Sequence[Node]) -> set[Tensor]:
-    """It asks how values are made and not how large they are, so that every plan of a model rounds alike."""
+def _reduction_results(nodes: Sequence[Node]) -> set[Tensor]:
+    """Returns the reductions' outputs and what is computed from them alone, whatever their sizes."""
     small: set[Tensor] = set()
     for node in nodes:
         result = node.outputs[0]
@@ -143,11 +148,11 @@ def _reduced(nodes: Sequence[Node]) -> set[Tensor]:
     return small
 
 
-def _steep(nodes: Sequence[Node], candidates: Collection[Tensor]) -> set[Tensor]:
-    """The values that grow faster than the stored ones that they come from."""
+def _superlinear_values(nodes: Sequence[Node], candidates: Collection[Tensor]) -> set[Tensor]:
+    """Returns the values that grow faster than linearly in the stored values that they come from."""
     degrees: dict[Tensor, float] = {}  # 0 for a bounded value, and 2 for a square
     for node in nodes:
-        result, degree = node.outputs[0], _degree(node, functools.partial(_degree_of, degrees))
+        result, degree = node.outputs[0], _growth_degree(node, functools.partial(_degree_of, degrees))
         degrees[result] = min(degree, 1) if result.dtype == FLOAT16 and result not in candidates else degree
     return {tensor for tensor, degree in degrees.items() if degree > 1}
 
@@ -157,13 +162,14 @@ def _degree_of(degrees: Mapping[Tensor, float], x: Tensor) -> float:
 
 
 def _is_unbounded_gemm(node: Node) -> bool:
-    """It multiplies two activations, or takes float32. Any other is a layer, whose result fits its type."""
+    """Whether a GEMM multiplies two activations or takes float32, so that its output may be huge."""
     if node.primitive is p.MATMUL and all(x.constant is None for x in node.operands):
         return True
     return node.primitive in (p.MATMUL, CONVOLVE) and node.operands[0].dtype == FLOAT32
 
 
-def _degree(node: Node, degree_of: Callable[[Tensor], float]) -> float:
+def _growth_degree(node: Node, degree_of: Callable[[Tensor], float]) -> float:
+    """Returns the polynomial degree of a node's output, given those of its inputs."""
     if _is_unbounded_gemm(node):
         return max(sum(map(degree_of, node.operands[:2])), 1)
     if node.primitive is BLEND:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gpurt.backends.cuda.passes.concat_in_place import concat_destinations
 from gpurt.backends.cuda.passes.dependent_launch import with_dependent_launches
 from gpurt.backends.cuda.passes.epilogue_fusion import fuse_epilogues, unfuse_epilogue
-from gpurt.backends.cuda.passes.excess_precision import keep_range
+from gpurt.backends.cuda.passes.excess_precision import keep_excess_precision
 from gpurt.backends.cuda.passes.gate_splitting import split_gates
 from gpurt.backends.cuda.passes.gemm_fusion import FusedGemm, fuse_gemms
 from gpurt.backends.cuda.passes.horizontal_fusion import fuse_horizontally
@@ -49,7 +49,7 @@ def run_graph_passes(
     split_gates(plan, declines)
     fuse_repeats(plan, declines)
     sink_views(plan, declines)
-    keep_range(plan, declines)
+    keep_excess_precision(plan, declines)
     outputs = plan.outputs  # the rewrites above may have replaced them
     nodes = fuse_chains(plan.nodes, outputs)
     nodes = end_chains_at_int8(nodes, outputs)

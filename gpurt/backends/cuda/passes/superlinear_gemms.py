@@ -17,15 +17,17 @@ from gpurt.prims.convolutions import CONVOLVE
 _DENSE_GEMMS = (p.MATMUL, CONVOLVE)
 
 
-def widen_steep_gemms(plan: Plan, steep: Collection[Tensor], declines: Callable[[Node], str | None]) -> None:
-    """`steep` are the values that grow faster than the stored ones that they come from."""
-    compressed = _compressed(plan.nodes)
+def widen_superlinear_gemms(
+    plan: Plan, superlinear: Collection[Tensor], declines: Callable[[Node], str | None]
+) -> None:
+    """Runs in float32 the GEMMs that sum `superlinear` values, such as squares and exponentials."""
+    compressed = _values_compressed_later(plan.nodes)
     chosen = {
         node
         for node in plan.nodes
         if node.primitive in _DENSE_GEMMS
         for x in computed_halves(node)
-        if x in steep and (_is_power(x) or node.outputs[0] in compressed)
+        if x in superlinear and (_is_power(x) or node.outputs[0] in compressed)
     }
 
     def in_float32(node: Node, graph: Graph) -> Tensor | None:
@@ -40,7 +42,7 @@ def widen_steep_gemms(plan: Plan, steep: Collection[Tensor], declines: Callable[
 
 
 def _is_power(x: Tensor) -> bool:
-    """Other than a squared ReLU, or an exponential from whose argument a maximum has been taken."""
+    """Whether `x` is a square, power or exponential, other than a squared ReLU or a softmax's terms."""
     while x.node is not None and x.node.primitive in MOVEMENTS and (sources := computed_halves(x.node)):
         x = sources[0]
     if x.node is None:
@@ -52,8 +54,8 @@ def _is_power(x: Tensor) -> bool:
     return (kind == "power" or (kind == "multiply" and others[0] is base)) and base_kind != "maximum"
 
 
-def _compressed(nodes: Sequence[Node]) -> set[Tensor]:
-    """The float16 values that go into a root, a logarithm or a quotient, after any scale, offset or floor."""
+def _values_compressed_later(nodes: Sequence[Node]) -> set[Tensor]:
+    """Returns the float16 values that go into a root, a log or a quotient, after any scale or offset."""
     compressed: set[Tensor] = set()
     for node in reversed(nodes):
         kind, is_unary = kind_of(node), sum(x.constant is None for x in node.operands) == 1
