@@ -24,6 +24,7 @@ from gpurt.backends.cuda.steps import (
     Launch,
     LibraryCall,
     Pointer,
+    Step,
     flatten,
     shared_bytes_by_kernel,
     weight_buffers,
@@ -252,10 +253,20 @@ class CudaExecutable:
             nvtx.RangePush(f"{step.name}: {step.source.origins[0]}")
             try:
                 step = step if overlaps else without_overlap(step)
-                self._launcher.enqueue(step, self._functions, context, stream.ptr, addresses, symbol_values)
+                self._enqueue_step(step, context, stream, addresses, symbol_values)
             finally:
                 nvtx.RangePop()
         if timer is not None:
             timer.mark(len(self._steps), stream)
         for _, offset, pinned_offset, nbytes in self._layout.inline_outputs:
             copy_bytes(context.block.address + pinned_offset, context.arena + offset, nbytes, stream.ptr)
+
+    def _enqueue_step(
+        self,
+        step: Step,
+        context: ExecutionContext,
+        stream: Any,
+        addresses: Sequence[int],
+        symbol_values: Sequence[int],
+    ) -> None:
+        self._launcher.enqueue(step, self._functions, context, stream.ptr, addresses, symbol_values)
