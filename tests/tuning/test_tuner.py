@@ -141,12 +141,12 @@ def test_a_wait_that_nobody_ends_expires(clock, plant):
 @pytest.mark.emulated
 def test_a_kernel_that_never_ends_is_abandoned(clock, plant, monkeypatch):
     """The emulator says "not yet" the first time that it is asked, so with no patience it hangs."""
-    plant(Planted(call=lambda stream: monkeypatch.setattr(sandbox, "_PATIENCE_SECONDS", -1)))
+    plant(Planted(call=lambda stream: monkeypatch.setattr(sandbox, "_HANG_SECONDS", -1)))
     monkeypatch.setattr(testbed, "_abandoned", [])
     choice = tuned_choice()
     assert choice.chosen == ESTIMATE and "did not finish" in choice.rejected["planted"]
     assert testbed._abandoned
-    monkeypatch.setattr(sandbox, "_PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(sandbox, "_HANG_SECONDS", 60)
     later = tuned_choice()
     assert "planted" in later.rejected and later.microseconds
 
