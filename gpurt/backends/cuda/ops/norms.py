@@ -128,7 +128,8 @@ def _select_norm_kernel(builder: StepBuilder, parts: FusedNorm) -> None:
     source = "\n".join(f"namespace {name} {{\n{chain.definition}\n}}" for name, chain in chains.items())
     includes = include_lines(header for chain in chains.values() for header in chain.headers)
     kernel = functools.partial(
-        *(Kernel.of, "normalize.cu", "normalize", f"{includes}\n{source}"),
+        Kernel.of,
+        *("normalize.cu", "normalize", f"{includes}\n{source}"),
         T=x.dtype,
         Weight=(weight or rows).dtype,
         Bias=(bias or rows).dtype,
