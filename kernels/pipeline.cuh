@@ -133,18 +133,9 @@ __device__ inline bool is_elected() {
   return elected;
 }
 
-// Starts copying contiguous bytes from global to shared memory. Size and addresses are multiples of 16, and
-// an arrival at the barrier must announce the bytes. With `shared::cluster`, sm_120 would call into the
-// driver.
-__device__ inline void copy_bulk(void* target, const void* source, u32 bytes, Mbarrier& barrier) {
-  asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               :
-               : "r"(shared_address(target)), "l"(__cvta_generic_to_global(source)), "r"(bytes),
-                 "r"(barrier.address())
-               : "memory");
-}
-
-// The same for data that is read once, which then leaves L2 first.
+// Starts a bulk copy from global to shared memory, of data that is read once and so is evicted from L2 first.
+// Size and addresses are multiples of 16, and an arrival at the barrier must announce the bytes. With
+// `shared::cluster`, sm_120 would call into the driver.
 __device__ inline void stream_bulk(void* target, const void* source, u32 bytes, Mbarrier& barrier) {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
