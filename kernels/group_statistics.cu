@@ -141,7 +141,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, __CUDA_ARCH__ >= 800 ? RES
 
   for (i64 job = blockIdx.x; job < jobs; job += gridDim.x) {
     i64 matrix = job;
-    const i64 split = peel(matrix, splits), tile = matrix, first_group = peel(matrix, tiles) * tile_groups;
+    const i64 split = peel(matrix, splits), tile = matrix;
+    const i64 first_group = peel(matrix, tiles) * tile_groups;
     __syncthreads();  // the previous job's cells have been read
     if (threadIdx.x < across * down) {
       const i64 column = first_group * group_columns + threadIdx.x % across * WIDTH;

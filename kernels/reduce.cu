@@ -10,8 +10,8 @@
 // adds those few as floats, and keeps their running sum in double. So a long sum does not drift, and little
 // of it runs at double's speed.
 //
-// Needs: T, Total, THREADS, MOST_MEMBERS, VECTOR, VECTORS_AT_ONCE, ELEMENTS_AT_ONCE, those of combine.cuh,
-// and Source, a type from reduce_source.cuh.
+// Needs: T, Total, THREADS, MOST_MEMBERS, VECTOR, VECTORS_AT_ONCE, ELEMENTS_AT_ONCE, Source (a type from
+// reduce_source.cuh), and those of combine.cuh.
 
 #include "combine.cuh"
 #include "merging.cuh"

@@ -111,7 +111,7 @@ def test_onnxruntime_reads_the_node_and_the_compatibility_string():
         gpurt.InferenceSession(compiled, providers=[CPU])
 
 
-def test_the_model_keeps_its_face():
+def test_the_model_keeps_its_interface():
     model = layer()
     model.producer_name, model.doc_string, model.model_version = "maker", "words", 7
     helper.set_model_props(model, {"alphabet": "abc"})

@@ -54,7 +54,7 @@ def test_what_it_refuses(gpurt_says, tmp_path):
 
 
 @pytest.mark.parametrize("through", ["cache", "file"])
-def test_a_compiled_model_carries_the_winners(gpurt_says, clock, tmp_path, forbid_nvrtc, through):
+def test_a_compiled_model_carries_the_tuned_choices(gpurt_says, clock, tmp_path, forbid_nvrtc, through):
     clock.times[LIBRARY] = [25]
     gpurt_says(TUNE + " --out tuned.json" * (through == "file"))
     gpurt_says(
@@ -76,7 +76,9 @@ def test_a_compiled_model_checks_and_times_the_kernels_that_it_holds(
 
 
 @pytest.mark.sweep
-def test_winners_at_sizes_that_compiling_does_not_try_are_carried_too(gpurt_says, tmp_path, forbid_nvrtc):
+def test_tuned_choices_at_sizes_that_compiling_does_not_try_are_carried_too(
+    gpurt_says, tmp_path, forbid_nvrtc
+):
     net = Net(np.float16)
     model = net.model((None, 16, 7, 9), net.conv("x", 16, 16, 3))
     onnx.save(model, tmp_path / "conv.onnx")

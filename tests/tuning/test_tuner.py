@@ -68,12 +68,12 @@ def test_the_fastest_wins_runs_and_is_remembered(clock):
 
 
 @pytest.mark.parametrize("times", [[99], [60, 90, 140], [150]], ids=["1%", "noisy", "slower"])
-def test_the_estimate_stays_unless_another_wins_by_more_than_the_noise(clock, times):
+def test_the_heuristic_choice_stays_unless_another_wins_by_more_than_the_noise(clock, times):
     clock.times[LIBRARY] = times
     assert tuned_choice().chosen == ESTIMATE
 
 
-def test_a_slow_estimate_loses(clock, plant):
+def test_a_slow_heuristic_choice_loses(clock, plant):
     plant(Planted())
     clock.times["planted"] = [1e6]
     choice = tuned_choice()
@@ -93,7 +93,7 @@ def test_a_slow_estimate_loses(clock, plant):
     ],
     ids=["wrong", "nan", "past the end", "before the start", "does not compile", "does not load"],
 )
-def test_a_faulty_estimate_costs_only_speed_and_is_never_tried_again(clock, plant, caplog, variant, reason):
+def test_a_faulty_first_choice_costs_only_speed_and_is_not_retried(clock, plant, caplog, variant, reason):
     plant(variant)
     clock.times["planted"] = [1]
     choice = tuned_choice()
@@ -122,7 +122,7 @@ def test_a_mistake_in_the_tuner_itself_fails_no_run(monkeypatch, caplog, method)
     assert tuned_choice().chosen == ESTIMATE and "is not tuned: KeyError('planted')" in caplog.text
 
 
-def test_a_rival_that_cannot_be_lowered_is_dropped(clock, plant):
+def test_a_challenger_that_cannot_be_lowered_is_dropped(clock, plant):
     variant = Planted()
     variant.is_preferred, variant.emit = lambda *_: False, mock.Mock(side_effect=ZeroDivisionError)
     plant(variant)

@@ -1,4 +1,4 @@
-"""The GPU's features and limits, and the session's settings, that kernel selection depends on."""
+"""The GPU's features and limits, and the session's settings, that decide which kernels it can run."""
 
 import enum
 import functools

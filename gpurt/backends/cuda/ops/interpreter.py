@@ -1,4 +1,4 @@
-"""Assembles any elementwise chain into a program for the one kernel in `kernels/interpreter.cuh`."""
+"""Assembles any elementwise chain into a program for `kernels/interpreter.cuh`."""
 
 import functools
 from collections.abc import Hashable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""A compiled model lists each shape of kernel that a quantized product can choose."""
+"""A compiled model lists each shape of kernel that a quantized GEMM can choose."""
 
 import pytest
 
