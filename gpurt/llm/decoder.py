@@ -81,9 +81,7 @@ class Decoder:
             binding.bind_cpu_input("position_ids", positions)
         try:
             self.session.run_with_iobinding(binding)
-        except gpurt.errors.InvalidArgument as error:
-            if "largest logit" not in str(error):
-                raise
+        except gpurt.errors.NonFiniteLogits as error:
             cure = "if it overflows float16, choose bfloat16"
             raise ModelError(f"the model gave a logit that is not finite; {cure}") from error
 

@@ -87,7 +87,7 @@ def test_extreme_settings(provider):
 
 @pytest.mark.parametrize("logits", [[1, np.inf], [1, np.nan], [-np.nan, 1], [-np.inf, -np.inf]])
 def test_broken_logits_are_an_error(provider, logits):
-    with pytest.raises(errors.InvalidArgument, match=r"largest logit .*found 1"):
+    with pytest.raises(errors.NonFiniteLogits, match=r"largest logit .*found 1"):
         sample(provider, np.array([[0, 1], logits], np.float16), [(1, 0, 0.5, 0.5)])
 
 
