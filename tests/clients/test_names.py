@@ -8,7 +8,7 @@ from pathlib import Path
 import gpurt
 from tests.support import import_onnxruntime
 
-PAGE = Path(__file__).parents[2] / "docs/moving-from-onnxruntime.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/onnxruntime.md"
 # onnxruntime imports these only when asked, and other tests ask.
 SUBPACKAGES = {"backend", "datasets", "quantization", "tools", "transformers"}
 

@@ -1,4 +1,4 @@
-"""docs/operators.md says what runs. `python -m tests.ops.table` brings it up to date."""
+"""docs/reference/operators.md says what runs. `python -m tests.ops.table` brings it up to date."""
 
 import re
 
@@ -12,9 +12,10 @@ from tests.support import CPU, CUDA
 WRITTEN = PAGE.read_text().partition(MARKER)[2]
 
 
-def test_every_operator_has_a_row():
-    listed = re.findall(r"^\| (\w+) \| (?:\d+|as a function) \|", WRITTEN, re.MULTILINE)
-    assert listed == [name for _, name in probing.operators()]
+def test_every_operator_is_listed_once():
+    cells = re.findall(r"^\| (?!Operators )(.*?) \|", WRITTEN, re.MULTILINE)
+    listed = [label.partition("-")[0] for cell in cells for label in cell.split(", ")]
+    assert sorted(listed) == sorted(name for _, name in probing.operators())
 
 
 @pytest.mark.sweep

@@ -1,5 +1,6 @@
 """The tables, as Markdown."""
 
+import collections
 import itertools
 
 from gpurt import ops
@@ -40,17 +41,26 @@ def _compared(on_cuda, on_cpu):
     return f"all but {_spelled(on_cpu - on_cuda)}" if on_cuda else "none"
 
 
-def _row(domain, name):
+def _types(domain, name):
+    """The cells that give an operator's types on the CPU and on CUDA."""
     nodes = working_nodes(domain, name)
     on_cpu, on_cuda = set(nodes), {type_name for type_name, node in nodes.items() if has_cuda_kernels(*node)}
-    since = min((version.since for version in ops.registry.versions(domain, name)), default=1)
-    since = "as a function" if (domain, name) in function_names() else since
-    return f"| {name} | {since} | {_spelled(on_cpu)} | {_compared(on_cuda, on_cpu)} |\n"
+    return f"{_spelled(on_cpu)} | {_compared(on_cuda, on_cpu)}"
+
+
+def _label(domain, name):
+    if (domain, name) in function_names():
+        return name
+    return f"{name}-{min((version.since for version in ops.registry.versions(domain, name)), default=1)}"
 
 
 def tables():
-    heading = "\n## {}\n\n| Operator | From opset | Types on the CPU | On CUDA |\n|---|---|---|---|\n"
-    return "".join(
-        heading.format(domain or "ai.onnx") + "".join(_row(*each) for each in members)
-        for domain, members in itertools.groupby(operators(), lambda each: each[0])
-    )
+    """A table for each domain, in which operators that support the same types share a row."""
+    text = ""
+    for domain, members in itertools.groupby(operators(), lambda each: each[0]):
+        rows = collections.defaultdict(list)
+        for member in members:
+            rows[_types(*member)].append(_label(*member))
+        text += f"\n### {domain or 'ai.onnx'}\n\n| Operators | Types on the CPU | On CUDA |\n|---|---|---|\n"
+        text += "".join(f"| {', '.join(labels)} | {types} |\n" for types, labels in rows.items())
+    return text
