@@ -4,14 +4,21 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+MANUAL = sorted(ROOT.glob("docs/**/*.md"))
 
 
 @pytest.mark.parametrize(
-    "page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda page: page.name
+    "page", [*sorted(ROOT.glob("*.md")), *MANUAL], ids=lambda page: str(page.relative_to(ROOT))
 )
 def test_links_lead_somewhere(page):
-    for path, heading in re.findall(r"\w`?\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for path, heading in re.findall(r"[^[]\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists()
         titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
         assert not heading or heading in [title.lower().replace(" ", "-") for title in titles]
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    listed = {index.parent / path for path in re.findall(r"\]\((.*?)\)", index.read_text())}
+    assert listed == set(MANUAL) - {index}
