@@ -67,7 +67,7 @@ def test_the_samples_run(tmp_path, name):
     stage.lay_out(tmp_path, has_cache=name in ("reference/api", "reference/generation"))
     script = script_for(name)
     if name == "guides/write-a-provider":
-        (tmp_path / "neg_plugin.py").write_text(blocks(name)[0][1])
+        (tmp_path / "neg_plugin.py").write_text(blocks(name)[1][1])
     if name == "guides/batch-jobs":
         script = f"{stage.ROWS}with private_ray():\n{textwrap.indent(script + stage.COUNT_ROWS, '    ')}"
     (tmp_path / "page.py").write_text(f"import subprocess\n{stage.PRELUDE}{script}", "utf-8")
