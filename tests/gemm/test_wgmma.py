@@ -20,6 +20,7 @@ from tests.wgmma import (
     FLOAT32_TILES,
     QUANTIZED_TILES,
     TILES,
+    WIDENING_TILES,
     assert_builds_cleanly,
     name_of,
     on_wgmma,
@@ -251,7 +252,8 @@ def test_no_tile_spills_or_serialises(tile):
             Layer(BF16, 4096, 16, 8, 16, "float", residual=True),
             Layer(F16, 4096, 16, 2, 16, "packed", bias=True),
         ]
-    cases = [convnext_mlp(F16), *((each.model(), each.feeds(256)) for each in layers)]
+    scaled = convnext_mlp(F16 if tile in WIDENING_TILES else BF16)  # float16 needs float32 sums for the scale
+    cases = [scaled, *((each.model(), each.feeds(256)) for each in layers)]
     if tile in FLOAT32_TILES:
         layer = Layer(F32, 4096, 16, None if tile.ping_pong else 4, zeros="packed", gated=True)
         cases += [convnext_mlp(F32), (layer.model(), layer.feeds(256))]

@@ -18,6 +18,7 @@ from tests.wgmma import (
     GATHERING_TILES,
     TF32_TILES,
     TILES,
+    WIDENING_TILES,
     assert_builds_cleanly,
     name_of,
     on_wgmma,
@@ -145,7 +146,9 @@ def test_no_tile_spills_or_serialises(tile):
     for dtype, rank, op_type in cases:
         net = Net(F32 if dtype is TF32 else dtype)
         x = net.conv("x", 8, 64, rank=rank)
-        y = net.batch_norm(net(op_type, x, net.normal(64, 64, *[3] * rank), pads=[1] * 2 * rank), 64)
+        y = net(op_type, x, net.normal(64, 64, *[3] * rank), pads=[1] * 2 * rank)
+        if dtype is not F16 or tile in WIDENING_TILES:  # float16 needs float32 sums for it
+            y = net.batch_norm(y, 64)
         y = net("Add", y, x)
         y = net("Mul", y, net("Sigmoid", y))
         model = net.model([None] * (2 + rank), y if rank == 1 else net.conv(y, 64, 8, rank=rank))
