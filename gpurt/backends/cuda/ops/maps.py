@@ -125,7 +125,7 @@ class PackedMap(Variant[MapProblem, PackedConfig]):
 
 
 def _accessor_class(view: View, strides: Sequence[Dim], sizes: Sequence[Dim], width: int) -> str:
-    """Returns the fastest C++ accessor class for `width` elements. See `kernels/packs.cuh`."""
+    """Returns the fastest accessor for `width` elements. See `kernels/packs.cuh`."""
     access = min(width, ALIGNMENT // view.dtype.itemsize)
     if dims.same_shape(strides, dense_strides(sizes)) and dims.always_multiple(view.offset, access):
         return "Dense"
