@@ -1,4 +1,4 @@
-"""Checks what is read from the log of ptxas, on kernels with planted performance problems."""
+"""Provokes each warning of ptxas, so that a change in its wording cannot silence the check."""
 
 import pytest
 
