@@ -16,8 +16,7 @@ from gpurt.llm.files import ModelFiles
 from gpurt.llm.writer import SMOLLM2_135M
 from gpurt.llm.writer.convert import convert
 from gpurt.llm.writer.onnx_file import MODEL_FILE
-from tests.models import zoo
-from tests.support import import_onnxruntime
+from tests.support import import_onnxruntime, zoo
 
 CONTEXTS, BATCHES, TOKENS = (64, 256, 1024, 2048), (1, 4, 16, 32), 128
 _WARM_UP, _TURNS = 2, 15

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.models import zoo
-from tests.support import assert_same, oracle_session
+from tests.support import assert_same, oracle_session, zoo
 
 pytestmark = pytest.mark.benchmark(group="Convolutional networks")
 

@@ -12,8 +12,8 @@ from gpurt.llm.files import ModelFiles
 from gpurt.llm.writer import SMOLLM2_135M
 from gpurt.llm.writer.convert import convert
 from gpurt.llm.writer.onnx_file import DATA_FILE, MODEL_FILE
-from tests.models.zoo import GREEDY_IDS, GREEDY_INT4_IDS, PROMPT_IDS, SMOLLM2
 from tests.support import assert_same
+from tests.support.zoo import GREEDY_IDS, GREEDY_INT4_IDS, PROMPT_IDS, SMOLLM2
 
 FLOAT16, FLOAT32 = np.dtype(np.float16), np.dtype(np.float32)
 PRECISIONS = ("float32", "float16", "int4")

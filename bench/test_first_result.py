@@ -6,8 +6,7 @@ import sys
 
 import gpurt
 from tests import emulator
-from tests.models import zoo
-from tests.support import present_architecture
+from tests.support import present_architecture, zoo
 
 PROGRAM = """
 import contextlib, json, sys, time
@@ -15,7 +14,7 @@ from tests import emulator
 if sys.argv[2] == "emulated":
     emulator.install()
 import gpurt
-from tests.models.decoding import Decoder
+from tests.support.decoding import Decoder
 gpurt.get_available_providers()  # imports CuPy and starts CUDA, which is the same for all three
 with emulator.measure() if emulator.installed() else contextlib.nullcontext() as emulation:
     start = time.perf_counter()

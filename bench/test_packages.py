@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 
 import gpurt
-from tests.package.support import WEIGHTS_FOLDER, variant, write_json, write_package
+from tests.support.packages import WEIGHTS_FOLDER, variant, write_json, write_package
 
 VARIANTS = 1000
 

@@ -8,8 +8,7 @@ import pyarrow.parquet as pq
 
 import gpurt
 from gpurt.ray import map_parquet
-from tests.models import zoo
-from tests.support import CPU
+from tests.support import CPU, zoo
 
 ROWS, TOKENS, BATCH = 4096, 32, 32
 

@@ -21,16 +21,16 @@ from gpurt.backends.cuda import lowering, ops
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.steps import Launch, Step, pointers
 from gpurt.backends.cuda.target import CudaTarget
-from gpurt.ep import Group
+from gpurt.ep import NodeGroup
 from gpurt.graph import prepare_model
-from gpurt.options import Settings
+from gpurt.options import SessionSettings
 from gpurt.plan.plan import Plan
 from gpurt.plan.views import Buffer
 from gpurt.prims import Node, Tensor
 from gpurt.prims.attention.dense import DENSE_ATTENTION
 from gpurt.prims.convolutions import CONVOLVE
 from gpurt.prims.quantization import INTEGER_MATMUL
-from gpurt.runtime.rehearsal import Rehearsal
+from gpurt.runtime.enumeration import PlanEnumerator
 
 H100 = CudaTarget("H100", architecture=90, multiprocessors=132, max_shared_bytes=227 << 10)
 _BYTES_PER_US, _CUDA_CORE_FLOP_PER_US, _TENSOR_CORE_FLOP_PER_US = 3e6, 60e6, 800e6
@@ -61,17 +61,19 @@ def lower_model(path: Path, sizes: Mapping[str, int]) -> list[StepBuilder]:
     for value in source.graph.inputs:
         declared = value.shape or ()
         value.shape = ir.Shape([dim if isinstance(dim, int) else sizes.get(str(dim), 1) for dim in declared])
-    model = prepare_model(source, Settings(_SILENT))
+    model = prepare_model(source, SessionSettings(_SILENT))
     graph = model.onnx.graph
     inputs = tuple(value for value in graph.inputs if value not in model.constants)
-    group = Group(model.nodes, inputs, tuple(graph.outputs), model.constants, model.onnx.opset_imports, {})
+    group = NodeGroup(
+        model.nodes, inputs, tuple(graph.outputs), model.constants, model.onnx.opset_imports, {}
+    )
     builders: list[StepBuilder] = []
 
     def examine(plan: Plan) -> bool:
         builders.append(lowering.lower(plan, H100))
         return False
 
-    rehearsal = Rehearsal(group, functools.partial(ops.declines_fused, target=H100), examine)
+    rehearsal = PlanEnumerator(group, functools.partial(ops.declines_fused, target=H100), examine)
     rehearsal.explore()
     if rehearsal.failure:
         raise SystemExit(f"{path}: {rehearsal.failure}")

@@ -30,7 +30,7 @@ from gpurt.api.sparse import OrtSparseFormat, SparseTensor
 from gpurt.api.value import OrtValue
 from gpurt.ep.callbacks import OrtEpContextData, OrtEpContextDataBuffer
 from gpurt.ep.compiled import OrtCompiledModelCompatibility
-from gpurt.ep.custom_events import (
+from gpurt.ep.telemetry import (
     add_telemetry_listener, disable_telemetry_events, enable_telemetry_events, remove_telemetry_listener,
 )  # fmt: skip
 from gpurt.ep.custom_kernels import KernelInfo

@@ -21,7 +21,7 @@ class CacheEntry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cache:
+class DiskCache:
     """A size-limited cache folder. An entry is a file, or a folder written under `lock_for` it.
 
     Nothing that does not match `pattern` is ever removed.
@@ -63,10 +63,10 @@ class Cache:
             _remove_entry(entry.path)
 
 
-KERNELS = Cache("kernels", "compiled kernels", f"sm_*/{_HEX * 64}", 2 * 10**9)
-LLM = Cache("llm", "converted checkpoints", f"{_HEX * 20}-*[0-9]", 100 * 10**9)
-ASSETS = Cache("assets", "verified package assets", _HEX * 64, 10**6)
-TUNING = Cache("tuning", "tuning and self-test results", "sm_*.json", 10**7)
+KERNELS = DiskCache("kernels", "compiled kernels", f"sm_*/{_HEX * 64}", 2 * 10**9)
+LLM = DiskCache("llm", "converted checkpoints", f"{_HEX * 20}-*[0-9]", 100 * 10**9)
+ASSETS = DiskCache("assets", "verified package assets", _HEX * 64, 10**6)
+TUNING = DiskCache("tuning", "tuning and self-test results", "sm_*.json", 10**7)
 CACHES = (KERNELS, LLM, ASSETS, TUNING)
 
 

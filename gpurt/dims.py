@@ -57,7 +57,7 @@ class _Quotient:
         return f"({_format_polynomial(self.dividend)}) // ({_format_polynomial(self.divisor)})"
 
 
-class Scope:
+class SymbolScope:
     """The symbolic sizes of one plan, free and derived, with their ranges and the guards on them."""
 
     def __init__(self) -> None:
@@ -90,7 +90,7 @@ class Scope:
             self._add_symbol(value, (low, min(high, most) if is_size else high))
         return Sym(self, (((self.derived[derivation],), 1),))
 
-    def atoms(self, symbols: list[int]) -> list[int]:
+    def append_derived(self, symbols: list[int]) -> list[int]:
         """Inserts the derived symbols' values among the free symbols' values, in place."""
         for derivation, index in self.derived.items():
             symbols.insert(index, derivation(symbols))
@@ -98,7 +98,7 @@ class Scope:
 
     def bind(self, symbols: list[int]) -> list[int] | None:
         """Returns all symbols' values from the free symbols', or None if a range or a guard fails."""
-        for value, (low, high) in zip(self.atoms(symbols), self.ranges, strict=True):
+        for value, (low, high) in zip(self.append_derived(symbols), self.ranges, strict=True):
             if not low <= value <= high:
                 return None
         for guard in self.guards:
@@ -106,13 +106,13 @@ class Scope:
                 return None
         return symbols
 
-    def moved_to(self, patterns: Iterable[Shape], shapes: Iterable[Sequence[int]]) -> Scope:
+    def copy_for_run(self, patterns: Iterable[Shape], shapes: Iterable[Sequence[int]]) -> SymbolScope:
         """Returns a copy, with no guards, for tracing a run in which `patterns` have these `shapes`."""
         pairs = (pair for each in zip(patterns, shapes, strict=True) for pair in zip(*each, strict=True))
         sizes = {dim.terms: value for dim, value in pairs if isinstance(dim, Sym)}
         symbol_values = self.bind([sizes[symbol.terms] for symbol in self.symbols])
         assert symbol_values is not None
-        copy = Scope()
+        copy = SymbolScope()
         copy.traced_values, copy.ranges = symbol_values, list(self.ranges)
         copy.symbols = [Sym(copy, symbol.terms) for symbol in self.symbols]
         copy.derived = dict(self.derived)
@@ -150,7 +150,7 @@ class Sym:
 
     __slots__ = ("scope", "terms")
 
-    def __init__(self, scope: Scope, terms: Polynomial) -> None:
+    def __init__(self, scope: SymbolScope, terms: Polynomial) -> None:
         self.scope = scope
         self.terms = terms
 
@@ -248,8 +248,8 @@ Dim: TypeAlias = int | Sym
 Shape: TypeAlias = tuple[Dim, ...]
 
 
-def evaluate(dim: Dim, atoms: Sequence[int]) -> int:
-    return _evaluate(dim.terms, atoms) if isinstance(dim, Sym) else dim
+def evaluate(dim: Dim, symbol_values: Sequence[int]) -> int:
+    return _evaluate(dim.terms, symbol_values) if isinstance(dim, Sym) else dim
 
 
 def evaluate_shape(shape: Sequence[Dim], symbol_values: Sequence[int]) -> tuple[int, ...]:

@@ -76,7 +76,7 @@ def widened(dtype: DType) -> DType:
     return FLOAT32 if dtype in HALVES else dtype
 
 
-def fitted(array: NDArray, dtype: DType) -> NDArray | None:
+def try_cast(array: NDArray, dtype: DType) -> NDArray | None:
     """Casts the array, or returns None if that would lose more than a float's last digits."""
     with np.errstate(all="ignore"):
         result = array.astype(dtype)

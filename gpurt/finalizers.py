@@ -7,18 +7,18 @@ from collections.abc import Callable
 from typing import Any
 
 
-class Stage(enum.IntEnum):
+class ReleaseStage(enum.IntEnum):
     USERS = 0  # sessions and streams
     ARRAYS = 1
     ALLOCATORS = 2
     LIBRARIES = 3
 
 
-_pending: list[dict[object, Callable[[], Any]]] = [{} for _ in Stage]
+_pending: list[dict[object, Callable[[], Any]]] = [{} for _ in ReleaseStage]
 
 
 def when_dropped(
-    owner: object, stage: Stage, release: Callable[[], Any], also_in: dict[object, Any] | None = None
+    owner: object, stage: ReleaseStage, release: Callable[[], Any], also_in: dict[object, Any] | None = None
 ) -> Callable[[], Any]:
     """Calls `release` once, when `owner` is collected or at exit. Returns a function that does it now.
 

@@ -132,7 +132,7 @@ class _CommonOptions:
 
 
 @dataclass(slots=True, eq=False)
-class Settings(_CommonOptions):
+class SessionSettings(_CommonOptions):
     """The part of `SessionOptions` that needs no knowledge of providers."""
 
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL

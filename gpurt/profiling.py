@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 MAX_EVENTS = 1_000_000  # as in onnxruntime
 
 
-class Step(NamedTuple):
+class ProfiledStep(NamedTuple):
     """One step of a plan, such as a kernel launch, as the profile names it."""
 
     name: str
@@ -39,14 +39,14 @@ class Profile:
         self.start_time_ns = time.time_ns()
         self.names: dict[str, NodeName] = {}  # by origin
         self._start = time.perf_counter_ns()
-        self._events: list[tuple[str | Step, int, int, int, bool]] = []
+        self._events: list[tuple[str | ProfiledStep, int, int, int, bool]] = []
         self._name = _create_unique_file(prefix)
         self._streams: dict[int, int] = {}  # a small number for each handle
         self._path = self._name.absolute()  # the program may change its folder before the end
         self._prefix, self._process = os.path.abspath(prefix), os.getpid()
 
     @contextlib.contextmanager
-    def span(self, what: str | Step) -> Iterator[None]:
+    def span(self, what: str | ProfiledStep) -> Iterator[None]:
         """Records the block as one event."""
         start = time.perf_counter_ns()
         try:
@@ -64,7 +64,7 @@ class Profile:
         finally:
             current.reset(outer)
 
-    def record(self, what: str | Step, start: int, duration: int, stream: int | None = None) -> None:
+    def record(self, what: str | ProfiledStep, start: int, duration: int, stream: int | None = None) -> None:
         if len(self._events) < MAX_EVENTS:
             streams = self._streams
             track = threading.get_native_id() if stream is None else streams.setdefault(stream, len(streams))
@@ -83,7 +83,7 @@ class Profile:
         return str(self._name if self._name.absolute() == self._path else self._path)
 
     def _trace_events(
-        self, what: str | Step, start: int, duration: int, track: int, is_on_device: bool
+        self, what: str | ProfiledStep, start: int, duration: int, track: int, is_on_device: bool
     ) -> Iterator[dict[str, Any]]:
         times = {"ts": (start - self._start) / 1000, "dur": duration / 1000}
         event = {"ph": "X", "pid": os.getpid(), "tid": track, **times}
@@ -111,13 +111,13 @@ class Profile:
 current: ContextVar[Profile | None] = ContextVar("profile", default=None)
 
 
-def span(what: str | Step) -> contextlib.AbstractContextManager[None]:
+def span(what: str | ProfiledStep) -> contextlib.AbstractContextManager[None]:
     """Records the block in the current profile, if any. Hot code checks `current` itself."""
     profile = current.get()
     return contextlib.nullcontext() if profile is None else profile.span(what)
 
 
-def timed(function: Callable[..., Result], step: Step) -> Callable[..., Result]:
+def timed(function: Callable[..., Result], step: ProfiledStep) -> Callable[..., Result]:
     """Wraps `function` so that each call is recorded in the current profile."""
 
     def call(*arguments: Any, **keywords: Any) -> Result:

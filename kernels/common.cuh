@@ -109,7 +109,7 @@ using Conditional = typename Choice<CONDITION, Yes, No>::Type;
 template <class T>
 constexpr bool is_half = is_same<T, f16> || is_same<T, bf16>;
 
-#include "narrow_types.cuh"
+#include "common/narrow_types.cuh"
 
 // Arithmetic on half precision is done in float. A narrow type becomes a float or an int.
 template <class T>

@@ -27,7 +27,7 @@ def test_where_the_guards_hold_symbols_give_what_integers_give(seed):
     rng = random.Random(seed)
     accepted = 0
     for _ in range(60):
-        program, scope = rng.random(), dims.Scope()
+        program, scope = rng.random(), dims.SymbolScope()
         results = random_program(program, [scope.symbol(rng.randint(2, 8), 8) for _ in range(2)])
         assert scope.bind(scope.traced_values[:2]) == scope.traced_values
         for values in ([a, b] for a in range(10) for b in range(10)):
@@ -42,20 +42,20 @@ def test_where_the_guards_hold_symbols_give_what_integers_give(seed):
 
 
 def test_what_the_bounds_settle_needs_no_guard():
-    scope = dims.Scope()
+    scope = dims.SymbolScope()
     size = scope.symbol(5, 8)
     assert size > 1 and size != 0 and size < 2**63 - 1 and size * 6 // 3 == 2 * size
     assert not scope.guards
 
 
 def test_int_ties_the_plan_to_the_value():
-    scope = dims.Scope()
+    scope = dims.SymbolScope()
     assert int(scope.symbol(5, 8) + 1) == 6
     assert [value for value in range(10) if scope.bind([value])] == [5]
 
 
 def test_a_quotient_has_a_tight_bound():
-    scope = dims.Scope()
+    scope = dims.SymbolScope()
     batch, length, other = scope.symbol(6, 8), scope.symbol(300, 512), scope.symbol(100, 128)
     assert dims.same(64 * batch * (length - 1) // (batch * length - batch), 64)
     assert dims.same((length + other) * batch * 4 // (other + length), 4 * batch)

@@ -9,7 +9,7 @@ from gpurt.backends.cuda import select
 @contextlib.contextmanager
 def forcing(family_name, is_wanted):
     """Makes plans use the first candidate that `is_wanted`, if any. Yields the list of those used."""
-    ranking, taken = select.ranking, []
+    ranking, taken = select.ranked_candidates, []
 
     def rigged(family, problem, target):
         candidates = ranking(family, problem, target)
@@ -17,7 +17,7 @@ def forcing(family_name, is_wanted):
         taken.extend(wanted)
         return wanted or candidates
 
-    with mock.patch.object(select, "ranking", rigged):
+    with mock.patch.object(select, "ranked_candidates", rigged):
         yield taken
 
 

@@ -11,11 +11,11 @@ from gpurt.backends.cuda.driver import compiler
 from gpurt.backends.cuda.ops.gemm.weights import WeightFormat
 from gpurt.backends.cuda.ops.wgmma import estimates
 from gpurt.backends.cuda.ops.wgmma.tiling import TILES, WgmmaTiling
-from gpurt.backends.cuda.target import Feature, describe
-from gpurt.backends.cuda.variants import describe as describe_config
+from gpurt.backends.cuda.target import Feature, target_of_device
+from gpurt.backends.cuda.variants import format_fields as describe_config
 from gpurt.dtypes import FLOAT16, FLOAT32
 from tests.builds import target_of
-from tests.emulator.ptxas import objections
+from tests.emulator.ptxas import performance_warnings
 from tests.variants import forcing
 
 
@@ -36,7 +36,7 @@ def name_of(value):
 
 
 def skip_without_wgmma():
-    if not describe(0).has(Feature.WGMMA):
+    if not target_of_device(0).has(Feature.WGMMA):
         pytest.skip("needs wgmma")
 
 
@@ -60,6 +60,6 @@ def on_wgmma(family, config=None, blocks=None):
 
 def assert_builds_cleanly(launch):
     log = compiler.compile_source(launch.kernel.source, 90).log
-    assert objections(log) == [], log
+    assert performance_warnings(log) == [], log
     assert "warning" not in log
     assert set(re.findall(r"(\d+) bytes stack frame", log)) == {"0"}

@@ -22,7 +22,7 @@ from bench.gpu.workloads.base import written_once
 from bench.gpu.workloads.decoder import seeded_decoder
 from gpurt.llm.writer.precision import FLOAT_TYPES, Precision
 from tests import support
-from tests.attention.cases import BOTH, make_case, random_case
+from tests.support.attention_cases import BOTH, make_case, random_case
 
 _DECODE_STEPS = 8
 _RUNS_TO_REPLAY = 3  # the first launches directly, and the second captures

@@ -14,8 +14,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from gpurt.llm.writer.precision import Array
-from tests.attention.cases import INPUTS as ATTENTION_INPUTS
-from tests.attention.reference import group_query_attention
+from tests.support.attention_cases import INPUTS as ATTENTION_INPUTS
+from tests.support.attention_reference import group_query_attention
 
 _COLUMNS_AT_ONCE = 64  # of a weight matrix: 8 billion weights do not fit in memory as float64
 

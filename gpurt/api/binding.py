@@ -10,13 +10,13 @@ from gpurt.api import dlpack
 from gpurt.api.loaded_model import LoadedModel
 from gpurt.api.value import OrtValue, array_at
 from gpurt.dtypes import NDArray
-from gpurt.ep import HOST, Array, Memory, Target, deliver, to_host
+from gpurt.ep import HOST, Array, MemorySpace, OutputTarget, copy_to, to_host
 from gpurt.options import RunOptions
-from gpurt.runtime.bound_arrays import Standing
+from gpurt.runtime.bound_arrays import BoundInputs
 
 # With more arrays than this replaced between runs, examining all of them afresh costs less.
 _MAX_REBOUND = 16
-_Bound = TypeVar("_Bound", bound=Array | Memory)
+_Bound = TypeVar("_Bound", bound=Array | MemorySpace)
 
 
 class BindingError(errors.InvalidArgument, RuntimeError):
@@ -41,10 +41,10 @@ class IOBinding:
         self._inputs: dict[str, Array] = {}
         self._unchecked: set[str] = set()  # inputs bound since the last run
         self._bound_outputs: dict[str, int] = {}  # in the order of binding, to the model's order
-        self._targets: list[Target] = [None] * len(self._model.outputs)
+        self._targets: list[OutputTarget] = [None] * len(self._model.outputs)
         self._results: Sequence[Array | None] = [None] * len(self._targets)
         # What the last run was given, kept up to date while arrays are only replaced by others.
-        self._last_inputs: Standing | None = None
+        self._last_inputs: BoundInputs | None = None
         self._executor = self._model.executor
 
     def bind_cpu_input(self, name: str, arr_on_cpu: NDArray) -> None:
@@ -100,7 +100,7 @@ class IOBinding:
         return [OrtValue(_own_view(array)) for array in self._output_arrays()]
 
     def copy_outputs_to_cpu(self) -> list[NDArray]:
-        return [to_host(deliver(array, HOST)) for array in self._output_arrays()]
+        return [to_host(copy_to(array, HOST)) for array in self._output_arrays()]
 
     def synchronize_inputs(self) -> None:
         """Waits for work that other libraries have queued on the providers' devices."""
@@ -121,10 +121,12 @@ class IOBinding:
             self._last_inputs = None
         elif array is not last_inputs[index]:
             last_inputs[index] = array
-            if index not in last_inputs.loose_inputs:
-                self._mark_rebound(last_inputs, (*last_inputs.loose_inputs, index), last_inputs.loose_targets)
+            if index not in last_inputs.rebound_inputs:
+                self._mark_rebound(
+                    last_inputs, (*last_inputs.rebound_inputs, index), last_inputs.rebound_targets
+                )
 
-    def _bind_output(self, name: str, target: Array | Memory) -> None:
+    def _bind_output(self, name: str, target: Array | MemorySpace) -> None:
         if isinstance(target, np.ndarray) and not target.flags.writeable:
             raise BindingError(f"the buffer bound to output {name!r} is read-only")
         index = self._model.output_index.get(name)
@@ -136,21 +138,25 @@ class IOBinding:
         last_inputs, former = self._last_inputs, self._targets[index]
         self._targets[index] = _own_view(target)
         if last_inputs is not None and self._targets[index] is not former:
-            if former is None or isinstance(former, Memory) or isinstance(target, Memory):
+            if former is None or isinstance(former, MemorySpace) or isinstance(target, MemorySpace):
                 self._last_inputs = None
-            elif index not in last_inputs.loose_targets:
-                self._mark_rebound(last_inputs, last_inputs.loose_inputs, (*last_inputs.loose_targets, index))
+            elif index not in last_inputs.rebound_targets:
+                self._mark_rebound(
+                    last_inputs, last_inputs.rebound_inputs, (*last_inputs.rebound_targets, index)
+                )
 
-    def _mark_rebound(self, last_inputs: Standing, inputs: tuple[int, ...], targets: tuple[int, ...]) -> None:
+    def _mark_rebound(
+        self, last_inputs: BoundInputs, inputs: tuple[int, ...], targets: tuple[int, ...]
+    ) -> None:
         """Records which inputs and outputs change between runs, so that a run rechecks only those."""
         are_few = len(inputs) + len(targets) <= _MAX_REBOUND
-        self._last_inputs = Standing(last_inputs, self._targets, inputs, targets) if are_few else None
+        self._last_inputs = BoundInputs(last_inputs, self._targets, inputs, targets) if are_few else None
 
     def _output_arrays(self) -> list[Array]:
         arrays = []
         for name, index in self._bound_outputs.items():
             target = self._targets[index]
-            array = self._results[index] if isinstance(target, Memory) else target
+            array = self._results[index] if isinstance(target, MemorySpace) else target
             if array is None:
                 raise BindingError(f"the output {name!r} has no value until a run succeeds")
             arrays.append(array)
@@ -170,7 +176,7 @@ class IOBinding:
             arrays: list[Array] | None = self._last_inputs
             if arrays is None:  # a binding that is made for one run is not worth caching for
                 self._executor, arrays = model.executor_and_inputs(self._inputs)
-                self._last_inputs = Standing(arrays, self._targets)
+                self._last_inputs = BoundInputs(arrays, self._targets)
             self._results = model.execute(self._executor, arrays, self._targets, options)
         except errors.NonFiniteLogits:  # a RuntimeError already
             raise

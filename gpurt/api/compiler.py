@@ -17,9 +17,9 @@ from gpurt.api.options import SessionOptions
 from gpurt.api.provider_choice import ProviderList, ProviderOptions
 from gpurt.api.value import OrtValue
 from gpurt.dtypes import NDArray
-from gpurt.ep.callbacks import OrtEpContextData, writing_with
-from gpurt.graph import ModelSource, files, serializing, value_layout, weights
-from gpurt.graph.sources import CONTEXT_FILE
+from gpurt.ep.callbacks import OrtEpContextData, wrap_ort_write_callback
+from gpurt.graph import ModelSource, files, serialization, value_layout, weights
+from gpurt.graph.weightless_sources import CONTEXT_FILE
 from gpurt.options import (
     COMPILE_ONLY,
     WEIGHTLESS_MODE,
@@ -29,7 +29,7 @@ from gpurt.options import (
 )
 from gpurt.session.partition import Partition
 from gpurt.session.restoring import DISABLE_COMPILE
-from gpurt.session.saving import CompiledModel
+from gpurt.session.saving import CompiledModelWriter
 
 CONTEXT_ENABLE = "ep.context_enable"
 _EMBED_MODE = "ep.context_embed_mode"
@@ -101,7 +101,9 @@ class ModelCompiler:
 
     def set_ep_context_data_write_func(self, write_func: Callable[[str, OrtEpContextData], None]) -> None:
         options = self.options
-        options.ep_context_config = replace(options.ep_context_config, write=writing_with(write_func))
+        options.ep_context_config = replace(
+            options.ep_context_config, write=wrap_ort_write_callback(write_func)
+        )
 
     def clear_ep_context_data_write_func(self) -> None:
         self.options.ep_context_config = replace(self.options.ep_context_config, write=None)
@@ -174,7 +176,7 @@ class ModelCompiler:
             names_by_content=names_by_content,
         )
         store_payload = None if options.config[_EMBED_MODE] == "1" else destination.store_payload
-        compiled = CompiledModel(
+        compiled = CompiledModelWriter(
             model, source.name if isinstance(source, Path) else "", options, store_payload
         )
         with destination.writing(), ExitStack() as releases:
@@ -194,28 +196,28 @@ class ModelCompiler:
         sources = [origin.model_file] if origin.model_file and not opened.restoration.caches else []
         return [*sources, *origin.weight_files]
 
-    def _weight_store(self, destination: CompiledModelFiles) -> serializing.Store:
+    def _weight_store(self, destination: CompiledModelFiles) -> serialization.WeightStore:
         if self._weights_file:
             return destination.store_weights_in(self._weights_file, self._threshold)
         return self._ask_for_location
 
-    def _ask_for_location(self, value: ir.Value, array: NDArray) -> weights.Place | None:
+    def _ask_for_location(self, value: ir.Value, array: NDArray) -> weights.ExternalLocation | None:
         """Asks the user's callback where a weight is stored. None keeps it in the model."""
         if self._locate_weight is None:
             return None
-        before = weights.place_of(value)
+        before = weights.external_location(value)
         try:
             info = self._locate_weight(
                 value.name or "", OrtValue(array), before and OrtExternalInitializerInfo(*before[:3])
             )
         except Exception as error:
             raise errors.Fail(f"get_initializer_location_func failed on {value.name!r}: {error}") from error
-        if info is not None and info.byte_size != (size := len(serializing.raw_bytes(array))):
+        if info is not None and info.byte_size != (size := len(serialization.raw_bytes(array))):
             raise errors.InvalidArgument(f"the weight {value.name!r} has {size} bytes, not {info.byte_size}")
         return (
             None
             if info is None
-            else weights.Place(os.fspath(info.filepath), info.file_offset, info.byte_size)
+            else weights.ExternalLocation(os.fspath(info.filepath), info.file_offset, info.byte_size)
         )
 
 

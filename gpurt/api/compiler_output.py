@@ -15,7 +15,7 @@ from gpurt.drafts import FileDraft, drafting
 from gpurt.dtypes import NDArray
 from gpurt.ep.callbacks import EpContextConfig
 from gpurt.ep.compiled import Bytes
-from gpurt.graph import detached, serializing, weights
+from gpurt.graph import serialization, stored_subgraph, weights
 
 
 class CompiledModelFiles:
@@ -77,17 +77,19 @@ class CompiledModelFiles:
             self.file(self._beside_model(name)).writelines(pieces)
         return name
 
-    def store_weights_in(self, name: str, threshold: int) -> serializing.Store:
+    def store_weights_in(self, name: str, threshold: int) -> serialization.WeightStore:
         """Returns a function that appends each weight of `threshold` bytes or more to that file."""
 
-        def store(value: ir.Value, array: NDArray) -> weights.Place | None:
-            data = serializing.raw_bytes(array)
+        def store(value: ir.Value, array: NDArray) -> weights.ExternalLocation | None:
+            data = serialization.raw_bytes(array)
             if len(data) < threshold:
                 return None
             path = self._beside_model(name)
             file = self.file(path)
-            file.write(bytes(-file.tell() % detached.WEIGHT_ALIGNMENT))
-            place = weights.Place(path.relative_to(self._beside_model("")).as_posix(), file.tell(), len(data))
+            file.write(bytes(-file.tell() % stored_subgraph.WEIGHT_ALIGNMENT))
+            place = weights.ExternalLocation(
+                path.relative_to(self._beside_model("")).as_posix(), file.tell(), len(data)
+            )
             file.write(data)
             return place
 

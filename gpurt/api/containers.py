@@ -12,15 +12,15 @@ from gpurt import dtypes, errors
 from gpurt.api.metadata import NodeArg, TensorDeclaration
 from gpurt.api.sparse import SparseTensor
 from gpurt.api.value import OrtValue
-from gpurt.ep import HOST, Array, deliver, to_host
+from gpurt.ep import HOST, Array, copy_to, to_host
 from gpurt.graph import maps
-from gpurt.prims.containers import CONTAINERS, NOTHING, SEQUENCE, box, unbox
-from gpurt.prims.numpy_only import Map
+from gpurt.prims.containers import CONTAINERS, EMPTY_OPTIONAL, SEQUENCE, box, unbox
+from gpurt.prims.numpy_only import OnnxMap
 
 
 def declare(value: ir.Value) -> TensorDeclaration:
     """Returns the declaration that converts and checks a graph input or output."""
-    is_tensor = isinstance(value.type, ir.TensorType) and maps.real_type(value) is None
+    is_tensor = isinstance(value.type, ir.TensorType) and maps.map_type(value) is None
     return TensorDeclaration(value) if is_tensor else ContainerDeclaration(value)
 
 
@@ -29,7 +29,7 @@ class ContainerDeclaration(TensorDeclaration):
 
     def __init__(self, value: ir.Value) -> None:
         super().__init__(value)
-        self._type = maps.real_type(value) or onnx.TypeProto()
+        self._type = maps.map_type(value) or onnx.TypeProto()
         if value.type is not None and not self._type.WhichOneof("value"):
             ir.serde.serialize_type_into(self._type, value.type)
         self.is_optional = self._type.HasField("optional_type")
@@ -43,7 +43,7 @@ class ContainerDeclaration(TensorDeclaration):
 
     def convert(self, feed: Any) -> Array:
         if feed is None and self.is_optional:
-            return np.zeros((), NOTHING)
+            return np.zeros((), EMPTY_OPTIONAL)
         if self._content.HasField("tensor_type"):
             return super().convert(feed)
         if self._content.HasField("map_type"):
@@ -61,25 +61,27 @@ class ContainerDeclaration(TensorDeclaration):
             for item in unbox(array):
                 if item.dtype != self.dtype:
                     raise self._wrong_type(item)
-        elif array.dtype != NOTHING and self._content.HasField("tensor_type"):
+        elif array.dtype != EMPTY_OPTIONAL and self._content.HasField("tensor_type"):
             super().check(array)
 
     def export(self, result: Any) -> Any:
         """Converts a result to what `run` returns: a list of host arrays, dicts, or None."""
         if result.dtype in CONTAINERS:
             return (
-                None if result.dtype == NOTHING else [to_host(deliver(item, HOST)) for item in unbox(result)]
+                None
+                if result.dtype == EMPTY_OPTIONAL
+                else [to_host(copy_to(item, HOST)) for item in unbox(result)]
             )
         if self._is_sparse:
             return SparseTensor(result)
-        return result if maps.real_type(self.value) is None else result.tolist()
+        return result if maps.map_type(self.value) is None else result.tolist()
 
     def _as_map(self, feed: Any, declared: onnx.TypeProto.Map) -> dict[Any, Any]:
         if not isinstance(feed, Mapping):
             raise self._wrong_feed(feed, "a dict")
         keys = self._checked_scalars(list(feed), declared.key_type)
         code = declared.value_type.tensor_type.elem_type
-        return Map(
+        return OnnxMap(
             zip(keys, self._checked_scalars(list(feed.values()), code), strict=True), dtypes.from_onnx(code)
         )
 

@@ -6,14 +6,14 @@ from gpurt import errors
 from gpurt.backends.cuda.autotune import self_test
 from gpurt.backends.cuda.autotune.settings import wants_self_test
 from gpurt.backends.cuda.driver.hardware import used_memory
-from gpurt.backends.cuda.target import describe
+from gpurt.backends.cuda.target import target_of_device
 from gpurt.ep.devices import CUDA, Incompatibility, OrtEpDevice, OrtHardwareDevice
 from gpurt.providers import libraries, registry, selection
 from gpurt.providers.hardware import hardware_devices
 
 
 def get_all_providers() -> list[str]:
-    return registry.names()
+    return registry.provider_names()
 
 
 def get_available_providers() -> list[str]:
@@ -55,7 +55,7 @@ def run_self_test(device: OrtEpDevice) -> str:
     if not wants_self_test():
         return "switched off"
     device_id = int(device.ep_options["device_id"])
-    target = describe(device_id)
+    target = target_of_device(device_id)
     return (
         (self_test.run_again(target, device_id) or "passed") if self_test.is_needed(target) else "not needed"
     )

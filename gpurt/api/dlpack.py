@@ -1,4 +1,4 @@
-"""Zero-copy exchange of arrays through DLPack. docs/api.md states the contract for streams."""
+"""Zero-copy exchange of arrays through DLPack. docs/reference/api.md states the contract for streams."""
 
 import contextlib
 from typing import Any
@@ -8,8 +8,8 @@ import numpy as np
 from gpurt import errors
 from gpurt.api import dlpack_capsules
 from gpurt.api.dlpack_capsules import SharedTensor
-from gpurt.backends.cuda.driver import readers
-from gpurt.ep import HOST, Array, DeviceArray, DeviceMemory, deliver, span_of, to_host
+from gpurt.backends.cuda.driver import foreign_streams
+from gpurt.ep import HOST, Array, DeviceArray, DeviceMemory, copy_to, span_of, to_host
 from gpurt.providers import registry
 
 _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13  # DLPack's types of device
@@ -67,11 +67,15 @@ def export_capsule(
             raise BufferError(f"the value is on DLPack's device {device_of(array)}, and not {tuple(device)}")
         array = to_host(array)
     elif copy:
-        array = deliver(array, array.memory if isinstance(array, DeviceArray) else HOST)
+        array = copy_to(array, array.memory if isinstance(array, DeviceArray) else HOST)
     is_read_only = isinstance(array, np.ndarray) and not array.flags.writeable
     address, (kind, device_id) = span_of(array).address, device_of(array)
     is_tracked = kind == _CUDA and stream != _UNSYNCHRONIZED
-    owner = readers.Loan(array, device_id, stream or readers.LEGACY_STREAM) if is_tracked else array
+    owner = (
+        foreign_streams.StreamLoan(array, device_id, stream or foreign_streams.LEGACY_STREAM)
+        if is_tracked
+        else array
+    )
     return dlpack_capsules.pack(
         SharedTensor((kind, device_id), address, array.shape, None, array.dtype, is_read_only, owner),
         max_version,
@@ -83,7 +87,7 @@ def device_of(array: Array) -> tuple[int, int]:
     if not isinstance(array, DeviceArray):
         return _CPU, 0
     if array.memory.device_type != "cuda":
-        raise BufferError(f"DLPack has no name for the memory {array.memory.place}")
+        raise BufferError(f"DLPack has no name for the memory {array.memory.location}")
     return _CUDA, array.memory.info.device_id
 
 

@@ -11,17 +11,17 @@ from gpurt.api.containers import ContainerDeclaration, declare
 from gpurt.api.opened_model import OpenedModel, start_providers
 from gpurt.api.options import SessionOptions
 from gpurt.api.run_hooks import RunHooks
-from gpurt.ep import Array, Memory, Target
+from gpurt.ep import Array, MemorySpace, OutputTarget
 from gpurt.ep.devices import CPU
-from gpurt.finalizers import Stage, when_dropped
+from gpurt.finalizers import ReleaseStage, when_dropped
 from gpurt.forking import fork_safe_lock
 from gpurt.graph import describe_node
 from gpurt.options import RunOptions
 from gpurt.providers import registry
-from gpurt.providers.instance import Provider
-from gpurt.providers.selection import Choice
+from gpurt.providers.instance import SessionProvider
+from gpurt.providers.selection import ProviderChoice
 from gpurt.runtime.host import run_options
-from gpurt.session import Executor
+from gpurt.session import SessionExecutor
 from gpurt.session.partition import Partition
 
 
@@ -35,12 +35,14 @@ class LoadedModel:
     The providers are released when the session and its bindings are gone, or at once if loading fails.
     """
 
-    def __init__(self, opened: OpenedModel, choices: Sequence[Choice], options: SessionOptions) -> None:
+    def __init__(
+        self, opened: OpenedModel, choices: Sequence[ProviderChoice], options: SessionOptions
+    ) -> None:
         self.opened, self.model = opened, opened.model
         self._options = options
         self.profile: profiling.Profile | None = None
         releases = ExitStack()
-        release = when_dropped(self, Stage.USERS, releases.close)
+        release = when_dropped(self, ReleaseStage.USERS, releases.close)
         try:
             self.providers, self._catalog = start_providers(opened, choices, options, releases)
             self._declare_inputs_and_outputs()
@@ -53,7 +55,7 @@ class LoadedModel:
             raise
         # A weight that a run overrides is no constant, so each set of overrides is compiled apart.
         self._lock = fork_safe_lock()
-        self._overriding: dict[tuple[str, ...], Executor] = {}
+        self._overriding: dict[tuple[str, ...], SessionExecutor] = {}
 
     def _declare_inputs_and_outputs(self) -> None:
         model, graph = self.model, self.model.onnx.graph
@@ -74,7 +76,7 @@ class LoadedModel:
             index: each for index, each in enumerate(self.outputs) if isinstance(each, ContainerDeclaration)
         }
 
-    def executor_and_inputs(self, feeds: Mapping[str, Array]) -> tuple[Executor, list[Array]]:
+    def executor_and_inputs(self, feeds: Mapping[str, Array]) -> tuple[SessionExecutor, list[Array]]:
         """Returns the executor for checked feeds, and its inputs in order, then any overridden weights."""
         try:
             arrays = [feeds[name] for name in self.inputs]
@@ -92,9 +94,9 @@ class LoadedModel:
 
     def execute(
         self,
-        executor: Executor,
+        executor: SessionExecutor,
         arrays: Sequence[Array],
-        targets: Sequence[Target],
+        targets: Sequence[OutputTarget],
         options: RunOptions | None,
     ) -> list[Array | None]:
         """Runs an executor on ordered inputs, and returns the outputs that `targets` asks for."""
@@ -103,9 +105,9 @@ class LoadedModel:
 
     def _execute(
         self,
-        executor: Executor,
+        executor: SessionExecutor,
         arrays: Sequence[Array],
-        targets: Sequence[Target],
+        targets: Sequence[OutputTarget],
         options: RunOptions | None,
     ) -> list[Array | None]:
         if (profile := self.profile) is not None and profiling.current.get() is not profile:
@@ -138,24 +140,24 @@ class LoadedModel:
                 f"Required inputs ({_quoted(missing)}) are missing from the feed ({_quoted(list(feeds))})"
             )
 
-    def memory_of(self, device_type: str, device_id: int) -> Memory:
+    def memory_of(self, device_type: str, device_id: int) -> MemorySpace:
         """Returns a device's memory, preferring a provider's own, which is freed with the session."""
         own = (provider.resources.memory for provider in self.providers)
         place = f"{device_type}:{device_id}"
-        return next((memory for memory in own if memory.place == place), None) or registry.memory_of(
+        return next((memory for memory in own if memory.location == place), None) or registry.memory_of(
             device_type, device_id
         )
 
-    def input_providers(self) -> list[Provider]:
+    def input_providers(self) -> list[SessionProvider]:
         """Returns for each input the most preferred provider that reads it."""
         return [self._preferred_provider(each.value.consumers()) for each in self.inputs.values()]
 
-    def output_providers(self) -> list[Provider]:
+    def output_providers(self) -> list[SessionProvider]:
         """Returns for each output the provider that writes it."""
         values = (self.outputs[self.output_index[name]].value for name in self.output_names)
         return [self._preferred_provider([value.producer()]) for value in values]
 
-    def _preferred_provider(self, nodes: Iterable[ir.Node | None]) -> Provider:
+    def _preferred_provider(self, nodes: Iterable[ir.Node | None]) -> SessionProvider:
         """Returns the first provider that runs one of the nodes, or else the CPU."""
         placements = self.executor.placements
         names = {placements[node].provider for node in nodes if node in placements} or {CPU}
@@ -167,12 +169,14 @@ class LoadedModel:
     def unknown_output_message(self, name: str) -> str:
         return f"Invalid output name: {name!r}. The model's outputs are {_quoted(list(self.output_index))}"
 
-    def _compile(self, names: Iterable[str]) -> Executor:
+    def _compile(self, names: Iterable[str]) -> SessionExecutor:
         """Partitions the graph among the providers and builds an executor for these inputs."""
         inputs = [self.all_inputs[name].value for name in names]
         outputs = [each.value for each in self.outputs]
         partition = Partition(self.model, inputs, outputs, self.providers, self._catalog, self._options)
-        return Executor(self.model, partition, self.providers, self.opened.restoration.nodes, self._options)
+        return SessionExecutor(
+            self.model, partition, self.providers, self.opened.restoration.nodes, self._options
+        )
 
 
 def _quoted(names: list[str], most: int = 8) -> str:

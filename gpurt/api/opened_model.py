@@ -10,13 +10,13 @@ from gpurt.api.options import SessionOptions
 from gpurt.api.provider_choice import ProviderList, ProviderOptions, choose_providers
 from gpurt.ep.devices import CPU
 from gpurt.ep.provider import EpInfo
-from gpurt.graph import Model, ModelSource, describe_node, files, prepare_model, sources
+from gpurt.graph import ModelSource, PreparedGraph, describe_node, files, prepare_model, weightless_sources
 from gpurt.graph.decoding import apply_decoding
 from gpurt.options import COMPILE_ONLY, WEIGHTLESS_SWITCH, WeightlessMode
 from gpurt.providers import registry, weightless
-from gpurt.providers.instance import Provider
-from gpurt.providers.selection import Choice, options_in
-from gpurt.runtime.custom_catalog import Catalog
+from gpurt.providers.instance import SessionProvider
+from gpurt.providers.selection import ProviderChoice, options_in
+from gpurt.runtime.custom.catalog import CustomOpCatalog
 from gpurt.session import restoring
 from gpurt.session.inference import complete_types
 from gpurt.trace import unknown_attributes
@@ -26,7 +26,7 @@ from gpurt.trace import unknown_attributes
 class OpenedModel:
     """A model that has been read and cleaned up, with what its EPContext nodes restored."""
 
-    model: Model
+    model: PreparedGraph
     restoration: restoring.Restoration
     label: str  # names the model in a message
 
@@ -42,14 +42,14 @@ def open_model(
     options: SessionOptions,
     providers: ProviderList | None = None,
     provider_options: ProviderOptions | None = None,
-) -> tuple[OpenedModel, list[Choice]]:
+) -> tuple[OpenedModel, list[ProviderChoice]]:
     """Reads a model, chooses its providers, restores its compiled nodes, and cleans up its graph."""
     options.refuse_unsupported()
     model = files.read_model(source, options)
     label = str(source) if isinstance(source, Path) else "the model"
     choices = choose_providers(providers, provider_options, options, model)
     if options.config.get(COMPILE_ONLY) == "1":
-        sources.name_weights(model)
+        weightless_sources.name_weights(model)
     else:
         restoring.check_compatibility(model, label, choices, options)
     restoration = restoring.restore(model, source, choices, options, options.ep_context_config)
@@ -58,8 +58,8 @@ def open_model(
 
 
 def start_providers(
-    opened: OpenedModel, choices: Sequence[Choice], options: SessionOptions, releases: ExitStack
-) -> tuple[list[Provider], Catalog]:
+    opened: OpenedModel, choices: Sequence[ProviderChoice], options: SessionOptions, releases: ExitStack
+) -> tuple[list[SessionProvider], CustomOpCatalog]:
     """Creates the providers and the custom operator catalog, with their cleanup on `releases`."""
     config = dict(options.config)
     for choice in choices:
@@ -77,17 +77,17 @@ def start_providers(
             threads = options.intra_op_num_threads
             callbacks, is_deterministic = options.ep_context_config, options.use_deterministic_compute
             info = EpInfo(own, dict(config), logger, callbacks, restored, threads, is_deterministic)
-            providers.append(Provider(choice, info, releases))
+            providers.append(SessionProvider(choice, info, releases))
             if is_weightless:
                 weightless.check_provider(providers[-1], choice.devices[0], mode)
     from_plugins = (each for provider in providers for each in provider.operator_registries)
-    catalog = Catalog([*options.custom_registries, *from_plugins])
+    catalog = CustomOpCatalog([*options.custom_registries, *from_plugins])
     complete_types(opened.model, catalog)
     _warn_of_unknown_attributes(opened.model, options)
     return providers, catalog
 
 
-def _warn_of_unknown_attributes(model: Model, options: SessionOptions) -> None:
+def _warn_of_unknown_attributes(model: PreparedGraph, options: SessionOptions) -> None:
     """Warns once for each operator and attribute, since exporters repeat a mistake in every layer."""
     first: dict[tuple[str, str], str] = {}
     for node in model.onnx.graph.all_nodes():

@@ -10,18 +10,18 @@ import numpy as np
 from gpurt import errors
 from gpurt.api.value import OrtValue
 from gpurt.dtypes import NDArray
-from gpurt.ep.callbacks import EpContextConfig, OrtEpContextDataBuffer, reading_with
+from gpurt.ep.callbacks import EpContextConfig, OrtEpContextDataBuffer, wrap_ort_read_callback
 from gpurt.ep.custom_registry import CustomRegistry
 from gpurt.ep.devices import OrtEpDevice
-from gpurt.options import Settings
+from gpurt.options import SessionSettings
 from gpurt.providers import registry, selection
-from gpurt.providers.selection import Choice, Delegate, OrtExecutionProviderDevicePolicy
+from gpurt.providers.selection import OrtExecutionProviderDevicePolicy, ProviderChoice, SelectionDelegate
 
 
 @dataclass(slots=True, eq=False)
-class SessionOptions(Settings):
-    choices: list[Choice] = field(default_factory=list, init=False)
-    policy: OrtExecutionProviderDevicePolicy | Delegate | None = field(default=None, init=False)
+class SessionOptions(SessionSettings):
+    choices: list[ProviderChoice] = field(default_factory=list, init=False)
+    policy: OrtExecutionProviderDevicePolicy | SelectionDelegate | None = field(default=None, init=False)
     custom_registries: list[CustomRegistry] = field(default_factory=list, init=False)
     ep_context_config: EpContextConfig = field(default_factory=EpContextConfig, init=False)
     is_load_cancelled: bool = field(default=False, init=False)
@@ -61,15 +61,15 @@ class SessionOptions(Settings):
         self._add_choice(selection.for_devices(ep_devices, as_strings(options)))
 
     def add_provider(self, name: str, options: Mapping[str, Any]) -> None:
-        if name not in registry.names():
-            raise RuntimeError(f"there is no provider {name!r}, only {', '.join(registry.names())}")
+        if name not in registry.provider_names():
+            raise RuntimeError(f"there is no provider {name!r}, only {', '.join(registry.provider_names())}")
         if choice := selection.by_name(name, as_strings(options)):
             self._add_choice(choice)
 
     def set_provider_selection_policy(self, policy: OrtExecutionProviderDevicePolicy) -> None:
         self.policy = OrtExecutionProviderDevicePolicy(policy)
 
-    def set_provider_selection_policy_delegate(self, delegate: Delegate) -> None:
+    def set_provider_selection_policy_delegate(self, delegate: SelectionDelegate) -> None:
         if not callable(delegate):
             raise TypeError(f"the delegate must be callable, not {delegate!r}")
         self.policy = delegate
@@ -85,7 +85,9 @@ class SessionOptions(Settings):
     def set_ep_context_data_read_func(
         self, read_func: Callable[[str, OrtEpContextDataBuffer], None], max_data_size: int
     ) -> None:
-        self.ep_context_config = replace(self.ep_context_config, read=reading_with(read_func, max_data_size))
+        self.ep_context_config = replace(
+            self.ep_context_config, read=wrap_ort_read_callback(read_func, max_data_size)
+        )
 
     def clear_ep_context_data_read_func(self) -> None:
         self.ep_context_config = replace(self.ep_context_config, read=None)
@@ -121,7 +123,7 @@ class SessionOptions(Settings):
         of_subclass = getattr(self, "__dict__", {})
         return {each.name: getattr(self, each.name) for each in fields(self)} | of_subclass
 
-    def _add_choice(self, choice: Choice) -> None:
+    def _add_choice(self, choice: ProviderChoice) -> None:
         self.choices.append(choice)
         self.config |= choice.config_entries()
 
@@ -152,7 +154,7 @@ def _add_without_replacing(known: dict[str, NDArray], added: Mapping[str, NDArra
     known |= added
 
 
-def _pickle_choice(choice: Choice) -> tuple[str, list[int], dict[str, str]]:
+def _pickle_choice(choice: ProviderChoice) -> tuple[str, list[int], dict[str, str]]:
     """Returns a provider choice as its name, device indices and options."""
     if any(device.device.is_virtual for device in choice.devices):
         raise pickle.PicklingError("a virtual device cannot be pickled; it serves only to compile")
@@ -160,7 +162,7 @@ def _pickle_choice(choice: Choice) -> tuple[str, list[int], dict[str, str]]:
     return choice.name, [listed.index(device) for device in choice.devices], dict(choice.options)
 
 
-def _unpickle_choice(name: str, indices: list[int], options: dict[str, str]) -> Choice | None:
+def _unpickle_choice(name: str, indices: list[int], options: dict[str, str]) -> ProviderChoice | None:
     """Finds a pickled provider choice among this machine's devices. None if it is unusable."""
     factory = registry.find(name)
     if factory is None or not factory.devices or "device_id" in options:

@@ -14,7 +14,7 @@ from gpurt.package.errors import NoMatchingVariant, PackageError
 from gpurt.package.reader import PackageVariant, ParsedPackage, read_package
 from gpurt.package.selection import VariantSelection, select
 from gpurt.providers import selection
-from gpurt.providers.selection import Choice
+from gpurt.providers.selection import ProviderChoice
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,12 @@ class SelectedVariant:
     """A component's chosen variant, with its provider and the reasons for the choice."""
 
     variant: PackageVariant
-    choice: Choice
+    choice: ProviderChoice
     explanation: VariantSelection
 
     @classmethod
     def select(
-        cls, package: ParsedPackage, component_name: str, choices: Sequence[Choice]
+        cls, package: ParsedPackage, component_name: str, choices: Sequence[ProviderChoice]
     ) -> "SelectedVariant":
         """Selects the best variant for these providers, or raises `NoMatchingVariant`."""
         component = package.component(component_name)
@@ -65,7 +65,7 @@ class SelectedVariant:
         # The variant was judged for one device, and cannot move the session to another.
         kept = {key: value for key, value in self.choice.options.items() if key in (*fixed, "device_id")}
         merged = {**self.choice.options, **settings.provider_options, **kept}
-        options.choices, options.policy = [Choice(self.choice.devices, merged)], None
+        options.choices, options.policy = [ProviderChoice(self.choice.devices, merged)], None
         return self._with_file_locations(options)
 
     def replaced_by(self, given: SessionOptions) -> PackagedModel:
@@ -73,7 +73,7 @@ class SelectedVariant:
         options, name = given.snapshot(), self.choice.name
         if not options.has_providers():
             own = selection.options_in(options.config, name)
-            options.choices = [Choice(self.choice.devices, own | self.choice.devices[0].ep_options)]
+            options.choices = [ProviderChoice(self.choice.devices, own | self.choice.devices[0].ep_options)]
         elif name not in (names := [choice.name for choice in usable_providers(None, None, options, None)]):
             raise errors.EPFail(
                 f"the variant {self.variant.name!r} needs {name}, and the options have {', '.join(names)}"

@@ -20,11 +20,11 @@ from gpurt.package.errors import IncompleteVariant
 from gpurt.package.reader import ParsedPackage
 from gpurt.package.selection import VariantSelection, select
 from gpurt.providers import registry
-from gpurt.providers.instance import Provider
-from gpurt.providers.selection import Choice
+from gpurt.providers.instance import SessionProvider
+from gpurt.providers.selection import ProviderChoice
 
 
-class ModelPackageOptions(Handle[tuple[SessionOptions, list[Choice]]]):
+class ModelPackageOptions(Handle[tuple[SessionOptions, list[ProviderChoice]]]):
     """A copy of session options, and the providers that they ask for."""
 
     def __init__(self, sess_options: SessionOptions | None = None) -> None:
@@ -34,7 +34,7 @@ class ModelPackageOptions(Handle[tuple[SessionOptions, list[Choice]]]):
             config = options.config | choices[0].config_entries()
             info = EpInfo(dict(choices[0].options), config, options.make_logger(), options.ep_context_config)
             with registry.lock, ExitStack() as releases:
-                Provider(choices[0], info, releases)
+                SessionProvider(choices[0], info, releases)
         super().__init__((options, choices))
 
 

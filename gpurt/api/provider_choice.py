@@ -11,7 +11,7 @@ from gpurt.api.metadata import ModelMetadata
 from gpurt.api.options import SessionOptions, as_strings
 from gpurt.ep.devices import CPU, CUDA
 from gpurt.providers import selection
-from gpurt.providers.selection import Choice, OrtExecutionProviderDevicePolicy
+from gpurt.providers.selection import OrtExecutionProviderDevicePolicy, ProviderChoice
 from gpurt.session.partition import DISABLE_CPU_FALLBACK
 
 ProviderList: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]]
@@ -23,7 +23,7 @@ def choose_providers(
     provider_options: ProviderOptions | None,
     options: SessionOptions,
     model: ir.Model,
-) -> list[Choice]:
+) -> list[ProviderChoice]:
     """Returns the requested providers that work here, with the CPU as the last resort."""
     chosen = usable_providers(providers, provider_options, options, model)
     return chosen if any(choice.name == CPU for choice in chosen) else [*chosen, _cpu_choice(options)]
@@ -34,7 +34,7 @@ def usable_providers(
     provider_options: ProviderOptions | None,
     options: SessionOptions,
     model: ir.Model | None,
-) -> list[Choice]:
+) -> list[ProviderChoice]:
     """Returns the requested providers that work here, or else the CPU.
 
     The request is the `providers` argument, else those added to the options, else the policy, else CUDA and
@@ -44,7 +44,7 @@ def usable_providers(
     named = list(requested) or [choice.name for choice in options.choices]
     if options.config.get(DISABLE_CPU_FALLBACK) == "1" and CPU in named:
         raise errors.InvalidArgument(f"{CPU} is requested, but {DISABLE_CPU_FALLBACK} forbids it")
-    choices: Sequence[Choice | None]
+    choices: Sequence[ProviderChoice | None]
     if requested:
         if options.has_providers():
             warnings.warn(
@@ -69,11 +69,11 @@ def usable_providers(
     return [choice for choice in choices if choice is not None] or [_cpu_choice(options)]
 
 
-def _choice_by_name(name: str, given: Mapping[str, str], options: SessionOptions) -> Choice | None:
+def _choice_by_name(name: str, given: Mapping[str, str], options: SessionOptions) -> ProviderChoice | None:
     return selection.by_name(name, selection.options_in(options.config, name) | dict(given))
 
 
-def _cpu_choice(options: SessionOptions) -> Choice:
+def _cpu_choice(options: SessionOptions) -> ProviderChoice:
     choice = _choice_by_name(CPU, {}, options)
     assert choice is not None
     return choice

@@ -6,13 +6,13 @@ from typing import TypeVar
 
 from gpurt.forking import fork_safe_lock
 from gpurt.options import RunOptions
-from gpurt.providers.instance import Provider
+from gpurt.providers.instance import SessionProvider
 
 Result = TypeVar("Result")
 
 
 class RunHooks:
-    def __init__(self, providers: Sequence[Provider]) -> None:
+    def __init__(self, providers: Sequence[SessionProvider]) -> None:
         self._providers = providers
         is_serial = not all(provider.ep.call("is_concurrent_run_supported") for provider in providers)
         self._turn = fork_safe_lock() if is_serial else contextlib.nullcontext()

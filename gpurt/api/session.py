@@ -24,13 +24,13 @@ from gpurt.api.provider_choice import ProviderList, ProviderOptions, choose_prov
 from gpurt.api.session_arguments import SessionArguments
 from gpurt.api.value import OrtValue
 from gpurt.api.warm_up import warm_up
-from gpurt.ep import HOST, Target
+from gpurt.ep import HOST, OutputTarget
 from gpurt.ep.devices import OrtEpDevice, OrtMemoryInfo
-from gpurt.finalizers import Stage, when_dropped
+from gpurt.finalizers import ReleaseStage, when_dropped
 from gpurt.graph import ModelSource
 from gpurt.options import COMPILE_ONLY, RunOptions
-from gpurt.providers.selection import Choice
-from gpurt.runtime.warming import Name, NotWarm
+from gpurt.providers.selection import ProviderChoice
+from gpurt.runtime.warm_up import DimName, WarmUpIncomplete
 from gpurt.session import Explanation, OrtEpAssignedSubgraph
 from gpurt.session.restoring import check_compatibility
 
@@ -76,7 +76,7 @@ class InferenceSession:
         self._profile = profiling.Profile(options.profile_file_prefix) if options.enable_profiling else None
         self._is_profiling = options.enable_profiling
         if self._profile:
-            self._write_profile = when_dropped(self, Stage.USERS, self._profile.write)
+            self._write_profile = when_dropped(self, ReleaseStage.USERS, self._profile.write)
         if options.config.get(CONTEXT_ENABLE) == "1":
             compile_for_session(source, options, providers, provider_options)
         phase = "model_loading_array" if isinstance(source, bytes) else "model_loading_uri"
@@ -125,7 +125,7 @@ class InferenceSession:
             indices = [model.output_index[name] for name in output_names or model.output_names]
         except KeyError as error:
             raise errors.InvalidArgument(model.unknown_output_message(error.args[0])) from None
-        targets: list[Target] = [None] * len(model.outputs)
+        targets: list[OutputTarget] = [None] * len(model.outputs)
         for index in indices:
             targets[index] = HOST
         results: list[Any] = model.execute(*model.executor_and_inputs(feeds), targets, run_options)
@@ -162,7 +162,7 @@ class InferenceSession:
 
     def warm_up(
         self,
-        sizes: Mapping[Name, int | tuple[int, int] | range],
+        sizes: Mapping[DimName, int | tuple[int, int] | range],
         output_names: Sequence[str] | None = None,
         *,
         threads: int = 1,
@@ -170,7 +170,7 @@ class InferenceSession:
         """Plans, compiles and captures what `run` will need at these sizes, and runs nothing."""
         try:
             warm_up(self._model, sizes, output_names or self._model.output_names, threads)
-        except NotWarm as reason:
+        except WarmUpIncomplete as reason:
             self._options.warn(
                 f"the model is not fully warmed up, because {reason}; run it on samples instead"
             )
@@ -243,7 +243,7 @@ class InferenceSession:
         """The groups of nodes, in the order in which they run."""
         if self._options.config.get(_RECORD_ASSIGNMENT) != "1":
             raise errors.Fail(f"the config entry {_RECORD_ASSIGNMENT} must be '1'; explain() needs none")
-        return [piece for piece in self._model.executor.pieces if piece.nodes]
+        return [piece for piece in self._model.executor.assigned_subgraphs if piece.nodes]
 
     def set_ep_dynamic_options(self, options: Mapping[str, Any]) -> None:
         for provider in self._model.providers:
@@ -285,7 +285,7 @@ class InferenceSession:
         """Returns hashes of the files read. Sessions of one model agree on each key that both have."""
         return self._fingerprint.digests()
 
-    def _load_on_providers(self, opened: OpenedModel, choices: Sequence[Choice]) -> LoadedModel:
+    def _load_on_providers(self, opened: OpenedModel, choices: Sequence[ProviderChoice]) -> LoadedModel:
         is_for_compiling = "1" in map(self._options.config.get, (CONTEXT_ENABLE, COMPILE_ONLY))
         for device in (choice.devices[0] for choice in choices):
             if device.device.is_virtual and not is_for_compiling:

@@ -11,7 +11,7 @@ import numpy as np
 from gpurt import dtypes, errors
 from gpurt.api import dlpack
 from gpurt.dtypes import DType, NDArray
-from gpurt.ep import HOST, Array, DeviceArray, DeviceMemory, copy, deliver, span_of, to_host
+from gpurt.ep import HOST, Array, DeviceArray, DeviceMemory, copy, copy_to, span_of, to_host
 from gpurt.ep.devices import OrtMemoryInfo
 from gpurt.providers import registry
 
@@ -32,7 +32,7 @@ class OrtValue:
         dtype = _checked_dtype(array.dtype, device_type)
         array = np.require(array, dtype, ["C", "A", "E"])
         memory = registry.memory_of(device_type, device_id)
-        return cls(array if memory is HOST else deliver(array, memory))
+        return cls(array if memory is HOST else copy_to(array, memory))
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, array: NDArray, /, onnx_element_type: int) -> "OrtValue":
@@ -57,7 +57,7 @@ class OrtValue:
             registry.memory_for(memory_info) if memory_info else registry.memory_of(device_type, device_id)
         )
         try:
-            return cls(memory.allocate(_checked_shape(shape), _checked_dtype(element_type, memory.place)))
+            return cls(memory.allocate(_checked_shape(shape), _checked_dtype(element_type, memory.location)))
         except MemoryError as error:
             raise errors.Fail(f"out of host memory: {error}") from None
 

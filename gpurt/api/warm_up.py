@@ -11,13 +11,15 @@ from gpurt.api.loaded_model import LoadedModel
 from gpurt.api.metadata import TensorDeclaration
 from gpurt.ep import HOST
 from gpurt.graph import declared_shape
-from gpurt.runtime.program import Program
-from gpurt.runtime.warming import Blank, Name, NotWarm, Ranges
+from gpurt.runtime.runner import GraphRunner
+from gpurt.runtime.warm_up import DimName, InputSpec, ShapeRanges, WarmUpIncomplete
 
 _MAX_SIZE = 2**31 - 1
 
 
-def warm_up(model: LoadedModel, sizes: Mapping[Name, Any], output_names: Sequence[str], threads: int) -> None:
+def warm_up(
+    model: LoadedModel, sizes: Mapping[DimName, Any], output_names: Sequence[str], threads: int
+) -> None:
     """Plans, compiles and captures the model for every size in these ranges, without running it."""
     if not isinstance(threads, int) or threads < 1:
         raise errors.InvalidArgument(f"threads must be a positive integer, not {threads!r}")
@@ -30,22 +32,22 @@ def warm_up(model: LoadedModel, sizes: Mapping[Name, Any], output_names: Sequenc
     if names.keys() != ranges.keys():
         raise errors.InvalidArgument(f"the model's open sizes are {list(names)}, not {list(ranges)}")
     program = model.executor.compute
-    if not isinstance(program, Program):
-        raise NotWarm("it does not run on one built-in provider alone")
+    if not isinstance(program, GraphRunner):
+        raise WarmUpIncomplete("it does not run on one built-in provider alone")
     targets = [HOST if each.name in output_names else None for each in model.outputs]
-    copy_context().run(program.warm_up, Ranges(inputs, ranges), targets, threads)
+    copy_context().run(program.warm_up, ShapeRanges(inputs, ranges), targets, threads)
 
 
-def _input_spec(declared: TensorDeclaration) -> Blank:
+def _input_spec(declared: TensorDeclaration) -> InputSpec:
     """Returns an input's dtype and shape, with each unnamed dynamic size named (input, axis)."""
     shape = None if isinstance(declared, ContainerDeclaration) else declared_shape(declared.value)
     if shape is None or declared.dtype is None:
-        raise NotWarm(f"{declared.name!r} is not a tensor of a declared rank")
+        raise WarmUpIncomplete(f"{declared.name!r} is not a tensor of a declared rank")
     names = ((declared.name, axis) if dim is None else dim for axis, dim in enumerate(shape))
-    return Blank(declared.dtype, tuple(names))
+    return InputSpec(declared.dtype, tuple(names))
 
 
-def _as_range(name: Name, given: Any) -> range:
+def _as_range(name: DimName, given: Any) -> range:
     """Converts a size, a (lowest, highest) pair or a range to a validated range."""
     match given:
         case range():

@@ -91,6 +91,6 @@ def _cast_to_declared(value: Any, declared: gpurt.NodeArg) -> Any:
         return value.view(dtype)
     if value.dtype == dtype or dtype == dtypes.STRING or value.dtype.kind not in "biuf":
         return value
-    if (fitted := dtypes.fitted(value, dtype)) is None:
+    if (fitted := dtypes.try_cast(value, dtype)) is None:
         raise CommandError(f"a value does not fit the input {declared.name!r}, which is a {declared.type}")
     return fitted

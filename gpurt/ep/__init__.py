@@ -5,16 +5,27 @@ from gpurt.ep.arrays import (
     Array,
     DeviceArray,
     DeviceMemory,
-    Memory,
-    Target,
+    MemorySpace,
+    OutputTarget,
     copy,
-    deliver,
+    copy_to,
     span_of,
     to_host,
 )
-from gpurt.ep.group import CompiledGroup, Group, PlanReport
+from gpurt.ep.group import CompiledGroup, NodeGroup, PlanReport
 
 __all__ = [
-    "HOST", "Array", "CompiledGroup", "DeviceArray", "DeviceMemory", "Group", "Memory",
-    "PlanReport", "Target", "copy", "deliver", "span_of", "to_host",
+    "HOST",
+    "Array",
+    "CompiledGroup",
+    "DeviceArray",
+    "DeviceMemory",
+    "MemorySpace",
+    "NodeGroup",
+    "OutputTarget",
+    "PlanReport",
+    "copy",
+    "copy_to",
+    "span_of",
+    "to_host",
 ]  # fmt: skip

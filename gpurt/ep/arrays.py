@@ -11,28 +11,28 @@ import numpy as np
 
 from gpurt.dtypes import DType, NDArray
 from gpurt.ep.devices import HOST_INFO, OrtMemoryInfo
-from gpurt.plan.wiring import Span
+from gpurt.plan.bindings import MemorySpan
 
 
-class Memory(abc.ABC):
+class MemorySpace(abc.ABC):
     """The host's memory or one device's, in which arrays can be allocated."""
 
     def __init__(self, info: OrtMemoryInfo) -> None:
         self.info = info
         self.device_type = info.name.lower()
-        self.place = "cpu" if info is HOST_INFO else f"{self.device_type}:{info.device_id}"
+        self.location = "cpu" if info is HOST_INFO else f"{self.device_type}:{info.device_id}"
 
     @abc.abstractmethod
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> Array:
         """Returns an uninitialised array."""
 
 
-class HostMemory(Memory):
+class HostMemory(MemorySpace):
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> NDArray:
         return np.empty(shape, dtype)
 
 
-class DeviceMemory(Memory):
+class DeviceMemory(MemorySpace):
     @abc.abstractmethod
     def can_copy(self, source: OrtMemoryInfo, target: OrtMemoryInfo) -> bool:
         """Whether it can copy between two device memories, one of which is its own."""
@@ -45,7 +45,7 @@ class DeviceMemory(Memory):
 class _Anywhere(HostMemory):
     def __init__(self) -> None:
         super().__init__(HOST_INFO)
-        self.device_type = self.place = "anywhere"
+        self.device_type = self.location = "anywhere"
 
 
 HOST = HostMemory(HOST_INFO)
@@ -71,18 +71,20 @@ class DeviceArray:
         self.shape = shape
         self.dtype = dtype
         self.buffer = buffer
-        self.span = Span(memory.place, address, math.prod(shape) * dtype.itemsize)
+        self.span = MemorySpan(memory.location, address, math.prod(shape) * dtype.itemsize)
         self._owner = owner
 
 
 # Host arrays that cross a provider's boundary are C-contiguous.
 Array: TypeAlias = NDArray | DeviceArray
 # Where an output goes: into the caller's array, into a new one in some memory, or nowhere.
-Target: TypeAlias = Array | Memory | None
+OutputTarget: TypeAlias = Array | MemorySpace | None
 
 
-def span_of(array: Array) -> Span:
-    return array.span if isinstance(array, DeviceArray) else Span("cpu", array.ctypes.data, array.nbytes)
+def span_of(array: Array) -> MemorySpan:
+    return (
+        array.span if isinstance(array, DeviceArray) else MemorySpan("cpu", array.ctypes.data, array.nbytes)
+    )
 
 
 def copy(target: Array, source: Array) -> None:
@@ -99,9 +101,9 @@ def copy(target: Array, source: Array) -> None:
     return np.copyto(target, source)
 
 
-def deliver(source: Array, target: Array | Memory) -> Array:
+def copy_to(source: Array, target: Array | MemorySpace) -> Array:
     """Copies `source` into an array, or into a new one in a memory space, and returns that."""
-    result = target.allocate(source.shape, source.dtype) if isinstance(target, Memory) else target
+    result = target.allocate(source.shape, source.dtype) if isinstance(target, MemorySpace) else target
     copy(result, source)
     return result
 

@@ -114,7 +114,7 @@ class OrtEpContextDataBuffer(_CallbackArgument):
         self._data[offset : offset + len(source)] = source
 
 
-def writing_with(function: Callable[[str, OrtEpContextData], None]) -> Callback:
+def wrap_ort_write_callback(function: Callable[[str, OrtEpContextData], None]) -> Callback:
     """Adapts a write callback from onnxruntime's Python signature."""
 
     def write(_: None, name: str, data: bytes) -> None:
@@ -128,7 +128,9 @@ def writing_with(function: Callable[[str, OrtEpContextData], None]) -> Callback:
     return Callback(write)
 
 
-def reading_with(function: Callable[[str, OrtEpContextDataBuffer], None], max_size: int) -> Callback:
+def wrap_ort_read_callback(
+    function: Callable[[str, OrtEpContextDataBuffer], None], max_size: int
+) -> Callback:
     """Adapts a read callback from onnxruntime's Python signature."""
 
     def read(_: None, name: str, allocate: object) -> bytearray | None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
-from gpurt.graph.sources import Surroundings
+from gpurt.graph.weightless_sources import EpContextFiles
 
 Bytes: TypeAlias = bytes | bytearray | memoryview
 
@@ -55,7 +55,7 @@ class StoredContext:
     attributes: Mapping[str, Any]
     label: str  # names the payload in a message
     read: Callable[[], memoryview]  # from the node, its file or the read callback
-    surroundings: Surroundings  # where the weights of a weightless payload are
+    surroundings: EpContextFiles  # where the weights of a weightless payload are
 
 
 @dataclass(frozen=True)

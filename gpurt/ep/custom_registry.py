@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from gpurt import errors
-from gpurt.ep import custom_events
+from gpurt.ep import telemetry
 from gpurt.ep.custom_kernels import CustomKernel, ExecutionType, KernelDescription, KernelFactory, KernelInfo
 from gpurt.ep.custom_schemas import (
     Attribute,
@@ -123,11 +123,11 @@ class CustomRegistry:
     ) -> None:
         """Registers `factory(info)`, which creates the kernel for a node.
 
-        `docs/custom-operators.md` explains the keywords.
+        `docs/reference/custom-operators.md` explains the keywords.
         """
         if not is_internal_operator:
             fields = {"name": description.name, "domain": description.domain}
-            custom_events.emit("RegisterOperatorKernel", **fields, executionType=description.execution_type)
+            telemetry.emit("RegisterOperatorKernel", **fields, executionType=description.execution_type)
         if description.execution_type not in tuple(ExecutionType):
             raise errors.InvalidArgument(f"{description.execution_type!r} is not an execution type")
         if description.allow_dynamic_input_shapes and shape_inferrer is not None:
@@ -175,7 +175,7 @@ class CustomRegistry:
     ) -> None:
         """Validates the schemas, and registers them as one operator set."""
         for schema in schemas:
-            custom_events.emit(
+            telemetry.emit(
                 "RegisterOperatorSetSchema",
                 name=schema.name,
                 inputCount=len(schema.inputs),

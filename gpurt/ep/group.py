@@ -7,16 +7,16 @@ from typing import Protocol, runtime_checkable
 import onnx_ir as ir
 
 from gpurt.dtypes import NDArray
-from gpurt.ep.arrays import Array, Target
+from gpurt.ep.arrays import Array, OutputTarget
 from gpurt.ep.custom_schemas import OperatorDefinition
-from gpurt.graph import Model, scopes
+from gpurt.graph import PreparedGraph, scopes
 from gpurt.plan.plan import KernelChoice
 from gpurt.prims.notes import Note
 from gpurt.trace import OperatorCall
 
 
 @dataclass(frozen=True, eq=False)
-class Group:
+class NodeGroup:
     """Nodes in order, with the values that cross their boundary. An output may be an input or a constant."""
 
     nodes: tuple[ir.Node, ...]
@@ -28,7 +28,7 @@ class Group:
     custom_calls: Mapping[ir.Node, OperatorCall] = field(default_factory=dict)  # of the custom kernels
 
     @classmethod
-    def of_model(cls, model: Model) -> "Group":
+    def of_model(cls, model: PreparedGraph) -> "NodeGroup":
         graph = model.onnx.graph
         inputs = tuple(value for value in graph.inputs if value not in model.constants)
         return cls(model.nodes, inputs, tuple(graph.outputs), model.constants, model.onnx.opset_imports, {})
@@ -44,13 +44,13 @@ class Group:
         nodes = set(self.nodes)
         return [value for value in self.outputs if value.producer() in nodes]
 
-    def split(self, parts: Sequence[Collection[ir.Node]]) -> list["Group"]:
+    def split(self, parts: Sequence[Collection[ir.Node]]) -> list["NodeGroup"]:
         """Returns a group for each part, to be run in order. No part may depend on a later one."""
         made = {value for node in self.nodes for value in node.outputs}
         passed_through = [value for value in self.outputs if value not in made]
         needed_later = set(self.outputs)
         position = {node: index for index, node in enumerate(self.nodes)}
-        groups: list[Group] = []
+        groups: list[NodeGroup] = []
         for part in reversed(parts):
             nodes = tuple(sorted(part, key=position.__getitem__))
             results = dict.fromkeys(value for node in nodes for value in node.outputs)
@@ -82,7 +82,7 @@ class PlanReport:
 class CompiledGroup(Protocol):
     """A compiled group. Any number of threads may call it at once."""
 
-    def __call__(self, inputs: Sequence[Array], targets: Sequence[Target]) -> list[Array | None]:
+    def __call__(self, inputs: Sequence[Array], targets: Sequence[OutputTarget]) -> list[Array | None]:
         """Returns each output in its target, with all device work finished. Arrays may be anywhere."""
 
     def reports(self) -> list[PlanReport]:

@@ -1,7 +1,7 @@
 """The interfaces that an execution provider implements: its factory, itself, and a compiled group.
 
 A member's body is its default, and one that only raises is required.
-A plugin may inherit from these or only match them. `docs/plugins.md` gives the order of the calls.
+A plugin may inherit from these or only match them. `docs/reference/plugins.md` gives the order of calls.
 """
 
 from __future__ import annotations
@@ -66,7 +66,8 @@ class NodeComputeInfo(Versioned, Protocol):
 class Ep(Versioned, Protocol):
     """An execution provider in one session."""
 
-    # The element types that the device has, or None for all. See docs/custom-operators.md on 64-bit ones.
+    # The element types that the device has, or None for all. For 64-bit ones, see
+    # docs/reference/custom-operators.md.
     element_types: Collection[Any] | None = None
 
     def get_capability(self, graph: GraphView, support: GraphSupportInfo) -> None:

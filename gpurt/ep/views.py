@@ -11,9 +11,9 @@ import onnx_ir as ir
 
 from gpurt import dtypes
 from gpurt.dtypes import DType, NDArray
-from gpurt.ep.arrays import Memory, read_only
+from gpurt.ep.arrays import MemorySpace, read_only
 from gpurt.ep.compiled import STORED_CONTEXT, StoredContext
-from gpurt.ep.group import Group
+from gpurt.ep.group import NodeGroup
 from gpurt.ep.resources import ComputeContext
 from gpurt.graph import attribute_values, declared_shape, scopes
 
@@ -49,19 +49,19 @@ def element_type(value: ir.Value) -> DType | None:
 class ViewLifetime:
     """Gives views access to their group, until the plugin hook that received them returns."""
 
-    def __init__(self, group: Group, hook: str) -> None:
-        self._group: Group | None = group
+    def __init__(self, group: NodeGroup, hook: str) -> None:
+        self._group: NodeGroup | None = group
         self._hook = hook
 
     @property
-    def group(self) -> Group:
+    def group(self) -> NodeGroup:
         if self._group is None:
             raise RuntimeError(f"this view was valid only during {self._hook}; copy what you need there")
         return self._group
 
     @classmethod
     @contextmanager
-    def during(cls, group: Group, hook: str) -> Iterator[ViewLifetime]:
+    def during(cls, group: NodeGroup, hook: str) -> Iterator[ViewLifetime]:
         """Yields a lifetime that ends with the `with` block."""
         lifetime = cls(group, hook)
         try:
@@ -146,7 +146,7 @@ class NodeView:
 
 
 class SessionResources(ComputeContext, Protocol):
-    memory: Memory
+    memory: MemorySpace
 
 
 class GraphView:
@@ -164,7 +164,7 @@ class GraphView:
         self.context = context  # lasts as long as the session
 
     @property
-    def group(self) -> Group:
+    def group(self) -> NodeGroup:
         """The underlying onnx-ir nodes and values. They must not be changed."""
         return self._lifetime.group
 

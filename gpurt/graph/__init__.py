@@ -1,6 +1,13 @@
 """ONNX models as onnx-ir graphs: loading, cleaning up, rewriting and saving."""
 
-from gpurt.graph.model import Model, ModelSource, attribute_values, declared_shape, prepare_model
+from gpurt.graph.model import ModelSource, PreparedGraph, attribute_values, declared_shape, prepare_model
 from gpurt.graph.nodes import describe_node
 
-__all__ = ["Model", "ModelSource", "attribute_values", "declared_shape", "describe_node", "prepare_model"]
+__all__ = [
+    "ModelSource",
+    "PreparedGraph",
+    "attribute_values",
+    "declared_shape",
+    "describe_node",
+    "prepare_model",
+]

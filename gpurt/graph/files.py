@@ -15,7 +15,7 @@ from gpurt import errors
 from gpurt.dtypes import NDArray
 from gpurt.graph import maps, protobuf_wire, repairs, sparse, weight_overrides, weights
 from gpurt.graph.source_file import SourceFile, wants_mapping
-from gpurt.options import Settings
+from gpurt.options import SessionSettings
 
 WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 PROTOBUF_LIMIT = 2**31 - 2**26  # leaves room for the graph itself
@@ -38,7 +38,7 @@ def origin_of(model: ir.Model) -> ModelOrigin:
     return origin
 
 
-def read_model(source: Path | bytes, options: Settings) -> ir.Model:
+def read_model(source: Path | bytes, options: SessionSettings) -> ir.Model:
     """Reads a model with one copy of each weight, whether that is stored inside it or beside it."""
     model = read_graph(source)
     for note in model.meta.pop(_REPAIRS):
@@ -60,7 +60,7 @@ def read_model(source: Path | bytes, options: Settings) -> ir.Model:
     return model
 
 
-def weight_files(model_path: Path | None, options: Settings) -> weights.ExternalFiles:
+def weight_files(model_path: Path | None, options: SessionSettings) -> weights.ExternalFiles:
     """Returns the reader of a model's external weights, in its folder or the configured one."""
     given = options.config.get(WEIGHTS_FOLDER)
     folder = Path(given) if given else model_path and model_path.parent

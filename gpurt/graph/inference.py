@@ -8,13 +8,13 @@ import onnx_ir as ir
 from google.protobuf.message import Error as ProtobufError
 
 from gpurt.dtypes import NDArray
-from gpurt.graph import scopes, serializing, weights
+from gpurt.graph import scopes, serialization, weights
 
-Known: TypeAlias = MutableMapping[ir.Value, onnx.TypeProto]
+KnownTypes: TypeAlias = MutableMapping[ir.Value, onnx.TypeProto]
 
 _SHAPE_SIZED = 64  # larger constants cannot be the shapes or axes that inference reads
 # What ONNX, onnx-ir and protobuf raise for a node that they cannot make sense of.
-REFUSALS = (
+INFERENCE_ERRORS = (
     onnx.shape_inference.InferenceError,
     onnx.checker.ValidationError,
     ProtobufError,
@@ -28,7 +28,7 @@ def tensor_type(code: int, shape: tuple[int | str | None, ...] | None) -> onnx.T
 
 
 def infer_outputs(
-    node: ir.Node, opsets: Mapping[str, int], known: Known, constants: Mapping[ir.Value, NDArray]
+    node: ir.Node, opsets: Mapping[str, int], known: KnownTypes, constants: Mapping[ir.Value, NDArray]
 ) -> None:
     """Adds the types of the node's outputs to `known`, if ONNX can infer them."""
     inputs = {value.name or "": value for value in node.inputs if value is not None}
@@ -48,7 +48,7 @@ def infer_outputs(
             {name: onnx.numpy_helper.from_array(a) for name, a in small.items() if a.size <= _SHAPE_SIZED},
             opset_imports=[onnx.helper.make_opsetid(*each) for each in opsets.items()],
         )
-    except REFUSALS:
+    except INFERENCE_ERRORS:
         return  # whoever runs the node says what is wrong with it
     known.update({value: inferred[value.name] for value in node.outputs if value.name in inferred})
 
@@ -58,14 +58,14 @@ def _without_weights(node: ir.Node) -> onnx.NodeProto:
     if not list(scopes.subgraphs(node)):
         return ir.serde.serialize_node(node)
 
-    def leave_out(_: ir.Value, array: NDArray) -> weights.Place | None:
-        return weights.Place("", 0, 0) if array.size > _SHAPE_SIZED else None
+    def leave_out(_: ir.Value, array: NDArray) -> weights.ExternalLocation | None:
+        return weights.ExternalLocation("", 0, 0) if array.size > _SHAPE_SIZED else None
 
-    proto: onnx.NodeProto = serializing.serialize([node], [], [], {}, {}, leave_out).graph.node[0]
+    proto: onnx.NodeProto = serialization.serialize([node], [], [], {}, {}, leave_out).graph.node[0]
     return proto
 
 
-def shape_of(known: Known, value: ir.Value) -> tuple[int | None, ...] | None:
+def shape_of(known: KnownTypes, value: ir.Value) -> tuple[int | None, ...] | None:
     if value not in known or not known[value].tensor_type.HasField("shape"):
         return None
     return tuple(

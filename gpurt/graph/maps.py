@@ -35,7 +35,7 @@ def restore(graph: onnx.GraphProto) -> None:
             info.type.CopyFrom(real)
 
 
-def real_type(value: ir.Value) -> onnx.TypeProto | None:
+def map_type(value: ir.Value) -> onnx.TypeProto | None:
     """Returns the ONNX type of a map or a sequence of maps, and None for any other value."""
     return _type_from_denotation(getattr(value.type, "denotation", None) or "")
 

@@ -21,13 +21,13 @@ from gpurt.graph import (
     weights,
 )
 from gpurt.graph.nodes import describe_node, is_constant
-from gpurt.options import GraphOptimizationLevel, Settings
+from gpurt.options import GraphOptimizationLevel, SessionSettings
 
 ModelSource: TypeAlias = str | bytes | os.PathLike[str]
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
+class PreparedGraph:
     """A cleaned-up ONNX model, with its compute nodes in order and its constants as arrays."""
 
     onnx: ir.Model
@@ -36,7 +36,7 @@ class Model:
     constants: dict[ir.Value, NDArray]
 
 
-def prepare_model(model: ir.Model, options: Settings) -> Model:
+def prepare_model(model: ir.Model, options: SessionSettings) -> PreparedGraph:
     """Cleans up a model in place, applies the KV cache's value layout, and extracts its constants."""
     layout = value_layout.requested_layout(options)
     _clean_up(model, options)
@@ -56,7 +56,7 @@ def prepare_model(model: ir.Model, options: Settings) -> Model:
             constants[node.outputs[0]] = constant_value(node)
         else:
             nodes.append(node)
-    return Model(model, tuple(nodes), constants)
+    return PreparedGraph(model, tuple(nodes), constants)
 
 
 def attribute_values(node: ir.Node) -> dict[str, Any]:
@@ -84,7 +84,7 @@ def declared_shape(value: ir.Value) -> tuple[int | str | None, ...] | None:
     return None if value.shape is None else tuple(map(size, value.shape))
 
 
-def _clean_up(model: ir.Model, options: Settings) -> None:
+def _clean_up(model: ir.Model, options: SessionSettings) -> None:
     """Checks the graph, inlines functions, removes Identity nodes, and infers types and shapes."""
     graph = model.graph
     structure.check_structure(model)
@@ -109,7 +109,7 @@ def _clean_up(model: ir.Model, options: Settings) -> None:
     shape_inference.infer_types_and_shapes(model)
 
 
-def _apply_dimension_overrides(value: ir.Value, options: Settings) -> None:
+def _apply_dimension_overrides(value: ir.Value, options: SessionSettings) -> None:
     if value.shape is None:
         return
     shape = value.shape.copy()

@@ -52,7 +52,7 @@ def _make_portable(model: ir.Model, draft: Path) -> None:
     graph = model.graph
     values = (*graph.inputs, *(value for node in graph for value in node.outputs))
     kept = {key: text for key, text in model.metadata_props.items() if not key.startswith(_COMPILED_METADATA)}
-    if kept == model.metadata_props and not any(map(maps.real_type, values)):
+    if kept == model.metadata_props and not any(map(maps.map_type, values)):
         return
     proto = onnx.ModelProto.FromString(draft.read_bytes())
     maps.restore(proto.graph)

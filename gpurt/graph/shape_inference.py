@@ -39,7 +39,7 @@ class _ShapeInference:
             limits.check(f"the rank of {value.name!r}", len(value.shape or ()), limits.MAX_RANK)
         for node in graph:
             # Whoever runs a node says what is wrong with it.
-            with contextlib.suppress(*inference.REFUSALS):
+            with contextlib.suppress(*inference.INFERENCE_ERRORS):
                 self._infer(node)
             for value in node.outputs:
                 if len(value.shape or ()) > limits.MAX_RANK:

@@ -16,14 +16,14 @@ import numpy as np
 from gpurt import errors
 from gpurt.concurrency import parallel_map
 from gpurt.dtypes import NDArray
-from gpurt.options import Settings
+from gpurt.options import SessionSettings
 
 MAP_WEIGHTS = "session.map_weight_files"
 ALIGNMENT = 64  # of a weight, so that it starts on a cache line
 _CHUNK_BYTES = 4 << 20  # that one thread reads at a time
 
 
-def wants_mapping(options: Settings) -> bool:
+def wants_mapping(options: SessionSettings) -> bool:
     return options.config.get(MAP_WEIGHTS) == "1"
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from gpurt import errors
-from gpurt.options import Settings
+from gpurt.options import SessionSettings
 
 KEY = "session.gqa_value_layout"
 _SWAP = (0, 1, 3, 2)
@@ -68,14 +68,14 @@ class _ValueCache:
         return _Layout.BNHS if swapped and swapped.is_graph_output() else _Layout.INTERNAL
 
 
-def requested_layout(options: Settings) -> str | None:
+def requested_layout(options: SessionSettings) -> str | None:
     layout = options.config.get(KEY)
     if layout not in (None, "BNSH", "BNHS"):
         raise errors.InvalidArgument(f"{KEY} must be 'BNSH' or 'BNHS', not {layout!r}")
     return layout
 
 
-def apply_layout(graph: ir.Graph, layout: str | None, options: Settings) -> None:
+def apply_layout(graph: ir.Graph, layout: str | None, options: SessionSettings) -> None:
     """Inserts the Transposes that make the model's value caches BNHS, or checks that they are BNSH."""
     caches = [_ValueCache(node) for node in graph if _is_attention(node)]
     if layout != "BNHS":

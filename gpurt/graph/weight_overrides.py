@@ -7,12 +7,12 @@ import onnx_ir as ir
 from gpurt import dtypes, errors
 from gpurt.dtypes import NDArray
 from gpurt.graph import weights
-from gpurt.options import Settings, WeightlessMode
+from gpurt.options import SessionSettings, WeightlessMode
 
 Loader = Callable[[ir.Value, ir.ExternalTensor], ir.TensorProtocol]
 
 
-def replace_weights(model: ir.Model, options: Settings) -> None:
+def replace_weights(model: ir.Model, options: SessionSettings) -> None:
     """Substitutes the supplied weights. It runs before external ones load, so their files may be absent."""
     supplied = options.external_initializers | options.initializers
     if not (supplied or options.external_files):
@@ -36,7 +36,7 @@ def replace_weights(model: ir.Model, options: Settings) -> None:
         raise errors.NotImplemented(f"the weight {min(unused)!r} cannot be replaced in a compiled model")
 
 
-def from_memory(options: Settings, otherwise: Loader) -> Loader:
+def from_memory(options: SessionSettings, otherwise: Loader) -> Loader:
     """Returns a loader that copies weights from in-memory files, and uses `otherwise` for the rest."""
 
     def load(value: ir.Value, tensor: ir.ExternalTensor) -> ir.TensorProtocol:

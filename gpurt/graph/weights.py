@@ -17,7 +17,7 @@ from gpurt.graph.source_file import SourceFile
 _PLACE = "gpurt.place"
 
 
-class Place(NamedTuple):
+class ExternalLocation(NamedTuple):
     """The file and byte range of a weight that is stored outside its model."""
 
     location: str
@@ -26,9 +26,9 @@ class Place(NamedTuple):
     file_size: int = 0
 
 
-def place_of(value: ir.Value) -> Place | None:
+def external_location(value: ir.Value) -> ExternalLocation | None:
     """Returns the external file range that a weight was read from, or None if it was embedded."""
-    place: Place | None = value.meta.get(_PLACE)
+    place: ExternalLocation | None = value.meta.get(_PLACE)
     return place
 
 
@@ -86,17 +86,19 @@ class ExternalFiles:
         ]
         self._allowed += hub_blob_folders(self._allowed[0]) if folder else ()
         self._files: dict[str, SourceFile] = {}  # by location
-        self._arrays: dict[Place, NDArray] = {}
+        self._arrays: dict[ExternalLocation, NDArray] = {}
 
     def load(self, value: ir.Value, tensor: ir.ExternalTensor) -> ir.TensorProtocol:
         """Reads an external weight, and records on `value` where it came from."""
         check_raw(tensor)
         location = str(tensor.location)
         size = self.locate(location, f"the weight {tensor.name!r}").size
-        value.meta[_PLACE] = place = Place(location, tensor.offset or 0, tensor.length or tensor.nbytes, size)
+        value.meta[_PLACE] = place = ExternalLocation(
+            location, tensor.offset or 0, tensor.length or tensor.nbytes, size
+        )
         return self.read(place, tensor)
 
-    def read(self, place: Place, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    def read(self, place: ExternalLocation, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         file = self.locate(place.location, f"the weight {tensor.name!r}")
         offset, length = place.offset, place.length
         size = place.file_size

@@ -8,8 +8,8 @@ from gpurt import dims, dtypes
 from gpurt import prims as p
 from gpurt.ops import integers
 from gpurt.ops.registry import MICROSOFT, operator
-from gpurt.prims import Tensor, rows
-from gpurt.prims.positions import arg_reduce
+from gpurt.prims import Tensor, normalization
+from gpurt.prims.arg_reduce import arg_reduce
 
 
 def computed_in_float32(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -190,7 +190,7 @@ def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
 @operator("LogSoftmax", since=13)
 def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     axis = p.normal_axis(axis, x.rank)
-    return p.swap_axes(rows.log_softmax(p.swap_axes(x, axis)), axis)
+    return p.swap_axes(normalization.log_softmax(p.swap_axes(x, axis)), axis)
 
 
 @operator("Hardmax", since=13)

@@ -8,12 +8,20 @@ from gpurt import dims, dtypes, errors
 from gpurt import prims as p
 from gpurt.ops.registry import operator
 from gpurt.prims import Tensor
-from gpurt.prims.host import Body, Held, Host, on_host, read_scalar, select_row, stack
+from gpurt.prims.host_tasks import (
+    GraphBody,
+    TaskArray,
+    TaskRuntime,
+    read_scalar,
+    run_on_host,
+    select_row,
+    stack,
+)
 
 
 @operator("If")
 def if_(
-    condition: Tensor, *, then_branch: Body, else_branch: Body, used_outputs: Sequence[bool]
+    condition: Tensor, *, then_branch: GraphBody, else_branch: GraphBody, used_outputs: Sequence[bool]
 ) -> tuple[Tensor, ...]:
     for name, branch in (("then_branch", then_branch), ("else_branch", else_branch)):
         expect_arity(name, branch, 0, len(used_outputs))
@@ -27,7 +35,7 @@ def loop(
     trip_count: Tensor | None = None,
     condition: Tensor | None = None,
     *initial: Tensor,
-    body: Body,
+    body: GraphBody,
     used_outputs: Sequence[bool],
 ) -> tuple[Tensor, ...]:
     carried = len(initial)
@@ -37,9 +45,11 @@ def loop(
     p.expect_type("the trip count", trip_count, dtypes.INT64)
     p.expect_type("the condition", condition, dtypes.BOOL)
 
-    def run_iterations(host: Host, most: Held, goes_on: Held, *arrays: Held) -> list[Held]:
+    def run_iterations(
+        host: TaskRuntime, most: TaskArray, goes_on: TaskArray, *arrays: TaskArray
+    ) -> list[TaskArray]:
         states, captures = list(arrays[:carried]), list(map(host.resident, arrays[carried:]))
-        scanned: list[list[Held]] = [[] for _ in range(body.output_count - 1 - carried)]
+        scanned: list[list[TaskArray]] = [[] for _ in range(body.output_count - 1 - carried)]
         counter_shape, condition_shape = ((1,) * len(body.declared_input(at)[1] or ()) for at in (0, 1))
         for iteration in range(read_scalar(host, most, "the trip count")):
             if not read_scalar(host, goes_on, "the condition"):
@@ -51,13 +61,13 @@ def loop(
                 rows.append(result)
         return states + [_stack_outputs(host, rows, body, at) for at, rows in enumerate(scanned, 1 + carried)]
 
-    return on_host(run_iterations, [trip_count, condition, *initial, *body.captures])
+    return run_on_host(run_iterations, [trip_count, condition, *initial, *body.captures])
 
 
 @operator("Scan", since=9)
 def scan(
     *operands: Tensor,
-    body: Body,
+    body: GraphBody,
     num_scan_inputs: int,
     scan_input_axes: Sequence[int] = (),
     scan_input_directions: Sequence[int] = (),
@@ -74,7 +84,7 @@ def scan(
     sequences = [_move_axis(x, axis, 0) for x, axis in zip(operands[carried:], input_axes, strict=True)]
     _expect_same_extent("length", sequences, 0)
 
-    def run_iterations(host: Host, *arrays: Held) -> list[Held]:
+    def run_iterations(host: TaskRuntime, *arrays: TaskArray) -> list[TaskArray]:
         resident = list(map(host.resident, arrays))
         length = resident[carried].shape[0]
         states, scanned = _run_scan(host, body, resident, carried, inputs_reversed, length)
@@ -86,7 +96,7 @@ def scan(
         empty = (p.full((0, *y.shape), 0, y.dtype) for y in body(*operands[:carried], *items)[carried:])
         results = (*operands[:carried], *empty)
     else:
-        results = on_host(run_iterations, [*operands[:carried], *sequences, *body.captures])
+        results = run_on_host(run_iterations, [*operands[:carried], *sequences, *body.captures])
     moved = (_move_axis(y, 0, axis) for y, axis in zip(results[carried:], output_axes, strict=True))
     return (*results[:carried], *moved)
 
@@ -95,7 +105,7 @@ def scan(
 def scan_batches(
     sequence_lens: Tensor | None = None,
     *operands: Tensor,
-    body: Body,
+    body: GraphBody,
     num_scan_inputs: int,
     directions: Sequence[int] = (),
     used_outputs: Sequence[bool],
@@ -111,7 +121,7 @@ def scan_batches(
     p.expect_type("sequence_lens", lengths, dtypes.INT64)
     p.expect_shape("sequence_lens", lengths, (batch,))
 
-    def run_iterations(host: Host, lengths: Held, *arrays: Held) -> list[Held]:
+    def run_iterations(host: TaskRuntime, lengths: TaskArray, *arrays: TaskArray) -> list[TaskArray]:
         resident, longest = list(map(host.resident, arrays)), arrays[carried].shape[1]
         items = []
         for index, length in enumerate(host.read(lengths).tolist()):
@@ -124,10 +134,10 @@ def scan_batches(
             items.append([*states, *(stack(host, rows) for rows in padded)])
         return [stack(host, column) for column in zip(*items, strict=True)]
 
-    return on_host(run_iterations, [lengths, *operands, *body.captures])
+    return run_on_host(run_iterations, [lengths, *operands, *body.captures])
 
 
-def expect_arity(name: str, body: Body, inputs: int, outputs: int) -> None:
+def expect_arity(name: str, body: GraphBody, inputs: int, outputs: int) -> None:
     """Raises `InvalidGraph` unless the subgraph has these numbers of inputs and outputs."""
     if (body.input_count, body.output_count) != (inputs, outputs):
         raise errors.InvalidGraph(
@@ -137,11 +147,16 @@ def expect_arity(name: str, body: Body, inputs: int, outputs: int) -> None:
 
 
 def _run_scan(
-    host: Host, body: Body, arrays: Sequence[Held], carried: int, is_reversed: Sequence[bool], length: int
-) -> tuple[list[Held], list[list[Held]]]:
+    host: TaskRuntime,
+    body: GraphBody,
+    arrays: Sequence[TaskArray],
+    carried: int,
+    is_reversed: Sequence[bool],
+    length: int,
+) -> tuple[list[TaskArray], list[list[TaskArray]]]:
     """Iterates a Scan over `arrays` (states, sequences, captures). Returns final states and output rows."""
     states, sequences = list(arrays[:carried]), arrays[carried : body.input_count]
-    scanned: list[list[Held]] = [[] for _ in range(body.output_count - carried)]
+    scanned: list[list[TaskArray]] = [[] for _ in range(body.output_count - carried)]
     for step in range(length):
         items = [
             select_row(host, sequence, length - 1 - step if flag else step)
@@ -154,7 +169,7 @@ def _run_scan(
     return states, scanned
 
 
-def _stack_outputs(host: Host, rows: Sequence[Held], body: Body, output: int) -> Held:
+def _stack_outputs(host: TaskRuntime, rows: Sequence[TaskArray], body: GraphBody, output: int) -> TaskArray:
     """Stacks a loop's per-iteration outputs. With none, returns an empty array of the declared type."""
     if rows:
         return stack(host, rows)
@@ -166,7 +181,7 @@ def _stack_outputs(host: Host, rows: Sequence[Held], body: Body, output: int) ->
     return np.empty((0, *(dim or 0 for dim in shape or ())), dtype)
 
 
-def _count_states(operands: Sequence[Tensor], body: Body, sequences: int, outputs: int) -> int:
+def _count_states(operands: Sequence[Tensor], body: GraphBody, sequences: int, outputs: int) -> int:
     """Checks a Scan's arity, and returns its number of loop-carried states."""
     if not 0 < sequences <= len(operands):
         raise errors.InvalidGraph(f"num_scan_inputs is {sequences}, but must be from 1 to {len(operands)}")

@@ -4,7 +4,7 @@ from gpurt import prims as p
 from gpurt.graph.decoding import DOMAIN
 from gpurt.ops.registry import operator
 from gpurt.prims import Tensor
-from gpurt.prims.tokens import sample_tokens
+from gpurt.prims.token_sampling import sample_tokens
 
 
 @operator("LastPosition", domain=DOMAIN)

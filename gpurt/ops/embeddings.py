@@ -9,7 +9,7 @@ from gpurt import prims as p
 from gpurt.dtypes import FLOAT32, INT32
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.prims import Tensor
-from gpurt.prims.quantization import BYTES, from_quantized
+from gpurt.prims.quantization import INT8_TYPES, from_quantized
 
 
 class _Embedding(NamedTuple):
@@ -71,7 +71,7 @@ def quantized_embed_layer_normalization(
     def quantized(name: str, values: Tensor | None, scale: Tensor | None, zero: Tensor | None) -> _Embedding:
         if values is None or scale is None or zero is None:
             raise errors.InvalidGraph(f"{name} needs values, a scale and a zero point")
-        p.expect_type(name, values, BYTES)
+        p.expect_type(name, values, INT8_TYPES)
         p.expect_type(f"the zero point of {name}", zero, values.dtype)
         p.expect(scale.size == 1 and zero.size == 1, f"{name} must have one scale and one zero point")
         return _Embedding(

@@ -11,8 +11,8 @@ from gpurt.dims import Dim
 from gpurt.ops import integers
 from gpurt.ops.registry import operator
 from gpurt.prims import Tensor
-from gpurt.prims.generic import gather_along, reduction_start, scan
-from gpurt.prims.positions import arg_reduce
+from gpurt.prims.arg_reduce import arg_reduce
+from gpurt.prims.generic import gather_along, reduction_identity, scan
 from gpurt.prims.sorting import sort_order
 
 Reduction: TypeAlias = Callable[[Tensor, Sequence[int]], Tensor]
@@ -117,7 +117,7 @@ def _register_cumulative(name: str, op: Literal["sum", "product"], since: int) -
         lines = p.swap_axes(x, along)
         lines = p.flip(lines, -1) if reverse else lines
         if exclusive and lines.shape[-1] > 0:
-            first = p.full((*lines.shape[:-1], 1), reduction_start(op, x.dtype), x.dtype)
+            first = p.full((*lines.shape[:-1], 1), reduction_identity(op, x.dtype), x.dtype)
             lines = p.concat([first, p.narrow(lines, -1, 0, lines.shape[-1] - 1)], -1)
         totals = scan(op, lines)
         return p.swap_axes(p.flip(totals, -1) if reverse else totals, along)

@@ -9,9 +9,9 @@ from gpurt.dtypes import BOOL, FLOAT32, INT64
 from gpurt.ops.registry import operator
 from gpurt.prims import Tensor
 from gpurt.prims.generic import coordinates_along, flat_index, gather_along
+from gpurt.prims.nms import greedy_nms
 from gpurt.prims.scatter import scatter_rows
 from gpurt.prims.sorting import sort_order
-from gpurt.prims.suppression import greedy_nms
 
 
 def _flat(x: Tensor) -> Tensor:

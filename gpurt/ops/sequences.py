@@ -20,15 +20,15 @@ from gpurt.ops.registry import operator
 from gpurt.prims import Tensor
 from gpurt.prims.containers import (
     CONTAINERS,
-    NOTHING,
+    EMPTY_OPTIONAL,
     SEQUENCE,
     box,
     empty_optional,
     make_sequence,
-    packed_items,
+    traced_items,
     unbox,
 )
-from gpurt.prims.host import Body, Held, Host, on_host, read_scalar
+from gpurt.prims.host_tasks import GraphBody, TaskArray, TaskRuntime, read_scalar, run_on_host
 
 # Parts of a SplitToSequence. An empty tensor can have any length, so memory alone is no limit.
 _MOST_TRACED, _MOST_PARTS = 64, 1 << 24
@@ -49,7 +49,7 @@ def sequence_construct(*items: Tensor) -> Tensor:
 def sequence_length(sequence: Tensor) -> Tensor:
     if (items := _checked_traced_items(sequence)) is not None:
         return p.sizes(len(items))
-    return on_host(lambda host, held: [np.array(len(unbox(held)), np.int64)], [sequence])[0]
+    return run_on_host(lambda host, held: [np.array(len(unbox(held)), np.int64)], [sequence])[0]
 
 
 @operator("SequenceAt", since=11)
@@ -96,13 +96,13 @@ def split_to_sequence(x: Tensor, split: Tensor | None = None, *, axis: int = 0, 
     p.expect(count <= _MOST_PARTS, f"it would make {dims.traced_value(count)} parts, more than {_MOST_PARTS}")
     restore = _RestoreAxis(axis, is_squeezed)
 
-    def split_rows(host: Host, rows: Held, extents: Held) -> list[Held]:
+    def split_rows(host: TaskRuntime, rows: TaskArray, extents: TaskArray) -> list[TaskArray]:
         rows, inner = host.resident(rows), rows.shape[1:]
         spans = _spans(rows.shape[0], host.read(extents).ravel().tolist(), len(extents.shape))
         parts = (host.part(rows, int(start) * math.prod(inner), (int(n), *inner)) for start, n in spans)
         return [box([restore.apply(host, part) for part in parts])]
 
-    return on_host(split_rows, [p.permute(x, [axis, *_without(range(x.rank), axis)]), split])[0]
+    return run_on_host(split_rows, [p.permute(x, [axis, *_without(range(x.rank), axis)]), split])[0]
 
 
 @operator("ConcatFromSequence", since=11)
@@ -111,7 +111,7 @@ def concat_from_sequence(sequence: Tensor, *, axis: int, new_axis: int = 0) -> T
         p.expect(items, "the sequence is empty")
         return p.concat([p.unsqueeze(item, axis) if new_axis else item for item in items], axis)
 
-    def join_items(host: Host, held: Held) -> list[Held]:
+    def join_items(host: TaskRuntime, held: TaskArray) -> list[TaskArray]:
         """Joins the tensors end to end, and returns the indices that gather them into a concatenation."""
         items = unbox(held)
         p.expect(items, "the sequence is empty")
@@ -128,7 +128,7 @@ def concat_from_sequence(sequence: Tensor, *, axis: int, new_axis: int = 0) -> T
         joined = host.join(items, (outer * total, *first[at + 1 :]))
         return [joined, starts, np.repeat(extents, extents), np.empty((*first[:at], 0), np.uint8)]
 
-    joined, starts, strides, leading = on_host(join_items, [sequence])
+    joined, starts, strides, leading = run_on_host(join_items, [sequence])
     outer = dims.product(leading.shape[:-1])
     shape = (*leading.shape[:-1], *starts.shape, *joined.shape[1:])
     return p.reshape(
@@ -138,12 +138,12 @@ def concat_from_sequence(sequence: Tensor, *, axis: int, new_axis: int = 0) -> T
 
 @operator("SequenceMap", since=17)
 def sequence_map(
-    sequence: Tensor, *others: Tensor, body: Body, used_outputs: Sequence[bool]
+    sequence: Tensor, *others: Tensor, body: GraphBody, used_outputs: Sequence[bool]
 ) -> tuple[Tensor, ...]:
     _checked_traced_items(sequence)
     expect_arity("the body", body, 1 + len(others), len(used_outputs))
 
-    def map_body(host: Host, *arrays: Held) -> list[Held]:
+    def map_body(host: TaskRuntime, *arrays: TaskArray) -> list[TaskArray]:
         length = len(unbox(arrays[0]))
         columns = [
             unbox(array)
@@ -156,7 +156,7 @@ def sequence_map(
         results = [host.run(body, arguments) for arguments in zip(*columns, strict=True)]
         return [box(each[index] for each in results) for index in range(body.output_count)]
 
-    return on_host(map_body, [sequence, *others, *body.captures])
+    return run_on_host(map_body, [sequence, *others, *body.captures])
 
 
 @operator("Optional", since=15)
@@ -166,19 +166,19 @@ def optional(value: Tensor | None = None, *, type: ir.TypeAndShape | None = None
 
 @operator("OptionalHasElement", since=15)
 def optional_has_element(value: Tensor | None = None) -> Tensor:
-    return p.literal(value is not None and value.dtype != NOTHING)
+    return p.literal(value is not None and value.dtype != EMPTY_OPTIONAL)
 
 
 @operator("OptionalGetElement", since=15)
 def optional_get_element(value: Tensor) -> Tensor:
-    p.expect(value.dtype != NOTHING, "the optional is empty")
+    p.expect(value.dtype != EMPTY_OPTIONAL, "the optional is empty")
     return value
 
 
 def _checked_traced_items(sequence: Tensor) -> list[Tensor] | None:
     """Checks that the input is a sequence. Returns its tensors if this trace built it, and otherwise None."""
     p.expect(sequence.dtype == SEQUENCE, "the input is not a sequence of tensors")
-    return packed_items(sequence)
+    return traced_items(sequence)
 
 
 def _call_on_items(
@@ -196,12 +196,12 @@ def _call_on_items(
         return make_sequence(result) if isinstance(result, list) else result
     count = len(others)
 
-    def edit_arrays(host: Host, held: Held, *arrays: Held) -> list[Held]:
+    def edit_arrays(host: TaskRuntime, held: TaskArray, *arrays: TaskArray) -> list[TaskArray]:
         at = read_scalar(host, arrays[count], "the position") if arrays[count:] else None
         result = function(list(unbox(held)), at, *arrays[:count])
         return [box(result) if isinstance(result, list) else result]
 
-    return on_host(edit_arrays, [sequence, *others, *([] if position is None else [position])])[0]
+    return run_on_host(edit_arrays, [sequence, *others, *([] if position is None else [position])])[0]
 
 
 def _checked_index(position: int, length: int, highest: int) -> int:
@@ -233,7 +233,7 @@ def _without(items: Sequence[Any], index: int) -> tuple[Any, ...]:
     return (*items[:index], *items[index + 1 :])
 
 
-class _RestoreAxis(Body):
+class _RestoreAxis(GraphBody):
     """Moves the split axis of a part, which was sliced with that axis first, back to its position."""
 
     input_count = output_count = 1
@@ -245,7 +245,7 @@ class _RestoreAxis(Body):
         (part,) = arguments
         return (p.permute(part, [*range(1, self._axis + 1), 0, *range(self._axis + 1, part.rank)]),)
 
-    def apply(self, host: Host, part: Held) -> Held:
+    def apply(self, host: TaskRuntime, part: TaskArray) -> TaskArray:
         """Restores the axis of `part`: as a view where no element moves, or else by running this body."""
         extent, *others = part.shape
         if extent > 1 and self._axis:

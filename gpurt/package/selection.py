@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from gpurt.ep.compiled import OrtCompiledModelCompatibility as Compatibility
 from gpurt.package.reader import PackageComponent, PackageVariant
 from gpurt.providers import registry
-from gpurt.providers.selection import Choice
+from gpurt.providers.selection import ProviderChoice
 
 _SCORES = {
     Compatibility.EP_SUPPORTED_OPTIMAL: 100,
@@ -39,7 +39,7 @@ class VariantSelection:
         return "\n".join(f"{'*' if each.name == self.selected else ' '} {each}" for each in self.variants)
 
 
-def select(component: PackageComponent, choices: Sequence[Choice]) -> VariantSelection:
+def select(component: PackageComponent, choices: Sequence[ProviderChoice]) -> VariantSelection:
     """Scores the variants, and picks the best one of the first provider that has any."""
     names = [choice.name for choice in choices]
     scores = []
@@ -68,7 +68,7 @@ def _with_reason_for_losing(variant: VariantScore, best: VariantScore) -> Varian
     return replace(variant, reason=f"{variant.reason}; but {why}")
 
 
-def _score_variant(variant: PackageVariant, choice: Choice) -> tuple[int | None, str]:
+def _score_variant(variant: PackageVariant, choice: ProviderChoice) -> tuple[int | None, str]:
     """Returns a variant's score on a provider, or None if it cannot run there, and the reason."""
     devices = list(choice.devices)
     if variant.device:
@@ -79,7 +79,7 @@ def _score_variant(variant: PackageVariant, choice: Choice) -> tuple[int | None,
         return 0, "it runs on any device of its provider"
     factory = registry.factory_of(devices[0])
     try:
-        verdict = factory.judge(devices, variant.compatibility_string)
+        verdict = factory.check_compatibility(devices, variant.compatibility_string)
     except Exception as error:  # a plugin's fault in judging one variant leaves the others usable
         warnings.warn(f"The variant {variant.name!r} is skipped: {error}", stacklevel=2)
         return None, str(error)

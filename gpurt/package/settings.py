@@ -7,8 +7,8 @@ from pathlib import Path
 
 from gpurt import errors
 from gpurt.graph.files import WEIGHTS_FOLDER
-from gpurt.graph.sources import CONTEXT_FILE, SOURCE_MODEL
-from gpurt.options import ExecutionMode, GraphOptimizationLevel, Settings
+from gpurt.graph.weightless_sources import CONTEXT_FILE, SOURCE_MODEL
+from gpurt.options import ExecutionMode, GraphOptimizationLevel, SessionSettings
 from gpurt.package import schema
 from gpurt.package.errors import InvalidPackage
 from gpurt.package.references import PathResolver
@@ -53,7 +53,7 @@ class VariantSettings:
             model_file = resolver.resolve(body["model_file"], place / "model_file", directory)
         return cls(place, model_file, paths, options, _checked_options(body, place, "provider_options"))
 
-    def apply(self, options: Settings) -> None:
+    def apply(self, options: SessionSettings) -> None:
         """Sets the session options, some of which stand for fields."""
         for key, text in self.session_options.items():
             if key not in _FIELDS:

@@ -9,14 +9,14 @@ from collections.abc import Callable, Collection
 from gpurt import prims as p
 from gpurt.dtypes import BOOL, FLOAT16, FLOAT32
 from gpurt.plan.plan import Plan, count_readers
-from gpurt.plan.rewrites.graph import Graph, rewrite_plan
+from gpurt.plan.rewrites.graph import RewriteGraph, rewrite_plan
 from gpurt.plan.rewrites.matching import kind_of
 from gpurt.prims import Node, Tensor
+from gpurt.prims.arg_reduce import ARG_REDUCE
 from gpurt.prims.convolutions import CONVOLVE
+from gpurt.prims.interpolation import WEIGHTED_GATHER
+from gpurt.prims.normalization import LOG_SOFTMAX
 from gpurt.prims.pools import POOL
-from gpurt.prims.positions import POSITION
-from gpurt.prims.rows import LOG_SOFTMAX
-from gpurt.prims.sampling import BLEND
 from gpurt.prims.sorting import SORT
 from gpurt.prims.tape import record
 
@@ -25,10 +25,10 @@ _ELEMENTWISE = (p.MAP, p.CAST, p.WHERE)
 # These can output float32, though their operands stay as they are.
 GEMMS = (p.MATMUL, p.QUANTIZED_MATMUL, CONVOLVE)
 # These take their first operand in either type.
-_REDUCTIONS = (p.REDUCE, POOL, POSITION, p.SCAN, p.SOFTMAX, LOG_SOFTMAX, p.NORMALIZE, BLEND, SORT)
+_REDUCTIONS = (p.REDUCE, POOL, ARG_REDUCE, p.SCAN, p.SOFTMAX, LOG_SOFTMAX, p.NORMALIZE, WEIGHTED_GATHER, SORT)
 
 
-def widenable(
+def widenable_tensors(
     plan: Plan,
     takes_float32: Callable[[Node], bool] = lambda node: True,
     may_copy: Callable[[Tensor], bool] = lambda output: True,
@@ -57,7 +57,7 @@ def widenable(
     return values
 
 
-def computed_halves(node: Node) -> list[Tensor]:
+def float16_activations(node: Node) -> list[Tensor]:
     """Returns the node's float16 operands that are not constants."""
     return [x for x in node.operands if x.constant is None and x.dtype == FLOAT16]
 
@@ -79,7 +79,7 @@ class _Widening:
         self._values = values
         self._unrounded: dict[Tensor, Tensor] = {}
 
-    def rewrite(self, node: Node, graph: Graph) -> Tensor | None:
+    def rewrite(self, node: Node, graph: RewriteGraph) -> Tensor | None:
         if node not in graph.traced:
             return None
         result = node.outputs[0]
@@ -103,7 +103,7 @@ class _Widening:
     def _changes(self, node: Node) -> bool:
         """Whether the node has to be recomputed in float32."""
         result = node.outputs[0]
-        is_wide = [x in self._unrounded for x in computed_halves(node)]
+        is_wide = [x in self._unrounded for x in float16_activations(node)]
         if node.primitive in MOVEMENTS:
             return any(is_wide) and result in self._values
         if node.primitive is p.MAP and result.dtype == BOOL:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gpurt import dims, prims
 from gpurt.dims import Dim
 from gpurt.prims import Node, Tensor
-from gpurt.prims.maps import CAST, MAP, WHERE
+from gpurt.prims.core import CAST, MAP, WHERE
 from gpurt.prims.tape import Tape, recording
 
 _MATMULS = (prims.MATMUL, prims.QUANTIZED_MATMUL)

@@ -1,11 +1,11 @@
 """The order of the passes that serve every backend.
 
 1. Pattern rewrites (`rewrites/`), in `apply_rewrites`. The runtime then sets aside the outputs that need no
-   kernel (`runtime/routes.py`).
+   kernel (`runtime/output_routing.py`).
 2. Last-token slicing (`last_token.py`), in `make_plan`.
 3. In-place updates, in `make_plan`. The backend's `prepare` then gets the plan.
 4. Excess precision (`excess_precision.py`).
-5. Elementwise fusion (`plan/fusion.py`).
+5. Elementwise fusion (`elementwise_fusion.py`).
 
 The backend calls the last two, since it chooses which tensors to widen and which nodes to fuse. CUDA's own
 passes, before and after those, are in `backends/cuda/passes/pipeline.py`.
@@ -15,35 +15,35 @@ import weakref
 from collections.abc import Callable
 from dataclasses import replace
 
-from gpurt.dims import Scope
+from gpurt.dims import SymbolScope
+from gpurt.plan.bindings import BufferBindings
 from gpurt.plan.last_token import hoist_slices
 from gpurt.plan.plan import Plan, count_readers
 from gpurt.plan.rewrites import RULES
-from gpurt.plan.rewrites.graph import Graph
-from gpurt.plan.wiring import Wiring
+from gpurt.plan.rewrites.graph import RewriteGraph
 from gpurt.prims import Node, Tensor
 from gpurt.prims.notes import Note, NoteKind
 from gpurt.prims.tape import RUN_NUMBER
-from gpurt.prims.tensor import unlink
+from gpurt.prims.tensor import unlink_nodes
 from gpurt.trace import Trace
 
 
 def apply_rewrites(trace: Trace, declines: Callable[[Node], str | None]) -> Trace:
     """Replaces decomposed patterns with fused primitives. It consumes the nodes of `trace`."""
-    graph = Graph(trace.nodes, trace.outputs, declines)
+    graph = RewriteGraph(trace.nodes, trace.outputs, declines)
     nodes = graph.rewrite(RULES)
     return replace(trace, nodes=nodes, outputs=tuple(graph.outputs), notes=[*trace.notes, *graph.notes])
 
 
-def make_plan(scope: Scope, wiring: Wiring, inputs: tuple[Tensor, ...], trace: Trace) -> Plan:
+def make_plan(scope: SymbolScope, bindings: BufferBindings, inputs: tuple[Tensor, ...], trace: Trace) -> Plan:
     """Turns a rewritten trace into a plan. Each run number that it uses becomes an extra host input."""
     numbers = [node.outputs[0] for node in trace.nodes if node.primitive is RUN_NUMBER]
     nodes = hoist_slices([node for node in trace.nodes if node.primitive is not RUN_NUMBER], trace.outputs)
     for tensor in numbers:
         tensor.node = None
-    wiring = wiring._replace(inputs=(*wiring.inputs, *["cpu"] * len(numbers)))
-    plan = Plan(scope, wiring, (*inputs, *numbers), nodes, trace.outputs, {}, list(trace.notes))
-    weakref.finalize(plan, unlink, plan.nodes).atexit = False
+    bindings = bindings._replace(inputs=(*bindings.inputs, *["cpu"] * len(numbers)))
+    plan = Plan(scope, bindings, (*inputs, *numbers), nodes, trace.outputs, {}, list(trace.notes))
+    weakref.finalize(plan, unlink_nodes, plan.nodes).atexit = False
     _mark_in_place_updates(plan)
     return plan
 
@@ -51,7 +51,7 @@ def make_plan(scope: Scope, wiring: Wiring, inputs: tuple[Tensor, ...], trace: T
 def _mark_in_place_updates(plan: Plan) -> None:
     """Records the outputs that can be computed in the input that they alias, and notes why others cannot."""
     readers = count_readers(plan.nodes, plan.outputs)
-    for output_index, input_index in plan.wiring.shared:
+    for output_index, input_index in plan.bindings.aliased:
         source, result = plan.inputs[input_index], plan.outputs[output_index]
         if result is None or result.node is None:
             continue

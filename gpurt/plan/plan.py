@@ -4,16 +4,16 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from gpurt.dims import Dim, Scope
-from gpurt.plan.wiring import Wiring
+from gpurt.dims import Dim, SymbolScope
+from gpurt.plan.bindings import BufferBindings
 from gpurt.prims import Node, Tensor
 from gpurt.prims.notes import Note
 
 
 @dataclass(frozen=True)
 class Plan:
-    scope: Scope
-    wiring: Wiring
+    scope: SymbolScope
+    bindings: BufferBindings
     inputs: tuple[Tensor, ...]
     nodes: list[Node]
     outputs: tuple[Tensor | None, ...]  # None where the caller does not want one

@@ -11,7 +11,7 @@ from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from gpurt import dims
-from gpurt.dims import Scope, Sym
+from gpurt.dims import Sym, SymbolScope
 
 Observation: TypeAlias = tuple[Any, ...]
 
@@ -29,7 +29,7 @@ class ShapeHistory:
             (name, len(pattern), axis) for axis, dim in enumerate(pattern) if isinstance(dim, Sym)
         )
 
-    def generalise(self, observed: Mapping[Hashable, Observation], scope: Scope) -> list[Observation]:
+    def generalise(self, observed: Mapping[Hashable, Observation], scope: SymbolScope) -> list[Observation]:
         """Returns each observation with new symbols for the numbers that have ever changed.
 
         Numbers that are equal now share a symbol.
@@ -62,7 +62,7 @@ def _upper_bound(value: int, ordered: Sequence[int]) -> int:
 class PlanSignature:
     """The shapes, dtypes and values that a plan accepts."""
 
-    def __init__(self, scope: Scope, patterns: Sequence[Observation | None]) -> None:
+    def __init__(self, scope: SymbolScope, patterns: Sequence[Observation | None]) -> None:
         """A pattern of None matches anything."""
         self._scope = scope
         given = {index: pattern for index, pattern in enumerate(patterns) if pattern is not None}

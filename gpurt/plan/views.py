@@ -10,9 +10,9 @@ from typing import TypeAlias
 from gpurt import dims
 from gpurt.dims import Dim, Shape
 from gpurt.dtypes import DType
-from gpurt.plan.wiring import ALIGNMENT
+from gpurt.plan.bindings import ALIGNMENT
 
-Order: TypeAlias = tuple[int, ...]  # of axes in memory, the outermost first
+AxisOrder: TypeAlias = tuple[int, ...]  # of axes in memory, the outermost first
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +23,7 @@ class Buffer:
 
 
 @dataclass(frozen=True, eq=False)
-class View:
+class StridedView:
     buffer: Buffer
     dtype: DType
     shape: Shape
@@ -31,7 +31,9 @@ class View:
     offset: Dim = 0
 
     @classmethod
-    def whole(cls, buffer: Buffer, dtype: DType, shape: Sequence[Dim], order: Order | None = None) -> View:
+    def whole(
+        cls, buffer: Buffer, dtype: DType, shape: Sequence[Dim], order: AxisOrder | None = None
+    ) -> StridedView:
         """Returns a dense view of a buffer, with its axes stored in `order`, or else in C order."""
         if order is None:
             return cls(buffer, dtype, tuple(shape), dense_strides(shape))
@@ -49,16 +51,16 @@ class View:
         return all(dims.same(size, 1) or dims.same(stride, dense) for size, stride, dense in axes)
 
     @property
-    def is_packed(self) -> bool:
+    def is_dense_and_aligned(self) -> bool:
         """Whether it is dense, and starts on a multiple of `ALIGNMENT`."""
         return self.is_dense and dims.always_multiple(self.offset * self.dtype.itemsize, ALIGNMENT)
 
     @property
-    def order(self) -> Order:
+    def order(self) -> AxisOrder:
         """The axes, from the largest stride to the smallest."""
         return tuple(sorted(range(len(self.shape)), key=lambda axis: -_stride_magnitude(self.strides[axis])))
 
-    def lies_in(self, order: Order) -> bool:
+    def follows_order(self, order: AxisOrder) -> bool:
         """Whether the strides decrease along those axes, ignoring any that is broadcast or of size 1."""
         magnitudes = [
             _stride_magnitude(self.strides[axis]) for axis in order if not dims.same(self.shape[axis], 1)
@@ -75,37 +77,37 @@ class View:
             dims.always_multiple(start * self.dtype.itemsize, ALIGNMENT) for start in starts
         )
 
-    def is_same_memory(self, other: View) -> bool:
+    def is_same_memory(self, other: StridedView) -> bool:
         """Whether each element lies where the other view's does, in every run."""
         mine, theirs = ((each.offset, *each.shape, *each.strides) for each in (self, other))
         return self.buffer is other.buffer and dims.same_shape(mine, theirs)
 
-    def permute(self, axes: Sequence[int]) -> View:
+    def permute(self, axes: Sequence[int]) -> StridedView:
         return replace(
             self, shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes)
         )
 
-    def transposed(self) -> View:
+    def transposed(self) -> StridedView:
         """Returns the view with its last two axes swapped."""
         rank = len(self.shape)
         return self.permute((*range(rank - 2), rank - 1, rank - 2))
 
-    def slice(self, axis: int, start: Dim, count: Dim, step: int = 1) -> View:
+    def slice(self, axis: int, start: Dim, count: Dim, step: int = 1) -> StridedView:
         shape, strides = list(self.shape), list(self.strides)
         shape[axis], strides[axis] = count, strides[axis] * step
         return replace(
             self, shape=tuple(shape), strides=tuple(strides), offset=self.offset + start * self.strides[axis]
         )
 
-    def broadcast(self, shape: Sequence[Dim]) -> View:
+    def broadcast(self, shape: Sequence[Dim]) -> StridedView:
         kept = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
         return replace(self, shape=tuple(shape), strides=(*[0] * (len(shape) - len(kept)), *kept))
 
-    def reshape(self, shape: Sequence[Dim]) -> View | None:
+    def reshape(self, shape: Sequence[Dim]) -> StridedView | None:
         """Returns the reshaped view, or None if that needs a copy."""
         if self.is_dense:
             return replace(self, shape=tuple(shape), strides=dense_strides(shape))
-        run_sizes, (run_strides,) = collapse(self.shape, [self.strides])
+        run_sizes, (run_strides,) = coalesce_axes(self.shape, [self.strides])
         runs = list(zip(run_sizes, run_strides, strict=True))
         strides: list[Dim] = []
         taken: Dim = 1  # of the innermost run that is left
@@ -118,11 +120,11 @@ class View:
         return None if runs else replace(self, shape=tuple(shape), strides=tuple(reversed(strides)))
 
 
-def c_order(rank: int) -> Order:
+def c_order(rank: int) -> AxisOrder:
     return tuple(range(rank))
 
 
-def channels_last(rank: int) -> Order:
+def channels_last(rank: int) -> AxisOrder:
     """Returns the NHWC axis order for an [N, C, ...] tensor."""
     return (0, *range(2, rank), 1) if rank > 2 else c_order(rank)
 
@@ -136,7 +138,7 @@ def dense_strides(shape: Sequence[Dim]) -> Shape:
     return tuple(dims.product(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def collapse(shape: Sequence[Dim], strides: Sequence[Shape]) -> tuple[list[Dim], list[list[Dim]]]:
+def coalesce_axes(shape: Sequence[Dim], strides: Sequence[Shape]) -> tuple[list[Dim], list[list[Dim]]]:
     """Drops axes of size 1, and merges neighbours that are contiguous in every set of strides."""
     sizes: list[Dim] = []
     merged: list[list[Dim]] = [[] for _ in strides]

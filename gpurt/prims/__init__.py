@@ -36,8 +36,10 @@ from gpurt.prims.core import (
     SLICE,
     WHERE,
 )
+from gpurt.prims.gemm import MATMUL, QUANTIZED_MATMUL, dequantize, matmul, quantized_matmul, unpack_bits
 from gpurt.prims.generic import REDUCE, SCAN, concat, gather, gather_at, iota, mean, reduce, running_sum
-from gpurt.prims.maps import (
+from gpurt.prims.normalization import NORMALIZE, SOFTMAX, inverse_deviation, normalize, softmax
+from gpurt.prims.pointwise import (
     cast,
     clip,
     elementwise,
@@ -56,11 +58,9 @@ from gpurt.prims.maps import (
     where,
     widen,
 )
-from gpurt.prims.products import MATMUL, QUANTIZED_MATMUL, dequantize, matmul, quantized_matmul, unpack_bits
 from gpurt.prims.rotary import checked_positions, look_up_angles, rotate
-from gpurt.prims.rows import NORMALIZE, SOFTMAX, inverse_deviation, normalize, softmax
 from gpurt.prims.tape import known_dims, known_ints, known_value, literal, sizes
-from gpurt.prims.tensor import Node, Primitive, Recipe, Tensor
+from gpurt.prims.tensor import LazyConstant, Node, Primitive, Tensor
 from gpurt.prims.views import (
     broadcast,
     flip,

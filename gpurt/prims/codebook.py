@@ -1,14 +1,14 @@
 """4-bit weights that index a codebook, such as NF4's, instead of having a scale and a zero point."""
 
 from gpurt.dtypes import FLOAT32, INT32
+from gpurt.prims.gemm import unpack_bits
 from gpurt.prims.generic import gather
-from gpurt.prims.maps import cast
-from gpurt.prims.products import unpack_bits
+from gpurt.prims.pointwise import cast
 from gpurt.prims.tape import record
 from gpurt.prims.tensor import Primitive, Tensor
 from gpurt.prims.views import broadcast, flip, narrow, reshape, unsqueeze
 
-LEVELS = 16
+CODEBOOK_SIZE = 16
 
 
 def _dequantize_by_gather(

@@ -14,24 +14,24 @@ from gpurt.prims.tape import literal, record
 from gpurt.prims.tensor import Primitive, Tensor
 
 SEQUENCE: DType = np.dtype([("sequence", object)])
-NOTHING: DType = np.dtype([("empty optional", np.uint8)])
-CONTAINERS = frozenset({SEQUENCE, NOTHING})
+EMPTY_OPTIONAL: DType = np.dtype([("empty optional", np.uint8)])
+CONTAINERS = frozenset({SEQUENCE, EMPTY_OPTIONAL})
 
-PACK = Primitive("make_sequence", None)
+MAKE_SEQUENCE = Primitive("make_sequence", None)
 
 
 def make_sequence(items: Sequence[Tensor]) -> Tensor:
-    return record(PACK, items, [(SEQUENCE, ())])[0]
+    return record(MAKE_SEQUENCE, items, [(SEQUENCE, ())])[0]
 
 
-def packed_items(sequence: Tensor) -> list[Tensor] | None:
+def traced_items(sequence: Tensor) -> list[Tensor] | None:
     """Returns the sequence's tensors if this trace built it, and otherwise None."""
     node = sequence.node
-    return node.operands if node is not None and node.primitive is PACK else None
+    return node.operands if node is not None and node.primitive is MAKE_SEQUENCE else None
 
 
 def empty_optional() -> Tensor:
-    return literal(np.zeros((), NOTHING))
+    return literal(np.zeros((), EMPTY_OPTIONAL))
 
 
 def box(arrays: Iterable[Any]) -> NDArray:

@@ -9,7 +9,7 @@ from gpurt import dtypes
 from gpurt.dtypes import FLOAT8_E8M0, FLOAT32, FLOAT64, INT32, STRING, DType, NDArray
 from gpurt.errors import InvalidArgument
 from gpurt.prims.checks import expect
-from gpurt.prims.maps import cast, clip, elementwise, round_to, where
+from gpurt.prims.pointwise import cast, clip, elementwise, round_to, where
 from gpurt.prims.tape import apply
 from gpurt.prims.tensor import Primitive, Tensor
 

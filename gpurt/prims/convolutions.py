@@ -9,10 +9,10 @@ from gpurt.dims import Dim
 from gpurt.dtypes import FLOAT32, FLOAT64, INT32, NDArray
 from gpurt.prims.checks import common_type, expect_type
 from gpurt.prims.im2col import col2im_convolve_transpose, im2col_convolve
-from gpurt.prims.maps import cast, widen
+from gpurt.prims.pointwise import cast, widen
+from gpurt.prims.sliding_window import SlidingWindow
 from gpurt.prims.tape import apply
 from gpurt.prims.tensor import Primitive, Tensor
-from gpurt.prims.windows import Window
 
 _BLAS_TYPES = (FLOAT32, FLOAT64)
 
@@ -79,7 +79,7 @@ def convolve(
     x: Tensor,
     weights: Tensor,
     bias: Tensor | None,
-    window: Window[Dim],
+    window: SlidingWindow[Dim],
     *,
     groups: int = 1,
     transposed: bool = False,
@@ -96,7 +96,7 @@ def convolve(
 
 
 def convolve_int8(
-    x: Tensor, weights: Tensor, padding: Tensor | None, window: Window[Dim], groups: int
+    x: Tensor, weights: Tensor, padding: Tensor | None, window: SlidingWindow[Dim], groups: int
 ) -> Tensor:
     """Convolves int8 or uint8 operands into int32, which wraps around. `padding` is the value to pad with."""
     for operand in (x, weights):

@@ -41,9 +41,9 @@ def _map(*operands: NDArray, op: str) -> Any:
     """The reference implementation of the scalar operation `op`. Half precision is computed in float32."""
     scalar, dtype = SCALARS[op], operands[0].dtype
     if dtype not in dtypes.HALVES:
-        return scalar.numpy(*operands)
-    result = scalar.numpy(*[operand.astype(np.float32) for operand in operands])
-    return result if scalar.gives_bool else result.astype(dtype)
+        return scalar.reference(*operands)
+    result = scalar.reference(*[operand.astype(np.float32) for operand in operands])
+    return result if scalar.returns_bool else result.astype(dtype)
 
 
 def _map_symbolic(*operands: NDArray, op: str) -> Any:

@@ -7,9 +7,9 @@ import numpy as np
 from gpurt import dims, dtypes
 from gpurt.dtypes import FLOAT32, INT64, NDArray
 from gpurt.prims.checks import common_type, expect, expect_rank, expect_shape, expect_type
+from gpurt.prims.gemm import dequantize, matmul
 from gpurt.prims.generic import gather
-from gpurt.prims.maps import cast, widen
-from gpurt.prims.products import dequantize, matmul
+from gpurt.prims.pointwise import cast, widen
 from gpurt.prims.tape import record
 from gpurt.prims.tensor import Primitive, Tensor
 from gpurt.prims.views import reshape, swap_axes, unsqueeze

@@ -10,7 +10,7 @@ from gpurt.dims import Dim
 from gpurt.dtypes import FLOAT32, FLOAT64, NDArray
 from gpurt.prims.checks import expect_type
 from gpurt.prims.generic import concat, iota
-from gpurt.prims.maps import cast, elementwise, full, minimum, where
+from gpurt.prims.pointwise import cast, elementwise, full, minimum, where
 from gpurt.prims.tape import apply, literal
 from gpurt.prims.tensor import Primitive, Tensor
 from gpurt.prims.views import flip, narrow

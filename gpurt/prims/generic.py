@@ -11,14 +11,12 @@ from gpurt import dims, dtypes
 from gpurt.dims import Dim
 from gpurt.dtypes import FLOAT64, INT64, DType, NDArray
 from gpurt.prims.checks import common_type, expect, expect_type, normal_axes, normal_axis
-from gpurt.prims.core import CONCAT, GATHER, IOTA
-from gpurt.prims.core import INDEX_OUT_OF_RANGE as INDEX_OUT_OF_RANGE
-from gpurt.prims.maps import cast, require, where, widen
+from gpurt.prims.core import CONCAT, GATHER, INDEX_OUT_OF_RANGE, IOTA
+from gpurt.prims.pointwise import cast, require, where, widen
 from gpurt.prims.tape import apply
 from gpurt.prims.tensor import Primitive, Tensor
 from gpurt.prims.views import reshape
 
-# In the order of kernels/combine.cuh.
 REDUCERS: dict[str, np.ufunc] = {
     "sum": np.add,
     "product": np.multiply,
@@ -30,12 +28,12 @@ REDUCERS: dict[str, np.ufunc] = {
 _SHORT_SUM = 128
 
 
-def reduction_start(op: str, dtype: DType) -> float:
+def reduction_identity(op: str, dtype: DType) -> float:
     lowest, highest = dtypes.limits(dtype)
     return {"sum": 0, "product": 1, "max": lowest, "min": highest, "log_sum_exp": lowest}[op]
 
 
-def total_type(dtype: DType) -> DType:
+def accumulator_type(dtype: DType) -> DType:
     """Returns the dtype in which many values of `dtype` can be accumulated one at a time without drift."""
     return FLOAT64 if dtype in dtypes.FLOATS else dtype
 
@@ -46,18 +44,18 @@ def _accurate_sum(x: NDArray, axes: tuple[int, ...]) -> Any:
     is_pairwise = x.flags.c_contiguous and all(axis % x.ndim >= first for axis in axes)
     if is_pairwise or math.prod(x.shape[axis] for axis in axes) <= _SHORT_SUM:
         return np.add.reduce(x, axes, x.dtype, keepdims=True)
-    return np.add.reduce(x, axes, total_type(x.dtype), keepdims=True).astype(x.dtype, copy=False)
+    return np.add.reduce(x, axes, accumulator_type(x.dtype), keepdims=True).astype(x.dtype, copy=False)
 
 
 def _reduce_reference(x: NDArray, *, op: str, axes: tuple[int, ...]) -> Any:
     x = x.astype(dtypes.widened(x.dtype), copy=False)
     if op == "sum":
         return _accurate_sum(x, axes)
-    return REDUCERS[op].reduce(x, axes, x.dtype, keepdims=True, initial=reduction_start(op, x.dtype))
+    return REDUCERS[op].reduce(x, axes, x.dtype, keepdims=True, initial=reduction_identity(op, x.dtype))
 
 
 def _scan_reference(x: NDArray, *, op: str, dtype: DType) -> Any:
-    totals = x.astype(total_type(x.dtype))
+    totals = x.astype(accumulator_type(x.dtype))
     return REDUCERS[op].accumulate(totals, -1, totals.dtype, totals).astype(dtype, copy=False)
 
 

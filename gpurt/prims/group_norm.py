@@ -2,8 +2,8 @@
 
 from gpurt import dims, dtypes
 from gpurt.dims import Dim
-from gpurt.prims.maps import widen
-from gpurt.prims.rows import normalize
+from gpurt.prims.normalization import normalize
+from gpurt.prims.pointwise import widen
 from gpurt.prims.tape import current_tape, record
 from gpurt.prims.tensor import Node, Primitive, Tensor
 from gpurt.prims.views import reshape

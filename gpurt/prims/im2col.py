@@ -14,7 +14,7 @@ import numpy as np
 from gpurt.dtypes import NDArray
 from gpurt.prims import buffers
 from gpurt.prims.cache_blocking import even_block_size
-from gpurt.prims.windows import Window, box_intersection, extract_box, window_view
+from gpurt.prims.sliding_window import SlidingWindow, box_intersection, extract_box, window_view
 
 _BLOCK_ELEMENTS = 1 << 17
 _FEWEST_PIXELS = 512  # of a block; BLAS packs the weights again for each
@@ -43,7 +43,9 @@ def _contiguous(view: NDArray) -> NDArray:
 class _Im2col:
     """One convolution: [images, channels, ...] by [groups, outputs, K] to [images, groups, outputs, ...]."""
 
-    def __init__(self, shape: tuple[int, ...], groups: int, itemsize: int, window: Window[int]) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], groups: int, itemsize: int, window: SlidingWindow[int]
+    ) -> None:
         self._window, self._leading = window, (shape[0], groups, shape[1] // groups)
         lengths = self._padded_lengths()
         is_inside = not any(window.pads) and all(a <= b for a, b in zip(lengths, shape[2:], strict=True))
@@ -126,7 +128,7 @@ class _SharedRowsIm2col(_Im2col):
 
 @functools.lru_cache(1024)
 def _plan_im2col(shape: tuple[int, ...], groups: int, itemsize: int, **geometry: Any) -> _Im2col:
-    window: Window[int] = Window(**geometry)
+    window: SlidingWindow[int] = SlidingWindow(**geometry)
     kind = _Im2col
     if shape[1] == groups and window.rank == 2 and window.kernel != (1, 1):
         columns = window.sizes[1]
@@ -145,7 +147,7 @@ def im2col_convolve(x: NDArray, weights: NDArray, groups: int, **geometry: Any) 
 
 def col2im_convolve_transpose(x: NDArray, weights: NDArray, groups: int, **geometry: Any) -> NDArray:
     """Computes a transposed convolution: each input pixel makes a patch, and overlapping patches add up."""
-    window: Window[int] = Window(**geometry)
+    window: SlidingWindow[int] = SlidingWindow(**geometry)
     x = x.reshape(len(x), groups, -1, *x.shape[2:])
     images, _, inputs, rows, *others = x.shape
     matrices = weights.reshape(groups, inputs, -1).swapaxes(1, 2)

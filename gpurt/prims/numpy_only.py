@@ -7,12 +7,12 @@ import numpy as np
 
 from gpurt.dtypes import DType, NDArray
 from gpurt.prims.checks import broadcast_shapes
-from gpurt.prims.host import Held, Host, on_host
+from gpurt.prims.host_tasks import TaskArray, TaskRuntime, run_on_host
 from gpurt.prims.tape import record
 from gpurt.prims.tensor import Primitive, Tensor, TensorType
 
 
-class Map(dict[Any, Any]):
+class OnnxMap(dict[Any, Any]):
     """An ONNX map at run time. It records the ONNX type of its values, which are plain Python objects."""
 
     def __init__(self, items: Iterable[tuple[Any, Any]], value_type: DType) -> None:
@@ -33,10 +33,10 @@ def numpy_step(
 def data_dependent_step(function: Callable[[NDArray], Sequence[NDArray]], x: Tensor) -> tuple[Tensor, ...]:
     """Calls `function` on the value of `x`, for results whose shapes depend on data. It breaks the graph."""
 
-    def task(host: Host, array: Held) -> Sequence[NDArray]:
+    def task(host: TaskRuntime, array: TaskArray) -> Sequence[NDArray]:
         return function(host.read(array))
 
-    return on_host(task, [x])
+    return run_on_host(task, [x])
 
 
 def map_python(function: Callable[..., Any], dtype: DType, *operands: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from gpurt import dims, dtypes
 from gpurt.dims import Dim
 from gpurt.prims.checks import expect, normal_axis
 from gpurt.prims.generic import concat, gather, iota
-from gpurt.prims.maps import clip, elementwise, minimum
+from gpurt.prims.pointwise import clip, elementwise, minimum
 from gpurt.prims.tape import literal
 from gpurt.prims.tensor import Tensor
 from gpurt.prims.views import broadcast, narrow

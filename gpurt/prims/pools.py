@@ -11,9 +11,9 @@ from gpurt.dtypes import INT64, DType, NDArray
 from gpurt.prims import buffers
 from gpurt.prims.cache_blocking import BLOCK_ELEMENTS, block_indices
 from gpurt.prims.checks import expect_type
+from gpurt.prims.sliding_window import SlidingWindow, pad_for_windows, window_view
 from gpurt.prims.tape import apply
 from gpurt.prims.tensor import Primitive, Tensor
-from gpurt.prims.windows import Window, pad_for_windows, window_view
 
 _MOST_LOOPED_TAPS = 16  # beyond this, one reduction beats a numpy call for each tap
 _MOST_PADDING = 4  # a padded plane over the plane
@@ -23,10 +23,10 @@ def _result_type(op: str, dtype: DType) -> DType:
     return {"sum": dtypes.widened(dtype), "max": dtype, "argmax": INT64}[op]
 
 
-def _windows_along_axis(x: NDArray, window: Window[int], axis: int, fill: float) -> NDArray:
+def _windows_along_axis(x: NDArray, window: SlidingWindow[int], axis: int, fill: float) -> NDArray:
     """Returns the windows along one axis, as [taps, *x.shape] with the output's size on that axis."""
     x, length = np.moveaxis(x, 2 + axis, -1), x.shape[2 + axis]
-    line: Window[int] = Window(*(field[axis : axis + 1] for field in vars(window).values()))
+    line: SlidingWindow[int] = SlidingWindow(*(field[axis : axis + 1] for field in vars(window).values()))
     if line.kernel[0] <= length:
         taps = window_view(pad_for_windows(x, line, fill), line, line.sizes)
     else:
@@ -37,7 +37,7 @@ def _windows_along_axis(x: NDArray, window: Window[int], axis: int, fill: float)
     return np.moveaxis(taps, (-2, -1), (0, 3 + axis))
 
 
-def _reduce_windows(x: NDArray, window: Window[int], combine: np.ufunc, start: float) -> NDArray:
+def _reduce_windows(x: NDArray, window: SlidingWindow[int], combine: np.ufunc, start: float) -> NDArray:
     """Reduces each window with `combine`, one axis at a time, so the work grows with the sum of its sides."""
     reach = window.reach(window.sizes)
     if max(window.kernel) > _MOST_LOOPED_TAPS or math.prod(reach) > _MOST_PADDING * math.prod(x.shape[2:]):
@@ -50,7 +50,7 @@ def _reduce_windows(x: NDArray, window: Window[int], combine: np.ufunc, start: f
     return result
 
 
-def _reduce_planes(x: NDArray, window: Window[int], combine: np.ufunc) -> NDArray:
+def _reduce_planes(x: NDArray, window: SlidingWindow[int], combine: np.ufunc) -> NDArray:
     """Reduces the windows of a padded block of image planes.
 
     numpy is fast only along contiguous memory, so a tap is a shift of the whole flattened block. That reduces
@@ -69,7 +69,7 @@ def _reduce_planes(x: NDArray, window: Window[int], combine: np.ufunc) -> NDArra
     return x
 
 
-def _argmax_windows(x: NDArray, window: Window[int]) -> NDArray:
+def _argmax_windows(x: NDArray, window: SlidingWindow[int]) -> NDArray:
     """Returns the flat index of each window's maximum. The last axis goes first, so earlier rows win ties."""
     indices = np.broadcast_to(np.arange(math.prod(x.shape[2:])).reshape(x.shape[2:]), x.shape)
     lowest = dtypes.limits(x.dtype)[0]
@@ -84,7 +84,7 @@ def _argmax_windows(x: NDArray, window: Window[int]) -> NDArray:
 
 
 def _pool_reference(x: NDArray, *, op: str, **geometry: Any) -> NDArray:
-    window: Window[int] = Window(**geometry)
+    window: SlidingWindow[int] = SlidingWindow(**geometry)
     dtype = _result_type(op, x.dtype)
     if 0 in window.sizes:
         return np.empty((*x.shape[:2], *window.sizes), dtype)
@@ -99,7 +99,7 @@ def _pool_reference(x: NDArray, *, op: str, **geometry: Any) -> NDArray:
 POOL = Primitive("pool", _pool_reference)
 
 
-def pool(op: str, x: Tensor, window: Window[Dim]) -> Tensor:
+def pool(op: str, x: Tensor, window: SlidingWindow[Dim]) -> Tensor:
     """Pools `x` with `op`: sum, max or argmax. Sums of half precision are float32, and NaN is the largest.
 
     argmax is the flat index of the first maximum in its image's plane, or -1 for a window of padding alone.

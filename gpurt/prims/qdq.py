@@ -13,17 +13,17 @@ import numpy as np
 from gpurt import dims
 from gpurt.dims import Dim
 from gpurt.dtypes import FLOAT32, DType
-from gpurt.prims import convolutions, products
+from gpurt.prims import convolutions, gemm
 from gpurt.prims.core import BROADCAST, CAST, CONCAT, GATHER, MAP, PERMUTE, RESHAPE, SLICE
 from gpurt.prims.generic import concat
-from gpurt.prims.maps import cast
 from gpurt.prims.notes import Note, NoteKind
+from gpurt.prims.pointwise import cast
 from gpurt.prims.pools import POOL
-from gpurt.prims.quantization import BYTES, integer_convolve, integer_matmul, to_quantized
+from gpurt.prims.quantization import INT8_TYPES, integer_convolve, integer_matmul, to_quantized
+from gpurt.prims.sliding_window import SlidingWindow
 from gpurt.prims.tape import apply, current_tape, known_value
 from gpurt.prims.tensor import Node, Tensor
 from gpurt.prims.views import permute, reshape, unpermuted
-from gpurt.prims.windows import Window
 
 _MAX_EXACT_K = 2**31 // 255**2
 _SAFE_SCALES = (2.0**-100, 2.0**100)  # no 8-bit multiple of these overflows or is subnormal
@@ -45,15 +45,17 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     """Multiplies in integers if both operands were dequantized from 8 bits, and otherwise in floats."""
     left, right = _match_dequantize(a), _match_dequantize(b)
     if left is None or right is None:
-        return products.matmul(a, b)
+        return gemm.matmul(a, b)
     is_uniform = left.is_uniform_along([-1]) and right.is_uniform_along([-2])
     if not _can_sum_in_int32(left, right, is_uniform, a.shape[-1]):
-        return products.matmul(a, b)
+        return gemm.matmul(a, b)
     sums = integer_matmul(left.values, right.values, left.zero, right.zero)
     return cast(sums, FLOAT32) * (left.scale * right.scale)
 
 
-def convolve(x: Tensor, weights: Tensor, bias: Tensor | None, window: Window[Dim], groups: int) -> Tensor:
+def convolve(
+    x: Tensor, weights: Tensor, bias: Tensor | None, window: SlidingWindow[Dim], groups: int
+) -> Tensor:
     """Convolves in integers if both operands were dequantized from 8 bits, and otherwise in floats."""
     left, right = _match_dequantize(x), _match_dequantize(weights)
     if left is None or right is None:
@@ -75,7 +77,7 @@ def try_requantize(x: Tensor, scale: Tensor, zero: Tensor | None, dtype: DType) 
 
     Quantization is monotonic, so it can come first. If it undoes the dequantization, neither is computed.
     """
-    if dtype not in BYTES or x.dtype != FLOAT32 or scale.dtype != FLOAT32 or not _is_dequantized(x):
+    if dtype not in INT8_TYPES or x.dtype != FLOAT32 or scale.dtype != FLOAT32 or not _is_dequantized(x):
         return None
     wanted = _per_tensor_parameters(scale, zero)
     if wanted is None or not _SAFE_SCALES[0] < wanted[0] < _SAFE_SCALES[1]:
@@ -171,4 +173,4 @@ def _match_elementwise(x: Tensor, op: str) -> tuple[Tensor, ...] | None:
 
 def _int8_before_cast(x: Tensor) -> Tensor | None:
     casting = x.made_by(CAST)
-    return casting[0] if casting and casting[0].dtype in BYTES else None
+    return casting[0] if casting and casting[0].dtype in INT8_TYPES else None

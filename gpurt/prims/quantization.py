@@ -8,15 +8,15 @@ from gpurt.dtypes import FLOAT32, FLOAT64, INT8, INT32, INT64, UINT8, DType
 from gpurt.prims.checks import expect_type
 from gpurt.prims.conversions import convert
 from gpurt.prims.convolutions import convolve_int8
+from gpurt.prims.gemm import matmul, matmul_shape
 from gpurt.prims.generic import reduce
-from gpurt.prims.maps import cast, elementwise, full, minimum
-from gpurt.prims.products import matmul, matmul_shape
+from gpurt.prims.pointwise import cast, elementwise, full, minimum
+from gpurt.prims.sliding_window import SlidingWindow
 from gpurt.prims.tape import known_value, record
 from gpurt.prims.tensor import Primitive, Tensor
 from gpurt.prims.views import broadcast, narrow, reshape, unsqueeze
-from gpurt.prims.windows import Window
 
-BYTES = frozenset({INT8, UINT8})
+INT8_TYPES = frozenset({INT8, UINT8})
 
 _LARGEST = {INT8: 128, UINT8: 255}
 _FLOAT32_WHOLE = 2**24  # float32 holds every integer up to this
@@ -80,8 +80,8 @@ def integer_matmul(
 
     `a_zero` broadcasts to [..., M, 1], and `b_zero` to [..., 1, N]. Each has its operand's type.
     """
-    expect_type("the first operand", a, BYTES)
-    expect_type("the second operand", b, BYTES)
+    expect_type("the first operand", a, INT8_TYPES)
+    expect_type("the second operand", b, INT8_TYPES)
     result, zeros = [(INT32, matmul_shape(a, b))], [_drop_if_all_zero(a_zero), _drop_if_all_zero(b_zero)]
     if b.constant is None and all(zero is None or dims.same(zero.size, 1) for zero in zeros):
         scalars = (None if zero is None else reshape(zero, ()) for zero in zeros)
@@ -104,7 +104,12 @@ def _subtract_zero_points(
 
 
 def integer_convolve(
-    x: Tensor, weights: Tensor, x_zero: Tensor | None, w_zero: Tensor | None, window: Window[Dim], groups: int
+    x: Tensor,
+    weights: Tensor,
+    x_zero: Tensor | None,
+    w_zero: Tensor | None,
+    window: SlidingWindow[Dim],
+    groups: int,
 ) -> Tensor:
     """Convolves `x - x_zero` with `weights - w_zero`, in int32. The operands are int8 or uint8.
 

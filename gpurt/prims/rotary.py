@@ -1,7 +1,7 @@
 """Rotary position embedding (RoPE), written so that its arithmetic fuses into one elementwise kernel."""
 
 from gpurt.prims.generic import concat, gather
-from gpurt.prims.maps import cast, require, widen
+from gpurt.prims.pointwise import cast, require, widen
 from gpurt.prims.tape import literal
 from gpurt.prims.tensor import Tensor
 from gpurt.prims.views import flip, narrow, reshape, unsqueeze

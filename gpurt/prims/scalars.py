@@ -9,18 +9,18 @@ import numpy as np
 
 from gpurt.dims import Dim
 from gpurt.dtypes import ARITHMETIC, BOOL, FLOATS, INTEGERS, NUMBERS, STRING, DType, NDArray
-from gpurt.prims import curves
+from gpurt.prims import special_functions
 
 
 @dataclass(frozen=True)
 class ScalarOp:
     """One elementwise operation. Half-precision operands reach `reference` and `cuda` as float32."""
 
-    numpy: Callable[..., Any]
-    cuda: str  # an expression over {0}, {1}, ...; `scalar::` is kernels/scalar.cuh
+    reference: Callable[..., Any]
+    cuda: str  # an expression over {0}, {1}, ...; `scalar::` is kernels/elementwise/scalar.cuh
     types: Collection[DType] = FLOATS
     symbolic: Callable[..., Dim] | None = None
-    gives_bool: bool = False
+    returns_bool: bool = False
 
 
 def _divide(a: NDArray, b: NDArray) -> Any:
@@ -63,9 +63,9 @@ SCALARS: dict[str, ScalarOp] = {
     "negate": ScalarOp(np.negative, "-{0}", NUMBERS, operator.neg),
     "abs": ScalarOp(np.abs, "scalar::absolute({0})", NUMBERS, abs),
     "sign": ScalarOp(np.sign, "scalar::sign({0})", NUMBERS),
-    "equal": ScalarOp(np.equal, "{0} == {1}", ARITHMETIC | {STRING}, operator.eq, gives_bool=True),
-    "less": ScalarOp(np.less, "{0} < {1}", NUMBERS, operator.lt, gives_bool=True),
-    "less_equal": ScalarOp(np.less_equal, "{0} <= {1}", NUMBERS, operator.le, gives_bool=True),
+    "equal": ScalarOp(np.equal, "{0} == {1}", ARITHMETIC | {STRING}, operator.eq, returns_bool=True),
+    "less": ScalarOp(np.less, "{0} < {1}", NUMBERS, operator.lt, returns_bool=True),
+    "less_equal": ScalarOp(np.less_equal, "{0} <= {1}", NUMBERS, operator.le, returns_bool=True),
     "and": ScalarOp(np.bitwise_and, "{0} & {1}", _BITS),
     "or": ScalarOp(np.bitwise_or, "{0} | {1}", _BITS),
     "xor": ScalarOp(np.bitwise_xor, "{0} ^ {1}", _BITS),
@@ -81,10 +81,10 @@ SCALARS: dict[str, ScalarOp] = {
     "expm1": ScalarOp(np.expm1, "expm1({0})"),
     "log": ScalarOp(np.log, "log({0})"),
     "log1p": ScalarOp(np.log1p, "log1p({0})"),
-    "erf": ScalarOp(curves.erf, "erf({0})"),
-    "gelu": ScalarOp(curves.gelu, "scalar::gelu({0})"),
-    "gelu_tanh": ScalarOp(curves.gelu_tanh, "scalar::gelu_tanh({0})"),
-    "sigmoid": ScalarOp(curves.sigmoid, "scalar::sigmoid({0})"),
+    "erf": ScalarOp(special_functions.erf, "erf({0})"),
+    "gelu": ScalarOp(special_functions.gelu, "scalar::gelu({0})"),
+    "gelu_tanh": ScalarOp(special_functions.gelu_tanh, "scalar::gelu_tanh({0})"),
+    "sigmoid": ScalarOp(special_functions.sigmoid, "scalar::sigmoid({0})"),
     "sin": ScalarOp(np.sin, "sin({0})"),
     "cos": ScalarOp(np.cos, "cos({0})"),
     "tan": ScalarOp(np.tan, "tan({0})"),

@@ -11,7 +11,7 @@ import numpy as np
 from gpurt import dims, dtypes
 from gpurt.dtypes import NDArray
 from gpurt.prims.checks import common_type, expect_shape, expect_type
-from gpurt.prims.generic import REDUCERS, total_type
+from gpurt.prims.generic import REDUCERS, accumulator_type
 from gpurt.prims.tape import apply
 from gpurt.prims.tensor import Primitive, Tensor
 from gpurt.prims.views import reshape
@@ -46,7 +46,7 @@ def _scatter_reference(
 def _scatter_reduce_reference(
     x: NDArray, rows: NDArray, updates: NDArray, *, leading: int, op: str
 ) -> NDArray:
-    result = np.array(x, total_type(x.dtype), order="C")
+    result = np.array(x, accumulator_type(x.dtype), order="C")
     matrix, rows, updates = _as_rows(result, rows, updates, leading)
     # `at` is quick only on vectors of one type.
     elements = rows[:, None] * matrix.shape[1] + np.arange(matrix.shape[1])

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from gpurt import dims, dtypes
-from gpurt.dims import Dim, Scope, Sym
+from gpurt.dims import Dim, Sym, SymbolScope
 from gpurt.dtypes import DType, NDArray
 from gpurt.prims.checks import broadcast_shapes
 from gpurt.prims.core import CAST, CONCAT, GATHER, IOTA, MAP, WHERE
@@ -32,7 +32,7 @@ class _SizeFormula:
 
     text: str
     dtype: DType = field(compare=False)
-    scope: Scope | None = field(compare=False)  # None if it holds no symbol
+    scope: SymbolScope | None = field(compare=False)  # None if it holds no symbol
     value: Any = field(compare=False)  # a number, a `Sym`, or a function of the operands' values
     operands: tuple[_SizeFormula, ...] = field(default=(), compare=False)
 
@@ -147,7 +147,11 @@ class _FormulaBuilder:
         indices = operands[1].constant if primitive is GATHER else None
         is_lookup = indices is not None
         only_moves = is_lookup or primitive.is_view or primitive is CONCAT
-        if not (is_elementwise or only_moves) or primitive.numpy is None or not dims.is_static(attributes):
+        if (
+            not (is_elementwise or only_moves)
+            or primitive.reference is None
+            or not dims.is_static(attributes)
+        ):
             return None
         arrays = []
         for operand in operands[: 1 if is_lookup else None]:
@@ -161,7 +165,7 @@ class _FormulaBuilder:
             return (
                 None if primitive.symbolic is None else np.asarray(primitive.symbolic(*arrays, **attributes))
             )
-        function = functools.partial(primitive.numpy, **attributes)
+        function = functools.partial(primitive.reference, **attributes)
         name = dtype if primitive is CAST else attributes.get("op", primitive.name)
 
         def combine(*formulas: _SizeFormula) -> _SizeFormula:

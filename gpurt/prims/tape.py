@@ -17,7 +17,15 @@ from gpurt.prims.core import ELEMENTWISE
 from gpurt.prims.float16_folding import fold_in_float32
 from gpurt.prims.notes import Note, NoteKind
 from gpurt.prims.size_formulas import computes_index_table, derived_floats, derived_sizes
-from gpurt.prims.tensor import MAX_EAGER_ELEMENTS, Node, Primitive, Recipe, Tensor, TensorType, unlink
+from gpurt.prims.tensor import (
+    MAX_EAGER_ELEMENTS,
+    LazyConstant,
+    Node,
+    Primitive,
+    Tensor,
+    TensorType,
+    unlink_nodes,
+)
 
 # Host values are evaluated one by one on every run, so they are only for things the size of a shape.
 MAX_HOST_SIZE = 64
@@ -60,7 +68,7 @@ def current_tape() -> Tape:
     return _tape.get()
 
 
-class Interruption(Exception):
+class GraphBreak(Exception):
     """Stops a trace until the host has run `task` on the operands or, with no task, read the one operand."""
 
     def __init__(self, number: int, task: Callable[..., Any] | None, operands: Sequence[Tensor]) -> None:
@@ -72,7 +80,7 @@ def graph_break(task: Callable[..., Any] | None, operands: Sequence[Tensor]) -> 
     tape = _tape.get()
     tape.graph_breaks += 1
     if tape.graph_breaks not in tape.answers:
-        raise Interruption(tape.graph_breaks, task, operands)
+        raise GraphBreak(tape.graph_breaks, task, operands)
     return tape.answers[tape.graph_breaks]
 
 
@@ -83,19 +91,19 @@ def run_number() -> Tensor:
 
 def weight(name: str, value: NDArray) -> Tensor:
     """Returns a constant tensor for the weight that the model stores under `name`."""
-    return Tensor(value.dtype, value.shape, Recipe(f"weight {name!r}".encode(), value))
+    return Tensor(value.dtype, value.shape, LazyConstant(f"weight {name!r}".encode(), value))
 
 
 def literal(value: Any, dtype: DType | None = None) -> Tensor:
     """Returns a constant tensor that holds a copy of `value`, keyed by its content."""
-    return identified_by_content(np.array(value, dtype))
+    return literal_from_array(np.array(value, dtype))
 
 
-def identified_by_content(array: NDArray) -> Tensor:
+def literal_from_array(array: NDArray) -> Tensor:
     """Like `literal`, but keeps `array` itself instead of a copy."""
     content = repr(array.tolist()).encode() if array.dtype.hasobject else array.ravel().view(np.uint8).data
     identity = f"literal {array.dtype} {array.shape} ".encode()
-    return Tensor(array.dtype, array.shape, Recipe(identity, array, content=content))
+    return Tensor(array.dtype, array.shape, LazyConstant(identity, array, content=content))
 
 
 def sizes(values: Any, dtype: DType = dtypes.INT64) -> Tensor:
@@ -139,7 +147,7 @@ def known_ints(tensor: Tensor) -> list[int]:
     return [int(value) for value in known_dims(tensor)]
 
 
-def check_result(dtype: DType, shape: Shape) -> None:
+def check_result_limits(dtype: DType, shape: Shape) -> None:
     """Raises if an operator's output, even a view, exceeds the limits on rank or bytes."""
     limits.check("the rank of a result", len(shape), limits.MAX_RANK)
     _check_bytes(dtype, shape)
@@ -178,7 +186,7 @@ def record(
     if primitive.decomposition is not None and (reason := tape.declines(node)):
         text = f"{tape.origin}: {primitive} runs as its decomposition, because {reason}"
         tape.notes.append(Note.of(NoteKind.DECOMPOSED, text))
-        unlink([node])
+        unlink_nodes([node])
         outputs = primitive.decomposition(*inputs, **attributes)
         return outputs if isinstance(outputs, tuple) else (outputs,)
     tape.nodes.append(node)
@@ -200,7 +208,7 @@ def _fold(
         if size == 0 or not primitive.is_view:
             _check_bytes(dtype, shape)
         keys = [None if tensor is None else tensor.constant and tensor.constant.key for tensor in inputs]
-        constant = Recipe(
+        constant = LazyConstant(
             repr((primitive, keys, attributes)).encode(), None, primitive, tuple(inputs), attributes
         )
         if size <= MAX_EAGER_ELEMENTS:

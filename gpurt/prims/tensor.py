@@ -16,7 +16,7 @@ from gpurt import dims
 from gpurt.dims import Dim, Shape
 from gpurt.dtypes import DType, NDArray
 from gpurt.forking import delaying_forks
-from gpurt.prims.blame import FAULTS, blame
+from gpurt.prims.node_errors import NODE_ERRORS, error_for_node
 
 TensorType: TypeAlias = tuple[DType, Shape]
 Operand: TypeAlias = "Tensor | float | Dim"
@@ -33,7 +33,7 @@ class Primitive:
     name: str
     # The reference implementation. It takes the attributes as keywords, and returns an array or a tuple.
     # None where the decomposition is the best that numpy can do.
-    numpy: Callable[..., Any] | None
+    reference: Callable[..., Any] | None
     # A view's result shares its operand's memory. Every other result is fresh.
     is_view: bool = False
     # The same on object arrays of `Dim`s. It may return None for a case that it does not cover.
@@ -48,7 +48,7 @@ class Primitive:
         return self.name
 
 
-class Recipe:
+class LazyConstant:
     """A constant that is computed on demand: a model weight, a literal, or a primitive on other constants."""
 
     def __init__(
@@ -75,7 +75,7 @@ class Recipe:
         """Computes the value, which may be a strided view of a model's weight and must not be written to."""
         if self.value is not None:
             return self.value
-        constants: dict[bytes, Recipe] = {}
+        constants: dict[bytes, LazyConstant] = {}
         values: dict[bytes, NDArray] = {}
         pending = [self]
         while pending:
@@ -98,7 +98,7 @@ class Recipe:
         return values[self.key]
 
     @property
-    def _dependencies(self) -> list[Recipe]:
+    def _dependencies(self) -> list[LazyConstant]:
         inputs = self.inputs if self.value is None else ()
         return [each.constant for each in inputs if each is not None and each.constant is not None]
 
@@ -106,16 +106,16 @@ class Recipe:
         """Applies this constant's own primitive, looking up its inputs in `values` by key."""
         if self.value is not None:
             return self.value
-        assert self.primitive is not None and self.primitive.numpy is not None
+        assert self.primitive is not None and self.primitive.reference is not None
         operands = [
             None if each is None or each.constant is None else values[each.constant.key]
             for each in self.inputs
         ]
         try:
             with np.errstate(all="ignore"):
-                return np.asarray(delaying_forks(self.primitive.numpy, *operands, **self.attributes))
-        except FAULTS as fault:
-            raise blame(self.origin, fault) if self.origin else fault  # noqa: B904
+                return np.asarray(delaying_forks(self.primitive.reference, *operands, **self.attributes))
+        except NODE_ERRORS as fault:
+            raise error_for_node(self.origin, fault) if self.origin else fault  # noqa: B904
 
 
 @dataclass(eq=False)
@@ -135,7 +135,7 @@ class Node:
         return [tensor for tensor in self.inputs if tensor is not None]
 
 
-def unlink(nodes: Iterable[Node]) -> None:
+def unlink_nodes(nodes: Iterable[Node]) -> None:
     """Clears the nodes' inputs and outputs, so that their weights are freed without the garbage collector."""
     for node in nodes:
         node.inputs = node.outputs = ()
@@ -150,7 +150,7 @@ class Tensor:
 
     dtype: DType
     shape: Shape
-    constant: Recipe | None = None
+    constant: LazyConstant | None = None
     host: NDArray | None = None
     node: Node | None = None
 

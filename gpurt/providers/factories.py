@@ -12,7 +12,7 @@ from gpurt.ep.compiled import OrtCompiledModelCompatibility, Verdict
 from gpurt.ep.devices import Incompatibility, OrtEpDevice, OrtHardwareDevice, OrtMemoryInfo
 from gpurt.ep.provider import EpFactory
 from gpurt.ep.resources import Allocator, DataTransfer, SyncStream
-from gpurt.finalizers import Stage, when_dropped
+from gpurt.finalizers import ReleaseStage, when_dropped
 from gpurt.providers.hooks import PluginHooks
 from gpurt.providers.memory import Lease, OrtSyncStream, PluginMemory
 
@@ -88,7 +88,7 @@ class RegisteredFactory:
         self.hooks.expect(hook, isinstance(details, Incompatibility | None), f"returned {details!r}")
         return details
 
-    def judge(self, devices: Sequence[OrtEpDevice], info: str) -> Verdict:
+    def check_compatibility(self, devices: Sequence[OrtEpDevice], info: str) -> Verdict:
         """Asks the plugin whether a model with the compatibility string `info` runs on these devices."""
         hook = "validate_compiled_model_compatibility_info"
         answer = self.hooks.call(hook, list(devices), info)
@@ -159,7 +159,7 @@ class RegisteredFactory:
             stream = self.create_stream(info, releases, None)
             if stream is None:
                 raise RuntimeError(f"{self.name} does not use streams")
-            when_dropped(stream, Stage.USERS, releases.pop_all().close)
+            when_dropped(stream, ReleaseStage.USERS, releases.pop_all().close)
         return stream
 
     def _withdraw_devices(self) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpurt import errors
 from gpurt.dtypes import DType, NDArray
-from gpurt.ep import HOST, Array, Memory, deliver, to_host
+from gpurt.ep import HOST, Array, MemorySpace, copy_to, to_host
 from gpurt.ep.compiled import CallbackSupport
 from gpurt.ep.custom_kernels import NARROWED
 from gpurt.ep.custom_registry import CustomRegistry
@@ -21,7 +21,7 @@ from gpurt.ep.versioning import OLDEST_EP_VERSION
 from gpurt.providers import registry
 from gpurt.providers.hooks import PluginHooks
 from gpurt.providers.memory import Lease, OrtSyncStream, PluginMemory
-from gpurt.providers.selection import Choice
+from gpurt.providers.selection import ProviderChoice
 from gpurt.runtime.plugin_errors import blaming
 
 
@@ -29,8 +29,8 @@ class ProviderResources:
     """The `ComputeContext` of a provider's hooks and kernels."""
 
     def __init__(self, name: str, element_types: frozenset[DType] | None) -> None:
-        self.memory: Memory = HOST
-        self.weights_memory: Memory = HOST
+        self.memory: MemorySpace = HOST
+        self.weights_memory: MemorySpace = HOST
         self.sync_stream: OrtSyncStream | None = None
         self.stream: Any = None
         self._call = threading.local()
@@ -45,7 +45,7 @@ class ProviderResources:
 
     def upload(self, weight: NDArray) -> Array:
         weight = to_host(self.narrowed(np.asarray(weight), "a weight"))
-        return deliver(weight, _allocate_scoped(self.weights_memory, weight.shape, weight.dtype))
+        return copy_to(weight, _allocate_scoped(self.weights_memory, weight.shape, weight.dtype))
 
     @contextmanager
     def working(self) -> Iterator[list[Array]]:
@@ -84,7 +84,7 @@ class ProviderResources:
         return narrow
 
 
-def _allocate_scoped(memory: Memory, shape: tuple[int, ...], dtype: DType) -> Array:
+def _allocate_scoped(memory: MemorySpace, shape: tuple[int, ...], dtype: DType) -> Array:
     """Allocates an array that is freed, at the latest, when the session ends."""
     return (
         memory.allocate_scoped(shape, dtype)
@@ -104,10 +104,10 @@ def _call_kernel(
         return call(kernel, inputs, resources)
 
 
-class Provider:
+class SessionProvider:
     """An execution provider in one session. Its cleanup goes on `releases`, which the session closes."""
 
-    def __init__(self, choice: Choice, info: EpInfo, releases: ExitStack) -> None:
+    def __init__(self, choice: ProviderChoice, info: EpInfo, releases: ExitStack) -> None:
         factory = registry.factory_of(choice.devices[0])
         self.name = factory.name
         self.options, self.config, self.logger = dict(info.options), dict(info.config), info.logger

@@ -11,7 +11,7 @@ from gpurt.dtypes import DType
 from gpurt.ep.arrays import Array, DeviceArray, DeviceMemory
 from gpurt.ep.devices import OrtMemoryInfo
 from gpurt.ep.resources import SyncNotification
-from gpurt.finalizers import Stage, release_all, when_dropped
+from gpurt.finalizers import ReleaseStage, release_all, when_dropped
 from gpurt.providers.hooks import PluginHooks
 
 # Buffers with no address get one far from every other, so that none seems to overlap another.
@@ -28,7 +28,7 @@ class Lease:
     def __init__(self) -> None:
         self.releases = ExitStack()
         self.share: object = _Share()
-        when_dropped(self.share, Stage.ALLOCATORS, self.releases.close)
+        when_dropped(self.share, ReleaseStage.ALLOCATORS, self.releases.close)
 
     def let_go(self) -> None:
         self.share = None
@@ -66,7 +66,10 @@ class PluginMemory(DeviceMemory):
         array = DeviceArray(self, address, shape, dtype, buffer, share)
         if self._frees:
             when_dropped(
-                array, Stage.ARRAYS, functools.partial(_free, self._allocator, buffer, share), listed_in
+                array,
+                ReleaseStage.ARRAYS,
+                functools.partial(_free, self._allocator, buffer, share),
+                listed_in,
             )
         return array
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from gpurt import errors
 from gpurt.backends import cpu, cuda
-from gpurt.ep import HOST, Memory
+from gpurt.ep import HOST, MemorySpace
 from gpurt.ep.devices import CPU, CUDA, OrtDeviceMemoryType, OrtEpDevice, OrtHardwareDevice, OrtMemoryInfo
-from gpurt.finalizers import Stage, when_dropped
+from gpurt.finalizers import ReleaseStage, when_dropped
 from gpurt.forking import fork_safe_lock
 from gpurt.providers import libraries
 from gpurt.providers.factories import RegisteredFactory
@@ -26,7 +26,7 @@ class _Library:
     releases: ExitStack
 
     def __post_init__(self) -> None:
-        when_dropped(self, Stage.LIBRARIES, self.releases.close)
+        when_dropped(self, ReleaseStage.LIBRARIES, self.releases.close)
 
 
 lock = fork_safe_lock()  # held from choosing a factory until a session holds it
@@ -70,7 +70,7 @@ def find(name: str) -> RegisteredFactory | None:
         return next((factory for factory in _plugin_factories() if factory.name == name), None)
 
 
-def names() -> list[str]:
+def provider_names() -> list[str]:
     with lock:
         return [CUDA, CPU, *(factory.name for factory in _plugin_factories())]
 
@@ -94,7 +94,7 @@ def factory_of(device: OrtEpDevice) -> RegisteredFactory:
     return factory
 
 
-def memory_of(device_type: str, device_id: int) -> Memory:
+def memory_of(device_type: str, device_id: int) -> MemorySpace:
     """Returns a device's memory, for values that belong to no session."""
     wanted = {"gpu": "cuda"}.get(device_type.lower(), device_type.lower())
     if wanted == "cpu":
@@ -104,11 +104,11 @@ def memory_of(device_type: str, device_id: int) -> Memory:
     )
 
 
-def memory_for(info: OrtMemoryInfo) -> Memory:
+def memory_for(info: OrtMemoryInfo) -> MemorySpace:
     return HOST if info.name.lower() == "cpu" else _find_memory(info.__eq__, repr(info))
 
 
-def _find_memory(matches: Callable[[OrtMemoryInfo], bool], description: str) -> Memory:
+def _find_memory(matches: Callable[[OrtMemoryInfo], bool], description: str) -> MemorySpace:
     with lock:
         for device in ep_devices():
             for info in map(device.memory_info, OrtDeviceMemoryType):
@@ -137,7 +137,7 @@ def _start(
         raise errors.Fail(
             f"{owner}'s create_ep_factories returned {len(factories)} factories, and not 1 to {MAX_FACTORIES}"
         )
-    taken = [] if path is None else names()
+    taken = [] if path is None else provider_names()
     for factory in factories:
         if factory.name in taken:
             raise errors.Fail(f"{owner} offers {factory.name}, which is registered already")

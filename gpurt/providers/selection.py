@@ -16,7 +16,7 @@ MAX_SELECTIONS = 8
 _BARE_CUDA_OPTIONS = ("use_tf32", "user_compute_stream", "has_user_compute_stream")
 
 # (devices, model metadata, runtime metadata, most selections) to the devices to use, the best first
-Delegate: TypeAlias = Callable[
+SelectionDelegate: TypeAlias = Callable[
     [list[OrtEpDevice], dict[str, str], dict[str, str], int], Sequence[OrtEpDevice]
 ]
 
@@ -39,7 +39,7 @@ _PREFERRED = {
 
 
 @dataclass(frozen=True)
-class Choice:
+class ProviderChoice:
     """A provider that is selected for a session, as its devices and its options."""
 
     devices: tuple[OrtEpDevice, ...]
@@ -66,7 +66,7 @@ def _config_prefix(provider: str) -> str:
     return f"ep.{provider.lower()}."
 
 
-def for_devices(devices: Sequence[OrtEpDevice], options: Mapping[str, str]) -> Choice:
+def for_devices(devices: Sequence[OrtEpDevice], options: Mapping[str, str]) -> ProviderChoice:
     """Selects the provider of these devices, narrowed to the `device_id` option if there is one."""
     if len({registry.factory_of(device) for device in devices}) != 1:
         raise errors.InvalidArgument("give one or more devices, all of the same provider")
@@ -79,10 +79,10 @@ def for_devices(devices: Sequence[OrtEpDevice], options: Mapping[str, str]) -> C
                 f"{name} has no usable device_id {wanted!r} here, only {', '.join(numbered)}"
             )
         devices = [device for device in devices if device.ep_options.get("device_id") == wanted]
-    return Choice(tuple(devices), {**devices[0].ep_options, **options})
+    return ProviderChoice(tuple(devices), {**devices[0].ep_options, **options})
 
 
-def by_name(name: str, options: Mapping[str, str]) -> Choice | None:
+def by_name(name: str, options: Mapping[str, str]) -> ProviderChoice | None:
     """Selects a provider's first device, or the one that `device_id` names. If it has none, warns."""
     factory = registry.find(name)
     if factory is None or not factory.devices:
@@ -94,12 +94,14 @@ def by_name(name: str, options: Mapping[str, str]) -> Choice | None:
         warnings.warn(f"The provider {name!r} is not available, and is skipped. {why}", stacklevel=2)
         return None
     choice = for_devices(factory.devices, options)
-    return Choice(choice.devices[:1], choice.options)
+    return ProviderChoice(choice.devices[:1], choice.options)
 
 
 def available_names() -> list[str]:
     """Returns the providers that work here. It warns of a GPU that is present but unusable."""
-    names = [name for name in registry.names() if (factory := registry.find(name)) and factory.devices]
+    names = [
+        name for name in registry.provider_names() if (factory := registry.find(name)) and factory.devices
+    ]
     if CUDA not in names and (problems := _problems(CUDA, faults_only=True)):
         warnings.warn(
             f"gpurt cannot use the GPU, and falls back to the CPU. {' '.join(problems)}", stacklevel=2
@@ -107,7 +109,7 @@ def available_names() -> list[str]:
     return names
 
 
-def by_policy(policy: OrtExecutionProviderDevicePolicy) -> list[Choice]:
+def by_policy(policy: OrtExecutionProviderDevicePolicy) -> list[ProviderChoice]:
     """Selects the best device of the type that the policy prefers, and then the best CPU device."""
     devices = _sorted_devices()
     firsts = (
@@ -117,7 +119,7 @@ def by_policy(policy: OrtExecutionProviderDevicePolicy) -> list[Choice]:
     return _by_provider([device for device in firsts if device is not None])
 
 
-def by_delegate(delegate: Delegate, model_metadata: dict[str, str]) -> list[Choice]:
+def by_delegate(delegate: SelectionDelegate, model_metadata: dict[str, str]) -> list[ProviderChoice]:
     """Selects the devices that the application's callback picks."""
     devices = _sorted_devices()
     try:
@@ -132,7 +134,7 @@ def by_delegate(delegate: Delegate, model_metadata: dict[str, str]) -> list[Choi
     return _by_provider(chosen)
 
 
-def _by_provider(devices: Sequence[OrtEpDevice]) -> list[Choice]:
+def _by_provider(devices: Sequence[OrtEpDevice]) -> list[ProviderChoice]:
     """Groups devices into one choice for each provider, in order."""
     names = dict.fromkeys(device.ep_name for device in devices)
     return [

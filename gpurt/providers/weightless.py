@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gpurt import errors
 from gpurt.ep.devices import OrtEpDevice
 from gpurt.options import WeightlessMode
-from gpurt.providers.instance import Provider
+from gpurt.providers.instance import SessionProvider
 
 _EITHER = "all_or_external_only"
 _HOOK = "get_weightless_support"
@@ -24,7 +24,7 @@ def check_devices(devices: Sequence[OrtEpDevice], mode: WeightlessMode) -> None:
             )
 
 
-def check_provider(provider: Provider, device: OrtEpDevice, mode: WeightlessMode) -> None:
+def check_provider(provider: SessionProvider, device: OrtEpDevice, mode: WeightlessMode) -> None:
     """Raises unless the provider itself reports support for the mode."""
     if provider.ep.version < 29:  # it had no way to answer
         return

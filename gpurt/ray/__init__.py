@@ -1,4 +1,4 @@
-"""Runs a model over many rows, on many GPUs and machines, with Ray Data. `docs/ray.md` is the manual."""
+"""Runs a model over many rows, on many GPUs and machines, with Ray Data: `docs/guides/batch-jobs.md`."""
 
 from gpurt.extras import needing
 

@@ -143,7 +143,7 @@ def _column_to_input(declared: gpurt.NodeArg, column: NDArray) -> NDArray:
             raise TypeError(
                 f"the input {declared.name!r} is a {declared.type}, and the column holds no numbers"
             )
-        if (fitted := dtypes.fitted(array, dtype)) is None:
+        if (fitted := dtypes.try_cast(array, dtype)) is None:
             raise ValueError(f"a value does not fit the input {declared.name!r}, which is a {declared.type}")
         array = fitted
     sizes = [size for size in declared.shape[1:] if isinstance(size, int)]

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from gpurt import errors
-from gpurt.ep import Array, Target
+from gpurt.ep import Array, OutputTarget
 from gpurt.plan.plan import Plan
 from gpurt.prims import Node
 
@@ -17,7 +17,7 @@ class Executable(Protocol):
     """A plan, lowered by a backend and ready to run."""
 
     def run(
-        self, inputs: Sequence[Array], targets: Sequence[Target], symbol_values: Sequence[int]
+        self, inputs: Sequence[Array], targets: Sequence[OutputTarget], symbol_values: Sequence[int]
     ) -> list[Array | None]:
         """Runs the plan, whose guards must hold, and returns the outputs in their targets."""
 

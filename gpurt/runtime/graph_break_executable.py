@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from gpurt.ep import Array, CompiledGroup, PlanReport, Target, to_host
+from gpurt.ep import Array, CompiledGroup, OutputTarget, PlanReport, to_host
 from gpurt.ep.arrays import ANYWHERE
-from gpurt.prims.blame import FAULTS, blame
+from gpurt.prims.node_errors import NODE_ERRORS, error_for_node
 from gpurt.runtime.backend import Executable
 from gpurt.runtime.host import HostTaskRunner
 from gpurt.runtime.symbolic_inputs import ResumeState, SymbolicInputs
@@ -38,15 +38,15 @@ class GraphBreakExecutable:
         return self._host.reports() + (self._rest.reports() if self._rest else [])
 
     def run(
-        self, inputs: Sequence[Array], targets: Sequence[Target], symbol_values: Sequence[int]
+        self, inputs: Sequence[Array], targets: Sequence[OutputTarget], symbol_values: Sequence[int]
     ) -> list[Array | None]:
         stop = self._stop
         outputs: list[Any] = self._first.run(inputs, self._targets, symbol_values)
         operands, kept = outputs[: stop.operand_count], outputs[stop.operand_count :]
         try:
             results: Any = [to_host(operands[0])] if stop.task is None else stop.task(self._host, *operands)
-        except FAULTS as fault:
-            raise blame(stop.label, fault)  # noqa: B904
+        except NODE_ERRORS as fault:
+            raise error_for_node(stop.label, fault)  # noqa: B904
         if self._rest is None:  # only now is it known how many arrays the task returns
             resume = self._symbolic.resume_state(stop, len(kept), len(results))
             self._rest = self._make_rest(resume.answers[stop.number], resume)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from gpurt.ep import Array, PlanReport, Target
+from gpurt.ep import Array, OutputTarget, PlanReport
 from gpurt.ep.arrays import ANYWHERE
 from gpurt.plan.signature import ShapeHistory
 from gpurt.prims import Tensor
@@ -50,7 +50,7 @@ class SegmentedGraph:
         self._last_reader |= dict.fromkeys(self._passed_through, len(graph.calls) - 1)
         self._segments: dict[int, _Segment] = {}  # by the position of their first call
 
-    def __call__(self, inputs: Sequence[Array], targets: Sequence[Target]) -> list[Array | None]:
+    def __call__(self, inputs: Sequence[Array], targets: Sequence[OutputTarget]) -> list[Array | None]:
         graph, segments, start = self._graph, self._segments, 0
         run = StagedRun(
             zip(graph.inputs, inputs, strict=True),

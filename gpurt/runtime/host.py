@@ -7,10 +7,10 @@ from typing import Any
 
 from gpurt import errors
 from gpurt.dtypes import NDArray
-from gpurt.ep import Array, CompiledGroup, DeviceArray, PlanReport, copy, deliver, to_host
+from gpurt.ep import Array, CompiledGroup, DeviceArray, PlanReport, copy, copy_to, to_host
 from gpurt.ep.arrays import ANYWHERE, HOST
 from gpurt.options import RunOptions
-from gpurt.prims.host import Body
+from gpurt.prims.host_tasks import GraphBody
 from gpurt.runtime.context import RuntimeContext
 from gpurt.trace import TraceableGraph
 
@@ -22,16 +22,16 @@ _RESIDENT_BYTES = 1024
 
 
 class HostTaskRunner:
-    """Implements `prims.host.Host` for one plan's task: runs subgraphs, and moves and slices arrays."""
+    """Implements `TaskRuntime` for one plan's task: runs subgraphs, and moves and slices arrays."""
 
     def __init__(self, context: RuntimeContext) -> None:
         self._context, self._memory = context, context.memory
-        self._programs: dict[Body, CompiledGroup] = {}
+        self._programs: dict[GraphBody, CompiledGroup] = {}
 
     def reports(self) -> list[PlanReport]:
         return [report for program in list(self._programs.values()) for report in program.reports()]
 
-    def run(self, body: Body, arrays: Sequence[Array]) -> list[Any]:
+    def run(self, body: GraphBody, arrays: Sequence[Array]) -> list[Any]:
         """Runs a subgraph, through a plan cache that is created on first use."""
         options = run_options.get()
         if options is not None and options.terminate:
@@ -48,10 +48,10 @@ class HostTaskRunner:
         if self._memory is HOST:
             return to_host(array)
         if isinstance(array, DeviceArray):
-            stays = array.memory.place == self._memory.place
+            stays = array.memory.location == self._memory.location
         else:
             stays = array.dtype.hasobject or array.nbytes <= _RESIDENT_BYTES
-        return array if stays else deliver(array, self._memory)
+        return array if stays else copy_to(array, self._memory)
 
     def part(self, array: Array, start: int, shape: Sequence[int]) -> Array:
         """Returns a contiguous view of `shape` that begins at the flat index `start`."""

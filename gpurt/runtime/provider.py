@@ -15,10 +15,10 @@ from gpurt.ops.functions import implements
 from gpurt.plan.plan import Plan
 from gpurt.prims import Node
 from gpurt.runtime.backend import Executable
-from gpurt.runtime.program import Program
+from gpurt.runtime.runner import GraphRunner
 
 
-class EngineEp(Ep, abc.ABC):
+class BuiltInEp(Ep, abc.ABC):
     """An execution provider that claims the operators that gpurt implements, and runs them as plans."""
 
     name: str
@@ -35,7 +35,7 @@ class EngineEp(Ep, abc.ABC):
                 support.add_nodes([node], drop_constant_initializers=True)
 
     def compile(self, graphs: Sequence[GraphView]) -> list[Any]:
-        return [Program.of(graph.group, self, graph.context.memory) for graph in graphs]
+        return [GraphRunner.of(graph.group, self, graph.context.memory) for graph in graphs]
 
     def compiles_kernels(self) -> bool:
         return True

@@ -10,17 +10,17 @@ import onnx_ir as ir
 
 from gpurt import errors
 from gpurt.dtypes import DType, type_name
-from gpurt.ep.arrays import HOST, Array, Memory, Target, deliver, span_of
-from gpurt.ep.group import CompiledGroup, Group, PlanReport
+from gpurt.ep.arrays import HOST, Array, MemorySpace, OutputTarget, copy_to, span_of
+from gpurt.ep.group import CompiledGroup, NodeGroup, PlanReport
 from gpurt.prims.containers import SEQUENCE, unbox
 
 
 class CompiledStage(NamedTuple):
     compute: CompiledGroup
-    memory: Memory  # of its provider
+    memory: MemorySpace  # of its provider
     inputs: Sequence[ir.Value]
     outputs: Sequence[ir.Value]
-    live_outputs: Mapping[ir.Value, Memory]  # those that later stages read, and where to allocate each
+    live_outputs: Mapping[ir.Value, MemorySpace]  # those that later stages read, and where to allocate each
     dead_inputs: Collection[ir.Value]  # those that no later stage reads
 
 
@@ -30,7 +30,7 @@ class StagedRun:
     def __init__(
         self,
         inputs: Iterable[tuple[ir.Value, Array]],
-        targets: Iterable[tuple[ir.Value, Target]],
+        targets: Iterable[tuple[ir.Value, OutputTarget]],
         read: Container[ir.Value | None],
     ) -> None:
         self.arrays = {value: array for value, array in inputs if value in read}
@@ -41,10 +41,10 @@ class StagedRun:
     def execute(self, stage: CompiledStage) -> None:
         """Runs the next stage. If it raises, this object is unchanged."""
         arrays, deferred = self.arrays, {}
-        targets: list[Target] = []
+        targets: list[OutputTarget] = []
         for value in stage.outputs:
             target = self._targets.get(value)
-            if not (target is None or isinstance(target, Memory)) and self._is_read_after(stage, target):
+            if not (target is None or isinstance(target, MemorySpace)) and self._is_read_after(stage, target):
                 deferred[value], target = target, stage.memory
             targets.append(stage.live_outputs.get(value) if target is None else target)
         outputs = stage.compute([arrays[value] for value in stage.inputs], targets)
@@ -62,7 +62,7 @@ class StagedRun:
         results = self._results
         for value, target in self._deferred.items():
             check_bound_output(value, target, results[value].shape, results[value].dtype)
-            results[value] = deliver(results[value], target)
+            results[value] = copy_to(results[value], target)
         return [results.get(value) for value in outputs]
 
     def _is_read_after(self, stage: CompiledStage, buffer: Array) -> bool:
@@ -74,7 +74,9 @@ class StagedRun:
 class GroupSequence:
     """Runs a model that is partitioned into several groups, each with its provider's memory."""
 
-    def __init__(self, whole: Group, groups: Sequence[tuple[Group, CompiledGroup, Memory]]) -> None:
+    def __init__(
+        self, whole: NodeGroup, groups: Sequence[tuple[NodeGroup, CompiledGroup, MemorySpace]]
+    ) -> None:
         self._whole = whole
         self._last_reader = last_reader = {value: group for group, _, _ in groups for value in group.inputs}
         # A value stays on its device if anything else there reads it. Otherwise it goes straight to the host.
@@ -89,7 +91,7 @@ class GroupSequence:
             }
             self._stages.append(CompiledStage(compute, memory, group.inputs, group.outputs, live, dead))
 
-    def __call__(self, inputs: Sequence[Array], targets: Sequence[Target]) -> list[Array | None]:
+    def __call__(self, inputs: Sequence[Array], targets: Sequence[OutputTarget]) -> list[Array | None]:
         whole = self._whole
         run = StagedRun(
             zip(whole.inputs, inputs, strict=True),

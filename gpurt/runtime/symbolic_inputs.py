@@ -9,10 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from gpurt import dtypes, prims
-from gpurt.dims import Scope
+from gpurt.dims import SymbolScope
 from gpurt.ep import Array, to_host
+from gpurt.plan.bindings import BufferBindings
 from gpurt.plan.signature import Observation, ShapeHistory
-from gpurt.plan.wiring import Wiring
 from gpurt.prims import Tensor
 from gpurt.trace import TraceableGraph, TraceProgress, TraceStop
 
@@ -25,7 +25,7 @@ class ResumeState:
     symbols and bounds, so that retracing reproduces the nodes that have already run.
     """
 
-    scope: Scope
+    scope: SymbolScope
     shapes: Sequence[Observation]  # the patterns of the earlier plans' inputs
     values: Sequence[Observation]  # the patterns of the values that they read
     read: tuple[int, ...]  # the inputs that are read as values
@@ -45,11 +45,11 @@ class SymbolicInputs:
         read: tuple[int, ...],
         resume: ResumeState | None,
     ) -> None:
-        self._resume = resume = resume or ResumeState(Scope(), (), (), (), {}, (), ())
+        self._resume = resume = resume or ResumeState(SymbolScope(), (), (), (), {}, (), ())
         self._read = read
         shapes = [array.shape for array in arrays]
         values = [observe_value(arrays[index]) for index in read]
-        self.scope = resume.scope.moved_to(
+        self.scope = resume.scope.copy_for_run(
             [*resume.shapes, *resume.values], [*shapes[: len(resume.shapes)], *values[: len(resume.values)]]
         )
 
@@ -101,7 +101,7 @@ class SymbolicInputs:
             (*resume.reused, *range(start, start + kept_count)),
         )
 
-    def describe(self, graph: TraceableGraph, wiring: Wiring) -> tuple[str, ...]:
+    def describe(self, graph: TraceableGraph, bindings: BufferBindings) -> tuple[str, ...]:
         """Returns the plan's guards as lines of `explain()`."""
 
         def show(tensor: Tensor) -> str:
@@ -110,10 +110,10 @@ class SymbolicInputs:
 
         names = [value.name for value in graph.inputs]
         names += [f"intermediate {index}" for index in range(len(self.tensors) - len(names))]
-        inputs = zip(names, self.tensors, wiring.inputs, strict=True)
+        inputs = zip(names, self.tensors, bindings.inputs, strict=True)
         return (
             *(f"{name} is {show(tensor)} on {location}" for name, tensor, location in inputs),
-            *(f"{graph.outputs[a].name} shares the buffer of {names[b]}" for a, b in wiring.shared),
+            *(f"{graph.outputs[a].name} shares the buffer of {names[b]}" for a, b in bindings.aliased),
             *self.scope.describe(),
         )
 

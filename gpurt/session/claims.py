@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from gpurt import dtypes
-from gpurt.ep import Group
+from gpurt.ep import NodeGroup
 from gpurt.ep.views import GraphView, NodeView, ViewLifetime, element_type
 from gpurt.graph import describe_node
-from gpurt.providers.instance import Provider
+from gpurt.providers.instance import SessionProvider
+from gpurt.runtime.custom.catalog import CustomOpCatalog
 from gpurt.runtime.custom.kernel import BoundKernel
-from gpurt.runtime.custom_catalog import Catalog
 from gpurt.session.kernel_choice import KernelChooser
 from gpurt.session.schedule import FixedGroups
 
@@ -25,7 +25,7 @@ class GroupKey:
     Those with a `fixed` key must form exactly one group.
     """
 
-    provider: Provider
+    provider: SessionProvider
     is_compiled: bool  # by the provider; otherwise the runtime calls each node's kernel
     drops_constants: bool = True
     fixed: ir.Node | None = None  # its first node
@@ -42,7 +42,11 @@ class ClaimCollector:
     """Implements `GraphSupportInfo`, and collects the claims of one `get_capability` call."""
 
     def __init__(
-        self, provider: Provider, whole: Group, catalog: Catalog, taken: Mapping[ir.Node, NodeClaim]
+        self,
+        provider: SessionProvider,
+        whole: NodeGroup,
+        catalog: CustomOpCatalog,
+        taken: Mapping[ir.Node, NodeClaim],
     ) -> None:
         self.claims: dict[ir.Node, NodeClaim] = {}
         self.reasons: dict[ir.Node, str] = {}

@@ -5,34 +5,34 @@ from collections.abc import Collection, Sequence
 import onnx_ir as ir
 
 from gpurt import errors
-from gpurt.ep import Array, CompiledGroup, Group, PlanReport, Target
+from gpurt.ep import Array, CompiledGroup, NodeGroup, OutputTarget, PlanReport
 from gpurt.ep.compiled import CallbackSupport, is_ep_context
 from gpurt.ep.devices import CPU
-from gpurt.graph import Model, decoding, describe_node, value_layout
-from gpurt.options import COMPILE_ONLY, Settings
+from gpurt.graph import PreparedGraph, decoding, describe_node, value_layout
+from gpurt.options import COMPILE_ONLY, SessionSettings
 from gpurt.prims.notes import Note, NoteKind
 from gpurt.providers.computes.fused import FusedCompute
 from gpurt.providers.computes.kernels import KernelsCompute
-from gpurt.providers.instance import Provider
+from gpurt.providers.instance import SessionProvider
 from gpurt.runtime.stages import GroupSequence
 from gpurt.session.explanation import Explanation, OrtEpAssignedSubgraph
 from gpurt.session.partition import Partition
 from gpurt.session.restoring import DISABLE_COMPILE
 
 
-class Executor:
+class SessionExecutor:
     """A session's compiled model, as `compute`, with the placement of each node."""
 
     def __init__(
         self,
-        model: Model,
+        model: PreparedGraph,
         partition: Partition,
-        providers: Sequence[Provider],
+        providers: Sequence[SessionProvider],
         restored: Collection[ir.Node],
-        options: Settings,
+        options: SessionSettings,
     ) -> None:
         self.placements = placements = partition.placements
-        self.pieces = [
+        self.assigned_subgraphs = [
             OrtEpAssignedSubgraph(key.provider.name, tuple(placements[node] for node in group.nodes))
             for key, group in partition.parts
         ]
@@ -60,14 +60,16 @@ class _CompileOnly:
     def __init__(self, reason: str) -> None:
         self._reason = reason
 
-    def __call__(self, inputs: Sequence[Array], targets: Sequence[Target]) -> list[Array | None]:
+    def __call__(self, inputs: Sequence[Array], targets: Sequence[OutputTarget]) -> list[Array | None]:
         raise RuntimeError(f"this session only compiles, and cannot run, because {self._reason}")
 
     def reports(self) -> list[PlanReport]:
         return []
 
 
-def _check_compiled_nodes(partition: Partition, restored: Collection[ir.Node], options: Settings) -> None:
+def _check_compiled_nodes(
+    partition: Partition, restored: Collection[ir.Node], options: SessionSettings
+) -> None:
     """Raises if a provider must compile where that is disabled, or cannot use the read callback."""
     for node, claim in partition.claims.items():
         provider = claim.key.provider
@@ -84,11 +86,11 @@ def _check_compiled_nodes(partition: Partition, restored: Collection[ir.Node], o
                 )
 
 
-def _compile(partition: Partition, providers: Sequence[Provider]) -> CompiledGroup:
+def _compile(partition: Partition, providers: Sequence[SessionProvider]) -> CompiledGroup:
     """Has each provider compile its groups, and returns a callable that runs them in order."""
     for kernel in partition.kernels.values():
         kernel.make_early()
-    computes: dict[Group, CompiledGroup] = {}
+    computes: dict[NodeGroup, CompiledGroup] = {}
     for provider in providers:
         for key, group in partition.parts:
             if key.provider is provider and not key.is_compiled:
@@ -111,7 +113,7 @@ def _compile(partition: Partition, providers: Sequence[Provider]) -> CompiledGro
     return GroupSequence(partition.whole, groups)
 
 
-def _unfused_notes(partition: Partition, group: Group) -> list[Note]:
+def _unfused_notes(partition: Partition, group: NodeGroup) -> list[Note]:
     """Returns notes on why the group's custom kernels run outside a plan."""
     notes = {node: partition.claims[node].note for node in group.nodes}
     return [

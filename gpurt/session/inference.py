@@ -10,9 +10,9 @@ import onnx_ir as ir
 
 from gpurt import dtypes, errors
 from gpurt.ep.custom_schemas import OperatorDefinition
-from gpurt.graph import Model, declared_shape, describe_node, inference
+from gpurt.graph import PreparedGraph, declared_shape, describe_node, inference
+from gpurt.runtime.custom.catalog import CustomOpCatalog, NodeInfo
 from gpurt.runtime.custom.kernel import shape_matches
-from gpurt.runtime.custom_catalog import Catalog, NodeInfo
 
 _FLOAT = ir.DataType.FLOAT
 # The index of an input whose type an output has, or the type itself; in a list, the first that exists.
@@ -45,7 +45,7 @@ _CONTRIB_OUTPUTS: dict[str, tuple[_Source, ...]] = {
 _QUANTIZED_CACHES: dict[int | None, ir.DataType] = {8: ir.DataType.INT8, 4: ir.DataType.UINT8}  # by bit width
 
 
-def complete_types(model: Model, catalog: Catalog) -> None:
+def complete_types(model: PreparedGraph, catalog: CustomOpCatalog) -> None:
     """Sets the missing dtypes of the model's values, and checks custom nodes against their schemas."""
     opsets = model.onnx.opset_imports
     for value, constant in model.constants.items():
@@ -64,7 +64,9 @@ def complete_types(model: Model, catalog: Catalog) -> None:
             _infer_contrib(node) if is_contrib else _infer_standard(node, model)
 
 
-def _infer_custom(node: ir.Node, definition: OperatorDefinition, model: Model, catalog: Catalog) -> None:
+def _infer_custom(
+    node: ir.Node, definition: OperatorDefinition, model: PreparedGraph, catalog: CustomOpCatalog
+) -> None:
     """Checks a custom node against its schema, and sets its outputs' dtypes and shapes."""
     schema = definition.schema
     node_info = NodeInfo.of(node, model.constants, schema)
@@ -120,7 +122,7 @@ def _infer_contrib(node: ir.Node) -> None:
             value.dtype = dtype
 
 
-def _infer_standard(node: ir.Node, model: Model) -> None:
+def _infer_standard(node: ir.Node, model: PreparedGraph) -> None:
     """Sets a node's missing output types with ONNX's own inference."""
     typed = [value for value in node.inputs if value is not None and isinstance(value.type, ir.TensorType)]
     known = {value: inference.tensor_type(value.dtype or 0, declared_shape(value)) for value in typed}

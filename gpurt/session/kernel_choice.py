@@ -5,18 +5,18 @@ from collections.abc import Container
 import onnx_ir as ir
 
 from gpurt import dtypes
-from gpurt.ep import Group
+from gpurt.ep import NodeGroup
 from gpurt.ep.custom_kernels import NARROWED, CustomKernel, KernelInfo
 from gpurt.ep.custom_schemas import OperatorDefinition, tensor_types
 from gpurt.ep.views import NodeView, ViewLifetime
-from gpurt.providers.instance import Provider
+from gpurt.providers.instance import SessionProvider
+from gpurt.runtime.custom.catalog import CustomOpCatalog, NodeInfo
 from gpurt.runtime.custom.kernel import BoundKernel
-from gpurt.runtime.custom_catalog import Catalog, NodeInfo
 from gpurt.runtime.plugin_errors import blaming
 
 
 class KernelChooser:
-    def __init__(self, provider: Provider, whole: Group, catalog: Catalog) -> None:
+    def __init__(self, provider: SessionProvider, whole: NodeGroup, catalog: CustomOpCatalog) -> None:
         self._provider, self._whole, self._catalog = provider, whole, catalog
         own = provider.kernel_registry.kernels if provider.kernel_registry else []
         self._kernels: dict[tuple[str, str], list[CustomKernel]] = {}

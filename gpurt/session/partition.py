@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from gpurt import errors
-from gpurt.ep import Group
+from gpurt.ep import NodeGroup
 from gpurt.ep.compiled import is_ep_context
 from gpurt.ep.devices import CPU
 from gpurt.ep.views import GraphView, ViewLifetime
-from gpurt.graph import Model, describe_node, scopes
-from gpurt.options import Settings
-from gpurt.providers.instance import Provider
+from gpurt.graph import PreparedGraph, describe_node, scopes
+from gpurt.options import SessionSettings
+from gpurt.providers.instance import SessionProvider
+from gpurt.runtime.custom.catalog import CustomOpCatalog
 from gpurt.runtime.custom.tracing import bind_custom
-from gpurt.runtime.custom_catalog import Catalog
 from gpurt.session.claims import ClaimCollector, GroupKey, NodeClaim
 from gpurt.session.explanation import Placement
 from gpurt.session.schedule import gather_parts
@@ -27,7 +27,7 @@ DISABLE_CPU_FALLBACK = "session.disable_cpu_ep_fallback"
 
 class AssignedGroup(NamedTuple):
     key: GroupKey
-    group: Group
+    group: NodeGroup
 
     @property
     def operands(self) -> list[ir.Value]:
@@ -40,19 +40,19 @@ class Partition:
 
     def __init__(
         self,
-        model: Model,
+        model: PreparedGraph,
         inputs: Sequence[ir.Value],
         outputs: Sequence[ir.Value],
-        providers: Sequence[Provider],
-        catalog: Catalog,
-        options: Settings,
+        providers: Sequence[SessionProvider],
+        catalog: CustomOpCatalog,
+        options: SessionSettings,
     ) -> None:
         constants, opsets = dict(model.constants), model.onnx.opset_imports
         for value in inputs:
             constants.pop(value, None)
         everywhere = model.onnx.graph.all_nodes()
         redefined = {node: found for node in everywhere if (found := catalog.custom_definition(node, opsets))}
-        whole = Group(model.nodes, tuple(inputs), tuple(outputs), constants, opsets, redefined)
+        whole = NodeGroup(model.nodes, tuple(inputs), tuple(outputs), constants, opsets, redefined)
         self.claims, self.placements = _assign_nodes(whole, providers, catalog)
         if options.config.get(DISABLE_CPU_FALLBACK) == "1":
             self._refuse_cpu_nodes()
@@ -69,7 +69,7 @@ class Partition:
         self.parts = [AssignedGroup(key, group) for (key, _), group in zip(node_sets, groups, strict=True)]
 
     @contextmanager
-    def compiling(self, provider: Provider) -> Iterator[list[tuple[AssignedGroup, GraphView, Any]]]:
+    def compiling(self, provider: SessionProvider) -> Iterator[list[tuple[AssignedGroup, GraphView, Any]]]:
         """Has a provider compile its groups, and yields each with a temporary view and the result."""
         own_parts = [part for part in self.parts if part.key.provider is provider and part.key.is_compiled]
         if not own_parts:
@@ -100,7 +100,7 @@ class Partition:
 
 
 def _assign_nodes(
-    whole: Group, providers: Sequence[Provider], catalog: Catalog
+    whole: NodeGroup, providers: Sequence[SessionProvider], catalog: CustomOpCatalog
 ) -> tuple[dict[ir.Node, NodeClaim], dict[ir.Node, Placement]]:
     """Assigns each node to the first provider that claims it, and raises if none does."""
     claims: dict[ir.Node, NodeClaim] = {}

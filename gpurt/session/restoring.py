@@ -19,11 +19,11 @@ from gpurt.ep.compiled import (
     StoredContext,
     is_ep_context,
 )
-from gpurt.graph import attribute_values, describe_node, detached, files
-from gpurt.graph.sources import Surroundings
-from gpurt.options import COMPILE_ONLY, Settings
+from gpurt.graph import attribute_values, describe_node, files, stored_subgraph
+from gpurt.graph.weightless_sources import EpContextFiles
+from gpurt.options import COMPILE_ONLY, SessionSettings
 from gpurt.providers import registry
-from gpurt.providers.selection import Choice
+from gpurt.providers.selection import ProviderChoice
 
 FAIL_ON_SUBOPTIMAL = "session.fail_on_suboptimal_compiled_model"
 DISABLE_COMPILE = "session.disable_model_compile"
@@ -37,13 +37,17 @@ class Restoration:
     nodes: set[ir.Node] = field(default_factory=set)
 
 
-def check_compatibility(model: ir.Model, label: str, choices: Sequence[Choice], options: Settings) -> None:
+def check_compatibility(
+    model: ir.Model, label: str, choices: Sequence[ProviderChoice], options: SessionSettings
+) -> None:
     """Raises or warns if a provider finds the compiled model unsupported or suboptimal here."""
     for choice in choices:
         info = model.metadata_props.get(COMPATIBILITY_KEY + choice.name)
         if not info:
             continue
-        compatibility, reason = registry.factory_of(choice.devices[0]).judge(choice.devices, info)
+        compatibility, reason = registry.factory_of(choice.devices[0]).check_compatibility(
+            choice.devices, info
+        )
         if compatibility == OrtCompiledModelCompatibility.EP_UNSUPPORTED:
             raise errors.Fail(f"{label} cannot run on {choice.devices[0]!r}: {reason}")
         if compatibility == OrtCompiledModelCompatibility.EP_SUPPORTED_PREFER_RECOMPILATION:
@@ -56,8 +60,8 @@ def check_compatibility(model: ir.Model, label: str, choices: Sequence[Choice], 
 def restore(
     model: ir.Model,
     source: Path | bytes,
-    choices: Sequence[Choice],
-    options: Settings,
+    choices: Sequence[ProviderChoice],
+    options: SessionSettings,
     callbacks: EpContextConfig,
 ) -> Restoration:
     """Replaces each EPContext node with its subgraph, where its provider can restore that."""
@@ -74,7 +78,7 @@ def restore(
         hooks.expect("restore_subgraph", isinstance(restored, Restored | None), f"returned {restored!r}")
         if restored is not None:
             del node.meta[STORED_CONTEXT]  # it holds weights, and the node lives until the collector runs
-            restoration.nodes.update(detached.splice(model, node, restored.subgraph))
+            restoration.nodes.update(stored_subgraph.splice(model, node, restored.subgraph))
             restoration.caches.setdefault(choice.name, []).append(restored.cache)
             files.origin_of(model).weight_files.update(stored.surroundings.needed)
             if restored.stale:
@@ -87,11 +91,11 @@ def restore(
 
 
 def stored_contexts(
-    model: ir.Model, source: Path | bytes, options: Settings, callbacks: EpContextConfig
+    model: ir.Model, source: Path | bytes, options: SessionSettings, callbacks: EpContextConfig
 ) -> dict[ir.Node, StoredContext]:
     """Returns the attributes and a payload reader for each EPContext node."""
     found = {}
-    surroundings_for = functools.cache(lambda filename: Surroundings.of(source, filename, options))
+    surroundings_for = functools.cache(lambda filename: EpContextFiles.of(source, filename, options))
     for node in filter(is_ep_context, model.graph):
         attributes = {"embed_mode": 1, "main_context": 1, **attribute_values(node)}
         content, filename = node.meta.get(files.PAYLOAD, b""), attributes.get("onnx_model_filename", "")
@@ -119,7 +123,7 @@ def _read_embedded(content: bytes) -> memoryview:
     return memoryview(content)
 
 
-def _read_external(name: str, surroundings: Surroundings, callbacks: EpContextConfig) -> memoryview:
+def _read_external(name: str, surroundings: EpContextFiles, callbacks: EpContextConfig) -> memoryview:
     if callbacks.read is not None:
         return callbacks.read_payload(name)
     try:

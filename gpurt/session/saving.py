@@ -17,9 +17,9 @@ from gpurt.ep.compiled import (
     EpContext,
     is_ep_context,
 )
-from gpurt.graph import Model, detached, files, maps, serializing, weights
-from gpurt.options import Settings, WeightlessMode
-from gpurt.providers.instance import Provider
+from gpurt.graph import PreparedGraph, files, maps, serialization, stored_subgraph, weights
+from gpurt.options import SessionSettings, WeightlessMode
+from gpurt.providers.instance import SessionProvider
 from gpurt.session.partition import AssignedGroup, Partition
 
 _DEPENDENCIES = ("source_model", "external_weights", "ep_context_binary")
@@ -28,15 +28,15 @@ _OPTIONAL_ATTRIBUTES = {"partition_name", "ep_sdk_version", "hardware_architectu
 
 
 @dataclass
-class CompiledModel:
+class CompiledModelWriter:
     """Builds a compiled model.
 
     `store_payload(provider, pieces)` stores a payload and returns its name. With None, payloads are embedded.
     """
 
-    model: Model
+    model: PreparedGraph
     source_filename: str
-    options: Settings
+    options: SessionSettings
     store_payload: Callable[[str, Sequence[Bytes]], str] | None
     saved_groups: int = 0
     _nodes: list[ir.Node] = field(default_factory=list)
@@ -50,7 +50,7 @@ class CompiledModel:
             for value in self.model.constants.keys() & source.graph.inputs:
                 source.graph.inputs.remove(value)
 
-    def compile(self, partition: Partition, providers: Sequence[Provider]) -> None:
+    def compile(self, partition: Partition, providers: Sequence[SessionProvider]) -> None:
         """Compiles the groups, and replaces those that providers can save with EPContext nodes."""
         replacements: dict[AssignedGroup, ir.Node] = {}
         for provider in providers:
@@ -62,21 +62,21 @@ class CompiledModel:
             else:
                 self._nodes += [self._carried_over(node) for node in part.group.nodes]
 
-    def to_bytes(self, store: serializing.Store) -> bytes:
+    def to_bytes(self, store: serialization.WeightStore) -> bytes:
         """Serializes the compiled model. `store` decides where the remaining weights go."""
         source, constants = self.model.onnx, self.model.constants
         graph = source.graph
 
-        def store_and_note(value: ir.Value, array: NDArray) -> weights.Place | None:
+        def store_and_note(value: ir.Value, array: NDArray) -> weights.ExternalLocation | None:
             place = store(value, array)
             if place is not None:
                 self._dependencies.add("external_weights")
             return place
 
-        remaining = {*serializing.used_values(self._nodes), *graph.outputs}
-        in_payloads = (constants.keys() & serializing.used_values(self.model.nodes)) - remaining
+        remaining = {*serialization.used_values(self._nodes), *graph.outputs}
+        in_payloads = (constants.keys() & serialization.used_values(self.model.nodes)) - remaining
         inputs = [value for value in graph.inputs if value not in in_payloads]
-        proto = serializing.serialize(
+        proto = serialization.serialize(
             self._nodes, inputs, graph.outputs, constants, source.opset_imports, store_and_note
         )
         maps.restore(proto.graph)
@@ -106,7 +106,7 @@ class CompiledModel:
         dependencies = ";".join(name for name in _DEPENDENCIES if name in self._dependencies)
         return metadata | self._metadata | {"external_dependencies": dependencies}
 
-    def _compile_for(self, provider: Provider, partition: Partition) -> dict[AssignedGroup, ir.Node]:
+    def _compile_for(self, provider: SessionProvider, partition: Partition) -> dict[AssignedGroup, ir.Node]:
         """Returns an EPContext node for each of the provider's groups that it saves."""
         nodes = {}
         with partition.compiling(provider) as compiled:
@@ -124,7 +124,7 @@ class CompiledModel:
             self._metadata[COMPATIBILITY_KEY + provider.name] = info
         return nodes
 
-    def _node(self, provider: Provider, part: AssignedGroup, context: EpContext) -> ir.Node:
+    def _node(self, provider: SessionProvider, part: AssignedGroup, context: EpContext) -> ir.Node:
         """Builds a group's EPContext node, and stores its payload."""
         unknown = sorted(context.attributes.keys() - _OPTIONAL_ATTRIBUTES)
         provider.ep.expect("get_ep_context", not unknown, f"sets the unknown attributes {unknown}")
@@ -170,9 +170,11 @@ class CompiledModel:
     def _note_weights_left_out(self, part: AssignedGroup) -> None:
         """Records the files that a weightless payload depends on for its weights."""
         mode = WeightlessMode.in_effect(self.options.config)
-        for value in serializing.used_values(part.group.nodes):
-            if detached.left_out(value, mode):
-                self._dependencies.add("external_weights" if weights.place_of(value) else "source_model")
+        for value in serialization.used_values(part.group.nodes):
+            if stored_subgraph.omitted_weight_location(value, mode):
+                self._dependencies.add(
+                    "external_weights" if weights.external_location(value) else "source_model"
+                )
 
 
 def _ep_context(

@@ -15,7 +15,7 @@ from gpurt.graph.model import constant_value
 from gpurt.graph.nodes import is_constant
 from gpurt.ops.functions import function_schema
 from gpurt.prims import Tensor
-from gpurt.prims.tape import identified_by_content
+from gpurt.prims.tape import literal_from_array
 from gpurt.trace.calls import OperatorCall, needed_calls
 from gpurt.trace.subgraphs import Subgraph, TraceableGraph
 
@@ -119,7 +119,7 @@ class _SubgraphConstants(Mapping[ir.Value, Tensor]):
 
     def __getitem__(self, value: ir.Value) -> Tensor:
         if value not in self._tensors:
-            self._tensors[value] = identified_by_content(self._arrays[value])
+            self._tensors[value] = literal_from_array(self._arrays[value])
         return self._tensors[value]
 
     def __iter__(self) -> Iterator[ir.Value]:

@@ -9,8 +9,8 @@ import onnx_ir as ir
 from gpurt import errors
 from gpurt.dtypes import NDArray
 from gpurt.prims import Tensor
-from gpurt.prims.blame import FAULTS, blame
-from gpurt.prims.tape import check_result, current_tape, weight
+from gpurt.prims.node_errors import NODE_ERRORS, error_for_node
+from gpurt.prims.tape import check_result_limits, current_tape, weight
 
 # An array is a weight of the main graph, which its name identifies.
 Constants: TypeAlias = Mapping[ir.Value, NDArray | Tensor]
@@ -55,9 +55,9 @@ class CallInterpreter:
             results = results if isinstance(results, tuple) else (results,)
             for result in results:
                 if result is not None:
-                    check_result(result.dtype, result.shape)
-        except FAULTS as fault:
-            raise blame(call.label, fault)  # noqa: B904
+                    check_result_limits(result.dtype, result.shape)
+        except NODE_ERRORS as fault:
+            raise error_for_node(call.label, fault)  # noqa: B904
         finally:
             tape.origin = outer
         if any(call.outputs[len(results) :]):

@@ -81,6 +81,6 @@ class InputReader:
             self.wanted.append(self._inputs[tensor])
             return self._read(self._inputs[tensor])
         node = tensor.node
-        assert node.primitive.numpy is not None
+        assert node.primitive.reference is not None
         with np.errstate(all="ignore"):
-            return node.primitive.numpy(*map(self._evaluate, node.operands), **node.attributes)
+            return node.primitive.reference(*map(self._evaluate, node.operands), **node.attributes)

@@ -11,8 +11,8 @@ import onnx_ir as ir
 from gpurt import dtypes
 from gpurt.graph import declared_shape
 from gpurt.prims import Tensor
-from gpurt.prims.host import Body, Declared, on_host
-from gpurt.prims.tape import Interruption
+from gpurt.prims.host_tasks import DeclaredType, GraphBody, run_on_host
+from gpurt.prims.tape import GraphBreak
 from gpurt.trace.calls import CallInterpreter, Constants, OperatorCall
 
 
@@ -26,7 +26,7 @@ class TraceableGraph:
     constants: Constants
 
     @classmethod
-    def of(cls, body: Body) -> TraceableGraph:
+    def of(cls, body: GraphBody) -> TraceableGraph:
         """Returns a body as a graph whose inputs are its arguments and then its captures."""
         if isinstance(body, Subgraph):
             return body.closed()
@@ -35,7 +35,7 @@ class TraceableGraph:
         return cls((OperatorCall("its step", body, inputs, outputs, {}),), inputs, outputs, {})
 
 
-class Subgraph(Body):
+class Subgraph(GraphBody):
     """A graph attribute or a function body, with the tensors that its outer values have in one trace."""
 
     def __init__(self, graph: TraceableGraph, outer: Mapping[ir.Value, Tensor]) -> None:
@@ -56,8 +56,8 @@ class Subgraph(Body):
         try:
             for call in graph.calls:
                 interpreter.run(call)
-        except Interruption:
-            return on_host(lambda host, *arrays: host.run(self, arrays), operands)
+        except GraphBreak:
+            return run_on_host(lambda host, *arrays: host.run(self, arrays), operands)
         return tuple(interpreter[value] for value in graph.outputs)
 
     def closed(self) -> TraceableGraph:
@@ -65,14 +65,14 @@ class Subgraph(Body):
         graph = self._graph
         return TraceableGraph(graph.calls, (*graph.inputs, *self._variables), graph.outputs, self._constants)
 
-    def declared_input(self, index: int) -> Declared:
+    def declared_input(self, index: int) -> DeclaredType:
         return _declared(self._graph.inputs[index])
 
-    def declared_output(self, index: int) -> Declared:
+    def declared_output(self, index: int) -> DeclaredType:
         return _declared(self._graph.outputs[index])
 
 
-def _declared(value: ir.Value) -> Declared:
+def _declared(value: ir.Value) -> DeclaredType:
     """Returns the dtype and the shape that the model declares for a value."""
     shape = declared_shape(value)
     return (

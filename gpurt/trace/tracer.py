@@ -9,11 +9,11 @@ import onnx_ir as ir
 from gpurt import prims
 from gpurt.dtypes import NDArray
 from gpurt.prims import Node, Tensor
-from gpurt.prims.containers import PACK
-from gpurt.prims.host import Task
+from gpurt.prims.containers import MAKE_SEQUENCE
+from gpurt.prims.host_tasks import HostTask
 from gpurt.prims.notes import Note
-from gpurt.prims.tape import Interruption, Tape, recording
-from gpurt.prims.tensor import unlink
+from gpurt.prims.tape import GraphBreak, Tape, recording
+from gpurt.prims.tensor import unlink_nodes
 from gpurt.trace.calls import CallInterpreter, Constants, OperatorCall, needed_calls
 from gpurt.trace.reading import InputReader
 
@@ -32,7 +32,7 @@ class TraceStop:
 
     label: str
     number: int  # of the graph break, within its operator
-    task: Task | None  # None to read the one operand
+    task: HostTask | None  # None to read the one operand
     operand_count: int
     done: tuple[int, ...]
 
@@ -40,6 +40,7 @@ class TraceStop:
 @dataclass(frozen=True)
 class Trace:
     """The primitives that tracing recorded, in order, and the tensors of the outputs."""
+
     nodes: list[Node]
     outputs: tuple[Tensor | None, ...]
     notes: list[Note]
@@ -88,7 +89,7 @@ def trace(
                     tape.peek = functools.partial(reader.try_evaluate, operands=interpreter.each(call.inputs))
                 try:
                     interpreter.run(call)
-                except Interruption as error:
+                except GraphBreak as error:
                     interruption = error.with_traceback(None)
                     break
         if reader and reader.wanted:
@@ -102,7 +103,7 @@ def trace(
             wanted = interpreter.each(outputs)
             result = Trace(_needed_nodes(tape.nodes, wanted), wanted, tape.notes, reused)
     finally:
-        unlink(set(tape.nodes) - set(result.nodes))
+        unlink_nodes(set(tape.nodes) - set(result.nodes))
     return result
 
 
@@ -114,9 +115,7 @@ def _detach(tape: Tape, progress: TraceProgress | None) -> tuple[Tensor, ...]:
     return reused
 
 
-def _trace_up_to_break(
-    tape: Tape, interruption: Interruption, label: str, reused: tuple[Tensor, ...]
-) -> Trace:
+def _trace_up_to_break(tape: Tape, interruption: GraphBreak, label: str, reused: tuple[Tensor, ...]) -> Trace:
     """Returns the trace up to a graph break, which also outputs what is costly or unsafe to recompute.
 
     Views and elementwise nodes are not kept, since they fuse into their readers.
@@ -125,7 +124,9 @@ def _trace_up_to_break(
     kept = {
         node
         for node in nodes
-        if not (node.primitive.is_view or node.primitive in prims.ELEMENTWISE or node.primitive is PACK)
+        if not (
+            node.primitive.is_view or node.primitive in prims.ELEMENTWISE or node.primitive is MAKE_SEQUENCE
+        )
     }
     done = tuple(index for index, node in enumerate(tape.nodes) if node in kept)
     outputs = (*interruption.operands, *(tensor for index in done for tensor in tape.nodes[index].outputs))

@@ -9,7 +9,7 @@
 // Constants: T, MaskElement, HEAD_DIM, WARPS, ZEROES_NAN_ROWS.
 // The grid leaves out keys and queries that cannot matter.
 
-#include "merging.cuh"
+#include "common/last_block.cuh"
 
 constexpr int THREADS = WARPS * WARP;
 constexpr int SLICE = 8, TEAM = 8;  // a lane's channels at a time, and the lanes that share a row
@@ -130,7 +130,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   norms = norms.of_warp();
   float4* partials = partials_at + i64(blockIdx.x) * warps;
   if (lane == 0) partials[block * WARPS + warp] = {norms.query, norms.key, norms.value};
-  if (!finishes_last(counters_at + blockIdx.x, gridDim.y * gridDim.z)) return;
+  if (!is_last_block(counters_at + blockIdx.x, gridDim.y * gridDim.z)) return;
 
   for (int other = lane; other < warps; other += WARP) {
     const float4 partial = __ldcg(partials + other);

@@ -20,7 +20,7 @@
 #include "attention/heads.cuh"
 #include "attention/partials.cuh"
 #include "attention/warp_gemm.cuh"
-#include "merging.cuh"
+#include "common/last_block.cuh"
 
 constexpr int WARP_KEYS = TILE_KEYS / KEY_WARPS;
 using Softmax = OnlineSoftmax<WARP_ROWS, WARP_KEYS>;
@@ -212,7 +212,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
       partials[row * split.blocks + part].write(channel, sum);
     }
   });
-  if (split.blocks == 1 || !finishes_last(counters_at + task, split.blocks)) return;
+  if (split.blocks == 1 || !is_last_block(counters_at + task, split.blocks)) return;
   if (boundary.are_used) write_boundary_rows(ctx, boundary.of(ctx));
   const int rows_at_once = GATHERED_ROWS / split.blocks;
 #pragma unroll 1

@@ -1,7 +1,7 @@
 // An accumulator fragment: a warp's matrix of floats in registers, in the tensor cores' layout.
 #pragma once
 
-#include "mma.cuh"
+#include "common/mma.cuh"
 
 // It is made of 8x8 blocks. Lane 4r + c holds columns 2c and 2c + 1 of row r of every block.
 template <int ROWS, int COLUMNS>

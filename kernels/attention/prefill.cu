@@ -15,7 +15,7 @@
 
 #include "attention/query_tile.cuh"
 #include "attention/warp_gemm.cuh"
-#include "merging.cuh"
+#include "common/last_block.cuh"
 
 constexpr int BLOCK_ROWS = WARPS / KEY_WARPS * WARP_ROWS, WARP_KEYS = TILE_KEYS / KEY_WARPS;
 static_assert(KEY_WARPS == 1 || KEY_WARPS == WARPS);
@@ -150,7 +150,7 @@ __device__ inline bool merge_splits(const HeadContext& ctx, const Task& task, in
     partials += task.index * WARPS + warp;
     const bool has_rows = task.first_row + warp * WARP_ROWS < ctx.real_rows();
     if (has_rows) softmax.save(partials[task.part * task.count * WARPS]);
-    if (!finishes_last(counters + task.index, parts)) return false;
+    if (!is_last_block(counters + task.index, parts)) return false;
     softmax.clear();  // the order of the sum must not depend on which block came last
 #pragma unroll 1
     for (int part = 0; has_rows && part < parts; ++part) softmax.add(partials[part * task.count * WARPS]);

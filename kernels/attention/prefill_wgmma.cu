@@ -232,7 +232,7 @@ class Consumer {
       bool has_risen = false;
       softmax.exponentiate(scores, context_of(task), bounds, first,
                            [&](int down, float factor) { factors[down] = factor, has_risen = true; });
-      pin(scores.cells);
+      fence_registers(scores.cells);
       finish_pv(softmax.output, probs);
       probs.round_from(scores);
       if (has_risen) softmax.rescale(0, factors[0]), softmax.rescale(1, factors[1]);
@@ -260,14 +260,14 @@ class Consumer {
   template <int PENDING>
   __device__ void finish_qk(WarpScores& scores) {
     wgmma_wait<PENDING>();
-    pin(scores.cells);
+    fence_registers(scores.cells);
     shared.key_ring.release(key_cursor.stage);
     key_cursor.advance();
   }
 
   __device__ void finish_pv(WarpOutput& output, Probabilities& probs) {
     wgmma_wait();
-    pin(output.cells), pin(probs.steps);
+    fence_registers(output.cells), fence_registers(probs.steps);
     shared.value_ring.release(value_cursor.stage);
     value_cursor.advance();
   }

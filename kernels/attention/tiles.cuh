@@ -8,7 +8,7 @@
 #pragma once
 
 #include "attention/context.cuh"
-#include "mma.cuh"
+#include "common/mma.cuh"
 
 template <class Element>
 constexpr int CHUNK_OF = 16 / sizeof(Element);  // the elements of one copy

@@ -3,7 +3,7 @@
 
 #include "attention/fragment.cuh"
 #include "attention/tiles.cuh"
-#include "hopper.cuh"
+#include "common/wgmma.cuh"
 
 constexpr int WGMMA_K = 16;
 static_assert(WARPGROUP_ROWS == 16 * WARPGROUP / WARP);
@@ -67,7 +67,7 @@ struct Probabilities {
 template <int ROWS>
 __device__ inline void start_qk(WarpScores& scores, const SwizzledRows<ROWS>& queries, int first_row,
                                 const SwizzledRows<TILE_KEYS>& keys) {
-  pin(scores.cells);
+  fence_registers(scores.cells);
   wgmma_fence();
 #pragma unroll
   for (int step = 0; step < ceil_div(HEAD_DIM, WGMMA_K); ++step) {
@@ -79,7 +79,7 @@ __device__ inline void start_qk(WarpScores& scores, const SwizzledRows<ROWS>& qu
 template <bool TRANSPOSED>
 __device__ inline void start_pv(WarpOutput& output, Probabilities& probs,
                                 const SwizzledValues<TRANSPOSED>& values) {
-  pin(output.cells), pin(probs.steps);
+  fence_registers(output.cells), fence_registers(probs.steps);
   wgmma_fence();
 #pragma unroll
   for (int step = 0; step < TILE_KEYS / WGMMA_K; ++step) {

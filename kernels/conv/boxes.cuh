@@ -30,10 +30,10 @@ class Boxes {
 
   __device__ Box operator[](i64 index) const {
     Box box;
-    if (!is_planar) box.channel = vectors.peel(index) * WIDTH;
+    if (!is_planar) box.channel = vectors.divmod(index) * WIDTH;
 #pragma unroll
-    for (int axis = LAST; axis >= 0; --axis) box.position[axis] = along[axis].peel(index);
-    if (is_planar) box.channel = vectors.peel(index) * WIDTH;
+    for (int axis = LAST; axis >= 0; --axis) box.position[axis] = along[axis].divmod(index);
+    if (is_planar) box.channel = vectors.divmod(index) * WIDTH;
     box.image = index;
     box.position[LAST] *= RUN;
     box.pixel = 0;
@@ -46,7 +46,7 @@ class Boxes {
 
  private:
   i64 total, channels;
-  Divisor vectors, along[RANK];
+  FastDivmod vectors, along[RANK];
   int lengths[RANK];
   bool is_planar;
 };

@@ -35,7 +35,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4)
       has_taps &= phases[axis].taps > 0;
     }
     i64 group = box.channel;
-    const i64 output = peel(group, outputs);
+    const i64 output = divmod(group, outputs);
     const T* source = x.data + box.image * x.strides[0] + group * inputs * channel_stride;
     const Weight* filter = weights.data + group * weights.strides[0] + output * weights.strides[1];
 

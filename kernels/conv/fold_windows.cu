@@ -26,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
   for (int axis = LAST; axis >= 0; --axis) {
     const Axis& along = window.axes[axis];
-    origins[axis] = peel(rest, along.output) * along.stride - along.pad;
+    origins[axis] = divmod(rest, along.output) * along.stride - along.pad;
     lengths[axis] = i64(along.input), strides[axis] = x.strides[2 + axis];
   }
   const T* const image = x.data + rest * x.strides[0];

@@ -3,7 +3,7 @@
 // A loader's `fetch` starts a step, and its `store` ends it once the block has multiplied an earlier one.
 #pragma once
 
-#include "mma.cuh"
+#include "common/mma.cuh"
 #include "conv/tile.cuh"
 
 static_assert(IM2COL == COPIED_CHANNELS || IM2COL == GATHERED_CHANNELS || IM2COL == GATHERED_TAPS);

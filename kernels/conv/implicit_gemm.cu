@@ -15,7 +15,7 @@
 // Constants: T, Weight, Result, RANK, TRANSPOSED, THREADS, TILE_M, TILE_N, STAGE_VECTORS, STAGES, Chain,
 // VECTOR_K, RESIDENT_BLOCKS, MATH and IM2COL, and the values of `MathMode`, `Im2col` and `EpilogueLayout`.
 
-#include "merging.cuh"
+#include "common/last_block.cuh"
 #include "conv/epilogue.cuh"
 
 using Quad = Pack<Accumulator, 4>;
@@ -58,7 +58,7 @@ __device__ inline bool reduce_split_k(Accumulators& tile, const SplitK& split_k)
     partials[(blockIdx.z * LANE_QUADS + quad) * THREADS] =
         Quad{sum(quad, 0), sum(quad, 1), sum(quad, 2), sum(quad, 3)};
   }
-  if (!finishes_last(split_k.counters + index, splits)) return false;
+  if (!is_last_block(split_k.counters + index, splits)) return false;
   tile = Accumulators();
   constexpr int AT_ONCE = LANE_QUADS <= 4 ? 4 : 1;  // so that a small tile has many loads in flight too
 #pragma unroll AT_ONCE

@@ -79,7 +79,7 @@ struct TileRows {
 #pragma unroll
     for (int axis = LAST; axis >= 0; --axis) {
       const AxisPhase& phase = block.phases[axis];
-      const int along = peel(index, block.counts[axis]), length = window.axes[axis].output;
+      const int along = divmod(index, block.counts[axis]), length = window.axes[axis].output;
       const int position = TRANSPOSED ? phase.index + along * window.axes[axis].stride : along;
       origins[axis][row] = phase.origin + along * phase.stride;
       exists &= position < length;

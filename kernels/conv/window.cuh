@@ -1,11 +1,11 @@
-// A window that slides over the spatial axes of [images, channels, ...], as in gpurt/prims/windows.py.
+// A window that slides over the spatial axes of [images, channels, ...], as in gpurt/prims/sliding_window.py.
 //
 // Positions along one axis have 32 bits, which the host guarantees. Offsets in memory have 64.
 //
 // Constants: RANK, the number of spatial axes.
 #pragma once
 
-#include "peel.cuh"
+#include "common/divmod.cuh"
 
 constexpr int LAST = RANK - 1;
 

@@ -8,7 +8,7 @@
 //
 // Constants: T, Sum (which is T or float), TILE, THREADS, A_IS_K_MAJOR, B_IS_K_MAJOR, Chain.
 
-#include "mma.cuh"
+#include "common/mma.cuh"
 
 constexpr int WIDTH = 16 / sizeof(T), STAGE_K = 4 * WIDTH;
 constexpr int WARP_M = TILE / 2, WARP_N = 32;

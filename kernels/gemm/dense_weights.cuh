@@ -3,7 +3,7 @@
 // This header and quantized_weights.cuh define the same names, and a kernel is built on either.
 #pragma once
 
-#include "mma.cuh"
+#include "common/mma.cuh"
 #include "gemm/weight_layout.cuh"
 
 using WeightsArgument = Ptr<const T>;

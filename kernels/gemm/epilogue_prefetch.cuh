@@ -1,7 +1,7 @@
 // Prefetches a fused epilogue's operands, by running its generated `Chain` at a position that only loads.
 #pragma once
 
-#include "elementwise.cuh"
+#include "elementwise/chain.cuh"
 
 template <bool REACHES_L1>
 struct EpiloguePrefetch {

@@ -18,6 +18,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
   const Activations activations(input);
   if (!HAS_DEPENDENT_LAUNCH) mainloop.prefetch();
   mainloop.run(activations, split_k, [&](int row, i64 column, const Totals& totals) {
-    finish(epilogue, row, column, totals.elements);
+    apply_epilogue(epilogue, row, column, totals.elements);
   });
 }

@@ -2,7 +2,7 @@
 // column `q` of both strips.
 #pragma once
 
-#include "mma.cuh"
+#include "common/mma.cuh"
 #include "gemm/gemv_prologue.cuh"
 
 // A strip's results lie row by row, the even rows first. That is the order of the lanes that hold them, so

@@ -19,7 +19,7 @@
 // gemv_tiles.cuh. A generated `Chain` comes before this file.
 #include "gemm/epilogue_prefetch.cuh"
 #include "gemm/gemv_tiles.cuh"
-#include "pipeline.cuh"
+#include "common/pipeline.cuh"
 
 constexpr int ALL_STAGES = ceil_div(ALL_STEPS, STAGE_STEPS);
 constexpr int STAGE_GROUPS = STAGE_STEPS * STEP_GROUPS;
@@ -213,5 +213,5 @@ extern "C" __global__ void __launch_bounds__(THREADS + WARP, 2)
   __syncthreads();
   tiles.store(
       input.row_count(), split_k, [&](int result) { return shared.totals[result]; },
-      [&](int row, i64 column, const Totals& totals) { finish(epilogue, row, column, totals.elements); });
+      [&](int row, i64 column, const Totals& sums) { apply_epilogue(epilogue, row, column, sums.elements); });
 }

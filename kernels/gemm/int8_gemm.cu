@@ -9,7 +9,7 @@
 //
 // Constants: A, B, HAS_ZEROS, TILE, THREADS, Chain.
 
-#include "mma.cuh"
+#include "common/mma.cuh"
 
 static_assert(TILE == 64 && THREADS == 4 * WARP);
 constexpr int STAGES = 4;

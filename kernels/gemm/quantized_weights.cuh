@@ -12,7 +12,7 @@
 // Constants: BLOCK_SIZE, HAS_ZEROS, the type Zero (u8 or T), STEP_BYTES, and those of weight_layout.cuh.
 #pragma once
 
-#include "mma.cuh"
+#include "common/mma.cuh"
 #include "gemm/weight_layout.cuh"
 
 constexpr int CHUNK_BLOCKS = ceil_div(CHUNK_K, BLOCK_SIZE);

@@ -5,7 +5,7 @@
 // The wgmma main loop and conv/implicit_gemm.cu reduce in the same way, from their own register layouts.
 #pragma once
 
-#include "merging.cuh"
+#include "common/last_block.cuh"
 
 struct SplitK {
   Ptr<float> partials;  // [blocks along x, splits, capacity, the sums of an element]
@@ -25,7 +25,7 @@ struct SplitK {
       for (int element = threadIdx.x; element < count; element += blockDim.x) {
         published[blockIdx.y * capacity + element] = own(element);
       }
-      if (!finishes_last(counters + blockIdx.x, splits)) return;
+      if (!is_last_block(counters + blockIdx.x, splits)) return;
     }
     for (int element = threadIdx.x; element < count; element += blockDim.x) {
       Sums sums{};

@@ -13,7 +13,7 @@
 // Constants: T, K, BITS (of one weight), GROUP, STRIP, TILE, and STEP_K (a column's weights in one step).
 #pragma once
 
-#include "mma.cuh"
+#include "common/mma.cuh"
 
 constexpr int QUAD = 4;
 constexpr int CHUNK_K = STEP_K / QUAD;

@@ -70,7 +70,7 @@ __device__ inline void add_3xtf32(float (&sums)[TILE_M / 2], const Panel<TILE_M>
 #pragma unroll
   for (int i = 0; i < SLICES; ++i) {
     weights[i] = split_tf32(a[i]);
-    pin(weights[i].high), pin(weights[i].low);
+    fence_registers(weights[i].high), fence_registers(weights[i].low);
   }
   const Descriptor high(x), low = high + sizeof(x[0]);
   float run[TILE_M / 2];
@@ -84,7 +84,7 @@ __device__ inline void add_3xtf32(float (&sums)[TILE_M / 2], const Panel<TILE_M>
   for (int i = 0; i < SLICES; ++i) wgmma<float>(run, weights[i].high, high + i * SLICE_BYTES);
   wgmma_commit();
   wgmma_wait();
-  pin(run);
+  fence_registers(run);
 
   float zeros[4] = {};  // or NaN
 #pragma unroll
@@ -114,7 +114,7 @@ __device__ inline void multiply_floats(Sums& sums, const Panel<TILE_M> (&x)[X_PA
 #pragma unroll
       for (int slice = 0; slice < SLICES; ++slice) round_to_tf32(a[i][slice]);
     }
-    pin(a);
+    fence_registers(a);
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < SLICES * FRAGMENTS; ++i) {

@@ -23,7 +23,7 @@
 
 #include "gemm/wgmma_epilogue.cuh"
 #include "gemm/wgmma_float.cuh"
-#include "merging.cuh"
+#include "common/last_block.cuh"
 
 static_assert(THREADS == (1 + CONSUMERS) * WARPGROUP);
 constexpr int REGISTERS = 65536 / THREADS / 8 * 8;  // of each thread at the start
@@ -214,7 +214,7 @@ __device__ inline void consume(const Operation& operation, const TileSchedule& s
     await_previous_kernel();
     const TileEpilogue epilogue(chain, tile, consumer);
     Sums sums = {};
-    pin(sums);
+    fence_registers(sums);
     // A parity tells only two laps of the ring apart, so a consumer must not wait for its stages too early.
     if (PING_PONG && turn > 0) watchdog.wait(shared.turns[consumer], (turn - 1) / CONSUMERS % 2);
 #pragma unroll 1
@@ -236,7 +236,7 @@ __device__ inline void consume(const Operation& operation, const TileSchedule& s
       wgmma_wait();
       release_after_loads(at.previous_stage());
     }
-    pin(sums);
+    fence_registers(sums);
     const u32 team_place = unit.tile * TEAM + consumer % TEAM, splits = schedule.splits;
     if (splits > 1 && !split_k.merge(sums, team_place, unit.split, splits, warpgroup)) continue;
     epilogue.run(sums, shared.results[consumer], warpgroup);

@@ -129,7 +129,7 @@ __device__ inline void start_stage(Sums& sums, const Panel<TILE_M>* x, const Wei
       }
       // After the last run, a needless load costs less than a test would.
       if (half == 0 || PANELS > 1) load(u32(2 * panel + half + 1) % RUNS);
-      pin(a);
+      fence_registers(a);
       wgmma_fence();
       const Descriptor b = Descriptor(x) + (panel * sizeof(x[0]) + half * 2 * SLICE_BYTES);
 #pragma unroll

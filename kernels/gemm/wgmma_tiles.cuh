@@ -9,8 +9,8 @@
 // activations, not TMA), SPLITS_K, SPLITS_TF32, KEEPS_WEIGHTS.
 #pragma once
 
-#include "hopper.cuh"
-#include "tensor_map.cuh"
+#include "common/wgmma.cuh"
+#include "common/tensor_map.cuh"
 
 constexpr int FRAGMENTS = TILE_N / TEAM / FRAGMENT_N;  // of one consumer
 constexpr int TILE_COLUMNS = TILE_N / MATRICES, FRAGMENT_COLUMNS = FRAGMENT_N / MATRICES;  // of the result

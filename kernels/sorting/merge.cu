@@ -5,8 +5,8 @@
 //
 // Needs: THREADS.
 
-#include "peel.cuh"
-#include "rows.cuh"
+#include "common/divmod.cuh"
+#include "common/row_teams.cuh"
 #include "sorting/runs.cuh"
 
 // `merged_keys` is absent at the last level.
@@ -24,9 +24,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   each_row(rows * count * stride, [&](i64 slot, bool is_own) {
     i64 row = slot;
-    const i64 place = peel(row, stride), run = peel(row, count);
+    const i64 place = divmod(row, stride), run = divmod(row, count);
     i64 group = run;
-    const i64 other = run - peel(group, team.size()) + team.member();
+    const i64 other = run - divmod(group, team.size()) + team.member();
     const bool exists = is_own && place < runs.size_of(run);
     const u64 key = exists ? keys[slot] : 0;
     const u64* others = keys + (row * count + other) * stride;

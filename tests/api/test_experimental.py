@@ -6,8 +6,8 @@ import pytest
 import gpurt
 from gpurt.api import experimental
 from gpurt.api.experimental_functions import experimental_api_test
-from tests.package.support import addend_of, adder, variant, write_package
 from tests.support import CUDA
+from tests.support.packages import addend_of, adder, variant, write_package
 
 # A line here never changes. A new signature takes a new name, and a removed name moves to RETIRED.
 PUBLISHED = {

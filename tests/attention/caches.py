@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import ml_dtypes
 import numpy as np
 
-from tests.attention.cases import BOTH, TOLERANCES, Case, random_case
-from tests.attention.reference import dequantized, group_query_attention, resident_rows
+from tests.support.attention_cases import BOTH, TOLERANCES, Case, random_case
+from tests.support.attention_reference import dequantized, group_query_attention, resident_rows
 
 INT8, INT4, FLOAT8 = map(np.dtype, (np.int8, np.uint8, ml_dtypes.float8_e4m3fn))
 # About these scales, a quantized normal variable saturates now and then.

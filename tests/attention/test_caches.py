@@ -9,9 +9,9 @@ from gpurt import errors
 from gpurt.prims.notes import NoteKind
 from tests import support
 from tests.attention.caches import FLOAT8, INT4, INT8, quantized, random_cache_case, sliding
-from tests.attention.cases import BFLOAT16, BOTH, FLOAT16, FLOAT32, make_case
-from tests.attention.reference import dequantized, group_query_attention, resident_rows
 from tests.support import note_kinds
+from tests.support.attention_cases import BFLOAT16, BOTH, FLOAT16, FLOAT32, make_case
+from tests.support.attention_reference import dequantized, group_query_attention, resident_rows
 
 PLAIN = {"bias": None, "softcap": 0.0}
 SWEEP = pytest.mark.sweep

@@ -15,7 +15,11 @@ from gpurt.backends.cuda.target import CudaTarget
 from tests import emulator, support
 from tests.attention import test_dense as dense
 from tests.attention.caches import INT8, quantized, sliding
-from tests.attention.cases import (
+from tests.builds import Lowered
+from tests.emulator import processes
+from tests.sass import opcodes
+from tests.support import CUDA
+from tests.support.attention_cases import (
     BFLOAT16,
     BOTH,
     FLOAT16,
@@ -25,10 +29,6 @@ from tests.attention.cases import (
     make_case,
     random_case,
 )
-from tests.builds import Lowered
-from tests.emulator import processes
-from tests.sass import opcodes
-from tests.support import CUDA
 
 H100 = CudaTarget("H100", 90, 132, 227 << 10)
 LLAMA_8B = {"dtype": FLOAT16, "heads": (32, 8), "size": 128, "pairs": 64, "packed": True}
@@ -162,7 +162,7 @@ def test_a_mask_that_is_nearly_all_zeros(force, config, rows, keys):
 def test_a_gpu_with_no_asynchronous_copies():
     code = """if True:
         from tests.attention import test_dense as dense
-        from tests.attention.cases import FLOAT16, make_case
+        from tests.support.attention_cases import FLOAT16, make_case
         from tests.support import CUDA
         make_case([701], 70, dtype=FLOAT16, size=128, layout="BNHS").verify(CUDA)
         for batch, width in [(1, 20), (45, 130)]:  # for the smallest blocks and the largest

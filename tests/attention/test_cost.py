@@ -15,7 +15,7 @@ from gpurt.backends.cuda.ops.attention.warp_prefill import LARGE, MEDIUM, SMALL
 from gpurt.backends.cuda.target import CudaTarget
 from tests import emulator, support
 from tests.attention.caches import FLOAT8, INT4, INT8, quantized, sliding
-from tests.attention.cases import BFLOAT16, BOTH, FLOAT16, FLOAT32, LAYOUTS, make_case
+from tests.support.attention_cases import BFLOAT16, BOTH, FLOAT16, FLOAT32, LAYOUTS, make_case
 
 LLAMA_8B = {"dtype": FLOAT16, "heads": (32, 8), "size": 128, "pairs": 64, "packed": True}
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)

@@ -6,8 +6,8 @@ import pytest
 from gpurt.errors import InvalidArgument
 from gpurt.prims.notes import NoteKind
 from tests import emulator, support
-from tests.attention.cases import BFLOAT16, FLOAT16, FLOAT32, TOLERANCES
 from tests.support import note_kinds
+from tests.support.attention_cases import BFLOAT16, FLOAT16, FLOAT32, TOLERANCES
 
 
 def reference(query, key, value, mask=None, past_key=None, past_value=None, lengths=None, **attributes):

@@ -5,7 +5,7 @@ import pytest
 
 from gpurt import errors
 from tests import support
-from tests.attention.cases import BOTH, LAYOUTS, make_case
+from tests.support.attention_cases import BOTH, LAYOUTS, make_case
 
 
 def call(held, width=1, **options):

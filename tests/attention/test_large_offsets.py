@@ -7,8 +7,8 @@ import pytest
 
 from gpurt import OrtValue
 from tests import support
-from tests.attention.cases import BOTH, FLOAT16, LAYOUTS, TOLERANCES, make_case
-from tests.attention.reference import group_query_attention
+from tests.support.attention_cases import BOTH, FLOAT16, LAYOUTS, TOLERANCES, make_case
+from tests.support.attention_reference import group_query_attention
 
 SIZE, WINDOW = 64, 100
 

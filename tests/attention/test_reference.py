@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tests import support
-from tests.attention.cases import FLOAT32, LAYOUTS, TOLERANCES, make_case, random_case
-from tests.attention.reference import group_query_attention
+from tests.support.attention_cases import FLOAT32, LAYOUTS, TOLERANCES, make_case, random_case
+from tests.support.attention_reference import group_query_attention
 
 
 def assert_agrees(case, expected):

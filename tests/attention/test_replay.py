@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests import emulator, support
-from tests.attention.cases import BOTH, FLOAT16, LAYOUTS, make_case
+from tests.support.attention_cases import BOTH, FLOAT16, LAYOUTS, make_case
 
 pytestmark = pytest.mark.parametrize("layout", LAYOUTS)
 

@@ -14,7 +14,7 @@ import pytest
 
 from gpurt.prims.notes import NoteKind
 from tests import support
-from tests.attention.cases import BFLOAT16, BOTH, FLOAT16, FLOAT32, LAYOUTS, make_case, random_case
+from tests.support.attention_cases import BFLOAT16, BOTH, FLOAT16, FLOAT32, LAYOUTS, make_case, random_case
 
 PLAIN = {"bias": None, "softcap": 0.0}
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)

@@ -12,11 +12,11 @@ from gpurt.backends.cuda.ops.attention.warp_prefill import LARGE, MEDIUM, SMALL,
 from tests import support
 from tests.attention import test_dense as dense
 from tests.attention.caches import INT8, quantized, sliding
-from tests.attention.cases import BOTH, FLOAT32, LAYOUTS, make_case, random_case
 from tests.attention.test_configs import measured
 from tests.builds import target_of
 from tests.emulator import processes, ptxas
 from tests.support import CUDA
+from tests.support.attention_cases import BOTH, FLOAT32, LAYOUTS, make_case, random_case
 from tests.variants import for_every_candidate, forcing
 
 pytestmark = pytest.mark.emulated
@@ -133,4 +133,4 @@ def test_no_spills(architecture, size):
         kernels = {SplitTf32Prefill().kernel(heads, target_of(architecture), each) for each in configs}
         for tiled in filter(None, kernels):
             log = compiler.compile_source(tiled.kernel.source, architecture).log
-            assert ptxas.objections(log) == [], tiled.kernel.source
+            assert ptxas.performance_warnings(log) == [], tiled.kernel.source

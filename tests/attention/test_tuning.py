@@ -6,8 +6,8 @@ import pytest
 import gpurt
 from tests.attention import test_dense as dense
 from tests.attention.caches import INT8, quantized, sliding
-from tests.attention.cases import BOTH, FLOAT16, make_case
 from tests.support import CUDA
+from tests.support.attention_cases import BOTH, FLOAT16, make_case
 from tests.tuning.conftest import cache, clock  # noqa: F401
 from tests.tuning.test_families import tuned_families
 

@@ -15,11 +15,11 @@ from gpurt.backends.cuda.ops.attention.wgmma_prefill import WgmmaPrefill, WgmmaP
 from tests import emulator, support
 from tests.attention import test_dense as dense
 from tests.attention.caches import INT8, quantized, sliding
-from tests.attention.cases import BFLOAT16, BOTH, FLOAT16, FLOAT32, LAYOUTS, make_case, random_case
 from tests.attention.test_configs import H100, LLAMA_8B, measured
 from tests.emulator import ptxas
 from tests.sass import opcodes
 from tests.support import CUDA
+from tests.support.attention_cases import BFLOAT16, BOTH, FLOAT16, FLOAT32, LAYOUTS, make_case, random_case
 from tests.variants import for_every_candidate, forcing
 
 pytestmark = pytest.mark.emulated
@@ -234,7 +234,7 @@ def test_the_estimate_is_the_smallest_blocks_that_run_in_one_wave(tokens, consum
 
 def assert_builds(tiled):
     log = compiler.compile_source(tiled.kernel.source, 90).log
-    assert ptxas.objections(log) == [], tiled.kernel.source
+    assert ptxas.performance_warnings(log) == [], tiled.kernel.source
     assert "warning" not in log
     assert tiled.shared_bytes + 1024 <= H100.max_shared_bytes
 
@@ -270,4 +270,5 @@ def test_the_machine_code_overlaps_the_softmax_with_pv():
     assert len(waits) == 4  # the first QK^T, the loop's two GEMMs, and the last PV
     assert sum(each.startswith("HGMMA.64x128x16") for each in sass[waits[0] : waits[1]]) == 16
     assert sum(each == "FMNMX" for each in sass[waits[1] : waits[2]]) >= 64
-    assert all(".128" in each for each in sass if each.startswith("LDGSTS"))
+    copies = [each for each in sass if each.startswith("LDGSTS")]
+    assert copies and all(".128" in each for each in copies)

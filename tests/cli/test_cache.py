@@ -48,7 +48,9 @@ def test_trimming_drops_what_was_used_longest_ago(filled):
 def test_compiling_while_others_clear(filled, monkeypatch):
     from gpurt.backends.cuda.driver import compiler
 
-    monkeypatch.setattr(compiler, "compile_source", lambda source, _: compiler.Compiled(source.encode(), ""))
+    monkeypatch.setattr(
+        compiler, "compile_source", lambda source, _: compiler.CompiledKernel(source.encode(), "")
+    )
 
     def work(index):
         caches.KERNELS.clear()

@@ -9,12 +9,11 @@ import pytest
 from onnx import numpy_helper
 
 from gpurt import prims
-from gpurt.backends.cuda.kernel import Kernel
+from gpurt.backends.cuda.kernel import CudaKernel
 from gpurt.cli import bench
 from gpurt.cli.error_metric import error_between
 from gpurt.prims import tape
-from tests.models import zoo
-from tests.support import CPU, CUDA, assert_same, oracle_session, parse_model
+from tests.support import CPU, CUDA, assert_same, oracle_session, parse_model, zoo
 
 TEXT = """
     g (float[n, 4] x, float[n, 4] bias) => (float[n, 4] y) {
@@ -148,7 +147,7 @@ def test_names_are_shown_as_text(gpurt_says, command):
     onnx.save(model, "m.onnx")
     out, _ = gpurt_says(f"{command} m.onnx --provider cpu")
     assert r"../\x1b[31m[bold]\n\u202e" in out and out.replace("\n", "").isprintable()
-    assert not Path("y.npz").exists() or "/" not in "".join(np.load("y.npz"))
+    assert "y.npz" not in command or "/" not in "".join(np.load("y.npz"))
 
 
 def test_bench_sets_gpurt_beside_onnxruntime(gpurt_says):
@@ -216,15 +215,15 @@ def test_inspect_says_why_a_node_is_on_the_cpu_though_it_cannot_run(gpurt_says):
 @pytest.mark.parametrize("against", ["onnxruntime", "numpy"])
 def test_check_names_the_node_of_a_faulty_kernel(gpurt_says, monkeypatch, against):
     assert json.loads(gpurt_says(f"check m.onnx --against {against} --json")[0])["agrees"]
-    make = Kernel.of
+    make = CudaKernel.of
 
     def faulty(file, name, *rest, **constants):
         kernel = make(file, name, *rest, **constants)
         if "softmax" not in file:
             return kernel
-        return Kernel(name, kernel.whole_source.replace("exp(", "exp(0.5f * "))
+        return CudaKernel(name, kernel.whole_source.replace("exp(", "exp(0.5f * "))
 
-    monkeypatch.setattr(Kernel, "of", faulty)
+    monkeypatch.setattr(CudaKernel, "of", faulty)
     out, _ = gpurt_says(f"check m.onnx -i feeds.npz --against {against}", 1)
     assert "The first node that differs is Softmax 'shares'" in out
 

@@ -8,8 +8,8 @@ import gpurt
 from gpurt.llm import Model
 from tests.emulator.processes import run_on
 from tests.llm.checkpoints import write_checkpoint
-from tests.package.support import addend_of, load, variant, write_model, write_package
 from tests.support import CPU, CUDA, move_caches
+from tests.support.packages import addend_of, load, variant, write_model, write_package
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import sysconfig
 import venv
 from pathlib import Path
 
-from tests.models import zoo
+from tests.support import zoo
 
 _HUGGING_FACE = ["optimum-onnx[onnxruntime]==0.1.0", "sentence-transformers==5.7.*", "torch==2.13.0"]
 REQUIREMENTS = {

@@ -13,8 +13,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from tests import emulator
 from tests.clients.environments import python_for, without_onnxruntime
-from tests.models import zoo
-from tests.support import assert_same
+from tests.support import assert_same, zoo
 
 pytestmark = pytest.mark.models
 

@@ -20,10 +20,18 @@ from tests.compiled.support import (
     load,
     metadata_of,
     options_with,
-    present_architecture,
     save,
 )
-from tests.support import CPU, CUDA, assert_same, declare, import_onnxruntime, oracle_session, parse_model
+from tests.support import (
+    CPU,
+    CUDA,
+    assert_same,
+    declare,
+    import_onnxruntime,
+    oracle_session,
+    parse_model,
+    present_architecture,
+)
 
 Flags = gpurt.OrtCompileApiFlags
 

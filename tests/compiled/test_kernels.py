@@ -11,15 +11,16 @@ from gpurt.llm.writer import Architecture, write_seeded_model
 from gpurt.prims.notes import NoteKind
 from gpurt.prims.scalars import SCALARS
 from tests.compiled.support import MATRIX, compiler_for, embedded, launches, layer, load
-from tests.models import zoo
-from tests.models.decoding import Decoder
-from tests.support import CUDA, assert_same, make_model, oracle_session, parse_model, session
+from tests.support import CUDA, assert_same, make_model, oracle_session, parse_model, session, zoo
+from tests.support.decoding import Decoder
 
 TINY = Architecture(layers=2, hidden_size=64, mlp_size=96, heads=4, kv_heads=2, head_size=16, vocab_size=64)
 
 
 def notes(ours):
-    return [note for plan in ours.explain().plans for note in plan.notes if "came for it" in note]
+    plans = ours.explain().plans
+    assert plans
+    return [note for plan in plans for note in plan.notes if note.kind is NoteKind.NOT_PRECOMPILED]
 
 
 @pytest.fixture
@@ -56,7 +57,7 @@ def test_a_fused_kernel_that_was_not_listed_runs_in_parts(only_general_kernels, 
     ours = load(compiled)
     assert_same(ours.run(None, feeds), oracle_session(model).run(None, feeds), atol=1e-5)
     assert [choice.chosen for choice in ours.explain().plans[0].choices] == ["cublaslt(algorithm=0)"]
-    assert NoteKind.NOT_PRECOMPILED in {note.kind for note in notes(ours)}
+    assert notes(ours)
 
 
 @pytest.mark.parametrize(

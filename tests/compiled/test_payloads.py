@@ -20,11 +20,10 @@ from tests.compiled.support import (
     layer,
     load,
     options_with,
-    present_architecture,
     save,
 )
 from tests.emulator.processes import run_on
-from tests.support import CUDA, parse_model
+from tests.support import CUDA, parse_model, present_architecture
 
 Compatibility = gpurt.OrtCompiledModelCompatibility
 OPTIMAL, RECOMPILE = Compatibility.EP_SUPPORTED_OPTIMAL, Compatibility.EP_SUPPORTED_PREFER_RECOMPILATION

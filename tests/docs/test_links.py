@@ -22,3 +22,9 @@ def test_the_index_lists_every_page():
     index = ROOT / "docs/README.md"
     listed = {index.parent / path for path in re.findall(r"\]\((.*?)\)", index.read_text())}
     assert listed == set(MANUAL) - {index}
+
+
+def test_the_pages_that_the_source_cites_exist():
+    files = (path for folder in ("gpurt", "bench", "tests") for path in (ROOT / folder).rglob("*.py"))
+    cited = {page for path in files for page in re.findall(r"docs/[\w/-]+\.md", path.read_text("utf-8"))}
+    assert cited and {page for page in cited if not (ROOT / page).exists()} == set()

@@ -106,9 +106,13 @@ def test_batches_that_broadcast_or_interleave(body, shapes, oracle):
 @pytest.mark.parametrize("dtype", [F16, BF16, F32], ids=str)
 @pytest.mark.parametrize("layout", ["nt", "tn"])
 def test_it_spills_nothing(layout, dtype, architecture):
+    built = []
+
     def build():
-        for plan in check(layout, dtype, SIZES[:2]).explain().plans:
-            for step in (each for each in plan.steps if each.startswith("batched_gemm")):
-                assert ptxas.objections(compiler.compile_source(step.source, architecture).log) == []
+        plans = check(layout, dtype, SIZES[:2]).explain().plans
+        for step in (each for plan in plans for each in plan.steps if each.startswith("batched_gemm")):
+            assert ptxas.performance_warnings(compiler.compile_source(step.source, architecture).log) == []
+            built.append(step)
 
     for_every_candidate("gemm", build)
+    assert built

@@ -7,10 +7,9 @@ import pytest
 
 from gpurt import dims
 from tests import emulator
-from tests.models import zoo
 from tests.models.test_minilm import feeds
 from tests.spatial.networks import constant
-from tests.support import CUDA, assert_same, oracle_session, session
+from tests.support import CUDA, assert_same, oracle_session, session, zoo
 
 pytestmark = [pytest.mark.models, pytest.mark.emulated, pytest.mark.filterwarnings("error")]
 

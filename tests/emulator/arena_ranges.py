@@ -35,7 +35,9 @@ def confine_steps(module) -> None:
         layout = self._layout
         # A captured step serves every size up to the plan's bounds. A direct one has exact sizes.
         size_of = (
-            functools.partial(dims.evaluate, atoms=atoms) if stream is context.stream else dims.upper_bound
+            functools.partial(dims.evaluate, symbol_values=atoms)
+            if stream is context.stream
+            else dims.upper_bound
         )
         ranges = [(context.arena, layout.slot_bytes, False)]
         for pointer in pointers(step):

@@ -2,7 +2,7 @@
 
 import re
 
-_OBJECTIONS = re.compile(
+_PERFORMANCE_WARNINGS = re.compile(
     r"""wgmma.mma_async\ instructions\ are\ serialized
       | 'setmaxnreg'\ ignored
       | warpgroup\.(arrive|wait)\ is\ injected
@@ -11,6 +11,6 @@ _OBJECTIONS = re.compile(
 )
 
 
-def objections(log: str) -> list[str]:
+def performance_warnings(log: str) -> list[str]:
     """The lines that tell of serialised `wgmma`, an added fence or wait, ignored `setmaxnreg`, or spills."""
-    return [line.strip() for line in log.splitlines() if _OBJECTIONS.search(line)]
+    return [line.strip() for line in log.splitlines() if _PERFORMANCE_WARNINGS.search(line)]

@@ -115,7 +115,7 @@ def test_the_first_choices_have_no_spills(has_bias, has_fill, dtype, mask_dtype,
         tiled = (
             wgmma_kernel(heads, best.config) if is_wgmma else best.variant.kernel(heads, H100, best.config)
         )
-        assert ptxas.objections(compiler.compile_source(tiled.kernel.source, 90).log) == [], best
+        assert ptxas.performance_warnings(compiler.compile_source(tiled.kernel.source, 90).log) == [], best
 
 
 @pytest.mark.parametrize(

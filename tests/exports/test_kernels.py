@@ -152,4 +152,4 @@ def test_the_chained_norm_builds_and_stays_in_registers(dtype, architecture):
     g = Graph(dtype)
     total = residual(g, g.input("x", "B", "S", WIDTH))
     model = g.model(g.Tanh(norm(g, total)), total)
-    build(model, feeds_for(model, B=2, S=3), architecture, "normalize.cu")
+    build(model, feeds_for(model, B=2, S=3), architecture, "norms/layer_norm.cu")

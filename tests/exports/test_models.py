@@ -5,10 +5,9 @@ import pytest
 
 from tests import emulator
 from tests.exports.graphs import Checked
-from tests.models import zoo
 from tests.models.test_minilm import feeds
 from tests.spatial.networks import lowered
-from tests.support import CPU, CUDA
+from tests.support import CPU, CUDA, zoo
 
 pytestmark = pytest.mark.models
 

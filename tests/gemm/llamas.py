@@ -11,7 +11,7 @@ from gpurt import OrtValue
 from gpurt.backends.cuda import lowering as cuda_lowering
 from gpurt.llm.writer import graph
 from gpurt.llm.writer.onnx_file import OnnxFile
-from gpurt.llm.writer.precision import BLOCK_SIZE, Precision, Quantized
+from gpurt.llm.writer.precision import BLOCK_SIZE, Int4Matrix, Precision
 from tests.builds import Lowered, target_of
 
 
@@ -26,7 +26,7 @@ class _Zeros:
 
     def quantized(self, name, shape, dtype):
         blocks = (shape[0], shape[1] // BLOCK_SIZE)
-        return Quantized(np.zeros((*blocks, BLOCK_SIZE // 2), np.uint8), np.zeros(blocks, dtype))
+        return Int4Matrix(np.zeros((*blocks, BLOCK_SIZE // 2), np.uint8), np.zeros(blocks, dtype))
 
 
 def _joined_zeros(pieces, axis):

@@ -8,10 +8,9 @@ from unittest import mock
 
 import pytest
 
-from bench.gpu.sizes import LLAMA_3_2_1B
 from gpurt import dims
 from gpurt.backends.cuda.driver import compiler
-from gpurt.backends.cuda.runtime.layout import Layout
+from gpurt.backends.cuda.runtime.layout import BufferLayout
 from gpurt.backends.cuda.steps import Launch, weight_buffers
 from gpurt.llm.writer import LLAMA_3_1_8B
 from gpurt.llm.writer.onnx_file import DATA_FILE
@@ -21,6 +20,7 @@ from tests.emulator import ptxas
 from tests.gemm import llamas
 from tests.gemm.llamas import bind_cache, bind_tokens, lowered, write_hollow_model
 from tests.support import CUDA, session
+from tests.support.architectures import LLAMA_3_2_1B
 from tests.variants import forcing
 
 pytestmark = pytest.mark.emulated
@@ -64,7 +64,7 @@ def one_layer(hollow, precision, batch, tokens=1, architecture=90, name="8B"):
 def resources(launch, architecture):
     """The registers and the bytes of shared memory that a block takes, in the hardware's units."""
     log = compiler.compile_source(launch.kernel.source, architecture).log
-    assert not ptxas.objections(log) and " 0 bytes stack frame" in log
+    assert not ptxas.performance_warnings(log) and " 0 bytes stack frame" in log
     (registers,) = map(int, re.findall(r"(\d+) registers", log))
     shared = sum(map(int, re.findall(r"(\d+) bytes smem", log))) + launch.shared_bytes + 1024
     return dims.round_up(registers, 8) * dims.round_up(math.prod(launch.block), 64), dims.round_up(
@@ -91,7 +91,7 @@ def test_the_kernels_and_the_memory_of_a_step_after_a_prompt(record_property, ho
     copies = {each.recipe.key: each.nbytes for each in weight_buffers([*prompt.steps, *step.steps])}
     weight_bytes = sum(copies.values())
     assert weight_bytes <= 1.001 * stored  # so both, and a tied embedding, read one copy
-    arena = max(Layout(each, "cuda:0").arena_bytes for each in (prompt, step))
+    arena = max(BufferLayout(each, "cuda:0").arena_bytes for each in (prompt, step))
     memory = (weight_bytes + cache + arena) / (stored + cache)
     record_property("kernels beyond five a layer", len(step.steps) - 5 * architecture.layers)
     record_property("memory over weights and cache", round(memory, 3))

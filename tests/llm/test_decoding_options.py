@@ -12,10 +12,10 @@ from gpurt.llm.writer import Architecture, write_seeded_model
 from gpurt.prims.notes import NoteKind
 from tests import emulator, support
 from tests.compiled.conftest import forbid_nvrtc  # noqa: F401
-from tests.compiled.support import compiler_for, present_architecture
+from tests.compiled.support import compiler_for
 from tests.llm.checkpoints import write_checkpoint
 from tests.llm.reference import Reference
-from tests.support import CPU, CUDA, note_kinds
+from tests.support import CPU, CUDA, note_kinds, present_architecture
 
 LAST, SAMPLED = "session.last_position_outputs", "session.sampled_output"
 BOTH = {LAST: "logits", SAMPLED: "logits"}
@@ -57,14 +57,14 @@ def test_a_decoder_gives_its_last_logits_and_their_token(tmp_path, provider, pre
 
 def test_only_the_last_position_passes_the_last_attention(tmp_path, monkeypatch):
     rows = []
-    plan_of = gpurt.runtime.routes.make_plan
+    plan_of = gpurt.runtime.output_routing.make_plan
 
     def watched(*arguments):
         plan = plan_of(*arguments)
         rows.extend(node.outputs[0].shape[-2] for node in plan.nodes if "matmul" in node.primitive.name)
         return plan
 
-    monkeypatch.setattr("gpurt.runtime.routes.make_plan", watched)
+    monkeypatch.setattr("gpurt.runtime.output_routing.make_plan", watched)
     session = support.session(write_seeded_model(tmp_path, TINY, "float32"), CPU, {SAMPLED: "logits"})
     session.run(["next_tokens"], prompt(1, 9, np.float32) | GREEDY)
     assert rows == [9] * 6 + [1] * 5

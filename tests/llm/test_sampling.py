@@ -120,4 +120,6 @@ def test_a_large_vocabulary_is_read_about_once_by_one_kernel(top_k, top_p, most_
 def test_the_kernel_builds(architecture, monkeypatch):
     logits = np.ones((1, 1, 8), np.float16)
     monkeypatch.setattr(builds, "session", lambda model, provider: support.session(model, provider, SAMPLED))
-    builds.build(model_of(logits), {"x": logits, "sampling": GREEDY}, architecture, "tokens.cu")
+    builds.build(
+        model_of(logits), {"x": logits, "sampling": GREEDY}, architecture, "sampling/token_sampling.cu"
+    )

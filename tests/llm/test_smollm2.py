@@ -11,7 +11,7 @@ from gpurt.llm.files import ModelFiles
 from gpurt.llm.tokenizer import Tokenizer
 from gpurt.llm.writer.convert import convert
 from tests.llm.graphs import CPU
-from tests.models.zoo import GREEDY_IDS, GREEDY_INT4_IDS, PROMPT_IDS, SMOLLM2, builder_folder
+from tests.support.zoo import GREEDY_IDS, GREEDY_INT4_IDS, PROMPT_IDS, SMOLLM2, builder_folder
 
 pytestmark = pytest.mark.models
 

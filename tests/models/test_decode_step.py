@@ -8,8 +8,8 @@ import pytest
 import gpurt
 from gpurt.llm.writer import SMOLLM2_135M, Architecture, write_seeded_model
 from tests import emulator
-from tests.models.decoding import Decoder
 from tests.support import CUDA, oracle_session, session
+from tests.support.decoding import Decoder
 
 TINY = Architecture(layers=2, hidden_size=64, mlp_size=96, heads=4, kv_heads=2, head_size=16, vocab_size=64)
 # Wide enough that weights, and not activations, make up the bytes.
@@ -43,7 +43,7 @@ def test_a_steady_step_on_a_shared_cache(record_property, wide, layout, capacity
         decoder.feed([[3]])
     assert (step.graph_launches, step.graph_captures, step.module_loads, step.allocations) == (1, 0, 0, 0)
     assert step.kernel_launches == 5 * WIDE.layers + 4
-    if emulator.played_hardware().capability >= 90:
+    if emulator.emulated_hardware().capability >= 90:
         assert step.dependent_launches >= 0.9 * step.kernel_launches
     else:
         assert step.dependent_launches == 0

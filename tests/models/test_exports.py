@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from tests import emulator
-from tests.models import zoo
-from tests.support import CPU, CUDA, assert_same, oracle_session, session
+from tests.support import CPU, CUDA, assert_same, oracle_session, session, zoo
 
 pytestmark = pytest.mark.models
 

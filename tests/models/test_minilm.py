@@ -2,8 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.models import zoo
-from tests.support import MICROSOFT, assert_same, oracle_session, session
+from tests.support import MICROSOFT, assert_same, oracle_session, session, zoo
 
 pytestmark = pytest.mark.models
 

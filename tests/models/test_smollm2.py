@@ -6,9 +6,8 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.models import zoo
-from tests.models.decoding import Decoder
-from tests.support import CPU, CUDA, oracle_session, session
+from tests.support import CPU, CUDA, oracle_session, session, zoo
+from tests.support.decoding import Decoder
 
 pytestmark = pytest.mark.models
 

@@ -3,27 +3,27 @@
 import pytest
 
 from gpurt.backends.cuda.driver import compiler
-from gpurt.backends.cuda.kernel import Kernel
+from gpurt.backends.cuda.kernel import CudaKernel
 from gpurt.backends.cuda.ops.reduction_sources import stored_type
 from gpurt.backends.cuda.ops.reductions import kernel_with_reduce_op, reduction_kernel
 from gpurt.dtypes import BFLOAT16, FLOAT32, INT8
 
 KERNELS = [
-    Kernel.of(
-        "sorting/tiles.cu",
+    CudaKernel.of(
+        "sorting/bitonic_sort.cu",
         "sort_tiles",
         '#include "sorting/merge.cu"',
         T=BFLOAT16,
         MAX_TILE=1024,
         THREADS=256,
     ),
-    Kernel.of("scatter.cu", "scatter", THREADS=256),
-    Kernel.of("determinant.cu", "determinant", MAX_WARPS=32),
-    Kernel.of("random.cu", "random_bits", THREADS=256, WORDS=4),
-    Kernel.of("suppress.cu", "non_max_suppression", THREADS=256),
-    Kernel.of("fourier.cu", "fourier_radix4", T=FLOAT32, THREADS=256),
-    kernel_with_reduce_op("scatter_reduce.cu", "scatter_reduce", "sum", BFLOAT16, THREADS=256),
-    kernel_with_reduce_op("scan.cu", "scan", "product", INT8, Result=INT8, THREADS=256),
+    CudaKernel.of("indexing/scatter.cu", "scatter", THREADS=256),
+    CudaKernel.of("linalg/determinant.cu", "determinant", MAX_WARPS=32),
+    CudaKernel.of("sampling/philox.cu", "random_bits", THREADS=256, WORDS=4),
+    CudaKernel.of("sorting/non_max_suppression.cu", "non_max_suppression", THREADS=256),
+    CudaKernel.of("linalg/fft.cu", "fourier_radix4", T=FLOAT32, THREADS=256),
+    kernel_with_reduce_op("indexing/scatter_reduce.cu", "scatter_reduce", "sum", BFLOAT16, THREADS=256),
+    kernel_with_reduce_op("reductions/scan.cu", "scan", "product", INT8, Result=INT8, THREADS=256),
     reduction_kernel("reduce_columns", "sum", stored_type(BFLOAT16)),
 ]
 

@@ -11,7 +11,7 @@ PROMPT = [1, 40, 198]
 
 def logits_of(session, head_size):
     """For the prompt, and for one step after it."""
-    from tests.models.decoding import Decoder
+    from tests.support.decoding import Decoder
 
     decoder = Decoder(session, head_size)
     return np.concatenate([*decoder.feed([PROMPT]), *decoder.feed([[7]])])

@@ -7,8 +7,8 @@ import pytest
 import gpurt
 from gpurt.graph import files
 from gpurt.package import assets
-from tests.package.support import contents, load, write_package_with_asset
 from tests.robustness.damage import DAMAGE, damage_all
+from tests.support.packages import contents, load, write_package_with_asset
 
 
 def test_the_hash(runtime, tmp_path):

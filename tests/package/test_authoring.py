@@ -3,7 +3,8 @@ import json
 import pytest
 
 import gpurt
-from tests.package.support import (
+from tests.support import CPU, import_onnxruntime
+from tests.support.packages import (
     WEIGHTS_FOLDER,
     contents,
     load,
@@ -13,7 +14,6 @@ from tests.package.support import (
     write_package,
     write_package_with_asset,
 )
-from tests.support import CPU, import_onnxruntime
 
 EMPTY = '{"variants":{}}'
 

@@ -8,8 +8,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 import gpurt
-from tests.package.support import X, addend_of, adder, contents, load, select, write_model, write_package
 from tests.support import CPU, CUDA, assert_same, declare, import_onnxruntime, make_model, oracle_session
+from tests.support.packages import X, addend_of, adder, contents, load, select, write_model, write_package
 
 SIZE = 20_000  # so that a float32 weight counts as large when a model is read
 

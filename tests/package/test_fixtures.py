@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import gpurt
-from tests.package.support import addend_of, load
+from tests.support.packages import addend_of, load
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

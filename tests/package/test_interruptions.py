@@ -11,7 +11,7 @@ import pytest
 
 import gpurt
 from gpurt.package import atomic_write
-from tests.package.support import (
+from tests.support.packages import (
     WEIGHTS_FOLDER,
     contents,
     load,

@@ -14,10 +14,9 @@ from gpurt.llm.files import ModelFiles
 from gpurt.llm.writer.convert import convert
 from tests.emulator.processes import run_on
 from tests.llm.checkpoints import CONFIG, write_checkpoint, write_tokenizer
-from tests.models import zoo
 from tests.package.machine import logits_of
-from tests.package.support import select
-from tests.support import CPU, CUDA, import_onnxruntime, oracle_session
+from tests.support import CPU, CUDA, import_onnxruntime, oracle_session, zoo
+from tests.support.packages import select
 
 NO_CUPY = ["cupy", "cupy_backends"]
 MACHINES = {  # the emulator's options, arguments of `report`, the variant, and part of the one warning

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import gpurt
-from tests.package.support import (
+from tests.support import CUDA
+from tests.support.packages import (
     WEIGHTS_FOLDER,
     X,
     addend_of,
@@ -22,7 +23,6 @@ from tests.package.support import (
     write_package,
     write_package_with_asset,
 )
-from tests.support import CUDA
 
 OPEN, SELECT = "open", "select"
 ZEROS = "sha256:" + "0" * 64

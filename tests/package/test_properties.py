@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import gpurt
-from tests.package.support import WEIGHTS_FOLDER, variant, write_json, write_package_with_asset
 from tests.support import import_onnxruntime
+from tests.support.packages import WEIGHTS_FOLDER, variant, write_json, write_package_with_asset
 
 JUNK = [
     None,

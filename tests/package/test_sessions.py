@@ -4,7 +4,9 @@ import pytest
 
 import gpurt
 from gpurt import OrtCompiledModelCompatibility as Compatibility
-from tests.package.support import (
+from tests.plugins.spy import NAME, Spy
+from tests.support import CPU, CUDA
+from tests.support.packages import (
     WEIGHTS_FOLDER,
     addend_of,
     cpu_options,
@@ -14,8 +16,6 @@ from tests.package.support import (
     write_package,
     write_package_with_asset,
 )
-from tests.plugins.spy import NAME, Spy
-from tests.support import CPU, CUDA
 
 FIELDS = {
     "session.intra_op_num_threads": "1",

@@ -5,15 +5,15 @@ import pytest
 
 from gpurt import prims as p
 from gpurt.prims import tape
-from gpurt.prims.slabs import slabs
-from gpurt.prims.tensor import Recipe
+from gpurt.prims.constant_chunks import evaluate_in_chunks
+from gpurt.prims.tensor import LazyConstant
 
 
 def random_constant(dice, depth):
     """A recipe, and the same thing worked out by numpy."""
     if not depth:
         value = dice.integers(-9, 9, (12, 20, 24)).astype(np.float32)
-        return tape.identified_by_content(value), value
+        return tape.literal_from_array(value), value
     tensor, value = random_constant(dice, depth - 1)
     axis = int(dice.integers(value.ndim))
     match dice.integers(7):
@@ -29,7 +29,7 @@ def random_constant(dice, depth):
             scale = dice.integers(1, 4, (value.shape[axis], *[1] * (value.ndim - axis - 1))).astype(
                 value.dtype
             )
-            return tensor * tape.identified_by_content(scale), value * scale
+            return tensor * tape.literal_from_array(scale), value * scale
         case 4:
             return p.cast(tensor, np.dtype(np.int32)), value.astype(np.int32)
         case 5:
@@ -43,30 +43,34 @@ def test_slabs_make_up_the_value(seed):
     dice = np.random.default_rng(seed)
     for _ in range(40):
         tensor, value = random_constant(dice, int(dice.integers(1, 6)))
-        parts = list(slabs(tensor.constant, value.shape, int(dice.integers(300, 3000))))
+        parts = list(evaluate_in_chunks(tensor.constant, value.shape, int(dice.integers(300, 3000))))
         assert len(parts) > 1 and {part.dtype for part in parts} == {value.dtype}
         np.testing.assert_array_equal(np.concatenate([part.ravel() for part in parts]), value.ravel())
 
 
 def computed_elements(work):
-    sizes, compute = [], Recipe._compute
+    sizes, compute = [], LazyConstant._compute
 
     def counting(recipe, values):
         result = compute(recipe, values)
         sizes.append(0 if recipe.primitive is None or recipe.primitive.is_view else result.size)
         return result
 
-    with mock.patch.object(Recipe, "_compute", counting):
+    with mock.patch.object(LazyConstant, "_compute", counting):
         work()
     return sum(sizes)
 
 
 @pytest.mark.parametrize("is_kept", [True, False], ids=["as the CPU keeps them", "as they are uploaded"])
 def test_stacked_weights_are_cast_once(is_kept):
-    stacked = p.cast(tape.identified_by_content(np.ones((8, 40, 40), np.float16)), np.dtype(np.float32))
+    stacked = p.cast(tape.literal_from_array(np.ones((8, 40, 40), np.float16)), np.dtype(np.float32))
     layers = [p.reshape(p.narrow(stacked, 0, index, 1), (40, 40)) for index in range(8)]
 
     def take(layer):
-        return layer.constant.evaluate() if is_kept else len(list(slabs(layer.constant, layer.shape, 10**6)))
+        return (
+            layer.constant.evaluate()
+            if is_kept
+            else len(list(evaluate_in_chunks(layer.constant, layer.shape, 10**6)))
+        )
 
     assert computed_elements(lambda: list(map(take, layers))) == stacked.size

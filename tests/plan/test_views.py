@@ -3,8 +3,8 @@ import pytest
 
 from gpurt.backends.cuda.runtime import arena
 from gpurt.dtypes import INT64
-from gpurt.plan.views import Buffer, View
-from gpurt.plan.wiring import Span, analyse_buffers
+from gpurt.plan.bindings import MemorySpan, analyse_buffers
+from gpurt.plan.views import Buffer, StridedView
 
 
 def read(view, memory):
@@ -18,7 +18,7 @@ def test_views_index_as_numpy_does(seed):
     rng = np.random.default_rng(seed)
     for _ in range(100):
         array = memory = np.arange(48)
-        view = View.whole(Buffer(48 * 8), INT64, (48,))
+        view = StridedView.whole(Buffer(48 * 8), INT64, (48,))
         for _ in range(6):
             action, axis = rng.integers(4), int(rng.integers(array.ndim))
             if action == 0:
@@ -46,7 +46,7 @@ def test_buffers_that_are_live_together_never_overlap():
     rng = np.random.default_rng(0)
     buffers = [Buffer(int(size)) for size in rng.integers(0, 5000, 200)]
     steps = [[buffers[i] for i in rng.integers(max(step - 8, 0), step + 1, 3)] for step in range(200)]
-    offsets, end = arena.pack(steps, start=100)
+    offsets, end = arena.assign_offsets(steps, start=100)
     uses = {buffer: [i for i, step in enumerate(steps) if buffer in step] for buffer in offsets}
     for index in range(len(steps)):
         live = sorted(
@@ -58,10 +58,10 @@ def test_buffers_that_are_live_together_never_overlap():
 
 
 def test_only_an_exact_and_lone_overlap_is_shared():
-    a, b, c = (Span("cuda:0", address, 64) for address in (256, 512, 1024))
-    wiring = analyse_buffers(
-        (a, b, c, c, "cpu"), (a, b._replace(address=528), c, a._replace(place="cpu"), "cpu", None)
+    a, b, c = (MemorySpan("cuda:0", address, 64) for address in (256, 512, 1024))
+    bindings = analyse_buffers(
+        (a, b, c, c, "cpu"), (a, b._replace(address=528), c, a._replace(location="cpu"), "cpu", None)
     )
-    assert wiring.shared == ((0, 0),)
-    assert wiring.overlapping == {0, 1, 2}
-    assert wiring.bound == (0, 1, 2, 3)
+    assert bindings.aliased == ((0, 0),)
+    assert bindings.overlapping == {0, 1, 2}
+    assert bindings.bound == (0, 1, 2, 3)

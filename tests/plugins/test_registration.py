@@ -73,7 +73,8 @@ def test_a_library_that_does_not_import(tmp_path, source, cause):
     with pytest.raises(gpurt.Fail, match=f"'bad'.*{cause}"):
         gpurt.register_execution_provider_library("bad", tmp_path / "bad.py")
     assert gpurt.get_all_providers() == [CUDA, CPU]
-    assert not [name for name in set(sys.modules) - modules if name.startswith("gpurt_plugin")]
+    imported = [getattr(sys.modules[name], "__file__", None) for name in set(sys.modules) - modules]
+    assert str(tmp_path / "bad.py") not in imported
 
 
 def test_the_runtime_completes_a_device(spy):

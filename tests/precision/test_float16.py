@@ -9,9 +9,8 @@ from gpurt.backends.cuda.steps import weight_buffers
 from gpurt.prims.notes import NoteKind
 from tests import emulator
 from tests.compiled.conftest import forbid_nvrtc  # noqa: F401
-from tests.compiled.support import present_architecture
 from tests.spatial.networks import lowered, played
-from tests.support import CUDA, assert_same, note_kinds, oracle_session, parse_model
+from tests.support import CUDA, assert_same, note_kinds, oracle_session, parse_model, present_architecture
 
 SWEEP = pytest.mark.sweep
 RNG = np.random.default_rng(0)

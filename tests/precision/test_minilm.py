@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import gpurt
-from tests.models import zoo
 from tests.models.test_minilm import feeds
-from tests.support import CUDA, oracle_session
+from tests.support import CUDA, oracle_session, zoo
 
 pytestmark = pytest.mark.models
 

@@ -5,8 +5,7 @@ import pytest
 
 import gpurt
 from gpurt import errors
-from tests.compiled.support import present_architecture
-from tests.support import CUDA, single_node
+from tests.support import CUDA, present_architecture, single_node
 
 RNG = np.random.default_rng(0)
 A, B = RNG.standard_normal((2, 256, 256), np.float32)

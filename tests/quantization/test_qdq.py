@@ -189,7 +189,9 @@ def test_squeeze_and_excitation_and_a_shared_dequantization(provider):
     expected = ReferenceEvaluator(model).run(None, feeds)
     for ours, theirs in zip(session(model, provider).run(None, feeds), expected, strict=True):
         assert_nearly_the_same_integers(ours, theirs)
-    for layer in launches(lowered(model, feeds), "implicit_gemm"):
+    layers = launches(lowered(model, feeds), "implicit_gemm")
+    assert layers
+    for layer in layers:
         assert "Strided<i8, 3> result" in layer.kernel.source
 
 

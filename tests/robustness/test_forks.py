@@ -34,10 +34,10 @@ def use(ours):
     "function",
     [
         "PlanCache._make_entry",
-        "Recipe.evaluate",
-        "Provider.__init__",
+        "LazyConstant.evaluate",
+        "SessionProvider.__init__",
         "LoadedModel._compile",
-        "Standing._settled",
+        "BoundInputs._fixed_spans",
     ],
 )
 def test_a_fork_while_another_thread_holds_a_lock(function):

@@ -11,7 +11,7 @@ from onnx import helper
 import gpurt
 from gpurt.backends.cuda import lowering as cuda_lowering
 from gpurt.backends.cuda.steps import Launch
-from tests.builds import Lowered, target_of
+from tests.builds import Lowered, kernel_names, target_of
 from tests.support import CUDA, make_model
 
 COPIED = "0"  # the IM2COL of a convolution whose input arrives by asynchronous copies
@@ -105,6 +105,7 @@ def lowered(model, feeds, device=None, options=None):
 
 
 def launches(lowering, name):
+    assert name in kernel_names()
     return [step for step in lowering.steps if isinstance(step, Launch) and step.kernel.name == name]
 
 

@@ -111,7 +111,7 @@ def test_the_statistics_load_whole_vectors_and_spill_nothing(architecture):
     net = Net(np.float16)
     model = net.model([None] * 4, FORMS["onnx"](net, "x", *net.normal(2, 8), 2))
     (launch,) = launches(lowered(model, {"x": np.zeros((1, 8, 4, 4), np.float16)}), "group_statistics")
-    assert ptxas.objections(compiler.compile_source(launch.kernel.source, architecture).log) == []
+    assert ptxas.performance_warnings(compiler.compile_source(launch.kernel.source, architecture).log) == []
     assert (
         sum(".128" in each for each in sass.opcodes(launch.kernel.source, architecture) if "LDG" in each) >= 4
     )

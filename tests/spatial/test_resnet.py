@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 from tests import sass
-from tests.models import zoo
 from tests.spatial.networks import COPIED, constant, gathering, launches, lowered, mobilenet, played, resnet
 from tests.spatial.support import Dice
-from tests.support import CUDA, assert_same, oracle_session, session
+from tests.support import CUDA, assert_same, oracle_session, session, zoo
 
 MOST_KERNELS = 60
 
@@ -24,6 +23,7 @@ def starting(opcodes, *prefixes):
 
 def assert_fills_an_h100(lowering, batch):
     """wgmma is fastest with fewer blocks where more would mean smaller tiles, or a merge, for little work."""
+    assert launches(lowering, "implicit_gemm") or launches(lowering, "wgmma_conv")
     assert all(math.prod(layer.grid) >= 132 for layer in launches(lowering, "implicit_gemm"))
     assert all(layer.grid[0] >= (96 if batch == 32 else 16) for layer in launches(lowering, "wgmma_conv"))
 

@@ -140,7 +140,8 @@ def test_integers_with_channels_last():
     model = net.model([None] * 4, net("ConvInteger", net("Transpose", "x", perm=[0, 3, 1, 2]), weights))
     (y,) = session(model, CUDA).run(None, {"x": x})
     np.testing.assert_array_equal(y, correlate(np.moveaxis(x, -1, 1), weights))
-    assert gathering(lowered(model, {"x": x})) == []
+    lowering = lowered(model, {"x": x})
+    assert launches(lowering, "implicit_gemm") and gathering(lowering) == []
 
 
 def test_a_phase_that_has_every_tap():

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from gpurt.backends.cuda.ops.wgmma.tiling import WgmmaConfig
-from gpurt.backends.cuda.runtime.layout import Layout
+from gpurt.backends.cuda.runtime.layout import BufferLayout
 from tests import emulator
+from tests.builds import kernel_names
 from tests.gemm.layers import BF16, F16, F32, assert_close
 from tests.spatial.networks import Net, launches, lowered, played, resnet
 from tests.spatial.support import Dice, correlate
@@ -125,7 +126,7 @@ def test_every_large_layer_of_a_resnet_is_on_wgmma(dtype):
     model = resnet(dtype, is_folded=True, stages=(1, 1, 1, 1))
     names = [step.name for step in lowered(model, {"x": np.zeros((16, 3, 224, 224), dtype)}).steps]
     assert names[0] == ("fold_windows" if dtype == F16 else "pad_rows") and names.count("wgmma_conv") == 17
-    assert "implicit_gemm" not in names
+    assert "implicit_gemm" in kernel_names() - set(names)
 
 
 @SWEEP
@@ -232,5 +233,5 @@ def test_a_result_overwrites_its_residual_unless_that_is_still_read(reader, over
     y = net("Add", y, residual) if reader == "a later one" else y
     with on_wgmma("conv"):
         plan = lowered(net.model([2, 64, 8, 8], y), {"x": np.zeros((2, 64, 8, 8), F16)})
-    offsets, step = Layout(plan, "cuda:0").offsets, launches(plan, "wgmma_conv")[-2]
+    offsets, step = BufferLayout(plan, "cuda:0").offsets, launches(plan, "wgmma_conv")[-2]
     assert bool(step.in_place and len({offsets[buffer] for buffer in step.in_place}) == 1) == overwrites

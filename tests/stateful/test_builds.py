@@ -4,13 +4,15 @@ import pytest
 
 from gpurt import dtypes
 from gpurt.backends.cuda.driver.compiler import compile_source
-from gpurt.backends.cuda.kernel import Kernel
+from gpurt.backends.cuda.kernel import CudaKernel
 
 HALF = dtypes.BFLOAT16
 QWEN = {"KEY_SIZE": 128, "QUERIES": 1, "DECAYS": 1, "DELTA_RULE": True, "TILE": 16, "LANES": 8, "COLUMNS": 32}
 KERNELS = [
-    Kernel.of("causal_conv.cu", "causal_conv", T=HALF, THREADS=256),
-    Kernel.of("linear_attention.cu", "linear_attention", Key=HALF, Val=HALF, State=HALF, WIDTH=4, **QWEN),
+    CudaKernel.of("recurrent/causal_conv.cu", "causal_conv", T=HALF, THREADS=256),
+    CudaKernel.of(
+        "recurrent/linear_attention.cu", "linear_attention", Key=HALF, Val=HALF, State=HALF, WIDTH=4, **QWEN
+    ),
 ]
 
 

@@ -119,9 +119,11 @@ def _source(model):
 
 def move_caches(monkeypatch, root, *names):
     """Moves only the named disk caches under `root`, so that the test still finds compiled kernels."""
-    from gpurt.caches import Cache
+    from gpurt.caches import DiskCache
 
-    usual = Cache.folder.fget
+    usual = DiskCache.folder.fget
     monkeypatch.setattr(
-        Cache, "folder", property(lambda cache: root / cache.name if cache.name in names else usual(cache))
+        DiskCache,
+        "folder",
+        property(lambda cache: root / cache.name if cache.name in names else usual(cache)),
     )

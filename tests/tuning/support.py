@@ -1,10 +1,10 @@
 """A small GEMM to tune, and variants with planted faults."""
 
 import gpurt
-from gpurt.backends.cuda.kernel import Kernel
+from gpurt.backends.cuda.kernel import CudaKernel
 from gpurt.backends.cuda.ops import gemm
 from gpurt.backends.cuda.steps import writes
-from gpurt.backends.cuda.variants import Variant
+from gpurt.backends.cuda.variants import KernelVariant
 from tests.gemm.layers import F16, Layer
 from tests.support import CUDA
 
@@ -25,7 +25,7 @@ def tuned_choice(session=None, rows=ROWS, **provider_options):
     return choice
 
 
-class Planted(Variant):
+class Planted(KernelVariant):
     """cuBLASLt, and then one thread that runs `statements` on the `count` results at `y`."""
 
     name = "planted"
@@ -44,6 +44,6 @@ class Planted(Variant):
             }}"""
         result = builder.view(node.outputs[0])
         arguments = writes(result), result.size, builder.check("it timed out")
-        builder.launch(Kernel("planted", source), 1, 1, *arguments, shared_bytes=self.shared_bytes)
+        builder.launch(CudaKernel("planted", source), 1, 1, *arguments, shared_bytes=self.shared_bytes)
         if self.call:
             builder.call("planted", self.call)

@@ -5,10 +5,10 @@ import pytest
 
 from gpurt.backends.cuda.ops import attention, conv, gemm
 from gpurt.backends.cuda.ops.gemm import int8
-from tests.attention.cases import make_case
 from tests.gemm.layers import F16, F32, Layer
 from tests.spatial.test_wgmma import ConvLayer
 from tests.support import CUDA, session, single_node
+from tests.support.attention_cases import make_case
 from tests.variants import for_every_candidate
 
 pytestmark = [pytest.mark.sweep, pytest.mark.emulated]

@@ -5,9 +5,9 @@ import pytest
 
 import gpurt
 from gpurt.llm.writer import Architecture, write_seeded_model
-from tests.models.decoding import Decoder
 from tests.spatial.networks import mobilenet, resnet
 from tests.support import CUDA, assert_same, oracle_session
+from tests.support.decoding import Decoder
 from tests.tuning.support import open_session
 
 pytestmark = pytest.mark.sweep

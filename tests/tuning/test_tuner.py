@@ -132,7 +132,7 @@ def test_a_challenger_that_cannot_be_lowered_is_dropped(clock, plant):
 @pytest.mark.emulated
 def test_a_wait_that_nobody_ends_expires(clock, plant):
     waiting = "__shared__ Mbarrier barrier; barrier.init(1); Watchdog(timeout).wait(barrier, 0);"
-    plant(Planted(waiting, '#include "pipeline.cuh"'))
+    plant(Planted(waiting, '#include "common/pipeline.cuh"'))
     with emulator.expiring_waits():
         choice = tuned_choice()
     assert (choice.chosen, choice.rejected) == (ESTIMATE, {"planted": "it timed out"})

@@ -12,7 +12,7 @@ from gpurt.llm.writer import Architecture
 from gpurt.llm.writer.onnx_file import MICROSOFT, OnnxFile
 from gpurt.llm.writer.precision import Array
 from gpurt.llm.writer.rotary import rotary_tables
-from tests.attention.reference import group_query_attention
+from tests.support.attention_reference import group_query_attention
 
 _DECODE_STEPS = 4
 _CHECKED_TOKENS = 16

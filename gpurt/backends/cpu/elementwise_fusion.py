@@ -12,7 +12,7 @@ import numpy as np
 
 from gpurt import dims, prims
 from gpurt.dtypes import NDArray
-from gpurt.plan.fusion import Chain, fuse_chains, is_immediate
+from gpurt.plan.elementwise_fusion import ElementwiseChain, fuse_elementwise, is_immediate
 from gpurt.plan.plan import Plan, count_readers
 from gpurt.prims import Node, Tensor, buffers
 from gpurt.prims.cache_blocking import BLOCK_ELEMENTS, block_indices
@@ -37,7 +37,7 @@ def fuse_large_chains(plan: Plan) -> list[Node]:
         for tensor in node.operands
         if node not in members or not dims.same_shape(tensor.shape, node.outputs[0].shape)
     ]
-    chains = {node.outputs[0]: node for node in fuse_chains(list(members), [*ends, *plan.outputs])}
+    chains = {node.outputs[0]: node for node in fuse_elementwise(list(members), [*ends, *plan.outputs])}
     nodes = [
         chains[node.outputs[0]] if node in members else node
         for node in plan.nodes
@@ -82,7 +82,7 @@ class BlockedChain:
     """Runs a fused elementwise chain one cache-sized block at a time."""
 
     def __init__(
-        self, chain: Chain, overwrites: int | None, bind: Callable[[Node], Callable[..., Any]]
+        self, chain: ElementwiseChain, overwrites: int | None, bind: Callable[[Node], Callable[..., Any]]
     ) -> None:
         self._dtype, self._overwrites = chain.result.dtype, overwrites
         made = [node.outputs[0] for node in chain.nodes]

@@ -12,12 +12,12 @@ from gpurt.backends.cpu.elementwise_fusion import fuse_large_chains
 from gpurt.backends.cpu.steps import bind_step
 from gpurt.backends.cpu.threads import call_with_threads
 from gpurt.dtypes import NDArray
-from gpurt.ep import HOST, Array, Target, deliver, to_host
+from gpurt.ep import HOST, Array, OutputTarget, copy_to, to_host
 from gpurt.ep.devices import CPU
 from gpurt.plan.plan import Plan, describe_nodes, origins_of
 from gpurt.prims import Node, Tensor
-from gpurt.prims.blame import FAULTS, blame
 from gpurt.prims.buffers import BufferPool, current_pool
+from gpurt.prims.node_errors import NODE_ERRORS, error_for_node
 
 
 class _NumpyStep(NamedTuple):
@@ -60,7 +60,7 @@ class NumpyExecutable:
             last_use.pop(output, None)  # type: ignore[arg-type]
         self._changing: dict[str, dict[str, Any]] = {}  # layers repeat them, so a run evaluates each once
         self._steps = [self._make_step(node, last_use) for node in nodes]
-        shared = dict(plan.wiring.shared)
+        shared = dict(plan.bindings.aliased)
         self._outputs = [
             _OutputRegister(index, self._register[tensor], shared.get(index), is_fresh, tensor.origin)
             for index, (tensor, is_fresh) in enumerate(zip(plan.outputs, _fresh_outputs(plan), strict=True))
@@ -71,12 +71,12 @@ class NumpyExecutable:
         return describe_nodes(self._nodes)
 
     def run(
-        self, inputs: Sequence[Array], targets: Sequence[Target], symbol_values: Sequence[int]
+        self, inputs: Sequence[Array], targets: Sequence[OutputTarget], symbol_values: Sequence[int]
     ) -> list[Array | None]:
         return call_with_threads(self._threads, self._run, inputs, targets, symbol_values)
 
     def _run(
-        self, inputs: Sequence[Array], targets: Sequence[Target], symbol_values: Sequence[int]
+        self, inputs: Sequence[Array], targets: Sequence[OutputTarget], symbol_values: Sequence[int]
     ) -> list[Array | None]:
         registers: list[Any] = self._constants.copy()
         registers[: len(inputs)] = map(to_host, inputs)
@@ -99,8 +99,8 @@ class NumpyExecutable:
                         registers[results] = function(*operands(registers))
                     for index in dead:
                         registers[index] = None
-        except FAULTS as fault:
-            raise blame(origin, fault)  # noqa: B904
+        except NODE_ERRORS as fault:
+            raise error_for_node(origin, fault)  # noqa: B904
         finally:
             current_pool.reset(token)
         return self._deliver_outputs(registers, inputs, targets)
@@ -110,7 +110,7 @@ class NumpyExecutable:
         """The steps, each wrapped to report its time to the profiler."""
 
         def timed(step: _NumpyStep, node: Node) -> _NumpyStep:
-            described = profiling.Step(node.primitive.name, CPU, origins_of(node))
+            described = profiling.ProfiledStep(node.primitive.name, CPU, origins_of(node))
             return step._replace(function=profiling.timed(step.function, described))
 
         return list(map(timed, self._steps, self._nodes))
@@ -139,7 +139,7 @@ class NumpyExecutable:
         )
 
     def _deliver_outputs(
-        self, registers: list[Any], inputs: Sequence[Array], targets: Sequence[Target]
+        self, registers: list[Any], inputs: Sequence[Array], targets: Sequence[OutputTarget]
     ) -> list[Array | None]:
         """Returns the outputs as arrays that the caller owns, or copies them into their bound targets."""
         results: list[Array | None] = [None] * len(targets)
@@ -156,12 +156,12 @@ class NumpyExecutable:
             try:
                 array = np.array(array, order="C", copy=None if is_fresh else True)
             except MemoryError as fault:
-                raise blame(origin, fault) from None
+                raise error_for_node(origin, fault) from None
             results[index] = array
             if target is not HOST:
                 copies.append((index, array, target))
         for index, array, target in copies:
-            results[index] = deliver(array, target)
+            results[index] = copy_to(array, target)
         return results
 
 

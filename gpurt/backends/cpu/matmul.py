@@ -20,9 +20,11 @@ Matmul = Callable[[NDArray, NDArray], Any]
 def bind_matmul(node: Node, is_large: bool) -> Matmul:
     """Returns the fastest numpy function for a matmul node. `is_large` says to pool the result's buffer."""
     a, b = node.operands
-    assert MATMUL.numpy is not None
+    assert MATMUL.reference is not None
     is_one_matrix = dims.same(dims.product(a.shape[:-2]), 1)
-    general: Matmul = _matmul_into_pooled_buffer if is_large else np.matmul if is_one_matrix else MATMUL.numpy
+    general: Matmul = (
+        _matmul_into_pooled_buffer if is_large else np.matmul if is_one_matrix else MATMUL.reference
+    )
     has_large_weights = b.constant is not None and b.rank == 2 and b.dtype == FLOAT32 and b.size >= _BLOCK
     if not has_large_weights or dims.same(dims.product(a.shape[:-1]), 1):
         return general

@@ -5,34 +5,34 @@ from collections.abc import Sequence
 from gpurt import dtypes, prims
 from gpurt.backends.cpu.executable import NumpyExecutable
 from gpurt.backends.cpu.threads import call_with_threads
-from gpurt.backends.cpu.weights import Weights
+from gpurt.backends.cpu.weights import CpuWeights
 from gpurt.ep.devices import CPU, OrtEpDevice
 from gpurt.ep.provider import EpFactory, EpInfo
-from gpurt.plan.excess_precision import keep_in_float32, widenable
+from gpurt.plan.excess_precision import keep_in_float32, widenable_tensors
 from gpurt.plan.plan import Plan
 from gpurt.prims import Node
 from gpurt.prims.buffers import BufferPool
 from gpurt.prims.convolutions import CONVOLVE
-from gpurt.runtime import EngineEp, Executable
+from gpurt.runtime import BuiltInEp, Executable
 from gpurt.version import __version__
 
 
-class CpuEp(EngineEp):
+class CpuEp(BuiltInEp):
     name = CPU
     runs_host_operators = True
 
     def __init__(self, threads: int) -> None:
-        self._weights, self._pool, self._threads = Weights(), BufferPool(), threads
+        self._weights, self._pool, self._threads = CpuWeights(), BufferPool(), threads
 
     def declines_fused(self, node: Node) -> str | None:
-        if node.primitive.numpy is None:
+        if node.primitive.reference is None:
             return "numpy has no faster form"
         if node.primitive in (prims.MATMUL, CONVOLVE) and node.outputs[0].dtype in dtypes.HALVES:
             return "BLAS has no half precision, and constant weights are widened only once this way"
         return None
 
     def prepare(self, plan: Plan) -> Executable:
-        keep_in_float32(plan, widenable(plan), self.declines_fused)  # numpy is slow in float16 anyway
+        keep_in_float32(plan, widenable_tensors(plan), self.declines_fused)  # numpy is slow in float16 anyway
         constants = call_with_threads(self._threads, self._weights.of, plan)  # folding them may call BLAS
         return NumpyExecutable(plan, constants, self._pool, self._threads)
 

@@ -15,18 +15,18 @@ from gpurt.backends.cpu.elementwise_fusion import BlockedChain
 from gpurt.backends.cpu.matmul import bind_matmul
 from gpurt.dtypes import FLOAT32, DType, NDArray
 from gpurt.forking import delaying_forks
-from gpurt.plan.fusion import CHAIN
+from gpurt.plan.elementwise_fusion import CHAIN
 from gpurt.prims import Node, buffers
 from gpurt.prims.attention import ATTENTION
 from gpurt.prims.attention.decode import attend_one_token, is_simple_decode_step
-from gpurt.prims.calls import CALL
 from gpurt.prims.core import slice_index
+from gpurt.prims.custom_call import CUSTOM_CALL
 from gpurt.prims.scalars import SCALARS
 
 Step = Callable[..., Any]
 
 # These never reach BLAS, or, as a custom kernel may, could be waiting for the thread that forks.
-_FORKABLE = {CHAIN, CALL, prims.MAP, prims.CAST, prims.WHERE, prims.CONCAT, prims.GATHER}
+_FORKABLE = {CHAIN, CUSTOM_CALL, prims.MAP, prims.CAST, prims.WHERE, prims.CONCAT, prims.GATHER}
 
 
 def bind_step(node: Node, fixed: dict[str, Any]) -> Step:
@@ -45,8 +45,8 @@ def _choose_callable(node: Node, fixed: dict[str, Any]) -> Step:
     fast_path = _FAST_PATHS.get(node.primitive) if fixed.keys() == node.attributes.keys() else None
     if fast_path is not None and (step := fast_path(node, **fixed)) is not None:
         return step
-    assert node.primitive.numpy is not None
-    return functools.partial(node.primitive.numpy, **fixed)
+    assert node.primitive.reference is not None
+    return functools.partial(node.primitive.reference, **fixed)
 
 
 def _has_large_output(node: Node) -> bool:
@@ -56,7 +56,7 @@ def _has_large_output(node: Node) -> bool:
 
 def _bind_elementwise(node: Node, op: str) -> Step:
     dtype = node.operands[0].dtype
-    function: Step = np.divide if op == "divide" and dtype in dtypes.FLOATS else SCALARS[op].numpy
+    function: Step = np.divide if op == "divide" and dtype in dtypes.FLOATS else SCALARS[op].reference
     if dtype not in dtypes.HALVES:
         return function
     result = node.outputs[0].dtype

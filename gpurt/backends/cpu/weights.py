@@ -8,7 +8,7 @@ import numpy as np
 from gpurt import prims
 from gpurt.dtypes import NDArray
 from gpurt.plan.plan import Plan
-from gpurt.prims import Recipe, Tensor
+from gpurt.prims import LazyConstant, Tensor
 from gpurt.prims.convolutions import CONVOLVE
 from gpurt.runtime.weights import WeightStore
 
@@ -16,7 +16,7 @@ _Layout: TypeAlias = Callable[[NDArray], NDArray]  # lays a weight out in memory
 _Key: TypeAlias = tuple[bytes, _Layout]
 
 
-class Weights:
+class CpuWeights:
     def __init__(self) -> None:
         self._store: WeightStore[_Key, NDArray] = WeightStore()
 
@@ -31,17 +31,17 @@ class Weights:
         return {tensor: arrays[key] for tensor, key in keys.items()}
 
 
-def _evaluate(constants: Mapping[_Key, Recipe]) -> dict[_Key, NDArray]:
+def _evaluate(constants: Mapping[_Key, LazyConstant]) -> dict[_Key, NDArray]:
     return {(key, layout): layout(constant.evaluate()) for (key, layout), constant in constants.items()}
 
 
-def _choose_layout(constant: Recipe, is_gemm_operand: bool) -> _Layout:
+def _choose_layout(constant: LazyConstant, is_gemm_operand: bool) -> _Layout:
     if not is_gemm_operand:
         return np.asarray
     return _dense if _is_view_of_model(constant) else _row_major
 
 
-def _is_view_of_model(constant: Recipe) -> bool:
+def _is_view_of_model(constant: LazyConstant) -> bool:
     """Whether the constant is a stored weight, or only a reshaped, transposed or sliced one."""
     while constant.primitive is not None and constant.primitive.is_view:
         source = constant.inputs[0]

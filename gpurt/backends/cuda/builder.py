@@ -10,15 +10,15 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Protocol, TypeVar, cast
 
 from gpurt import dims, dtypes, errors, prims
-from gpurt.backends.cuda.kernel import Kernel
+from gpurt.backends.cuda.kernel import CudaKernel
 from gpurt.backends.cuda.passes.memory_format import MemoryFormats
 from gpurt.backends.cuda.steps import (
     Argument,
-    Check,
     CountersBuffer,
+    DeviceCheck,
     Launch,
     LibraryCall,
-    Rows,
+    RoundableRows,
     SizesBuffer,
     Step,
     StepOrigin,
@@ -28,7 +28,7 @@ from gpurt.backends.cuda.target import CudaTarget
 from gpurt.dims import Dim
 from gpurt.dtypes import DType
 from gpurt.plan.plan import Plan
-from gpurt.plan.views import Buffer, Order, View, dense_strides
+from gpurt.plan.views import AxisOrder, Buffer, StridedView, dense_strides
 from gpurt.prims import Node, Tensor
 from gpurt.prims.notes import Note
 
@@ -50,16 +50,16 @@ class StepBuilder:
     """What every lowering writes to: it allocates buffers, looks up tensors' views, and appends steps."""
 
     def __init__(
-        self, plan: Plan, target: CudaTarget, copier: Callable[[StepBuilder, View, View], None]
+        self, plan: Plan, target: CudaTarget, copier: Callable[[StepBuilder, StridedView, StridedView], None]
     ) -> None:
         self.plan = plan
         self.target = target
         self.formats = MemoryFormats((), ())
-        self.destinations: dict[Tensor, View] = {}  # slices of concats, for the kernels of their parts
+        self.destinations: dict[Tensor, StridedView] = {}  # slices of concats, for the kernels of their parts
         self.node: Node | None = None  # the one being lowered
         self.source = StepOrigin(("",))
         self.inputs = [self.scratch(tensor.dtype, tensor.shape) for tensor in plan.inputs]
-        self.outputs: list[View | None] = []  # each one the whole of its buffer
+        self.outputs: list[StridedView | None] = []  # each one the whole of its buffer
         self.failures: list[tuple[type[Exception], str]] = []  # what each device check raises
         self.steps: list[Step] = []
         self.selections: list[SelectionRecord] = []
@@ -68,7 +68,7 @@ class StepBuilder:
         self._memo: dict[Hashable, object] = {}
         fed = (pair for pair in zip(plan.inputs, self.inputs, strict=True) if pair[0].constant is None)
         self._views = ChainMap({tensor: view for tensor, view in fed if tensor.host is None})
-        self._dense: ChainMap[Tensor, View] = ChainMap()
+        self._dense: ChainMap[Tensor, StridedView] = ChainMap()
 
     def begin(self, node: Node | None, origins: tuple[str, ...]) -> None:
         """Attributes the steps that follow to this node and its ONNX origins."""
@@ -108,10 +108,10 @@ class StepBuilder:
             self.plan.scope.guards = guards
 
     @property
-    def kernels(self) -> list[Kernel]:
+    def kernels(self) -> list[CudaKernel]:
         return [step.kernel for step in self.steps if isinstance(step, Launch)]
 
-    def view(self, tensor: Tensor) -> View:
+    def view(self, tensor: Tensor) -> StridedView:
         """Returns the tensor's buffer, offset and strides, without copying.
 
         A constant is uploaded in C order. For another layout, ask for a permutation of it: `prims` folds that
@@ -123,32 +123,32 @@ class StepBuilder:
             )
         return self._views[tensor]
 
-    def dense(self, tensor: Tensor) -> View:
+    def dense(self, tensor: Tensor) -> StridedView:
         """Returns the tensor contiguous and 16-byte aligned, emitting a copy if necessary."""
         view = self.view(tensor)
-        if view.is_packed:
-            return View(view.buffer, view.dtype, view.shape, dense_strides(view.shape), view.offset)
+        if view.is_dense_and_aligned:
+            return StridedView(view.buffer, view.dtype, view.shape, dense_strides(view.shape), view.offset)
         if tensor not in self._dense:
             self._dense[tensor] = (
                 self.copied(view) if tensor.constant is None else _weight_view_in_c_order(tensor)
             )
         return self._dense[tensor]
 
-    def reshaped(self, view: View, shape: Sequence[Dim]) -> View:
+    def reshaped(self, view: StridedView, shape: Sequence[Dim]) -> StridedView:
         """Returns the view in a new shape, emitting a copy only if no strides can express it."""
-        return view.reshape(shape) or View.whole(self.copied(view).buffer, view.dtype, shape)
+        return view.reshape(shape) or StridedView.whole(self.copied(view).buffer, view.dtype, shape)
 
-    def copied(self, view: View) -> View:
+    def copied(self, view: StridedView) -> StridedView:
         """Emits a copy of the view into contiguous scratch memory, and returns that."""
         target = self.scratch(view.dtype, view.shape)
         self.copy(target, view)
         return target
 
-    def copy(self, target: View, source: View) -> None:
+    def copy(self, target: StridedView, source: StridedView) -> None:
         """Emits a strided copy, which also converts between dtypes."""
         self._copier(self, target, source)
 
-    def result(self, tensor: Tensor, order: Order | None = None) -> View:
+    def result(self, tensor: Tensor, order: AxisOrder | None = None) -> StridedView:
         """Allocates a node's dense output, or returns the input buffer that the plan updates in place."""
         updated = self.plan.in_place.get(tensor)
         self._views[tensor] = (
@@ -156,29 +156,31 @@ class StepBuilder:
         )
         return self._views[tensor]
 
-    def strided_result(self, tensor: Tensor, order: Order) -> View:
+    def strided_result(self, tensor: Tensor, order: AxisOrder) -> StridedView:
         """Like `result`, but returns the tensor's slice of a concat if it has one."""
         if tensor not in self.destinations:
             return self.result(tensor, order)
         self._views[tensor] = self.destinations[tensor]
         return self._views[tensor]
 
-    def alias(self, tensor: Tensor, view: View) -> None:
+    def alias(self, tensor: Tensor, view: StridedView) -> None:
         """Makes an existing view the tensor's storage."""
         self._views[tensor] = view
 
-    def scratch(self, dtype: DType, shape: Sequence[Dim], order: Order | None = None) -> View:
+    def scratch(self, dtype: DType, shape: Sequence[Dim], order: AxisOrder | None = None) -> StridedView:
         """Allocates uninitialised memory, live from the first step that uses it to the last."""
-        return View.whole(Buffer(dims.product(shape) * dtype.itemsize), dtype, shape, order)
+        return StridedView.whole(Buffer(dims.product(shape) * dtype.itemsize), dtype, shape, order)
 
-    def counters(self, count: int) -> View:
+    def counters(self, count: int) -> StridedView:
         """Allocates int32 zeros for detecting the last thread block to finish. The kernel resets them."""
-        return View.whole(CountersBuffer(4 * count), dtypes.INT32, (count,))
+        return StridedView.whole(CountersBuffer(4 * count), dtypes.INT32, (count,))
 
-    def check(self, message: str, origin: str = "", error: type[Exception] = errors.InvalidArgument) -> Check:
+    def check(
+        self, message: str, origin: str = "", error: type[Exception] = errors.InvalidArgument
+    ) -> DeviceCheck:
         """Registers an error message, and returns the argument with which a kernel raises it."""
         self.failures.append((error, f"{origin or self.source.origins[0]}: {message}"))
-        return Check(len(self.failures) - 1)
+        return DeviceCheck(len(self.failures) - 1)
 
     def grid_for(self, items: Dim, per_block: int) -> int:
         """Returns the number of thread blocks for a kernel with a grid-stride loop."""
@@ -187,7 +189,7 @@ class StepBuilder:
 
     def launch(
         self,
-        kernel: Kernel,
+        kernel: CudaKernel,
         grid: int | tuple[int, ...],
         block: int | tuple[int, ...],
         *arguments: Argument,
@@ -204,7 +206,11 @@ class StepBuilder:
         )
 
     def call(
-        self, name: str, function: Callable[..., None], *arguments: Argument, rows: Rows | None = None
+        self,
+        name: str,
+        function: Callable[..., None],
+        *arguments: Argument,
+        rows: RoundableRows | None = None,
     ) -> None:
         """Appends a library call, which runs as `function(stream, *arguments)`."""
         self.steps.append(LibraryCall(name, function, arguments, self.source, rows))
@@ -216,14 +222,14 @@ class StepBuilder:
         fork._views, fork._dense = self._views.new_child(), self._dense.new_child()
         return fork
 
-    def _host_view(self, tensor: Tensor) -> View:
+    def _host_view(self, tensor: Tensor) -> StridedView:
         """Returns a view of a host value, such as a shape, stored in the parameter block."""
         values = tuple(prims.known_value(tensor).ravel().tolist())
         # A narrower type reads the low bytes of each slot.
         strides = tuple(stride * (8 // tensor.dtype.itemsize) for stride in dense_strides(tensor.shape))
-        return View(SizesBuffer(8 * len(values), values), tensor.dtype, tensor.shape, strides)
+        return StridedView(SizesBuffer(8 * len(values), values), tensor.dtype, tensor.shape, strides)
 
-    def _weight_view(self, tensor: Tensor) -> View:
+    def _weight_view(self, tensor: Tensor) -> StridedView:
         if broadcasting := tensor.made_by(prims.BROADCAST):
             return self.view(broadcasting[0]).broadcast(tensor.shape)
         reshaping = tensor.made_by(prims.RESHAPE)
@@ -232,10 +238,10 @@ class StepBuilder:
         )
 
 
-def _weight_view_in_c_order(tensor: Tensor) -> View:
+def _weight_view_in_c_order(tensor: Tensor) -> StridedView:
     """Returns a contiguous view of a constant, which the executable will upload."""
     assert tensor.constant is not None
     shape = tuple(map(int, tensor.shape))
-    return View.whole(
+    return StridedView.whole(
         WeightBuffer(tensor.size * tensor.dtype.itemsize, tensor.constant, shape), tensor.dtype, tensor.shape
     )

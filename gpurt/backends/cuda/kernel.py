@@ -60,7 +60,7 @@ def _read_kernel_file(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class CudaKernel:
     """A `__global__` function's name, and the source that NVRTC compiles for it."""
 
     name: str
@@ -78,7 +78,9 @@ class Kernel:
         return _INCLUDE.sub(expand, self.source)
 
     @classmethod
-    def of(cls, file: str, name: str, generated: str = "", /, **constants: DType | bool | int) -> "Kernel":
+    def of(
+        cls, file: str, name: str, generated: str = "", /, **constants: DType | bool | int
+    ) -> "CudaKernel":
         """Specialises a kernel file with type aliases, `constexpr` constants and generated code.
 
         Constants describe the model. A batch size or a sequence length is never one of them.

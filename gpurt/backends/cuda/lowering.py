@@ -10,9 +10,9 @@ from gpurt.backends.cuda.passes import pipeline
 from gpurt.backends.cuda.steps import SizesBuffer, WeightBuffer
 from gpurt.backends.cuda.target import CudaTarget
 from gpurt.plan.plan import Plan, origins_of
-from gpurt.plan.views import Buffer, View
+from gpurt.plan.views import Buffer, StridedView
 from gpurt.prims import Node, Tensor
-from gpurt.prims.blame import FAULTS, blame
+from gpurt.prims.node_errors import NODE_ERRORS, error_for_node
 from gpurt.prims.notes import Note, NoteKind
 
 
@@ -32,7 +32,9 @@ def lower(plan: Plan, target: CudaTarget) -> StepBuilder:
     builder.begin(None, ("an output",))
     taken = {view.buffer for view in builder.inputs}
     builder.outputs = [_output_view(builder, i, tensor, taken) for i, tensor in enumerate(plan.outputs)]
-    ends = zip((*builder.inputs, *builder.outputs), (*plan.wiring.inputs, *plan.wiring.outputs), strict=True)
+    ends = zip(
+        (*builder.inputs, *builder.outputs), (*plan.bindings.inputs, *plan.bindings.outputs), strict=True
+    )
     callers = {view.buffer for view, location in ends if view is not None and location != "cpu"}
     builder.steps = pipeline.run_step_passes(builder.steps, callers, target, builder.notes)
     return builder
@@ -57,19 +59,21 @@ def _lower_node(builder: StepBuilder, node: Node) -> None:
     elif node.primitive in LOWERINGS:
         try:
             LOWERINGS[node.primitive].lower(builder, node)
-        except FAULTS as fault:
-            raise blame(node.origin, fault)  # noqa: B904
+        except NODE_ERRORS as fault:
+            raise error_for_node(node.origin, fault)  # noqa: B904
     else:
         raise errors.NotImplemented(f"{node.origin}: the CUDA provider has no kernel for {node.primitive}")
 
 
-def _output_view(builder: StepBuilder, index: int, tensor: Tensor | None, taken: set[Buffer]) -> View | None:
+def _output_view(
+    builder: StepBuilder, index: int, tensor: Tensor | None, taken: set[Buffer]
+) -> StridedView | None:
     """Returns an output as a whole buffer of its own, so that kernels can write the caller's memory."""
     if tensor is None:
         return None
     view = builder.view(tensor)
     is_whole = view.is_dense and dims.same(view.size * view.dtype.itemsize, view.buffer.nbytes)
-    shared = dict(builder.plan.wiring.shared).get(index)
+    shared = dict(builder.plan.bindings.aliased).get(index)
     if is_whole and shared is not None and view.buffer is builder.inputs[shared].buffer:
         return view
     if not is_whole or view.buffer in taken or isinstance(view.buffer, WeightBuffer | SizesBuffer):

@@ -15,14 +15,14 @@ from gpurt.backends.cuda.autotune import self_test
 from gpurt.backends.cuda.autotune.settings import TuningMode
 from gpurt.backends.cuda.autotune.tuner import Autotuner
 from gpurt.backends.cuda.driver import forks
-from gpurt.backends.cuda.driver.memory import CudaAllocator, array_at, working
-from gpurt.backends.cuda.driver.readers import LEGACY_STREAM
+from gpurt.backends.cuda.driver.foreign_streams import LEGACY_STREAM
+from gpurt.backends.cuda.driver.memory import CudaAllocator, array_at, using_device
 from gpurt.backends.cuda.driver.transfers import CudaStream
 from gpurt.backends.cuda.runtime import warming
 from gpurt.backends.cuda.runtime.context import ContextPool
 from gpurt.backends.cuda.runtime.executable import CudaExecutable
-from gpurt.backends.cuda.runtime.weights import Weights
-from gpurt.backends.cuda.target import SELF_TESTED, describe
+from gpurt.backends.cuda.runtime.weights import CudaWeights
+from gpurt.backends.cuda.target import SELF_TESTED, target_of_device
 from gpurt.ep import Array, DeviceArray
 from gpurt.ep.devices import OrtMemoryInfo
 from gpurt.ep.provider import EpInfo
@@ -30,7 +30,7 @@ from gpurt.ep.resources import Allocator, SyncStream
 from gpurt.options import RunOptions
 from gpurt.plan.plan import Plan
 from gpurt.runtime import Executable
-from gpurt.runtime.warming import Runs
+from gpurt.runtime.warm_up import PlannedRuns
 
 _LEGACY_DEFAULT_STREAM = (0, 1)  # it has two handles
 _SELF_TESTED_NAMES = "wgmma, bulk copies and dependent launch"
@@ -38,10 +38,10 @@ _SELF_TESTED_NAMES = "wgmma, bulk copies and dependent launch"
 
 class CudaEp(CompileOnlyCudaEp):
     def __init__(self, device_id: int, info: EpInfo, callers_stream: Any = None) -> None:
-        super().__init__(as_compiled_for(describe(device_id), info.restored), info)
+        super().__init__(as_compiled_for(target_of_device(device_id), info.restored), info)
         follows = LEGACY_STREAM if callers_stream is None else callers_stream.ptr
         self._allocator = CudaAllocator(device_id, limit=options.memory_limit(info.options), follows=follows)
-        self._weights = Weights(self._allocator)
+        self._weights = CudaWeights(self._allocator)
         self._convert_plan = precision.plan_converter(self._target)
         self._contexts = ContextPool(self._allocator, callers_stream)
         self._await_self_test = self_test.start(self._target, device_id)  # it runs while the model loads
@@ -71,7 +71,7 @@ class CudaEp(CompileOnlyCudaEp):
             target = replace(target, disabled=dict.fromkeys(SELF_TESTED, f"the self-test says: {failure}"))
         return Autotuner(target, self._tuning, self._allocator, self._weights, logger)
 
-    def capture_ahead(self, runs: Runs, threads: int) -> None:
+    def capture_ahead(self, runs: PlannedRuns, threads: int) -> None:
         """Captures the CUDA graphs of future runs, on a context for each of `threads`."""
         warming.capture_ahead(runs, self._contexts, threads, self._allocator.device_id)
 
@@ -82,7 +82,7 @@ class CudaEp(CompileOnlyCudaEp):
     def making_kernels(self) -> Iterator[None]:
         """Makes this GPU and allocator current while a custom kernel is constructed."""
         with (
-            working(self._allocator.device_id, "making a custom kernel"),
+            using_device(self._allocator.device_id, "making a custom kernel"),
             cupy.cuda.using_allocator(self._allocator.scratch),
         ):
             yield
@@ -101,7 +101,7 @@ class CudaEp(CompileOnlyCudaEp):
             return DeviceArray(context.memory, dense.data.ptr, dense.shape, dense.dtype, dense)
 
         with (
-            working(self._allocator.device_id, "running a custom kernel"),
+            using_device(self._allocator.device_id, "running a custom kernel"),
             context.stream.stream,
             cupy.cuda.using_allocator(self._allocator.scratch),
         ):
@@ -121,7 +121,7 @@ class _UserStreamEp(CudaEp):
 
     def on_run_start(self, options: RunOptions) -> None:
         """Waits for the user's stream, because guards and other providers read the inputs too."""
-        with working(self._allocator.device_id, "waiting for the user_compute_stream"):
+        with using_device(self._allocator.device_id, "waiting for the user_compute_stream"):
             self._stream.synchronize()
 
 

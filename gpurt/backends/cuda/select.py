@@ -8,7 +8,7 @@ from typing import Any
 
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.target import CudaTarget
-from gpurt.backends.cuda.variants import Family, KernelCandidate, Problem, ProblemT
+from gpurt.backends.cuda.variants import KernelCandidate, KernelFamily, KernelProblem, ProblemT
 from gpurt.plan.plan import KernelChoice
 from gpurt.prims import Node
 
@@ -19,8 +19,8 @@ _NUMBER_FIELD = re.compile(r"(\w+)=(\d{1,18})\b")
 class Selection:
     """One kernel choice for a node, with all that is needed to emit another candidate instead."""
 
-    family: Family[Any]
-    problem: Problem
+    family: KernelFamily[Any]
+    problem: KernelProblem
     operation: Any
     node: Node | None  # None for the copy of an output
     chosen: KernelCandidate
@@ -48,9 +48,11 @@ class Selection:
         )
 
 
-def select(builder: StepBuilder, family: Family[ProblemT], problem: ProblemT, operation: Any) -> None:
+def select(builder: StepBuilder, family: KernelFamily[ProblemT], problem: ProblemT, operation: Any) -> None:
     """Selects the best kernel candidate and emits it. A compiled model prefers those that it holds."""
-    candidates = builder.memoized((family, problem), lambda: ranking(family, problem, builder.target))
+    candidates = builder.memoized(
+        (family, problem), lambda: ranked_candidates(family, problem, builder.target)
+    )
     # Another configuration of the best variant is likelier to be fast than the next variant.
     variants = [candidate.variant for candidate in candidates]
     for candidate in sorted(candidates, key=lambda each: variants.index(each.variant)):
@@ -70,7 +72,9 @@ def selections_of(builder: StepBuilder) -> list[Selection]:
     return [each for each in builder.selections if isinstance(each, Selection)]
 
 
-def ranking(family: Family[ProblemT], problem: ProblemT, target: CudaTarget) -> list[KernelCandidate]:
+def ranked_candidates(
+    family: KernelFamily[ProblemT], problem: ProblemT, target: CudaTarget
+) -> list[KernelCandidate]:
     """Returns the candidates that tuning has not rejected: the tuned choice, then in heuristic order."""
     candidates = family.candidates(problem, target)
     result = target.tuned.get(tuning_key(family, problem))
@@ -80,7 +84,9 @@ def ranking(family: Family[ProblemT], problem: ProblemT, target: CudaTarget) -> 
     return sorted(kept, key=lambda each: str(each) != result.winner)
 
 
-def tuned_buckets(family: Family[ProblemT], problem: ProblemT, target: CudaTarget) -> Iterator[ProblemT]:
+def tuned_buckets(
+    family: KernelFamily[ProblemT], problem: ProblemT, target: CudaTarget
+) -> Iterator[ProblemT]:
     """Yields the same problem at each size for which the target has a tuning result."""
     for key in (key for key in target.tuned if key.startswith(f"{family.name}(")):
         numbers = {name: int(value) for name, value in _NUMBER_FIELD.findall(key) if name in problem.sizes}
@@ -90,5 +96,5 @@ def tuned_buckets(family: Family[ProblemT], problem: ProblemT, target: CudaTarge
             yield other
 
 
-def tuning_key(family: Family[ProblemT], problem: ProblemT) -> str:
+def tuning_key(family: KernelFamily[ProblemT], problem: ProblemT) -> str:
     return f"{family.name}({problem})"

@@ -9,18 +9,18 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from gpurt.backends.cuda.kernel import Kernel
+from gpurt.backends.cuda.kernel import CudaKernel
 from gpurt.dims import Dim, Sym
 from gpurt.plan.plan import KernelChoice, StepLine
-from gpurt.plan.views import Buffer, View
-from gpurt.prims import Recipe
+from gpurt.plan.views import Buffer, StridedView
+from gpurt.prims import LazyConstant
 
 
 @dataclass(frozen=True, eq=False)
 class WeightBuffer(Buffer):
     """The device buffer of a constant, which a session uploads once."""
 
-    recipe: Recipe
+    recipe: LazyConstant
     shape: tuple[int, ...]
 
 
@@ -72,7 +72,7 @@ class TensorMap(Pointer):
 
 
 @dataclass(frozen=True)
-class Check:
+class DeviceCheck:
     """A kernel argument through which the kernel fails the run with an error message."""
 
     index: int  # in the builder's `failures`
@@ -80,20 +80,20 @@ class Check:
 
 # A `Dim` is a `Size`, a pointer or None is a `Ptr`, and a tuple is a struct of its members. A numpy scalar
 # is the plain C type, or a `Value` inside a struct. There is no Python float, whose width would be a guess.
-Argument: TypeAlias = "Pointer | Check | Dim | np.generic | tuple[Argument, ...] | None"
+Argument: TypeAlias = "Pointer | DeviceCheck | Dim | np.generic | tuple[Argument, ...] | None"
 
 
-def reads(view: View | None) -> Pointer | None:
+def reads(view: StridedView | None) -> Pointer | None:
     """Returns a read-only pointer argument to the view."""
     return None if view is None else Pointer(view.buffer, view.offset * view.dtype.itemsize, writes=False)
 
 
-def writes(view: View | None) -> Pointer | None:
+def writes(view: StridedView | None) -> Pointer | None:
     """Returns a pointer argument to a view that the kernel writes, and may read too."""
     return None if view is None else Pointer(view.buffer, view.offset * view.dtype.itemsize, writes=True)
 
 
-def early(pointer: Pointer | None) -> Pointer | None:
+def read_early(pointer: Pointer | None) -> Pointer | None:
     """Marks a pointer as read before the kernel waits for the previous one (dependent launch)."""
     return pointer and replace(pointer, is_read_early=True)
 
@@ -125,7 +125,7 @@ class StepOrigin:
 class Launch:
     """A step that launches one of gpurt's kernels."""
 
-    kernel: Kernel
+    kernel: CudaKernel
     grid: tuple[int, ...]  # sized for the bounds of the plan's symbols; spare blocks exit
     block: tuple[int, ...]
     shared_bytes: int
@@ -146,7 +146,7 @@ class Launch:
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
+class RoundableRows:
     """A library call's row count, which may be rounded up because its output rows are independent."""
 
     count: Sym
@@ -161,7 +161,7 @@ class LibraryCall:
     function: Callable[..., None]
     arguments: tuple[Argument, ...]
     source: StepOrigin
-    rows: Rows | None = None
+    rows: RoundableRows | None = None
 
     def describe(self) -> StepLine:
         sizes = [argument for argument in self.arguments if isinstance(argument, int | Sym)]
@@ -186,9 +186,9 @@ def weight_buffers(steps: Iterable[Step]) -> list[WeightBuffer]:
     return [buffer for buffer in buffers if isinstance(buffer, WeightBuffer)]
 
 
-def shared_bytes_by_kernel(steps: Iterable[Step]) -> dict[Kernel, int]:
+def shared_bytes_by_kernel(steps: Iterable[Step]) -> dict[CudaKernel, int]:
     """Returns the most dynamic shared memory that each kernel may be launched with."""
-    most: dict[Kernel, int] = {}
+    most: dict[CudaKernel, int] = {}
     for step in steps:
         if isinstance(step, Launch):
             most[step.kernel] = max(step.shared_bytes, step.exclusive_shared_bytes, most.get(step.kernel, 0))

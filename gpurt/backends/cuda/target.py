@@ -5,7 +5,7 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from gpurt.backends.cuda.kernel import Kernel
+from gpurt.backends.cuda.kernel import CudaKernel
 
 _RESERVED_SHARED_BYTES = 1024  # which the system takes for each block
 _SHARED_GRANULE_BYTES = 128
@@ -56,7 +56,7 @@ class CudaTarget:
     precompiled: Mapping[str, bytes] | None = field(default=None, compare=False)
     tuned: Mapping[str, TuningResult] = field(default_factory=dict, compare=False)  # by tuning key
 
-    def can_launch(self, kernel: Kernel) -> bool:
+    def can_launch(self, kernel: CudaKernel) -> bool:
         """Whether the kernel is available: always, except that a compiled model must hold its cubin."""
         return self.precompiled is None or kernel.source in self.precompiled
 
@@ -86,7 +86,7 @@ def features_of(architecture: int) -> frozenset[Feature]:
 
 
 @functools.cache
-def describe(device_id: int) -> CudaTarget:
+def target_of_device(device_id: int) -> CudaTarget:
     """Queries a GPU's architecture and limits."""
     from cupy.cuda import runtime
 

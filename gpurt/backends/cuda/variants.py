@@ -18,7 +18,7 @@ from gpurt.prims import Node, Tensor
 
 
 @dataclass(frozen=True)
-class Problem:
+class KernelProblem:
     """All that a kernel choice depends on: dtypes, constants, and a bucket for each changing size.
 
     Its text is the tuning key, so every field must print the same in every process.
@@ -35,14 +35,14 @@ class Problem:
         return 0
 
     def __str__(self) -> str:
-        return describe(self)
+        return format_fields(self)
 
 
-ProblemT = TypeVar("ProblemT", bound=Problem)
+ProblemT = TypeVar("ProblemT", bound=KernelProblem)
 ConfigT = TypeVar("ConfigT")  # a frozen dataclass, or None
 
 
-class Variant(abc.ABC, Generic[ProblemT, ConfigT]):
+class KernelVariant(abc.ABC, Generic[ProblemT, ConfigT]):
     """One way to solve a family's problems: a kernel of gpurt's, or a library call."""
 
     name: ClassVar[str]
@@ -72,7 +72,7 @@ class Variant(abc.ABC, Generic[ProblemT, ConfigT]):
 class KernelCandidate:
     """A kernel variant with one of its configurations: what selection and tuning choose among."""
 
-    variant: Variant[Any, Any]
+    variant: KernelVariant[Any, Any]
     config: Any
 
     @property
@@ -80,22 +80,24 @@ class KernelCandidate:
         """Whether it uses a GPU feature that is disabled if the self-test fails."""
         return not SELF_TESTED.isdisjoint(self.variant.needs)
 
-    def emit(self, problem: Problem, operation: Any, builder: StepBuilder) -> None:
+    def emit(self, problem: KernelProblem, operation: Any, builder: StepBuilder) -> None:
         self.variant.emit(problem, self.config, builder, operation)
 
     def __str__(self) -> str:
-        return self.variant.name if self.config is None else f"{self.variant.name}({describe(self.config)})"
+        return (
+            self.variant.name if self.config is None else f"{self.variant.name}({format_fields(self.config)})"
+        )
 
 
 @dataclass(frozen=True, eq=False)
-class Family(Generic[ProblemT]):
+class KernelFamily(Generic[ProblemT]):
     """The kernel variants of one operation, the most specialised first.
 
     The last one that supports a problem is its general variant, against which the tuner checks the others.
     """
 
     name: str
-    variants: Sequence[Variant[ProblemT, Any]]
+    variants: Sequence[KernelVariant[ProblemT, Any]]
     is_tuned: bool = True
     # Values for operands that random numbers would not suit, such as lengths, given the symbols' values.
     sample_inputs: Callable[[Node, Sequence[int]], Mapping[Tensor, NDArray]] = lambda node, symbol_values: {}
@@ -121,20 +123,22 @@ class Family(Generic[ProblemT]):
         return max(candidates, key=lambda candidate: self.variants.index(candidate.variant))
 
 
-def _why_unsupported(variant: Variant[ProblemT, Any], problem: ProblemT, target: CudaTarget) -> str | None:
+def _why_unsupported(
+    variant: KernelVariant[ProblemT, Any], problem: ProblemT, target: CudaTarget
+) -> str | None:
     for feature in variant.needs:
         if not target.has(feature):
             return target.disabled.get(feature, f"this GPU has no {feature}")
     return variant.declines(problem, target)
 
 
-def describe(record: Any) -> str:
+def format_fields(record: Any) -> str:
     """Formats a dataclass's fields as `name=value`, omitting those that have their defaults."""
 
     def show(value: object) -> str:
         if isinstance(value, enum.Enum):
             return value.name.lower()
-        return f"({describe(value)})" if dataclasses.is_dataclass(value) else str(value)
+        return f"({format_fields(value)})" if dataclasses.is_dataclass(value) else str(value)
 
     values = ((field, getattr(record, field.name)) for field in dataclasses.fields(record))
     # Comparing with `==` would make None equal to numpy's float64.

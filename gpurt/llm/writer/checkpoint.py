@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from gpurt.llm.errors import ModelError, UnsupportedModelError
 from gpurt.llm.files import ModelFiles
 from gpurt.llm.writer.graph import EMBEDDING, HEAD
-from gpurt.llm.writer.precision import Array, Quantized, quantize
+from gpurt.llm.writer.precision import Array, Int4Matrix, quantize
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -67,7 +67,7 @@ class Checkpoint:
             self.on_read()
         return tensor
 
-    def quantized(self, name: str, shape: tuple[int, int], dtype: np.dtype[Any]) -> Quantized:
+    def quantized(self, name: str, shape: tuple[int, int], dtype: np.dtype[Any]) -> Int4Matrix:
         return quantize(self.dense(name, shape), dtype)
 
     def _read(self, name: str) -> Array:

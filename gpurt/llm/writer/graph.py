@@ -12,7 +12,7 @@ import onnx
 
 from gpurt.llm.writer.architecture import Architecture
 from gpurt.llm.writer.onnx_file import DATA_FILE, MICROSOFT, MODEL_FILE, OnnxFile
-from gpurt.llm.writer.precision import BLOCK_SIZE, Array, Precision, Quantized, cast, transposed
+from gpurt.llm.writer.precision import BLOCK_SIZE, Array, Int4Matrix, Precision, cast, transposed
 from gpurt.llm.writer.rotary import rotary_tables
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -25,7 +25,7 @@ class WeightSource(Protocol):
     def dense(self, name: str, shape: tuple[int, ...]) -> Array:
         """The tensor, in any float type."""
 
-    def quantized(self, name: str, shape: tuple[int, int], dtype: np.dtype[Any]) -> Quantized:
+    def quantized(self, name: str, shape: tuple[int, int], dtype: np.dtype[Any]) -> Int4Matrix:
         """The matrix in 4 bits, with scales of type `dtype`."""
 
 

@@ -41,7 +41,7 @@ class Precision:
         return f"int4-{self.dtype.name}" if self.int4 else self.dtype.name
 
 
-class Quantized(NamedTuple):
+class Int4Matrix(NamedTuple):
     """A matrix as MatMulNBits holds it: each weight is `(code - 8) * scale`."""
 
     codes: NDArray[np.uint8]
@@ -73,7 +73,7 @@ def block_count(columns: int) -> int:
     return -(-columns // BLOCK_SIZE)
 
 
-def quantize(matrix: Array, dtype: np.dtype[Any]) -> Quantized:
+def quantize(matrix: Array, dtype: np.dtype[Any]) -> Int4Matrix:
     """Rounds each block of a row to the nearest of 16 levels, with scales of type `dtype`."""
     blocks = block_count(matrix.shape[1])
     codes = np.empty((len(matrix), blocks, BLOCK_SIZE // 2), np.uint8)
@@ -89,4 +89,4 @@ def quantize(matrix: Array, dtype: np.dtype[Any]) -> Quantized:
         levels = np.rint(values / np.where(steps == 0, 1, steps))
         nibbles = (levels.clip(-8, 7) + 8).astype(np.uint8)
         codes[rows] = nibbles[..., 0::2] | nibbles[..., 1::2] << 4
-    return Quantized(codes, scales)
+    return Int4Matrix(codes, scales)

@@ -12,8 +12,8 @@ from gpurt.llm.writer.graph import EMBEDDING, write_model
 from gpurt.llm.writer.precision import (
     BLOCK_SIZE,
     Array,
+    Int4Matrix,
     Precision,
-    Quantized,
     block_count,
     cast,
     quantize,
@@ -55,7 +55,7 @@ class SeededWeights:
         shape = (tallest + _WINDOW_STARTS, BLOCK_SIZE)
         self._pool = np.random.default_rng(seed).standard_normal(shape, np.float32)
         self._transposed_pools: dict[int, Array] = {}
-        self._quantized_pools: dict[int, Quantized] = {}
+        self._quantized_pools: dict[int, Int4Matrix] = {}
         self._tied_embeddings = arch.tied_embeddings
         self._dtype = dtype
         self._seed = seed
@@ -74,13 +74,13 @@ class SeededWeights:
         windows = [pool[:, start : start + rows] for start in self._window_starts(name, columns)]
         return np.vstack(windows)[:columns].T
 
-    def quantized(self, name: str, shape: tuple[int, int], dtype: np.dtype[Any]) -> Quantized:
+    def quantized(self, name: str, shape: tuple[int, int], dtype: np.dtype[Any]) -> Int4Matrix:
         rows, columns = shape
         if columns not in self._quantized_pools:
             self._quantized_pools[columns] = quantize(self._pool_for(columns), dtype)
         codes, scales = self._quantized_pools[columns]
         picks = self._pool_rows(name, rows, columns)
-        return Quantized(codes[:, 0].take(picks, axis=0), scales[:, 0].take(picks))
+        return Int4Matrix(codes[:, 0].take(picks, axis=0), scales[:, 0].take(picks))
 
     def _pool_for(self, columns: int) -> Array:
         """Returns the pool, scaled so that a matmul with K = `columns` keeps its input's variance."""

@@ -9,7 +9,7 @@ from gpurt.dims import Dim
 from gpurt.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from gpurt.ops.registry import operator
 from gpurt.prims import Tensor
-from gpurt.prims.attention.dense import DenseAttention, Scoring
+from gpurt.prims.attention.dense import DenseAttention, DenseAttentionSettings
 
 
 def split_heads(name: str, x: Tensor, heads: int) -> Tensor:
@@ -78,7 +78,7 @@ def attention(
         p.cast(value, working),
         None if attn_mask is None else _mask_as_bias(attn_mask, total, working),
         None if nonpad_kv_seqlen is None else _checked_key_lengths(nonpad_kv_seqlen, batch, total),
-        Scoring(
+        DenseAttentionSettings(
             scale=default_scale(query.shape[3]) if scale is None else scale,
             softcap=max(softcap, 0.0),
             behind=None if left_window_size < 0 else left_window_size,

@@ -13,7 +13,7 @@ from gpurt.dtypes import FLOAT32, INT32, INT64
 from gpurt.ops.attention.dense import append_to_past, default_scale, join_heads, split_heads
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.prims import Tensor
-from gpurt.prims.attention.dense import DenseAttention, Scoring
+from gpurt.prims.attention.dense import DenseAttention, DenseAttentionSettings
 
 _LOWEST = float(np.finfo(np.float32).min)
 _ROTARY_BASE = 10000.0
@@ -53,7 +53,7 @@ class MultiHeadMasking:
             p.expect_shape("attention_bias", self.attention_bias, *shapes)
             p.common_type([query, self.attention_bias])
             bias = self.attention_bias if bias is None else bias + self.attention_bias
-        scoring = Scoring(self.scale or default_scale(size), ahead=0 if is_causal else None)
+        scoring = DenseAttentionSettings(self.scale or default_scale(size), ahead=0 if is_causal else None)
         return DenseAttention(query, key, value, bias, None, scoring, past_length)
 
 

@@ -8,13 +8,13 @@ from gpurt.dtypes import FLOAT32, INT64, STRING, NDArray
 from gpurt.ops.casts import cast
 from gpurt.ops.ml.arguments import Ints, Strings, ml_operator, one_list
 from gpurt.prims import Tensor
-from gpurt.prims.numpy_only import Map, data_dependent_step, numpy_step
+from gpurt.prims.numpy_only import OnnxMap, data_dependent_step, numpy_step
 
 _CASTS = {"TO_FLOAT": FLOAT32, "TO_INT64": INT64, "TO_STRING": STRING}
 
 
-def _unwrap_map(array: NDArray) -> Map:
-    if array.ndim or not isinstance(mapping := array.item(), Map):
+def _unwrap_map(array: NDArray) -> OnnxMap:
+    if array.ndim or not isinstance(mapping := array.item(), OnnxMap):
         raise errors.InvalidArgument("the input must be a map")
     return mapping
 

@@ -6,9 +6,9 @@ from gpurt.dims import Dim
 from gpurt.dtypes import FLOAT8_E8M0, FLOAT32, FLOAT64, INT16, INT32, UINT8, UINT16
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.prims import Tensor, qdq
-from gpurt.prims.quantization import BYTES, from_quantized, to_quantized
+from gpurt.prims.quantization import INT8_TYPES, from_quantized, to_quantized
 
-_QUANTIZED_TYPES = BYTES | {INT16, UINT16} | dtypes.NARROW - {FLOAT8_E8M0}
+_QUANTIZED_TYPES = INT8_TYPES | {INT16, UINT16} | dtypes.NARROW - {FLOAT8_E8M0}
 _REALS = dtypes.HALVES | {FLOAT32}
 
 

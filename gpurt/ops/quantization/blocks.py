@@ -7,7 +7,7 @@ from gpurt.dtypes import FLOAT32, UINT8
 from gpurt.ops.quantization.affine import repeat_per_block
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.prims import Tensor
-from gpurt.prims.products import quantized_gather
+from gpurt.prims.gemm import quantized_gather
 
 _ACTIVATIONS = dtypes.HALVES | {FLOAT32}
 

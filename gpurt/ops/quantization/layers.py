@@ -11,7 +11,7 @@ from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.ops.spatial import pools
 from gpurt.ops.spatial.windows import to_channels_first, to_channels_last
 from gpurt.prims import Tensor
-from gpurt.prims.quantization import BYTES, from_quantized, to_quantized
+from gpurt.prims.quantization import INT8_TYPES, from_quantized, to_quantized
 
 
 def _checked_scale_and_zero(
@@ -26,7 +26,7 @@ def _checked_scale_and_zero(
 
 
 def _dequantize(x: Tensor, scale: Tensor | None, zero: Tensor | None) -> Tensor:
-    p.expect_type("an input", x, BYTES)
+    p.expect_type("an input", x, INT8_TYPES)
     return from_quantized(x, *_checked_scale_and_zero(x, x.dtype, scale, zero))
 
 

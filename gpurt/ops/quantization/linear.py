@@ -12,7 +12,13 @@ from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.ops.spatial.convolutions import checked_kernel
 from gpurt.ops.spatial.windows import WindowSpec
 from gpurt.prims import Tensor
-from gpurt.prims.quantization import BYTES, from_quantized, integer_convolve, integer_matmul, to_quantized
+from gpurt.prims.quantization import (
+    INT8_TYPES,
+    from_quantized,
+    integer_convolve,
+    integer_matmul,
+    to_quantized,
+)
 
 _ROWS, _COLUMNS = -2, -1
 
@@ -54,7 +60,7 @@ def _int32_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | 
 def _requantize(sums: Tensor, scale: Tensor, y_scale: Tensor, y_zero: Tensor | None) -> Tensor:
     """Requantizes `sums`, whose scale is `scale`, to the output's scale and zero point."""
     y_zero = required("the output's zero point", y_zero)
-    p.expect_type("the output's zero point", y_zero, BYTES, dtypes.FLOAT8S)
+    p.expect_type("the output's zero point", y_zero, INT8_TYPES, dtypes.FLOAT8S)
     steps = p.cast(sums, FLOAT32) * (scale / p.widen(align_parameter("the output's scale", y_scale, sums)))
     return to_quantized(steps, align_parameter("the output's zero point", y_zero, sums), y_zero.dtype)
 
@@ -78,11 +84,11 @@ def qlinear_matmul(
     y_zero: Tensor,
 ) -> Tensor:
     a_scale, b_scale = _checked_scale("A", a, a_scale, _ROWS), _checked_scale("B", b, b_scale, _COLUMNS)
-    if {a.dtype, b.dtype} <= BYTES:
+    if {a.dtype, b.dtype} <= INT8_TYPES:
         y = _requantize(_int32_matmul(a, b, a_zero, b_zero), a_scale * b_scale, y_scale, y_zero)
         return drop_vector_axes(y, a, b)
     for name, x in (("A", a), ("B", b)):
-        p.expect_type(name, x, BYTES, dtypes.FLOAT8S)
+        p.expect_type(name, x, INT8_TYPES, dtypes.FLOAT8S)
     left = from_quantized(a, a_scale, _checked_zero_point("A", a, a_zero, _ROWS))
     right = from_quantized(b, b_scale, _checked_zero_point("B", b, b_zero, _COLUMNS))
     return _requantize(matmul(left, right), p.scalar(1, FLOAT32), y_scale, y_zero)
@@ -143,7 +149,7 @@ def qgemm(
 
 
 def _checked_conv_zero(name: str, x: Tensor, zero: Tensor | None, axis: int | None = None) -> Tensor | None:
-    p.expect_type(name, x, BYTES)
+    p.expect_type(name, x, INT8_TYPES)
     if zero is None:
         return None
     p.expect_type(f"the zero point of {name}", zero, x.dtype)

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from gpurt import prims as p
 from gpurt.prims import Tensor
-from gpurt.prims.host import Body, Held, Host, on_host, slice_rows
+from gpurt.prims.host_tasks import GraphBody, TaskArray, TaskRuntime, run_on_host, slice_rows
 
 # From the states, one row of each sequence and the parameters: the next states, and a row of the output.
 Step: TypeAlias = Callable[
@@ -38,7 +38,7 @@ def run_over_time(
         for count in range(1, _UNROLLED + 1)
     }
 
-    def run_in_pieces(host: Host, *arrays: Held) -> list[Held]:
+    def run_in_pieces(host: TaskRuntime, *arrays: TaskArray) -> list[TaskArray]:
         resident = list(map(host.resident, arrays))
         current, length = resident[:carried], resident[carried].shape[0]
         pieces = []
@@ -53,7 +53,7 @@ def run_over_time(
         return [*current, host.join(pieces[::-1] if is_reversed else pieces, (length, *pieces[0].shape[1:]))]
 
     is_short = isinstance(length, int) and length <= _UNROLLED
-    results = steps[int(length)](*operands) if is_short else on_host(run_in_pieces, operands)
+    results = steps[int(length)](*operands) if is_short else run_on_host(run_in_pieces, operands)
     return list(results[:carried]), results[carried] if keeps_output else None
 
 
@@ -67,7 +67,7 @@ def _pieces(length: int) -> Iterator[tuple[int, int]]:
 
 
 @dataclass(eq=False)
-class _UnrolledSteps(Body):
+class _UnrolledSteps(GraphBody):
     """`count` unrolled steps. Takes the states, rows of each sequence and the non-constant parameters."""
 
     step: Step

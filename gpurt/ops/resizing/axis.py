@@ -9,7 +9,7 @@ from gpurt import dims
 from gpurt import prims as p
 from gpurt.dims import Dim
 from gpurt.dtypes import FLOAT64, DType
-from gpurt.prims import Tensor, sampling
+from gpurt.prims import Tensor, interpolation
 
 MODES = ("nearest", "linear", "cubic")
 ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
@@ -73,10 +73,10 @@ class Resampling:
         if self._only_repeats(length, stretch):
             y = p.broadcast(p.unsqueeze(x, axis + 1), (*before, length, stretch.new, *after))
         elif self.mode == "nearest":
-            nearest = sampling.to_index(self._round(self.coordinates(length, stretch)))
+            nearest = interpolation.to_index(self._round(self.coordinates(length, stretch)))
             y = p.gather(x, p.clip(nearest, 0, length - 1), axis)
         else:
-            y = sampling.weighted_gather(x, self._taps(length, stretch), dtype, axis=axis)
+            y = interpolation.weighted_gather(x, self._taps(length, stretch), dtype, axis=axis)
         return p.reshape(y, (*before, stretch.size, *after))
 
     def _only_repeats(self, length: Dim, stretch: AxisResize) -> bool:
@@ -94,24 +94,24 @@ class Resampling:
                 return p.elementwise("floor", coordinates + 0.5)
         return p.elementwise(self.rounding, coordinates)
 
-    def _taps(self, length: Dim, stretch: AxisResize) -> sampling.Taps:
+    def _taps(self, length: Dim, stretch: AxisResize) -> interpolation.Taps:
         """Returns the input indices and weights of linear or cubic interpolation along the axis."""
         radius: Dim = 1 if self.mode == "linear" else 2
         is_widened = self.antialias and stretch.new < stretch.old
         if is_widened:
             radius = (radius * stretch.old + stretch.new - 1) // stretch.new
-        indices, distances = sampling.nearest_indices(
+        indices, distances = interpolation.nearest_indices(
             p.unsqueeze(self.coordinates(length, stretch), 0), radius
         )
         if is_widened:
             distances = distances * stretch.new / stretch.old
         if self.mode == "linear":
-            weights = sampling.linear_weights(distances)
+            weights = interpolation.linear_weights(distances)
         else:
-            weights = sampling.cubic_weights(distances, self.slope)
+            weights = interpolation.cubic_weights(distances, self.slope)
         if self.exclude_outside:
             weights = p.where((indices >= 0) & (indices < length), weights, 0)
         if self.exclude_outside or is_widened:
             weights = weights / p.reduce("sum", weights, [0])
         # A tap of no weight is left out, so that an infinity beside an exact hit gives no NaN.
-        return sampling.Taps(p.where(p.equal(weights, 0), -1, p.clip(indices, 0, length - 1)), weights)
+        return interpolation.Taps(p.where(p.equal(weights, 0), -1, p.clip(indices, 0, length - 1)), weights)

@@ -6,7 +6,7 @@ from gpurt import dims, dtypes
 from gpurt import prims as p
 from gpurt.ops.registry import operator
 from gpurt.ops.spatial.windows import WindowSpec
-from gpurt.prims import Tensor, sampling
+from gpurt.prims import Tensor, interpolation
 
 
 def _check_blocks(x: Tensor, blocksize: int, mode: str) -> None:
@@ -68,10 +68,10 @@ def col2im(
         pixels = p.iota(length, 2 + axis, 2 + window.rank) + window.pads[axis]
         starts = pixels - p.iota(window.kernel[axis], 0, pixels.rank) * window.dilations[axis]
         block = starts / window.strides[axis]
-        axes.append(sampling.Taps(p.where(p.equal(block * window.strides[axis], starts), block, -1)))
-    found = sampling.combine_taps(axes, window.sizes).indices
+        axes.append(interpolation.Taps(p.where(p.equal(block * window.strides[axis], starts), block, -1)))
+    found = interpolation.combine_taps(axes, window.sizes).indices
     sources = p.where(found < 0, -1, p.iota(taps, 0, found.rank) * blocks + found)
     images, channels = x.shape[0], x.shape[1] // taps
     columns = p.reshape(x, (1, images * channels, taps * blocks, 1))
-    sums = sampling.weighted_gather(columns, sampling.Taps(sources), x.dtype)
+    sums = interpolation.weighted_gather(columns, interpolation.Taps(sources), x.dtype)
     return p.reshape(sums, (images, channels, *plane))

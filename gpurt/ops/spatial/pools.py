@@ -11,14 +11,14 @@ from gpurt.prims import Tensor
 from gpurt.prims.generic import flat_index
 from gpurt.prims.pools import pool
 from gpurt.prims.scatter import scatter_rows
-from gpurt.prims.windows import Window
+from gpurt.prims.sliding_window import SlidingWindow
 
 
 def _spatial_axes(x: Tensor) -> range:
     return range(2, 2 + len(spatial_shape(x)))
 
 
-def _pool(op: str, x: Tensor, window: Window[Dim]) -> Tensor:
+def _pool(op: str, x: Tensor, window: SlidingWindow[Dim]) -> Tensor:
     """Pools `x`. One window over the whole plane becomes a reduction, which uses more threads."""
     is_global = dims.same_shape(window.kernel, x.shape[2:]) and set(window.dilations) == {1}
     if is_global and dims.same_shape((*window.sizes, *window.pads), (*[1] * window.rank, *[0] * window.rank)):
@@ -57,7 +57,7 @@ def max_pool(
     return prims.cast(_pool("max", x, window), x.dtype), prims.where(found < 0, -1, indices)
 
 
-def _taps_between(window: Window[Dim], axis: int, start: Dim, stop: Dim) -> Tensor | int:
+def _taps_between(window: SlidingWindow[Dim], axis: int, start: Dim, stop: Dim) -> Tensor | int:
     """Returns how many taps of each window lie from `start` to `stop` along the axis."""
     taps, stride, step = window.kernel[axis], window.strides[axis], window.dilations[axis]
     size, first = window.sizes[axis], -window.pads[axis]

@@ -11,8 +11,8 @@ from gpurt import prims as p
 from gpurt.dims import Dim
 from gpurt.dtypes import DType
 from gpurt.ops.registry import operator
-from gpurt.prims import Tensor, sampling
-from gpurt.prims.sampling import Taps
+from gpurt.prims import Tensor, interpolation
+from gpurt.prims.interpolation import Taps
 
 
 def _check_roi_inputs(x: Tensor, regions: Tensor, fields: int, bins: Sequence[int]) -> None:
@@ -36,10 +36,10 @@ def _read_max_count(counts: Tensor) -> Dim:
 def _pool_regions(x: Tensor, images: Tensor, axes: Sequence[Taps], op: str, dtype: DType) -> Tensor:
     """Sums or takes the max of the taps along both image axes, as [regions, channels, rows, columns]."""
     images = p.require(images, (images >= 0) & (images < x.shape[0]), "a region's image is not in the batch")
-    taps = sampling.combine_taps([Taps(p.unsqueeze(images, 0)), *axes], (x.shape[0], *x.shape[2:]))
+    taps = interpolation.combine_taps([Taps(p.unsqueeze(images, 0)), *axes], (x.shape[0], *x.shape[2:]))
     one_batch = Taps(*(None if table is None else p.unsqueeze(table, 1) for table in taps))  # type: ignore[arg-type]
     pixels = p.reshape(p.swap_axes(x, 0, 1), (1, x.shape[1], x.shape[0] * x.shape[2] * x.shape[3], 1))
-    y = sampling.weighted_gather(pixels, one_batch, dtype, op)
+    y = interpolation.weighted_gather(pixels, one_batch, dtype, op)
     return p.swap_axes(p.reshape(y, (x.shape[1], *taps.indices.shape[1:])), 0, 1)
 
 
@@ -49,12 +49,12 @@ def _aligned_taps(
     """Returns, along one axis, RoiAlign's bilinear taps for each bin, and the number of samples in a bin."""
     size = extent / bins.size
     counts = p.full(size.shape, ratio, size.dtype) if ratio else p.maximum(p.elementwise("ceil", size), 0)
-    most = ratio or _read_max_count(sampling.to_index(counts))
+    most = ratio or _read_max_count(interpolation.to_index(counts))
     samples = p.cast(p.iota(most, 0, 4), size.dtype)
     at = start + p.cast(bins, size.dtype) * size + (samples + 0.5) * size / counts
-    indices, distances = sampling.nearest_indices(p.clip(at, 0, length - 1), 1)
+    indices, distances = interpolation.nearest_indices(p.clip(at, 0, length - 1), 1)
     # A sample beyond the image still counts, as a zero.
-    weights = p.where((at >= -1) & (at <= length), sampling.linear_weights(distances), 0)
+    weights = p.where((at >= -1) & (at <= length), interpolation.linear_weights(distances), 0)
     indices = p.where(samples < counts, p.clip(indices, 0, length - 1), -1)
     shape = (2 * most, *at.shape[1:])
     return Taps(p.reshape(indices, shape), p.reshape(weights, shape)), counts
@@ -138,11 +138,11 @@ def max_roi_pool(
         )
         size, index = p.maximum(end - start + 1, 1) / bins, p.cast(p.iota(bins, 1 + axis, 3), start.dtype)
         first, stop = (
-            p.clip(sampling.to_index(start + p.elementwise(rounding, edge * size)), 0, length)
+            p.clip(interpolation.to_index(start + p.elementwise(rounding, edge * size)), 0, length)
             for rounding, edge in (("floor", index), ("ceil", index + 1))
         )
         pixels = first + p.iota(_read_max_count(stop - first), 0, 4)
         axes.append(Taps(p.where(pixels < stop, pixels, -1)))
         counts.append(stop - first)
-    y = _pool_regions(x, sampling.to_index(_roi_column(regions, 0)), axes, "max", x.dtype)
+    y = _pool_regions(x, interpolation.to_index(_roi_column(regions, 0)), axes, "max", x.dtype)
     return p.where(p.unsqueeze((counts[0] > 0) & (counts[1] > 0), 1), y, 0)

@@ -8,8 +8,8 @@ from gpurt.dims import Dim
 from gpurt.ops.registry import operator
 from gpurt.ops.spatial.convolutions import checked_kernel
 from gpurt.ops.spatial.windows import WindowSpec, spatial_shape
-from gpurt.prims import Tensor, sampling
-from gpurt.prims.sampling import Taps
+from gpurt.prims import Tensor, interpolation
+from gpurt.prims.interpolation import Taps
 
 _GRID_MODES = {
     "nearest": "nearest",
@@ -37,13 +37,13 @@ def _grid_taps(unit: Tensor, length: Dim, mode: str, padding_mode: str, align_co
     """Returns GridSample's taps along one axis, for coordinates `unit` that run from -1 to 1."""
     at = (unit + 1) / 2 * (length - 1) if align_corners else ((unit + 1) * length - 1) / 2
     if mode == "cubic":
-        indices, distances = sampling.nearest_indices(at, 2)
-        weights = sampling.cubic_weights(distances, _CUBIC_SLOPE)
+        indices, distances = interpolation.nearest_indices(at, 2)
+        weights = interpolation.cubic_weights(distances, _CUBIC_SLOPE)
         return Taps(_apply_padding_mode(indices, length, padding_mode, align_corners), weights)
     at = _apply_padding_mode(at, length, padding_mode, align_corners)
     if mode == "linear":
-        return sampling.linear_taps(at)
-    return Taps(p.unsqueeze(sampling.to_index(p.elementwise("round", at)), 0))
+        return interpolation.linear_taps(at)
+    return Taps(p.unsqueeze(interpolation.to_index(p.elementwise("round", at)), 0))
 
 
 @operator("GridSample", since=16)
@@ -69,7 +69,7 @@ def grid_sample(
     ]
     is_exact = x.dtype in dtypes.FLOATS or (mode == "nearest" and x.dtype in dtypes.INTEGERS)
     pixels = p.reshape(x if is_exact else p.cast(x, dtypes.FLOAT64), (*x.shape[:2], dims.product(plane), 1))
-    y = sampling.weighted_gather(pixels, sampling.combine_taps(axes, plane), pixels.dtype)
+    y = interpolation.weighted_gather(pixels, interpolation.combine_taps(axes, plane), pixels.dtype)
     return p.reshape(p.cast(y, x.dtype), (*x.shape[:2], *grid.shape[1:-1]))
 
 
@@ -120,15 +120,15 @@ def deform_conv(
     for axis in range(rank):
         tap = p.iota(kernel[axis], 1 + axis, 1 + 2 * rank) * window.dilations[axis]
         start = p.iota(window.sizes[axis], 1 + rank + axis, 1 + 2 * rank) * window.strides[axis]
-        moved = sampling.linear_taps(p.select(shifts, 1 + rank, axis))
+        moved = interpolation.linear_taps(p.select(shifts, 1 + rank, axis))
         axes.append(Taps(moved.indices + (start + tap - window.pads[axis]), moved.weights))
-    indices, tap_weights = sampling.combine_taps(axes, plane)
+    indices, tap_weights = interpolation.combine_taps(axes, plane)
     if mask is not None and tap_weights is not None:
         p.expect_shape("the mask", mask, (images, offset_group * taps, *window.sizes))
         tap_weights = tap_weights * p.reshape(p.widen(mask), tap_weights.shape[1:])
     pixels = p.reshape(x, (batch, channels // offset_group, dims.product(plane), 1))
     k, outputs = channels // group * taps, weights.shape[0]
-    columns = sampling.weighted_gather(pixels, Taps(indices, tap_weights), dtypes.widened(dtype))
+    columns = interpolation.weighted_gather(pixels, Taps(indices, tap_weights), dtypes.widened(dtype))
     columns = p.reshape(columns, (images, group, k, dims.product(window.sizes)))
     y = p.matmul(p.reshape(p.widen(weights), (group, outputs // group, k)), columns)
     y = p.reshape(y, (images, outputs, *window.sizes))

@@ -7,7 +7,7 @@ from gpurt import dims, errors
 from gpurt import prims as p
 from gpurt.dims import Dim, Shape
 from gpurt.prims import Tensor
-from gpurt.prims.windows import Window
+from gpurt.prims.sliding_window import SlidingWindow
 
 # Kernels count along one axis in 32 bits, with room to step past its end. Offsets in memory have 64.
 MAX_AXIS = 2**30
@@ -77,7 +77,7 @@ class WindowSpec:
         stride = self.strides[axis]
         return self._split_same_padding(max((length - 1) // stride * stride + self.span(axis) - length, 0))
 
-    def window_over(self, lengths: Shape, *, ceil: bool = False) -> Window[Dim]:
+    def window_over(self, lengths: Shape, *, ceil: bool = False) -> SlidingWindow[Dim]:
         """Returns the window over an input of spatial shape `lengths`. `ceil` is ONNX's `ceil_mode`."""
         pads, sizes = [], []
         for axis, (length, stride) in enumerate(zip(lengths, self.strides, strict=True)):
@@ -95,9 +95,11 @@ class WindowSpec:
             )
             pads.append(before)
             sizes.append(steps + 1)
-        return Window(self.kernel, self.strides, self.dilations, tuple(pads), tuple(sizes))
+        return SlidingWindow(self.kernel, self.strides, self.dilations, tuple(pads), tuple(sizes))
 
-    def transposed(self, lengths: Shape, extras: Sequence[int], wanted: Sequence[int] | None) -> Window[Dim]:
+    def transposed(
+        self, lengths: Shape, extras: Sequence[int], wanted: Sequence[int] | None
+    ) -> SlidingWindow[Dim]:
         """Returns a transposed convolution's window. `extras` is output_padding, `wanted` output_shape."""
         pads, sizes = [], []
         for axis, (length, stride) in enumerate(zip(lengths, self.strides, strict=True)):
@@ -116,7 +118,7 @@ class WindowSpec:
             self._check_length(axis, full, size)
             pads.append(before)
             sizes.append(size)
-        return Window(self.kernel, self.strides, self.dilations, tuple(pads), tuple(sizes))
+        return SlidingWindow(self.kernel, self.strides, self.dilations, tuple(pads), tuple(sizes))
 
     def _stated_padding(self, axis: int) -> tuple[int, int]:
         return self.pads[axis], self.pads[axis + len(self.kernel)]

@@ -10,9 +10,9 @@ import numpy as np
 from gpurt import dims, dtypes
 from gpurt import prims as p
 from gpurt.dims import Dim
-from gpurt.plan.rewrites.graph import Graph
-from gpurt.plan.rewrites.matching import either_way, number, operands
-from gpurt.plan.views import Buffer, View, collapse
+from gpurt.plan.rewrites.graph import RewriteGraph
+from gpurt.plan.rewrites.matching import commuted_operands, operands_if, scalar_value
+from gpurt.plan.views import Buffer, StridedView, coalesce_axes
 from gpurt.prims import Node, Tensor
 
 # An affine form is a view of the numbers 0, 1, 2...: each element is offset + dot(coordinates, strides).
@@ -25,9 +25,9 @@ class AffineAnalysis:
     """Affine analysis of integer tensors. A result that holds only for some sizes records a guard."""
 
     def __init__(self) -> None:
-        self._known: dict[Tensor, View | None] = {}
+        self._known: dict[Tensor, StridedView | None] = {}
 
-    def of(self, x: Tensor) -> View | None:
+    def of(self, x: Tensor) -> StridedView | None:
         """Returns the offset and strides that generate `x` from its coordinates, or None if none do."""
         if x not in self._known:
             self._known[x] = None
@@ -39,22 +39,22 @@ class AffineAnalysis:
                     self._known[x] = affine if fits else None
         return self._known[x]
 
-    def margin(self, condition: Tensor) -> View | None:
+    def margin(self, condition: Tensor) -> StridedView | None:
         """Returns an affine form that is at least 0 exactly where the condition holds."""
-        if negated := operands(condition, "not"):
-            inner = self.margin(negated[0]) if operands(negated[0], "not") == [] else None
+        if negated := operands_if(condition, "not"):
+            inner = self.margin(negated[0]) if operands_if(negated[0], "not") == [] else None
             return inner and _linear_combination(inner.shape, -1, (inner, -1))
         for op, slack in (("less", -1), ("less_equal", 0)):
-            if pair := operands(condition, op):
+            if pair := operands_if(condition, op):
                 low, high = map(self.of, pair)
                 return low and high and _linear_combination(condition.shape, slack, (high, 1), (low, -1))
         return None
 
     def uniform_value(self, condition: Tensor, depth: int = 4) -> bool | None:
         """Returns the condition's value if it is provably the same everywhere, and otherwise None."""
-        if (constant := number(condition)) is not None:
+        if (constant := scalar_value(condition)) is not None:
             return bool(constant)
-        if depth and (pair := operands(condition, "and")):
+        if depth and (pair := operands_if(condition, "and")):
             return all(self.uniform_value(each, depth - 1) for each in pair) or None
         if (margin := self.margin(condition)) and (ends := _extremes(margin)):
             if dims.traced_value(ends[0]) >= 0:
@@ -63,7 +63,7 @@ class AffineAnalysis:
                 return ends[1] >= 0
         return None
 
-    def _derive(self, x: Tensor) -> View | None:
+    def _derive(self, x: Tensor) -> StridedView | None:
         """Derives the affine form of `x` from those of its operands."""
         maker = x.node or x.constant
         if maker is None or maker.primitive is None:
@@ -71,7 +71,7 @@ class AffineAnalysis:
         primitive, attributes = maker.primitive, maker.attributes
         inputs = [each for each in maker.inputs if each is not None]
         if primitive is p.IOTA:
-            return View.whole(_NUMBERS, dtypes.INT64, x.shape)
+            return StridedView.whole(_NUMBERS, dtypes.INT64, x.shape)
         if primitive is p.WHERE:
             is_true = self.uniform_value(inputs[0])
             return None if is_true is None else self._broadcast(inputs[1 if is_true else 2], x)
@@ -89,21 +89,21 @@ class AffineAnalysis:
         if primitive is p.CAST:
             return self.of(inputs[0])
         for op, sign in (("add", 1), ("subtract", -1)):
-            if operands(x, op):
+            if operands_if(x, op):
                 a, b = map(self.of, inputs)
                 return a and b and _linear_combination(x.shape, 0, (a, 1), (b, sign))
-        for a, b in (map(self.of, pair) for pair in either_way(x, "multiply")):
+        for a, b in (map(self.of, pair) for pair in commuted_operands(x, "multiply")):
             if a and b and dims.same(b.size, 1):
                 return _linear_combination(x.shape, 0, (a, b.offset))
         return None
 
-    def _broadcast(self, source: Tensor, like: Tensor) -> View | None:
+    def _broadcast(self, source: Tensor, like: Tensor) -> StridedView | None:
         """Returns the affine form of `source`, broadcast to the shape of `like`."""
         affine = self.of(source)
         return affine and affine.broadcast(like.shape)
 
 
-def gather_as_view(node: Node, graph: Graph) -> Tensor | None:
+def gather_as_view(node: Node, graph: RewriteGraph) -> Tensor | None:
     """Rewrites a gather by affine indices as a strided slice."""
     (source, indices), axis = node.operands, node.attributes["axis"]
     affine = AffineAnalysis().of(indices)
@@ -112,7 +112,7 @@ def gather_as_view(node: Node, graph: Graph) -> Tensor | None:
     moving = tuple(
         1 if dims.same(step, 0) else size for size, step in zip(affine.shape, affine.strides, strict=True)
     )
-    sizes, (steps,) = collapse(moving, [affine.strides])
+    sizes, (steps,) = coalesce_axes(moving, [affine.strides])
     count, step = (sizes[0], steps[0]) if sizes else (1, 1)
     if len(sizes) > 1 or not isinstance(step, int) or step < 0:
         return None
@@ -124,16 +124,16 @@ def gather_as_view(node: Node, graph: Graph) -> Tensor | None:
     return p.broadcast(rows, node.outputs[0].shape)
 
 
-def _linear_combination(shape: dims.Shape, constant: Dim, *terms: tuple[View, Dim]) -> View:
+def _linear_combination(shape: dims.Shape, constant: Dim, *terms: tuple[StridedView, Dim]) -> StridedView:
     """Returns a constant plus a weighted sum of affine forms."""
     strides: list[Dim] = [0] * len(shape)
     for affine, factor in terms:
         constant = constant + affine.offset * factor
         strides = [a + b * factor for a, b in zip(strides, affine.broadcast(shape).strides, strict=True)]
-    return View(_NUMBERS, dtypes.INT64, shape, tuple(strides), constant)
+    return StridedView(_NUMBERS, dtypes.INT64, shape, tuple(strides), constant)
 
 
-def _extremes(affine: View) -> tuple[Dim, Dim] | None:
+def _extremes(affine: StridedView) -> tuple[Dim, Dim] | None:
     """Returns the least and the greatest element, or None if the sign of a stride is unknown."""
     low = high = affine.offset
     for size, stride in zip(affine.shape, affine.strides, strict=True):
@@ -146,9 +146,9 @@ def _extremes(affine: View) -> tuple[Dim, Dim] | None:
     return low, high
 
 
-def _fit_constant(x: Tensor) -> View | None:
+def _fit_constant(x: Tensor) -> StridedView | None:
     """Fits an affine form to a constant's values, such as stored position ids."""
-    whole = View.whole(_NUMBERS, dtypes.INT64, x.shape)
+    whole = StridedView.whole(_NUMBERS, dtypes.INT64, x.shape)
     if x.host is not None and x.host.size == 1:
         return replace(whole, offset=x.host.item())
     if x.constant is None or x.size > _MAX_CONSTANT_SIZE:
@@ -166,7 +166,7 @@ def _part_of_concat(x: Tensor, *, axis: int, start: Dim, count: Dim, step: int) 
     if joining is None or joining[1]["axis"] != axis or step != 1:
         return None
     first: Dim = 0
-    for part in operands(x, p.CONCAT):
+    for part in operands_if(x, p.CONCAT):
         if dims.same(first, start) and dims.same(part.shape[axis], count):
             return part
         first = first + part.shape[axis]

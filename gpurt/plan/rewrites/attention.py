@@ -12,19 +12,19 @@ from gpurt import prims as p
 from gpurt.dims import Dim, Shape
 from gpurt.dtypes import FLOAT32, FLOAT64, DType, widened
 from gpurt.plan.rewrites import masks
-from gpurt.plan.rewrites.graph import Graph, NearMiss
+from gpurt.plan.rewrites.graph import NearMiss, RewriteGraph
 from gpurt.plan.rewrites.masks import FillMask
-from gpurt.plan.rewrites.matching import MAX_DEPTH, number, operands, same_rows, scaled, unwidened
+from gpurt.plan.rewrites.matching import MAX_DEPTH, operands_if, same_rows, scalar_value, scaled, unwidened
 from gpurt.plan.rewrites.scores import ScoreFormula, match_scores
-from gpurt.plan.views import Buffer, View
+from gpurt.plan.views import Buffer, StridedView
 from gpurt.prims import Node, Tensor
-from gpurt.prims.attention.dense import DenseAttention, Scoring
+from gpurt.prims.attention.dense import DenseAttention, DenseAttentionSettings
 
 # A query or a key that needs a stronger factor than this could overflow their matmul without it.
 _LARGEST_FOLDED = 256
 
 
-def fuse_attention(node: Node, graph: Graph) -> Tensor | None:
+def fuse_attention(node: Node, graph: RewriteGraph) -> Tensor | None:
     """Rewrites `softmax(scores) @ value` as attention, if `node` is that matmul."""
     weights = same_rows(node.operands[0])
     guarded = _before_nan_guard(weights)
@@ -42,13 +42,13 @@ def fuse_attention(node: Node, graph: Graph) -> Tensor | None:
 
 def _before_nan_guard(weights: Tensor) -> Tensor | None:
     """Returns `x` if `weights` is `where(isnan(x), 0, x)`, as PyTorch writes for fully masked rows."""
-    parts = operands(weights, p.WHERE)
-    negated = operands(parts[0], "not") if parts and number(parts[1]) == 0 else []
-    compared = operands(negated[0], "equal") if negated else []
+    parts = operands_if(weights, p.WHERE)
+    negated = operands_if(parts[0], "not") if parts and scalar_value(parts[1]) == 0 else []
+    compared = operands_if(negated[0], "equal") if negated else []
     return parts[2] if compared and all(unwidened(each) is unwidened(parts[2]) for each in compared) else None
 
 
-def _build_attention(graph: Graph, node: Node, scores: ScoreFormula, *, is_guarded: bool) -> Tensor:
+def _build_attention(graph: RewriteGraph, node: Node, scores: ScoreFormula, *, is_guarded: bool) -> Tensor:
     """Builds the fused attention that replaces `node`, or raises `NearMiss` with the obstacle."""
     (weights, value), (result,), qk = node.operands, node.outputs, scores.qk
     query, key = scores.factors
@@ -82,7 +82,7 @@ def _build_attention(graph: Graph, node: Node, scores: ScoreFormula, *, is_guard
     is_narrow = all(masks.narrowed(each, dtype) is not None for each in given)
     mask_dtype = dtype if is_narrow else widened(dtype)
     bias, fill = (_as_operand(each, mask_dtype, kv_length) for each in (masking.bias, masking.fill))
-    scoring = Scoring(
+    scoring = DenseAttentionSettings(
         scale=scores.scale * query_scale * key_scale,
         softcap=scores.softcap,
         ahead=None if masking.diagonal is None else 0,
@@ -167,8 +167,8 @@ def _unrepeated(x: Tensor) -> Tensor:
     """Returns a key or a value as it was before its heads were repeated, or else `x` itself."""
     merged, axes = p.unpermuted(x)
     repeated, axis = p.unreshaped(merged), axes[1]
-    (source,) = operands(repeated, p.BROADCAST) or [repeated]
-    spread = View.whole(Buffer(0), x.dtype, source.shape).broadcast(repeated.shape)
+    (source,) = operands_if(repeated, p.BROADCAST) or [repeated]
+    spread = StridedView.whole(Buffer(0), x.dtype, source.shape).broadcast(repeated.shape)
     copies = dims.product(
         n for n, step in zip(spread.shape, spread.strides, strict=True) if dims.same(step, 0)
     )

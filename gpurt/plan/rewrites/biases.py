@@ -5,21 +5,21 @@ from dataclasses import replace
 
 from gpurt import prims as p
 from gpurt.plan.rewrites import masks
-from gpurt.plan.rewrites.graph import Graph
-from gpurt.plan.rewrites.matching import number
+from gpurt.plan.rewrites.graph import RewriteGraph
+from gpurt.plan.rewrites.matching import scalar_value
 from gpurt.prims import Node, Tensor
-from gpurt.prims.attention.dense import DenseAttention, Scoring, masks_of
+from gpurt.prims.attention.dense import DenseAttention, DenseAttentionSettings, dense_attention_masks
 
 
-def simplify_mask(node: Node, graph: Graph) -> Tensor | None:
+def simplify_mask(node: Node, graph: RewriteGraph) -> Tensor | None:
     """Reduces an Attention operator's full boolean mask to a causal flag and what remains of it."""
     query, key, value = node.operands[:3]
     bias, lengths = node.inputs[3:5]
-    scoring: Scoring = node.attributes["scoring"]
+    scoring: DenseAttentionSettings = node.attributes["scoring"]
     if node not in graph.traced or bias is None or (lengths, scoring.behind, scoring.ahead) != (None,) * 3:
         return None
     choice = masks.as_fill_mask(bias)
-    if choice is None or number(choice.fill) != -math.inf:
+    if choice is None or scalar_value(choice.fill) != -math.inf:
         return None
     kv_length = key.shape[1]
     masking = masks.combine([bias], query.shape[1], kv_length)
@@ -29,9 +29,9 @@ def simplify_mask(node: Node, graph: Graph) -> Tensor | None:
     return DenseAttention(query, key, value, bias, None, scoring, offset).output()
 
 
-def share_masks(node: Node, graph: Graph) -> Tensor | None:
+def share_masks(node: Node, graph: RewriteGraph) -> Tensor | None:
     """Makes attention layers share one bias or fill, which exporters compute again for each."""
-    for mask in masks_of(node):
+    for mask in dense_attention_masks(node):
         if mask.node is not None:
             first = graph.first_equivalent(mask)
             if first is not mask and graph.readers(mask) == [node]:

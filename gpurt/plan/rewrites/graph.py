@@ -12,10 +12,10 @@ from gpurt.plan.rewrites.matching import ValueNumbers, kind_of
 from gpurt.prims import RESHAPE, Node, Primitive, Tensor
 from gpurt.prims.notes import Note, NoteKind
 from gpurt.prims.tape import Tape, recording
-from gpurt.prims.tensor import unlink
+from gpurt.prims.tensor import unlink_nodes
 
 # Returns a tensor of the same type, shape and value as the node's result, or None.
-Rule: TypeAlias = Callable[[Node, "Graph"], Tensor | None]
+Rule: TypeAlias = Callable[[Node, "RewriteGraph"], Tensor | None]
 # Keyed by what makes the last value of the pattern: a primitive, or a scalar operation.
 Rules: TypeAlias = Mapping[Primitive | str | None, Sequence[Rule]]
 
@@ -24,7 +24,7 @@ class NearMiss(Exception):
     """The nodes look like a rule's pattern, but must stay as they are. It becomes a note in the plan."""
 
 
-class Graph:
+class RewriteGraph:
     """A graph of primitives that is being rewritten."""
 
     def __init__(
@@ -56,11 +56,11 @@ class Graph:
                 if node in self._live:
                     self._try(rules.get(kind_of(node), ()), node)
                 made = [each for each in self._tape.nodes if each in self._live]
-                unlink(each for each in self._tape.nodes if each not in self._live)
+                unlink_nodes(each for each in self._tape.nodes if each not in self._live)
                 self._tape.nodes.clear()
                 self.visited.append(self.pending.popleft())
                 self.pending.extendleft(reversed(made))
-        unlink(node for node in self.visited if node not in self._live)
+        unlink_nodes(node for node in self.visited if node not in self._live)
         return [node for node in self.visited if node in self._live]
 
     def is_live(self, node: Node) -> bool:
@@ -100,7 +100,7 @@ class Graph:
 
         def insist(node: Node) -> None:
             if reason := declines(node):
-                unlink([node])
+                unlink_nodes([node])
                 raise NearMiss(reason)
 
         self._tape.declines = insist
@@ -169,7 +169,7 @@ class Graph:
 
 def rewrite_plan(plan: Plan, rules: Rules, declines: Callable[[Node], str | None]) -> None:
     """Applies a backend's own rules to a plan, in place. The plan's outputs stay the same tensors."""
-    graph = Graph(plan.nodes, plan.outputs, declines)
+    graph = RewriteGraph(plan.nodes, plan.outputs, declines)
     plan.nodes[:] = graph.rewrite(rules)
     plan.notes.extend(graph.notes)
     for old, new in dict(zip(plan.outputs, graph.outputs, strict=True)).items():

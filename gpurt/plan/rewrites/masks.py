@@ -13,7 +13,7 @@ from gpurt import prims as p
 from gpurt.dims import Dim
 from gpurt.dtypes import DType
 from gpurt.plan.rewrites.affine_indices import AffineAnalysis
-from gpurt.plan.rewrites.matching import MAX_DEPTH, kind_of, number, operands, scaled, unwidened
+from gpurt.plan.rewrites.matching import MAX_DEPTH, kind_of, operands_if, scalar_value, scaled, unwidened
 from gpurt.plan.rewrites.two_valued import as_two_valued
 from gpurt.prims import Tensor
 from gpurt.prims.tape import apply
@@ -46,13 +46,13 @@ def combine(masks: Sequence[Tensor | FillMask], q_length: Dim, kv_length: Dim) -
 
     A plain tensor is added to the scores.
     """
-    masks = [mask for mask in masks if isinstance(mask, FillMask) or number(mask) != 0]
+    masks = [mask for mask in masks if isinstance(mask, FillMask) or scalar_value(mask) != 0]
     causal = CombinedMask()
     biases: list[Tensor] = []
     replacement: FillMask | None = None  # all the `Where`s so far, with what has been added to their fills
     for position, mask in enumerate(masks):
         if choice := mask if isinstance(mask, FillMask) else as_fill_mask(mask):
-            value, terms = number(choice.fill), _terms(choice.condition, choice.keeps, MAX_DEPTH)
+            value, terms = scalar_value(choice.fill), _terms(choice.condition, choice.keeps, MAX_DEPTH)
             assert value is not None
             is_alone = len(masks) == len(terms) == 1 and value <= _HIGHEST_SKIPPED
             may_skip = causal.diagonal is None and (is_alone or _is_final(masks, position, value))
@@ -105,7 +105,7 @@ def unrounded(mask: Tensor | FillMask) -> Tensor | FillMask:
             return x
         sources = [each for each in maker.inputs if each is not None]
         wide = [in_float32(each, depth - 1) for each in sources]
-        is_sum = kind_of(maker) in ("add", "subtract") and all(number(each) is None for each in sources)
+        is_sum = kind_of(maker) in ("add", "subtract") and all(scalar_value(each) is None for each in sources)
         if not (is_sum or is_scaled_up(x)) and all(each.dtype != dtypes.FLOAT32 for each in wide):
             return x
         wide = [p.widen(each) if each.dtype == dtypes.FLOAT16 else each for each in wide]
@@ -130,10 +130,12 @@ def narrowed(mask: Tensor, dtype: DType) -> Tensor | None:
     """Returns a bias or a fill in `dtype` if that holds its values exactly, and otherwise None."""
     if unwidened(mask).dtype == dtype:
         return unwidened(mask)
-    parts = operands(mask, p.WHERE)
-    if parts and all(number(each) is not None for each in parts[1:]):
+    parts = operands_if(mask, p.WHERE)
+    if parts and all(scalar_value(each) is not None for each in parts[1:]):
         values = [p.cast(each, dtype) for each in parts[1:]]
-        if all(repr(number(a)) == repr(number(b)) for a, b in zip(values, parts[1:], strict=True)):  # or NaN
+        if all(
+            repr(scalar_value(a)) == repr(scalar_value(b)) for a, b in zip(values, parts[1:], strict=True)
+        ):  # or NaN
             return p.where(parts[0], *values)
     return None
 
@@ -166,7 +168,7 @@ def _terms(condition: Tensor, holds: bool, depth: int) -> list[_Conjunct]:
         condition, holds = cases.condition, holds == bool(cases.values[0])
     if AffineAnalysis().uniform_value(condition) is holds:
         return []
-    parts = operands(condition, "and" if holds else "or")
+    parts = operands_if(condition, "and" if holds else "or")
     if depth and parts:
         return [term for part in parts for term in _terms(part, holds, depth - 1)]
     return [_Conjunct(condition, holds)]

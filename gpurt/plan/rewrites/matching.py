@@ -8,7 +8,7 @@ import ml_dtypes
 from gpurt import dims, dtypes
 from gpurt import prims as p
 from gpurt.dtypes import DType, NDArray
-from gpurt.prims import Node, Primitive, Recipe, Tensor
+from gpurt.prims import LazyConstant, Node, Primitive, Tensor
 
 # How far a rule follows an expression. The patterns are shallower, and the work stays bounded on any graph.
 MAX_DEPTH = 8
@@ -16,12 +16,12 @@ MAX_DEPTH = 8
 _PURE = {*p.ELEMENTWISE, p.RESHAPE, p.PERMUTE, p.SLICE, p.BROADCAST, p.REDUCE, p.CONCAT, p.GATHER, p.IOTA}
 
 
-def kind_of(maker: Node | Recipe) -> Primitive | str | None:
+def kind_of(maker: Node | LazyConstant) -> Primitive | str | None:
     """Returns a node's primitive or, for an elementwise map, the name of its scalar operation."""
     return maker.attributes["op"] if maker.primitive is p.MAP else maker.primitive
 
 
-def operands(x: Tensor, kind: Primitive | str) -> list[Tensor]:
+def operands_if(x: Tensor, kind: Primitive | str) -> list[Tensor]:
     """Returns the operands that `x` was computed from if `kind` made it, and otherwise an empty list."""
     maker = x.node or x.constant
     if maker is None or kind_of(maker) != kind:
@@ -29,21 +29,21 @@ def operands(x: Tensor, kind: Primitive | str) -> list[Tensor]:
     return [each for each in maker.inputs if each is not None]
 
 
-def either_way(x: Tensor, op: str) -> Iterator[tuple[Tensor, Tensor]]:
+def commuted_operands(x: Tensor, op: str) -> Iterator[tuple[Tensor, Tensor]]:
     """Yields the two operands of `x` in both orders, if the commutative `op` made it."""
-    if pair := operands(x, op):
+    if pair := operands_if(x, op):
         yield pair[0], pair[1]
         yield pair[1], pair[0]
 
 
-def number(x: Tensor) -> float | None:
+def scalar_value(x: Tensor) -> float | None:
     """Returns the value of a constant scalar, which may be broadcast, or None."""
     value = _scalar_array(x)
     return None if value is None else float(value.item())
 
 
 def _scalar_array(x: Tensor) -> NDArray | None:
-    while source := operands(x, p.BROADCAST) or operands(x, p.RESHAPE):
+    while source := operands_if(x, p.BROADCAST) or operands_if(x, p.RESHAPE):
         (x,) = source
     if x.constant is None or x.size != 1 or x.dtype not in dtypes.ARITHMETIC:
         return None
@@ -57,7 +57,7 @@ def is_about(value: float, wanted: float, dtype: DType) -> bool:
 
 def cast_from(x: Tensor) -> Tensor | None:
     """Returns the operand if `x` is a cast from one float type to another."""
-    source = operands(x, p.CAST)
+    source = operands_if(x, p.CAST)
     return source[0] if source and {x.dtype, source[0].dtype} <= dtypes.FLOATS else None
 
 
@@ -70,8 +70,8 @@ def unwidened(x: Tensor) -> Tensor:
 
 def scaled(x: Tensor) -> tuple[Tensor, float] | None:
     """Returns the operand and the factor if `x` is a multiplication or division by a nonzero number."""
-    pairs = [(source, number(factor)) for source, factor in either_way(x, "multiply")]
-    if (pair := operands(x, "divide")) and (divisor := number(pair[1])):
+    pairs = [(source, scalar_value(factor)) for source, factor in commuted_operands(x, "multiply")]
+    if (pair := operands_if(x, "divide")) and (divisor := scalar_value(pair[1])):
         pairs = [(pair[0], 1 / divisor)]
     for source, factor in pairs:
         if factor and math.isfinite(factor) and dims.same_shape(source.shape, x.shape):
@@ -105,7 +105,7 @@ class ValueNumbers:
         return x.node.primitive, repr(x.node.attributes), *sources
 
 
-def alike(a: Tensor, b: Tensor) -> bool:
+def is_same_computation(a: Tensor, b: Tensor) -> bool:
     """Whether two tensors are computed the same way. Exporters often repeat a computation for each use."""
     numbers = ValueNumbers()
     return a is b or (dims.same_shape(a.shape, b.shape) and numbers.of(a) == numbers.of(b))

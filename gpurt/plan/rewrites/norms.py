@@ -3,14 +3,14 @@
 from gpurt import dims, dtypes
 from gpurt import prims as p
 from gpurt.dtypes import FLOAT64, DType
-from gpurt.plan.rewrites.graph import Graph, NearMiss
+from gpurt.plan.rewrites.graph import NearMiss, RewriteGraph
 from gpurt.plan.rewrites.matching import (
-    alike,
     cast_from,
-    either_way,
+    commuted_operands,
     is_about,
-    number,
-    operands,
+    is_same_computation,
+    operands_if,
+    scalar_value,
     scaled,
     unwidened,
 )
@@ -34,12 +34,12 @@ class _NormMatcher:
     def root_of(self, x: Tensor, exponent: float) -> Tensor | None:
         """Returns the base if `x` is its square root (0.5) or its reciprocal square root (-0.5)."""
         x = self.uncast(x)
-        if (pair := operands(x, "power")) and number(pair[1]) == exponent:
+        if (pair := operands_if(x, "power")) and scalar_value(pair[1]) == exponent:
             return self.uncast(pair[0])
         if exponent > 0:
-            return next(map(self.uncast, operands(x, "sqrt")), None)
-        pair = operands(x, "divide")
-        return self.root_of(pair[1], 0.5) if pair and number(pair[0]) == 1 else None
+            return next(map(self.uncast, operands_if(x, "sqrt")), None)
+        pair = operands_if(x, "divide")
+        return self.root_of(pair[1], 0.5) if pair and scalar_value(pair[0]) == 1 else None
 
     def mean_of(self, x: Tensor) -> tuple[Tensor, tuple[int, ...]] | None:
         """Returns the operand and the axes if `x` is a mean."""
@@ -54,38 +54,45 @@ class _NormMatcher:
 
     def uncentered(self, x: Tensor) -> Tensor | None:
         """Returns `y` if `x` is `y - mean(y)` over the last axis."""
-        pair = operands(x, "subtract")
+        pair = operands_if(x, "subtract")
         mean = self.mean_of(pair[1]) if pair else None
-        if mean is None or mean[1] != (x.rank - 1,) or not alike(unwidened(mean[0]), unwidened(pair[0])):
+        if (
+            mean is None
+            or mean[1] != (x.rank - 1,)
+            or not is_same_computation(unwidened(mean[0]), unwidened(pair[0]))
+        ):
             return None
         return unwidened(pair[0])
 
 
-def fuse_norm(node: Node, graph: Graph) -> Tensor | None:
+def fuse_norm(node: Node, graph: RewriteGraph) -> Tensor | None:
     """Rewrites `x / sqrt(mean(x * x) + epsilon)` as an RMS norm, or as a layer norm if `x` is centred."""
     (result,) = node.outputs
     if result.dtype not in dtypes.FLOATS:
         return None
     matcher = _NormMatcher(result.dtype)
-    forms = [(*pair, -0.5) for pair in either_way(result, "multiply")]
-    if pair := operands(result, "divide"):
+    forms = [(*pair, -0.5) for pair in commuted_operands(result, "multiply")]
+    if pair := operands_if(result, "divide"):
         forms.append((pair[0], pair[1], 0.5))
     for x, root, exponent in forms:
         base = matcher.root_of(root, exponent)
         if base is None or not dims.same_shape(x.shape, result.shape):
             continue
-        for variance, epsilon in ((base, 0.0), *((a, number(b)) for a, b in either_way(base, "add"))):
+        for variance, epsilon in (
+            (base, 0.0),
+            *((a, scalar_value(b)) for a, b in commuted_operands(base, "add")),
+        ):
             mean = matcher.mean_of(variance)
             if mean is None or epsilon is None:
                 continue
-            factors = operands(matcher.uncast(mean[0]), "multiply")
-            if factors and all(alike(unwidened(each), unwidened(x)) for each in factors):
+            factors = operands_if(matcher.uncast(mean[0]), "multiply")
+            if factors and all(is_same_computation(unwidened(each), unwidened(x)) for each in factors):
                 return _build_norm(graph, matcher, result, [x, *factors], mean[1], epsilon)
     return None
 
 
 def _build_norm(
-    graph: Graph,
+    graph: RewriteGraph,
     matcher: _NormMatcher,
     result: Tensor,
     uses: list[Tensor],
@@ -104,7 +111,7 @@ def _build_norm(
     return p.normalize(x, None, None, epsilon=epsilon, center=center, dtype=result.dtype)
 
 
-def fold_into_norm(node: Node, graph: Graph) -> Tensor | None:
+def fold_into_norm(node: Node, graph: RewriteGraph) -> Tensor | None:
     """Folds a scale, a bias or a narrowing cast into the norm that it follows."""
     (result,) = node.outputs
     op = node.attributes.get("op")

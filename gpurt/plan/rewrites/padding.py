@@ -3,8 +3,8 @@
 from gpurt import dims, dtypes
 from gpurt import prims as p
 from gpurt.dims import Dim
-from gpurt.plan.rewrites.graph import Graph
-from gpurt.plan.rewrites.matching import number, operands
+from gpurt.plan.rewrites.graph import RewriteGraph
+from gpurt.plan.rewrites.matching import operands_if, scalar_value
 from gpurt.prims import Node, Tensor
 from gpurt.prims.convolutions import CONVOLVE
 from gpurt.prims.tape import record
@@ -12,14 +12,14 @@ from gpurt.prims.tape import record
 _FIRST_SPATIAL = 2
 
 
-def fold_padding(node: Node, graph: Graph) -> Tensor | None:
+def fold_padding(node: Node, graph: RewriteGraph) -> Tensor | None:
     """Folds one axis of explicit zero padding, as of a "same" or causal convolution, into its pads."""
     x = node.operands[0]
     padding = x.made_by(p.CONCAT)
     if padding is None or node.attributes["transposed"] or x.dtype not in dtypes.FLOATS:
         return None
-    parts, axis = operands(x, p.CONCAT), padding[1]["axis"]
-    kept = [index for index, part in enumerate(parts) if number(part) != 0]
+    parts, axis = operands_if(x, p.CONCAT), padding[1]["axis"]
+    kept = [index for index, part in enumerate(parts) if scalar_value(part) != 0]
     if axis < _FIRST_SPATIAL or len(kept) != 1 or parts[kept[0]].constant is not None:
         return None
     before = node.attributes["pads"][axis - _FIRST_SPATIAL] + sum(
@@ -29,7 +29,7 @@ def fold_padding(node: Node, graph: Graph) -> Tensor | None:
     return _rebuild_conv(node, parts[kept[0]], node.outputs[0], pads=pads)
 
 
-def fold_trimming(node: Node, graph: Graph) -> Tensor | None:
+def fold_trimming(node: Node, graph: RewriteGraph) -> Tensor | None:
     """Folds a slice that drops a convolution's last outputs into its output size."""
     (y,), where = node.operands, node.attributes
     conv, axis = y.node, where["axis"]

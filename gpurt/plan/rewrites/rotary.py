@@ -5,16 +5,16 @@ The concat becomes a reversed view, so the whole formula is one elementwise chai
 
 from gpurt import dims, dtypes
 from gpurt import prims as p
-from gpurt.plan.rewrites.graph import Graph, NearMiss
-from gpurt.plan.rewrites.matching import either_way, operands
+from gpurt.plan.rewrites.graph import NearMiss, RewriteGraph
+from gpurt.plan.rewrites.matching import commuted_operands, operands_if
 from gpurt.prims import Node, Tensor
 
 
-def fuse_rotary(node: Node, graph: Graph) -> Tensor | None:
+def fuse_rotary(node: Node, graph: RewriteGraph) -> Tensor | None:
     (result,) = node.outputs
-    for straight, crossed in either_way(result, "add"):
-        for partners, sin in either_way(crossed, "multiply"):
-            for x, cos in either_way(straight, "multiply"):
+    for straight, crossed in commuted_operands(result, "add"):
+        for partners, sin in commuted_operands(crossed, "multiply"):
+            for x, cos in commuted_operands(straight, "multiply"):
                 axis = _pair_axis(partners, x)
                 if axis is None or x.dtype not in dtypes.FLOATS or not dims.same_shape(x.shape, result.shape):
                     continue
@@ -32,7 +32,7 @@ def _pair_axis(partners: Tensor, x: Tensor) -> int | None:
     That is the axis that holds a pair, when the channels are seen as a matrix.
     """
     joined = p.unreshaped(partners)
-    parts = operands(joined, p.CONCAT) if joined.node is not None else []
+    parts = operands_if(joined, p.CONCAT) if joined.node is not None else []
     if (
         len(parts) != 2
         or not dims.same_shape(partners.shape, x.shape)
@@ -40,7 +40,7 @@ def _pair_axis(partners: Tensor, x: Tensor) -> int | None:
     ):
         return None
     half = x.shape[-1] // 2
-    negated = operands(p.unreshaped(parts[0]), "negate")
+    negated = operands_if(p.unreshaped(parts[0]), "negate")
     if not negated or joined.node is None or joined.node.attributes["axis"] != joined.rank - 1:
         return None
     for axis, second, step, width in ((-2, half, 1, half), (-1, 1, 2, 1)):

@@ -7,7 +7,7 @@ from gpurt import dims
 from gpurt import prims as p
 from gpurt.dims import Shape
 from gpurt.plan.rewrites.masks import FillMask
-from gpurt.plan.rewrites.matching import number, operands, same_rows, scaled
+from gpurt.plan.rewrites.matching import operands_if, same_rows, scalar_value, scaled
 from gpurt.prims import Node, Tensor
 
 _MOST_TENSORS = 64  # that the search looks at
@@ -28,7 +28,7 @@ class ScoreFormula:
     @property
     def factors(self) -> list[Tensor]:
         """The two operands of the matmul: the queries and the transposed keys."""
-        return operands(self.qk, p.MATMUL)
+        return operands_if(self.qk, p.MATMUL)
 
     @property
     def mask_operands(self) -> list[Tensor]:
@@ -63,7 +63,7 @@ class ScoreFormula:
 
 
 def _is_non_nan_scalar(x: Tensor) -> bool:
-    return (value := number(x)) is not None and not math.isnan(value)
+    return (value := scalar_value(x)) is not None and not math.isnan(value)
 
 
 def _is_narrowed(x: Tensor, source: Tensor) -> bool:
@@ -71,7 +71,7 @@ def _is_narrowed(x: Tensor, source: Tensor) -> bool:
     while x is not source:
         if x.dtype != source.dtype and x.dtype.itemsize <= source.dtype.itemsize:
             return True
-        x = operands(x, p.CAST)[0] if operands(x, p.CAST) else operands(x, p.RESHAPE)[0]
+        x = operands_if(x, p.CAST)[0] if operands_if(x, p.CAST) else operands_if(x, p.RESHAPE)[0]
     return False
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from gpurt import dims, dtypes
 from gpurt import prims as p
 from gpurt.dtypes import NDArray
-from gpurt.plan.rewrites.matching import MAX_DEPTH, operands
+from gpurt.plan.rewrites.matching import MAX_DEPTH, operands_if
 from gpurt.prims import Tensor
 
 
@@ -39,9 +39,9 @@ def as_two_valued(tensor: Tensor) -> TwoValued | None:
             parts = [part for each in maker.inputs if (part := cases(each, depth - 1))]
             conditions = {part.condition for part in parts} - {None}
             if len(parts) == len(maker.inputs) and len(conditions) <= 1:
-                assert maker.primitive.numpy is not None
+                assert maker.primitive.reference is not None
                 with np.errstate(all="ignore"):
-                    values = maker.primitive.numpy(*(part.values for part in parts), **maker.attributes)
+                    values = maker.primitive.reference(*(part.values for part in parts), **maker.attributes)
                 return TwoValued(next(iter(conditions), None), values)
         return TwoValued(x, np.array([True, False])) if x.dtype == dtypes.BOOL else None
 
@@ -53,4 +53,4 @@ def _broadcast_source(x: Tensor) -> Tensor | None:
     source = p.unreshaped(x)
     if source is not x and dims.same_shape(source.shape, x.shape[max(x.rank - source.rank, 0) :]):
         return source
-    return next(iter(operands(x, p.BROADCAST)), None)
+    return next(iter(operands_if(x, p.BROADCAST)), None)

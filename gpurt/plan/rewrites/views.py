@@ -2,22 +2,22 @@
 
 from gpurt import dims
 from gpurt import prims as p
-from gpurt.plan.rewrites.graph import Graph
-from gpurt.plan.rewrites.matching import either_way, operands
+from gpurt.plan.rewrites.graph import RewriteGraph
+from gpurt.plan.rewrites.matching import commuted_operands, operands_if
 from gpurt.prims import Node, Tensor
 
 
-def compose_permutations(node: Node, graph: Graph) -> Tensor | None:
+def compose_permutations(node: Node, graph: RewriteGraph) -> Tensor | None:
     (x,) = node.operands
     return p.permute(x, **node.attributes) if x.made_by(p.PERMUTE) else None
 
 
-def compose_reshapes(node: Node, graph: Graph) -> Tensor | None:
+def compose_reshapes(node: Node, graph: RewriteGraph) -> Tensor | None:
     (x,) = node.operands
     return p.reshape(x, **node.attributes) if x.made_by(p.RESHAPE) else None
 
 
-def join_adjacent_slices(node: Node, graph: Graph) -> Tensor | None:
+def join_adjacent_slices(node: Node, graph: RewriteGraph) -> Tensor | None:
     """Rewrites a concat of adjacent slices of one tensor as one slice."""
     axis = node.attributes["axis"]
     parts: list[Tensor] = []
@@ -42,7 +42,7 @@ def _joined(before: Tensor, after: Tensor, axis: int) -> Tensor | None:
     return None
 
 
-def simplify_merged_transpose(node: Node, graph: Graph) -> Tensor | None:
+def simplify_merged_transpose(node: Node, graph: RewriteGraph) -> Tensor | None:
     """Rewrites reshape, transpose, reshape as one swap of the last two axes, which needs no copy.
 
     The dynamo exporter merges the leading axes in order to transpose.
@@ -50,17 +50,21 @@ def simplify_merged_transpose(node: Node, graph: Graph) -> Tensor | None:
     (swapped,), shape = node.operands, node.attributes["shape"]
     merged, axes = p.unpermuted(swapped)
     is_swap = merged.rank >= 2 and axes == (*range(merged.rank - 2), merged.rank - 1, merged.rank - 2)
-    if not (is_swap and operands(merged, p.RESHAPE) and dims.same_shape(swapped.shape[-2:], shape[-2:])):
+    if not (is_swap and operands_if(merged, p.RESHAPE) and dims.same_shape(swapped.shape[-2:], shape[-2:])):
         return None
     return p.swap_axes(p.reshape(merged, (*shape[:-2], *merged.shape[-2:])))
 
 
-def unflatten_matmul(node: Node, graph: Graph) -> Tensor | None:
+def unflatten_matmul(node: Node, graph: RewriteGraph) -> Tensor | None:
     """Removes the reshapes around a Gemm, which would keep it from fusing with its norm and epilogue."""
     (flat,), shape = node.operands, node.attributes["shape"]
-    rows = [(x, bias) for x, bias in either_way(flat, "add") if bias.constant is not None and bias.rank == 1]
+    rows = [
+        (x, bias)
+        for x, bias in commuted_operands(flat, "add")
+        if bias.constant is not None and bias.rank == 1
+    ]
     matmul, bias = rows[0] if rows else (flat, None)
-    factors = operands(matmul, p.MATMUL)
+    factors = operands_if(matmul, p.MATMUL)
     if (
         not factors
         or flat.rank != 2

@@ -8,11 +8,11 @@ from gpurt.dims import Dim
 from gpurt.dtypes import FLOAT32, INT64
 from gpurt.prims.attention.definition import BAD_COUNTS, BAD_LENGTHS, AttentionInputs, AttentionSettings
 from gpurt.prims.attention.kv_quantization import dequantize_kv, quantize_kv
+from gpurt.prims.gemm import matmul
 from gpurt.prims.generic import concat, gather_at, iota, reduce
-from gpurt.prims.maps import cast, clip, exp, full, maximum, minimum, require, tanh, where, widen
-from gpurt.prims.products import matmul
+from gpurt.prims.normalization import normalize
+from gpurt.prims.pointwise import cast, clip, exp, full, maximum, minimum, require, tanh, where, widen
 from gpurt.prims.rotary import look_up_angles, rotate
-from gpurt.prims.rows import normalize
 from gpurt.prims.tensor import Tensor
 from gpurt.prims.views import narrow, permute, reshape, swap_axes, unsqueeze
 

@@ -26,10 +26,10 @@ from gpurt.dims import Dim
 from gpurt.dtypes import INT64, NDArray
 from gpurt.prims import buffers
 from gpurt.prims.checks import common_type, expect, expect_shape, expect_type
+from gpurt.prims.gemm import matmul
 from gpurt.prims.generic import iota, reduce
-from gpurt.prims.maps import cast, equal, exp, full, maximum, tanh, where, widen
 from gpurt.prims.normalization_reference import row_sums
-from gpurt.prims.products import matmul
+from gpurt.prims.pointwise import cast, equal, exp, full, maximum, tanh, where, widen
 from gpurt.prims.tape import record
 from gpurt.prims.tensor import Node, Primitive, Tensor
 from gpurt.prims.views import permute, reshape, swap_axes
@@ -40,7 +40,7 @@ _VANISHES = 750  # the exponential of minus this is 0, even in float64
 
 
 @dataclass(frozen=True)
-class Scoring:
+class DenseAttentionSettings:
     """How dense attention scales, caps and masks its scores. The module's docstring defines the fields."""
 
     scale: float
@@ -72,7 +72,7 @@ class DenseAttention:
     value: Tensor
     bias: Tensor | None
     lengths: Tensor | None
-    scoring: Scoring
+    scoring: DenseAttentionSettings
     offset: Dim = 0
     fill: Tensor | None = None
 
@@ -147,7 +147,7 @@ class DenseAttention:
         return cast(swap_axes(_grouped_matmul(weights, value), 1, 2), self.query.dtype)
 
 
-def masks_of(node: Node) -> list[Tensor]:
+def dense_attention_masks(node: Node) -> list[Tensor]:
     """Returns whichever of the bias and the fill a dense attention node has."""
     return [mask for mask in (node.inputs[3], node.inputs[5]) if mask is not None]
 
@@ -172,7 +172,7 @@ def _decompose_attention(
     lengths: Tensor | None,
     fill: Tensor | None,
     *,
-    scoring: Scoring,
+    scoring: DenseAttentionSettings,
     offset: Dim,
 ) -> Tensor:
     steps = DenseAttention(query, key, value, bias, lengths, scoring, offset, fill)
@@ -187,7 +187,7 @@ def _attention_reference(
     lengths: NDArray | None,
     fill: NDArray | None,
     *,
-    scoring: Scoring,
+    scoring: DenseAttentionSettings,
     offset: int,
 ) -> NDArray:
     batch, width, heads, _ = query.shape
@@ -225,7 +225,9 @@ def _attention_reference(
     return output
 
 
-def _can_skip_future_keys(query: NDArray, keys: NDArray, values: NDArray, scoring: Scoring) -> bool:
+def _can_skip_future_keys(
+    query: NDArray, keys: NDArray, values: NDArray, scoring: DenseAttentionSettings
+) -> bool:
     """Whether the keys past `ahead` can have no effect, bounding each score by its operands' norms."""
     norms = (np.sqrt(np.vecdot(x, x).max()) for x in (query.astype(keys.dtype, copy=False), keys))
     largest = math.prod(map(float, norms)) * max(abs(scoring.scale), 1)
@@ -236,7 +238,7 @@ def _mask_block(mask: NDArray, entry: int, rows: slice, keys: slice) -> NDArray:
     return mask[entry % len(mask), :, rows if mask.shape[2] > 1 else slice(1), keys]
 
 
-def _capped_scores_array(query: NDArray, keys: NDArray, scoring: Scoring) -> NDArray:
+def _capped_scores_array(query: NDArray, keys: NDArray, scoring: DenseAttentionSettings) -> NDArray:
     heads, count, size = query.shape
     groups, length, _ = keys.shape
     is_scaled_first = abs(scoring.scale) <= 1  # so that nothing overflows before the scores do
@@ -250,14 +252,14 @@ def _capped_scores_array(query: NDArray, keys: NDArray, scoring: Scoring) -> NDA
     return scores.reshape(heads, count, length)
 
 
-def _add_bias(scores: NDArray, bias: NDArray, scoring: Scoring) -> None:
+def _add_bias(scores: NDArray, bias: NDArray, scoring: DenseAttentionSettings) -> None:
     if bias.any():  # most masks hide nothing from most entries
         scores += bias.astype(scores.dtype, copy=False)
         if not scoring.is_strict and (hidden := bias == -np.inf).any():
             np.copyto(scores, -np.inf, where=hidden)
 
 
-def _mask_window(scores: NDArray, is_outside: NDArray, scoring: Scoring) -> None:
+def _mask_window(scores: NDArray, is_outside: NDArray, scoring: DenseAttentionSettings) -> None:
     """Masks, in place, the scores of the keys outside each row's window."""
     fill = scoring.future_fill if scoring.is_strict else -np.inf
     if math.isnan(fill):
@@ -266,7 +268,7 @@ def _mask_window(scores: NDArray, is_outside: NDArray, scoring: Scoring) -> None
         np.copyto(scores, fill, where=is_outside)
 
 
-def _softmax_times_values(scores: NDArray, values: NDArray, scoring: Scoring) -> NDArray:
+def _softmax_times_values(scores: NDArray, values: NDArray, scoring: DenseAttentionSettings) -> NDArray:
     groups, length, size = values.shape
     scores -= scores.max(-1, keepdims=True, initial=np.finfo(scores.dtype).min)
     np.exp(scores, out=scores)

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from gpurt.dtypes import FLOAT8_E4M3, FLOAT16, FLOAT32, INT8, UINT8, DType, NDArray
-from gpurt.prims.maps import cast, clip, elementwise, equal, where, widen
-from gpurt.prims.products import unpack_bits
+from gpurt.prims.gemm import unpack_bits
+from gpurt.prims.pointwise import cast, clip, elementwise, equal, where, widen
 from gpurt.prims.tensor import Tensor
 from gpurt.prims.views import narrow
 

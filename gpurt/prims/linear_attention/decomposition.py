@@ -5,7 +5,7 @@ from itertools import pairwise
 from gpurt.dims import Dim
 from gpurt.prims.generic import concat, reduce
 from gpurt.prims.linear_attention.definition import LinearAttentionInputs
-from gpurt.prims.maps import cast, exp, full, widen
+from gpurt.prims.pointwise import cast, exp, full, widen
 from gpurt.prims.tape import known_ints
 from gpurt.prims.tensor import Tensor
 from gpurt.prims.views import broadcast, narrow, reshape, swap_axes, unsqueeze

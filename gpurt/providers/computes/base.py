@@ -8,27 +8,38 @@ import onnx_ir as ir
 
 from gpurt import profiling
 from gpurt.dtypes import DType
-from gpurt.ep import HOST, Array, DeviceArray, DeviceMemory, Group, Memory, Target, deliver, span_of, to_host
+from gpurt.ep import (
+    HOST,
+    Array,
+    DeviceArray,
+    DeviceMemory,
+    MemorySpace,
+    NodeGroup,
+    OutputTarget,
+    copy_to,
+    span_of,
+    to_host,
+)
 from gpurt.ep.arrays import read_only
 from gpurt.ep.views import element_type
 from gpurt.graph import describe_node
-from gpurt.providers.instance import Provider
+from gpurt.providers.instance import SessionProvider
 from gpurt.runtime.stages import check_bound_output
 
 
 class PluginCompute:
     """The base of groups that run without a plan. It makes the copies, and a subclass computes."""
 
-    def __init__(self, group: Group, provider: Provider) -> None:
+    def __init__(self, group: NodeGroup, provider: SessionProvider) -> None:
         self._group = group
         self._name = provider.name
         self._resources = provider.resources
         self._kinds = (np.ndarray, np.generic) if provider.resources.memory is HOST else (DeviceArray,)
         self._weights: dict[ir.Value, Array] = {}
-        self._step = profiling.Step("compute", provider.name, list(map(describe_node, group.nodes)))
+        self._step = profiling.ProfiledStep("compute", provider.name, list(map(describe_node, group.nodes)))
         provider.releases.callback(self._weights.clear)
 
-    def __call__(self, inputs: Sequence[Array], targets: Sequence[Target]) -> list[Array | None]:
+    def __call__(self, inputs: Sequence[Array], targets: Sequence[OutputTarget]) -> list[Array | None]:
         group = self._group
         wanted = {
             value: target for value, target in zip(group.outputs, targets, strict=True) if target is not None
@@ -38,21 +49,21 @@ class PluginCompute:
         arrays = dict(zip(group.inputs, inputs, strict=True))
         with self._resources.working() as in_flight, profiling.span(self._step):
             self._compute(arrays, in_flight)
-        written = [span_of(target) for target in wanted.values() if not isinstance(target, Memory)]
+        written = [span_of(target) for target in wanted.values() if not isinstance(target, MemorySpace)]
         results = {}
         for value, target in wanted.items():
             array = _widened(
                 arrays[value] if value in arrays else group.constants[value], element_type(value)
             )
-            if not isinstance(target, Memory):
+            if not isinstance(target, MemorySpace):
                 check_bound_output(value, target, array.shape, array.dtype)
             # It may be an input as it came, which another output is about to overwrite.
             is_at_risk = any(span_of(array).overlaps(span) for span in written)
-            results[value] = deliver(array, HOST) if is_at_risk else array
+            results[value] = copy_to(array, HOST) if is_at_risk else array
         return [
             None
             if target is None
-            else deliver(results[value], self._supported_target(results[value], target))
+            else copy_to(results[value], self._supported_target(results[value], target))
             for value, target in zip(group.outputs, targets, strict=True)
         ]
 
@@ -69,7 +80,7 @@ class PluginCompute:
         if not isinstance(memory, DeviceMemory):
             return read_only(to_host(array))
         if isinstance(array, DeviceArray):
-            return array if array.memory.place == memory.place else deliver(array, memory)
+            return array if array.memory.location == memory.location else copy_to(array, memory)
         source, target = np.asarray(array, order="C"), memory.allocate(array.shape, array.dtype)
         in_flight += [source, target]
         memory.copy([target], [source], resources.stream)
@@ -81,9 +92,9 @@ class PluginCompute:
         stored = resources.narrowed(weight, repr(value.name)) if narrow else weight
         if resources.weights_memory is HOST:
             return read_only(to_host(stored))
-        return deliver(stored, resources.weights_memory)
+        return copy_to(stored, resources.weights_memory)
 
-    def _supported_target(self, array: Array, target: Array | Memory) -> Array | Memory:
+    def _supported_target(self, array: Array, target: Array | MemorySpace) -> Array | MemorySpace:
         """Returns `target`, or the host if that is a device memory that cannot hold the array's dtype."""
         return (
             HOST if target is self._resources.memory and not self._resources.has_type(array.dtype) else target

@@ -9,15 +9,15 @@ import onnx_ir as ir
 
 from gpurt import dtypes, errors
 from gpurt.dtypes import DType
-from gpurt.ep import Array, Group, PlanReport
+from gpurt.ep import Array, NodeGroup, PlanReport
 from gpurt.ep.provider import NodeComputeInfo
 from gpurt.ep.views import element_type
 from gpurt.graph import declared_shape, inference
 from gpurt.providers.computes.base import PluginCompute
 from gpurt.providers.hooks import PluginHooks
-from gpurt.providers.instance import Provider
+from gpurt.providers.instance import SessionProvider
+from gpurt.runtime.custom.catalog import NodeInfo
 from gpurt.runtime.custom.kernel import check_result
-from gpurt.runtime.custom_catalog import NodeInfo
 
 
 class _FunctionComputeInfo:
@@ -33,8 +33,8 @@ class _FunctionComputeInfo:
 class FusedCompute(PluginCompute):
     def __init__(
         self,
-        group: Group,
-        provider: Provider,
+        group: NodeGroup,
+        provider: SessionProvider,
         info: Any,
         inputs: Sequence[ir.Value],
         outputs: Sequence[ir.Value],
@@ -90,7 +90,7 @@ def _release_state(info: PluginHooks, state: list[Any]) -> None:
 
 
 def _infer_shapes(
-    group: Group, outputs: Sequence[ir.Value], inputs: tuple[tuple[DType, tuple[int, ...]], ...]
+    group: NodeGroup, outputs: Sequence[ir.Value], inputs: tuple[tuple[DType, tuple[int, ...]], ...]
 ) -> list[Sequence[Any] | None]:
     """Returns the output shapes that ONNX infers for these inputs, or else the declared ones."""
     types = (inference.tensor_type(dtypes.to_onnx(dtype), shape) for dtype, shape in inputs)
@@ -107,7 +107,7 @@ def _infer_shapes(
     ]
 
 
-def _infer_custom_outputs(node: ir.Node, group: Group, known: inference.Known) -> None:
+def _infer_custom_outputs(node: ir.Node, group: NodeGroup, known: inference.KnownTypes) -> None:
     """Adds a custom node's output shapes to `known`, if its shape inferrer can tell them."""
     definition = group.redefined[node]
     node_info = NodeInfo.of(node, group.constants, definition.schema)

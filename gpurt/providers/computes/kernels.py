@@ -5,11 +5,11 @@ from typing import Any
 
 import onnx_ir as ir
 
-from gpurt.ep import Array, Group, PlanReport, deliver, to_host
+from gpurt.ep import Array, NodeGroup, PlanReport, copy_to, to_host
 from gpurt.ep.arrays import read_only
 from gpurt.prims.notes import Note
 from gpurt.providers.computes.base import PluginCompute
-from gpurt.providers.instance import Provider
+from gpurt.providers.instance import SessionProvider
 from gpurt.runtime.custom.kernel import BoundKernel
 
 
@@ -17,7 +17,11 @@ class KernelsCompute(PluginCompute):
     """Calls each node's kernel in turn, outside any plan."""
 
     def __init__(
-        self, group: Group, provider: Provider, kernels: Mapping[ir.Node, BoundKernel], notes: Sequence[Note]
+        self,
+        group: NodeGroup,
+        provider: SessionProvider,
+        kernels: Mapping[ir.Node, BoundKernel],
+        notes: Sequence[Note],
     ) -> None:
         super().__init__(group, provider)
         self._call_kernel = provider.ep.bound("call_kernel")
@@ -56,7 +60,7 @@ class KernelsCompute(PluginCompute):
                 and 0 not in bound.host_inputs
             ):
                 resources.synchronize()
-                operands[0] = deliver(operands[0], resources.memory)
+                operands[0] = copy_to(operands[0], resources.memory)
             in_flight += [each for each in operands if each is not None]
 
             kernel, shapes = bound.prepare(
@@ -74,5 +78,5 @@ class KernelsCompute(PluginCompute):
             # The kernel may write those buffers again, for a later node.
             if node is not self._group.nodes[-1]:
                 resources.synchronize()
-                made = {value: deliver(array, resources.memory) for value, array in made.items()}
+                made = {value: copy_to(array, resources.memory) for value, array in made.items()}
             arrays.update(made)

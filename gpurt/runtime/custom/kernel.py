@@ -9,10 +9,10 @@ import numpy as np
 
 from gpurt import errors
 from gpurt.dtypes import DType, NDArray
-from gpurt.ep.arrays import HOST, Array, DeviceArray, Memory, deliver, read_only, to_host
+from gpurt.ep.arrays import HOST, Array, DeviceArray, MemorySpace, copy_to, read_only, to_host
 from gpurt.ep.custom_kernels import CallKernel, CustomKernel, KernelInfo
 from gpurt.ep.custom_schemas import InferredShape, OperatorDefinition
-from gpurt.runtime.custom_catalog import NodeInfo
+from gpurt.runtime.custom.catalog import NodeInfo
 from gpurt.runtime.plugin_errors import blamed, blaming
 
 Shapes: TypeAlias = tuple[tuple[int, ...] | None, ...]
@@ -32,7 +32,7 @@ class BoundKernel:
         info: KernelInfo,
         scope: Callable[[], Any],
         call_kernel: CallKernel,
-        memory: Memory,
+        memory: MemorySpace,
     ) -> None:
         self.node_info = node_info
         self._call_kernel, self._memory = call_kernel, memory
@@ -86,18 +86,18 @@ class BoundKernel:
             if index in self.host_inputs:
                 return array
             if index == 0 and self.overwrites_first_input:
-                return deliver(array, memory)
+                return copy_to(array, memory)
             if memory is HOST:
                 return read_only(to_host(array))
-            is_there = isinstance(array, DeviceArray) and array.memory.place == memory.place
-            return array if is_there else deliver(array, memory)
+            is_there = isinstance(array, DeviceArray) and array.memory.location == memory.location
+            return array if is_there else copy_to(array, memory)
 
         operands = [None if array is None else placed(index, array) for index, array in enumerate(inputs)]
         kinds = (np.ndarray, np.generic) if memory is HOST else (DeviceArray,)
         results = self.check_results(
             self._call_kernel(kernel, operands), kinds, self.node_info.output_types, shapes
         )
-        return [deliver(each, memory) for each in results if each is not None]
+        return [copy_to(each, memory) for each in results if each is not None]
 
     def check_results(
         self,

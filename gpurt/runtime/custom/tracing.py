@@ -11,8 +11,8 @@ import onnx_ir as ir
 from gpurt import prims
 from gpurt.ep import Array
 from gpurt.ep.arrays import read_only
-from gpurt.prims import Tensor, host
-from gpurt.prims.calls import Opaque, call
+from gpurt.prims import Tensor, host_tasks
+from gpurt.prims.custom_call import CustomCallTarget, custom_call
 from gpurt.prims.tensor import TensorType
 from gpurt.runtime.custom.kernel import BoundKernel
 from gpurt.trace import OperatorCall
@@ -36,13 +36,13 @@ def bind_custom(node: ir.Node, bound: BoundKernel) -> OperatorCall:
         if any(shape is None or None in shape for _, shape in wanted):
             given = [index for index, tensor in enumerate(operands) if tensor is not None]
 
-            def task(_: host.Host, *arrays: Any) -> Sequence[Array]:
+            def task(_: host_tasks.TaskRuntime, *arrays: Any) -> Sequence[Array]:
                 inputs = on_host | dict(zip(given, arrays, strict=True))
                 return bound.call_at_graph_break(
                     kernel, list(map(inputs.get, range(len(shapes)))), output_shapes
                 )
 
-            return host.on_host(task, [tensor for tensor in operands if tensor is not None])
+            return host_tasks.run_on_host(task, [tensor for tensor in operands if tensor is not None])
 
         def function(arrays: Sequence[Any], kinds: tuple[type, ...]) -> list[Any]:
             results = kernel(*(on_host.get(index, array) for index, array in enumerate(arrays)))
@@ -50,7 +50,9 @@ def bind_custom(node: ir.Node, bound: BoundKernel) -> OperatorCall:
             return [array for array in checked if array is not None]
 
         results = [cast(TensorType, (output.dtype, shape)) for output, shape in wanted]
-        return call(Opaque(node_info.op_type, function, bound.overwrites_first_input), operands, results)
+        return custom_call(
+            CustomCallTarget(node_info.op_type, function, bound.overwrites_first_input), operands, results
+        )
 
     return OperatorCall(
         node_info.label,

@@ -4,7 +4,7 @@ import pytest
 
 from gpurt.backends.cuda.driver.compiler import compile_source
 
-from ..ptxas import objections
+from ..ptxas import performance_warnings
 from .hopper import PRELUDE
 
 SOURCE = (
@@ -43,7 +43,7 @@ def objections_to(**changes: str) -> str:
     source = SOURCE
     for name, text in (RIGHT | changes).items():
         source = source.replace(name, text)
-    return "\n".join(objections(compile_source(source, 90).log))
+    return "\n".join(performance_warnings(compile_source(source, 90).log))
 
 
 def test_a_sound_kernel_meets_none():

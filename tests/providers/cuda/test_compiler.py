@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from gpurt.backends.cuda.driver import compiler, modules
-from gpurt.backends.cuda.kernel import Kernel
+from gpurt.backends.cuda.kernel import CudaKernel
 from tests.robustness.damage import DAMAGE, damage_all
 from tests.support import CUDA, assert_same, parse_model, run
 
-SOURCE = Kernel.of("iota.cu", "iota", THREADS=256).source
+SOURCE = CudaKernel.of("indexing/iota.cu", "iota", THREADS=256).source
 ARCHITECTURES = (75, 80, 86, 89, 90, 100, 120)
 
 
@@ -70,6 +70,13 @@ def test_the_general_kernels_build_for_every_architecture(monkeypatch, dtype):
     unused = np.zeros(8, {"float": "float32"}.get(dtype, dtype))
     run(model, {"x": np.ones((4, 8), np.float32), "i": np.array([0, 1]), "unused": unused}, CUDA)
     files = {re.findall(r'#include "(.*)"', source)[-1] for source in sources}
-    assert files == {"gather.cu", "map.cu", "normalize.cu", "reduce.cu", "scan.cu", "softmax.cu"}
+    assert files == {
+        "indexing/gather.cu",
+        "elementwise/map.cu",
+        "norms/layer_norm.cu",
+        "reductions/reduce.cu",
+        "reductions/scan.cu",
+        "norms/softmax.cu",
+    }
     for architecture in ARCHITECTURES:
         assert all(compiler.cached_cubin(source, architecture) for source in (*sources, SOURCE))

@@ -52,12 +52,12 @@ def test_the_real_library_takes_the_descriptors(monkeypatch):
 
     narrow, wide = ctypes.c_int32, ctypes.c_int64
     describe_operation = cublaslt.describe_operation.__wrapped__  # the cache must not keep these
-    operation = describe_operation(cublaslt.Formula(BF16, use_tf32=True), 1, 0, 0)
+    operation = describe_operation(cublaslt.GemmFormula(BF16, use_tf32=True), 1, 0, 0)
     fields = {f"MATMUL_DESC_{name}": narrow for name in ("COMPUTE_TYPE", "SCALE_TYPE", "TRANSA", "TRANSB")}
     names = ("CUBLAS_COMPUTE_32F", "CUDA_R_32F", "CUBLAS_OP_T", "CUBLAS_OP_N")
     assert read("MatmulDesc", operation, **fields) == [numbers[name] for name in names]
 
-    operation = describe_operation(cublaslt.Formula(F32, use_tf32=True, gelu=True), 0, 0, 2**40)
+    operation = describe_operation(cublaslt.GemmFormula(F32, use_tf32=True, gelu=True), 0, 0, 2**40)
     fields = {"MATMUL_DESC_COMPUTE_TYPE": narrow, "MATMUL_DESC_EPILOGUE": narrow}
     names = ("CUBLAS_COMPUTE_32F_FAST_TF32", "CUBLASLT_EPILOGUE_GELU", "CUBLASLT_EPILOGUE_BIAS")
     tf32, gelu, bias = (numbers[name] for name in names)

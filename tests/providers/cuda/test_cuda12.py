@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.models import zoo
+from tests.support import zoo
 
 ROOT = Path(__file__).parents[3]
 TEST_TOOLS = ["matplotlib", "onnx==1.24.*", "onnxruntime", "pytest", "ziglang"]
@@ -55,7 +55,7 @@ def test_decoders_encoders_and_convolutions_give_right_answers(python, tmp_path)
 
 
 def test_a_compiled_model_asks_for_no_newer_driver(python, tmp_path):
-    from tests.package.support import write_model
+    from tests.support.packages import write_model
 
     write_model(tmp_path / "m.onnx", 1)
     assert "cuda=12000" in on_an_old_driver(python, "-m", "gpurt", "compile", tmp_path / "m.onnx")

@@ -9,8 +9,8 @@ import pytest
 
 from gpurt.llm.writer import SMOLLM2_135M, write_seeded_model
 from tests import emulator, support
-from tests.attention.cases import BOTH, FLOAT16, make_case
-from tests.models.decoding import Decoder
+from tests.support.attention_cases import BOTH, FLOAT16, make_case
+from tests.support.decoding import Decoder
 
 pytestmark = pytest.mark.emulated
 H100_SHARED_BYTES, RESERVED_BYTES = 228 * 1024, 1024  # of a multiprocessor, and for each block

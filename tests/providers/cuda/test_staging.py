@@ -154,12 +154,12 @@ def test_weights_travel_while_kernels_compile(table_model, copies, monkeypatch):
 def test_an_array_of_any_strides_arrives_in_c_order(copies, shape):
     import cupy
 
-    from gpurt.backends.cuda.driver.staging import borrow_lane
+    from gpurt.backends.cuda.driver.staging import borrow_staging_ring
 
     whole = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
     for array in (whole, whole.T, whole[::-1, ::2], np.broadcast_to(whole[:1], shape)):
         target = cupy.empty(array.shape, array.dtype)
-        with borrow_lane(0) as ring:
+        with borrow_staging_ring(0) as ring:
             ring.upload_in_c_order(target.data.ptr, array)
             ring.stream.synchronize()
         assert_same([target.get()], [array])

@@ -15,15 +15,15 @@ from gpurt.ep.compiled import EpContext
 from gpurt.ep.devices import CUDA
 from gpurt.ep.provider import EpInfo
 from gpurt.ep.views import GraphView, NodeView
-from gpurt.graph.detached import Detached
+from gpurt.graph.stored_subgraph import StoredSubgraph
 from gpurt.options import COMPILE_ONLY, WeightlessMode
 from gpurt.plan.plan import Plan
 from gpurt.prims import Node
-from gpurt.runtime import EngineEp, Executable
+from gpurt.runtime import BuiltInEp, Executable
 from gpurt.version import __version__
 
 
-class CompileOnlyCudaEp(EngineEp):
+class CompileOnlyCudaEp(BuiltInEp):
     """The CUDA provider for a virtual device, which compiles and cannot run. `CudaEp` extends it."""
 
     name = CUDA
@@ -70,7 +70,7 @@ class CompileOnlyCudaEp(EngineEp):
         from gpurt.backends.cuda.driver import compiler
 
         group, architecture = graph.group, self._target.architecture
-        subgraph = Detached.of(
+        subgraph = StoredSubgraph.of(
             group.nodes,
             group.operands(with_constants=False),
             group.results(),

@@ -12,15 +12,15 @@ from gpurt.backends.cuda import lowering, ops, precision
 from gpurt.backends.cuda.autotune.self_test_models import LAUNCH_MODEL, lowered_models
 from gpurt.backends.cuda.autotune.tolerance import COMPARE
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.select import Selection, ranking, selections_of, tuned_buckets
+from gpurt.backends.cuda.select import Selection, ranked_candidates, selections_of, tuned_buckets
 from gpurt.backends.cuda.target import CudaTarget, Feature
-from gpurt.backends.cuda.variants import Variant
-from gpurt.ep import Group
-from gpurt.graph import Model, decoding, prepare_model, value_layout
-from gpurt.graph.detached import Detached
-from gpurt.options import Settings
+from gpurt.backends.cuda.variants import KernelVariant
+from gpurt.ep import NodeGroup
+from gpurt.graph import PreparedGraph, decoding, prepare_model, value_layout
+from gpurt.graph.stored_subgraph import StoredSubgraph
+from gpurt.options import SessionSettings
 from gpurt.plan.plan import Plan
-from gpurt.runtime.rehearsal import Rehearsal
+from gpurt.runtime.enumeration import PlanEnumerator
 
 _SILENT = 4
 _LOGITS = "logits"  # the output that every exporter gives a decoder
@@ -31,11 +31,11 @@ class KernelList(NamedTuple):
     tuned_choices: dict[str, str]  # candidates by tuning key, for this model's problems alone
 
 
-def list_kernels(subgraph: Detached, target: CudaTarget, logger: logging.Logger) -> KernelList:
+def list_kernels(subgraph: StoredSubgraph, target: CudaTarget, logger: logging.Logger) -> KernelList:
     """Plans the subgraph at many sizes, and returns its kernels' sources and tuned choices."""
     sources: set[str] = set()
     tuned_choices: dict[str, str] = {}
-    selected: set[Variant[Any, Any]] = set()
+    selected: set[KernelVariant[Any, Any]] = set()
     convert_plan = precision.plan_converter(target)
 
     def kernel_sources(plan: Plan, target: CudaTarget) -> set[str]:
@@ -59,8 +59,8 @@ def list_kernels(subgraph: Detached, target: CudaTarget, logger: logging.Logger)
         return bool(found)
 
     for model in _model_variations(subgraph):
-        group = Group.of_model(model)
-        enumerator = Rehearsal(group, functools.partial(ops.declines_fused, target=target), examine)
+        group = NodeGroup.of_model(model)
+        enumerator = PlanEnumerator(group, functools.partial(ops.declines_fused, target=target), examine)
         enumerator.explore()
         if enumerator.failure:
             logger.warning(
@@ -70,7 +70,7 @@ def list_kernels(subgraph: Detached, target: CudaTarget, logger: logging.Logger)
     return KernelList(sources | _self_test_sources(target, selected), tuned_choices)
 
 
-def _self_test_sources(target: CudaTarget, selected: set[Variant[Any, Any]]) -> set[str]:
+def _self_test_sources(target: CudaTarget, selected: set[KernelVariant[Any, Any]]) -> set[str]:
     """Returns the kernels of the self-test models that cover a feature which this model may use."""
     if not target.has(Feature.DEPENDENT_LAUNCH):
         return set()
@@ -97,7 +97,7 @@ def _alternatives(selection: Selection, target: CudaTarget) -> Iterator[Selectio
     """Yields each bucket's choice, with and without self-tested features, and the general variant."""
     family, own = selection.family, selection.problem
     for problem in (own, *own.other_buckets(), *tuned_buckets(family, own, target)):
-        candidates = ranking(family, problem, target)
+        candidates = ranked_candidates(family, problem, target)
         wanted = [candidates[0], *[each for each in candidates if not each.is_self_tested][:1]]
         if problem is own:
             wanted.append(family.general(candidates))
@@ -105,17 +105,19 @@ def _alternatives(selection: Selection, target: CudaTarget) -> Iterator[Selectio
             yield replace(selection, problem=problem, chosen=candidate)
 
 
-def _model_variations(subgraph: Detached) -> Iterator[Model]:
+def _model_variations(subgraph: StoredSubgraph) -> Iterator[PreparedGraph]:
     """Yields the model as sessions may load it: plain, with BNHS values, and with token sampling."""
-    model = prepare_model(subgraph.reopen(), Settings(_SILENT))
+    model = prepare_model(subgraph.reopen(), SessionSettings(_SILENT))
     yield model
     if any(node.op_type == "GroupQueryAttention" for node in model.nodes):
         with contextlib.suppress(errors.Fail):  # then no session can have it either
-            yield prepare_model(subgraph.reopen(), Settings(_SILENT, config={value_layout.KEY: "BNHS"}))
+            yield prepare_model(
+                subgraph.reopen(), SessionSettings(_SILENT, config={value_layout.KEY: "BNHS"})
+            )
     if any(value.name == _LOGITS for value in model.onnx.graph.outputs):
         decoder = subgraph.reopen()
         with contextlib.suppress(errors.InvalidArgument):
             decoding.apply_decoding(
                 decoder, dict.fromkeys((decoding.LAST_POSITION, decoding.SAMPLED), _LOGITS)
             )
-            yield prepare_model(decoder, Settings(_SILENT))
+            yield prepare_model(decoder, SessionSettings(_SILENT))

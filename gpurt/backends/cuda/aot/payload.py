@@ -1,4 +1,4 @@
-"""Writes and reads the CUDA provider's payload. `docs/compiled-models.md` gives the format."""
+"""Writes and reads the CUDA provider's payload. Format: `docs/reference/compiled-models.md`."""
 
 import hashlib
 import json
@@ -11,7 +11,7 @@ from gpurt import errors
 from gpurt.backends.cuda.architectures import FORMAT_VERSION, PayloadRequirements, newer_format_message
 from gpurt.backends.cuda.versions import build_digest
 from gpurt.ep.compiled import Bytes
-from gpurt.graph.detached import WEIGHT_ALIGNMENT
+from gpurt.graph.stored_subgraph import WEIGHT_ALIGNMENT
 
 _MAGIC = b"GPURTCTX"
 _PREFIX = struct.Struct("<8sI32s")  # the magic, the format version, and the SHA-256 of all that follows

@@ -10,7 +10,7 @@ from gpurt.backends.cuda.aot import payload
 from gpurt.backends.cuda.target import CudaTarget, TuningResult
 from gpurt.ep.compiled import OrtCompiledModelCompatibility, Restored, StoredContext
 from gpurt.ep.devices import OrtEpDevice
-from gpurt.graph.detached import open_subgraph
+from gpurt.graph.stored_subgraph import open_subgraph
 
 
 class PayloadKernels(NamedTuple):

@@ -21,18 +21,18 @@ from gpurt.backends.cuda.autotune.trial import LoweredCandidate, TuningTrial
 from gpurt.backends.cuda.driver.device_guard import Event
 from gpurt.backends.cuda.driver.launch import launch, record_event
 from gpurt.backends.cuda.driver.memory import copy_bytes
-from gpurt.backends.cuda.driver.staging import borrow_lane
-from gpurt.backends.cuda.kernel import WARP, Kernel
+from gpurt.backends.cuda.driver.staging import borrow_staging_ring
+from gpurt.backends.cuda.kernel import WARP, CudaKernel
 from gpurt.backends.cuda.passes.dependent_launch import with_dependent_launches
 from gpurt.backends.cuda.runtime.arena import GRANULE
 from gpurt.backends.cuda.runtime.arguments import StepLauncher
 from gpurt.backends.cuda.runtime.context import ExecutionContext
-from gpurt.backends.cuda.runtime.weights import Weight
+from gpurt.backends.cuda.runtime.weights import DeviceWeight
 from gpurt.backends.cuda.steps import CountersBuffer, SizesBuffer, Step, WeightBuffer, pointers
 from gpurt.dims import Dim
 from gpurt.dtypes import DType, NDArray
 from gpurt.ep import span_of
-from gpurt.plan.views import Buffer, View
+from gpurt.plan.views import Buffer, StridedView
 
 _GUARD_BYTES, _UNWRITTEN = 4 * GRANULE, 0xFF  # which is NaN in every float type
 _PATTERN_ELEMENTS = 65521  # a prime, so that no two rows of an input are alike
@@ -70,8 +70,8 @@ class Sandbox:
         self,
         trial: TuningTrial,
         context: ExecutionContext,
-        functions: Mapping[Kernel, int],
-        weights: Mapping[WeightBuffer, Weight],
+        functions: Mapping[CudaKernel, int],
+        weights: Mapping[WeightBuffer, DeviceWeight],
         flushed_bytes: int,
     ) -> None:
         """`functions` and `weights` may be filled later, before the program that needs them runs."""
@@ -215,7 +215,9 @@ class Sandbox:
                 patterns[view.buffer] = _random_values(view.dtype, min(count, _PATTERN_ELEMENTS), random)
         return patterns
 
-    def _compare(self, program: LoweredCandidate, output: View, expected: int, scale: float) -> list[float]:
+    def _compare(
+        self, program: LoweredCandidate, output: StridedView, expected: int, scale: float
+    ) -> list[float]:
         """Compares an output with the reference on the GPU. Returns the fields of compare.cu's `Tally`."""
         arena, tallies = self._context.arena, np.empty(_TALLIES_SHAPE)
         kind = COMPARED_FLOATS.index(output.dtype) if output.dtype in COMPARED_FLOATS else -1
@@ -239,25 +241,25 @@ class Sandbox:
         return bool((zones == _UNWRITTEN).all())
 
     def _upload(self, address: int, array: NDArray) -> None:
-        with borrow_lane(runtime.getDevice()) as ring:
+        with borrow_staging_ring(runtime.getDevice()) as ring:
             ring.upload(address, span_of(array), self._context.stream)
 
     def _download(self, copies: Sequence[tuple[NDArray, int]]) -> None:
         context = self._context
-        with borrow_lane(runtime.getDevice()) as ring:
+        with borrow_staging_ring(runtime.getDevice()) as ring:
             ring.download([(span_of(array), context.arena + at) for array, at in copies], context.stream)
 
     def _fill(self, offset: int, nbytes: int, byte: int, stream: Any) -> None:
         if nbytes:
             runtime.memsetAsync(self._context.arena + offset, byte, nbytes, stream.ptr)
 
-    def _address(self, program: LoweredCandidate, view: View) -> int:
+    def _address(self, program: LoweredCandidate, view: StridedView) -> int:
         return self._context.arena + self._placements[program].offsets[view.buffer]
 
     def _nbytes(self, buffer: Buffer) -> int:
         return dims.evaluate(buffer.nbytes, self._trial.symbol_values)
 
-    def _count(self, output: View) -> int:
+    def _count(self, output: StridedView) -> int:
         """Returns how many elements of an output are compared: floats, or else bytes."""
         return self._nbytes(output.buffer) // (
             output.dtype.itemsize if output.dtype in COMPARED_FLOATS else 1

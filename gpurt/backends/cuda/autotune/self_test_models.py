@@ -17,15 +17,15 @@ from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.select import Selection, selections_of
 from gpurt.backends.cuda.target import CudaTarget, TuningResult
 from gpurt.dtypes import NDArray
-from gpurt.ep import HOST, Group
+from gpurt.ep import HOST, NodeGroup
 from gpurt.graph import prepare_model
 from gpurt.graph.files import parse_bytes
-from gpurt.options import Settings
+from gpurt.options import SessionSettings
 from gpurt.plan.plan import Plan
 from gpurt.prims import Node
 from gpurt.runtime import Executable
 from gpurt.runtime.backend import Backend
-from gpurt.runtime.program import Program
+from gpurt.runtime.runner import GraphRunner
 
 _PERIOD = 10007  # of the weights, a prime
 _RUNS = 3  # directly, while capturing, and as a replayed graph
@@ -55,10 +55,12 @@ class SelfTestModel:
             else:
                 array = np.resize((random.standard_normal(_PERIOD) / 16).astype(dtype), shape)
             model.graph.initializer.append(numpy_helper.from_array(array, name))
-        group = Group.of_model(
-            prepare_model(parse_bytes(model.SerializeToString(), self.name), Settings(log_severity_level=3))
+        group = NodeGroup.of_model(
+            prepare_model(
+                parse_bytes(model.SerializeToString(), self.name), SessionSettings(log_severity_level=3)
+            )
         )
-        program, x = Program.of(group, backend, HOST), random.standard_normal(self.x).astype(dtype)
+        program, x = GraphRunner.of(group, backend, HOST), random.standard_normal(self.x).astype(dtype)
         return lambda: np.asarray(program([x], [HOST])[0], np.float64)
 
 
@@ -130,7 +132,7 @@ def main() -> None:
     from gpurt.backends.cuda.driver.memory import CudaAllocator
     from gpurt.backends.cuda.runtime.context import ContextPool
     from gpurt.backends.cuda.runtime.executable import CudaExecutable
-    from gpurt.backends.cuda.runtime.weights import Weights
+    from gpurt.backends.cuda.runtime.weights import CudaWeights
 
     target, device_id = pickle.load(sys.stdin.buffer)
     target = replace(target, use_tf32=False, use_float16=False)
@@ -139,7 +141,7 @@ def main() -> None:
     target = replace(target, precompiled=target.precompiled or compiler.cubins_for(sources, target))
     allocator = CudaAllocator(device_id)
     allocator.reserve(1 << 26, "the self-test")  # a GPU that is full or taken is no verdict on the kernels
-    weights, contexts = Weights(allocator), ContextPool(allocator)
+    weights, contexts = CudaWeights(allocator), ContextPool(allocator)
     print(READY, flush=True)
 
     def finish(builder: StepBuilder) -> Executable:

@@ -14,9 +14,9 @@ from gpurt.backends.cuda.autotune.trial import LoweredCandidate, TuningTrial
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.driver import compiler, modules
 from gpurt.backends.cuda.driver.memory import CUDA_ERRORS, CudaAllocator, translate_error
-from gpurt.backends.cuda.kernel import Kernel
+from gpurt.backends.cuda.kernel import CudaKernel
 from gpurt.backends.cuda.runtime.context import ExecutionContext
-from gpurt.backends.cuda.runtime.weights import Weight, Weights
+from gpurt.backends.cuda.runtime.weights import CudaWeights, DeviceWeight
 from gpurt.backends.cuda.steps import Step, WeightBuffer, shared_bytes_by_kernel, weight_buffers
 from gpurt.backends.cuda.target import TuningResult
 from gpurt.concurrency import Prefetcher
@@ -33,15 +33,15 @@ class Testbed:
         self,
         builder: StepBuilder,
         allocator: CudaAllocator,
-        weights: Weights,
+        weights: CudaWeights,
         store: TuningStore | None,
         logger: logging.Logger,
     ) -> None:
         self._target, self._allocator, self._weights = builder.target, allocator, weights
         self._store, self._logger = store, logger
         self._cubins = Prefetcher[str, bytes](lambda source: compiler.cubin_for(source, builder.target))
-        self._functions: dict[Kernel, int] = {}
-        self._stored: dict[WeightBuffer, Weight] = {}
+        self._functions: dict[CudaKernel, int] = {}
+        self._stored: dict[WeightBuffer, DeviceWeight] = {}
         self._context: ExecutionContext | None = ExecutionContext(allocator, None)  # None after a hang
         # A run finds its operands in L2 only if all that it reads fits there.
         read = {*weight_buffers(builder.steps), *(view.buffer for view in builder.inputs)}
@@ -52,15 +52,15 @@ class Testbed:
         """Stops compiling. A kernel that is in progress still goes to the disk cache."""
         self._cubins.close()
 
-    def compile(self, kernels: Iterable[Kernel]) -> None:
+    def compile(self, kernels: Iterable[CudaKernel]) -> None:
         """Starts compiling the kernels, in order, in other threads."""
         self._cubins.start(self._sources_to_compile(kernels))
 
-    def await_compiler(self, kernels: Iterable[Kernel], seconds: float) -> bool:
+    def await_compiler(self, kernels: Iterable[CudaKernel], seconds: float) -> bool:
         """Waits up to `seconds`, and returns whether all the kernels have compiled or failed to."""
         return seconds > 0 and self._cubins.wait(self._sources_to_compile(kernels), seconds)
 
-    def _sources_to_compile(self, kernels: Iterable[Kernel]) -> list[str]:
+    def _sources_to_compile(self, kernels: Iterable[CudaKernel]) -> list[str]:
         return [kernel.source for kernel in kernels if self._target.precompiled is None]
 
     def check(self, trial: TuningTrial) -> TuningResult:
@@ -164,7 +164,7 @@ class Testbed:
         self._load_kernels(shared_bytes_by_kernel(steps))
         self._stored.update(self._weights.upload(weight_buffers(steps)))
 
-    def _load_kernels(self, kernels: dict[Kernel, int]) -> None:
+    def _load_kernels(self, kernels: dict[CudaKernel, int]) -> None:
         self.compile(kernels)
         built = {source: self._cubins.result(source) for source in self._sources_to_compile(kernels)}
         self._functions.update(modules.load(kernels, self._allocator.device_id, self._target, built))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import ml_dtypes
 
 from gpurt import dtypes, prims
-from gpurt.backends.cuda.kernel import Kernel
+from gpurt.backends.cuda.kernel import CudaKernel
 from gpurt.backends.cuda.target import CudaTarget
 from gpurt.plan.plan import fused_nodes
 from gpurt.prims import Node
@@ -13,8 +13,8 @@ from gpurt.prims import Node
 COMPARED_FLOATS = (dtypes.FLOAT16, dtypes.BFLOAT16, dtypes.FLOAT32, dtypes.FLOAT64)
 COMPARE_THREADS, TALLY_FIELDS = 256, 3
 _TYPE_CODES = {dtype.name.upper(): code for code, dtype in enumerate(COMPARED_FLOATS)}
-COMPARE = Kernel.of(
-    "compare.cu", "compare", THREADS=COMPARE_THREADS, TALLY_FIELDS=TALLY_FIELDS, **_TYPE_CODES
+COMPARE = CudaKernel.of(
+    "autotune/compare.cu", "compare", THREADS=COMPARE_THREADS, TALLY_FIELDS=TALLY_FIELDS, **_TYPE_CODES
 )
 
 _EPSILONS = 16

@@ -7,12 +7,12 @@ from typing import Any
 from gpurt import dims
 from gpurt.backends.cuda.autotune.tolerance import Tolerance
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.kernel import Kernel
+from gpurt.backends.cuda.kernel import CudaKernel
 from gpurt.backends.cuda.select import Selection
 from gpurt.backends.cuda.steps import Argument, Launch, Pointer, Step, TensorMap, WeightBuffer, weight_buffers
 from gpurt.backends.cuda.variants import KernelCandidate
 from gpurt.dtypes import NDArray
-from gpurt.plan.views import Buffer, View
+from gpurt.plan.views import Buffer, StridedView
 
 _SMALL_WEIGHT_BYTES = 1 << 16
 _MOST_CHAINED_LAYERS = 4
@@ -24,7 +24,7 @@ class LoweredCandidate:
 
     candidate: KernelCandidate
     steps: Sequence[Step]
-    outputs: Sequence[View]
+    outputs: Sequence[StridedView]
     messages: Sequence[str]  # of its checks
 
     @property
@@ -32,7 +32,7 @@ class LoweredCandidate:
         return str(self.candidate)
 
     @property
-    def kernels(self) -> list[Kernel]:
+    def kernels(self) -> list[CudaKernel]:
         return [step.kernel for step in self.steps if isinstance(step, Launch)]
 
     @property
@@ -61,7 +61,7 @@ class TuningTrial:
 
         fed = {tensor: builder.view(tensor) for tensor in node.operands if tensor.constant is None}
         samples = family.sample_inputs(node, self.symbol_values)
-        self.inputs: list[tuple[View, NDArray | None]] = [
+        self.inputs: list[tuple[StridedView, NDArray | None]] = [
             (view, samples.get(x))
             for x, view in fed.items()
             if not isinstance(view.buffer, WeightBuffer)  # as a constant's slice of a changing length is

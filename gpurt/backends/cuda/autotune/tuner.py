@@ -21,8 +21,8 @@ from gpurt.backends.cuda.autotune.testbed import Testbed
 from gpurt.backends.cuda.autotune.tolerance import COMPARE
 from gpurt.backends.cuda.autotune.trial import TuningTrial
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.driver.memory import CudaAllocator, working
-from gpurt.backends.cuda.runtime.weights import Weights
+from gpurt.backends.cuda.driver.memory import CudaAllocator, using_device
+from gpurt.backends.cuda.runtime.weights import CudaWeights
 from gpurt.backends.cuda.select import Selection, selections_of
 from gpurt.backends.cuda.steps import weight_buffers
 from gpurt.backends.cuda.target import CudaTarget, TuningResult
@@ -41,7 +41,7 @@ class Autotuner:
         target: CudaTarget,
         settings: TuningSettings,
         allocator: CudaAllocator,
-        weights: Weights,
+        weights: CudaWeights,
         logger: logging.Logger,
     ) -> None:
         self._mode, self._allocator, self._weights, self._logger = settings.mode, allocator, weights, logger
@@ -105,7 +105,7 @@ class Autotuner:
         # A user's file is written only when that is asked for.
         store = self._store if is_exhaustive or not self._store.is_user_file else None
         with (
-            working(self._allocator.device_id, "tuning kernels"),
+            using_device(self._allocator.device_id, "tuning kernels"),
             contextlib.closing(
                 Testbed(builder, self._allocator, self._weights, store, self._logger)
             ) as testbed,

@@ -24,7 +24,7 @@ _trim_cache_once = functools.cache(caches.KERNELS.trim)
 
 
 @dataclass(frozen=True)
-class Compiled:
+class CompiledKernel:
     cubin: bytes
     log: str  # holds each kernel's registers and spills
 
@@ -46,7 +46,7 @@ def header_folder() -> str:
     return str(folder)
 
 
-def compile_source(source: str, architecture: int, *extra_options: str) -> Compiled:
+def compile_source(source: str, architecture: int, *extra_options: str) -> CompiledKernel:
     """Compiles CUDA source to a cubin with NVRTC, bypassing every cache."""
     (program,) = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:
@@ -58,7 +58,7 @@ def compile_source(source: str, architecture: int, *extra_options: str) -> Compi
         log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode()
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise errors.EPFail(f"a kernel does not compile for sm_{architecture}:\n{log}")
-        return Compiled(_read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
+        return CompiledKernel(_read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

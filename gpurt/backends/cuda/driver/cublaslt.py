@@ -31,7 +31,7 @@ _CACHED_GEMMS = 4096
 ALGORITHMS = 3  # how many of the library's best are asked for
 
 
-class Formula(NamedTuple):
+class GemmFormula(NamedTuple):
     """What one cuBLASLt call computes: `activation(alpha * a @ b + beta * residual + bias)`."""
 
     dtype: DType
@@ -86,7 +86,7 @@ def library() -> ctypes.CDLL:
 
 
 def matmul(
-    formula: Formula,
+    formula: GemmFormula,
     algorithm: int,
     stream: int,
     batch: int,
@@ -135,7 +135,7 @@ def matmul(
 
 @functools.lru_cache(_CACHED_GEMMS)
 def describe_operation(
-    formula: Formula, left_transposed: int, right_transposed: int, bias: int
+    formula: GemmFormula, left_transposed: int, right_transposed: int, bias: int
 ) -> LtDescriptor:
     float32 = COMPUTE_32F_FAST_TF32 if formula.use_tf32 else COMPUTE_32F
     compute_type = {dtypes.FLOAT64: COMPUTE_64F, dtypes.FLOAT32: float32}.get(formula.dtype, COMPUTE_32F)
@@ -180,7 +180,7 @@ def _alignment(dtype: DType, matrices: MatrixBatch, address: int) -> int:
 @functools.lru_cache(_CACHED_GEMMS)
 def _layouts_and_algorithms(
     device_id: int,
-    formula: Formula,
+    formula: GemmFormula,
     sizes: tuple[int, ...],
     forms: tuple[MatrixBatch, ...],
     bias: int,

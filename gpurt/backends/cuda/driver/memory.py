@@ -11,7 +11,7 @@ import cupy
 from cupy.cuda import driver, runtime
 
 from gpurt import dims, errors
-from gpurt.backends.cuda.driver import forks, readers
+from gpurt.backends.cuda.driver import foreign_streams, forks
 from gpurt.backends.cuda.driver.device_guard import GuardedMemory, PinnedMemory, device_guard, release_on
 from gpurt.dtypes import DType
 from gpurt.ep.resources import Allocator
@@ -32,7 +32,7 @@ def translate_error(error: Exception, doing: str) -> Exception:
 
 
 @contextmanager
-def working(device_id: int, doing: str) -> Iterator[None]:
+def using_device(device_id: int, doing: str) -> Iterator[None]:
     """Makes the device current, and turns CUDA's errors into gpurt's."""
     forks.check()
     try:
@@ -93,11 +93,11 @@ class CudaAllocator(Allocator):
         *,
         limit: float = math.inf,
         pooled_bytes: float = math.inf,
-        follows: int = readers.LEGACY_STREAM,
+        follows: int = foreign_streams.LEGACY_STREAM,
     ) -> None:
         self.device_id, self._follows = device_id, follows
         self._limited = _LimitedAllocator(limit)
-        with working(device_id, "starting the GPU"):
+        with using_device(device_id, "starting the GPU"):
             self._pool = cupy.cuda.MemoryPool(self._limited.allocate)
             self._pool.set_limit(size=0)  # CUPY_GPU_MEMORY_LIMIT is for the application's own pool
         # A CuPy pool that is dropped never gives its free blocks back.
@@ -109,11 +109,11 @@ class CudaAllocator(Allocator):
         forks.check()
         with device_guard(self.device_id), cupy.cuda.Stream.null:
             memory = self.scratch(nbytes)
-        readers.await_readers(self.device_id, self._follows, self.synchronize)
+        foreign_streams.await_readers(self.device_id, self._follows, self.synchronize)
         return memory
 
     def synchronize(self) -> None:
-        with working(self.device_id, "waiting for the device"), capture_lock:
+        with using_device(self.device_id, "waiting for the device"), capture_lock:
             runtime.deviceSynchronize()
 
     def scratch(self, nbytes: int) -> Any:
@@ -129,7 +129,7 @@ class CudaAllocator(Allocator):
 
     def reserve(self, nbytes: int, purpose: str) -> Any:
         """Allocates straight from the driver, bypassing the pool. `purpose` is for the error message."""
-        with working(self.device_id, self._describe_allocation(nbytes, purpose)):
+        with using_device(self.device_id, self._describe_allocation(nbytes, purpose)):
             try:
                 return self._limited.allocate(nbytes)
             except runtime.CUDARuntimeError:

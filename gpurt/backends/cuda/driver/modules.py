@@ -11,8 +11,8 @@ from typing import Any
 from cupy.cuda import driver, function
 
 from gpurt.backends.cuda.driver import compiler
-from gpurt.backends.cuda.kernel import Kernel
-from gpurt.backends.cuda.target import CudaTarget, Feature, describe
+from gpurt.backends.cuda.kernel import CudaKernel
+from gpurt.backends.cuda.target import CudaTarget, Feature, target_of_device
 
 _DEFAULT_SHARED_BYTES = 48 * 1024
 _REFUSED_IMAGE = (200, 209, 300)  # CUDA_ERROR_INVALID_IMAGE, NO_BINARY_FOR_GPU and INVALID_SOURCE
@@ -23,11 +23,11 @@ _shared_bytes: dict[tuple[Hashable, str], int] = {}
 
 
 def load(
-    kernels: Mapping[Kernel, int],
+    kernels: Mapping[CudaKernel, int],
     device_id: int,
     target: CudaTarget,
     built: Mapping[str, bytes] | None = None,
-) -> dict[Kernel, int]:
+) -> dict[CudaKernel, int]:
     """Compiles and loads kernels on the current device, and returns their function handles.
 
     `kernels` has the dynamic shared memory that each needs, and `built` any cubins that are ready.
@@ -74,6 +74,6 @@ def _load_module(source: str, cubin: bytes, device_id: int, target: CudaTarget) 
     except driver.CUDADriverError as error:
         if error.status not in _REFUSED_IMAGE:
             raise
-        native = replace(target, architecture=describe(device_id).architecture)
+        native = replace(target, architecture=target_of_device(device_id).architecture)
         module.load(compiler.cubin_for(source, native, refused=cubin))
     return module

@@ -17,7 +17,7 @@ from cupy.cuda import runtime
 from gpurt.backends.cuda.driver.device_guard import Event, GuardedStream
 from gpurt.backends.cuda.driver.memory import PinnedBuffer, copy_bytes
 from gpurt.dtypes import NDArray
-from gpurt.plan.wiring import Span
+from gpurt.plan.bindings import MemorySpan
 
 CHUNK_BYTES = 1 << 20
 CHUNKS = 4
@@ -46,7 +46,7 @@ class StagingRing:
         ]
         return itertools.cycle(chunks)
 
-    def upload(self, address: int, source: Span, stream: Any) -> None:
+    def upload(self, address: int, source: MemorySpan, stream: Any) -> None:
         """Enqueues a copy to a device address, staging pageable memory. It may return before the end."""
         if _is_device_accessible(source):
             return copy_bytes(address, source.address, source.nbytes, stream.ptr)
@@ -70,7 +70,7 @@ class StagingRing:
         copy_bytes(address, chunk.address, array.nbytes, self.stream.ptr)
         chunk.copied.record(self.stream)
 
-    def download(self, copies: Iterable[tuple[Span, int]], stream: Any) -> None:
+    def download(self, copies: Iterable[tuple[MemorySpan, int]], stream: Any) -> None:
         """Copies from each device address to its span. Pinned spans are complete when the stream is."""
         in_flight: collections.deque[tuple[_PinnedChunk, int, int]] = collections.deque()
 
@@ -105,7 +105,7 @@ _idle: collections.defaultdict[int, list[StagingRing]] = collections.defaultdict
 
 
 @contextlib.contextmanager
-def borrow_lane(device_id: int) -> Iterator[StagingRing]:
+def borrow_staging_ring(device_id: int) -> Iterator[StagingRing]:
     """Lends a staging ring for the current device. After an error it is dropped, as it may be in use."""
     idle = _idle[device_id]
     try:
@@ -116,9 +116,9 @@ def borrow_lane(device_id: int) -> Iterator[StagingRing]:
     idle.append(ring)
 
 
-def _is_device_accessible(span: Span) -> bool:
+def _is_device_accessible(span: MemorySpan) -> bool:
     """Whether it is device memory, or memory that the caller has pinned."""
-    return span.place != "cpu" or (
+    return span.location != "cpu" or (
         span.nbytes > 0 and runtime.pointerGetAttributes(span.address).type == runtime.memoryTypeHost
     )
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from gpurt.backends.cuda.driver.device_guard import Event, GuardedStream
-from gpurt.backends.cuda.driver.memory import copy_bytes, working
-from gpurt.backends.cuda.driver.staging import borrow_lane
+from gpurt.backends.cuda.driver.memory import copy_bytes, using_device
+from gpurt.backends.cuda.driver.staging import borrow_staging_ring
 from gpurt.ep import Array, DeviceArray, span_of
 from gpurt.ep.resources import DataTransfer, SyncNotification, SyncStream
 
@@ -20,11 +20,11 @@ class CudaTransfer(DataTransfer):
             on_device = target if isinstance(target, DeviceArray) else source
             assert isinstance(on_device, DeviceArray)
             device_id, to, origin = on_device.memory.info.device_id, span_of(target), span_of(source)
-            with working(device_id, "copying a tensor"):
+            with using_device(device_id, "copying a tensor"):
                 if stream is not None:
                     copy_bytes(to.address, origin.address, to.nbytes, stream.get_handle())
                     continue
-                with borrow_lane(device_id) as ring:
+                with borrow_staging_ring(device_id) as ring:
                     try:
                         if on_device is target:
                             ring.upload(to.address, origin, ring.stream)
@@ -36,7 +36,10 @@ class CudaTransfer(DataTransfer):
 
 def export_when_ready(export: Callable[[int], Result], device_id: int) -> Result:
     """Calls a DLPack export with a stream, and waits until the producer's work on the array is done."""
-    with working(device_id, "waiting for another library's array"), borrow_lane(device_id) as ring:
+    with (
+        using_device(device_id, "waiting for another library's array"),
+        borrow_staging_ring(device_id) as ring,
+    ):
         result = export(ring.stream.ptr)
         ring.stream.synchronize()
         return result
@@ -45,7 +48,7 @@ def export_when_ready(export: Callable[[int], Result], device_id: int) -> Result
 class CudaStream(SyncStream):
     def __init__(self, device_id: int, callers_stream: Any = None) -> None:
         self.device_id = device_id
-        with working(device_id, "creating a stream"):
+        with using_device(device_id, "creating a stream"):
             self.stream = callers_stream or GuardedStream(non_blocking=False)
 
     def get_handle(self) -> int:
@@ -61,14 +64,14 @@ class _EventNotification(SyncNotification):
         self._event: Any = None
 
     def activate(self) -> None:
-        with working(self._owner.device_id, "recording an event"):
+        with using_device(self._owner.device_id, "recording an event"):
             self._event = self._owner.stream.record(Event())
 
     def wait_on_host(self) -> None:
-        with working(self._owner.device_id, "waiting for a stream"):
+        with using_device(self._owner.device_id, "waiting for a stream"):
             self._event.synchronize()
 
     def wait_on_device(self, stream: SyncStream) -> None:
         assert isinstance(stream, CudaStream)
-        with working(stream.device_id, "ordering two streams"):
+        with using_device(stream.device_id, "ordering two streams"):
             stream.stream.wait_event(self._event)

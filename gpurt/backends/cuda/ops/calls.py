@@ -7,14 +7,14 @@ from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.ops.registry import lowers
 from gpurt.backends.cuda.steps import reads, writes
 from gpurt.plan.plan import count_readers
-from gpurt.plan.views import View
+from gpurt.plan.views import StridedView
 from gpurt.prims import Node, Tensor
-from gpurt.prims.calls import CALL, Opaque
+from gpurt.prims.custom_call import CUSTOM_CALL, CustomCallTarget
 
 
-@lowers(CALL)
+@lowers(CUSTOM_CALL)
 def lower_call(builder: StepBuilder, node: Node) -> None:
-    opaque: Opaque = node.attributes["opaque"]
+    opaque: CustomCallTarget = node.attributes["opaque"]
     operands = [None if tensor is None else builder.dense(tensor) for tensor in node.inputs]
     results = [builder.result(tensor) for tensor in node.outputs]
     pointers = list(map(reads, operands))
@@ -22,7 +22,7 @@ def lower_call(builder: StepBuilder, node: Node) -> None:
         operands[0] = first = _overwritable(builder, node.inputs[0])
         pointers[0] = writes(first)
         if first.size * first.dtype.itemsize == results[0].buffer.nbytes:
-            results[0] = View.whole(first.buffer, results[0].dtype, results[0].shape)
+            results[0] = StridedView.whole(first.buffer, results[0].dtype, results[0].shape)
             builder.alias(node.outputs[0], results[0])
     types = [
         None if view is None else (tuple(map(int, view.shape)), view.dtype) for view in (*operands, *results)
@@ -47,7 +47,7 @@ def lower_call(builder: StepBuilder, node: Node) -> None:
     builder.call(f"custom {opaque.name}", call, *pointers, *map(writes, results))
 
 
-def _overwritable(builder: StepBuilder, tensor: Tensor) -> View:
+def _overwritable(builder: StepBuilder, tensor: Tensor) -> StridedView:
     """Returns the tensor in a buffer that may be overwritten, copying it if anything else reads it."""
     view, plan = builder.dense(tensor), builder.plan
     is_computed = tensor.node is not None and not tensor.node.primitive.is_view

@@ -1,4 +1,4 @@
-"""Generates C++ for fused elementwise ops: the `Chain` struct of `kernels/elementwise.cuh`."""
+"""Generates C++ for fused elementwise ops: the `Chain` struct of `kernels/elementwise/chain.cuh`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,31 +10,31 @@ from gpurt.backends.cuda.passes.epilogue_range import EpilogueRange
 from gpurt.backends.cuda.steps import Argument, reads, writes
 from gpurt.dims import Shape
 from gpurt.dtypes import HALVES, DType
-from gpurt.plan.fusion import Chain, is_immediate
-from gpurt.plan.views import Buffer, View
+from gpurt.plan.elementwise_fusion import ElementwiseChain, is_immediate
+from gpurt.plan.views import Buffer, StridedView
 from gpurt.prims import Tensor
 from gpurt.prims.scalars import SCALARS
 
-_PAIRED_OPS = ("add", "subtract", "multiply", "maximum", "minimum")  # of half_pairs.cuh
+_PAIRED_OPS = ("add", "subtract", "multiply", "maximum", "minimum")  # of elementwise/half2.cuh
 
 
 @dataclass(frozen=True)
-class Generated:
+class GeneratedChain:
     """The C++ of a fused elementwise chain, and the kernel argument that holds its operands."""
 
     headers: tuple[str, ...]  # in `kernels/`, which `definition` needs
-    definition: str  # of the struct `Chain`
+    definition: str  # of the struct `ElementwiseChain`
     argument: Argument  # its value
-    views: tuple[View, ...] = ()  # the operands that it loads, and then the result
+    views: tuple[StridedView, ...] = ()  # the operands that it loads, and then the result
 
     @property
     def source(self) -> str:
         return f"{include_lines(self.headers)}\n{self.definition}"
 
 
-def epilogue(
-    builder: StepBuilder, chain: Chain, accumulated: Sequence[Tensor], indexed: Shape | None = None
-) -> Generated:
+def generate_epilogue(
+    builder: StepBuilder, chain: ElementwiseChain, accumulated: Sequence[Tensor], indexed: Shape | None = None
+) -> GeneratedChain:
     """Generates a GEMM's epilogue over rows and columns, whose accumulators are `accumulated`.
 
     A kernel that indexes its output by another shape passes that as `indexed`.
@@ -51,7 +51,7 @@ def epilogue(
     strides = [
         view.strides[-1:] if x.rank == 1 and not indexed else view.strides for x, view in views.items()
     ]
-    return generate(builder, chain, views, result, [*strides, result.strides], accumulated)
+    return generate_chain(builder, chain, views, result, [*strides, result.strides], accumulated)
 
 
 def _widens_sums(node: prims.Node, accumulated: Sequence[Tensor]) -> bool:
@@ -63,12 +63,12 @@ def _widens_sums(node: prims.Node, accumulated: Sequence[Tensor]) -> bool:
     return is_widening and x in accumulated and x.made_by(prims.NORMALIZE) is None
 
 
-def summary(chain: Chain) -> str:
+def op_names(chain: ElementwiseChain) -> str:
     """Returns the chain's operations in order, such as "add+gelu", for a tuning key."""
     return "+".join(node.attributes.get("op", node.primitive.name) for node in chain.nodes)
 
 
-def extra_results(builder: StepBuilder, chain: Chain, result: View) -> list[View]:
+def extra_results(builder: StepBuilder, chain: ElementwiseChain, result: StridedView) -> list[StridedView]:
     """Allocates a buffer for each of the chain's further outputs, in the same layout as `result`."""
     views = []
     for tensor in chain.extra_results:
@@ -78,21 +78,21 @@ def extra_results(builder: StepBuilder, chain: Chain, result: View) -> list[View
     return views
 
 
-def _is_all_of_one_half_type(chain: Chain, dtype: DType) -> bool:
+def _is_all_of_one_half_type(chain: ElementwiseChain, dtype: DType) -> bool:
     tensors = (*chain.operands, *(node.outputs[0] for node in chain.nodes))
     is_arithmetic = all(node.primitive is prims.MAP for node in chain.nodes)
     return dtype in HALVES and is_arithmetic and all(tensor.dtype == dtype for tensor in tensors)
 
 
-def generate(
+def generate_chain(
     builder: StepBuilder,
-    chain: Chain,
-    views: dict[Tensor, View],
-    result: View,
+    chain: ElementwiseChain,
+    views: dict[Tensor, StridedView],
+    result: StridedView,
     strides: Sequence[Shape],
     accumulated: Sequence[Tensor],
     classes: Sequence[str] = (),
-) -> Generated:
+) -> GeneratedChain:
     """Generates the C++ struct that loads a chain's operands, computes it, and stores its outputs.
 
     `strides` are those of `views` and then of `result`; an operand with fewer has only the last axes.
@@ -203,5 +203,5 @@ def generate(
         "};",
     ]
     arguments += [(writes(view), strides[-1]) for view in (result, *extra_results(builder, chain, result))]
-    headers = ("elementwise.cuh", *(["half_pairs.cuh"] if half else []))
-    return Generated(headers, "\n".join(lines), tuple(arguments), (*views.values(), result))
+    headers = ("elementwise/chain.cuh", *(["elementwise/half2.cuh"] if half else []))
+    return GeneratedChain(headers, "\n".join(lines), tuple(arguments), (*views.values(), result))

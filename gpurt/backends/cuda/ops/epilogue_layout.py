@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from enum import IntEnum
 
-from gpurt.plan.views import View
+from gpurt.plan.views import StridedView
 
 
 class EpilogueLayout(IntEnum):
@@ -12,9 +12,13 @@ class EpilogueLayout(IntEnum):
     SOME_PLANAR = 2  # so a warp should lie along the pixels
 
     @classmethod
-    def of(cls, views: Sequence[View], has_whole_vectors: bool) -> "EpilogueLayout":
+    def of(cls, views: Sequence[StridedView], has_whole_vectors: bool) -> "EpilogueLayout":
         """Classifies views that end in [pixels, channels], which a GEMM calls rows and columns."""
         if has_whole_vectors and all(view.has_aligned_rows for view in views):
             return cls.VECTORIZED
         last = len(views[0].shape) - 1
-        return cls.CHANNELS_LAST if all(view.lies_in((last - 1, last)) for view in views) else cls.SOME_PLANAR
+        return (
+            cls.CHANNELS_LAST
+            if all(view.follows_order((last - 1, last)) for view in views)
+            else cls.SOME_PLANAR
+        )

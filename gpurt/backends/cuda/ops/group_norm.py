@@ -1,4 +1,4 @@
-"""Lowers the mean and variance of a group norm: the host's side of `kernels/group_statistics.cu`."""
+"""Lowers the mean and variance of a group norm: the host's side of `kernels/norms/group_norm.cu`."""
 
 import math
 from typing import NamedTuple
@@ -7,12 +7,12 @@ import numpy as np
 
 from gpurt import dims
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.kernel import Kernel
+from gpurt.backends.cuda.kernel import CudaKernel
 from gpurt.backends.cuda.ops.registry import lowers
 from gpurt.backends.cuda.steps import Argument, reads, writes
 from gpurt.dims import Dim
-from gpurt.plan.views import View
-from gpurt.plan.wiring import ALIGNMENT
+from gpurt.plan.bindings import ALIGNMENT
+from gpurt.plan.views import StridedView
 from gpurt.prims import Node
 from gpurt.prims.group_norm import GROUP_STATISTICS
 
@@ -26,7 +26,7 @@ _MOMENTS = 3  # a count, a mean and a sum of squares
 class _GroupedMatrices(NamedTuple):
     """The input as the kernel reads it: a batch of matrices, in which a group is a range of columns."""
 
-    view: View  # [matrices, rows, columns], where only the columns' count and the strides matter
+    view: StridedView  # [matrices, rows, columns], where only the columns' count and the strides matter
     elements: Dim  # of one matrix
     group_columns: int
     tile_groups: int
@@ -57,7 +57,7 @@ def lower_group_statistics(builder: StepBuilder, node: Node) -> None:
     constants = {"THREADS": _THREADS, "RESIDENT_BLOCKS": _RESIDENT_BLOCKS, "ROWS_IN_FLIGHT": _ROWS_IN_FLIGHT}
     constants["MOMENTS_FIELDS"] = _MOMENTS
     builder.launch(
-        Kernel.of("group_statistics.cu", "group_statistics", T=tensor.dtype, **constants),
+        CudaKernel.of("norms/group_norm.cu", "group_statistics", T=tensor.dtype, **constants),
         builder.grid_for(tiles * splits, 1),
         _THREADS,
         *(x.argument, (x.group_columns, x.tile_groups, splits)),
@@ -67,7 +67,7 @@ def lower_group_statistics(builder: StepBuilder, node: Node) -> None:
     )
 
 
-def _as_channels_last(x: View, groups: Dim) -> _GroupedMatrices | None:
+def _as_channels_last(x: StridedView, groups: Dim) -> _GroupedMatrices | None:
     """Views a channels-last input as [images, pixels, channels], if a block can hold whole groups."""
     images, channels, *plane = x.shape
     planes = x.reshape((images, channels, dims.product(plane)))
@@ -82,12 +82,12 @@ def _as_channels_last(x: View, groups: Dim) -> _GroupedMatrices | None:
     return _GroupedMatrices(planes.transposed(), elements, group_columns, tile_columns // group_columns)
 
 
-def _as_channels_first(builder: StepBuilder, x: View, groups: Dim) -> _GroupedMatrices:
+def _as_channels_first(builder: StepBuilder, x: StridedView, groups: Dim) -> _GroupedMatrices:
     """Views the input with each group as one contiguous matrix, copying it if necessary."""
     x = x if x.is_dense else builder.copied(x)
     columns = _CACHE_LINE // x.dtype.itemsize
     elements = x.shape[1] // groups * dims.product(x.shape[2:])
-    rows = View(x.buffer, x.dtype, (x.shape[0] * groups, 1, columns), (elements, columns, 1), x.offset)
+    rows = StridedView(x.buffer, x.dtype, (x.shape[0] * groups, 1, columns), (elements, columns, 1), x.offset)
     return _GroupedMatrices(rows, elements, columns, 1)
 
 

@@ -4,17 +4,17 @@ import numpy as np
 
 from gpurt import dims, dtypes, prims
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.kernel import Kernel
+from gpurt.backends.cuda.kernel import CudaKernel
 from gpurt.backends.cuda.ops.reductions import kernel_with_reduce_op
 from gpurt.backends.cuda.ops.registry import lowers
 from gpurt.backends.cuda.ops.sorting import sort
 from gpurt.backends.cuda.steps import reads, writes
 from gpurt.dims import Dim
-from gpurt.plan.views import View, c_order
-from gpurt.plan.wiring import ALIGNMENT
+from gpurt.plan.bindings import ALIGNMENT
+from gpurt.plan.views import StridedView, c_order
 from gpurt.prims import Node
-from gpurt.prims.generic import INDEX_OUT_OF_RANGE
-from gpurt.prims.sampling import BLEND, as_lines
+from gpurt.prims.core import INDEX_OUT_OF_RANGE
+from gpurt.prims.interpolation import WEIGHTED_GATHER, shape_around_axis
 from gpurt.prims.scatter import SCATTER, SCATTER_REDUCE
 
 _THREADS = 256
@@ -27,7 +27,11 @@ def lower_iota(builder: StepBuilder, node: Node) -> None:
     result = builder.result(node.outputs[0])
     grid = builder.grid_for(result.size, _THREADS)
     builder.launch(
-        Kernel.of("iota.cu", "iota", THREADS=_THREADS), grid, _THREADS, writes(result), result.size
+        CudaKernel.of("indexing/iota.cu", "iota", THREADS=_THREADS),
+        grid,
+        _THREADS,
+        writes(result),
+        result.size,
     )
 
 
@@ -42,7 +46,7 @@ def lower_gather(builder: StepBuilder, node: Node) -> None:
     tasks = dims.ceil_div(dims.upper_bound(cut), _GATHERED_LINES) * whole * indices.size
     constants = {"THREADS": _THREADS, "LINES": _GATHERED_LINES, "CUTS_ROWS": axis == 0}
     builder.launch(
-        Kernel.of("gather.cu", "gather", Index=indices.dtype, **constants),
+        CudaKernel.of("indexing/gather.cu", "gather", Index=indices.dtype, **constants),
         builder.grid_for(tasks, _THREADS),
         _THREADS,
         (reads(table), reads(indices), writes(result), *sizes, builder.check(INDEX_OUT_OF_RANGE)),
@@ -50,26 +54,26 @@ def lower_gather(builder: StepBuilder, node: Node) -> None:
     )
 
 
-def _gather_operands(builder: StepBuilder, node: Node) -> tuple[View, int, View]:
+def _gather_operands(builder: StepBuilder, node: Node) -> tuple[StridedView, int, StridedView]:
     """Returns the dense table, its indexed axis and the output, in the table's format if possible."""
     (table, indices), (tensor,), axis = node.operands, node.outputs, node.attributes["axis"]
     if table.constant is None and indices.rank == 1:
         order = builder.formats.following(tensor, [builder.view(table)])
         if order != c_order(table.rank):
             permuted = builder.view(table).permute(order)
-            permuted = permuted if permuted.is_packed else builder.copied(permuted)
+            permuted = permuted if permuted.is_dense_and_aligned else builder.copied(permuted)
             return permuted, order.index(axis), builder.result(tensor, order)
     return builder.dense(table), axis, builder.result(tensor)
 
 
-def _row_in_vectors(table: View, leading: int) -> tuple[Dim, np.int32]:
+def _row_in_vectors(table: StridedView, leading: int) -> tuple[Dim, np.int32]:
     """Returns a row (the axes after `leading`) as a count of vectors, and the widest vector's bytes."""
     row_bytes = dims.product(table.shape[leading:]) * table.dtype.itemsize
     width = next(size for size in (ALIGNMENT, 8, 4, 2, 1) if dims.always_multiple(row_bytes, size))
     return row_bytes // width, np.int32(width)
 
 
-@lowers(BLEND)
+@lowers(WEIGHTED_GATHER)
 def lower_weighted_gather(builder: StepBuilder, node: Node) -> None:
     x, (tensor,) = builder.view(node.operands[0]), node.outputs
     tables = (None if table is None else builder.dense(table) for table in node.inputs[1:])
@@ -87,8 +91,13 @@ def lower_weighted_gather(builder: StepBuilder, node: Node) -> None:
     boxes = outer * inner // vector if has_vectors else dims.ceil_div(outer, _LINES) * inner
     constants = {"VECTOR": vector, "LINES": _LINES, "TAKES_MAX": node.attributes["op"] == "max"}
     builder.launch(
-        Kernel.of(
-            "blend.cu", "weighted_gather", THREADS=_THREADS, T=x.dtype, Result=result.dtype, **constants
+        CudaKernel.of(
+            "indexing/weighted_gather.cu",
+            "weighted_gather",
+            THREADS=_THREADS,
+            T=x.dtype,
+            Result=result.dtype,
+            **constants,
         ),
         builder.grid_for(boxes * x.shape[0] * count * x.shape[3], _THREADS),
         _THREADS,
@@ -97,14 +106,14 @@ def lower_weighted_gather(builder: StepBuilder, node: Node) -> None:
     )
 
 
-def _in_five_axes(builder: StepBuilder, view: View, axis: int, batch: Dim) -> View:
+def _in_five_axes(builder: StepBuilder, view: StridedView, axis: int, batch: Dim) -> StridedView:
     """Reshapes to [batch, outer, axis, middle, inner]. The last may be a slice of a concat's channels."""
-    *leading, _ = as_lines(view.shape, axis, batch)
+    *leading, _ = shape_around_axis(view.shape, axis, batch)
     *middle, inner = (1, *view.shape[axis + 1 :])
     return builder.reshaped(view, (*leading, dims.product(middle), inner))
 
 
-def _scatter_output(builder: StepBuilder, node: Node) -> View:
+def _scatter_output(builder: StepBuilder, node: Node) -> StridedView:
     """Returns a scatter's output, initialised with its first input unless that is updated in place."""
     table = builder.result(node.outputs[0])
     if node.outputs[0] not in builder.plan.in_place:
@@ -122,14 +131,14 @@ def lower_scatter(builder: StepBuilder, node: Node) -> None:
         last_updates = builder.scratch(dtypes.INT64, table.shape[:leading])
         for clearing in (True, False):
             builder.launch(
-                Kernel.of("scatter.cu", "claim_rows", THREADS=_THREADS),
+                CudaKernel.of("indexing/scatter.cu", "claim_rows", THREADS=_THREADS),
                 builder.grid_for(rows.size, _THREADS),
                 _THREADS,
                 *(reads(rows), writes(last_updates), rows.size, np.bool_(clearing)),
             )
     vectors, vector_bytes = _row_in_vectors(table, leading)
     builder.launch(
-        Kernel.of("scatter.cu", "scatter", THREADS=_THREADS),
+        CudaKernel.of("indexing/scatter.cu", "scatter", THREADS=_THREADS),
         builder.grid_for(rows.size * vectors, _THREADS),
         _THREADS,
         (reads(rows), reads(last_updates), reads(updates), writes(table), rows.size, vectors),
@@ -145,7 +154,9 @@ def lower_scatter_reduce(builder: StepBuilder, node: Node) -> None:
     sort(builder, rows, order)
     table, op = _scatter_output(builder, node), node.attributes["op"]
     builder.launch(
-        kernel_with_reduce_op("scatter_reduce.cu", "scatter_reduce", op, table.dtype, THREADS=_THREADS),
+        kernel_with_reduce_op(
+            "indexing/scatter_reduce.cu", "scatter_reduce", op, table.dtype, THREADS=_THREADS
+        ),
         builder.grid_for(updates.size, _THREADS),
         _THREADS,
         *(reads(rows), reads(order), reads(updates), writes(table)),

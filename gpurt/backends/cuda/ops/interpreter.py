@@ -1,4 +1,4 @@
-"""Assembles any elementwise chain into a program for `kernels/interpreter.cuh`."""
+"""Assembles any elementwise chain into a program for `kernels/elementwise/interpreter.cuh`."""
 
 import functools
 from collections.abc import Hashable, Mapping, Sequence
@@ -6,12 +6,12 @@ from enum import IntEnum
 
 from gpurt import dims, dtypes, prims
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.kernel import Kernel, c_type
-from gpurt.backends.cuda.steps import Argument, Check, reads, writes
+from gpurt.backends.cuda.kernel import CudaKernel, c_type
+from gpurt.backends.cuda.steps import Argument, DeviceCheck, reads, writes
 from gpurt.dims import Dim
 from gpurt.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, DType
-from gpurt.plan.fusion import Chain
-from gpurt.plan.views import View
+from gpurt.plan.elementwise_fusion import ElementwiseChain
+from gpurt.plan.views import StridedView
 from gpurt.prims import Node, Tensor
 from gpurt.prims.notes import Note, NoteKind
 from gpurt.prims.scalars import SCALARS
@@ -50,7 +50,7 @@ def _steps() -> dict[Hashable, str]:
         for op, scalar in SCALARS.items():
             if working in scalar.types:
                 expression = scalar.cuda.format(read("a", working), read("b", working))
-                steps[op, working] = f"{c_type(BOOL if scalar.gives_bool else working)}({expression})"
+                steps[op, working] = f"{c_type(BOOL if scalar.returns_bool else working)}({expression})"
     return steps
 
 
@@ -60,20 +60,22 @@ def _opcodes() -> dict[Hashable, int]:
 
 
 @functools.cache
-def kernel() -> Kernel:
+def kernel() -> CudaKernel:
     """Returns the interpreter kernel, with a `switch` over every operation and conversion."""
     cases = (f"    case {code}: return bits_of({each});" for code, each in enumerate(_steps().values()))
     lines = [
-        '#include "interpreter.cuh"',
+        '#include "elementwise/interpreter.cuh"',
         "__device__ __noinline__ u64 step(int code, u64 a, u64 b) {",
         *("  switch (code) {", *cases, "  }", "  return 0;", "}"),
     ]
     constants = {"MAX_OPERANDS": _MAX_OPERANDS, "MAX_INSTRUCTIONS": _MAX_INSTRUCTIONS}
     constants |= {"INSTRUCTION_FIELDS": _INSTRUCTION_FIELDS, **_Kind.__members__}
-    return Kernel.of("map.cu", "map", "\n".join(lines), RANK=_RANK, WIDTH=1, THREADS=_THREADS, **constants)
+    return CudaKernel.of(
+        "elementwise/map.cu", "map", "\n".join(lines), RANK=_RANK, WIDTH=1, THREADS=_THREADS, **constants
+    )
 
 
-def supports(chain: Chain, views: Mapping[Tensor, View], rank: int) -> bool:
+def supports(chain: ElementwiseChain, views: Mapping[Tensor, StridedView], rank: int) -> bool:
     """Whether the chain fits the interpreter's limits."""
     length = len(chain.operands) + len(chain.nodes)
     return rank <= _RANK and len(views) <= _MAX_OPERANDS and length <= _MAX_INSTRUCTIONS
@@ -81,9 +83,9 @@ def supports(chain: Chain, views: Mapping[Tensor, View], rank: int) -> bool:
 
 def launch(
     builder: StepBuilder,
-    chain: Chain,
-    views: Mapping[Tensor, View],
-    result: View,
+    chain: ElementwiseChain,
+    views: Mapping[Tensor, StridedView],
+    result: StridedView,
     sizes: Sequence[Dim],
     strides: Sequence[Sequence[Dim]],
 ) -> None:
@@ -101,13 +103,13 @@ def launch(
     program = _assemble(builder, chain, list(views))
     argument: Argument = (
         *(*operands, (writes(result), in_bytes[-1]), result.dtype.itemsize),
-        *(reads(builder.view(prims.literal(program, INT64))), len(program), Check(first_check)),
+        *(reads(builder.view(prims.literal(program, INT64))), len(program), DeviceCheck(first_check)),
     )
     grid = builder.grid_for(dims.product(sizes), _THREADS)
     builder.launch(kernel(), grid, _THREADS, argument, (*[1] * padding, *sizes))
 
 
-def _assemble(builder: StepBuilder, chain: Chain, loaded: list[Tensor]) -> list[list[int]]:
+def _assemble(builder: StepBuilder, chain: ElementwiseChain, loaded: list[Tensor]) -> list[list[int]]:
     """Returns the chain as a list of instructions, one for each operand and node."""
     codes = _opcodes()
     registers: dict[Tensor, int] = {}

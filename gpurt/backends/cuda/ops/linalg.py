@@ -2,7 +2,7 @@
 
 from gpurt import dims
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.kernel import WARP, Kernel
+from gpurt.backends.cuda.kernel import WARP, CudaKernel
 from gpurt.backends.cuda.ops.registry import lowers
 from gpurt.backends.cuda.steps import reads, writes
 from gpurt.backends.cuda.target import CudaTarget
@@ -20,7 +20,7 @@ def lower_determinant(builder: StepBuilder, node: Node) -> None:
     matrices, result = builder.copied(builder.view(node.operands[0])), builder.result(node.outputs[0])
     size = matrices.shape[-1]
     builder.launch(
-        Kernel.of("determinant.cu", "determinant", MAX_WARPS=_MAX_WARPS),
+        CudaKernel.of("linalg/determinant.cu", "determinant", MAX_WARPS=_MAX_WARPS),
         builder.grid_for(result.size, 1),
         (WARP, min(dims.upper_bound(size) // _ROWS_PER_WARP + 1, _MAX_WARPS)),
         *(writes(matrices), writes(result), result.size, size),
@@ -45,7 +45,7 @@ def lower_fourier(builder: StepBuilder, node: Node) -> None:
         radix = min(length // done, 4)
         target = result if done * radix == length else builder.scratch(x.dtype, x.shape)
         builder.launch(
-            Kernel.of("fourier.cu", f"fourier_radix{radix}", T=x.dtype, THREADS=_FFT_THREADS),
+            CudaKernel.of("linalg/fft.cu", f"fourier_radix{radix}", T=x.dtype, THREADS=_FFT_THREADS),
             builder.grid_for(rows * (length // radix), _FFT_THREADS),
             _FFT_THREADS,
             *(reads(x), writes(target), rows, length, done),

@@ -9,17 +9,17 @@ import numpy as np
 
 from gpurt import dims
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.kernel import WARP, Kernel
+from gpurt.backends.cuda.kernel import WARP, CudaKernel
 from gpurt.backends.cuda.ops import interpreter
-from gpurt.backends.cuda.ops.elementwise import extra_results, generate
+from gpurt.backends.cuda.ops.elementwise import extra_results, generate_chain
 from gpurt.backends.cuda.ops.registry import lowers
 from gpurt.backends.cuda.select import select
 from gpurt.backends.cuda.target import CudaTarget
-from gpurt.backends.cuda.variants import Family, Problem, Variant
+from gpurt.backends.cuda.variants import KernelFamily, KernelProblem, KernelVariant
 from gpurt.dims import Dim
-from gpurt.plan.fusion import CHAIN, Chain, is_immediate
-from gpurt.plan.views import View, collapse, dense_strides
-from gpurt.plan.wiring import ALIGNMENT
+from gpurt.plan.bindings import ALIGNMENT
+from gpurt.plan.elementwise_fusion import CHAIN, ElementwiseChain, is_immediate
+from gpurt.plan.views import StridedView, coalesce_axes, dense_strides
 from gpurt.prims import Node, Tensor
 from gpurt.prims.conversions import REINTERPRET
 
@@ -45,7 +45,7 @@ def lower_reinterpret(builder: StepBuilder, node: Node) -> None:
     builder.alias(node.outputs[0], replace(builder.view(node.operands[0]), **node.attributes))
 
 
-def copy(builder: StepBuilder, target: View, source: View) -> None:
+def copy(builder: StepBuilder, target: StridedView, source: StridedView) -> None:
     """Emits an elementwise kernel that copies between views of any strides and dtypes."""
     if target.dtype == source.dtype:  # as bits: one kernel serves each size, and a NaN keeps its payload
         target, source = (
@@ -53,11 +53,11 @@ def copy(builder: StepBuilder, target: View, source: View) -> None:
         )
     if target.size != 0:
         tensor = Tensor(source.dtype, source.shape)
-        _select_map_kernel(builder, Chain((), tensor), {tensor: source}, target)
+        _select_map_kernel(builder, ElementwiseChain((), tensor), {tensor: source}, target)
 
 
 @dataclass(frozen=True)
-class MapProblem(Problem):
+class MapProblem(KernelProblem):
     is_interpretable: bool
     is_large: bool  # enough to be worth a kernel of its own, in some run
     is_huge: bool  # enough to keep every thread busy for several iterations
@@ -69,9 +69,9 @@ class MapProblem(Problem):
 
 
 class MapOperands(NamedTuple):
-    chain: Chain
-    views: dict[Tensor, View]
-    result: View
+    chain: ElementwiseChain
+    views: dict[Tensor, StridedView]
+    result: StridedView
     sizes: list[Dim]  # in the output's memory order, with axes coalesced
     strides: list[list[Dim]]  # of the views, and then of the result
 
@@ -81,7 +81,7 @@ class PackedConfig:
     fewest_packs: int  # of a thread
 
 
-class PackedMap(Variant[MapProblem, PackedConfig]):
+class PackedMap(KernelVariant[MapProblem, PackedConfig]):
     """The vectorized kernel for large tensors, specialised on the rank and each operand's layout."""
 
     name = "packed"
@@ -107,13 +107,13 @@ class PackedMap(Variant[MapProblem, PackedConfig]):
             width //= 2
         tensors = zip((*views.values(), result), strides, strict=True)
         classes = [_accessor_class(view, each, sizes, width) for view, each in tensors]
-        generated = generate(builder, chain, views, result, list(map(tuple, strides)), (), classes)
+        generated = generate_chain(builder, chain, views, result, list(map(tuple, strides)), (), classes)
         size, packs = dims.product(sizes), config.fewest_packs * dims.ceil_div(_FEWEST_ELEMENTS, width)
         threads = _block_size(builder, dims.upper_bound(size) // (packs * width), _PACKED_THREADS)
-        kernel = Kernel.of(
-            "packed_map.cu",
+        kernel = CudaKernel.of(
+            "elementwise/packed_map.cu",
             "map",
-            f'#include "packs.cuh"\n{generated.source}',
+            f'#include "elementwise/vector_access.cuh"\n{generated.source}',
             RANK=len(sizes),
             WIDTH=width,
             PACKS=packs,
@@ -124,8 +124,8 @@ class PackedMap(Variant[MapProblem, PackedConfig]):
         builder.launch(kernel, grid, threads, generated.argument, tuple(sizes))
 
 
-def _accessor_class(view: View, strides: Sequence[Dim], sizes: Sequence[Dim], width: int) -> str:
-    """Returns the fastest accessor for `width` elements. See `kernels/packs.cuh`."""
+def _accessor_class(view: StridedView, strides: Sequence[Dim], sizes: Sequence[Dim], width: int) -> str:
+    """Returns the fastest accessor for `width` elements. See `kernels/elementwise/vector_access.cuh`."""
     access = min(width, ALIGNMENT // view.dtype.itemsize)
     if dims.same_shape(strides, dense_strides(sizes)) and dims.always_multiple(view.offset, access):
         return "Dense"
@@ -137,7 +137,7 @@ def _accessor_class(view: View, strides: Sequence[Dim], sizes: Sequence[Dim], wi
     return "Contiguous" if is_aligned and dims.same(strides[-1], 1) else "Strided"
 
 
-class GeneratedMap(Variant[MapProblem, None]):
+class GeneratedMap(KernelVariant[MapProblem, None]):
     """One generated kernel for the chain, which serves every shape and stride."""
 
     name = "generated"
@@ -147,10 +147,14 @@ class GeneratedMap(Variant[MapProblem, None]):
         rank = dims.round_up(max(len(sizes), 1), _RANK_STEP)
         padding = rank - len(sizes)
         shape = (*[1] * padding, *sizes)
-        generated = generate(builder, chain, views, result, [(*[0] * padding, *each) for each in strides], ())
+        generated = generate_chain(
+            builder, chain, views, result, [(*[0] * padding, *each) for each in strides], ()
+        )
         width = _vector_width([view.dtype.itemsize for view in views.values()], result.dtype.itemsize)
         packs = dims.product(shape[:-1]) * dims.ceil_div(dims.upper_bound(shape[-1]), width)
-        kernel = Kernel.of("map.cu", "map", generated.source, RANK=rank, WIDTH=width, THREADS=_THREADS)
+        kernel = CudaKernel.of(
+            "elementwise/map.cu", "map", generated.source, RANK=rank, WIDTH=width, THREADS=_THREADS
+        )
         threads = _block_size(builder, packs, _THREADS)
         builder.launch(kernel, builder.grid_for(packs, threads), threads, generated.argument, shape)
 
@@ -167,7 +171,7 @@ def _block_size(builder: StepBuilder, items: Dim, usual: int) -> int:
     return min(max(each // WARP * WARP, WARP), usual)
 
 
-class InterpretedMap(Variant[MapProblem, None]):
+class InterpretedMap(KernelVariant[MapProblem, None]):
     """One kernel for any chain, so that a compiled model never needs NVRTC."""
 
     name = "interpreted"
@@ -178,17 +182,19 @@ class InterpretedMap(Variant[MapProblem, None]):
     def emit(self, problem: MapProblem, config: None, builder: StepBuilder, operands: MapOperands) -> None:
         chain, views, result, sizes, strides = operands
         for tensor, view in zip(chain.results, (result, *extra_results(builder, chain, result)), strict=True):
-            interpreter.launch(builder, chain.only(tensor), views, view, sizes, strides)
+            interpreter.launch(builder, chain.for_result(tensor), views, view, sizes, strides)
 
 
-FAMILY = Family[MapProblem]("map", [PackedMap(), GeneratedMap(), InterpretedMap()], is_tuned=False)
+FAMILY = KernelFamily[MapProblem]("map", [PackedMap(), GeneratedMap(), InterpretedMap()], is_tuned=False)
 
 
-def _select_map_kernel(builder: StepBuilder, chain: Chain, views: dict[Tensor, View], result: View) -> None:
+def _select_map_kernel(
+    builder: StepBuilder, chain: ElementwiseChain, views: dict[Tensor, StridedView], result: StridedView
+) -> None:
     """Coalesces the axes of an elementwise chain's operands, and selects its kernel."""
     order = result.order  # threads follow the result's memory
     walked = [view.broadcast(result.shape).permute(order).strides for view in (*views.values(), result)]
-    sizes, strides = collapse([result.shape[axis] for axis in order], walked)
+    sizes, strides = coalesce_axes([result.shape[axis] for axis in order], walked)
     sizes, strides = _tiled_for_transpose(sizes, strides, result.dtype.itemsize)
     size = dims.product(sizes)
     offsets = [size, *map(functools.partial(_max_offset, sizes), strides)]

@@ -1,4 +1,4 @@
-"""Lowers layer norm and RMS norm with their fused elementwise ops, onto `kernels/normalize.cu`."""
+"""Lowers layer norm and RMS norm with their fused elementwise ops, onto `kernels/norms/layer_norm.cu`."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,43 +9,43 @@ import numpy as np
 
 from gpurt import dims, dtypes, prims
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.kernel import Kernel, include_lines
+from gpurt.backends.cuda.kernel import CudaKernel, include_lines
 from gpurt.backends.cuda.ops import elementwise
-from gpurt.backends.cuda.ops.elementwise import Generated
+from gpurt.backends.cuda.ops.elementwise import GeneratedChain
 from gpurt.backends.cuda.ops.registry import lowers
 from gpurt.backends.cuda.ops.rows import SHARED_BLOCK, row_launch_shape, team_size
 from gpurt.backends.cuda.passes.norm_fusion import FUSED_NORM, FusedNorm
 from gpurt.backends.cuda.select import select
 from gpurt.backends.cuda.steps import Argument, reads
 from gpurt.backends.cuda.target import CudaTarget
-from gpurt.backends.cuda.variants import Family, Problem, Variant
+from gpurt.backends.cuda.variants import KernelFamily, KernelProblem, KernelVariant
 from gpurt.dims import Dim
-from gpurt.plan.fusion import Chain, is_immediate
-from gpurt.plan.views import View
-from gpurt.plan.wiring import ALIGNMENT
+from gpurt.plan.bindings import ALIGNMENT
+from gpurt.plan.elementwise_fusion import ElementwiseChain, is_immediate
+from gpurt.plan.views import StridedView
 from gpurt.prims import Node, Tensor
 
-_NO_CHAIN = Generated((), "using Chain = Value<bool>;", (np.False_,))
+_NO_CHAIN = GeneratedChain((), "using Chain = Value<bool>;", (np.False_,))
 _MOST_THREADS = 512
 _USUAL_PACKS, _MOST_PACKS = 3, 4  # of 16 bytes, that a thread holds
 
 
 @dataclass(frozen=True)
-class NormProblem(Problem):
+class NormProblem(KernelProblem):
     has_vector_rows: bool  # they fit in registers, and every operand comes in whole 16-byte vectors
 
 
 class NormLaunch(NamedTuple):
     """What both variants need to launch a norm. `kernel` still takes their own constants."""
 
-    kernel: Callable[..., Kernel]
+    kernel: Callable[..., CudaKernel]
     rows: Dim
     length: int  # at most
     packs: int  # of so long a row
     arguments: tuple[Argument, ...]
 
 
-class VectorizedNorm(Variant[NormProblem, None]):
+class VectorizedNorm(KernelVariant[NormProblem, None]):
     """For rows of a fixed length that fit in registers, loaded as aligned 16-byte vectors."""
 
     name = "vectorized"
@@ -66,7 +66,7 @@ class VectorizedNorm(Variant[NormProblem, None]):
         builder.launch(kernel, *row_launch_shape(builder, launch.rows, team), *launch.arguments)
 
 
-class StridedNorm(Variant[NormProblem, None]):
+class StridedNorm(KernelVariant[NormProblem, None]):
     """For rows of any length and alignment."""
 
     name = "strided"
@@ -77,7 +77,7 @@ class StridedNorm(Variant[NormProblem, None]):
         builder.launch(kernel, *row_launch_shape(builder, launch.rows, team), *launch.arguments)
 
 
-FAMILY = Family[NormProblem]("norm", [VectorizedNorm(), StridedNorm()], is_tuned=False)
+FAMILY = KernelFamily[NormProblem]("norm", [VectorizedNorm(), StridedNorm()], is_tuned=False)
 
 
 def why_not_fused(norm: Node) -> str | None:
@@ -104,9 +104,9 @@ def _select_norm_kernel(builder: StepBuilder, parts: FusedNorm) -> None:
     x, held = norm.operands[0], (norm.outputs[0], norm.operands[0])
     weight, bias = (None if tensor is None else builder.dense(tensor) for tensor in norm.inputs[1:])
     rows = builder.scratch(x.dtype, x.shape)  # never stored, so it takes no memory
-    views: list[View] = []
+    views: list[StridedView] = []
 
-    def generate(chain: Chain, given: Sequence[Tensor], result: View) -> Generated:
+    def generate(chain: ElementwiseChain, given: Sequence[Tensor], result: StridedView) -> GeneratedChain:
         shape = _as_rows(x.shape)
         operands = {
             tensor: builder.reshaped(builder.view(tensor).broadcast(x.shape), shape)
@@ -116,7 +116,7 @@ def _select_norm_kernel(builder: StepBuilder, parts: FusedNorm) -> None:
         result = builder.reshaped(result, shape)
         views.extend((*operands.values(), result))
         strides = [view.strides for view in (*operands.values(), result)]
-        return elementwise.generate(builder, chain, operands, result, strides, given)
+        return elementwise.generate_chain(builder, chain, operands, result, strides, given)
 
     prologue = generate(first, (), rows)
     assert isinstance(prologue.argument, tuple)
@@ -128,8 +128,8 @@ def _select_norm_kernel(builder: StepBuilder, parts: FusedNorm) -> None:
     source = "\n".join(f"namespace {name} {{\n{chain.definition}\n}}" for name, chain in chains.items())
     includes = include_lines(header for chain in chains.values() for header in chain.headers)
     kernel = functools.partial(
-        Kernel.of,
-        *("normalize.cu", "normalize", f"{includes}\n{source}"),
+        CudaKernel.of,
+        *("norms/layer_norm.cu", "normalize", f"{includes}\n{source}"),
         T=x.dtype,
         Weight=(weight or rows).dtype,
         Bias=(bias or rows).dtype,

@@ -5,18 +5,18 @@ from enum import IntEnum
 
 from gpurt import dims, dtypes
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.kernel import Kernel
+from gpurt.backends.cuda.kernel import CudaKernel
 from gpurt.backends.cuda.ops import elementwise
 from gpurt.backends.cuda.ops.registry import lowers
 from gpurt.backends.cuda.passes.epilogue_fusion import FUSED_POOL
 from gpurt.backends.cuda.steps import Argument, reads
 from gpurt.dims import Dim, Shape
-from gpurt.plan.fusion import Chain, is_immediate
-from gpurt.plan.views import Order, View, c_order, channels_last
-from gpurt.plan.wiring import ALIGNMENT
+from gpurt.plan.bindings import ALIGNMENT
+from gpurt.plan.elementwise_fusion import ElementwiseChain, is_immediate
+from gpurt.plan.views import AxisOrder, StridedView, c_order, channels_last
 from gpurt.prims import Node, Tensor
 from gpurt.prims.pools import POOL
-from gpurt.prims.windows import Window
+from gpurt.prims.sliding_window import SlidingWindow
 
 _THREADS = 128
 _WIDEST, _PLANES = 8, 4  # the channels of a thread, where they are one vector and where they are strided
@@ -24,18 +24,18 @@ _MOST_TAPS_AT_ONCE = 9
 _Reduction = IntEnum("_Reduction", ["SUM", "MAX", "ARGMAX"])
 
 
-def window_argument(window: Window[Dim], lengths: Shape) -> Argument:
+def window_argument(window: SlidingWindow[Dim], lengths: Shape) -> Argument:
     """Returns the kernel argument for `kernels/conv/window.cuh`. `lengths` are the input's."""
     fields = (lengths, window.sizes, window.kernel, window.strides, window.dilations, window.pads)
     return tuple(zip(*fields, strict=True))
 
 
-def is_planar(x: View) -> bool:
+def is_planar(x: StridedView) -> bool:
     """Whether the view is channels first: its neighbours in memory are pixels, not channels."""
-    return not x.lies_in((len(x.shape) - 1, 1))
+    return not x.follows_order((len(x.shape) - 1, 1))
 
 
-def by_pixel(builder: StepBuilder, view: View) -> View:
+def by_pixel(builder: StepBuilder, view: StridedView) -> StridedView:
     """Reshapes [images, channels, ...] to [images, pixels, channels]."""
     images, channels, *plane = view.shape
     return builder.reshaped(
@@ -43,7 +43,7 @@ def by_pixel(builder: StepBuilder, view: View) -> View:
     )
 
 
-def _result_by_pixel(builder: StepBuilder, tensor: Tensor, order: Order) -> View:
+def _result_by_pixel(builder: StepBuilder, tensor: Tensor, order: AxisOrder) -> StridedView:
     """Allocates an output as [images, pixels, channels], in C order if `order` cannot be viewed so."""
     images, channels, *plane = tensor.shape
     if builder.strided_result(tensor, order).reshape((images, channels, dims.product(plane))) is None:
@@ -52,8 +52,8 @@ def _result_by_pixel(builder: StepBuilder, tensor: Tensor, order: Order) -> View
 
 
 def pixel_epilogue(
-    builder: StepBuilder, chain: Chain, sums: Tensor, order: Order
-) -> tuple[elementwise.Generated, list[View]]:
+    builder: StepBuilder, chain: ElementwiseChain, sums: Tensor, order: AxisOrder
+) -> tuple[elementwise.GeneratedChain, list[StridedView]]:
     """Generates the epilogue of a kernel that indexes by pixel. Also returns the views it accesses."""
     views = {
         tensor: by_pixel(builder, builder.view(tensor).broadcast(sums.shape))
@@ -68,7 +68,7 @@ def pixel_epilogue(
         return has_channels and dims.same(tensor.size, tensor.shape[1 - sums.rank])
 
     strides = [view.strides[-1:] if is_by_channel(tensor) else view.strides for tensor, view in views.items()]
-    generated = elementwise.generate(builder, chain, views, result, [*strides, result.strides], [sums])
+    generated = elementwise.generate_chain(builder, chain, views, result, [*strides, result.strides], [sums])
     return generated, [*views.values(), result]
 
 
@@ -77,17 +77,17 @@ def pixel_epilogue(
 def lower_pool(builder: StepBuilder, node: Node) -> None:
     pool = node.attributes.get("producer", node)
     x, (tensor,) = builder.view(pool.operands[0]), pool.outputs
-    chain = node.attributes.get("epilogue", Chain((), tensor))
+    chain = node.attributes.get("epilogue", ElementwiseChain((), tensor))
     epilogue, _ = pixel_epilogue(builder, chain, tensor, builder.formats.following(chain.result, [x]))
     geometry = dict(pool.attributes)
     op = geometry.pop("op")
-    window: Window[Dim] = Window(**geometry)
+    window: SlidingWindow[Dim] = SlidingWindow(**geometry)
     (images, channels, *plane), vector = x.shape, min(ALIGNMENT // x.dtype.itemsize, _WIDEST)
     is_vectorized = x.permute(channels_last(len(x.shape))).has_aligned_rows
     is_vectorized &= dims.always_multiple(channels, vector)
     width = vector if is_vectorized else 1 if dims.same(channels, 1) else _PLANES
     rows, columns = _patch(window.kernel, keeps_order=op == "argmax")
-    kernel = Kernel.of(
+    kernel = CudaKernel.of(
         *("conv/pool.cu", "pool", epilogue.source),
         T=x.dtype,
         RANK=window.rank,

@@ -4,11 +4,11 @@ import numpy as np
 
 from gpurt import dims
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.kernel import Kernel
+from gpurt.backends.cuda.kernel import CudaKernel
 from gpurt.backends.cuda.ops.registry import lowers
 from gpurt.backends.cuda.steps import Argument, reads, writes
 from gpurt.backends.cuda.target import CudaTarget
-from gpurt.plan.views import View
+from gpurt.plan.views import StridedView
 from gpurt.prims import Node, Tensor
 from gpurt.prims.causal_conv import CAUSAL_CONV
 from gpurt.prims.linear_attention import LINEAR_ATTENTION, LinearAttentionInputs
@@ -24,16 +24,16 @@ _MAX_TILE = 16  # tokens
 _TILE_FLOATS = 10 * 1024  # for its vectors; with the rest, within the 48 KB that need no opt-in
 
 
-def _strided_input(view: View) -> Argument:
+def _strided_input(view: StridedView) -> Argument:
     """Returns the view as a read-only `Strided` argument of common.cuh."""
     return reads(view), *view.strides
 
 
-def _strided_output(view: View) -> Argument:
+def _strided_output(view: StridedView) -> Argument:
     return writes(view), *view.strides
 
 
-def _untransposed(node: Node, state: View) -> View:
+def _untransposed(node: Node, state: StridedView) -> StridedView:
     """Swaps a state's last two axes if the node stores it transposed."""
     *outer, rows, columns = range(len(state.shape))
     return state.permute([*outer, columns, rows]) if node.attributes["transposed"] else state
@@ -47,7 +47,7 @@ def lower_causal_conv(builder: StepBuilder, node: Node) -> None:
     (batch, length, channels), held, taps = x.shape, past.shape[1], node.operands[1].shape[0]
     stretch = max(dims.upper_bound(held), _SHORTEST_STRETCH)
     builder.launch(
-        Kernel.of("causal_conv.cu", "causal_conv", T=x.dtype, THREADS=_THREADS),
+        CudaKernel.of("recurrent/causal_conv.cu", "causal_conv", T=x.dtype, THREADS=_THREADS),
         builder.grid_for(batch * channels * dims.ceil_div(dims.upper_bound(length), stretch), _THREADS),
         _THREADS,
         *(
@@ -92,8 +92,8 @@ def lower_linear_attention(builder: StepBuilder, node: Node) -> None:
         strides = () if tensor is None else builder.view(tensor).strides
         return None if tensor is None else reads(builder.view(tensor)), *strides, *[0] * (4 - len(strides))
 
-    kernel = Kernel.of(
-        "linear_attention.cu",
+    kernel = CudaKernel.of(
+        "recurrent/linear_attention.cu",
         "linear_attention",
         Key=x.key.dtype,
         Val=x.value.dtype,

@@ -1,4 +1,4 @@
-"""A reduction's input, stored or computed by a fused prologue. See `kernels/reduce_source.cuh`."""
+"""A reduction's input, stored or computed by a fused prologue. See `kernels/reductions/sources.cuh`."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,13 +10,13 @@ from gpurt.backends.cuda.ops import elementwise
 from gpurt.backends.cuda.steps import Argument, reads
 from gpurt.dims import Shape
 from gpurt.dtypes import FLOAT16, FLOAT32, UINT64, DType
-from gpurt.plan.fusion import Chain, is_immediate
-from gpurt.plan.views import View
-from gpurt.plan.wiring import ALIGNMENT
+from gpurt.plan.bindings import ALIGNMENT
+from gpurt.plan.elementwise_fusion import ElementwiseChain, is_immediate
+from gpurt.plan.views import StridedView
 from gpurt.prims import Node, Tensor
 from gpurt.prims.views import is_broadcast
 
-_HEADER = '#include "reduce_source.cuh"'
+_HEADER = '#include "reductions/sources.cuh"'
 _WIDEST_RANKS = 4  # of one load; each takes two registers
 
 
@@ -45,7 +45,7 @@ class _ReductionAxes(NamedTuple):
     reduced: Sequence[int]
     inner: Sequence[int]
 
-    def arrange(self, view: View) -> View:
+    def arrange(self, view: StridedView) -> StridedView:
         return view.permute([*self.outer, *self.reduced, *self.inner])
 
 
@@ -74,7 +74,7 @@ def _stored_source(builder: StepBuilder, tensor: Tensor, reduced: Sequence[int])
     """Returns a tensor in memory as a reduction's input, copying it if no arrangement is dense."""
     axes = _axes_for(builder.view(tensor), reduced)
     view, shape = axes.arrange(builder.view(tensor)), _merged(tensor.shape, axes)
-    if not view.is_packed:
+    if not view.is_dense_and_aligned:
         is_c_order = [*axes.outer, *axes.reduced, *axes.inner] == list(range(tensor.rank))
         view = builder.dense(tensor) if is_c_order else builder.copied(view)
     kind = stored_type(tensor.dtype)
@@ -82,7 +82,9 @@ def _stored_source(builder: StepBuilder, tensor: Tensor, reduced: Sequence[int])
     return ReductionSource(kind, reads(view), shape, tensor.dtype.itemsize, has_vectors)
 
 
-def _prologue_source(builder: StepBuilder, chain: Chain, reduced: Sequence[int]) -> ReductionSource:
+def _prologue_source(
+    builder: StepBuilder, chain: ElementwiseChain, reduced: Sequence[int]
+) -> ReductionSource:
     """Returns a fused prologue as a reduction's input, which the kernel computes as it reads."""
     result, vector = chain.result, ALIGNMENT // FLOAT16.itemsize
     views = {x: builder.view(x).broadcast(result.shape) for x in chain.operands if not is_immediate(x)}
@@ -91,7 +93,7 @@ def _prologue_source(builder: StepBuilder, chain: Chain, reduced: Sequence[int])
     shape = _merged(result.shape, [axes.outer[:-1], axes.outer[-1:], axes.reduced, axes.inner])
     views = {x: builder.reshaped(axes.arrange(view), shape) for x, view in views.items()}
     strides, unstored = [view.strides for view in views.values()], (0,) * len(shape)
-    generated = elementwise.generate(
+    generated = elementwise.generate_chain(
         builder, chain, views, builder.scratch(FLOAT32, shape), [*strides, unstored], ()
     )
     assert isinstance(generated.argument, tuple)
@@ -106,12 +108,12 @@ def _prologue_source(builder: StepBuilder, chain: Chain, reduced: Sequence[int])
     )
 
 
-def _axes_for(view: View, reduced: Sequence[int]) -> _ReductionAxes:
+def _axes_for(view: StridedView, reduced: Sequence[int]) -> _ReductionAxes:
     """Splits the axes so that the view is dense, or else so that copying it is cheapest."""
     kept = [axis for axis in range(len(view.shape)) if axis not in reduced]
     choices = [_ReductionAxes(kept[:cut], reduced, kept[cut:]) for cut in range(len(kept) + 1)]
     are_adjacent = reduced[-1] - reduced[0] + 1 == len(reduced)
-    dense = (axes for axes in reversed(choices) if axes.arrange(view).is_packed)
+    dense = (axes for axes in reversed(choices) if axes.arrange(view).is_dense_and_aligned)
     return next(dense, choices[reduced[0] if are_adjacent else -1])
 
 
@@ -125,7 +127,7 @@ def _vector_axis(shape: Shape) -> int:
     return len(shape) - 1 - dims.same(shape[-1], 1)
 
 
-def _is_vectorizable(view: View, axis: int, width: int) -> bool:
+def _is_vectorizable(view: StridedView, axis: int, width: int) -> bool:
     """Whether the view is broadcast along the axis, or has aligned vectors of `width` there."""
     if not dims.always_multiple(view.shape[axis], width):
         return False

@@ -4,7 +4,7 @@ import numpy as np
 
 from gpurt import dims, dtypes, prims
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.kernel import WARP, Kernel
+from gpurt.backends.cuda.kernel import WARP, CudaKernel
 from gpurt.backends.cuda.ops.reduction_sources import (
     ReductionSource,
     SourceType,
@@ -16,10 +16,10 @@ from gpurt.backends.cuda.ops.rows import row_launch_shape, team_size
 from gpurt.backends.cuda.steps import reads, writes
 from gpurt.backends.cuda.target import CudaTarget
 from gpurt.dtypes import DType
-from gpurt.plan.views import View
+from gpurt.plan.views import StridedView
 from gpurt.prims import Node
-from gpurt.prims.generic import REDUCERS, reduction_start, total_type
-from gpurt.prims.positions import POSITION
+from gpurt.prims.arg_reduce import ARG_REDUCE
+from gpurt.prims.generic import REDUCERS, accumulator_type, reduction_identity
 
 _THREADS, _MOST_MEMBERS = 256, 512
 _VECTORS_AT_ONCE, _ELEMENTS_AT_ONCE = 4, 8  # loads of a thread
@@ -32,15 +32,17 @@ _SHORTEST_SCAN = 1024  # elements; a shorter piece of a row is not worth a secon
 
 def kernel_with_reduce_op(
     file: str, name: str, op: str, dtype: DType, generated: str = "", /, **constants: int | DType
-) -> Kernel:
+) -> CudaKernel:
     """Specialises a kernel that reduces with `op`. Max and min are exact, so need no wider accumulator."""
-    total = dtypes.widened(dtype) if op in ("max", "min") else total_type(dtype)
-    return Kernel.of(file, name, generated, T=dtype, Total=total, OP=_OPS[op.upper()], **_OPS, **constants)
+    total = dtypes.widened(dtype) if op in ("max", "min") else accumulator_type(dtype)
+    return CudaKernel.of(
+        file, name, generated, T=dtype, Total=total, OP=_OPS[op.upper()], **_OPS, **constants
+    )
 
 
-def reduction_kernel(name: str, op: str, source: SourceType) -> Kernel:
+def reduction_kernel(name: str, op: str, source: SourceType) -> CudaKernel:
     return kernel_with_reduce_op(
-        *("reduce.cu", name, op, source.dtype, source.code),
+        *("reductions/reduce.cu", name, op, source.dtype, source.code),
         THREADS=_THREADS,
         MOST_MEMBERS=_MOST_MEMBERS,
         VECTOR=source.vector,
@@ -66,17 +68,17 @@ def _declines_arg_reduce(node: Node, target: CudaTarget) -> str | None:
     return None if fits else "an element and its position do not fit in 64 bits"
 
 
-@lowers(POSITION, declines=_declines_arg_reduce)
+@lowers(ARG_REDUCE, declines=_declines_arg_reduce)
 def lower_arg_reduce(builder: StepBuilder, node: Node) -> None:
     """Lowers argmax or argmin: reduces keys that pack value and index, and extracts the index."""
     result = builder.result(node.outputs[0])
     keys = builder.scratch(dtypes.UINT64, result.shape)
     _reduce(builder, "max" if node.attributes["last"] else "min", arg_reduce_source_of(builder, node), keys)
-    low_words = View(keys.buffer, dtypes.UINT32, keys.shape, tuple(2 * each for each in keys.strides))
+    low_words = StridedView(keys.buffer, dtypes.UINT32, keys.shape, tuple(2 * each for each in keys.strides))
     builder.copy(result, low_words)
 
 
-def _reduce(builder: StepBuilder, op: str, x: ReductionSource, result: View) -> None:
+def _reduce(builder: StepBuilder, op: str, x: ReductionSource, result: StridedView) -> None:
     (_reduce_rows if dims.same(x.shape[2], 1) else _reduce_columns)(builder, op, x, result)
 
 
@@ -87,9 +89,9 @@ def _splits(builder: StepBuilder, threads: int, iterations: int) -> int:
     return max(min(_BUSY_THREADS * builder.target.multiprocessors // threads, iterations), 1)
 
 
-def _reduce_rows(builder: StepBuilder, op: str, x: ReductionSource, result: View) -> None:
+def _reduce_rows(builder: StepBuilder, op: str, x: ReductionSource, result: StridedView) -> None:
     """Emits a reduction along the contiguous axis, with a second launch if rows are split."""
-    (rows, length, _), start = x.shape, result.dtype.type(reduction_start(op, result.dtype))
+    (rows, length, _), start = x.shape, result.dtype.type(reduction_identity(op, result.dtype))
     width, at_once = _loads(x)
     loads = max(dims.upper_bound(length) // width, 1)
     team = min(team_size(loads, at_once), _MOST_MEMBERS)
@@ -109,7 +111,7 @@ def _reduce_rows(builder: StepBuilder, op: str, x: ReductionSource, result: View
         )
 
 
-def _reduce_columns(builder: StepBuilder, op: str, x: ReductionSource, result: View) -> None:
+def _reduce_columns(builder: StepBuilder, op: str, x: ReductionSource, result: StridedView) -> None:
     """Emits a reduction along a strided axis, in which neighbouring threads take neighbouring columns."""
     outer, length, inner = map(dims.upper_bound, x.shape)
     width, at_once = _loads(x)
@@ -122,7 +124,7 @@ def _reduce_columns(builder: StepBuilder, op: str, x: ReductionSource, result: V
     tiles = dims.ceil_div(packs, across)
     splits = _splits(builder, tiles * _THREADS, length // (down * at_once))
     pieces = builder.scratch(result.dtype, (splits, x.shape[0], x.shape[2])) if splits > 1 else None
-    start = result.dtype.type(reduction_start(op, result.dtype))
+    start = result.dtype.type(reduction_identity(op, result.dtype))
     builder.launch(
         reduction_kernel("reduce_columns", op, x.type),
         builder.grid_for(tiles * splits, 1),
@@ -139,16 +141,18 @@ def _reduce_columns(builder: StepBuilder, op: str, x: ReductionSource, result: V
 def lower_scan(builder: StepBuilder, node: Node) -> None:
     x, result, op = builder.dense(node.operands[0]), builder.result(node.outputs[0]), node.attributes["op"]
     rows, length = dims.product(x.shape[:-1]), x.shape[-1]
-    warps, total = _THREADS // WARP, total_type(x.dtype)
+    warps, total = _THREADS // WARP, accumulator_type(x.dtype)
     spare = 2 * warps * builder.target.multiprocessors // dims.upper_bound(rows)
     splits = max(min(spare, dims.upper_bound(length) // _SHORTEST_SCAN), 1)
     shape = builder.grid_for(rows * splits, warps), (WARP, warps)
-    sizes = rows, length, splits, total.type(reduction_start(op, total))
+    sizes = rows, length, splits, total.type(reduction_identity(op, total))
     totals = builder.scratch(total, (rows, splits)) if splits > 1 else None
     if totals is not None:
         kernel = kernel_with_reduce_op(
-            "scan.cu", "total_pieces", op, x.dtype, Result=result.dtype, THREADS=_THREADS
+            "reductions/scan.cu", "total_pieces", op, x.dtype, Result=result.dtype, THREADS=_THREADS
         )
         builder.launch(kernel, *shape, reads(x), writes(totals), *sizes)
-    kernel = kernel_with_reduce_op("scan.cu", "scan", op, x.dtype, Result=result.dtype, THREADS=_THREADS)
+    kernel = kernel_with_reduce_op(
+        "reductions/scan.cu", "scan", op, x.dtype, Result=result.dtype, THREADS=_THREADS
+    )
     builder.launch(kernel, *shape, reads(x), reads(totals), writes(result), *sizes)

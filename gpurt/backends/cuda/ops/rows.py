@@ -1,4 +1,4 @@
-"""Launch shapes for kernels that give each row a team of threads. See `kernels/rows.cuh`."""
+"""Launch shapes for kernels that give each row a team of threads. See `kernels/common/row_teams.cuh`."""
 
 from gpurt import dims
 from gpurt.backends.cuda.builder import StepBuilder

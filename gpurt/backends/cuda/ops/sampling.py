@@ -4,12 +4,12 @@ import numpy as np
 
 from gpurt import dims, dtypes, errors
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.kernel import WARP, Kernel
+from gpurt.backends.cuda.kernel import WARP, CudaKernel
 from gpurt.backends.cuda.ops.registry import lowers
 from gpurt.backends.cuda.steps import reads, writes
 from gpurt.prims import Node
 from gpurt.prims.random import RANDOM_BITS
-from gpurt.prims.tokens import BAD_LOGITS, BAD_SETTINGS, SAMPLE_TOKENS
+from gpurt.prims.token_sampling import BAD_LOGITS, BAD_SETTINGS, SAMPLE_TOKENS
 
 _WARPS = 32  # of a block that samples tokens
 _TILE = 256  # logits for one warp
@@ -24,7 +24,9 @@ def lower_sample_tokens(builder: StepBuilder, node: Node) -> None:
     rows, tiles = dims.upper_bound(batch), dims.ceil_div(dims.upper_bound(vocabulary), _TILE)
     ranks, masses = (builder.scratch(dtype, (rows, tiles)) for dtype in (dtypes.UINT64, dtypes.FLOAT32))
     builder.launch(
-        Kernel.of("tokens.cu", "sample_tokens", T=logits.dtype, WARPS=_WARPS, TILE=_TILE),
+        CudaKernel.of(
+            "sampling/token_sampling.cu", "sample_tokens", T=logits.dtype, WARPS=_WARPS, TILE=_TILE
+        ),
         rows * dims.ceil_div(tiles, _WARPS),
         _WARPS * WARP,
         *((reads(view), *view.strides) for view in (logits, settings)),
@@ -38,7 +40,7 @@ def lower_sample_tokens(builder: StepBuilder, node: Node) -> None:
 def lower_random_bits(builder: StepBuilder, node: Node) -> None:
     number, result = builder.view(node.operands[0]), builder.result(node.outputs[0])
     builder.launch(
-        Kernel.of("random.cu", "random_bits", THREADS=_RANDOM_THREADS, WORDS=_PHILOX_WORDS),
+        CudaKernel.of("sampling/philox.cu", "random_bits", THREADS=_RANDOM_THREADS, WORDS=_PHILOX_WORDS),
         builder.grid_for(result.size, _RANDOM_THREADS * _PHILOX_WORDS),
         _RANDOM_THREADS,
         *(reads(number), writes(result), result.size, np.uint64(node.attributes["key"])),

@@ -1,4 +1,4 @@
-"""Lowers softmax and log-softmax: the host's side of `kernels/softmax.cu`."""
+"""Lowers softmax and log-softmax: the host's side of `kernels/norms/softmax.cu`."""
 
 from dataclasses import replace
 
@@ -6,14 +6,14 @@ import numpy as np
 
 from gpurt import dims, dtypes, prims
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.kernel import WARP, Kernel
+from gpurt.backends.cuda.kernel import WARP, CudaKernel
 from gpurt.backends.cuda.ops.registry import lowers
 from gpurt.backends.cuda.ops.rows import row_launch_shape, team_size
 from gpurt.backends.cuda.steps import reads, writes
-from gpurt.plan.views import View
-from gpurt.plan.wiring import ALIGNMENT
+from gpurt.plan.bindings import ALIGNMENT
+from gpurt.plan.views import StridedView
 from gpurt.prims import Node
-from gpurt.prims.rows import LOG_SOFTMAX
+from gpurt.prims.normalization import LOG_SOFTMAX
 
 _MOST_THREADS, _PIECE_THREADS, _COLUMN_THREADS = 1024, 256, 128
 _VECTORS_HELD, _ELEMENTS_HELD = 4, 8
@@ -25,8 +25,8 @@ _SUMMARY_FIELDS = 3  # of a piece's partial result
 @lowers(LOG_SOFTMAX)
 def lower_softmax(builder: StepBuilder, node: Node) -> None:
     (operand,), (tensor,) = node.operands, node.outputs
-    kernel = Kernel.of(
-        *("softmax.cu", "softmax"),
+    kernel = CudaKernel.of(
+        *("norms/softmax.cu", "softmax"),
         T=operand.dtype,
         Result=tensor.dtype,
         LOG=node.primitive is LOG_SOFTMAX,
@@ -48,14 +48,14 @@ def lower_softmax(builder: StepBuilder, node: Node) -> None:
         _softmax_rows(builder, kernel, builder.dense(operand), builder.result(tensor))
 
 
-def _is_thread_per_row(builder: StepBuilder, x: View) -> bool:
+def _is_thread_per_row(builder: StepBuilder, x: StridedView) -> bool:
     """Whether one thread should take a whole row: a short one, or a longer one if rows fill the GPU."""
     rows, length = dims.upper_bound(dims.product(x.shape[:-1])), dims.upper_bound(x.shape[-1])
     is_busy = rows >= _COLUMN_THREADS * builder.target.multiprocessors
     return length <= (_LONGEST_COLUMN if is_busy else 4 * _ELEMENTS_HELD)
 
 
-def _softmax_rows(builder: StepBuilder, kernel: Kernel, x: View, result: View) -> None:
+def _softmax_rows(builder: StepBuilder, kernel: CudaKernel, x: StridedView, result: StridedView) -> None:
     """Emits a softmax over contiguous rows, in two launches if a row does not fit in registers."""
     rows, length, vector = dims.product(x.shape[:-1]), x.shape[-1], ALIGNMENT // x.dtype.itemsize
     has_vectors = np.bool_(dims.always_multiple(length, vector))

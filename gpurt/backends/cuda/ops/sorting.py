@@ -6,14 +6,14 @@ import numpy as np
 
 from gpurt import dims
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.kernel import Kernel
+from gpurt.backends.cuda.kernel import CudaKernel
 from gpurt.backends.cuda.ops.registry import lowers
 from gpurt.backends.cuda.steps import reads, writes
 from gpurt.dtypes import INT64
-from gpurt.plan.views import View
+from gpurt.plan.views import StridedView
 from gpurt.prims import Node
+from gpurt.prims.nms import NON_MAX_SUPPRESSION
 from gpurt.prims.sorting import SORT
-from gpurt.prims.suppression import SUPPRESS
 
 _THREADS = 256
 _MAX_TILE = 1024
@@ -25,12 +25,12 @@ def lower_sort(builder: StepBuilder, node: Node) -> None:
     sort(builder, x, result, descending=node.attributes["descending"])
 
 
-def sort(builder: StepBuilder, x: View, result: View, *, descending: bool = False) -> None:
+def sort(builder: StepBuilder, x: StridedView, result: StridedView, *, descending: bool = False) -> None:
     """Emits a stable merge sort that writes the first `result.shape[-1]` indices of each dense row."""
     rows, length, wanted = dims.product(x.shape[:-1]), x.shape[-1], result.shape[-1]
     longest, most_wanted = dims.upper_bound(length), dims.upper_bound(wanted)
 
-    def runs_of(span: int) -> tuple[View | None, View]:
+    def runs_of(span: int) -> tuple[StridedView | None, StridedView]:
         """Allocates the keys and indices of sorted runs of `span` elements. The last run is the output."""
         if span >= longest:
             return None, result
@@ -42,7 +42,9 @@ def sort(builder: StepBuilder, x: View, result: View, *, descending: bool = Fals
     keys, positions = runs_of(span)
     # One module has both kernels, so a compiled model holds the merge whatever sizes it was planned for.
     constants = {"MAX_TILE": _MAX_TILE, "THREADS": _THREADS}
-    tiles = Kernel.of("sorting/tiles.cu", "sort_tiles", '#include "sorting/merge.cu"', T=x.dtype, **constants)
+    tiles = CudaKernel.of(
+        "sorting/bitonic_sort.cu", "sort_tiles", '#include "sorting/merge.cu"', T=x.dtype, **constants
+    )
     builder.launch(
         tiles,
         builder.grid_for(rows * dims.ceil_div(longest, span), tiles_per_block),
@@ -63,14 +65,14 @@ def sort(builder: StepBuilder, x: View, result: View, *, descending: bool = Fals
         (keys, positions), span = merged, span * ways
 
 
-@lowers(SUPPRESS)
+@lowers(NON_MAX_SUPPRESSION)
 def lower_non_max_suppression(builder: StepBuilder, node: Node) -> None:
     """Launches a thread block for each list of candidate boxes."""
     boxes, candidates, threshold = map(builder.dense, node.operands)
     result = builder.result(node.outputs[0])
     batch, lists, count = candidates.shape
     builder.launch(
-        Kernel.of("suppress.cu", "non_max_suppression", THREADS=_THREADS),
+        CudaKernel.of("sorting/non_max_suppression.cu", "non_max_suppression", THREADS=_THREADS),
         builder.grid_for(batch * lists, 1),
         _THREADS,
         *(reads(boxes), reads(candidates), reads(threshold), writes(result)),

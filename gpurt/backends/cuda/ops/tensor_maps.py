@@ -1,28 +1,28 @@
-"""Describes operands to TMA as tensor maps: the host's side of `kernels/tensor_map.cuh`."""
+"""Describes operands to TMA as tensor maps: the host's side of `kernels/common/tensor_map.cuh`."""
 
 from collections.abc import Sequence
 
 from gpurt import dims
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.passes import buckets
+from gpurt.backends.cuda.ops import caller_memory
 from gpurt.backends.cuda.steps import TensorMap, WindowRange
 from gpurt.dims import Dim
 from gpurt.dtypes import FLOAT32
-from gpurt.plan.views import View
-from gpurt.plan.wiring import ALIGNMENT
+from gpurt.plan.bindings import ALIGNMENT
+from gpurt.plan.views import StridedView
 from gpurt.prims import Tensor
-from gpurt.prims.windows import Window
+from gpurt.prims.sliding_window import SlidingWindow
 
 _POSITION_BITS = {1: 16, 2: 8, 3: 5}  # of an im2col map's corners and offsets, by the spatial axes
 _MOST_STRIDE = 8
 
 
-def mappable(builder: StepBuilder, view: View) -> View:
+def as_mappable(builder: StepBuilder, view: StridedView) -> StridedView:
     """Returns the view, or a copy if no single tensor map could describe it in every run."""
     return view if _is_mappable(view) else builder.copied(view)
 
 
-def _is_mappable(view: View) -> bool:
+def _is_mappable(view: StridedView) -> bool:
     """Whether one map serves every run: only the first size changes, and its bound lies within the buffer."""
     if not dims.is_static((view.shape[1:], view.strides, view.offset)) or not view.has_aligned_rows:
         return False
@@ -32,19 +32,19 @@ def _is_mappable(view: View) -> bool:
     return is_forward and end <= dims.upper_bound(view.buffer.nbytes)
 
 
-def would_be_copied(builder: StepBuilder, tensor: Tensor, view: View) -> bool:
+def would_be_copied(builder: StepBuilder, tensor: Tensor, view: StridedView) -> bool:
     """Whether a tensor map would force a copy of the caller's memory that another kernel can avoid.
 
     A compiled model holds no such other kernel.
     """
-    is_callers = view.buffer in buckets.callers_inputs(builder)
-    is_callers |= view.buffer is builder.view(tensor).buffer and buckets.is_callers_output(
+    is_callers = view.buffer in caller_memory.callers_inputs(builder)
+    is_callers |= view.buffer is builder.view(tensor).buffer and caller_memory.is_callers_output(
         builder.plan, tensor
     )
     return is_callers and builder.target.precompiled is None
 
 
-def window_ranges(window: Window[Dim], lengths: Sequence[Dim]) -> list[WindowRange] | None:
+def window_ranges(window: SlidingWindow[Dim], lengths: Sequence[Dim]) -> list[WindowRange] | None:
     """Returns a window's ranges for an im2col tensor map, or None if they exceed TMA's limits."""
     if window.rank not in _POSITION_BITS or not dims.is_static((tuple(lengths), window.sizes, window.pads)):
         return None
@@ -59,8 +59,8 @@ def window_ranges(window: Window[Dim], lengths: Sequence[Dim]) -> list[WindowRan
     return ranges if fits and max(window.strides) <= _MOST_STRIDE else None
 
 
-def mapped(
-    builder: StepBuilder, view: View, box: Sequence[int], windows: Sequence[WindowRange] = ()
+def tensor_map_for(
+    builder: StepBuilder, view: StridedView, box: Sequence[int], windows: Sequence[WindowRange] = ()
 ) -> TensorMap:
     """Returns the tensor map argument that reads the view in boxes. With `use_tf32`, TMA rounds floats."""
     itemsize = view.dtype.itemsize

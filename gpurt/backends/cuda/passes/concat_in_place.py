@@ -10,18 +10,18 @@ from collections.abc import Sequence
 from gpurt import dims, prims
 from gpurt.backends.cuda.passes.gemm_fusion import GEMM
 from gpurt.backends.cuda.passes.memory_format import MemoryFormats
-from gpurt.plan.fusion import CHAIN
+from gpurt.plan.bindings import ALIGNMENT
+from gpurt.plan.elementwise_fusion import CHAIN
 from gpurt.plan.plan import count_readers
-from gpurt.plan.views import Buffer, View, channels_last
-from gpurt.plan.wiring import ALIGNMENT
+from gpurt.plan.views import Buffer, StridedView, channels_last
 from gpurt.prims import Node, Tensor
 
 
 def concat_destinations(
     nodes: Sequence[Node], outputs: Sequence[Tensor | None], formats: MemoryFormats
-) -> dict[Tensor, View]:
+) -> dict[Tensor, StridedView]:
     """Returns a buffer for each such concat, and a slice of it for each input. Kernels may ignore it."""
-    destinations: dict[Tensor, View] = {}
+    destinations: dict[Tensor, StridedView] = {}
     readers = count_readers(nodes, outputs)
     # Variants of a GEMM must agree on a layout, and an epilogue's results all share one.
     producers = {
@@ -37,10 +37,10 @@ def concat_destinations(
         (whole,), axis = node.outputs, node.attributes["axis"]
         joins_channels = axis == 1 and whole.rank >= 3 and is_channels_last(whole)
         buffer = Buffer(whole.size * whole.dtype.itemsize)
-        view = destinations.get(whole) or View.whole(
+        view = destinations.get(whole) or StridedView.whole(
             buffer, whole.dtype, whole.shape, formats.preferred(whole)
         )
-        slices: dict[Tensor, View] = {whole: view} if joins_channels else {}
+        slices: dict[Tensor, StridedView] = {whole: view} if joins_channels else {}
         start: dims.Dim = 0
         for part in node.operands:
             if part in producers:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from gpurt import dims
-from gpurt.plan.fusion import CHAIN, Chain, chain_node
+from gpurt.plan.elementwise_fusion import CHAIN, ElementwiseChain, chain_node
 from gpurt.plan.plan import count_readers
 from gpurt.prims import Node, Primitive, Tensor
 from gpurt.prims.convolutions import CONVOLVE
@@ -43,7 +43,7 @@ def not_folded(chain: Node, producer: Node) -> str:
     return f"{chain.origin}: it is not folded into {producer.origin}"
 
 
-def with_epilogue(producer: Node, chain: Chain) -> Node:
+def with_epilogue(producer: Node, chain: ElementwiseChain) -> Node:
     """Returns the fused node of a producer and its epilogue."""
     operands = (*producer.operands, *(x for x in chain.operands if x.node is not producer))
     parts = {"producer": producer, "epilogue": chain}
@@ -57,7 +57,7 @@ def unfuse_epilogue(node: Node) -> list[Node]:
     return [node.attributes["producer"], chain_node(node.attributes["epilogue"], node.origin)]
 
 
-def why_not_epilogue(chain: Chain, producer: Node, readers: Mapping[Tensor, int]) -> str | None:
+def why_not_epilogue(chain: ElementwiseChain, producer: Node, readers: Mapping[Tensor, int]) -> str | None:
     """Returns why the chain cannot take the producer's output from registers, or None if it can."""
     (result,) = producer.outputs
     if readers[result] > 1:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from gpurt import prims as p
 from gpurt.dtypes import FLOAT16, FLOATS
+from gpurt.plan.elementwise_fusion import ElementwiseChain
 from gpurt.plan.excess_precision import GEMMS
-from gpurt.plan.fusion import Chain
-from gpurt.plan.rewrites.matching import kind_of, number
+from gpurt.plan.rewrites.matching import kind_of, scalar_value
 from gpurt.prims import Node, Tensor
 
 # A sum that overflowed, times the least factor, is still past every bound and saturates a sigmoid.
@@ -29,7 +29,7 @@ class _Overflow(NamedTuple):
 class EpilogueRange:
     """Tracks what happens in an elementwise chain when a float16 GEMM output has overflowed."""
 
-    def __init__(self, chain: Chain) -> None:
+    def __init__(self, chain: ElementwiseChain) -> None:
         self.sums = [x for x in chain.operands if x.dtype == FLOAT16 and any(map(x.made_by, GEMMS))]
         # For each GELU or `x * gate(x)`, the operand whose minus infinity would meet a zero and give NaN.
         self.gated: dict[Node, int] = {}
@@ -56,7 +56,7 @@ class EpilogueRange:
         match kind_of(node):
             case p.CAST:
                 return value if node.outputs[0].dtype in FLOATS else None
-            case "add" if any(abs(number(x) or 0) > _LARGEST_BOUND for x in node.operands):
+            case "add" if any(abs(scalar_value(x) or 0) > _LARGEST_BOUND for x in node.operands):
                 return None
             case "add" | p.WHERE:
                 return value
@@ -87,7 +87,7 @@ class EpilogueRange:
 
 def _constant_factor(node: Node) -> float:
     """Returns the magnitude that a multiply or divide scales by, or 0 if it is not one known number."""
-    left, right = map(number, node.operands)
+    left, right = map(scalar_value, node.operands)
     if kind_of(node) == "divide":
         return abs(1 / right) if right else 0
     return abs(left or right or 0)
@@ -98,5 +98,5 @@ def _ends_clip(node: Node) -> bool:
     first = node.operands[0].node
     if first is None or {kind_of(first), kind_of(node)} != {"maximum", "minimum"}:
         return False
-    bounds = (number(each.operands[1]) for each in (first, node))
+    bounds = (scalar_value(each.operands[1]) for each in (first, node))
     return all(bound is not None and (bound == 0 or 1 <= abs(bound) <= _LARGEST_BOUND) for bound in bounds)

@@ -14,21 +14,21 @@ from gpurt import prims as p
 from gpurt.backends.cuda.passes.epilogue_range import EpilogueRange
 from gpurt.backends.cuda.passes.superlinear_gemms import widen_superlinear_gemms
 from gpurt.dtypes import FLOAT16, FLOAT32, FLOATS
+from gpurt.plan.elementwise_fusion import CHAIN, ElementwiseChain, fuse_elementwise
 from gpurt.plan.excess_precision import (
     MOVEMENTS,
-    computed_halves,
+    float16_activations,
     keep_in_float32,
-    widenable,
+    widenable_tensors,
 )
-from gpurt.plan.fusion import CHAIN, Chain, fuse_chains
 from gpurt.plan.plan import Plan, count_readers
 from gpurt.plan.rewrites.masks import is_scaled_up
-from gpurt.plan.rewrites.matching import kind_of, number
+from gpurt.plan.rewrites.matching import kind_of, scalar_value
 from gpurt.prims import Node, Tensor
 from gpurt.prims.convolutions import CONVOLVE
+from gpurt.prims.interpolation import WEIGHTED_GATHER
+from gpurt.prims.normalization import LOG_SOFTMAX
 from gpurt.prims.pools import POOL
-from gpurt.prims.rows import LOG_SOFTMAX
-from gpurt.prims.sampling import BLEND
 from gpurt.prims.views import is_broadcast
 
 _TAKE_EPILOGUES = (p.MATMUL, p.QUANTIZED_MATMUL, CONVOLVE, p.NORMALIZE)
@@ -43,7 +43,10 @@ def keep_excess_precision(plan: Plan, declines: Callable[[Node], str | None]) ->
     widen_superlinear_gemms(
         plan, _superlinear_values(plan.nodes, {node.outputs[0] for node in plan.nodes}), declines
     )
-    small, superlinear = _reduction_results(plan.nodes), _superlinear_values(plan.nodes, widenable(plan))
+    small, superlinear = (
+        _reduction_results(plan.nodes),
+        _superlinear_values(plan.nodes, widenable_tensors(plan)),
+    )
     superlinear.update(_adjusted_logits(plan.nodes))
     readers = count_readers(plan.nodes, plan.outputs)
 
@@ -51,18 +54,18 @@ def keep_excess_precision(plan: Plan, declines: Callable[[Node], str | None]) ->
         x = node.inputs[0] if node.inputs else None
         if node.primitive is p.NORMALIZE:  # its kernel computes the chain before it
             return x in small or (x in superlinear and readers[x] == 1)
-        if node.primitive is BLEND or (node.primitive is POOL and node.attributes["op"] != "sum"):
+        if node.primitive is WEIGHTED_GATHER or (node.primitive is POOL and node.attributes["op"] != "sum"):
             return node.outputs[0] in superlinear  # or it would overflow anyway
         return True
 
-    fused = fuse_chains(plan.nodes, plan.outputs)
+    fused = fuse_elementwise(plan.nodes, plan.outputs)
     inside = set(_in_registers(fused, small))
-    candidates = widenable(plan, takes_float32, may_copy=superlinear.__contains__)
+    candidates = widenable_tensors(plan, takes_float32, may_copy=superlinear.__contains__)
     values: set[Tensor] = set()
     for node in (node for node in plan.nodes if node.outputs[0] in candidates):
         (result,) = node.outputs
         if node.primitive in MOVEMENTS:
-            is_kept = bool(sources := computed_halves(node)) and values.issuperset(sources)
+            is_kept = bool(sources := float16_activations(node)) and values.issuperset(sources)
         elif node.primitive is p.SOFTMAX:
             is_kept = result in small and node.operands[0] in values
         else:
@@ -82,7 +85,7 @@ def _adjusted_logits(nodes: Sequence[Node]) -> Iterator[Tensor]:
             has_vector = any(x.constant is not None and x.rank == 1 for x in producer.operands)
             if not (kind_of(producer) == "add" and has_vector):
                 yield producer.outputs[0]
-                yield from filter(is_scaled_up, computed_halves(producer))
+                yield from filter(is_scaled_up, float16_activations(producer))
 
 
 def _gemm_outputs_needing_float32(
@@ -112,7 +115,7 @@ def _in_registers(fused: Sequence[Node], small: Collection[Tensor]) -> Iterator[
         yield from (node.outputs[0] for node in nodes)
 
 
-def _is_free_to_inline(chain: Chain, readers: Sequence[Node], small: Collection[Tensor]) -> bool:
+def _is_free_to_inline(chain: ElementwiseChain, readers: Sequence[Node], small: Collection[Tensor]) -> bool:
     """Whether the chain is one reduction's prologue, or normalises a tensor by its own statistics."""
     if [node.primitive for node in readers] == [p.REDUCE]:
         return not any(x.node is not None and x.node.primitive in _TAKE_EPILOGUES for x in chain.operands)
@@ -172,7 +175,7 @@ def _growth_degree(node: Node, degree_of: Callable[[Tensor], float]) -> float:
     """Returns the polynomial degree of a node's output, given those of its inputs."""
     if _is_unbounded_gemm(node):
         return max(sum(map(degree_of, node.operands[:2])), 1)
-    if node.primitive is BLEND:
+    if node.primitive is WEIGHTED_GATHER:
         return degree_of(node.operands[0])
     if node.primitive not in (*p.ELEMENTWISE, *MOVEMENTS, p.REDUCE, POOL, p.SCAN):
         return 0 if node.primitive is p.SOFTMAX else 1
@@ -184,7 +187,7 @@ def _growth_degree(node: Node, degree_of: Callable[[Tensor], float]) -> float:
             return max(degrees[0] - degrees[1], 0)
         case "sqrt":
             return degrees[0] / 2
-        case "power" if (exponent := number(node.operands[1])) is not None:
+        case "power" if (exponent := scalar_value(node.operands[1])) is not None:
             return max(degrees[0] * exponent, 0) if degrees[0] else 0
         case "power" | "exp" | "sinh" | "cosh" | p.SCAN:
             return _EXPONENTIAL

@@ -8,18 +8,18 @@ from collections.abc import Callable
 from gpurt import dims
 from gpurt import prims as p
 from gpurt.backends.cuda.passes.horizontal_fusion import MATMULS, LinearLayer, as_linear, has_weights
-from gpurt.plan.fusion import CHAIN, fuse_chains
+from gpurt.plan.elementwise_fusion import CHAIN, fuse_elementwise
 from gpurt.plan.plan import Plan
-from gpurt.plan.rewrites.graph import Graph, rewrite_plan
+from gpurt.plan.rewrites.graph import RewriteGraph, rewrite_plan
 from gpurt.prims import Node, Tensor
 
 
 def split_gates(plan: Plan, declines: Callable[[Node], str | None]) -> None:
     """Splits each projection that is chunked into a value and a gate into two matmuls."""
-    chains = (node for node in fuse_chains(plan.nodes, plan.outputs) if node.primitive is CHAIN)
+    chains = (node for node in fuse_elementwise(plan.nodes, plan.outputs) if node.primitive is CHAIN)
     chain_of = {member: node for node in chains for member in node.attributes["chain"].nodes}
 
-    def split(node: Node, graph: Graph) -> Tensor | None:
+    def split(node: Node, graph: RewriteGraph) -> Tensor | None:
         linear = as_linear(node, graph) if has_weights(node) else None
         halves = [] if linear is None else _halves(linear.result, graph)
         readers = {reader and chain_of.get(reader) for half in halves for reader in graph.readers(half)}
@@ -32,7 +32,7 @@ def split_gates(plan: Plan, declines: Callable[[Node], str | None]) -> None:
     rewrite_plan(plan, {primitive: [split] for primitive in MATMULS}, declines)
 
 
-def _halves(whole: Tensor, graph: Graph) -> list[Tensor]:
+def _halves(whole: Tensor, graph: RewriteGraph) -> list[Tensor]:
     """Returns the two halves of the last axis, in order, if those slices are the only readers."""
     readers, width = graph.readers(whole), whole.shape[-1] // 2
     slices = [node for node in readers if node is not None and node.primitive is p.SLICE]

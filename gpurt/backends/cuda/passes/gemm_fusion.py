@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from gpurt import prims
 from gpurt.backends.cuda.passes import epilogue_fusion
-from gpurt.plan.fusion import CHAIN, Chain
+from gpurt.plan.elementwise_fusion import CHAIN, ElementwiseChain
 from gpurt.plan.plan import count_readers
 from gpurt.prims import Node, Primitive, Tensor
 from gpurt.prims.notes import Note, NoteKind
@@ -22,12 +22,12 @@ class FusedGemm:
 
     norm: Node | None
     matmuls: tuple[Node, ...]
-    epilogue: Chain
+    epilogue: ElementwiseChain
 
     @classmethod
     def plain(cls, matmul: Node) -> "FusedGemm":
         """Wraps a matmul with nothing fused into it."""
-        return cls(None, (matmul,), Chain((), matmul.outputs[0]))
+        return cls(None, (matmul,), ElementwiseChain((), matmul.outputs[0]))
 
     @property
     def x(self) -> Tensor:

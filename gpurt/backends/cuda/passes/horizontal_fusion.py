@@ -12,8 +12,8 @@ from typing import NamedTuple
 from gpurt import dims, dtypes
 from gpurt import prims as p
 from gpurt.plan.plan import Plan
-from gpurt.plan.rewrites.graph import Graph, rewrite_plan
-from gpurt.plan.rewrites.matching import alike, either_way, operands
+from gpurt.plan.rewrites.graph import RewriteGraph, rewrite_plan
+from gpurt.plan.rewrites.matching import commuted_operands, is_same_computation, operands_if
 from gpurt.prims import Node, Tensor
 
 MATMULS = (p.MATMUL, p.QUANTIZED_MATMUL)
@@ -39,12 +39,14 @@ def fuse_horizontally(plan: Plan, declines: Callable[[Node], str | None]) -> Non
         layout = [None if each is None else (each.dtype, each.shape[1:]) for each in weights]
         return node.primitive, repr((node.attributes, layout)), uses[_weight_key(node.operands[1])]
 
-    def merge(node: Node, graph: Graph) -> Tensor | None:
+    def merge(node: Node, graph: RewriteGraph) -> Tensor | None:
         if not has_weights(node) or as_linear(node, graph) is None:
             return None
         # Matmuls that lie far apart would keep their results in memory for all that time.
         later = (each for each in graph.pending if graph.is_live(each) and has_weights(each))
-        near = itertools.takewhile(lambda each: alike(each.operands[0], node.operands[0]), later)
+        near = itertools.takewhile(
+            lambda each: is_same_computation(each.operands[0], node.operands[0]), later
+        )
         layers = [
             layer for each in near if merge_key(each) == merge_key(node) and (layer := as_linear(each, graph))
         ]
@@ -69,18 +71,20 @@ def has_weights(node: Node) -> bool:
 
 def _weight_key(weights: Tensor) -> bytes:
     """Returns the key of the constant behind any permutes and reshapes."""
-    while inner := operands(weights, p.PERMUTE) or operands(weights, p.RESHAPE):
+    while inner := operands_if(weights, p.PERMUTE) or operands_if(weights, p.RESHAPE):
         (weights,) = inner
     assert weights.constant is not None
     return weights.constant.key
 
 
-def as_linear(matmul: Node, graph: Graph) -> LinearLayer | None:
+def as_linear(matmul: Node, graph: RewriteGraph) -> LinearLayer | None:
     """Returns the matmul with its bias, or None if it writes an output or could take an epilogue."""
     (result,) = matmul.outputs
     layer = LinearLayer(matmul, None, result)
     reader, *others = graph.readers(result)
-    for source, bias in either_way(reader.outputs[0], "add") if reader is not None and not others else ():
+    for source, bias in (
+        commuted_operands(reader.outputs[0], "add") if reader is not None and not others else ()
+    ):
         is_row = bias.rank <= result.rank and dims.same_shape(
             bias.shape, (*[1] * (bias.rank - 1), result.shape[-1])
         )

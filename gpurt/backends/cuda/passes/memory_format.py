@@ -10,18 +10,18 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from gpurt import dims, prims
-from gpurt.backends.cuda.passes import affine
+from gpurt.backends.cuda.passes import blas_epilogue
 from gpurt.backends.cuda.passes.epilogue_fusion import FUSED_CONV, FUSED_POOL
 from gpurt.backends.cuda.passes.gemm_fusion import GEMM, FusedGemm
-from gpurt.plan.fusion import CHAIN
-from gpurt.plan.views import Buffer, Order, View, c_order, channels_last
-from gpurt.plan.wiring import ALIGNMENT
+from gpurt.plan.bindings import ALIGNMENT
+from gpurt.plan.elementwise_fusion import CHAIN
+from gpurt.plan.views import AxisOrder, Buffer, StridedView, c_order, channels_last
 from gpurt.prims import Node, Tensor
+from gpurt.prims.arg_reduce import ARG_REDUCE
 from gpurt.prims.convolutions import CONVOLVE
 from gpurt.prims.group_norm import GROUP_STATISTICS
+from gpurt.prims.interpolation import WEIGHTED_GATHER
 from gpurt.prims.pools import POOL
-from gpurt.prims.positions import POSITION
-from gpurt.prims.sampling import BLEND
 
 # Each of these reads any format, and writes the same one.
 _FORMAT_PRESERVING = (CHAIN, POOL, FUSED_POOL, prims.CONCAT)
@@ -39,7 +39,7 @@ class _FormatPreference(NamedTuple):
     """The memory format that a tensor's readers want, and how strongly."""
 
     priority: _FormatPriority
-    order: Order
+    order: AxisOrder
 
     @property
     def is_required(self) -> bool:
@@ -71,19 +71,19 @@ class MemoryFormats:
                 if new.priority is _FormatPriority.FOR_SPEED:
                     self._spatial.add(operand)
 
-    def preferred(self, tensor: Tensor) -> Order:
+    def preferred(self, tensor: Tensor) -> AxisOrder:
         """Returns the format that the tensor's readers prefer."""
         return self._preference(tensor).order if tensor in self._spatial else c_order(tensor.rank)
 
-    def following(self, tensor: Tensor, operands: Sequence[View]) -> Order:
+    def following(self, tensor: Tensor, operands: Sequence[StridedView]) -> AxisOrder:
         """Returns the format that most of `operands` have, unless the tensor's readers require another."""
         preferred = self.preferred(tensor)
         if tensor not in self._spatial or self._preference(tensor).is_required:
             return preferred
         orders = (preferred, channels_last(tensor.rank), c_order(tensor.rank))
-        return max(orders, key=lambda order: sum(view.lies_in(order) for view in operands))
+        return max(orders, key=lambda order: sum(view.follows_order(order) for view in operands))
 
-    def of_map(self, tensor: Tensor, operands: Sequence[View]) -> Order:
+    def of_map(self, tensor: Tensor, operands: Sequence[StridedView]) -> AxisOrder:
         """Returns the format of an elementwise output. Such a kernel transposes cheaply for a convolution."""
         if tensor in self._gemms:
             return self.of_gemm(tensor)
@@ -91,14 +91,14 @@ class MemoryFormats:
             return self.preferred(tensor)
         return self.following(tensor, operands)
 
-    def of_gemm(self, tensor: Tensor) -> Order:
+    def of_gemm(self, tensor: Tensor) -> AxisOrder:
         """Returns the format of a GEMM's output: C order, unless it can write a transposed plan output."""
         preference, gemm = self._preference(tensor), self._gemms.get(tensor)
         if gemm is None or preference.priority is not _FormatPriority.OUTPUT or gemm.epilogue.extra_results:
             return c_order(tensor.rank)
         matrix = dims.product(tensor.shape[:-1]), tensor.shape[-1]
-        is_matrix = View.whole(Buffer(0), tensor.dtype, tensor.shape, preference.order).reshape(matrix)
-        is_for_library = not isinstance(affine.read(gemm.epilogue, gemm.sums[0]), str)
+        is_matrix = StridedView.whole(Buffer(0), tensor.dtype, tensor.shape, preference.order).reshape(matrix)
+        is_for_library = not isinstance(blas_epilogue.match_chain(gemm.epilogue, gemm.sums[0]), str)
         return preference.order if is_matrix and not is_for_library else c_order(tensor.rank)
 
     def _preference(self, tensor: Tensor) -> _FormatPreference:
@@ -141,7 +141,7 @@ def _convolution(node: Node) -> Node | None:
 
 def _keeps_format(node: Node) -> bool:
     """Whether the node can write its output in its input's memory format."""
-    if node.primitive is BLEND:
+    if node.primitive is WEIGHTED_GATHER:
         return dims.same(node.operands[1].shape[1], 1)
     if node.primitive is prims.GATHER:
         return node.operands[1].rank == 1
@@ -150,13 +150,13 @@ def _keeps_format(node: Node) -> bool:
 
 def _reduces_in_any_format(node: Node) -> bool:
     """Whether the node reduces over the channels or over all pixels, which works in either format."""
-    if node.primitive not in (prims.REDUCE, POSITION):
+    if node.primitive not in (prims.REDUCE, ARG_REDUCE):
         return node.primitive is GROUP_STATISTICS
     axes = node.attributes["axes"]
     return axes == (1,) or set(axes) >= set(range(2, node.outputs[0].rank))
 
 
-def _input_format(conv: Node) -> Order:
+def _input_format(conv: Node) -> AxisOrder:
     """Returns a convolution's best input format: channels last, unless they fill no whole vectors."""
     x = conv.operands[0]
     has_whole_vectors = dims.always_multiple(x.shape[1] * x.dtype.itemsize, ALIGNMENT)
@@ -176,8 +176,8 @@ def _ranking(preference: _FormatPreference) -> tuple[int, bool]:
 def _before_reshape(preference: _FormatPreference, operand: Tensor, result: Tensor) -> _FormatPreference:
     """Returns a format for a reshape's input with which the reshape need not copy."""
 
-    def reshaped(tensor: Tensor, order: Order, like: Tensor) -> View | None:
-        return View.whole(Buffer(0), tensor.dtype, tensor.shape, order).reshape(like.shape)
+    def reshaped(tensor: Tensor, order: AxisOrder, like: Tensor) -> StridedView | None:
+        return StridedView.whole(Buffer(0), tensor.dtype, tensor.shape, order).reshape(like.shape)
 
     as_preferred = reshaped(result, preference.order, operand)
     keeps_channels_last = reshaped(operand, channels_last(operand.rank), result) is not None

@@ -10,7 +10,7 @@ from dataclasses import replace
 from gpurt import dims, dtypes, prims
 from gpurt.backends.cuda.passes.epilogue_fusion import FUSED_CONV, not_folded, with_epilogue
 from gpurt.backends.cuda.passes.gemm_fusion import GEMM, FusedGemm
-from gpurt.plan.fusion import CHAIN, Chain, fits_one_kernel
+from gpurt.plan.elementwise_fusion import CHAIN, ElementwiseChain, fits_one_kernel
 from gpurt.prims import Node, Tensor
 from gpurt.prims.convolutions import CONVOLVE
 from gpurt.prims.notes import Note
@@ -43,12 +43,14 @@ def fuse_extra_outputs(
 
 
 def _with_longer_epilogue(
-    producer: Node, chain: Chain, takes_any_epilogue: Callable[[FusedGemm], bool]
+    producer: Node, chain: ElementwiseChain, takes_any_epilogue: Callable[[FusedGemm], bool]
 ) -> Node | None:
     """Returns the GEMM or convolution with the chain appended to its epilogue, or None if it cannot be."""
     if producer.primitive in (CONVOLVE, FUSED_CONV):
         conv = producer.attributes.get("producer", producer)
-        epilogue = _joined(producer.attributes.get("epilogue", Chain((), producer.outputs[0])), chain)
+        epilogue = _joined(
+            producer.attributes.get("epilogue", ElementwiseChain((), producer.outputs[0])), chain
+        )
         return None if epilogue is None else with_epilogue(conv, epilogue)
     if producer.primitive in (prims.MATMUL, prims.QUANTIZED_MATMUL, GEMM):
         gemm = producer.attributes["gemm"] if producer.primitive is GEMM else FusedGemm.plain(producer)
@@ -57,9 +59,9 @@ def _with_longer_epilogue(
     return None
 
 
-def _joined(first: Chain, second: Chain) -> Chain | None:
+def _joined(first: ElementwiseChain, second: ElementwiseChain) -> ElementwiseChain | None:
     """Returns one chain with the outputs of both, or None unless they can share one shape and layout."""
-    joined = Chain((*first.nodes, *second.nodes), second.result, first.results)
+    joined = ElementwiseChain((*first.nodes, *second.nodes), second.result, first.results)
     types = first.result.dtype, second.result.dtype
     is_cast_to_half = types[0] == dtypes.FLOAT32 and types[1] in dtypes.HALVES
     is_alike = (types[0] == types[1] or is_cast_to_half) and dims.same_shape(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from gpurt import dims, prims
-from gpurt.plan.fusion import CHAIN, Chain, is_immediate
+from gpurt.plan.elementwise_fusion import CHAIN, ElementwiseChain, is_immediate
 from gpurt.prims import Node, Primitive, Tensor
 from gpurt.prims.notes import Note, NoteKind
 
@@ -39,12 +39,12 @@ class FusedNorm:
         return self.epilogue or self.norm
 
     @property
-    def chains(self) -> tuple[Chain, Chain, Chain | None]:
+    def chains(self) -> tuple[ElementwiseChain, ElementwiseChain, ElementwiseChain | None]:
         """The chains that compute the rows, the output and the kept rows. A missing one is a copy."""
         rows, normed = self.norm.operands[0], self.norm.outputs[0]
 
-        def chain(node: Node | None, default: Tensor) -> Chain:
-            return Chain((), default) if node is None else node.attributes["chain"]
+        def chain(node: Node | None, default: Tensor) -> ElementwiseChain:
+            return ElementwiseChain((), default) if node is None else node.attributes["chain"]
 
         kept = chain(self.side_output, rows) if self.keeps_rows else None
         return chain(self.prologue, rows), chain(self.epilogue, normed), kept

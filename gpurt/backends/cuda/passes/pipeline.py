@@ -23,9 +23,9 @@ from gpurt.backends.cuda.passes.row_buckets import round_rows
 from gpurt.backends.cuda.passes.view_sinking import sink_views
 from gpurt.backends.cuda.steps import Step
 from gpurt.backends.cuda.target import CudaTarget
-from gpurt.plan.fusion import fuse_chains
+from gpurt.plan.elementwise_fusion import fuse_elementwise
 from gpurt.plan.plan import Plan
-from gpurt.plan.views import Buffer, View
+from gpurt.plan.views import Buffer, StridedView
 from gpurt.prims import NORMALIZE, Node, Tensor
 from gpurt.prims.notes import Note
 
@@ -42,7 +42,7 @@ class KernelSupport(NamedTuple):
 
 def run_graph_passes(
     plan: Plan, kernels: KernelSupport, notes: list[Note]
-) -> tuple[list[Node], MemoryFormats, dict[Tensor, View]]:
+) -> tuple[list[Node], MemoryFormats, dict[Tensor, StridedView]]:
     """Returns the fused nodes, each tensor's memory format, and where the parts of concats are written."""
     declines = kernels.declines_fused
     fuse_horizontally(plan, declines)
@@ -51,7 +51,7 @@ def run_graph_passes(
     sink_views(plan, declines)
     keep_excess_precision(plan, declines)
     outputs = plan.outputs  # the rewrites above may have replaced them
-    nodes = fuse_chains(plan.nodes, outputs)
+    nodes = fuse_elementwise(plan.nodes, outputs)
     nodes = end_chains_at_int8(nodes, outputs)
     nodes = fuse_reductions(nodes, outputs)
     nodes = fuse_epilogues(nodes, outputs, notes)

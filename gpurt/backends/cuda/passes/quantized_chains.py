@@ -9,10 +9,10 @@ from dataclasses import replace
 
 from gpurt import dims, prims
 from gpurt.dtypes import INT32
-from gpurt.plan.fusion import CHAIN, Chain, chain_node, fits_one_kernel, is_immediate
+from gpurt.plan.elementwise_fusion import CHAIN, ElementwiseChain, chain_node, fits_one_kernel, is_immediate
 from gpurt.prims import Node, Tensor
 from gpurt.prims.convolutions import CONVOLVE
-from gpurt.prims.quantization import BYTES, INTEGER_MATMUL
+from gpurt.prims.quantization import INT8_TYPES, INTEGER_MATMUL
 
 _AFFINE = ("subtract", "multiply")
 
@@ -24,7 +24,9 @@ def end_chains_at_int8(nodes: Sequence[Node], outputs: Sequence[Tensor | None]) 
 
 def _repeat_dequantizations(nodes: Sequence[Node], outputs: Sequence[Tensor | None]) -> list[Node]:
     """Moves a dequantization that several chains read from its producer's chain into each of them."""
-    chains: dict[Node, Chain] = {node: node.attributes["chain"] for node in nodes if node.primitive is CHAIN}
+    chains: dict[Node, ElementwiseChain] = {
+        node: node.attributes["chain"] for node in nodes if node.primitive is CHAIN
+    }
     readers: dict[Tensor, list[Node]] = defaultdict(list)
     kept = set(outputs)
     for node in nodes:
@@ -34,10 +36,10 @@ def _repeat_dequantizations(nodes: Sequence[Node], outputs: Sequence[Tensor | No
         tail, users = _dequantization(chain), readers[chain.result]
         if not tail or chain.result in kept or not all(user in chains for user in users):
             continue
-        longer = {user: chains[user].after(tail) for user in users}
+        longer = {user: chains[user].with_producers(tail) for user in users}
         if all(map(fits_one_kernel, longer.values())):
             chains.update(longer)
-            chains[node] = chain.only(tail[0].operands[0])
+            chains[node] = chain.for_result(tail[0].operands[0])
     return [
         node
         if node not in chains or chains[node] is node.attributes["chain"]
@@ -47,12 +49,12 @@ def _repeat_dequantizations(nodes: Sequence[Node], outputs: Sequence[Tensor | No
     ]
 
 
-def _dequantization(chain: Chain) -> list[Node]:
+def _dequantization(chain: ElementwiseChain) -> list[Node]:
     """Returns the chain's last nodes, if they dequantize one 8-bit tensor with constant scalars."""
     producers = {node.outputs[0]: node for node in chain.nodes}
     tail: list[Node] = []
     tensor = chain.result
-    while tensor.dtype not in BYTES:
+    while tensor.dtype not in INT8_TYPES:
         node = producers.get(tensor)
         if node is None or not (node.primitive is prims.CAST or node.attributes.get("op") in _AFFINE):
             return []
@@ -67,7 +69,7 @@ def _split_requantizations(node: Node) -> list[Node]:
     """Splits a chain that reads several integer GEMMs, so that each gets an epilogue of its own."""
     if node.primitive is not CHAIN:
         return [node]
-    chain: Chain = node.attributes["chain"]
+    chain: ElementwiseChain = node.attributes["chain"]
     sums = list(filter(_is_integer_sums, chain.operands))
     fused = next((each for each in sums if dims.same_shape(each.shape, chain.result.shape)), None)
     heads = []
@@ -86,15 +88,15 @@ def _is_integer_sums(tensor: Tensor) -> bool:
     )
 
 
-def _requantization(chain: Chain, sums: Tensor) -> Chain | None:
+def _requantization(chain: ElementwiseChain, sums: Tensor) -> ElementwiseChain | None:
     """Returns the chain's part from `sums` to its first 8-bit value, if the rest reads only that."""
     reached, members = {sums}, []
     for node in chain.nodes[:-1]:
         if reached.isdisjoint(node.operands):
             continue
         members.append(node)
-        if node.outputs[0].dtype in BYTES:
-            head = Chain(tuple(members), node.outputs[0])
+        if node.outputs[0].dtype in INT8_TYPES:
+            head = ElementwiseChain(tuple(members), node.outputs[0])
             others = [each for each in chain.nodes if each not in members]
             is_apart = all(reached.isdisjoint(each.operands) for each in others)
             return head if is_apart and set(head.operands) <= set(chain.operands) else None

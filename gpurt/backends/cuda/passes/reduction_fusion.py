@@ -9,18 +9,18 @@ from collections.abc import Sequence
 
 from gpurt import dims, prims
 from gpurt.dtypes import FLOAT32, HALVES
-from gpurt.plan.fusion import CHAIN, Chain, chain_node, fits_one_kernel
+from gpurt.plan.elementwise_fusion import CHAIN, ElementwiseChain, chain_node, fits_one_kernel
 from gpurt.prims import Node, Tensor
 from gpurt.prims.views import is_broadcast
 
 
 def fuse_reductions(nodes: Sequence[Node], outputs: Sequence[Tensor | None]) -> list[Node]:
     """Inlines such chains into their readers. A reduction gets its chain as the attribute `prologue`."""
-    chains: dict[Node, Chain] = {}  # what each node computes from memory, before any reduction
+    chains: dict[Node, ElementwiseChain] = {}  # what each node computes from memory, before any reduction
     readers: dict[Tensor, list[Node]] = defaultdict(list)
     for node in nodes:
         if node.primitive in (CHAIN, prims.REDUCE):
-            chains[node] = node.attributes.get("chain") or Chain((), node.operands[0])
+            chains[node] = node.attributes.get("chain") or ElementwiseChain((), node.operands[0])
         for operand in node.operands:
             readers[operand].append(node)
 
@@ -48,7 +48,9 @@ def unfuse_reduction(node: Node) -> list[Node]:
     return [chain_node(node.attributes["prologue"], node.origin), reduction]
 
 
-def _inlined(chain: Chain, readers: Sequence[Node], chains: dict[Node, Chain]) -> dict[Node, Chain]:
+def _inlined(
+    chain: ElementwiseChain, readers: Sequence[Node], chains: dict[Node, ElementwiseChain]
+) -> dict[Node, ElementwiseChain]:
     """Returns each reader's chain with this one prepended, or nothing unless that suits all of them."""
     whole = [x.dtype for x in chain.operands if not is_broadcast(x, chain.result)]
     if chain.result.dtype != FLOAT32 or HALVES.isdisjoint(whole):
@@ -57,5 +59,5 @@ def _inlined(chain: Chain, readers: Sequence[Node], chains: dict[Node, Chain]) -
         return {}
     if not all(x in chains and dims.same_shape(chains[x].result.shape, chain.result.shape) for x in readers):
         return {}
-    longer = {reader: chains[reader].after(chain.nodes) for reader in readers}
+    longer = {reader: chains[reader].with_producers(chain.nodes) for reader in readers}
     return longer if all(map(fits_one_kernel, longer.values())) else {}

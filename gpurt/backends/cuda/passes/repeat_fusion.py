@@ -8,8 +8,8 @@ from collections.abc import Callable
 from gpurt import dims
 from gpurt import prims as p
 from gpurt.plan.plan import Plan
-from gpurt.plan.rewrites.graph import Graph, rewrite_plan
-from gpurt.plan.rewrites.matching import operands
+from gpurt.plan.rewrites.graph import RewriteGraph, rewrite_plan
+from gpurt.plan.rewrites.matching import operands_if
 from gpurt.plan.rewrites.views import compose_reshapes
 from gpurt.prims import Node, Tensor
 
@@ -19,13 +19,13 @@ def fuse_repeats(plan: Plan, declines: Callable[[Node], str | None]) -> None:
     rewrite_plan(plan, {p.BROADCAST: [_broadcast_before_merging], p.RESHAPE: [compose_reshapes]}, declines)
 
 
-def _broadcast_before_merging(node: Node, graph: Graph) -> Tensor | None:
+def _broadcast_before_merging(node: Node, graph: RewriteGraph) -> Tensor | None:
     """Moves the outer broadcast of `broadcast(reshape(broadcast(x)))` above the reshape, which copies."""
     (merged,), shape = node.operands, node.attributes["shape"]
     spread = p.unreshaped(merged)
     if (
         _count_non_unit_axes(merged) >= _count_non_unit_axes(spread)
-        or not operands(spread, p.BROADCAST)
+        or not operands_if(spread, p.BROADCAST)
         or merged.rank != len(shape)
     ):
         return None

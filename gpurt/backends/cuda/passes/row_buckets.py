@@ -8,7 +8,15 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from gpurt import dims
-from gpurt.backends.cuda.steps import LibraryCall, Rows, SizesBuffer, Step, WeightBuffer, flatten, pointers
+from gpurt.backends.cuda.steps import (
+    LibraryCall,
+    RoundableRows,
+    SizesBuffer,
+    Step,
+    WeightBuffer,
+    flatten,
+    pointers,
+)
 from gpurt.dims import Sym
 from gpurt.plan.views import Buffer
 from gpurt.prims.notes import Note, NoteKind
@@ -46,7 +54,7 @@ def round_rows(steps: list[Step], callers: Collection[Buffer], notes: list[Note]
     def has_room(buffer: Buffer) -> bool:
         return not (buffer in callers or isinstance(buffer, WeightBuffer | SizesBuffer))
 
-    changing: dict[int, tuple[LibraryCall, Rows]] = {}
+    changing: dict[int, tuple[LibraryCall, RoundableRows]] = {}
     for index, step in enumerate(steps):
         if isinstance(step, LibraryCall):
             frozen = [*flatten(step.arguments), *(pointer.offset for pointer in pointers(step))]
@@ -60,7 +68,7 @@ def round_rows(steps: list[Step], callers: Collection[Buffer], notes: list[Note]
     return [_with_bucketed_rows(*changing[i]) if i in changing else step for i, step in enumerate(steps)]
 
 
-def _with_bucketed_rows(step: LibraryCall, rows: Rows) -> LibraryCall:
+def _with_bucketed_rows(step: LibraryCall, rows: RoundableRows) -> LibraryCall:
     most = dims.upper_bound(rows.count)
     rounded = rows.count.scope.derive(_BucketedRows(rows.count, rows.count.terms, most), (0, most))
     return replace(step, arguments=tuple(rounded if each is rows.count else each for each in step.arguments))

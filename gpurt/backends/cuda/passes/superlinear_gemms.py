@@ -7,10 +7,10 @@ gated or squared-ReLU MLP is a product too, but it was trained to fit its type, 
 from collections.abc import Callable, Collection, Sequence
 
 from gpurt import prims as p
-from gpurt.plan.excess_precision import MOVEMENTS, computed_halves
+from gpurt.plan.excess_precision import MOVEMENTS, float16_activations
 from gpurt.plan.plan import Plan
-from gpurt.plan.rewrites.graph import Graph, rewrite_plan
-from gpurt.plan.rewrites.matching import kind_of, number
+from gpurt.plan.rewrites.graph import RewriteGraph, rewrite_plan
+from gpurt.plan.rewrites.matching import kind_of, scalar_value
 from gpurt.prims import Node, Tensor
 from gpurt.prims.convolutions import CONVOLVE
 
@@ -26,11 +26,11 @@ def widen_superlinear_gemms(
         node
         for node in plan.nodes
         if node.primitive in _DENSE_GEMMS
-        for x in computed_halves(node)
+        for x in float16_activations(node)
         if x in superlinear and (_is_power(x) or node.outputs[0] in compressed)
     }
 
-    def in_float32(node: Node, graph: Graph) -> Tensor | None:
+    def in_float32(node: Node, graph: RewriteGraph) -> Tensor | None:
         if node not in chosen:
             return None
         assert node.primitive.decomposition is not None
@@ -43,7 +43,7 @@ def widen_superlinear_gemms(
 
 def _is_power(x: Tensor) -> bool:
     """Whether `x` is a square, power or exponential, other than a squared ReLU or a softmax's terms."""
-    while x.node is not None and x.node.primitive in MOVEMENTS and (sources := computed_halves(x.node)):
+    while x.node is not None and x.node.primitive in MOVEMENTS and (sources := float16_activations(x.node)):
         x = sources[0]
     if x.node is None:
         return False
@@ -60,12 +60,12 @@ def _values_compressed_later(nodes: Sequence[Node]) -> set[Tensor]:
     for node in reversed(nodes):
         kind, is_unary = kind_of(node), sum(x.constant is None for x in node.operands) == 1
         if kind == "power":
-            compresses = (exponent := number(node.operands[1])) is not None and exponent < 1
+            compresses = (exponent := scalar_value(node.operands[1])) is not None and exponent < 1
         else:
             compresses = kind in ("sqrt", "log", "log1p") or (
                 kind == "divide" and node.operands[1].constant is None
             )
         passes_on = kind in (*MOVEMENTS, "add", "subtract", "multiply", "divide", "maximum") and is_unary
         if compresses or (passes_on and node.outputs[0] in compressed):
-            compressed.update(computed_halves(node))
+            compressed.update(float16_activations(node))
     return compressed

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 
 from gpurt import dims
 from gpurt import prims as p
-from gpurt.plan.fusion import CHAIN, Chain, fuse_chains, is_immediate
+from gpurt.plan.elementwise_fusion import CHAIN, ElementwiseChain, fuse_elementwise, is_immediate
 from gpurt.plan.plan import Plan
-from gpurt.plan.rewrites.graph import Graph, rewrite_plan
+from gpurt.plan.rewrites.graph import RewriteGraph, rewrite_plan
 from gpurt.plan.rewrites.matching import kind_of
-from gpurt.plan.views import Buffer, View
+from gpurt.plan.views import Buffer, StridedView
 from gpurt.prims import Node, Tensor
 from gpurt.prims.convolutions import CONVOLVE
 from gpurt.prims.quantization import INTEGER_MATMUL
@@ -23,11 +23,11 @@ _TAKE_EPILOGUES = (p.MATMUL, p.QUANTIZED_MATMUL, INTEGER_MATMUL, CONVOLVE)
 
 def sink_views(plan: Plan, declines: Callable[[Node], str | None]) -> None:
     """Moves views below elementwise chains where that lets a chain fuse with its producer."""
-    fused = fuse_chains(plan.nodes, plan.outputs)
+    fused = fuse_elementwise(plan.nodes, plan.outputs)
     chains = {node.outputs[0]: node.attributes["chain"] for node in fused if node.primitive is CHAIN}
 
-    def sink(node: Node, graph: Graph) -> Tensor | None:
-        chain: Chain | None = chains.get(node.outputs[0])
+    def sink(node: Node, graph: RewriteGraph) -> Tensor | None:
+        chain: ElementwiseChain | None = chains.get(node.outputs[0])
         if chain is None or any(
             each and each.primitive is p.NORMALIZE for each in graph.readers(chain.result)
         ):
@@ -40,7 +40,7 @@ def sink_views(plan: Plan, declines: Callable[[Node], str | None]) -> None:
     rewrite_plan(plan, {kind_of(chain.nodes[-1]): [sink] for chain in chains.values()}, declines)
 
 
-def _views_from_producer(x: Tensor, chain: Chain, graph: Graph) -> list[Node] | None:
+def _views_from_producer(x: Tensor, chain: ElementwiseChain, graph: RewriteGraph) -> list[Node] | None:
     """Returns the views from a node that could fuse the chain to `x`, if nothing else reads them."""
     if not dims.same_shape(x.shape, chain.result.shape) or not set(graph.readers(x)) <= set(chain.nodes):
         return None
@@ -54,7 +54,7 @@ def _views_from_producer(x: Tensor, chain: Chain, graph: Graph) -> list[Node] | 
     return views if x.node is not None and x.node.primitive in producers else None
 
 
-def _chain_before_views(chain: Chain, views: Sequence[Node]) -> Tensor | None:
+def _chain_before_views(chain: ElementwiseChain, views: Sequence[Node]) -> Tensor | None:
     """Records the chain on the views' source, then the views. Returns None if that needs a copy."""
     source, viewed = views[0].operands[0], views[-1].outputs[0]
     moved = {viewed: source}
@@ -79,7 +79,7 @@ def _chain_before_views(chain: Chain, views: Sequence[Node]) -> Tensor | None:
 
 def _needs_copy(views: Sequence[Node]) -> bool:
     """Whether applying the views to a dense tensor needs a copy."""
-    view: View | None = _dense_view(views[0].operands[0])
+    view: StridedView | None = _dense_view(views[0].operands[0])
     for node in views:
         view = view and (view.permute if node.primitive is p.PERMUTE else view.reshape)(**node.attributes)
     return view is None
@@ -105,5 +105,5 @@ def _invert_views(operand: Tensor, views: Sequence[Node]) -> Tensor | None:
     return operand
 
 
-def _dense_view(tensor: Tensor) -> View:
-    return View.whole(Buffer(0), tensor.dtype, tensor.shape)
+def _dense_view(tensor: Tensor) -> StridedView:
+    return StridedView.whole(Buffer(0), tensor.dtype, tensor.shape)

@@ -9,7 +9,7 @@ from gpurt.plan.views import Buffer
 GRANULE = 256  # cuBLASLt's fastest kernels want this alignment
 
 
-def pack(
+def assign_offsets(
     steps: Sequence[Iterable[Buffer]], start: int, in_place: Mapping[Buffer, Buffer] | None = None
 ) -> tuple[dict[Buffer, int], int]:
     """Returns an offset from `start` on for each buffer that a step uses, and the end of the arena.

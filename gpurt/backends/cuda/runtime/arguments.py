@@ -9,12 +9,12 @@ import numpy as np
 from gpurt import dims
 from gpurt.backends.cuda.driver import tensor_maps
 from gpurt.backends.cuda.driver.launch import launch
-from gpurt.backends.cuda.kernel import Kernel
+from gpurt.backends.cuda.kernel import CudaKernel
 from gpurt.backends.cuda.runtime.context import ExecutionContext
-from gpurt.backends.cuda.runtime.weights import Weight
+from gpurt.backends.cuda.runtime.weights import DeviceWeight
 from gpurt.backends.cuda.steps import (
     Argument,
-    Check,
+    DeviceCheck,
     LibraryCall,
     Pointer,
     Step,
@@ -40,13 +40,13 @@ class BufferOffsets(Protocol):
 class StepLauncher:
     """Resolves the arguments of one plan's steps, and launches them."""
 
-    def __init__(self, layout: BufferOffsets, weights: Mapping[WeightBuffer, Weight]) -> None:
+    def __init__(self, layout: BufferOffsets, weights: Mapping[WeightBuffer, DeviceWeight]) -> None:
         self._layout, self._weights = layout, weights
 
     def enqueue(
         self,
         step: Step,
-        functions: Mapping[Kernel, int],
+        functions: Mapping[CudaKernel, int],
         context: ExecutionContext,
         stream: int,
         addresses: Sequence[int],
@@ -101,7 +101,7 @@ class StepLauncher:
             return _CELL.pack(constant + member.offset, slot)
         if isinstance(member, Sym):
             return _CELL.pack(0, context.arena + layout.slot_offset(member))
-        if isinstance(member, Check):
+        if isinstance(member, DeviceCheck):
             return _CELL.pack(member.index + 1, context.failure_address)
         if isinstance(member, np.generic):
             return member.tobytes().ljust(_CELL.size, b"\0")

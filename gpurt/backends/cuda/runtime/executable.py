@@ -12,14 +12,14 @@ from gpurt import dims, errors, profiling
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.driver import forks, modules
 from gpurt.backends.cuda.driver.device_guard import is_current
-from gpurt.backends.cuda.driver.memory import CUDA_ERRORS, copy_bytes, translate_error, working
-from gpurt.backends.cuda.driver.staging import borrow_lane
+from gpurt.backends.cuda.driver.memory import CUDA_ERRORS, copy_bytes, translate_error, using_device
+from gpurt.backends.cuda.driver.staging import borrow_staging_ring
 from gpurt.backends.cuda.runtime.arguments import StepLauncher
 from gpurt.backends.cuda.runtime.context import ContextPool, ExecutionContext
 from gpurt.backends.cuda.runtime.dependent_launch_trial import DependentLaunchTrial
-from gpurt.backends.cuda.runtime.layout import Layout
+from gpurt.backends.cuda.runtime.layout import BufferLayout
 from gpurt.backends.cuda.runtime.step_timer import StepTimer
-from gpurt.backends.cuda.runtime.weights import Weights
+from gpurt.backends.cuda.runtime.weights import CudaWeights
 from gpurt.backends.cuda.steps import (
     Launch,
     LibraryCall,
@@ -31,11 +31,11 @@ from gpurt.backends.cuda.steps import (
     without_overlap,
 )
 from gpurt.dims import Sym
-from gpurt.ep import Array, Memory, Target, span_of
-from gpurt.prims.blame import blame
-from gpurt.prims.calls import CALL
+from gpurt.ep import Array, MemorySpace, OutputTarget, span_of
+from gpurt.prims.custom_call import CUSTOM_CALL
+from gpurt.prims.node_errors import error_for_node
 from gpurt.runtime import PlanTooLarge
-from gpurt.runtime.bound_arrays import Standing
+from gpurt.runtime.bound_arrays import BoundInputs
 
 
 class _AddressSlots(NamedTuple):
@@ -53,7 +53,7 @@ class CudaExecutable:
         self,
         builder: StepBuilder,
         device_id: int,
-        weights: Weights,
+        weights: CudaWeights,
         contexts: ContextPool,
         *,
         times_overlap: bool = False,
@@ -62,23 +62,23 @@ class CudaExecutable:
         self._failures = builder.failures
         self._contexts = contexts
         self._device_id = device_id
-        self._layout = layout = Layout(builder, f"cuda:{device_id}")
+        self._layout = layout = BufferLayout(builder, f"cuda:{device_id}")
         self._direct = (
             list(enumerate(layout.direct_inputs)),
             list(enumerate(layout.direct_outputs, len(layout.direct_inputs))),
         )
-        wiring = builder.plan.wiring
-        self._overwrites_inputs = any(index in wiring.overlapping for index, _ in layout.copied_outputs)
+        bindings = builder.plan.bindings
+        self._overwrites_inputs = any(index in bindings.overlapping for index, _ in layout.copied_outputs)
         self._allocated = [
             (index, tensor.shape, tensor.dtype, tensor.origin)
             for index, tensor in enumerate(builder.plan.outputs)
-            if tensor is not None and index not in wiring.bound
+            if tensor is not None and index not in bindings.bound
         ]
 
         def load_kernels() -> None:
             self._functions = modules.load(shared_bytes_by_kernel(self._steps), device_id, builder.target)
 
-        with working(device_id, "loading kernels"):
+        with using_device(device_id, "loading kernels"):
             stored = weights.upload(weight_buffers(self._steps), meanwhile=load_kernels)
         self._launcher = StepLauncher(layout, stored)
 
@@ -93,7 +93,7 @@ class CudaExecutable:
             {layout.address_slots[p.buffer] for p in frozen_pointers if p.buffer in layout.address_slots}
         )
         self.calls_library = bool(frozen)
-        self.has_custom_kernels = any(node.primitive is CALL for node in builder.plan.nodes)
+        self.has_custom_kernels = any(node.primitive is CUSTOM_CALL for node in builder.plan.nodes)
         self._identity = object()  # not `self`, which a context's graphs must not keep alive
         has_overlap = any(isinstance(step, Launch) and step.is_dependent for step in self._steps)
         self._overlap = DependentLaunchTrial()
@@ -105,17 +105,17 @@ class CudaExecutable:
         return [step.describe() for step in self._steps]
 
     def run(
-        self, inputs: Sequence[Any], targets: Sequence[Target], symbol_values: Sequence[int]
+        self, inputs: Sequence[Any], targets: Sequence[OutputTarget], symbol_values: Sequence[int]
     ) -> list[Array | None]:
         """Allocates the outputs, runs the plan on a borrowed context, and waits for it."""
         forks.check()
         results: list[Any] = list(targets)
         for index, shape, dtype, origin in self._allocated:
-            memory: Memory = results[index]
+            memory: MemorySpace = results[index]
             try:
                 results[index] = memory.allocate(dims.evaluate_shape(shape, symbol_values), dtype)
             except MemoryError as fault:
-                raise blame(origin, fault) from None
+                raise error_for_node(origin, fault) from None
         addresses, direct_inputs, direct_outputs = self._address_slots(inputs, targets)
         for slot, index in direct_inputs:
             addresses[slot] = inputs[index].span.address
@@ -125,7 +125,7 @@ class CudaExecutable:
             if is_current(self._device_id):
                 self._contexts.lend(self._run, inputs, results, addresses, symbol_values)
             else:
-                with working(self._device_id, "running the model"):
+                with using_device(self._device_id, "running the model"):
                     self._contexts.lend(self._run, inputs, results, addresses, symbol_values)
         except CUDA_ERRORS as error:
             raise translate_error(error, "running the model") from None
@@ -152,17 +152,17 @@ class CudaExecutable:
         key = self.graph_key((), symbol_values), overlaps
         context.capture(key, lambda stream: self._enqueue(context, stream, (), symbol_values, overlaps))
 
-    def _address_slots(self, inputs: Sequence[Array], targets: Sequence[Target]) -> _AddressSlots:
+    def _address_slots(self, inputs: Sequence[Array], targets: Sequence[OutputTarget]) -> _AddressSlots:
         """Returns the address table, reusing what an IO binding has kept from its last run."""
-        bound = inputs if isinstance(inputs, Standing) and inputs.targets is targets else None
+        bound = inputs if isinstance(inputs, BoundInputs) and inputs.targets is targets else None
         slots: _AddressSlots | None = None if bound is None else bound.memos.get(self)
         if slots is None:
             direct_inputs, direct_outputs = self._direct
             slots = _AddressSlots(array("q", [0] * (len(direct_inputs) + len(direct_outputs))), *self._direct)
             if bound is not None:
-                new = {*bound.loose_targets, *(index for index, *_ in self._allocated)}
+                new = {*bound.rebound_targets, *(index for index, *_ in self._allocated)}
                 bound.memos[self] = slots._replace(
-                    inputs=[(slot, index) for slot, index in direct_inputs if index in bound.loose_inputs],
+                    inputs=[(slot, index) for slot, index in direct_inputs if index in bound.rebound_inputs],
                     outputs=[(slot, index) for slot, index in direct_outputs if index in new],
                 )
         return slots
@@ -225,7 +225,7 @@ class CudaExecutable:
     ) -> None:
         """Uploads the inputs that need a copy, launches, and downloads the outputs that need one."""
         layout, stream = self._layout, context.stream
-        with borrow_lane(self._device_id) as ring:
+        with borrow_staging_ring(self._device_id) as ring:
             for index, offset in layout.copied_inputs:
                 ring.upload(context.arena + offset, span_of(inputs[index]), stream)
             context.launch(key, enqueue)

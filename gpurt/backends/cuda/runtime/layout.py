@@ -27,8 +27,8 @@ from gpurt.backends.cuda.steps import (
     pointers,
 )
 from gpurt.dims import Dim, Sym
+from gpurt.plan.bindings import ALIGNMENT
 from gpurt.plan.views import Buffer
-from gpurt.plan.wiring import ALIGNMENT
 
 # Host inputs up to this size go in the block. It is uploaded whole, so larger ones are copied separately.
 _INLINE_BYTES = 32 * 1024
@@ -53,11 +53,11 @@ class InlineOutput(NamedTuple):
     nbytes: int
 
 
-class Layout:
+class BufferLayout:
     """Where each buffer of a plan lives: the caller's memory, the parameter block or the arena."""
 
     def __init__(self, builder: StepBuilder, location: str) -> None:
-        wiring = builder.plan.wiring
+        bindings = builder.plan.bindings
         used = [[pointer.buffer for pointer in pointers(step)] for step in builder.steps]
         outputs = {index: view.buffer for index, view in enumerate(builder.outputs) if view is not None}
         touched = {buffer for step in used for buffer in step} | set(outputs.values())
@@ -67,10 +67,12 @@ class Layout:
         # Kernels use the caller's memory itself, unless it is elsewhere, unaligned, unsafe to write yet, or
         # read through a tensor map.
         mapped = {each.buffer for step in builder.steps for each in pointers(step) if type(each) is TensorMap}
-        unfit = wiring.unaligned_inputs | {i for i in inputs if inputs[i] in mapped}
-        self.direct_inputs = [i for i in inputs if wiring.inputs[i] == location and i not in unfit]
-        unsafe = wiring.unaligned_outputs | wiring.overlapping | {i for i in outputs if outputs[i] in mapped}
-        self.direct_outputs = [i for i in outputs if wiring.outputs[i] == location and i not in unsafe]
+        unfit = bindings.unaligned_inputs | {i for i in inputs if inputs[i] in mapped}
+        self.direct_inputs = [i for i in inputs if bindings.inputs[i] == location and i not in unfit]
+        unsafe = (
+            bindings.unaligned_outputs | bindings.overlapping | {i for i in outputs if outputs[i] in mapped}
+        )
+        self.direct_outputs = [i for i in outputs if bindings.outputs[i] == location and i not in unsafe]
         direct = [*(inputs[i] for i in self.direct_inputs), *(outputs[i] for i in self.direct_outputs)]
         self.address_slots = {buffer: slot for slot, buffer in enumerate(direct)}
 
@@ -95,7 +97,7 @@ class Layout:
         self.inline_inputs: list[ArenaCopy] = []
         for index, buffer in inputs.items():
             bound = dims.upper_bound(buffer.nbytes)
-            if wiring.inputs[index] == "cpu" and bound <= _INLINE_BYTES and buffer not in in_place:
+            if bindings.inputs[index] == "cpu" and bound <= _INLINE_BYTES and buffer not in in_place:
                 self.offsets[buffer] = dims.round_up(end, ALIGNMENT)
                 self.inline_inputs.append(ArenaCopy(index, self.offsets[buffer]))
                 end = self.offsets[buffer] + bound
@@ -112,7 +114,7 @@ class Layout:
         overwriting = dict(
             step.in_place for step in builder.steps if isinstance(step, Launch) and step.in_place
         )
-        offsets, self.arena_bytes = arena.pack(uses, start=end, in_place=overwriting)
+        offsets, self.arena_bytes = arena.assign_offsets(uses, start=end, in_place=overwriting)
         self.offsets.update(offsets)
         self.copied_inputs = [ArenaCopy(index, offsets[buffer]) for index, buffer in copied_in.items()]
 
@@ -122,7 +124,7 @@ class Layout:
             bound, pinned_offset = dims.upper_bound(buffer.nbytes), dims.round_up(end, ALIGNMENT)
             is_small = bound <= _INLINE_BYTES or not isinstance(buffer.nbytes, Sym)
             if (
-                wiring.outputs[index] == "cpu"
+                bindings.outputs[index] == "cpu"
                 and is_small
                 and pinned_offset + bound <= self.block_bytes + _OUTPUT_ROOM
             ):

@@ -37,10 +37,10 @@ class StepTimer:
             profile.record(step, start + begin, end - begin, stream)
 
 
-def _as_profile_step(step: Step) -> profiling.Step:
+def _as_profile_step(step: Step) -> profiling.ProfiledStep:
     details: dict[str, Any] = {}
     if choice := step.source.choice:
         details |= {"problem": choice.problem, "variant": choice.chosen}
     if isinstance(step, Launch):
         details |= {"grid": step.grid, "block": step.block}
-    return profiling.Step(step.name, CUDA, step.source.origins, details)
+    return profiling.ProfiledStep(step.name, CUDA, step.source.origins, details)

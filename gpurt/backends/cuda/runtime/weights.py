@@ -3,15 +3,15 @@
 from collections.abc import Callable, Collection
 from math import prod
 
-from gpurt.backends.cuda.driver.memory import CudaAllocator, working
-from gpurt.backends.cuda.driver.staging import CHUNK_BYTES, borrow_lane
+from gpurt.backends.cuda.driver.memory import CudaAllocator, using_device
+from gpurt.backends.cuda.driver.staging import CHUNK_BYTES, borrow_staging_ring
 from gpurt.backends.cuda.steps import WeightBuffer
 from gpurt.concurrency import parallel_map
-from gpurt.prims.slabs import slabs
+from gpurt.prims.constant_chunks import evaluate_in_chunks
 from gpurt.runtime.weights import WeightStore
 
 
-class Weight:
+class DeviceWeight:
     """The device allocation of one weight, which is stored in C order."""
 
     def __init__(self, allocator: CudaAllocator, buffer: WeightBuffer) -> None:
@@ -20,20 +20,20 @@ class Weight:
         self.address: int = self._owner.ptr
 
 
-class Weights:
+class CudaWeights:
     """The weights that a session has on the GPU."""
 
     def __init__(self, allocator: CudaAllocator) -> None:
         self._allocator = allocator
-        self._store: WeightStore[bytes, Weight] = WeightStore()
+        self._store: WeightStore[bytes, DeviceWeight] = WeightStore()
 
     def upload(
         self, buffers: Collection[WeightBuffer], meanwhile: Callable[[], object] | None = None
-    ) -> dict[WeightBuffer, Weight]:
+    ) -> dict[WeightBuffer, DeviceWeight]:
         """Returns the device copy of each buffer, uploading the missing ones while `meanwhile` runs."""
 
-        def create(missing: dict[bytes, WeightBuffer]) -> dict[bytes, Weight]:
-            weights = {key: Weight(self._allocator, buffer) for key, buffer in missing.items()}
+        def create(missing: dict[bytes, WeightBuffer]) -> dict[bytes, DeviceWeight]:
+            weights = {key: DeviceWeight(self._allocator, buffer) for key, buffer in missing.items()}
             largest_first = sorted(missing, key=lambda key: -missing[key].nbytes)
             # One thread copies or transposes far slower than the bus carries.
             parallel_map(
@@ -44,13 +44,13 @@ class Weights:
         weights = self._store.get_or_create({each.recipe.key: each for each in buffers}, create)
         return {each: weights[each.recipe.key] for each in buffers}
 
-    def _upload(self, buffer: WeightBuffer, weight: Weight) -> None:
+    def _upload(self, buffer: WeightBuffer, weight: DeviceWeight) -> None:
         """Evaluates a constant in chunks, and copies each to the device through pinned memory."""
         device_id, address = self._allocator.device_id, weight.address
         slab_size = CHUNK_BYTES * prod(buffer.shape) // max(int(buffer.nbytes), 1)
-        with working(device_id, "uploading a weight"), borrow_lane(device_id) as lane:
+        with using_device(device_id, "uploading a weight"), borrow_staging_ring(device_id) as lane:
             try:
-                for slab in slabs(buffer.recipe, buffer.shape, slab_size):
+                for slab in evaluate_in_chunks(buffer.recipe, buffer.shape, slab_size):
                     lane.upload_in_c_order(address, slab)
                     address += slab.nbytes
             finally:

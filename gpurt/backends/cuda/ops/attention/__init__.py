@@ -19,13 +19,13 @@ from gpurt.backends.cuda.ops.attention.wgmma_prefill import WgmmaPrefill
 from gpurt.backends.cuda.ops.registry import lowers
 from gpurt.backends.cuda.select import select
 from gpurt.backends.cuda.target import CudaTarget
-from gpurt.backends.cuda.variants import Family
+from gpurt.backends.cuda.variants import KernelFamily
 from gpurt.prims import Node
-from gpurt.prims.attention.dense import DENSE_ATTENTION, masks_of
+from gpurt.prims.attention.dense import DENSE_ATTENTION, dense_attention_masks
 
 MAX_HEAD_DIM = 256
 
-FAMILY = Family[AttentionProblem](
+FAMILY = KernelFamily[AttentionProblem](
     "attention",
     [DecodeAttention(), WgmmaPrefill(), MmaPrefill(), SplitTf32Prefill(), SimtPrefill()],
     sample_inputs=sample_inputs,
@@ -52,7 +52,7 @@ def _declines_dense(node: Node, target: CudaTarget) -> str | None:
     _, width, heads, head_dim = query.shape
     if query.dtype == dtypes.FLOAT64:
         return "the fused kernels have no float64"
-    if any(mask.dtype != HeadFormat.of(node).mask_dtype for mask in masks_of(node)):
+    if any(mask.dtype != HeadFormat.of(node).mask_dtype for mask in dense_attention_masks(node)):
         return "its mask is neither float32 nor of its query's type"
     if value.shape[3] != head_dim:
         return "its keys and its values have heads of different sizes"

@@ -9,12 +9,12 @@ import numpy as np
 from gpurt import dims, prims
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.ops.attention.problem import cached_attention_inputs
-from gpurt.backends.cuda.steps import Argument, Check, Pointer, reads, writes
+from gpurt.backends.cuda.steps import Argument, DeviceCheck, Pointer, reads, writes
 from gpurt.dims import Dim
-from gpurt.plan.views import View
+from gpurt.plan.views import StridedView
 from gpurt.prims import AttentionSettings, Node, Tensor
 from gpurt.prims.attention import BAD_COUNTS, BAD_LENGTHS
-from gpurt.prims.attention.dense import Scoring
+from gpurt.prims.attention.dense import DenseAttentionSettings
 
 # Offsets are 64-bit, but positions are 32-bit, and must have room to add a window or a stride of tiles.
 MAX_ROWS = 2**30 - 1
@@ -71,7 +71,7 @@ class AttentionParams:
     interleaved: bool = False
     copies: tuple[bool, ...] = (False, False)  # per keys and values: present is not in place
     epsilons: tuple[float, float] = (0, 0)
-    checks: tuple[Check, Check] | tuple[None, None] = (None, None)
+    checks: tuple[DeviceCheck, DeviceCheck] | tuple[None, None] = (None, None)
     masked_row: float = 0
 
     def argument(self) -> Argument:
@@ -142,7 +142,7 @@ def _operands_without_cache(builder: StepBuilder, node: Node) -> AttentionOperan
 
 def _params_without_cache(node: Node) -> AttentionParams:
     heads, kv_heads = (int(tensor.shape[2]) for tensor in node.operands[:2])
-    scoring: Scoring = node.attributes["scoring"]
+    scoring: DenseAttentionSettings = node.attributes["scoring"]
     return AttentionParams(
         kv_heads,
         heads // kv_heads,
@@ -233,5 +233,5 @@ def _scales_argument(builder: StepBuilder, tensor: Tensor | None) -> Argument:
     return reads(view), view.strides[0], view.strides[2]
 
 
-def _pointer_and_strides(view: View) -> Argument:
+def _pointer_and_strides(view: StridedView) -> Argument:
     return reads(view), *view.strides[:3]

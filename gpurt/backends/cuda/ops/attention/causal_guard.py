@@ -6,11 +6,11 @@ import numpy as np
 
 from gpurt import dims, dtypes
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.kernel import WARP, Kernel
+from gpurt.backends.cuda.kernel import WARP, CudaKernel
 from gpurt.backends.cuda.ops.attention.problem import HeadFormat
 from gpurt.backends.cuda.steps import Argument, reads, writes
 from gpurt.prims import Node, Tensor
-from gpurt.prims.attention.dense import Scoring
+from gpurt.prims.attention.dense import DenseAttentionSettings
 
 _WARPS = 8
 _BLOCK_ROWS = 64  # the fewest keys that are worth a thread block
@@ -18,7 +18,7 @@ _BLOCK_ROWS = 64  # the fewest keys that are worth a thread block
 
 def emit_causal_guard(builder: StepBuilder, node: Node) -> None:
     """Adds a kernel after strict causal attention that recomputes any head whose masked keys mattered."""
-    scoring: Scoring = node.attributes["scoring"]
+    scoring: DenseAttentionSettings = node.attributes["scoring"]
     if not scoring.is_strict or scoring.ahead is None:
         return
     query, key, value = node.operands[:3]
@@ -28,7 +28,7 @@ def emit_causal_guard(builder: StepBuilder, node: Node) -> None:
     # query that is not finite spoils its row with or without the masked keys.
     is_bare = scoring.future_bias == -math.inf and not scoring.softcap and node.inputs[5] is None
     checks_queries = checks_keys and not (is_bare and query.dtype == dtypes.FLOAT16)
-    kernel = Kernel.of(
+    kernel = CudaKernel.of(
         "attention/causal_guard.cu",
         "causal_guard",
         T=query.dtype,

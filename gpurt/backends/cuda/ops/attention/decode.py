@@ -9,9 +9,9 @@ from gpurt.backends.cuda.ops.attention import tiles
 from gpurt.backends.cuda.ops.attention.arguments import AttentionArguments
 from gpurt.backends.cuda.ops.attention.problem import WARPS, AttentionProblem, HeadFormat, KvCache
 from gpurt.backends.cuda.ops.attention.tiles import AttentionKernel
-from gpurt.backends.cuda.steps import early, writes
+from gpurt.backends.cuda.steps import read_early, writes
 from gpurt.backends.cuda.target import CudaTarget, Feature
-from gpurt.backends.cuda.variants import Variant
+from gpurt.backends.cuda.variants import KernelVariant
 from gpurt.prims import Node
 
 # With this many bytes of loads in flight per multiprocessor, latency no longer limits bandwidth.
@@ -26,7 +26,7 @@ class DecodeConfig:
     oversubscription: int = 1  # times the fewest blocks that saturate memory bandwidth
 
 
-class DecodeAttention(Variant[AttentionProblem, DecodeConfig]):
+class DecodeAttention(KernelVariant[AttentionProblem, DecodeConfig]):
     """The split-KV (flash-decoding) variant for one new token."""
 
     name = "decode"
@@ -62,10 +62,10 @@ class DecodeAttention(Variant[AttentionProblem, DecodeConfig]):
             boundary_rows = builder.scratch(heads.cache_dtype, (tasks, kv_tiles + 1, 2, heads.head_dim))
         x = arguments.operands
         operands = x._replace(
-            past_key=early(x.past_key),
-            past_value=early(x.past_value),
-            last=early(x.last),
-            counts=early(x.counts),
+            past_key=read_early(x.past_key),
+            past_value=read_early(x.past_value),
+            last=read_early(x.last),
+            counts=read_early(x.counts),
         )
         builder.launch(
             tiled.kernel,

@@ -11,11 +11,11 @@ from gpurt.backends.cuda.ops.attention.problem import AttentionProblem, HeadForm
 from gpurt.backends.cuda.ops.attention.tiles import AttentionKernel
 from gpurt.backends.cuda.steps import reads, writes
 from gpurt.backends.cuda.target import CudaTarget
-from gpurt.backends.cuda.variants import ConfigT, Variant
+from gpurt.backends.cuda.variants import ConfigT, KernelVariant
 from gpurt.prims import Node
 
 
-class PrefillVariant(Variant[AttentionProblem, ConfigT]):
+class PrefillVariant(KernelVariant[AttentionProblem, ConfigT]):
     """Attention for several new tokens: appends them to the KV cache, then runs the subclass's kernel."""
 
     @abc.abstractmethod

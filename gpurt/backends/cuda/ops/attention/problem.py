@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from gpurt import dims, dtypes, prims
-from gpurt.backends.cuda.kernel import Kernel
-from gpurt.backends.cuda.variants import Problem
+from gpurt.backends.cuda.kernel import CudaKernel
+from gpurt.backends.cuda.variants import KernelProblem
 from gpurt.dims import Dim
 from gpurt.dtypes import DType
 from gpurt.prims import AttentionInputs, AttentionSettings, Node, Tensor
-from gpurt.prims.attention.dense import Scoring, masks_of
+from gpurt.prims.attention.dense import DenseAttentionSettings, dense_attention_masks
 
 WARPS = 4  # per thread block, or per warpgroup in the wgmma kernel
 # Longer prompts use the fastest tensor-core instructions, even if they launch few thread blocks.
@@ -52,7 +52,7 @@ class HeadFormat:
         query = node.operands[0]
         dtype, head_dim = query.dtype, int(query.shape[3])
         if node.primitive is not prims.ATTENTION:
-            scoring: Scoring = node.attributes["scoring"]
+            scoring: DenseAttentionSettings = node.attributes["scoring"]
             return cls(
                 dtype,
                 head_dim,
@@ -61,7 +61,7 @@ class HeadFormat:
                 has_fill=node.inputs[5] is not None,
                 is_strict=scoring.is_strict,
                 zeroes_nan_rows=scoring.zeroes_nan_rows,
-                has_float32_masks=any(mask.dtype != dtype for mask in masks_of(node)),
+                has_float32_masks=any(mask.dtype != dtype for mask in dense_attention_masks(node)),
             )
         x = cached_attention_inputs(node)
         settings: AttentionSettings = node.attributes["settings"]
@@ -108,7 +108,7 @@ class HeadFormat:
     def mask_dtype(self) -> DType:
         return dtypes.FLOAT32 if self.has_float32_masks else self.dtype
 
-    def kernel(self, name: str, **constants: int) -> Kernel:
+    def kernel(self, name: str, **constants: int) -> CudaKernel:
         """Returns `kernels/attention/<name>.cu`, specialised for this format and `constants`."""
         shared: dict[str, DType | int] = {
             "T": self.dtype,
@@ -124,11 +124,11 @@ class HeadFormat:
             "WARPS": WARPS,
             "LINE_PADDING_BYTES": LINE_PADDING_BYTES,
         }
-        return Kernel.of(f"attention/{name}.cu", f"attention_{name}", **shared | constants)
+        return CudaKernel.of(f"attention/{name}.cu", f"attention_{name}", **shared | constants)
 
 
 @dataclass(frozen=True)
-class AttentionProblem(Problem):
+class AttentionProblem(KernelProblem):
     """The tuning key of an attention node.
 
     Each size is its upper bound, rounded up to a power of two. `tokens` is 1 only if it is exactly 1.
@@ -152,7 +152,7 @@ class AttentionProblem(Problem):
         """Returns the node's tuning key, and guards the plan to its buckets of tokens and query rows."""
         heads, (batch, tokens, query_heads, _) = HeadFormat.of(node), node.operands[0].shape
         if heads.cache == KvCache.NONE:
-            scoring: Scoring = node.attributes["scoring"]
+            scoring: DenseAttentionSettings = node.attributes["scoring"]
             _, keys, kv_heads, _ = node.operands[1].shape
             is_causal, window = scoring.ahead == 0, None if scoring.behind is None else scoring.behind + 1
         else:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from gpurt import dtypes
-from gpurt.backends.cuda.kernel import WARP, Kernel
+from gpurt.backends.cuda.kernel import WARP, CudaKernel
 from gpurt.backends.cuda.ops.attention.problem import LINE_PADDING_BYTES, WARPS, HeadFormat
 from gpurt.backends.cuda.target import CudaTarget, Feature
 
@@ -18,7 +18,7 @@ _PORTABLE_SHARED_BYTES = 99 * 1024  # what every device from sm_80 on can give a
 class AttentionKernel:
     """A specialised attention kernel, with the tile sizes and shared memory that its launch needs."""
 
-    kernel: Kernel
+    kernel: CudaKernel
     block_rows: int  # of stacked queries
     tile_keys: int
     shared_bytes: int

@@ -12,11 +12,11 @@ from gpurt.backends.cuda.ops.conv.wgmma import WgmmaConv
 from gpurt.backends.cuda.ops.registry import lowers
 from gpurt.backends.cuda.passes.epilogue_fusion import FUSED_CONV
 from gpurt.backends.cuda.select import select
-from gpurt.backends.cuda.variants import Family
+from gpurt.backends.cuda.variants import KernelFamily
 from gpurt.prims import Node
 from gpurt.prims.convolutions import CONVOLVE
 
-FAMILY = Family[ConvProblem](
+FAMILY = KernelFamily[ConvProblem](
     "conv",
     [
         DepthwiseConv(),

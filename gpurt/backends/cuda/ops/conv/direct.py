@@ -10,7 +10,7 @@ from gpurt.backends.cuda.ops.conv.problem import ConvProblem
 from gpurt.backends.cuda.ops.pool import is_planar
 from gpurt.backends.cuda.steps import reads
 from gpurt.backends.cuda.target import CudaTarget
-from gpurt.backends.cuda.variants import Variant
+from gpurt.backends.cuda.variants import KernelVariant
 from gpurt.prims import Node
 
 _THREADS = 128
@@ -31,7 +31,7 @@ class DepthwiseConfig:
         return self.channels * self.pixels
 
 
-class DepthwiseConv(Variant[ConvProblem, DepthwiseConfig]):
+class DepthwiseConv(KernelVariant[ConvProblem, DepthwiseConfig]):
     """Depthwise convolution of a channels-last input, and grouped ones with 2 or 4 channels per group."""
 
     name = "depthwise_conv"
@@ -84,7 +84,7 @@ def _resident_blocks(problem: ConvProblem, config: DepthwiseConfig) -> int:
     return 4 if is_short else 3
 
 
-class DirectConv(Variant[ConvProblem, None]):
+class DirectConv(KernelVariant[ConvProblem, None]):
     """Direct convolution, the fallback that supports every problem."""
 
     name = "direct_conv"

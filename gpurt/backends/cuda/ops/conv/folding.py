@@ -10,13 +10,13 @@ from dataclasses import replace
 
 from gpurt import dims, prims
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.kernel import Kernel
+from gpurt.backends.cuda.kernel import CudaKernel
 from gpurt.backends.cuda.ops.conv.operands import ConvOperands
 from gpurt.backends.cuda.ops.conv.problem import ConvProblem
 from gpurt.backends.cuda.ops.pool import window_argument
 from gpurt.backends.cuda.steps import reads, writes
 from gpurt.prims.padding import pad
-from gpurt.prims.windows import Window
+from gpurt.prims.sliding_window import SlidingWindow
 
 _THREADS = 128
 _MOST_PIXEL_ELEMENTS = 64  # that a thread holds
@@ -44,7 +44,7 @@ def fold_windows(builder: StepBuilder, problem: ConvProblem, conv: ConvOperands)
     constants = {"RANK": window.rank, "CHANNELS": conv.inputs, "PIXEL": pixel, "THREADS": _THREADS}
     constants |= {"OUTER_TAPS": outer, "MIDDLE_TAPS": middle}
     builder.launch(
-        Kernel.of("conv/fold_windows.cu", "fold_windows", T=folded.dtype, **constants),
+        CudaKernel.of("conv/fold_windows.cu", "fold_windows", T=folded.dtype, **constants),
         dims.ceil_div(dims.upper_bound(dims.product(folded.shape[:-1])), _THREADS),
         _THREADS,
         (reads(conv.x), conv.x.strides),
@@ -66,7 +66,7 @@ def fold_windows(builder: StepBuilder, problem: ConvProblem, conv: ConvOperands)
         x=overlapping.permute((0, rank - 1, *range(1, rank - 1))),
         weights=prims.reshape(weights, (conv.outputs, taps * pixel, *ones)),
         inputs=taps * pixel,
-        window=Window(ones, ones, ones, (0,) * window.rank, window.sizes),
+        window=SlidingWindow(ones, ones, ones, (0,) * window.rank, window.sizes),
     )
 
 

@@ -12,8 +12,8 @@ from gpurt.backends.cuda.ops.epilogue_layout import EpilogueLayout
 from gpurt.backends.cuda.ops.split_k import split_k_workspace
 from gpurt.backends.cuda.steps import reads
 from gpurt.backends.cuda.target import CudaTarget, Feature
-from gpurt.backends.cuda.variants import Variant
-from gpurt.plan.views import View
+from gpurt.backends.cuda.variants import KernelVariant
+from gpurt.plan.views import StridedView
 from gpurt.prims import Node
 
 _THREADS = 128
@@ -23,7 +23,7 @@ _LEAST_SPLIT_TF32_K = 16
 _LEAST_SPLIT_TF32_FLOP = 1 << 25  # less takes CUDA cores under a microsecond
 
 
-class ImplicitGemm(Variant[ConvProblem, ImplicitGemmConfig]):
+class ImplicitGemm(KernelVariant[ConvProblem, ImplicitGemmConfig]):
     """The implicit GEMM for a channels-last input: on tensor cores if they support its dtype."""
 
     name = "implicit_gemm"
@@ -113,7 +113,7 @@ def launch(
     heuristic: ImplicitGemmHeuristic,
     config: ImplicitGemmConfig,
     conv: ConvOperands,
-    packed: View,
+    packed: StridedView,
 ) -> None:
     """Launches the implicit GEMM kernel, with `packed` as the weights."""
     across, down = heuristic.tiles(config)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.kernel import Kernel
+from gpurt.backends.cuda.kernel import CudaKernel
 from gpurt.backends.cuda.ops import elementwise
 from gpurt.backends.cuda.ops.epilogue_layout import EpilogueLayout
 from gpurt.backends.cuda.ops.pool import pixel_epilogue, window_argument
@@ -11,41 +11,43 @@ from gpurt.backends.cuda.passes.epilogue_fusion import FUSED_CONV, FUSED_INT8_GE
 from gpurt.backends.cuda.steps import Argument, reads
 from gpurt.dims import Dim
 from gpurt.dtypes import DType
-from gpurt.plan.fusion import Chain
-from gpurt.plan.views import View
-from gpurt.plan.wiring import ALIGNMENT
+from gpurt.plan.bindings import ALIGNMENT
+from gpurt.plan.elementwise_fusion import ElementwiseChain
+from gpurt.plan.views import StridedView
 from gpurt.prims import Node, Tensor
-from gpurt.prims.windows import Window
+from gpurt.prims.sliding_window import SlidingWindow
 
 
-def producer_and_epilogue(node: Node) -> tuple[Node, Chain]:
+def producer_and_epilogue(node: Node) -> tuple[Node, ElementwiseChain]:
     """Returns the convolution or 8-bit GEMM inside a node, and its fused epilogue, which may be empty."""
     if node.primitive in (FUSED_CONV, FUSED_INT8_GEMM):
         return node.attributes["producer"], node.attributes["epilogue"]
-    return node, Chain((), node.outputs[0])
+    return node, ElementwiseChain((), node.outputs[0])
 
 
-def window_of(conv: Node) -> Window[Dim]:
+def window_of(conv: Node) -> SlidingWindow[Dim]:
     """Returns the kernel size, strides, dilations, padding and output size of a convolution node."""
-    return Window(**{key: value for key, value in conv.attributes.items() if key in Window.__annotations__})
+    return SlidingWindow(
+        **{key: value for key, value in conv.attributes.items() if key in SlidingWindow.__annotations__}
+    )
 
 
 @dataclass(frozen=True)
 class ConvOperands:
     """A convolution's input, weights, window and generated epilogue, ready for a launch."""
 
-    x: View
+    x: StridedView
     weights: Tensor  # laid out as in ONNX; `weights.py` packs them
-    bias: View | None
-    window: Window[Dim]
+    bias: StridedView | None
+    window: SlidingWindow[Dim]
     transposed: bool
     groups: int
     outputs: int  # the output channels of a group
     inputs: int  # the input channels of a group
     result_type: DType  # before the epilogue
-    epilogue: elementwise.Generated
-    epilogue_views: list[View]  # what the epilogue reads and writes, as [images, pixels, channels]
-    padding: View | None = None  # the scalar that an 8-bit input is padded with, if not zero
+    epilogue: elementwise.GeneratedChain
+    epilogue_views: list[StridedView]  # what the epilogue reads and writes, as [images, pixels, channels]
+    padding: StridedView | None = None  # the scalar that an 8-bit input is padded with, if not zero
 
     @classmethod
     def of(cls, builder: StepBuilder, node: Node) -> "ConvOperands":
@@ -72,13 +74,13 @@ class ConvOperands:
         is_whole = self.outputs * self.result_type.itemsize % ALIGNMENT == 0
         return EpilogueLayout.of(self.epilogue_views, is_whole)
 
-    def argument(self, packed_weights: View) -> tuple[Argument, ...]:
+    def argument(self, packed_weights: StridedView) -> tuple[Argument, ...]:
         """Returns the leading fields of `ConvArguments` in tile.cuh."""
         tensors = (reads(self.x), self.x.strides), reads(packed_weights), reads(self.bias)
         return (*tensors, *self.sizes, self.groups, self.outputs, self.inputs)
 
-    def kernel(self, file: str, name: str, /, **constants: int) -> Kernel:
+    def kernel(self, file: str, name: str, /, **constants: int) -> CudaKernel:
         """Returns a kernel in `kernels/conv`, specialised for these dtypes, this rank and this epilogue."""
         types = {"T": self.x.dtype, "Weight": self.weights.dtype, "Result": self.result_type}
         constants |= {"RANK": self.window.rank, "TRANSPOSED": self.transposed}
-        return Kernel.of(f"conv/{file}", name, self.epilogue.source, **types, **constants)
+        return CudaKernel.of(f"conv/{file}", name, self.epilogue.source, **types, **constants)

@@ -6,13 +6,13 @@ from gpurt.backends.cuda.ops.conv import implicit_gemm
 from gpurt.backends.cuda.ops.conv.operands import ConvOperands
 from gpurt.backends.cuda.ops.conv.problem import ConvProblem
 from gpurt.backends.cuda.ops.conv.tiles import ImplicitGemmConfig
-from gpurt.backends.cuda.ops.elementwise import Generated
+from gpurt.backends.cuda.ops.elementwise import GeneratedChain
 from gpurt.dtypes import DType
-from gpurt.plan.views import View
+from gpurt.plan.views import StridedView
 from gpurt.prims import Tensor
-from gpurt.prims.windows import Window
+from gpurt.prims.sliding_window import SlidingWindow
 
-_ONE_TAP = Window(kernel=(1,), strides=(1,), dilations=(1,), pads=(0,), sizes=(1,))
+_ONE_TAP = SlidingWindow(kernel=(1,), strides=(1,), dilations=(1,), pads=(0,), sizes=(1,))
 
 
 def conv_problem(dtype: DType, m: int, n: int, k: int) -> ConvProblem:
@@ -24,9 +24,9 @@ def launch(
     builder: StepBuilder,
     variant: implicit_gemm.ImplicitGemm,
     config: ImplicitGemmConfig,
-    x: View,
-    weights: View,
-    epilogue: Generated,
+    x: StridedView,
+    weights: StridedView,
+    epilogue: GeneratedChain,
 ) -> None:
     """Launches `epilogue(x @ weights.T)` for [M, K] and [N, K], with the epilogue indexed by [M, 1, N].
 

@@ -9,17 +9,17 @@ from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.ops import elementwise
 from gpurt.backends.cuda.ops.conv.operands import producer_and_epilogue, window_of
 from gpurt.backends.cuda.ops.tensor_maps import window_ranges
-from gpurt.backends.cuda.variants import Problem
+from gpurt.backends.cuda.variants import KernelProblem
 from gpurt.dtypes import DType
+from gpurt.plan.bindings import ALIGNMENT
 from gpurt.plan.views import channels_last
-from gpurt.plan.wiring import ALIGNMENT
 from gpurt.prims import Node
 
 LISTED_M = [1 << bits for bits in range(4, 23)]  # a compiled model holds the first choice for each
 
 
 @dataclass(frozen=True)
-class ConvProblem(Problem):
+class ConvProblem(KernelProblem):
     """A convolution's tuning key: one [m, k] @ [k, n] GEMM for each group and phase (see `phase.cuh`)."""
 
     dtype: DType
@@ -61,7 +61,7 @@ class ConvProblem(Problem):
             has_constant_weights=weights.constant is not None,
             has_fixed_windows=window_ranges(window, x.shape[2:]) is not None,
             use_tf32=builder.target.use_tf32 and x.dtype == dtypes.FLOAT32,
-            epilogue=elementwise.summary(epilogue),
+            epilogue=elementwise.op_names(epilogue),
             widens=conv.attributes.get("widens", False),
         )
 

@@ -8,7 +8,7 @@ from gpurt import dims
 from gpurt.backends.cuda.ops.conv.problem import ConvProblem
 from gpurt.backends.cuda.target import CudaTarget, Feature
 from gpurt.dtypes import DType
-from gpurt.plan.wiring import ALIGNMENT
+from gpurt.plan.bindings import ALIGNMENT
 
 _SHARED_FOR_DEEP_STAGES = 200 * 1024  # lets two of the largest blocks have eight vectors a stage
 _FEWEST_SPLIT_VECTORS = 32

@@ -4,13 +4,15 @@ from gpurt import dims, prims
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.ops.conv.operands import ConvOperands
 from gpurt.dims import Shape
-from gpurt.plan.views import View
-from gpurt.plan.wiring import ALIGNMENT
+from gpurt.plan.bindings import ALIGNMENT
+from gpurt.plan.views import StridedView
 from gpurt.prims import Tensor
 from gpurt.prims.padding import pad
 
 
-def for_implicit_gemm(builder: StepBuilder, conv: ConvOperands, *, vectors_of_taps: bool = False) -> View:
+def for_implicit_gemm(
+    builder: StepBuilder, conv: ConvOperands, *, vectors_of_taps: bool = False
+) -> StridedView:
     """Returns the weights as [groups, outputs, taps..., inputs, a vector], which is [N, K] for each group.
 
     The inputs, or else the last axis's taps, are counted in 16-byte vectors and end in zeros.
@@ -32,10 +34,10 @@ def for_implicit_gemm(builder: StepBuilder, conv: ConvOperands, *, vectors_of_ta
         builder.copy(room.slice(axis, length, padding), builder.view(prims.literal(0, view.dtype)))
         view = room
     view = builder.reshaped(view, cut).permute(order)
-    return view if view.is_packed else builder.copied(view)
+    return view if view.is_dense_and_aligned else builder.copied(view)
 
 
-def for_direct(builder: StepBuilder, conv: ConvOperands) -> View:
+def for_direct(builder: StepBuilder, conv: ConvOperands) -> StridedView:
     """Returns the weights as [groups, outputs, inputs, taps...]. Constants are stored channels last."""
     if conv.weights.constant is None:
         return _grouped_view(builder, conv)
@@ -49,7 +51,7 @@ def _grouped_constant(conv: ConvOperands) -> Tensor:
     return prims.permute(prims.reshape(conv.weights, _grouped_shape(conv)), _outputs_first_order(conv))
 
 
-def _grouped_view(builder: StepBuilder, conv: ConvOperands) -> View:
+def _grouped_view(builder: StepBuilder, conv: ConvOperands) -> StridedView:
     """Returns weights that are computed at run time as a view of [groups, outputs, inputs, taps...]."""
     return builder.reshaped(builder.view(conv.weights), _grouped_shape(conv)).permute(
         _outputs_first_order(conv)

@@ -22,8 +22,8 @@ from gpurt.backends.cuda.ops.wgmma.tiling import (
 )
 from gpurt.backends.cuda.steps import TensorMap, reads
 from gpurt.backends.cuda.target import CudaTarget
-from gpurt.backends.cuda.variants import Variant
-from gpurt.plan.views import View, channels_last
+from gpurt.backends.cuda.variants import KernelVariant
+from gpurt.plan.views import StridedView, channels_last
 from gpurt.prims import Node
 
 _MAX_RANK = 3
@@ -34,7 +34,7 @@ _FEWEST_OUTPUTS = 16
 _LEAST_MAPPED_FLOP, _LEAST_FOLDED_FLOP, _LEAST_GATHERED_FLOP = 1 << 24, 1 << 27, 1 << 28
 
 
-class WgmmaConv(Variant[ConvProblem, WgmmaConfig]):
+class WgmmaConv(KernelVariant[ConvProblem, WgmmaConfig]):
     name = "wgmma_conv"
     needs = NEEDS
 
@@ -84,7 +84,7 @@ class WgmmaConv(Variant[ConvProblem, WgmmaConfig]):
         tiling.launch(
             *(builder, config, conv.kernel("wgmma_conv.cu", "wgmma_conv", **constants)),
             (reads(conv.x), conv.x.strides) if tiling.gathers else _im2col_map(builder, tiling, config, conv),
-            tiling.weight_map(builder, config, tensor_maps.mappable(builder, by_tap)),
+            tiling.weight_map(builder, config, tensor_maps.as_mappable(builder, by_tap)),
             (reads(conv.bias), *conv.sizes, *channels, int(problem.has_constant_weights)),
             epilogue=conv.epilogue,
         )
@@ -94,10 +94,10 @@ def _im2col_map(
     builder: StepBuilder, tiling: WgmmaTiling, config: WgmmaConfig, conv: ConvOperands
 ) -> TensorMap:
     """Returns the TMA im2col tensor map of the input."""
-    pixels = tensor_maps.mappable(builder, conv.x.permute(channels_last(len(conv.x.shape))))
+    pixels = tensor_maps.as_mappable(builder, conv.x.permute(channels_last(len(conv.x.shape))))
     ranges = tensor_maps.window_ranges(conv.window, conv.x.shape[2:])
     assert ranges is not None
-    return tensor_maps.mapped(builder, pixels, (config.m, tiling.panel_k), ranges)
+    return tensor_maps.tensor_map_for(builder, pixels, (config.m, tiling.panel_k), ranges)
 
 
 def _tiling(problem: ConvProblem, target: CudaTarget) -> WgmmaTiling:
@@ -132,7 +132,7 @@ def _plain_tiling(problem: ConvProblem, target: CudaTarget) -> WgmmaTiling:
     return replace(tiling, k=taps * filled, channels=inputs)
 
 
-def _has_even_rows(view: View) -> bool:
+def _has_even_rows(view: StridedView) -> bool:
     """Whether an [images, pixels, channels] view has one stride between all its pixels, across images too."""
     (images, pixels, _), (image_stride, pixel_stride, _) = view.shape, view.strides
     return dims.same(images, 1) or dims.same(image_stride, pixels * pixel_stride)

@@ -18,10 +18,10 @@ from gpurt.backends.cuda.ops.registry import lowers
 from gpurt.backends.cuda.passes.gemm_fusion import GEMM, FusedGemm
 from gpurt.backends.cuda.select import select
 from gpurt.backends.cuda.target import CudaTarget
-from gpurt.backends.cuda.variants import Family
+from gpurt.backends.cuda.variants import KernelFamily
 from gpurt.prims import Node, Tensor
 
-FAMILY = Family[GemmProblem](
+FAMILY = KernelFamily[GemmProblem](
     "gemm",
     [BulkGemv(), Gemv(), WgmmaGemm(), MmaGemm(), SplitTf32Gemm(), BatchedGemm(), CublasLtGemm(), SimtGemm()],
 )

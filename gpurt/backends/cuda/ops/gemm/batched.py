@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from gpurt import dims
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.kernel import Kernel
+from gpurt.backends.cuda.kernel import CudaKernel
 from gpurt.backends.cuda.ops import elementwise
 from gpurt.backends.cuda.ops.gemm import matmul
 from gpurt.backends.cuda.ops.gemm.matmul import is_contiguous
@@ -12,9 +12,9 @@ from gpurt.backends.cuda.ops.gemm.problem import GemmProblem
 from gpurt.backends.cuda.passes.gemm_fusion import FusedGemm
 from gpurt.backends.cuda.steps import reads
 from gpurt.backends.cuda.target import CudaTarget, Feature
-from gpurt.backends.cuda.variants import Variant
+from gpurt.backends.cuda.variants import KernelVariant
 from gpurt.dtypes import FLOAT32, HALVES
-from gpurt.plan.views import View
+from gpurt.plan.views import StridedView
 from gpurt.prims import Node
 
 TYPES = (*HALVES, FLOAT32)
@@ -28,7 +28,7 @@ class BatchedGemmConfig:
     tile: int  # the side of a thread block's square tile
 
 
-class BatchedGemm(Variant[GemmProblem, BatchedGemmConfig]):
+class BatchedGemm(KernelVariant[GemmProblem, BatchedGemmConfig]):
     name = "batched_gemm"
 
     def declines(self, problem: GemmProblem, target: CudaTarget) -> str | None:
@@ -56,7 +56,7 @@ class BatchedGemm(Variant[GemmProblem, BatchedGemmConfig]):
             batch, rows = (), a.shape[0]
         a, b = (_kernel_operand(builder, view, batch) for view in (a, b))
         shape = (*a.shape[:2], rows, columns)
-        epilogue = elementwise.epilogue(builder, gemm.epilogue, [sums], shape)
+        epilogue = elementwise.generate_epilogue(builder, gemm.epilogue, [sums], shape)
         tile = min(config.tile, _FLOAT32_TILE) if sums.dtype == FLOAT32 else config.tile
         tiles = dims.product(dims.ceil_div(dims.upper_bound(size), tile) for size in (rows, columns))
         threads = 2 * tile
@@ -68,7 +68,7 @@ class BatchedGemm(Variant[GemmProblem, BatchedGemmConfig]):
             "B_IS_K_MAJOR": _is_k_major(b),
         }
         builder.launch(
-            Kernel.of("gemm/batched_gemm.cu", "batched_gemm", epilogue.source, **types, **constants),
+            CudaKernel.of("gemm/batched_gemm.cu", "batched_gemm", epilogue.source, **types, **constants),
             builder.grid_for(dims.product(batch) * tiles, 1),
             threads,
             *((reads(a), a.strides), (reads(b), b.strides), (*shape, a.shape[-1]), epilogue.argument),
@@ -82,12 +82,12 @@ def _is_large_float32(problem: GemmProblem, target: CudaTarget) -> bool:
     return is_exact and problem.weights is None and flop >= _LEAST_FLOAT32_FLOP
 
 
-def _kernel_operand(builder: StepBuilder, view: View, batch: dims.Shape) -> View:
+def _kernel_operand(builder: StepBuilder, view: StridedView, batch: dims.Shape) -> StridedView:
     """Returns the view with two batch axes, copied first if neither of its matrix axes is contiguous."""
     is_usable = is_contiguous(view, -1) or is_contiguous(view, -2)
     return matmul.with_two_batch_axes(builder, view if is_usable else builder.copied(view), batch)
 
 
-def _is_k_major(view: View) -> bool:
+def _is_k_major(view: StridedView) -> bool:
     """Whether K, the last axis, is the operand's contiguous one."""
     return is_contiguous(view, -1) and not (dims.same(view.shape[-1], 1) and is_contiguous(view, -2))

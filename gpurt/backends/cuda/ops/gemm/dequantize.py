@@ -11,9 +11,9 @@ from gpurt.backends.cuda.ops.registry import lowers
 from gpurt.backends.cuda.steps import reads, writes
 from gpurt.backends.cuda.target import CudaTarget
 from gpurt.dtypes import INT64
-from gpurt.plan.views import View
+from gpurt.plan.views import StridedView
 from gpurt.prims import Node
-from gpurt.prims.products import QUANTIZED_ROWS
+from gpurt.prims.gemm import QUANTIZED_GATHER
 
 _THREADS = 256
 # With less, a piece of an 8B model's down projection would not fill the GPU with the library's tiles.
@@ -41,7 +41,7 @@ def dequantize_and_multiply(builder: StepBuilder, node: Node, multiply: EmitMatm
         multiply(builder, x, plain.slice(1, 0, k).permute((1, 0)), result.slice(1, start, count))
 
 
-@lowers(QUANTIZED_ROWS, declines=declines)
+@lowers(QUANTIZED_GATHER, declines=declines)
 def lower_quantized_rows(builder: StepBuilder, node: Node) -> None:
     """Lowers a quantized embedding lookup. It packs weights as a GEMM does, so a tied head shares them."""
     indices, result = builder.dense(node.operands[0]), builder.result(node.outputs[0])
@@ -52,9 +52,9 @@ def _emit_dequantize(
     builder: StepBuilder,
     node: Node,
     k: int,
-    result: View,
+    result: StridedView,
     first: int = 0,
-    indices: View | None = None,
+    indices: StridedView | None = None,
 ) -> None:
     """Launches the kernel that dequantizes the weight columns at `indices`, or those from `first` on."""
     form = weights.WeightFormat.quantized(node.inputs[1:], node.attributes["bits"], k)

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpurt import dims
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.kernel import WARP, Kernel
+from gpurt.backends.cuda.kernel import WARP, CudaKernel
 from gpurt.backends.cuda.ops import elementwise
 from gpurt.backends.cuda.ops.gemm import weights
 from gpurt.backends.cuda.ops.gemm.problem import GEMV_ROWS, NEEDS_CONSTANT_WEIGHTS, GemmProblem
@@ -16,7 +16,7 @@ from gpurt.backends.cuda.ops.split_k import split_k_workspace
 from gpurt.backends.cuda.passes.gemm_fusion import FusedGemm
 from gpurt.backends.cuda.steps import Argument, reads
 from gpurt.backends.cuda.target import CudaTarget
-from gpurt.backends.cuda.variants import Variant
+from gpurt.backends.cuda.variants import KernelVariant
 from gpurt.dtypes import DType
 from gpurt.prims import Node
 
@@ -31,7 +31,7 @@ class GemvConfig:
     split_k: int
 
 
-class Gemv(Variant[GemmProblem, GemvConfig]):
+class Gemv(KernelVariant[GemmProblem, GemvConfig]):
     """The GEMV that loads weights straight into registers, on any GPU."""
 
     name = "gemv"
@@ -73,7 +73,7 @@ class GemvOperands:
         norm_argument, constants = norm_prologue(builder, gemm.norm, gemm.x.dtype)
         activations = (reads(builder.dense(gemm.x)), dims.product(gemm.x.shape[:-1]), *norm_argument)
         matrices = tuple(weights.kernel_argument(builder, matmul, problem.weights) for matmul in gemm.matmuls)
-        epilogue = elementwise.epilogue(builder, gemm.epilogue, gemm.sums)
+        epilogue = elementwise.generate_epilogue(builder, gemm.epilogue, gemm.sums)
         partials = split_k_workspace(builder, blocks, splits, problem.m * TILE)
         arguments = activations, matrices, epilogue.argument, partials, np.int64(problem.n)
         return cls(arguments, {"MATRICES": problem.matrices, **constants}, epilogue.source)
@@ -133,7 +133,7 @@ class GemvLaunchShape:
         turns = dims.ceil_div(batches, self.warps // dims.ceil_div(tiles, blocks))
         return dims.ceil_div(batches, turns)
 
-    def kernel(self, file: str, name: str, generated: str = "", /, **constants: DType | int) -> Kernel:
+    def kernel(self, file: str, name: str, generated: str = "", /, **constants: DType | int) -> CudaKernel:
         """Returns a kernel in `kernels/gemm`, specialised for this shape and its weights."""
         constants |= {
             **staging_constants(self.weights, self.rows, self._panel),

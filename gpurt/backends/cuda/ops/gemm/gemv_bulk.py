@@ -10,7 +10,7 @@ from gpurt.backends.cuda.ops.gemm import gemv
 from gpurt.backends.cuda.ops.gemm.problem import GemmProblem
 from gpurt.backends.cuda.ops.gemm.weights import TILE, WeightFormat
 from gpurt.backends.cuda.target import CudaTarget, Feature
-from gpurt.backends.cuda.variants import Variant
+from gpurt.backends.cuda.variants import KernelVariant
 from gpurt.dtypes import FLOAT32, HALVES
 from gpurt.prims import Node
 
@@ -30,7 +30,7 @@ class BulkGemvConfig:
     split_k: int
 
 
-class BulkGemv(Variant[GemmProblem, BulkGemvConfig]):
+class BulkGemv(KernelVariant[GemmProblem, BulkGemvConfig]):
     """The GEMV with a producer warp and a shared-memory pipeline of bulk copies, from Hopper on."""
 
     name = "gemv_bulk"

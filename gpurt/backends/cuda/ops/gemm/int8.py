@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from gpurt import dims
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.kernel import Kernel
+from gpurt.backends.cuda.kernel import CudaKernel
 from gpurt.backends.cuda.ops import elementwise
 from gpurt.backends.cuda.ops.conv import pointwise
 from gpurt.backends.cuda.ops.conv.implicit_gemm import ImplicitGemm
@@ -19,9 +19,9 @@ from gpurt.backends.cuda.passes.epilogue_fusion import FUSED_INT8_GEMM
 from gpurt.backends.cuda.select import select
 from gpurt.backends.cuda.steps import reads
 from gpurt.backends.cuda.target import CudaTarget
-from gpurt.backends.cuda.variants import Family, Problem, Variant
+from gpurt.backends.cuda.variants import KernelFamily, KernelProblem, KernelVariant
 from gpurt.dtypes import DType
-from gpurt.plan.views import View
+from gpurt.plan.views import StridedView
 from gpurt.prims import Node, Tensor
 from gpurt.prims.quantization import INTEGER_MATMUL
 
@@ -31,7 +31,7 @@ _CONV = ImplicitGemm()
 
 
 @dataclass(frozen=True)
-class Int8GemmProblem(Problem):
+class Int8GemmProblem(KernelProblem):
     """The tuning key of an 8-bit `[m, k] @ [k, n]`. M includes the batch, and sizes are upper bounds."""
 
     dtype: DType
@@ -54,7 +54,7 @@ class Int8GemmProblem(Problem):
         return self.as_conv.work()
 
 
-class PointwiseInt8Gemm(Variant[Int8GemmProblem, ImplicitGemmConfig]):
+class PointwiseInt8Gemm(KernelVariant[Int8GemmProblem, ImplicitGemmConfig]):
     """An 8-bit GEMM run as a 1x1 convolution, whose kernel has several tile sizes and split-K."""
 
     name = "implicit_gemm"
@@ -73,11 +73,11 @@ class PointwiseInt8Gemm(Variant[Int8GemmProblem, ImplicitGemmConfig]):
     ) -> None:
         matmul, chain = producer_and_epilogue(node)
         x, b = flatten_to_matrix(builder, builder.view(matmul.operands[0])), matmul.operands[1]
-        epilogue = elementwise.epilogue(builder, chain, matmul.outputs, (x.shape[0], 1, problem.n))
+        epilogue = elementwise.generate_epilogue(builder, chain, matmul.outputs, (x.shape[0], 1, problem.n))
         pointwise.launch(builder, _CONV, config, x, weights.k_major(builder, b), epilogue)
 
 
-class BatchedInt8Gemm(Variant[Int8GemmProblem, None]):
+class BatchedInt8Gemm(KernelVariant[Int8GemmProblem, None]):
     """The general 8-bit GEMM, `int8_gemm.cu`: any batch, operands that change, and zero points."""
 
     name = "int8_gemm"
@@ -92,13 +92,13 @@ class BatchedInt8Gemm(Variant[Int8GemmProblem, None]):
             batch, rows = (), left.shape[0]
         left, right = (with_two_batch_axes(builder, view, batch) for view in (left, right))
         shape = (dims.product(batch), rows, columns)
-        epilogue = elementwise.epilogue(builder, chain, [result], shape)
+        epilogue = elementwise.generate_epilogue(builder, chain, [result], shape)
         tiles = shape[0] * dims.product(dims.ceil_div(dims.upper_bound(size), _TILE) for size in shape[1:])
         zeros = [None if zero is None else builder.dense(zero) for zero in matmul.inputs[2:]]
         types = {"A": a.dtype, "B": b.dtype}
         constants = {"TILE": _TILE, "THREADS": _THREADS, "HAS_ZEROS": zeros != [None, None]}
         builder.launch(
-            Kernel.of("gemm/int8_gemm.cu", self.name, epilogue.source, **types, **constants),
+            CudaKernel.of("gemm/int8_gemm.cu", self.name, epilogue.source, **types, **constants),
             builder.grid_for(tiles, 1),
             _THREADS,
             *(
@@ -109,7 +109,7 @@ class BatchedInt8Gemm(Variant[Int8GemmProblem, None]):
         )
 
 
-FAMILY = Family[Int8GemmProblem]("int8_gemm", [PointwiseInt8Gemm(), BatchedInt8Gemm()])
+FAMILY = KernelFamily[Int8GemmProblem]("int8_gemm", [PointwiseInt8Gemm(), BatchedInt8Gemm()])
 
 
 @lowers(INTEGER_MATMUL)
@@ -118,16 +118,16 @@ def lower_int8_gemm(builder: StepBuilder, node: Node) -> None:
     matmul, chain = producer_and_epilogue(node)
     (a, b, *_), shape = matmul.operands, matmul.outputs[0].shape
     m, n, k = map(dims.upper_bound, (dims.product(shape[:-1]), shape[-1], a.shape[-1]))
-    problem = Int8GemmProblem(a.dtype, m, n, k, weights.is_constant_matrix(b), elementwise.summary(chain))
+    problem = Int8GemmProblem(a.dtype, m, n, k, weights.is_constant_matrix(b), elementwise.op_names(chain))
     select(builder, FAMILY, problem, node)
 
 
-def _k_major(builder: StepBuilder, view: View) -> View:
+def _k_major(builder: StepBuilder, view: StridedView) -> StridedView:
     """Returns the view, copied if its last axis, K, is not contiguous."""
     return view if is_contiguous(view, -1) else builder.copied(view)
 
 
-def _k_major_b(builder: StepBuilder, b: Tensor) -> View:
+def _k_major_b(builder: StepBuilder, b: Tensor) -> StridedView:
     """Returns B as [..., N, K] with K contiguous."""
     if b.constant is not None:
         return weights.k_major(builder, b)

@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from gpurt import dims, dtypes, prims
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.driver import cublaslt
-from gpurt.backends.cuda.ops import maps, norms
+from gpurt.backends.cuda.ops import caller_memory, maps, norms
 from gpurt.backends.cuda.ops.gemm import dequantize, matmul, weights
 from gpurt.backends.cuda.ops.gemm.problem import GemmProblem
-from gpurt.backends.cuda.passes import affine, buckets
-from gpurt.backends.cuda.passes.affine import Affine
+from gpurt.backends.cuda.passes import blas_epilogue
+from gpurt.backends.cuda.passes.blas_epilogue import BlasEpilogue
 from gpurt.backends.cuda.passes.gemm_fusion import FusedGemm
 from gpurt.backends.cuda.target import CudaTarget, Feature
-from gpurt.backends.cuda.variants import Variant
+from gpurt.backends.cuda.variants import KernelVariant
 from gpurt.dtypes import DType
-from gpurt.plan.fusion import chain_node
-from gpurt.plan.wiring import ALIGNMENT
+from gpurt.plan.bindings import ALIGNMENT
+from gpurt.plan.elementwise_fusion import chain_node
 from gpurt.prims import Node
 from gpurt.prims.notes import Note, NoteKind
 
@@ -29,7 +29,7 @@ class CublasLtConfig:
     algorithm: int  # its rank in cuBLASLt's heuristic, for the sizes of the call
 
 
-class CublasLtGemm(Variant[GemmProblem, CublasLtConfig]):
+class CublasLtGemm(KernelVariant[GemmProblem, CublasLtConfig]):
     name = "cublaslt"
 
     def declines(self, problem: GemmProblem, target: CudaTarget) -> str | None:
@@ -48,7 +48,7 @@ class CublasLtGemm(Variant[GemmProblem, CublasLtConfig]):
         gemm: FusedGemm = node.attributes["gemm"]
         epilogue = library_epilogue(gemm, builder.target)
         written = gemm.sums if isinstance(epilogue, str) else node.outputs
-        is_callers = any(buckets.is_callers_output(builder.plan, tensor) for tensor in written)
+        is_callers = any(caller_memory.is_callers_output(builder.plan, tensor) for tensor in written)
         multiply = functools.partial(
             matmul.emit_cublaslt_gemm, algorithm=config.algorithm, is_callers=is_callers
         )
@@ -71,7 +71,7 @@ class CublasLtGemm(Variant[GemmProblem, CublasLtConfig]):
         multiply(builder, rows, matmul.right_operand(builder, b), builder.result(node.outputs[0]), epilogue)
 
 
-class SimtGemm(Variant[GemmProblem, None]):
+class SimtGemm(KernelVariant[GemmProblem, None]):
     """The GEMM on CUDA cores, for dtypes that cuBLASLt lacks and sizes that a CUDA graph would freeze."""
 
     name = "simt_gemm"
@@ -88,16 +88,16 @@ def needs_staging(builder: StepBuilder, gemm: FusedGemm) -> bool:
     """Whether cuBLASLt would work on a copy of a caller's buffer, which has no room for a bucket of rows."""
     if dims.is_static(gemm.sums[0].shape):
         return False
-    inputs = buckets.callers_inputs(builder)
+    inputs = caller_memory.callers_inputs(builder)
     fed = (builder.view(each) for each in gemm.operands if not dims.is_static(each.shape))
-    is_output = buckets.is_callers_output(builder.plan, gemm.epilogue.result)
+    is_output = caller_memory.is_callers_output(builder.plan, gemm.epilogue.result)
     return is_output or any(view.buffer in inputs for view in fed)
 
 
-def library_epilogue(gemm: FusedGemm, target: CudaTarget) -> Affine | str:
+def library_epilogue(gemm: FusedGemm, target: CudaTarget) -> BlasEpilogue | str:
     """Returns the GEMM's epilogue in the form that cuBLASLt fuses, or the reason why it cannot."""
     if not gemm.epilogue.nodes:
-        return Affine()
+        return BlasEpilogue()
     if len(gemm.matmuls) > 1:
         return "it reads two matmuls"
     if gemm.matmuls[0].primitive is not prims.MATMUL:
@@ -105,7 +105,7 @@ def library_epilogue(gemm: FusedGemm, target: CudaTarget) -> Affine | str:
     (a, b), (result,) = gemm.matmuls[0].operands, gemm.sums
     if not _cublaslt_supports(a.dtype, target) or a.shape[-1] == 0:
         return "cuBLASLt does not compute that"
-    form = affine.read(gemm.epilogue, result)
+    form = blas_epilogue.match_chain(gemm.epilogue, result)
     if isinstance(form, str) or (form.bias is None and not form.gelu):
         return form
     # The library does not promise a kernel with these for every problem, so they go with the usual one.

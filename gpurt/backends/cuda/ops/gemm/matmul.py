@@ -7,52 +7,54 @@ from typing import TypeAlias
 from gpurt import dims
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.driver import cublaslt
-from gpurt.backends.cuda.kernel import Kernel
+from gpurt.backends.cuda.kernel import CudaKernel
+from gpurt.backends.cuda.ops import caller_memory
 from gpurt.backends.cuda.ops.gemm import weights
-from gpurt.backends.cuda.passes import buckets
-from gpurt.backends.cuda.passes.affine import Affine
-from gpurt.backends.cuda.steps import Argument, Rows, reads, writes
+from gpurt.backends.cuda.passes.blas_epilogue import BlasEpilogue
+from gpurt.backends.cuda.steps import Argument, RoundableRows, reads, writes
 from gpurt.backends.cuda.target import CudaTarget, Feature, features_of
 from gpurt.dims import Dim, Sym
 from gpurt.dtypes import UINT8
-from gpurt.plan.views import View
+from gpurt.plan.views import StridedView
 from gpurt.prims import Tensor
 
 _TILE = 16
-_PLAIN = Affine()
+_PLAIN = BlasEpilogue()
 
 
-EmitMatmul: TypeAlias = Callable[[StepBuilder, View, View, View], None]  # of a, b and the output
+EmitMatmul: TypeAlias = Callable[
+    [StepBuilder, StridedView, StridedView, StridedView], None
+]  # of a, b and the output
 
 
-def right_operand(builder: StepBuilder, b: Tensor) -> View:
+def right_operand(builder: StepBuilder, b: Tensor) -> StridedView:
     """Returns B as [..., K, N]. Constant weights are a transposed view of their K-major copy."""
     return weights.k_major(builder, b).transposed() if weights.is_constant_matrix(b) else builder.view(b)
 
 
-def flatten_to_matrix(builder: StepBuilder, view: View) -> View:
+def flatten_to_matrix(builder: StepBuilder, view: StridedView) -> StridedView:
     """Returns the view with all its leading axes merged into one."""
     return builder.reshaped(view, (dims.product(view.shape[:-1]), view.shape[-1]))
 
 
-def with_two_batch_axes(builder: StepBuilder, view: View, batch: dims.Shape) -> View:
+def with_two_batch_axes(builder: StepBuilder, view: StridedView, batch: dims.Shape) -> StridedView:
     """Broadcasts to [outer, inner, rows, columns]. Attention's batch and heads seldom merge into one axis."""
     matrix, axes = view.shape[-2:], (dims.product(batch[:-1]), dims.product(batch[-1:]))
     return builder.reshaped(view.broadcast((*batch, *matrix)), (*axes, *matrix))
 
 
-def is_contiguous(view: View, axis: int) -> bool:
+def is_contiguous(view: StridedView, axis: int) -> bool:
     return dims.same(view.shape[axis], 1) or dims.same(view.strides[axis], 1)
 
 
-def emit_simt_gemm(builder: StepBuilder, a: View, b: View, result: View) -> None:
+def emit_simt_gemm(builder: StepBuilder, a: StridedView, b: StridedView, result: StridedView) -> None:
     """Launches `simt_gemm.cu` for `result = a @ b`, which works for any dtype and strides."""
     a, b, result = _fold_batch_into_m(builder, a, b, result)
     a, b, result = (_as_batch(builder, view, result.shape[:-2]) for view in (a, b, result))
     batch, rows, columns = map(dims.upper_bound, result.shape)
     tiles = batch * dims.ceil_div(rows, _TILE) * dims.ceil_div(columns, _TILE)
     builder.launch(
-        Kernel.of("gemm/simt_gemm.cu", "simt_gemm", T=a.dtype, Result=result.dtype, TILE=_TILE),
+        CudaKernel.of("gemm/simt_gemm.cu", "simt_gemm", T=a.dtype, Result=result.dtype, TILE=_TILE),
         builder.grid_for(tiles, 1),
         (_TILE, _TILE),
         *((reads(a), a.strides), (reads(b), b.strides), (writes(result), result.strides)),
@@ -62,10 +64,10 @@ def emit_simt_gemm(builder: StepBuilder, a: View, b: View, result: View) -> None
 
 def emit_cublaslt_gemm(
     builder: StepBuilder,
-    a: View,
-    b: View,
-    result: View,
-    epilogue: Affine = _PLAIN,
+    a: StridedView,
+    b: StridedView,
+    result: StridedView,
+    epilogue: BlasEpilogue = _PLAIN,
     *,
     algorithm: int,
     is_callers: bool,
@@ -81,8 +83,8 @@ def emit_cublaslt_gemm(
         _call_cublaslt(builder, a, b, residual, result, epilogue, algorithm)
         return
     # At most M changes. In buffers with room for more rows, one CUDA graph serves a whole bucket.
-    a, b = (buckets.in_reusable_memory(builder, view) for view in (a, b))
-    residual = residual and buckets.in_reusable_memory(builder, residual)
+    a, b = (caller_memory.in_reusable_memory(builder, view) for view in (a, b))
+    residual = residual and caller_memory.in_reusable_memory(builder, residual)
     is_staged = is_callers and isinstance(result.shape[0], Sym)
     sums = builder.scratch(result.dtype, result.shape) if is_staged else result
     _call_cublaslt(builder, a, b, residual, sums, epilogue, algorithm)
@@ -92,11 +94,11 @@ def emit_cublaslt_gemm(
 
 def _call_cublaslt(
     builder: StepBuilder,
-    a: View,
-    b: View,
-    residual: View | None,
-    result: View,
-    epilogue: Affine,
+    a: StridedView,
+    b: StridedView,
+    residual: StridedView | None,
+    result: StridedView,
+    epilogue: BlasEpilogue,
     algorithm: int,
 ) -> None:
     """Adds the `cublasLtMatmul` step itself, with its workspace."""
@@ -106,9 +108,9 @@ def _call_cublaslt(
     bias = None if epilogue.bias is None else builder.dense(epilogue.bias)
     workspace = builder.scratch(UINT8, (_workspace_bytes(target),))
     terms = epilogue.alpha, epilogue.beta, epilogue.gelu
-    formula = cublaslt.Formula(a.dtype, target.use_tf32, *terms, widens=result.dtype != a.dtype)
+    formula = cublaslt.GemmFormula(a.dtype, target.use_tf32, *terms, widens=result.dtype != a.dtype)
     by_row = [view for view in (a, residual, result) if view is not None]
-    takes_more = dims.same(batch, 1) and all(map(buckets.ends_its_buffer, by_row))
+    takes_more = dims.same(batch, 1) and all(map(caller_memory.has_room_for_more_rows, by_row))
     builder.call(
         "cublasLtMatmul",
         functools.partial(cublaslt.matmul, formula, algorithm),
@@ -117,11 +119,15 @@ def _call_cublaslt(
         (writes(result), *_library_layout(result)),
         reads(bias),
         (writes(workspace), workspace.size),
-        rows=Rows(rows, {view.buffer for view in by_row}) if takes_more and isinstance(rows, Sym) else None,
+        rows=RoundableRows(rows, {view.buffer for view in by_row})
+        if takes_more and isinstance(rows, Sym)
+        else None,
     )
 
 
-def _fold_batch_into_m(builder: StepBuilder, a: View, b: View, result: View) -> tuple[View, View, View]:
+def _fold_batch_into_m(
+    builder: StepBuilder, a: StridedView, b: StridedView, result: StridedView
+) -> tuple[StridedView, StridedView, StridedView]:
     """Merges the batch into M if all its entries share one `b`, so that a single GEMM reads `b` once."""
     if not dims.same(dims.product(b.shape[:-2]), 1):
         return a, b, result
@@ -132,7 +138,7 @@ def _fold_batch_into_m(builder: StepBuilder, a: View, b: View, result: View) -> 
     )
 
 
-def _as_batch(builder: StepBuilder, view: View, batch: tuple[Dim, ...]) -> View:
+def _as_batch(builder: StepBuilder, view: StridedView, batch: tuple[Dim, ...]) -> StridedView:
     """Returns the view as [batch, rows, columns] in a layout that cuBLASLt takes, copying it if need be."""
     matrix = view.shape[-2:]
     shape = (dims.product(batch), *matrix)
@@ -149,7 +155,7 @@ def _as_batch(builder: StepBuilder, view: View, batch: tuple[Dim, ...]) -> View:
     return _copied_batch(builder, view, batch)
 
 
-def _copied_batch(builder: StepBuilder, view: View, batch: tuple[Dim, ...]) -> View:
+def _copied_batch(builder: StepBuilder, view: StridedView, batch: tuple[Dim, ...]) -> StridedView:
     """Returns a contiguous [batch, rows, columns] copy. A matrix that the batch shares is copied once."""
     matrix = view.shape[-2:]
     is_shared = dims.same(dims.product(view.shape[:-2]), 1)
@@ -162,7 +168,7 @@ def _workspace_bytes(target: CudaTarget) -> int:
     return (32 if Feature.BULK_COPY in features_of(target.architecture) else 4) << 20
 
 
-def _leading_dimension(view: View) -> Dim | None:
+def _leading_dimension(view: StridedView) -> Dim | None:
     """Returns the stride between rows, or None unless they are contiguous and do not overlap."""
     (rows, columns), row_stride = view.shape[-2:], view.strides[-2]
     if not is_contiguous(view, -1):
@@ -172,7 +178,7 @@ def _leading_dimension(view: View) -> Dim | None:
     return row_stride if row_stride >= columns else None
 
 
-def _library_layout(view: View) -> tuple[Argument, ...]:
+def _library_layout(view: StridedView) -> tuple[Argument, ...]:
     """Returns whether the view is column-major, its leading dimension and its batch stride, for cuBLASLt."""
     leading = _leading_dimension(view)
     batch_stride = 0 if dims.same(view.shape[0], 1) else view.strides[0]

@@ -16,7 +16,7 @@ from gpurt.backends.cuda.ops.split_k import split_k_workspace
 from gpurt.backends.cuda.passes.gemm_fusion import FusedGemm
 from gpurt.backends.cuda.steps import reads
 from gpurt.backends.cuda.target import CudaTarget, Feature
-from gpurt.backends.cuda.variants import Variant
+from gpurt.backends.cuda.variants import KernelVariant
 from gpurt.dtypes import FLOAT16, HALVES
 from gpurt.prims import Node
 
@@ -53,7 +53,7 @@ class MmaGemmConfig:
         return dims.ceil_div(rows, self.rows) * dims.ceil_div(columns, self.columns)
 
 
-class MmaGemm(Variant[GemmProblem, MmaGemmConfig]):
+class MmaGemm(KernelVariant[GemmProblem, MmaGemmConfig]):
     name = "mma_gemm"
 
     def declines(self, problem: GemmProblem, target: CudaTarget) -> str | None:
@@ -88,7 +88,7 @@ class MmaGemm(Variant[GemmProblem, MmaGemmConfig]):
         assert form is not None
         activations = reads(builder.dense(gemm.x)), dims.product(gemm.x.shape[:-1])
         matrices = tuple(weights.kernel_argument(builder, matmul, form) for matmul in gemm.matmuls)
-        epilogue = elementwise.epilogue(builder, gemm.epilogue, gemm.sums)
+        epilogue = elementwise.generate_epilogue(builder, gemm.epilogue, gemm.sums)
         blocks, stages = config.blocks(problem.m, problem.columns), _stages(builder.target, form, config)
         tile = {"ROWS": config.rows, "WARPS": config.warps, "WARP_TILES": config.warp_tiles, "STAGES": stages}
         tile |= {

@@ -7,7 +7,7 @@ from gpurt import dims, prims
 from gpurt.backends.cuda.ops import elementwise
 from gpurt.backends.cuda.ops.gemm.weights import MAX_K, WeightFormat
 from gpurt.backends.cuda.passes.gemm_fusion import FusedGemm
-from gpurt.backends.cuda.variants import Problem
+from gpurt.backends.cuda.variants import KernelProblem
 from gpurt.dims import Dim
 from gpurt.dtypes import HALVES, DType
 from gpurt.prims import Node
@@ -24,7 +24,7 @@ NEEDS_CONSTANT_WEIGHTS = f"it needs constant weights of up to 32 bits, and a K f
 
 
 @dataclass(frozen=True)
-class GemmProblem(Problem):
+class GemmProblem(KernelProblem):
     """The tuning key of `[batch, m, k] @ [batch, k, n]`.
 
     A size that changes between runs is its upper bound, rounded up to a power of two.
@@ -60,7 +60,7 @@ class GemmProblem(Problem):
             weights,
             len(gemm.matmuls),
             "" if gemm.norm is None else "layer" if gemm.norm.attributes["center"] else "rms",
-            elementwise.summary(gemm.epilogue),
+            elementwise.op_names(gemm.epilogue),
             is_affine,
             is_dynamic(matmul),
             is_on_callers_buffer,

@@ -14,10 +14,10 @@ from gpurt.backends.cuda.ops.gemm.matmul import flatten_to_matrix
 from gpurt.backends.cuda.ops.gemm.problem import GEMV_ROWS, NEEDS_CONSTANT_WEIGHTS, GemmProblem
 from gpurt.backends.cuda.passes.gemm_fusion import FusedGemm
 from gpurt.backends.cuda.target import CudaTarget, Feature
-from gpurt.backends.cuda.variants import Variant
+from gpurt.backends.cuda.variants import KernelVariant
 from gpurt.dtypes import FLOAT32
-from gpurt.plan.fusion import Chain
-from gpurt.plan.views import View
+from gpurt.plan.elementwise_fusion import ElementwiseChain
+from gpurt.plan.views import StridedView
 from gpurt.prims import Node, Tensor
 
 _CONV = implicit_gemm.SplitTf32ImplicitGemm()
@@ -27,7 +27,7 @@ _LEAST_FLOP, _LEAST_FLOP_OF_FEW_ROWS = 1 << 28, 10**9
 _FEW_ROWS = 32
 
 
-class SplitTf32Gemm(Variant[GemmProblem, ImplicitGemmConfig]):
+class SplitTf32Gemm(KernelVariant[GemmProblem, ImplicitGemmConfig]):
     name = "split_tf32_gemm"
     needs = _CONV.needs
 
@@ -59,8 +59,8 @@ class SplitTf32Gemm(Variant[GemmProblem, ImplicitGemmConfig]):
         x = flatten_to_matrix(builder, builder.view(gemm.x))
         # In a gated MLP, the last matmul's epilogue reads the first one's result from memory.
         for matmul, sums in zip(gemm.matmuls, gemm.sums, strict=True):
-            chain = gemm.epilogue if matmul is gemm.matmuls[-1] else Chain((), sums)
-            epilogue = elementwise.epilogue(builder, chain, [sums], (x.shape[0], 1, sums.shape[-1]))
+            chain = gemm.epilogue if matmul is gemm.matmuls[-1] else ElementwiseChain((), sums)
+            epilogue = elementwise.generate_epilogue(builder, chain, [sums], (x.shape[0], 1, sums.shape[-1]))
             pointwise.launch(
                 builder, _CONV, config, x, weights.k_major(builder, matmul.operands[1]), epilogue
             )
@@ -73,10 +73,12 @@ def _as_conv(problem: GemmProblem, target: CudaTarget) -> ConvProblem:
 
 
 def _emit_slice_gemm(
-    config: ImplicitGemmConfig, builder: StepBuilder, x: View, b: View, result: View
+    config: ImplicitGemmConfig, builder: StepBuilder, x: StridedView, b: StridedView, result: StridedView
 ) -> None:
     """Launches `result = x @ b` with no epilogue, for one dequantized slice of the weights."""
     rows, columns = result.shape
     result, sums = builder.reshaped(result, (rows, 1, columns)), Tensor(FLOAT32, result.shape)
-    store = elementwise.generate(builder, Chain((), sums), {}, result, [result.strides], [sums])
+    store = elementwise.generate_chain(
+        builder, ElementwiseChain((), sums), {}, result, [result.strides], [sums]
+    )
     pointwise.launch(builder, _CONV, config, x, b.transposed(), store)

@@ -6,11 +6,11 @@ from typing import ClassVar
 
 from gpurt import dims, prims
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.kernel import Kernel
+from gpurt.backends.cuda.kernel import CudaKernel
 from gpurt.backends.cuda.ops.gemm import packing
 from gpurt.backends.cuda.steps import Argument, reads
 from gpurt.dtypes import BFLOAT16, FLOAT16, FLOAT32, HALVES, UINT8, DType
-from gpurt.plan.views import View
+from gpurt.plan.views import StridedView
 from gpurt.prims import Node, Tensor
 
 TILE = 2 * packing.STRIP  # the output columns of one `mma`
@@ -101,7 +101,7 @@ class WeightFormat:
         has_one_scale = self.block_size * self.bits >= 8 * packing.CHUNK_BYTES
         return (self.dtype, self.bits) in _QUICKLY_UNPACKED and has_byte_zeros and has_one_scale
 
-    def kernel(self, file: str, name: str, generated: str = "", /, **constants: DType | int) -> Kernel:
+    def kernel(self, file: str, name: str, generated: str = "", /, **constants: DType | int) -> CudaKernel:
         """Returns a kernel in `kernels/gemm`, specialised for this format and built on its header."""
         constants |= {"T": self.dtype, "K": self.k, "BITS": self.bits}
         constants |= {"STRIP": packing.STRIP, "TILE": TILE, "GROUP": self.group, "STEP_K": self.step_k}
@@ -114,14 +114,14 @@ class WeightFormat:
                 "STEP_BYTES": self.step_bytes,
             }
         header = "quantized_weights.cuh" if self.block_size else "dense_weights.cuh"
-        return Kernel.of(f"gemm/{file}", name, f'{generated}\n#include "gemm/{header}"', **constants)
+        return CudaKernel.of(f"gemm/{file}", name, f'{generated}\n#include "gemm/{header}"', **constants)
 
 
 def is_constant_matrix(tensor: Tensor) -> bool:
     return tensor.constant is not None and tensor.rank == 2
 
 
-def k_major(builder: StepBuilder, matrix: Tensor) -> View:
+def k_major(builder: StepBuilder, matrix: Tensor) -> StridedView:
     """Returns constant [K, N] weights stored as [N, K], which is also how a tied embedding reads them."""
     return builder.dense(prims.swap_axes(matrix))
 
@@ -140,7 +140,7 @@ def kernel_argument(builder: StepBuilder, matmul: Node, form: WeightFormat) -> A
     return reads(k_major(builder, matmul.operands[1]))
 
 
-def packed(builder: StepBuilder, tensors: Sequence[Tensor | None], form: WeightFormat) -> View:
+def packed(builder: StepBuilder, tensors: Sequence[Tensor | None], form: WeightFormat) -> StridedView:
     """Returns the device buffer that packs the quantized values, scales and zero points in `tensors`."""
     values, scales, zeros = tensors
     assert values is not None and scales is not None

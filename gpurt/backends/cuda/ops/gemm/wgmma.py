@@ -16,7 +16,7 @@ from gpurt.backends.cuda.ops.wgmma.tiling import LARGE_FLOP, MAX_SIDE, NEEDS, TY
 from gpurt.backends.cuda.passes.gemm_fusion import FusedGemm
 from gpurt.backends.cuda.steps import Argument, reads
 from gpurt.backends.cuda.target import CudaTarget
-from gpurt.backends.cuda.variants import Variant
+from gpurt.backends.cuda.variants import KernelVariant
 from gpurt.dtypes import FLOAT32
 from gpurt.prims import Node
 
@@ -28,7 +28,7 @@ _LEAST_FLOAT32_FLOP = 1 << 28  # less takes cuBLASLt a few microseconds on CUDA 
 _LIBRARY_START, _LIBRARY_FLOP, _MEMORY_BYTES = 5, 5.5e6, 2.5e6
 
 
-class WgmmaGemm(Variant[GemmProblem, WgmmaConfig]):
+class WgmmaGemm(KernelVariant[GemmProblem, WgmmaConfig]):
     name = "wgmma_gemm"
     needs = NEEDS
 
@@ -68,7 +68,7 @@ class WgmmaGemm(Variant[GemmProblem, WgmmaConfig]):
         if tensor_maps.would_be_copied(builder, gemm.x, x) and gathering.fits(config):
             tiling = gathering
         if not tiling.gathers:
-            x = tensor_maps.mappable(builder, x)
+            x = tensor_maps.as_mappable(builder, x)
 
         rows = x.shape[0]
         if not isinstance(rows, int):
@@ -80,7 +80,7 @@ class WgmmaGemm(Variant[GemmProblem, WgmmaConfig]):
             k_major = weights.k_major(builder, matmul.operands[1])
             return tiling.weight_map(builder, config, builder.reshaped(k_major, (problem.n, 1, problem.k)))
 
-        epilogue = elementwise.epilogue(builder, gemm.epilogue, gemm.sums)
+        epilogue = elementwise.generate_epilogue(builder, gemm.epilogue, gemm.sums)
         layout = EpilogueLayout.of(epilogue.views, problem.n % form.group == 0)
         header = "wgmma_quantized.cuh" if form.block_size else "wgmma_dense.cuh"
         kernel = form.kernel(
@@ -90,7 +90,9 @@ class WgmmaGemm(Variant[GemmProblem, WgmmaConfig]):
         )
         tiling.launch(
             *(builder, config, kernel),
-            reads(x) if tiling.gathers else tensor_maps.mapped(builder, x, (config.m, tiling.panel_k)),
+            reads(x)
+            if tiling.gathers
+            else tensor_maps.tensor_map_for(builder, x, (config.m, tiling.panel_k)),
             *(tuple(map(weight_map, gemm.matmuls)), (rows, np.int32(problem.n))),
             epilogue=epilogue,
         )

@@ -8,14 +8,14 @@ import numpy as np
 
 from gpurt import dims
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.kernel import WARP, Kernel
+from gpurt.backends.cuda.kernel import WARP, CudaKernel
 from gpurt.backends.cuda.ops import tensor_maps
-from gpurt.backends.cuda.ops.elementwise import Generated
+from gpurt.backends.cuda.ops.elementwise import GeneratedChain
 from gpurt.backends.cuda.ops.epilogue_layout import EpilogueLayout
 from gpurt.backends.cuda.steps import Argument, Pointer, TensorMap, flatten, writes
 from gpurt.backends.cuda.target import CudaTarget, Feature
 from gpurt.dtypes import FLOAT32, HALVES, UINT64, DType
-from gpurt.plan.views import Buffer, View
+from gpurt.plan.views import Buffer, StridedView
 
 TYPES = (*HALVES, FLOAT32)
 NEEDS = (Feature.WGMMA, Feature.BULK_COPY)
@@ -183,21 +183,23 @@ class WgmmaTiling:
             and self.tiles(config) > laps * blocks
         )
 
-    def weight_map(self, builder: StepBuilder, config: WgmmaConfig, weights: View) -> TensorMap:
+    def weight_map(self, builder: StepBuilder, config: WgmmaConfig, weights: StridedView) -> TensorMap:
         """Returns the TMA tensor map of dense [N, taps, channels] or packed [strips, steps, bytes] weights.
 
         The map has the first two axes swapped, so that a box is one plane, and not a row from each of many.
         """
         if self.quantized:
             words = self.quantized.step_bytes // UINT64.itemsize  # a box has up to 256 elements to a side
-            packed = View.whole(weights.buffer, UINT64, (*weights.shape[:2], words))
+            packed = StridedView.whole(weights.buffer, UINT64, (*weights.shape[:2], words))
             box = 1, config.n // (self.matrices * self.quantized.strip), words
-            return replace(tensor_maps.mapped(builder, packed.permute((1, 0, 2)), box), is_swizzled=False)
+            return replace(
+                tensor_maps.tensor_map_for(builder, packed.permute((1, 0, 2)), box), is_swizzled=False
+            )
         columns = config.n if self.matrices == 1 else FRAGMENT_N // self.matrices
-        return tensor_maps.mapped(builder, weights.permute((1, 0, 2)), (1, columns, self.panel_k))
+        return tensor_maps.tensor_map_for(builder, weights.permute((1, 0, 2)), (1, columns, self.panel_k))
 
     def constants(
-        self, config: WgmmaConfig, layout: EpilogueLayout, views: Sequence[View], has_even_rows: bool
+        self, config: WgmmaConfig, layout: EpilogueLayout, views: Sequence[StridedView], has_even_rows: bool
     ) -> dict[str, int]:
         """Returns the main loop's compile-time constants. `views` are the epilogue's inputs and output."""
         if "require" in self.operations:  # whole vectors would bring it the sums of rows that do not exist
@@ -238,9 +240,9 @@ class WgmmaTiling:
         self,
         builder: StepBuilder,
         config: WgmmaConfig,
-        kernel: Kernel,
+        kernel: CudaKernel,
         *arguments: Argument,
-        epilogue: Generated,
+        epilogue: GeneratedChain,
     ) -> None:
         """Launches the persistent kernel with `arguments`, then the epilogue and split-K workspace."""
         tiles, least, most = self.tiles(config), config.split_k, max(config.split_k, self.most_splits)
@@ -301,7 +303,7 @@ class WgmmaTiling:
         return self.stages(config) * self._stage_bytes(config) + self._other_bytes(config)
 
 
-def _in_place_residual(arguments: Argument, epilogue: Generated) -> tuple[Buffer, Buffer] | None:
+def _in_place_residual(arguments: Argument, epilogue: GeneratedChain) -> tuple[Buffer, Buffer] | None:
     """Returns the output's buffer and that of an epilogue input that it may overwrite, or None.
 
     That input has the same layout, and no other use. Writing over it halves the room that the two take in L2.

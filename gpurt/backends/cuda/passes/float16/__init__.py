@@ -14,7 +14,7 @@ from gpurt.backends.cuda.passes.float16.retyping import PlanRetyper
 from gpurt.plan.plan import Plan
 from gpurt.prims import Node
 from gpurt.prims.tape import Tape, recording
-from gpurt.prims.tensor import unlink
+from gpurt.prims.tensor import unlink_nodes
 
 
 class Float16Converter:
@@ -34,5 +34,5 @@ class Float16Converter:
             outputs = tuple(None if each is None else retyper.as_traced(each) for each in plan.outputs)
             in_place = {retyper.as_traced(tensor): index for tensor, index in plan.in_place.items()}
         result = replace(plan, nodes=tape.nodes, outputs=outputs, in_place=in_place)
-        weakref.finalize(result, unlink, result.nodes).atexit = False
+        weakref.finalize(result, unlink_nodes, result.nodes).atexit = False
         return result

@@ -1,0 +1,109 @@
+"""Host tasks: work that no plan can hold, because data decides its amount, such as loops and sequences.
+
+An operator passes a task to `run_on_host`. The plan stops there (a graph break), the task runs on real
+arrays, which stay on their device, and another plan continues from its results.
+"""
+
+from __future__ import annotations
+
+import abc
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias
+
+from gpurt.dtypes import DType, NDArray
+from gpurt.errors import InvalidArgument
+from gpurt.prims.containers import CONTAINERS
+from gpurt.prims.tape import graph_break
+from gpurt.prims.tensor import Tensor
+
+# A dtype and a shape, as far as they are known without running.
+DeclaredType: TypeAlias = tuple[DType | None, tuple[int | None, ...] | None]
+
+
+class TaskArray(Protocol):
+    """A read-only array that a host task works on, in host or device memory."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> DType: ...
+
+
+class GraphBody(abc.ABC):
+    """A subgraph, such as a loop body, that is traced inline or planned once and run by `TaskRuntime.run`."""
+
+    input_count: int
+    output_count: int
+
+    @abc.abstractmethod
+    def __call__(self, *arguments: Tensor) -> tuple[Tensor, ...]: ...
+
+    @property
+    def captures(self) -> tuple[Tensor, ...]:
+        """The outer tensors that the body reads besides its arguments and constants."""
+        return ()
+
+    def declared_input(self, index: int) -> DeclaredType:
+        return None, None
+
+    def declared_output(self, index: int) -> DeclaredType:
+        return None, None
+
+
+class TaskRuntime(Protocol):
+    """The runtime's services to a host task: running subgraphs, and reading, slicing and joining arrays."""
+
+    def run(self, body: GraphBody, arrays: Sequence[TaskArray]) -> list[TaskArray]:
+        """Runs `body` on its arguments followed by its captures. Fails once the run is terminated."""
+
+    def read(self, array: TaskArray) -> NDArray:
+        """Returns the array's value in host memory."""
+
+    def resident(self, array: TaskArray) -> TaskArray:
+        """Moves the array to where plans can read it many times without a transfer each time."""
+
+    def part(self, array: TaskArray, start: int, shape: Sequence[int]) -> TaskArray:
+        """Returns a view, of this shape, of a resident array's flat elements from `start` on."""
+
+    def join(self, arrays: Sequence[TaskArray], shape: Sequence[int]) -> TaskArray:
+        """Concatenates the flat elements of arrays of one dtype into an array of this shape."""
+
+
+# It takes a `TaskRuntime` and an array for each operand, and must always return the same number of arrays.
+HostTask: TypeAlias = Callable[..., Sequence[TaskArray]]
+
+
+def run_on_host(task: HostTask, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Runs `task` between two plans. The task outlives this trace, so it may close over constants only."""
+    return graph_break(task, operands)
+
+
+def read_scalar(host: TaskRuntime, array: TaskArray, name: str) -> Any:
+    value = host.read(array)
+    if value.size != 1:
+        raise InvalidArgument(f"{name} has shape {list(value.shape)}, but must have one element")
+    return value.item()
+
+
+def slice_rows(host: TaskRuntime, array: TaskArray, start: int, count: int) -> TaskArray:
+    return host.part(array, start * math.prod(array.shape[1:]), (count, *array.shape[1:]))
+
+
+def select_row(host: TaskRuntime, array: TaskArray, index: int) -> TaskArray:
+    return host.part(array, index * math.prod(array.shape[1:]), array.shape[1:])
+
+
+def stack(host: TaskRuntime, arrays: Sequence[TaskArray]) -> TaskArray:
+    """Stacks arrays of one dtype and shape along a new first axis."""
+    first = arrays[0]
+    if first.dtype in CONTAINERS:
+        raise InvalidArgument("an output that is gathered from every iteration must be a tensor")
+    for other in arrays:
+        if (other.dtype, other.shape) != (first.dtype, first.shape):
+            raise InvalidArgument(
+                f"an output changes from {first.dtype}{list(first.shape)} "
+                f"to {other.dtype}{list(other.shape)} between iterations"
+            )
+    return host.join(arrays, (len(arrays), *first.shape))
