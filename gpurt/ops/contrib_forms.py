@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from gpurt import dims
 from gpurt import prims as p
 from gpurt.dtypes import INT16, INT32
+from gpurt.ops.data_dependent import unique
 from gpurt.ops.generators import range_
 from gpurt.ops.linear import matmul
 from gpurt.ops.registry import MICROSOFT, operator
-from gpurt.ops.selection import unique
 from gpurt.ops.shapes import unsqueeze_by_input
 from gpurt.ops.spatial.convolutions import conv_transpose
 from gpurt.ops.spatial.padding import pad

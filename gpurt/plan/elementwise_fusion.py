@@ -56,7 +56,7 @@ def chain_node(chain: ElementwiseChain, origin: str) -> Node:
 
 
 def is_immediate(tensor: Tensor) -> bool:
-    """Whether a chain takes the tensor as a kernel parameter rather than from memory."""
+    """Whether it is a scalar constant, which a fused elementwise kernel takes by value."""
     return tensor.constant is not None and tensor.size == 1
 
 

@@ -76,7 +76,10 @@ class GraphBreak(Exception):
 
 
 def graph_break(task: Callable[..., Any] | None, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """Returns the task's results. On the first trace it raises `GraphBreak`, and the runtime retraces."""
+    """Has the host run `task` on the operands' data or, with no task, read the one operand.
+
+    The first trace raises `GraphBreak` here. The runtime then traces again, and this returns the results.
+    """
     tape = _tape.get()
     tape.graph_breaks += 1
     if tape.graph_breaks not in tape.answers:

@@ -109,7 +109,7 @@ class ClaimCollector:
 
     @functools.cached_property
     def _fixed_groups(self) -> FixedGroups:
-        """The fused groups of earlier providers, to which `add_nodes_to_fuse` adds its own."""
+        """The node groups that providers have fused so far, with which a new one may not form a cycle."""
         members: dict[GroupKey, list[ir.Node]] = {}
         for node, claim in self._taken.items():
             if claim.key.fixed:

@@ -61,6 +61,7 @@ class SeededWeights:
         self._seed = seed
 
     def dense(self, name: str, shape: tuple[int, ...]) -> Array:
+        """Returns an unquantized random weight, which depends only on the seed and its name."""
         if len(shape) == 1:  # a bias, or the gain of a norm
             return self._generator_for(name).normal(0 if name.endswith(".bias") else 1, 0.1, shape)
         rows, columns = shape

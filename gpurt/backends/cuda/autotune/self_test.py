@@ -71,7 +71,7 @@ def start(target: CudaTarget, device_id: int) -> Callable[[], str | None]:
 
 
 def run_again(target: CudaTarget, device_id: int) -> str | None:
-    """Reruns the self-test and replaces its cached result. Returns why it failed, or None."""
+    """Tests the GPU's Hopper features again, and caches the result. Returns why they failed, or None."""
     verdict = _started[_verdict_file(target).name] = _LazyVerdict(lambda: _run_child(target, device_id))
     return verdict.get()
 

@@ -47,7 +47,7 @@ class EpilogueRange:
                 self._may_come_back = True
 
     def needs_float32(self, is_stored_as_float16: bool) -> bool:
-        """Whether the GEMM must pass float32, given whether the chain's output is stored as float16."""
+        """Whether the GEMM's accumulators must reach this epilogue in float32, to avoid an overflow."""
         factor = self._values[self._result].factor if self._result in self._values else 0
         return self._may_come_back or (factor > 0 and (factor < 1 or not is_stored_as_float16))
 

@@ -77,7 +77,7 @@ class WeightFormat:
 
     @property
     def step_bytes(self) -> int:
-        """The stored bytes of one step of a strip of columns, with any scales and zero points."""
+        """The bytes of one packed tile (a main-loop step of K by `STRIP` columns), scales included."""
         if not self.block_size:
             return packing.STRIP * packing.STEP_BITS // 8
         return packing.step_bytes(self.block_size * self.bits // 8, self.dtype, self.zero_type)
