@@ -31,11 +31,11 @@ def confine_steps(module) -> None:
         enqueue(self, context, stream, *rest)
 
     @functools.wraps(enqueue_step)
-    def enqueue_confined(self, step, context, stream, addresses, atoms):
+    def enqueue_confined(self, step, context, stream, addresses, symbol_values):
         layout = self._layout
         # A captured step serves every size up to the plan's bounds. A direct one has exact sizes.
         size_of = (
-            functools.partial(dims.evaluate, symbol_values=atoms)
+            functools.partial(dims.evaluate, symbol_values=symbol_values)
             if stream is context.stream
             else dims.upper_bound
         )
@@ -50,6 +50,6 @@ def confine_steps(module) -> None:
                 )
                 ranges.append((context.arena + layout.offsets[buffer], nbytes, writable))
         confine(context.arena, context.arena_bytes, ranges)
-        enqueue_step(self, step, context, stream, addresses, atoms)
+        enqueue_step(self, step, context, stream, addresses, symbol_values)
 
     executable._enqueue, executable._enqueue_step = enqueue_on_poison, enqueue_confined

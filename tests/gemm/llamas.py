@@ -44,7 +44,7 @@ def write_hollow_model(folder, architecture, precision):
 
         return OnnxFile(SimpleNamespace(write=skip, tell=data.tell))
 
-    with mock.patch.multiple(graph, OnnxFile=hollow, _join=_joined_zeros):
+    with mock.patch.multiple(graph, OnnxFile=hollow, _concatenate=_joined_zeros):
         return graph.write_model(
             folder, architecture, Precision.named(precision, "cuda"), _Zeros(architecture)
         )
