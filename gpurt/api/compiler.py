@@ -18,7 +18,7 @@ from gpurt.api.provider_choice import ProviderList, ProviderOptions
 from gpurt.api.value import OrtValue
 from gpurt.dtypes import NDArray
 from gpurt.ep.callbacks import OrtEpContextData, wrap_ort_write_callback
-from gpurt.graph import ModelSource, files, serialization, value_layout, weights
+from gpurt.graph import ModelSource, files, paging, serialization, value_layout, weights
 from gpurt.graph.weightless_sources import CONTEXT_FILE
 from gpurt.options import (
     COMPILE_ONLY,
@@ -79,7 +79,8 @@ class ModelCompiler:
         self.options.optimized_model_filepath = ""
         self.options.config |= {CONTEXT_ENABLE: "1", COMPILE_ONLY: "1", DISABLE_COMPILE: "0"}
         self.options.config[_EMBED_MODE] = str(int(bool(embed_compiled_data_into_model)))
-        self.options.config.pop(value_layout.KEY, None)  # each session chooses its own
+        for key in (value_layout.KEY, paging.KEY):  # each session chooses its own
+            self.options.config.pop(key, None)
         self._weights_file = os.fspath(external_initializers_file_path or "")
         self._threshold = external_initializers_size_threshold
         self._flags = flags

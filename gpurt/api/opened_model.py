@@ -12,6 +12,7 @@ from gpurt.ep.devices import CPU
 from gpurt.ep.provider import EpInfo
 from gpurt.graph import ModelSource, PreparedGraph, describe_node, files, prepare_model, weightless_sources
 from gpurt.graph.decoding import apply_decoding
+from gpurt.graph.paging import apply_paging
 from gpurt.options import COMPILE_ONLY, WEIGHTLESS_SWITCH, WeightlessMode
 from gpurt.providers import registry, weightless
 from gpurt.providers.instance import SessionProvider
@@ -53,6 +54,7 @@ def open_model(
     else:
         restoring.check_compatibility(model, label, choices, options)
     restoration = restoring.restore(model, source, choices, options, options.ep_context_config)
+    apply_paging(model, options)
     apply_decoding(model, options.config)
     return OpenedModel(prepare_model(model, options), restoration, label), choices
 

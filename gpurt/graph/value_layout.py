@@ -87,7 +87,7 @@ def apply_layout(graph: ir.Graph, layout: str | None, options: SessionSettings) 
 
     if any(_is_attention(node) for subgraph in graph.subgraphs() for node in subgraph):
         raise errors.Fail(f"{KEY} 'BNHS' cannot reach a GroupQueryAttention inside a subgraph")
-    if not caches:
+    if not caches and not any(node.op_type == "PagedAttention" for node in graph):
         options.warn(f"{KEY} is 'BNHS', but the model has no GroupQueryAttention")
     for cache in caches:
         if problem := _why_not_convertible(cache):

@@ -8,7 +8,7 @@ from gpurt import errors
 from gpurt.ep import Array, CompiledGroup, NodeGroup, OutputTarget, PlanReport
 from gpurt.ep.compiled import CallbackSupport, is_ep_context
 from gpurt.ep.devices import CPU
-from gpurt.graph import PreparedGraph, decoding, describe_node, value_layout
+from gpurt.graph import PreparedGraph, decoding, describe_node, paging, value_layout
 from gpurt.options import COMPILE_ONLY, SessionSettings
 from gpurt.prims.notes import Note, NoteKind
 from gpurt.providers.computes.fused import FusedCompute
@@ -77,7 +77,7 @@ def _check_compiled_nodes(
             if not node.attributes.get_int("embed_mode", 1):
                 provider.require_callback_support(CallbackSupport.READ)
         elif options.config.get(DISABLE_COMPILE) == "1":
-            is_added = value_layout.is_added(node) or decoding.is_added(node)
+            is_added = any(edit.is_added(node) for edit in (value_layout, paging, decoding))
             is_ready = node in restored or claim.kernel or is_added
             if provider.name != CPU and claim.key.is_compiled and not is_ready:
                 raise errors.ModelRequiresCompilation(

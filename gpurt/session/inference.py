@@ -29,6 +29,7 @@ _CONTRIB_OUTPUTS: dict[str, tuple[_Source, ...]] = {
     "LinearAttention": (0, [3, 0]),
     "MatMulInteger16": (ir.DataType.INT32,),
     "MatMulIntegerToFloat": (2,),
+    "PagedAttention": (0, 3, 4),
     "QAttention": (2, 2),
     "QEmbedLayerNormalization": (_FLOAT, 0),
     "QGemm": ([8, _FLOAT],),

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from gpurt import dims, dtypes, errors
+from gpurt import dims, errors
 from gpurt import prims as p
 from gpurt.dims import Dim
 from gpurt.dtypes import INT32, INT64
-from gpurt.ops.attention import caches
+from gpurt.ops.attention import caches, heads
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.prims import AttentionInputs, AttentionSettings, Tensor
 
@@ -64,12 +64,9 @@ def group_query_attention(
     )
     p.expect(qk_output in (0, _SCORES, _WEIGHTS), f"qk_output must be 0, 1 or 2, not {qk_output}")
     p.expect(bool(qk_output) == any(used_outputs[3:]), "qk_output and the fourth output go together")
-    p.expect((q_norm_weight is None) == (k_norm_weight is None), "give both norm weights or neither")
     epsilons = [qk_norm_epsilon if each is None else each for each in (q_norm_epsilon, k_norm_epsilon)]
-    are_usable = q_norm_weight is None or all(0 < each < math.inf for each in epsilons)
-    p.expect(are_usable, "a norm's epsilon must be finite and above 0")
 
-    query, key, value = _split_heads(query, key, value, num_heads, kv_num_heads)
+    query, key, value = heads.split_heads(query, key, value, num_heads, kv_num_heads)
     batch, width, _, head_size = query.shape
     key_scales = caches.checked_scales("k", k_quant_type, k_scale, kv_num_heads, head_size)
     value_scales = caches.checked_scales("v", v_quant_type, v_scale, kv_num_heads, head_size)
@@ -107,24 +104,17 @@ def group_query_attention(
         counts = _checked_lengths("query_seqlens", query_seqlens, batch)
     cos = sin = positions = None
     if do_rotary == 1:
-        cos, sin = _checked_rotary_tables(cos_cache, sin_cache, head_size, total)
+        cos, sin = heads.checked_rotary_tables(cos_cache, sin_cache, head_size, total)
         if position_ids is None:
             longest = min(longest, cos.shape[0])
         else:
             positions = _rotary_positions(position_ids, query, cos, counts, is_first_prompt)
     if attention_bias is not None:
-        shapes = [(entries, heads, width, total) for entries in (batch, 1) for heads in (num_heads, 1)]
+        shapes = [(entries, count, width, total) for entries in (batch, 1) for count in (num_heads, 1)]
         p.expect_shape("attention_bias", attention_bias, *shapes)
     if head_sink is None and smooth_softmax == 1:
         head_sink = p.literal([0] * num_heads, query.dtype)
-    vectors = {
-        "head_sink": (head_sink, num_heads),
-        "q_norm_weight": (q_norm_weight, head_size),
-        "k_norm_weight": (k_norm_weight, head_size),
-    }
-    for name, (vector, length) in vectors.items():
-        if vector is not None:
-            p.expect_shape(name, vector, (length,))
+    heads.check_vectors(query, head_sink, q_norm_weight, k_norm_weight, epsilons)
     floats = query, key, value, cos, sin, attention_bias, head_sink, q_norm_weight, k_norm_weight
     p.common_type(tensor for tensor in floats if tensor is not None)
 
@@ -155,62 +145,10 @@ def group_query_attention(
     return *outputs, p.cast(qk, query.dtype)
 
 
-def _split_heads(
-    query: Tensor, key: Tensor | None, value: Tensor | None, heads: int, groups: int
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Returns query, key and value as [B, S, heads, H]. With a borrowed cache, key and value are None."""
-    p.expect(
-        0 < groups <= heads and heads % groups == 0,
-        f"kv_num_heads {groups} does not divide num_heads {heads}",
-    )
-    p.expect_type("query", query, dtypes.HALVES, dtypes.FLOAT32)
-    p.expect_rank("query", query, 3)
-    p.expect((key is None) == (value is None), "give both key and value, or pack them into query")
-    batch, width, hidden = query.shape
-    p.expect(width > 0, "query has no rows")
-    count = heads + 2 * groups if key is None else heads
-    head_size = int(hidden) // count
-    is_whole = head_size > 0 and hidden == count * head_size and head_size % 8 == 0
-    p.expect(is_whole, f"query {dims.show(query.shape)} is not {count} heads whose size is a multiple of 8")
-    query = p.reshape(query, (batch, width, count, head_size))
-    if key is None or value is None:
-        return (
-            p.narrow(query, 2, 0, heads),
-            p.narrow(query, 2, heads, groups),
-            p.narrow(query, 2, heads + groups, groups),
-        )
-    p.expect_shape("key", key, (batch, width, groups * head_size), (batch, 0, groups * head_size))
-    p.expect_shape("value", value, key.shape)
-    if key.shape[1] == 0:
-        return query, None, None
-    kv_shape = batch, width, groups, head_size
-    return query, p.reshape(key, kv_shape), p.reshape(value, kv_shape)
-
-
 def _checked_lengths(name: str, lengths: Tensor, batch: Dim) -> Tensor:
     p.expect_type(name, lengths, INT32)
     p.expect_shape(name, lengths, (batch,), (batch, 1))
     return p.reshape(lengths, (batch,))
-
-
-def _checked_rotary_tables(
-    cos: Tensor | None, sin: Tensor | None, head_size: Dim, total: Dim
-) -> tuple[Tensor, Tensor]:
-    if cos is None or sin is None:
-        raise errors.InvalidArgument("do_rotary needs cos_cache and sin_cache")
-    p.expect_rank("cos_cache", cos, 2)
-    p.expect_shape("sin_cache", sin, cos.shape)
-    pairs = int(cos.shape[1])
-    p.expect(head_size % 16 == 0, f"rotary needs a head size that is a multiple of 16, not {head_size}")
-    fits = 0 < 2 * pairs <= head_size and pairs % 8 == 0
-    p.expect(
-        fits, f"the rotary tables are {pairs} wide, which must be a multiple of 8 and at most half a head"
-    )
-    length = dims.traced_value(total)
-    p.expect(
-        total <= cos.shape[0], f"the rotary tables {dims.show(cos.shape)} are too short for {length} tokens"
-    )
-    return cos, sin
 
 
 def _rotary_positions(

@@ -2,7 +2,15 @@
 
 from gpurt.dims import Dim
 from gpurt.prims.attention.decomposition import UnfusedAttention, decompose_attention
-from gpurt.prims.attention.definition import BAD_COUNTS, BAD_LENGTHS, AttentionInputs, AttentionSettings
+from gpurt.prims.attention.definition import (
+    BAD_COUNTS,
+    BAD_LENGTHS,
+    AttentionInputs,
+    AttentionSettings,
+    PagedAttentionInputs,
+)
+from gpurt.prims.attention.paged_decomposition import decompose_paged_attention
+from gpurt.prims.attention.paged_reference import paged_attention_reference
 from gpurt.prims.attention.reference import attention_reference
 from gpurt.prims.tape import record
 from gpurt.prims.tensor import Primitive, Tensor
@@ -11,17 +19,20 @@ __all__ = [
     "ATTENTION",
     "BAD_COUNTS",
     "BAD_LENGTHS",
+    "PAGED_ATTENTION",
     "AttentionInputs",
     "AttentionSettings",
+    "PagedAttentionInputs",
     "UnfusedAttention",
     "cached_attention",
+    "paged_attention",
 ]
 
-ATTENTION = Primitive(
-    "attention",
-    attention_reference,
-    decomposition=decompose_attention,
-    updates={1: AttentionInputs._fields.index("past_key"), 2: AttentionInputs._fields.index("past_value")},
+_CACHES = {1: AttentionInputs._fields.index("past_key"), 2: AttentionInputs._fields.index("past_value")}
+
+ATTENTION = Primitive("attention", attention_reference, decomposition=decompose_attention, updates=_CACHES)
+PAGED_ATTENTION = Primitive(
+    "paged_attention", paged_attention_reference, decomposition=decompose_paged_attention, updates=_CACHES
 )
 
 
@@ -37,3 +48,9 @@ def cached_attention(
     return record(
         ATTENTION, inputs, results, settings=settings, rows=rows, shortest=shortest, longest=longest
     )
+
+
+def paged_attention(inputs: PagedAttentionInputs[Tensor], settings: AttentionSettings) -> tuple[Tensor, ...]:
+    """Writes the new tokens into a paged KV cache and attends. Returns the output and the two caches."""
+    results = [(each.dtype, each.shape) for each in (inputs.query, inputs.past_key, inputs.past_value)]
+    return record(PAGED_ATTENTION, inputs, results, settings=settings)

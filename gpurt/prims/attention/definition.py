@@ -52,6 +52,32 @@ class AttentionInputs(NamedTuple, Generic[T]):
     value_scales: T | None
 
 
+class PagedAttentionInputs(NamedTuple, Generic[T]):
+    """The inputs of attention over a paged KV cache, for the packed new tokens of several sequences.
+
+    The rules above hold for each sequence, with P its past length and no padding. Only the new tokens' slots
+    are written. Other slots may hold anything, and blocks before a sequence's window may be unmapped.
+    """
+
+    query: T  # [tokens, 1, N, H]
+    key: T  # [tokens, 1, G, H]
+    value: T
+    past_key: T  # [blocks, block size, G, H]
+    past_value: T
+    cumulative_lengths: T  # these five are as in `block_table.py`
+    past_lengths: T
+    block_table: T
+    blocks_before: T
+    mapped_from: T  # must not lie after the first key that a sequence sees, or BAD_BLOCK
+    cos: T | None  # the rest are as in `AttentionInputs`
+    sin: T | None
+    sinks: T | None
+    query_weight: T | None
+    key_weight: T | None
+    key_scales: T | None
+    value_scales: T | None
+
+
 @dataclass(frozen=True)
 class AttentionSettings:
     scale: float

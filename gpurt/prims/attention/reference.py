@@ -1,7 +1,7 @@
 """The numpy reference for attention over a KV cache. It touches only live rows, in either value layout."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from gpurt.prims.attention.definition import (
     BAD_LENGTHS,
     AttentionInputs,
     AttentionSettings,
+    PagedAttentionInputs,
     oldest_position,
 )
 from gpurt.prims.attention.kv_quantization import dequantize_kv_array, quantize_kv_array
@@ -20,9 +21,11 @@ from gpurt.prims.normalization_reference import normalize_array
 
 # Query rows are taken this many at a time, which keeps the scores linear in the length and skips
 # most of the masked ones.
-_ROWS_AT_ONCE = 128
+ROWS_AT_ONCE = 128
 LOWEST, TINY = np.finfo(np.float32).min, np.finfo(np.float32).tiny
 SIGNS = np.array([[-1], [1]], np.float32)
+
+_AnyInputs: TypeAlias = AttentionInputs[NDArray] | PagedAttentionInputs[NDArray]
 
 
 def attention_reference(
@@ -49,7 +52,9 @@ def attention_reference(
     output = np.zeros(x.query.shape, x.query.dtype)
     for entry, (start, end) in enumerate(spans):
         count = width if x.counts is None and not settings.slides else end - start
-        new = _normalize_and_rotate(x, settings, entry, start, count).swapaxes(0, 1)
+        parts = [each[entry, :count] for each in (x.query, x.key) if each is not None]
+        at = slice(start, start + count) if x.positions is None else x.positions[entry, :count]
+        new = normalize_and_rotate(parts, at, x, settings).swapaxes(0, 1)
         new_keys = new_values = None
         if x.value is not None:
             new_keys, new_values = new[heads:], x.value[entry, :count].swapaxes(0, 1)
@@ -63,8 +68,8 @@ def attention_reference(
         kept = (end if x.value is None else start) - origin
         all_keys = _append_kv(x.past_key[entry], kept, new_keys, present_key[entry], 1 in in_place, evicted)
         all_values = _append_kv(past_values[entry], kept, new_values, values[entry], 2 in in_place, evicted)
-        for first in range(0, end - start, _ROWS_AT_ONCE):
-            block = slice(first, min(first + _ROWS_AT_ONCE, end - start))
+        for first in range(0, end - start, ROWS_AT_ONCE):
+            block = slice(first, min(first + ROWS_AT_ONCE, end - start))
             low = max(start + first + 1 - settings.window, 0) if settings.window else 0
             high = start + block.stop if settings.causal else end
             bias = None if x.bias is None else x.bias[entry % len(x.bias), :, block, low:high]
@@ -72,7 +77,7 @@ def attention_reference(
             if stored != FLOAT32:
                 keys = dequantize_kv_array(seen[0], x.key_scales)
                 seen = keys, dequantize_kv_array(seen[1], x.value_scales)
-            mixed = _attend_rows(new[:heads, block], *seen, bias, x.sinks, settings)
+            mixed = attend_rows(new[:heads, block], *seen, bias, x.sinks, settings)
             output[entry, block] = mixed.swapaxes(0, 1)
     return output, present_key, present_value
 
@@ -114,16 +119,14 @@ def _checked_spans(
     return spans
 
 
-def _normalize_and_rotate(
-    x: AttentionInputs[NDArray], settings: AttentionSettings, entry: int, start: int, count: int
+def normalize_and_rotate(
+    parts: list[NDArray], at: slice | NDArray, x: _AnyInputs, settings: AttentionSettings
 ) -> NDArray:
-    """Returns one entry's query and new key heads after RMS norm and RoPE, as float32 [rows, N + G, H]."""
-    parts = [x.query[entry, :count]] if x.key is None else [x.query[entry, :count], x.key[entry, :count]]
+    """Returns the query and new key heads after RMS norm and RoPE at `at`, as float32 [rows, N + G, H]."""
     if x.query_weight is not None:
         parts = normalized_heads(parts, x, settings)
     heads: NDArray = np.concatenate(parts, 1, dtype=FLOAT32)
     if x.cos is not None and x.sin is not None:
-        at = slice(start, start + count) if x.positions is None else x.positions[entry, :count]
         pairs, leading = x.cos.shape[1], heads.shape[:2]
         rotated = heads[..., : 2 * pairs]
         # A view in which the two channels of each pair lie along axis 2.
@@ -138,9 +141,7 @@ def _normalize_and_rotate(
     return heads
 
 
-def normalized_heads(
-    parts: list[NDArray], x: AttentionInputs[NDArray], settings: AttentionSettings
-) -> list[NDArray]:
+def normalized_heads(parts: list[NDArray], x: _AnyInputs, settings: AttentionSettings) -> list[NDArray]:
     """RMS-normalises `parts`, which are the query heads and, if there are any, the key heads."""
     norms = zip(
         parts, (x.query_weight, x.key_weight), (settings.query_epsilon, settings.key_epsilon), strict=False
@@ -151,7 +152,7 @@ def normalized_heads(
     ]
 
 
-def _attend_rows(
+def attend_rows(
     query: NDArray,
     keys: NDArray,
     values: NDArray,

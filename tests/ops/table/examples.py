@@ -141,6 +141,8 @@ def _microsoft():
         num_heads=1,
         kv_num_heads=1,
     )
+    sequences, blocks = (np.int32([0, 2]), np.int32([0]), np.int32([[0]])), f(1, 16, 1, 16)
+    add("PagedAttention", x[0], x[0], x[0], blocks, blocks, *sequences, num_heads=1, kv_num_heads=1)
     add("RotaryEmbedding", x, zeros(1, 2), angles, angles)
     add("MRotaryEmbedding", x, zeros(3, 1, 2), angles, angles, mrope_section=[4, 2, 2], num_heads=1)
     add("MoE", f(2, 4), f(2, 2), f(2, 4, 4), None, f(2, 4, 4), k=1)

@@ -2,6 +2,7 @@
 
 from gpurt import dims, dtypes, prims
 from gpurt.backends.cuda.builder import StepBuilder
+from gpurt.backends.cuda.ops.attention import block_table  # noqa: F401
 from gpurt.backends.cuda.ops.attention.arguments import MAX_ROWS
 from gpurt.backends.cuda.ops.attention.causal_guard import emit_causal_guard
 from gpurt.backends.cuda.ops.attention.decode import DecodeAttention, decode_kernel

@@ -1,0 +1,183 @@
+"""The numpy implementation of attention over a paged KV cache.
+
+A sequence's keys are a view where its blocks are consecutive, and are otherwise gathered just before their
+matmul, which then finds them in the CPU's cache. Sequences with one new token share one ragged softmax.
+"""
+
+import functools
+import itertools
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpurt.dims import ceil_div
+from gpurt.dtypes import FLOAT32, INT32, NDArray
+from gpurt.errors import InvalidArgument
+from gpurt.prims import buffers
+from gpurt.prims.attention.block_table import BAD_BLOCK
+from gpurt.prims.attention.definition import AttentionSettings, PagedAttentionInputs
+from gpurt.prims.attention.kv_quantization import dequantize_kv_array, quantize_kv_array
+from gpurt.prims.attention.reference import LOWEST, ROWS_AT_ONCE, TINY, attend_rows, normalize_and_rotate
+
+
+class _PagedSequence(NamedTuple):
+    """Where one sequence's new tokens are among the packed ones, and its visible keys in the cache."""
+
+    first_token: int
+    new_tokens: int
+    blocks: NDArray | None  # to gather, or None if they are consecutive
+    slots: slice  # of the gathered blocks, or else of the whole cache
+
+    def read(self, cache: NDArray, scales: NDArray | None) -> NDArray:
+        """Returns the visible keys or values, as float32 [G, keys, H]."""
+        held = cache if self.blocks is None else cache.take(self.blocks, 0)
+        rows = held.reshape(-1, *cache.shape[2:])[self.slots].swapaxes(0, 1)
+        return rows if rows.dtype == FLOAT32 else dequantize_kv_array(rows, scales)
+
+
+class _StepLayout(NamedTuple):
+    """The addresses of one step, which every layer with the same window shares."""
+
+    positions: slice | NDArray  # of each new token, in its sequence
+    slots: slice | NDArray  # of each new token, in the cache
+    chunks: list[_PagedSequence]  # those with several new tokens
+    decoding: list[_PagedSequence]  # those with one
+    decoding_tokens: slice | NDArray
+    key_counts: NDArray  # of each decoding sequence
+    key_offsets: list[int]  # the running sum of those
+
+
+def paged_attention_reference(
+    *operands: Any, settings: AttentionSettings, in_place: Collection[int] = ()
+) -> tuple[NDArray, NDArray, NDArray]:
+    x: PagedAttentionInputs[NDArray] = PagedAttentionInputs(*operands)
+    _, block_size, groups, stored_size = x.past_key.shape
+    layout = _lay_out_step(
+        x.cumulative_lengths.tobytes(),
+        x.past_lengths.tobytes(),
+        x.block_table.tobytes(),
+        x.mapped_from.tobytes(),
+        block_size,
+        settings.window,
+    )
+    heads = normalize_and_rotate([x.query[:, 0], x.key[:, 0]], layout.positions, x, settings)
+    query, key, value = heads[:, :-groups], heads[:, -groups:], x.value[:, 0]
+    if x.key_scales is not None and x.value_scales is not None:
+        key = quantize_kv_array(key.astype(x.key.dtype), x.key_scales[:, 0], x.past_key.dtype)
+        value = quantize_kv_array(value, x.value_scales[:, 0], x.past_key.dtype)
+    keys = x.past_key if 1 in in_place else x.past_key.copy()
+    values = x.past_value if 2 in in_place else x.past_value.copy()
+    keys.reshape(-1, groups, stored_size, copy=False)[layout.slots] = key
+    values.reshape(-1, groups, stored_size, copy=False)[layout.slots] = value
+
+    output = buffers.empty(query.shape, x.query.dtype)
+    if layout.decoding:
+        tokens = layout.decoding_tokens
+        output[tokens] = _attend_decoding(query[tokens], keys, values, layout, x, settings)
+    for chunk in layout.chunks:
+        rows = slice(chunk.first_token, chunk.first_token + chunk.new_tokens)
+        seen = chunk.read(keys, x.key_scales), chunk.read(values, x.value_scales)
+        _attend_chunk(query[rows], *seen, x.sinks, settings, output[rows])
+    return output[:, None], keys, values
+
+
+def _attend_decoding(
+    query: NDArray,
+    keys: NDArray,
+    values: NDArray,
+    layout: _StepLayout,
+    x: PagedAttentionInputs[NDArray],
+    settings: AttentionSettings,
+) -> NDArray:
+    """Attends from one token [N, H] of each decoding sequence. Their scores lie side by side, unpadded."""
+    groups, offsets = keys.shape[2], layout.key_offsets
+    grouped = (query * settings.scale).reshape(len(query), groups, -1, query.shape[2])
+    scores = buffers.empty((*grouped.shape[1:3], offsets[-1]), FLOAT32)
+    own_scores = [scores[..., start:end] for start, end in itertools.pairwise(offsets)]
+    for sequence, heads, own in zip(layout.decoding, grouped, own_scores, strict=True):
+        np.matmul(heads, sequence.read(keys, x.key_scales).mT, own)
+    if settings.softcap:
+        np.multiply(np.tanh(scores / settings.softcap), settings.softcap, scores)
+
+    sinks = None if x.sinks is None else x.sinks.astype(FLOAT32).reshape(groups, -1, 1)
+    peak = np.maximum(np.maximum.reduceat(scores, offsets[:-1], 2), LOWEST if sinks is None else sinks)
+    scores -= peak.repeat(layout.key_counts, 2)
+    np.exp(scores, scores)
+    total = np.add.reduceat(scores, offsets[:-1], 2)
+    total += TINY if sinks is None else np.exp(sinks - peak)
+
+    for sequence, heads, own in zip(layout.decoding, grouped, own_scores, strict=True):
+        np.matmul(own, sequence.read(values, x.value_scales), heads)
+    grouped /= total.transpose(2, 0, 1)[..., None]
+    return grouped.reshape(query.shape)
+
+
+def _attend_chunk(
+    query: NDArray,
+    keys: NDArray,
+    values: NDArray,
+    sinks: NDArray | None,
+    settings: AttentionSettings,
+    output: NDArray,
+) -> None:
+    """Attends from one sequence's new tokens [rows, N, H], whose keys are the last of `keys`."""
+    count, length = len(query), keys.shape[1]
+    for first in range(0, count, ROWS_AT_ONCE):
+        rows = slice(first, min(first + ROWS_AT_ONCE, count))
+        low = max(length - count + first + 1 - settings.window, 0) if settings.window else 0
+        seen = slice(low, length - count + rows.stop if settings.causal else length)
+        mixed = attend_rows(query[rows].swapaxes(0, 1), keys[:, seen], values[:, seen], None, sinks, settings)
+        output[rows] = mixed.swapaxes(0, 1)
+
+
+@functools.lru_cache(maxsize=4)
+def _lay_out_step(
+    cumulative_lengths: bytes,
+    past_lengths: bytes,
+    block_table: bytes,
+    mapped_from: bytes,
+    block_size: int,
+    window: int,
+) -> _StepLayout:
+    """Returns a step's addresses, or raises BAD_BLOCK. It takes bytes so that later layers hit the cache."""
+    starts, pasts, mapped = (
+        memoryview(each).cast("i").tolist() for each in (cumulative_lengths, past_lengths, mapped_from)
+    )
+    table = np.frombuffer(block_table, INT32).reshape(len(pasts), -1)
+    sequences, positions, slots = [], list[int](), list[int]()
+    for index, past in enumerate(pasts):
+        count = starts[index + 1] - starts[index]
+        first, end = max(past + 1 - window, 0) if window else 0, past + count
+        if mapped[index] > first:
+            raise InvalidArgument(f"{BAD_BLOCK} (found {table[index, mapped[index] // block_size - 1]})")
+        skipped = first // block_size
+        blocks = table[index, skipped : ceil_div(end, block_size)]
+        ids = blocks.tolist()
+        positions += range(past, end)
+        slots += [ids[at // block_size - skipped] * block_size + at % block_size for at in range(past, end)]
+        is_view = _are_consecutive(ids)
+        offset = first % block_size + (ids[0] * block_size if is_view else 0)
+        visible = slice(offset, offset + end - first)
+        sequences.append(_PagedSequence(starts[index], count, None if is_view else blocks, visible))
+
+    decoding = [each for each in sequences if each.new_tokens == 1]
+    key_counts = np.array([each.slots.stop - each.slots.start for each in decoding], np.intp)
+    return _StepLayout(
+        _as_index(positions),
+        _as_index(slots),
+        [each for each in sequences if each.new_tokens > 1],
+        decoding,
+        _as_index([each.first_token for each in decoding]),
+        key_counts,
+        [0, *key_counts.cumsum().tolist()],
+    )
+
+
+def _are_consecutive(indices: list[int]) -> bool:
+    return bool(indices) and indices == list(range(indices[0], indices[0] + len(indices)))
+
+
+def _as_index(indices: list[int]) -> slice | NDArray:
+    """Returns a numpy index: a slice, which gives views, if there is one."""
+    return slice(indices[0], indices[-1] + 1) if _are_consecutive(indices) else np.array(indices, np.intp)
