@@ -6,7 +6,7 @@ import operator
 import random
 import secrets
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -186,6 +186,8 @@ def _checked_size(size: int) -> int:
 class RunOptions(_CommonOptions):
     terminate: bool = False  # refuses runs that have not started
     only_execute_path_to_fetches: bool = False  # gpurt always does
+    # Called after each CUDA graph launch and before the wait for it, to overlap host work with the device's.
+    on_launch: Callable[[], object] | None = None
 
     def add_run_config_entry(self, key: str, value: str) -> None:
         self._add_entry(key, value)

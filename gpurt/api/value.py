@@ -89,9 +89,15 @@ class OrtValue:
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> NDArray:
         return np.array(self.numpy(), dtype, copy=copy)
 
-    def update_inplace(self, data: "NDArray | OrtValue") -> None:
+    def update_inplace(self, data: "NDArray | OrtValue", *, prefix: bool = False) -> None:
+        """Overwrites the value. With `prefix`, `data` may have fewer rows, and replaces the first ones."""
         source = data._array if isinstance(data, OrtValue) else self.ortvalue_from_numpy(data)._array
         target = self._array
+        if prefix and source.shape[1:] == target.shape[1:] and () < source.shape[:1] < target.shape[:1]:
+            if isinstance(target, DeviceArray):
+                target = DeviceArray(target.memory, self.data_ptr(), source.shape, target.dtype, owner=target)
+            else:
+                target = target[: source.shape[0]]
         if source.dtype != target.dtype or math.prod(source.shape) != math.prod(target.shape):
             raise errors.InvalidArgument(
                 f"cannot update {target.dtype}{list(target.shape)} from {source.dtype}{list(source.shape)}"

@@ -13,7 +13,8 @@ from gpurt.cli.model_files import SourceModel, all_graphs
 from gpurt.cli.sessions import import_onnxruntime, session_options
 from gpurt.cli.terminal import CPU, CommandError
 
-_OWN_KEYS = ("session.last_position_outputs", "session.sampled_output")  # which change the outputs
+# These change the outputs.
+_OWN_KEYS = ("session.last_position_outputs", "session.sampled_output", "session.sampled_rows_output")
 _OUTPUT = -1
 # For each integer GEMM, the positions of its 8-bit operands, each with that of its zero point.
 _INTEGER_OPERANDS = {

@@ -31,6 +31,10 @@ class Tokenizer:
         self._byte_ids = {byte: index for byte, index in spelled.items() if index is not None}
         self._bytes = {index: byte for byte, index in self._byte_ids.items()}
 
+    def to_json(self) -> str:
+        """Returns the tokenizer in the form of a tokenizer.json."""
+        return str(self._tokenizer.to_str())
+
     def decode(self, ids: list[int]) -> str:
         """Decodes ids without special tokens. Invalid UTF-8 is replaced as Python replaces it."""
         ordinary = (token for token in ids if token not in self.special_tokens)

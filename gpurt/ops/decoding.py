@@ -1,10 +1,17 @@
 """gpurt's own operators, which a session adds to a decoder on request (see `graph/decoding.py`)."""
 
+import numpy as np
+
+from gpurt import dims, dtypes
 from gpurt import prims as p
 from gpurt.graph.decoding import DOMAIN
 from gpurt.ops.registry import operator
 from gpurt.prims import Tensor
+from gpurt.prims.logit_processing import process_logits, top_logprobs
 from gpurt.prims.token_sampling import sample_tokens
+
+# Columns of SampleRows' settings: those of `sample_tokens`, of `process_logits`, and of `top_logprobs`.
+_SAMPLING, _PROCESSING, _LOGPROBS = 5, 6, 1
 
 
 @operator("LastPosition", domain=DOMAIN)
@@ -21,4 +28,45 @@ def next_tokens(logits: Tensor, settings: Tensor) -> Tensor:
     last = last_position(logits)
     batch, _, vocabulary = last.shape
     p.expect_shape("the sampling settings", settings, (batch, 4), (1, 4))
-    return sample_tokens(p.reshape(last, (batch, vocabulary)), p.broadcast(settings, (batch, 4)))
+    tokens = sample_tokens(p.reshape(last, (batch, vocabulary)), p.broadcast(settings, (batch, 4)))
+    return p.reshape(tokens, (batch, 1))
+
+
+@operator("SampleRows", domain=DOMAIN)
+def sample_rows(
+    logits: Tensor, rows: Tensor, settings: Tensor, adjustments: Tensor, masks: Tensor
+) -> tuple[Tensor, ...]:
+    """Samples a token at each position in `rows`, and returns the tokens, logprobs and logprobs' tokens.
+
+    Narrow settings cost one kernel, and leave the last two empty. Wide ones cost three.
+    """
+    p.expect_rank("the sampled rows", rows, 1)
+    p.expect_rank("the sampling settings", settings, 2)
+    (count,), is_plain = rows.shape, settings.shape[1] <= _SAMPLING
+    wide = _SAMPLING + _PROCESSING + _LOGPROBS
+    p.expect_shape("the sampling settings", settings, (count, _SAMPLING), (count, wide))
+    no_logprobs = [p.literal(np.empty((0, 0), dtype)) for dtype in (dtypes.FLOAT32, dtypes.INT64)]
+    if count == 0:  # nothing reads the logits, so the head is dropped
+        return p.literal([], dtypes.INT64), *no_logprobs
+    raw = _select_rows(logits, rows)
+    if is_plain:
+        return sample_tokens(raw, settings, marks_bad_logits=True), *no_logprobs
+    processed = process_logits(raw, p.narrow(settings, 1, _SAMPLING, _PROCESSING), adjustments, masks)
+    tokens = sample_tokens(processed, p.narrow(settings, 1, 0, _SAMPLING), marks_bad_logits=True)
+    return tokens, *top_logprobs(raw, tokens, p.select(settings, 1, wide - _LOGPROBS))
+
+
+def _select_rows(logits: Tensor, rows: Tensor) -> Tensor:
+    """Returns the logits [rows, vocabulary] of the positions `rows`, which ascend."""
+    p.expect(logits.rank in (2, 3), f"the logits must have rank 2 or 3, not {logits.rank}")
+    p.expect_type("the logits", logits, dtypes.HALVES, dtypes.FLOAT32)
+    *leading, vocabulary = logits.shape
+    (count,), positions = rows.shape, dims.product(leading)
+    p.expect(count <= positions, "there are more sampled rows than positions")
+    if count < positions:
+        # Last-token slicing can hoist a gather that is applied to the logits as they are.
+        axes = [axis for axis, size in enumerate(leading) if size > 1]
+        if len(axes) > 1:
+            logits = p.reshape(logits, (positions, vocabulary))
+        logits = p.gather(logits, rows, axes[0])
+    return p.reshape(logits, (count, vocabulary))

@@ -36,6 +36,7 @@ from gpurt.prims.custom_call import CUSTOM_CALL
 from gpurt.prims.node_errors import error_for_node
 from gpurt.runtime import PlanTooLarge
 from gpurt.runtime.bound_arrays import BoundInputs
+from gpurt.runtime.host import run_options
 
 
 class _AddressSlots(NamedTuple):
@@ -44,6 +45,12 @@ class _AddressSlots(NamedTuple):
     addresses: "array[int]"  # of the caller's buffers that kernels use
     inputs: list[tuple[int, int]]  # (slot, position)
     outputs: list[tuple[int, int]]
+
+
+def _call_launch_hook() -> None:
+    options = run_options.get()
+    if options is not None and options.on_launch is not None:
+        options.on_launch()
 
 
 class CudaExecutable:
@@ -202,6 +209,7 @@ class CudaExecutable:
                 self._launch_between_copies(context, key, enqueue, inputs, results)
             else:
                 context.launch(key, enqueue)
+                _call_launch_hook()
         finally:
             context.stream.synchronize()
         if is_timed and not self._overlap.is_over:
@@ -229,6 +237,7 @@ class CudaExecutable:
             for index, offset in layout.copied_inputs:
                 ring.upload(context.arena + offset, span_of(inputs[index]), stream)
             context.launch(key, enqueue)
+            _call_launch_hook()
             if self._overwrites_inputs:
                 stream.synchronize()  # to learn of a failure before it replaces the caller's data
             if not context.failure[0]:
