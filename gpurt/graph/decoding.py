@@ -13,6 +13,7 @@ DOMAIN = "gpurt"
 LAST_POSITION, SAMPLED = "session.last_position_outputs", "session.sampled_output"
 SAMPLED_ROWS = "session.sampled_rows_output"
 SETTINGS, TOKENS = "sampling", "next_tokens"
+PLAIN_COLUMNS, WIDE_COLUMNS = 5, 12  # the two widths of SampleRows' settings
 
 
 def apply_decoding(model: ir.Model, config: Mapping[str, str]) -> None:

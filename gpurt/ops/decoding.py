@@ -4,14 +4,11 @@ import numpy as np
 
 from gpurt import dims, dtypes
 from gpurt import prims as p
-from gpurt.graph.decoding import DOMAIN
+from gpurt.graph.decoding import DOMAIN, PLAIN_COLUMNS, WIDE_COLUMNS
 from gpurt.ops.registry import operator
 from gpurt.prims import Tensor
 from gpurt.prims.logit_processing import process_logits, top_logprobs
 from gpurt.prims.token_sampling import sample_tokens
-
-# Columns of SampleRows' settings: those of `sample_tokens`, of `process_logits`, and of `top_logprobs`.
-_SAMPLING, _PROCESSING, _LOGPROBS = 5, 6, 1
 
 
 @operator("LastPosition", domain=DOMAIN)
@@ -38,22 +35,22 @@ def sample_rows(
 ) -> tuple[Tensor, ...]:
     """Samples a token at each position in `rows`, and returns the tokens, logprobs and logprobs' tokens.
 
-    Narrow settings cost one kernel, and leave the last two empty. Wide ones cost three.
+    Plain settings are those of `sample_tokens`, and leave the last two outputs empty. Wide ones go on with
+    those of `process_logits`, and end with the count for `top_logprobs`.
     """
     p.expect_rank("the sampled rows", rows, 1)
-    p.expect_rank("the sampling settings", settings, 2)
-    (count,), is_plain = rows.shape, settings.shape[1] <= _SAMPLING
-    wide = _SAMPLING + _PROCESSING + _LOGPROBS
-    p.expect_shape("the sampling settings", settings, (count, _SAMPLING), (count, wide))
+    (count,) = rows.shape
+    p.expect_shape("the sampling settings", settings, (count, PLAIN_COLUMNS), (count, WIDE_COLUMNS))
     no_logprobs = [p.literal(np.empty((0, 0), dtype)) for dtype in (dtypes.FLOAT32, dtypes.INT64)]
     if count == 0:  # nothing reads the logits, so the head is dropped
         return p.literal([], dtypes.INT64), *no_logprobs
     raw = _select_rows(logits, rows)
-    if is_plain:
+    if settings.shape[1] == PLAIN_COLUMNS:
         return sample_tokens(raw, settings, marks_bad_logits=True), *no_logprobs
-    processed = process_logits(raw, p.narrow(settings, 1, _SAMPLING, _PROCESSING), adjustments, masks)
-    tokens = sample_tokens(processed, p.narrow(settings, 1, 0, _SAMPLING), marks_bad_logits=True)
-    return tokens, *top_logprobs(raw, tokens, p.select(settings, 1, wide - _LOGPROBS))
+    processing = p.narrow(settings, 1, PLAIN_COLUMNS, WIDE_COLUMNS - PLAIN_COLUMNS - 1)
+    processed = process_logits(raw, processing, adjustments, masks)
+    tokens = sample_tokens(processed, p.narrow(settings, 1, 0, PLAIN_COLUMNS), marks_bad_logits=True)
+    return tokens, *top_logprobs(raw, tokens, p.select(settings, 1, WIDE_COLUMNS - 1))
 
 
 def _select_rows(logits: Tensor, rows: Tensor) -> Tensor:

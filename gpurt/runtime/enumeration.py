@@ -9,7 +9,7 @@ only by name is found. The search goes on from trials that found something new.
 import bisect
 import contextlib
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,11 +47,12 @@ class _SizeTrial(NamedTuple):
 
 class _DynamicSize(NamedTuple):
     position: int  # among a trial's sizes
+    offset: int = 0  # added to that size
 
 
 def _fill_in(shape: Sequence[int | _DynamicSize], sizes: Sequence[Any]) -> tuple[Any, ...]:
     """Returns `shape` with each dynamic size replaced by its entry in `sizes`."""
-    return tuple(sizes[each.position] if isinstance(each, _DynamicSize) else each for each in shape)
+    return tuple(sizes[each.position] + each.offset if isinstance(each, _DynamicSize) else each for each in shape)
 
 
 class _EndlessLoop(Exception):
@@ -71,7 +72,8 @@ class PlanEnumerator:
     ) -> None:
         self._group, self.declines_fused, self._examine = group, declines_fused, examine
         self._axes: dict[Hashable, int] = {}  # the first axis on which each open size appears
-        self._shapes = {value: self._number_dynamic_sizes(value) for value in group.inputs}
+        names = {size for value in group.inputs for size in declared_shape(value) or ()}
+        self._shapes = {value: self._number_dynamic_sizes(value, names) for value in group.inputs}
         self._is_new, self._fill, self._runs = False, _FILLS[0], 0
         self.failure: str | None = None  # until a trial succeeds, why the last one did not
 
@@ -122,16 +124,21 @@ class PlanEnumerator:
         self._is_new |= self._examine(plan)
         return _FakeExecutable(plan, self._fake_array)
 
-    def _number_dynamic_sizes(self, value: ir.Value) -> list[int | _DynamicSize]:
-        """Returns an input's declared shape, numbering its dynamic sizes. Equal names share a number."""
+    def _number_dynamic_sizes(self, value: ir.Value, names: Container[object]) -> list[int | _DynamicSize]:
+        """Returns an input's declared shape, numbering its dynamic sizes. Equal names share a number.
+
+        So does a size named "n + 1", if "n" is among `names`.
+        """
         sizes: list[int | _DynamicSize] = []
         for axis, size in enumerate(declared_shape(value) or ()):
             if isinstance(size, int):
                 sizes.append(size)
                 continue
-            name = size if size and any(map(str.isalpha, size)) else (value, axis)
+            name: Hashable = size if size and any(map(str.isalpha, size)) else (value, axis)
+            base = (size or "").removesuffix(" + 1")
+            name, offset = (base, 1) if base != size and base and base in names else (name, 0)
             self._axes.setdefault(name, axis)
-            sizes.append(_DynamicSize(list(self._axes).index(name)))
+            sizes.append(_DynamicSize(list(self._axes).index(name), offset))
         return sizes
 
     def _with_constant_size(self, sizes: tuple[int, ...], constant: int) -> Iterator[tuple[int, ...]]:

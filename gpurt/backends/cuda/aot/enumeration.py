@@ -16,7 +16,7 @@ from gpurt.backends.cuda.select import Selection, ranked_candidates, selections_
 from gpurt.backends.cuda.target import CudaTarget, Feature
 from gpurt.backends.cuda.variants import KernelVariant
 from gpurt.ep import NodeGroup
-from gpurt.graph import PreparedGraph, decoding, prepare_model, value_layout
+from gpurt.graph import PreparedGraph, decoding, paging, prepare_model, value_layout
 from gpurt.graph.stored_subgraph import StoredSubgraph
 from gpurt.options import SessionSettings
 from gpurt.plan.plan import Plan
@@ -24,6 +24,14 @@ from gpurt.runtime.enumeration import PlanEnumerator
 
 _SILENT = 4
 _LOGITS = "logits"  # the output that every exporter gives a decoder
+# How sessions load a decoder, each with one width of `sampling`, whose kernels serve the others too.
+_DECODER_CONFIGS = (
+    ({decoding.LAST_POSITION: _LOGITS, decoding.SAMPLED: _LOGITS}, 4),
+    ({decoding.SAMPLED_ROWS: _LOGITS}, decoding.WIDE_COLUMNS),
+    ({decoding.SAMPLED_ROWS: _LOGITS, paging.KEY: "32"}, decoding.PLAIN_COLUMNS),
+)
+# Kernels take these sizes as arguments, and the block size too, so the search need not vary them.
+_TABLE_SIZES = dict.fromkeys(("adjustment_count", "mask_count", "mask_words"), 64)
 
 
 class KernelList(NamedTuple):
@@ -106,7 +114,7 @@ def _alternatives(selection: Selection, target: CudaTarget) -> Iterator[Selectio
 
 
 def _model_variations(subgraph: StoredSubgraph) -> Iterator[PreparedGraph]:
-    """Yields the model as sessions may load it: plain, with BNHS values, and with token sampling."""
+    """Yields the model as sessions may load it: plain, with BNHS values, with token sampling, and paged."""
     model = prepare_model(subgraph.reopen(), SessionSettings(_SILENT))
     yield model
     if any(node.op_type == "GroupQueryAttention" for node in model.nodes):
@@ -115,9 +123,10 @@ def _model_variations(subgraph: StoredSubgraph) -> Iterator[PreparedGraph]:
                 subgraph.reopen(), SessionSettings(_SILENT, config={value_layout.KEY: "BNHS"})
             )
     if any(value.name == _LOGITS for value in model.onnx.graph.outputs):
-        decoder = subgraph.reopen()
-        with contextlib.suppress(errors.InvalidArgument):
-            decoding.apply_decoding(
-                decoder, dict.fromkeys((decoding.LAST_POSITION, decoding.SAMPLED), _LOGITS)
-            )
-            yield prepare_model(decoder, SessionSettings(_SILENT))
+        for config, columns in _DECODER_CONFIGS:
+            decoder, settings = subgraph.reopen(), SessionSettings(_SILENT, config=config)
+            with contextlib.suppress(errors.InvalidArgument, errors.NotImplemented):
+                paging.apply_paging(decoder, settings)
+                decoding.apply_decoding(decoder, config)
+                sizes = _TABLE_SIZES | {"sampling_columns": columns}
+                yield prepare_model(decoder, SessionSettings(_SILENT, free_dimensions=sizes))
