@@ -52,7 +52,9 @@ class _DynamicSize(NamedTuple):
 
 def _fill_in(shape: Sequence[int | _DynamicSize], sizes: Sequence[Any]) -> tuple[Any, ...]:
     """Returns `shape` with each dynamic size replaced by its entry in `sizes`."""
-    return tuple(sizes[each.position] + each.offset if isinstance(each, _DynamicSize) else each for each in shape)
+    return tuple(
+        sizes[each.position] + each.offset if isinstance(each, _DynamicSize) else each for each in shape
+    )
 
 
 class _EndlessLoop(Exception):
