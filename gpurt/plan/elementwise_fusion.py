@@ -71,12 +71,7 @@ def fuse_elementwise(nodes: Sequence[Node], outputs: Sequence[Tensor | None]) ->
         end = node
         if node.primitive in prims.ELEMENTWISE:
             reader, *others = readers[node.outputs[0]]
-            if (
-                not others
-                and reader is not None
-                and reader in members
-                and _fits_in_chain(members[reader], node)
-            ):
+            if reader and not others and reader in members and _fits_in_chain(members[reader], node):
                 end = reader
             members.setdefault(end, []).append(node)
         for tensor in node.operands:
@@ -84,9 +79,8 @@ def fuse_elementwise(nodes: Sequence[Node], outputs: Sequence[Tensor | None]) ->
     fused = []
     for node in nodes:
         if node in members:
-            fused.append(
-                chain_node(ElementwiseChain(tuple(reversed(members[node])), node.outputs[0]), node.origin)
-            )
+            chain = ElementwiseChain(tuple(reversed(members[node])), node.outputs[0])
+            fused.append(chain_node(chain, node.origin))
         elif node.primitive not in prims.ELEMENTWISE:
             fused.append(node)
     return fused

@@ -48,9 +48,8 @@ def widenable_tensors(
         can_widen = (is_flexible and not is_exact) or node.primitive in GEMMS
         if result.dtype == FLOAT16 and can_widen and result not in stored:
             values.add(result)
-        if not (is_flexible and takes_float32(node)) or (
-            node.primitive in MOVEMENTS and result not in values
-        ):
+        moves_stored_value = node.primitive in MOVEMENTS and result not in values
+        if not (is_flexible and takes_float32(node)) or moves_stored_value:
             stored.update(node.operands)
         elif node.primitive in _REDUCTIONS:
             stored.update(node.operands[1:])

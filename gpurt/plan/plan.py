@@ -1,12 +1,12 @@
 """The plan, which is the optimised primitives for one class of runs, and how `explain()` shows it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from gpurt.dims import Dim, SymbolScope
 from gpurt.plan.bindings import BufferBindings
-from gpurt.prims import Node, Tensor
+from gpurt.prims import PERMUTE, RESHAPE, Node, Tensor
 from gpurt.prims.notes import Note
 
 
@@ -26,6 +26,33 @@ def count_readers(nodes: Iterable[Node], outputs: Iterable[Tensor | None]) -> Co
     """Counts how often each tensor is an operand or an output."""
     operands = (tensor for node in nodes for tensor in node.operands)
     return Counter([*operands, *(tensor for tensor in outputs if tensor is not None)])
+
+
+def list_readers(nodes: Iterable[Node]) -> defaultdict[Tensor, list[Node]]:
+    """Maps each tensor to the nodes that read it, once for each time that it is an operand."""
+    readers = defaultdict(list)
+    for node in nodes:
+        for operand in node.operands:
+            readers[operand].append(node)
+    return readers
+
+
+def nodes_between(results: Iterable[Tensor], operands: Iterable[Tensor]) -> dict[Node, None]:
+    """Returns the nodes that compute `results` from `operands`, as an ordered set from the results back."""
+    boundary, inside, pending = set(operands), dict[Node, None](), list(results)
+    while pending:
+        tensor = pending.pop()
+        if tensor not in boundary and tensor.node is not None and tensor.node not in inside:
+            inside[tensor.node] = None
+            pending += tensor.node.operands
+    return inside
+
+
+def view_source(tensor: Tensor) -> Tensor:
+    """Returns the tensor behind any reshapes and permutes."""
+    while tensor.node is not None and tensor.node.primitive in (RESHAPE, PERMUTE):
+        (tensor,) = tensor.node.operands
+    return tensor
 
 
 @dataclass(frozen=True)
@@ -82,17 +109,10 @@ def describe_nodes(nodes: Iterable[Node]) -> Iterator[str]:
 
 def origins_of(node: Node) -> tuple[str, ...]:
     """Returns the labels of the ONNX nodes whose work a node does, its own origin first."""
-    return tuple(
-        dict.fromkeys(origin for part in fused_nodes(node) for origin in (part.origin, *part.replaced))
-    )
+    origins = (origin for part in fused_nodes(node) for origin in (part.origin, *part.replaced))
+    return tuple(dict.fromkeys(origins))
 
 
 def fused_nodes(node: Node) -> tuple[Node, ...]:
     """Returns the node, followed by the traced nodes that were fused into it."""
-    boundary, inside, pending = set(node.operands), {node: None}, list(node.outputs)
-    while pending:
-        tensor = pending.pop()
-        if tensor not in boundary and tensor.node is not None and tensor.node not in inside:
-            inside[tensor.node] = None
-            pending += tensor.node.operands
-    return node, *reversed(inside)
+    return node, *reversed({node: None} | nodes_between(node.outputs, node.operands))

@@ -11,6 +11,7 @@ from gpurt import dims
 from gpurt.dims import Dim, Shape
 from gpurt.dtypes import DType
 from gpurt.plan.bindings import ALIGNMENT
+from gpurt.prims import Tensor
 
 AxisOrder: TypeAlias = tuple[int, ...]  # of axes in memory, the outermost first
 
@@ -62,10 +63,11 @@ class StridedView:
 
     def follows_order(self, order: AxisOrder) -> bool:
         """Whether the strides decrease along those axes, ignoring any that is broadcast or of size 1."""
-        magnitudes = [
-            _stride_magnitude(self.strides[axis]) for axis in order if not dims.same(self.shape[axis], 1)
-        ]
-        return all(outer >= inner for outer, inner in itertools.pairwise(filter(None, magnitudes)))
+        moving = (self.strides[axis] for axis in order if not dims.same(self.shape[axis], 1))
+        return all(
+            outer >= inner
+            for outer, inner in itertools.pairwise(filter(None, map(_stride_magnitude, moving)))
+        )
 
     @property
     def has_aligned_rows(self) -> bool:
@@ -95,9 +97,8 @@ class StridedView:
     def slice(self, axis: int, start: Dim, count: Dim, step: int = 1) -> StridedView:
         shape, strides = list(self.shape), list(self.strides)
         shape[axis], strides[axis] = count, strides[axis] * step
-        return replace(
-            self, shape=tuple(shape), strides=tuple(strides), offset=self.offset + start * self.strides[axis]
-        )
+        offset = self.offset + start * self.strides[axis]
+        return replace(self, shape=tuple(shape), strides=tuple(strides), offset=offset)
 
     def broadcast(self, shape: Sequence[Dim]) -> StridedView:
         kept = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
@@ -118,6 +119,11 @@ class StridedView:
                 runs.pop()
                 taken = 1
         return None if runs else replace(self, shape=tuple(shape), strides=tuple(reversed(strides)))
+
+
+def dense_layout(tensor: Tensor, order: AxisOrder | None = None) -> StridedView:
+    """Returns the strides that a tensor would have in that axis order, as a view with no memory behind it."""
+    return StridedView.whole(Buffer(0), tensor.dtype, tensor.shape, order)
 
 
 def c_order(rank: int) -> AxisOrder:

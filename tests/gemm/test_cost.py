@@ -88,7 +88,7 @@ def test_the_kernels_and_the_memory_of_a_step_after_a_prompt(record_property, ho
     assert sum(each.is_dependent for each in step.steps) >= 0.9 * len(step.steps)
 
     stored = (path.parent / DATA_FILE).stat().st_size
-    copies = {each.recipe.key: each.nbytes for each in weight_buffers([*prompt.steps, *step.steps])}
+    copies = {each.constant.key: each.nbytes for each in weight_buffers([*prompt.steps, *step.steps])}
     weight_bytes = sum(copies.values())
     assert weight_bytes <= 1.001 * stored  # so both, and a tied embedding, read one copy
     arena = max(BufferLayout(each, "cuda:0").arena_bytes for each in (prompt, step))

@@ -38,7 +38,7 @@ def test_layers_of_one_problem_are_timed_back_to_back_on_their_own_weights(monke
         with emulator.measure() as measured[program.name]:
             replay(self, program, chain)
         measured[program.name].weights = {
-            each.recipe.key for steps in chain for each in weight_buffers(steps)
+            each.constant.key for steps in chain for each in weight_buffers(steps)
         }
         return 1
 

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpurt import dims, prims, profiling
+from gpurt import dims, profiling
 from gpurt.backends.cpu.elementwise_fusion import fuse_large_chains
 from gpurt.backends.cpu.steps import bind_step
 from gpurt.backends.cpu.threads import call_with_threads
 from gpurt.dtypes import NDArray
 from gpurt.ep import HOST, Array, OutputTarget, copy_to, to_host
 from gpurt.ep.devices import CPU
-from gpurt.plan.plan import Plan, describe_nodes, origins_of
+from gpurt.plan.plan import Plan, describe_nodes, origins_of, view_source
 from gpurt.prims import Node, Tensor
 from gpurt.prims.buffers import BufferPool, current_pool
 from gpurt.prims.node_errors import NODE_ERRORS, error_for_node
@@ -81,9 +81,8 @@ class NumpyExecutable:
         registers: list[Any] = self._constants.copy()
         registers[: len(inputs)] = map(to_host, inputs)
         for index, tensor, elements in self._host_values:
-            registers[index] = np.array(dims.evaluate_shape(elements, symbol_values), tensor.dtype).reshape(
-                tensor.shape
-            )
+            values = np.array(dims.evaluate_shape(elements, symbol_values), tensor.dtype)
+            registers[index] = values.reshape(tensor.shape)
         current = {
             key: {name: dims.substitute(value, symbol_values) for name, value in attributes.items()}
             for key, attributes in self._changing.items()
@@ -125,18 +124,10 @@ class NumpyExecutable:
                 index for index, tensor in enumerate(node.outputs) if tensor in self._plan.in_place
             }
         first = self._register[node.outputs[0]]
-        return _NumpyStep(
-            bind_step(node, fixed),
-            key,
-            _sequence_getter([self._register[tensor] for tensor in node.inputs]),
-            first if len(node.outputs) == 1 else slice(first, first + len(node.outputs)),
-            [
-                self._register[tensor]
-                for tensor in {*node.operands, *node.outputs}
-                if last_use.get(tensor) is node
-            ],
-            node.origin,
-        )
+        dead = [self._register[x] for x in {*node.operands, *node.outputs} if last_use.get(x) is node]
+        operands = _sequence_getter([self._register[tensor] for tensor in node.inputs])
+        results = first if len(node.outputs) == 1 else slice(first, first + len(node.outputs))
+        return _NumpyStep(bind_step(node, fixed), key, operands, results, dead, node.origin)
 
     def _deliver_outputs(
         self, registers: list[Any], inputs: Sequence[Array], targets: Sequence[OutputTarget]
@@ -174,13 +165,11 @@ def _sequence_getter(indices: list[int]) -> Callable[[list[Any]], Sequence[Any]]
 
 def _fresh_outputs(plan: Plan) -> list[bool]:
     """Returns, for each output, whether it is a new array of this run that no other output shares."""
-    taken: set[Tensor] = set(plan.in_place)
+    taken: set[Tensor | None] = set(plan.in_place)
     fresh = []
-    for tensor in plan.outputs:
-        while tensor is not None and tensor.node and tensor.node.primitive in (prims.RESHAPE, prims.PERMUTE):
-            tensor = tensor.node.operands[0]
-        node = None if tensor is None or tensor in taken else tensor.node
+    for output in plan.outputs:
+        tensor = None if output is None else view_source(output)
+        node = None if tensor in taken or tensor is None else tensor.node
         fresh.append(node is not None and not node.primitive.is_view)
-        if tensor is not None:
-            taken.add(tensor)
+        taken.add(tensor)
     return fresh

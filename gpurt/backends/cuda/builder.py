@@ -205,6 +205,10 @@ class StepBuilder:
             Launch(kernel, grid, block, shared_bytes, arguments, self.source, exclusive, in_place=in_place)
         )
 
+    def launch_grid_stride(self, kernel: CudaKernel, items: Dim, threads: int, *arguments: Argument) -> None:
+        """Launches a kernel whose grid-stride loop gives one of `items` to each of a block's `threads`."""
+        self.launch(kernel, self.grid_for(items, threads), threads, *arguments)
+
     def call(
         self,
         name: str,
@@ -233,15 +237,12 @@ class StepBuilder:
         if broadcasting := tensor.made_by(prims.BROADCAST):
             return self.view(broadcasting[0]).broadcast(tensor.shape)
         reshaping = tensor.made_by(prims.RESHAPE)
-        return (reshaping and self.view(reshaping[0]).reshape(tensor.shape)) or _weight_view_in_c_order(
-            tensor
-        )
+        reshaped = reshaping and self.view(reshaping[0]).reshape(tensor.shape)
+        return reshaped or _weight_view_in_c_order(tensor)
 
 
 def _weight_view_in_c_order(tensor: Tensor) -> StridedView:
     """Returns a contiguous view of a constant, which the executable will upload."""
     assert tensor.constant is not None
-    shape = tuple(map(int, tensor.shape))
-    return StridedView.whole(
-        WeightBuffer(tensor.size * tensor.dtype.itemsize, tensor.constant, shape), tensor.dtype, tensor.shape
-    )
+    buffer = WeightBuffer(tensor.size * tensor.dtype.itemsize, tensor.constant, tuple(map(int, tensor.shape)))
+    return StridedView.whole(buffer, tensor.dtype, tensor.shape)

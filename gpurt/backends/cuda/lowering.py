@@ -32,10 +32,8 @@ def lower(plan: Plan, target: CudaTarget) -> StepBuilder:
     builder.begin(None, ("an output",))
     taken = {view.buffer for view in builder.inputs}
     builder.outputs = [_output_view(builder, i, tensor, taken) for i, tensor in enumerate(plan.outputs)]
-    ends = zip(
-        (*builder.inputs, *builder.outputs), (*plan.bindings.inputs, *plan.bindings.outputs), strict=True
-    )
-    callers = {view.buffer for view, location in ends if view is not None and location != "cpu"}
+    views, locations = (*builder.inputs, *builder.outputs), (*plan.bindings.inputs, *plan.bindings.outputs)
+    callers = {view.buffer for view, where in zip(views, locations, strict=True) if view and where != "cpu"}
     builder.steps = pipeline.run_step_passes(builder.steps, callers, target, builder.notes)
     return builder
 

@@ -20,7 +20,7 @@ from gpurt.prims import LazyConstant
 class WeightBuffer(Buffer):
     """The device buffer of a constant, which a session uploads once."""
 
-    recipe: LazyConstant
+    constant: LazyConstant
     shape: tuple[int, ...]
 
 

@@ -84,9 +84,8 @@ class KernelCandidate:
         self.variant.emit(problem, self.config, builder, operation)
 
     def __str__(self) -> str:
-        return (
-            self.variant.name if self.config is None else f"{self.variant.name}({format_fields(self.config)})"
-        )
+        name = self.variant.name
+        return name if self.config is None else f"{name}({format_fields(self.config)})"
 
 
 @dataclass(frozen=True, eq=False)

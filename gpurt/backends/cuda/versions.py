@@ -25,8 +25,5 @@ def build_digest() -> str:
 def software_versions() -> tuple[object, ...]:
     """Returns the versions of the driver, NVRTC and cuBLASLt, without calling either library."""
     installed = (each for name in _LIBRARIES for each in importlib.metadata.distributions(name=name))
-    return (
-        hardware.driver_version(),
-        hardware.cuda_report().cuda_version,
-        *(each.version for each in installed),
-    )
+    libraries = (each.version for each in installed)
+    return hardware.driver_version(), hardware.cuda_report().cuda_version, *libraries

@@ -76,11 +76,8 @@ class AffineAnalysis:
             is_true = self.uniform_value(inputs[0])
             return None if is_true is None else self._broadcast(inputs[1 if is_true else 2], x)
         if primitive is p.REQUIRE:
-            return (
-                self._broadcast(inputs[0], x)
-                if self.of(inputs[0]) and self.uniform_value(inputs[1])
-                else None
-            )
+            always_passes = self.of(inputs[0]) and self.uniform_value(inputs[1])
+            return self._broadcast(inputs[0], x) if always_passes else None
         if primitive is p.SLICE and (part := _part_of_concat(inputs[0], **attributes)) is not None:
             return self.of(part)
         if primitive in (p.RESHAPE, p.PERMUTE, p.SLICE, p.BROADCAST):
@@ -109,9 +106,8 @@ def gather_as_view(node: Node, graph: RewriteGraph) -> Tensor | None:
     affine = AffineAnalysis().of(indices)
     if affine is None:
         return None
-    moving = tuple(
-        1 if dims.same(step, 0) else size for size, step in zip(affine.shape, affine.strides, strict=True)
-    )
+    axes = zip(affine.shape, affine.strides, strict=True)
+    moving = tuple(1 if dims.same(step, 0) else size for size, step in axes)
     sizes, (steps,) = coalesce_axes(moving, [affine.strides])
     count, step = (sizes[0], steps[0]) if sizes else (1, 1)
     if len(sizes) > 1 or not isinstance(step, int) or step < 0:

@@ -11,12 +11,13 @@ from gpurt import dims
 from gpurt import prims as p
 from gpurt.dims import Dim, Shape
 from gpurt.dtypes import FLOAT32, FLOAT64, DType, widened
+from gpurt.plan.plan import nodes_between
 from gpurt.plan.rewrites import masks
 from gpurt.plan.rewrites.graph import NearMiss, RewriteGraph
 from gpurt.plan.rewrites.masks import FillMask
 from gpurt.plan.rewrites.matching import MAX_DEPTH, operands_if, same_rows, scalar_value, scaled, unwidened
 from gpurt.plan.rewrites.scores import ScoreFormula, match_scores
-from gpurt.plan.views import Buffer, StridedView
+from gpurt.plan.views import dense_layout
 from gpurt.prims import Node, Tensor
 from gpurt.prims.attention.dense import DenseAttention, DenseAttentionSettings
 
@@ -55,9 +56,9 @@ def _build_attention(graph: RewriteGraph, node: Node, scores: ScoreFormula, *, i
     q_length, kv_length = qk.shape[-2:]
     if scores.obstacle:
         raise NearMiss(scores.obstacle)
-    between = graph.between(result, [query, key, value, *scores.mask_operands])
+    operands = [query, key, value, *scores.mask_operands]
     shapes = [weights.shape, *(shape for _, shape in scores.masks)]
-    if graph.escapes(result, between):
+    if graph.escapes(result, operands):
         raise NearMiss("something else reads its scores or its probabilities")
     if not all(dims.same_shape(shape[-2:], (q_length, kv_length)) for shape in shapes):
         raise NearMiss("its scores change shape between the matmuls")
@@ -75,7 +76,7 @@ def _build_attention(graph: RewriteGraph, node: Node, scores: ScoreFormula, *, i
     query = p.broadcast(query, (*batch_heads, *query.shape[2:]))
 
     dtype, given = result.dtype, [each for each in (masking.bias, masking.fill) if each is not None]
-    if any(each.outputs[0].dtype == FLOAT64 for each in between):
+    if any(each.outputs[0].dtype == FLOAT64 for each in nodes_between([result], operands)):
         dtype = FLOAT64
     elif {query.dtype, key.dtype} != {dtype}:
         dtype = FLOAT32
@@ -168,10 +169,9 @@ def _unrepeated(x: Tensor) -> Tensor:
     merged, axes = p.unpermuted(x)
     repeated, axis = p.unreshaped(merged), axes[1]
     (source,) = operands_if(repeated, p.BROADCAST) or [repeated]
-    spread = StridedView.whole(Buffer(0), x.dtype, source.shape).broadcast(repeated.shape)
-    copies = dims.product(
-        n for n, step in zip(spread.shape, spread.strides, strict=True) if dims.same(step, 0)
-    )
+    spread = dense_layout(source).broadcast(repeated.shape)
+    axes_of_spread = zip(spread.shape, spread.strides, strict=True)
+    copies = dims.product(size for size, step in axes_of_spread if dims.same(step, 0))
     before, (heads, *after) = merged.shape[:axis], merged.shape[axis:]
     if not isinstance(copies, int) or not isinstance(heads, int) or copies <= 1 or heads % copies:
         return x

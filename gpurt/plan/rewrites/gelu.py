@@ -40,7 +40,7 @@ def fuse_gelu(node: Node, graph: RewriteGraph) -> Tensor | None:
             is_half = outer * middle * inner == 0.5 and dims.same_shape(x.shape, result.shape)
             if not is_half or (op := _gelu_variant(gate, x)) is None:
                 continue
-            if graph.escapes(result, graph.between(result, [x])):
+            if graph.escapes(result, [x]):
                 raise NearMiss("it is not fused as a GELU, because something else reads a part of it")
             return p.elementwise(op, x)
     return None

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias
 
-from gpurt.plan.plan import Plan
+from gpurt.plan.plan import Plan, nodes_between
 from gpurt.plan.rewrites.matching import ValueNumbers, kind_of
 from gpurt.prims import RESHAPE, Node, Primitive, Tensor
 from gpurt.prims.notes import Note, NoteKind
@@ -78,18 +78,9 @@ class RewriteGraph:
             first = self._first_by_number[number] = tensor
         return first
 
-    def between(self, result: Tensor, operands: Iterable[Tensor]) -> set[Node]:
-        """Returns the nodes that compute `result` from `operands`."""
-        boundary, inside, pending = set(operands), set(), [result]
-        while pending:
-            tensor = pending.pop()
-            if tensor not in boundary and tensor.node is not None and tensor.node not in inside:
-                inside.add(tensor.node)
-                pending += tensor.node.operands
-        return inside
-
-    def escapes(self, result: Tensor, nodes: Collection[Node]) -> bool:
-        """Whether any output of `nodes` other than `result` is read outside them."""
+    def escapes(self, result: Tensor, operands: Iterable[Tensor]) -> bool:
+        """Whether a value on the way from `operands` to `result` is also read by something else."""
+        nodes = nodes_between([result], operands)
         made = (tensor for node in nodes for tensor in node.outputs if tensor is not result)
         return any(reader not in nodes for tensor in made for reader in self.readers(tensor))
 

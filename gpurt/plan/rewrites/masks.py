@@ -133,9 +133,7 @@ def narrowed(mask: Tensor, dtype: DType) -> Tensor | None:
     parts = operands_if(mask, p.WHERE)
     if parts and all(scalar_value(each) is not None for each in parts[1:]):
         values = [p.cast(each, dtype) for each in parts[1:]]
-        if all(
-            repr(scalar_value(a)) == repr(scalar_value(b)) for a, b in zip(values, parts[1:], strict=True)
-        ):  # or NaN
+        if [repr(scalar_value(x)) for x in values] == [repr(scalar_value(x)) for x in parts[1:]]:  # or NaN
             return p.where(parts[0], *values)
     return None
 

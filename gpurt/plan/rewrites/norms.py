@@ -56,13 +56,9 @@ class _NormMatcher:
         """Returns `y` if `x` is `y - mean(y)` over the last axis."""
         pair = operands_if(x, "subtract")
         mean = self.mean_of(pair[1]) if pair else None
-        if (
-            mean is None
-            or mean[1] != (x.rank - 1,)
-            or not is_same_computation(unwidened(mean[0]), unwidened(pair[0]))
-        ):
+        if mean is None or mean[1] != (x.rank - 1,):
             return None
-        return unwidened(pair[0])
+        return unwidened(pair[0]) if is_same_computation(unwidened(mean[0]), unwidened(pair[0])) else None
 
 
 def fuse_norm(node: Node, graph: RewriteGraph) -> Tensor | None:
@@ -78,10 +74,8 @@ def fuse_norm(node: Node, graph: RewriteGraph) -> Tensor | None:
         base = matcher.root_of(root, exponent)
         if base is None or not dims.same_shape(x.shape, result.shape):
             continue
-        for variance, epsilon in (
-            (base, 0.0),
-            *((a, scalar_value(b)) for a, b in commuted_operands(base, "add")),
-        ):
+        with_epsilon = [(a, scalar_value(b)) for a, b in commuted_operands(base, "add")]
+        for variance, epsilon in [(base, 0.0), *with_epsilon]:
             mean = matcher.mean_of(variance)
             if mean is None or epsilon is None:
                 continue
@@ -102,7 +96,7 @@ def _build_norm(
     """Builds the fused norm that replaces `result`, or raises `NearMiss` with the obstacle."""
     if axes != (result.rank - 1,):
         raise NearMiss("it is not fused as a norm, because its mean is not over the last axis alone")
-    if graph.escapes(result, graph.between(result, uses)):
+    if graph.escapes(result, uses):
         raise NearMiss("it is not fused as a norm, because something else reads its variance")
     x = unwidened(uses[0])
     uncentered = matcher.uncentered(x)

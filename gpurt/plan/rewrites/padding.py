@@ -22,27 +22,20 @@ def fold_padding(node: Node, graph: RewriteGraph) -> Tensor | None:
     kept = [index for index, part in enumerate(parts) if scalar_value(part) != 0]
     if axis < _FIRST_SPATIAL or len(kept) != 1 or parts[kept[0]].constant is not None:
         return None
-    before = node.attributes["pads"][axis - _FIRST_SPATIAL] + sum(
-        each.shape[axis] for each in parts[: kept[0]]
-    )
-    pads = _with_item(node.attributes["pads"], axis - _FIRST_SPATIAL, before)
-    return _rebuild_conv(node, parts[kept[0]], node.outputs[0], pads=pads)
+    pads, spatial = node.attributes["pads"], axis - _FIRST_SPATIAL
+    before = pads[spatial] + sum(each.shape[axis] for each in parts[: kept[0]])
+    return _rebuild_conv(node, parts[kept[0]], node.outputs[0], pads=_with_item(pads, spatial, before))
 
 
 def fold_trimming(node: Node, graph: RewriteGraph) -> Tensor | None:
     """Folds a slice that drops a convolution's last outputs into its output size."""
     (y,), where = node.operands, node.attributes
     conv, axis = y.node, where["axis"]
-    if (
-        conv is None
-        or conv.primitive is not CONVOLVE
-        or conv.attributes["transposed"]
-        or axis < _FIRST_SPATIAL
-    ):
+    if conv is None or conv.primitive is not CONVOLVE or conv.attributes["transposed"]:
         return None
-    if not dims.same(where["start"], 0) or where["step"] != 1 or graph.readers(y) != [node]:
+    if axis < _FIRST_SPATIAL or not dims.same(where["start"], 0) or where["step"] != 1:
         return None
-    if node.outputs[0].size == 0:
+    if graph.readers(y) != [node] or node.outputs[0].size == 0:
         return None
     sizes = _with_item(conv.attributes["sizes"], axis - _FIRST_SPATIAL, where["count"])
     return _rebuild_conv(conv, conv.operands[0], node.outputs[0], sizes=sizes)

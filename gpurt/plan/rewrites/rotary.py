@@ -20,7 +20,7 @@ def fuse_rotary(node: Node, graph: RewriteGraph) -> Tensor | None:
                     continue
                 if not all(dims.same_shape(each.shape[-1:], x.shape[-1:]) for each in (cos, sin)):
                     continue
-                if graph.escapes(result, graph.between(result, [x, cos, sin])):
+                if graph.escapes(result, [x, cos, sin]):
                     raise NearMiss("it is not fused as RoPE, because something else reads a part of it")
                 return _rotated(x, cos, sin, axis)
     return None
@@ -33,11 +33,8 @@ def _pair_axis(partners: Tensor, x: Tensor) -> int | None:
     """
     joined = p.unreshaped(partners)
     parts = operands_if(joined, p.CONCAT) if joined.node is not None else []
-    if (
-        len(parts) != 2
-        or not dims.same_shape(partners.shape, x.shape)
-        or not dims.always_multiple(x.shape[-1], 2)
-    ):
+    is_alike = dims.same_shape(partners.shape, x.shape)
+    if len(parts) != 2 or not is_alike or not dims.always_multiple(x.shape[-1], 2):
         return None
     half = x.shape[-1] // 2
     negated = operands_if(p.unreshaped(parts[0]), "negate")

@@ -58,19 +58,12 @@ def simplify_merged_transpose(node: Node, graph: RewriteGraph) -> Tensor | None:
 def unflatten_matmul(node: Node, graph: RewriteGraph) -> Tensor | None:
     """Removes the reshapes around a Gemm, which would keep it from fusing with its norm and epilogue."""
     (flat,), shape = node.operands, node.attributes["shape"]
-    rows = [
-        (x, bias)
-        for x, bias in commuted_operands(flat, "add")
-        if bias.constant is not None and bias.rank == 1
-    ]
+    sums = commuted_operands(flat, "add")
+    rows = [(x, bias) for x, bias in sums if bias.constant is not None and bias.rank == 1]
     matmul, bias = rows[0] if rows else (flat, None)
     factors = operands_if(matmul, p.MATMUL)
-    if (
-        not factors
-        or flat.rank != 2
-        or factors[1].constant is None
-        or not dims.same_shape(matmul.shape, flat.shape)
-    ):
+    has_weights = factors and factors[1].constant is not None
+    if not has_weights or flat.rank != 2 or not dims.same_shape(matmul.shape, flat.shape):
         return None
     is_unflattening = len(shape) > 2 and dims.same(shape[-1], flat.shape[1]) and factors[0].made_by(p.RESHAPE)
     if not is_unflattening or any(len(graph.readers(each)) > 1 for each in (matmul, flat)):

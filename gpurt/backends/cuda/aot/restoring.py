@@ -52,11 +52,8 @@ def restore(stored: StoredContext, devices: Sequence[OrtEpDevice]) -> Restored:
 
 def as_compiled_for(present: CudaTarget, restored: Sequence[PayloadKernels]) -> CudaTarget:
     """Returns the target that the payloads were compiled for, so that plans pick their kernels."""
-    found = [
-        each
-        for each in restored
-        if each.cubins is not None and architectures.can_run(present.architecture, each.architecture)
-    ]
+    runnable = (each for each in restored if architectures.can_run(present.architecture, each.architecture))
+    found = [each for each in runnable if each.cubins is not None]
     if len(found) < len(restored) or len({each.architecture for each in found}) != 1:
         return present
     cubins = {source: cubin for each in found for source, cubin in (each.cubins or {}).items()}

@@ -116,9 +116,8 @@ class Sandbox:
         best = min(first for (first,) in times.values())
         for _ in range(rounds - 1):
             for program, own in times.items():
-                own.append(
-                    own[0] if own[0] > _TOO_SLOW * best else self._time_replay(program, chains[program])
-                )
+                is_hopeless = own[0] > _TOO_SLOW * best
+                own.append(own[0] if is_hopeless else self._time_replay(program, chains[program]))
         return list(times.values())
 
     def _time_replay(self, program: LoweredCandidate, chain: Sequence[Sequence[Step]]) -> float:
@@ -261,9 +260,8 @@ class Sandbox:
 
     def _count(self, output: StridedView) -> int:
         """Returns how many elements of an output are compared: floats, or else bytes."""
-        return self._nbytes(output.buffer) // (
-            output.dtype.itemsize if output.dtype in COMPARED_FLOATS else 1
-        )
+        itemsize = output.dtype.itemsize if output.dtype in COMPARED_FLOATS else 1
+        return self._nbytes(output.buffer) // itemsize
 
 
 def _random_values(dtype: DType, count: int, random: np.random.Generator) -> NDArray:

@@ -55,11 +55,8 @@ class SelfTestModel:
             else:
                 array = np.resize((random.standard_normal(_PERIOD) / 16).astype(dtype), shape)
             model.graph.initializer.append(numpy_helper.from_array(array, name))
-        group = NodeGroup.of_model(
-            prepare_model(
-                parse_bytes(model.SerializeToString(), self.name), SessionSettings(log_severity_level=3)
-            )
-        )
+        parsed = parse_bytes(model.SerializeToString(), self.name)
+        group = NodeGroup.of_model(prepare_model(parsed, SessionSettings(log_severity_level=3)))
         program, x = GraphRunner.of(group, backend, HOST), random.standard_normal(self.x).astype(dtype)
         return lambda: np.asarray(program([x], [HOST])[0], np.float64)
 

@@ -76,10 +76,10 @@ class Testbed:
         estimate = trial.programs[0]
         with self._sandbox(trial) as sandbox:
             if sandbox:
-                challengers = [
+                passing = (
                     each for each in trial.challengers(most) if self._passes_check(trial, each, sandbox)
-                ]
-                programs = [estimate, *challengers]
+                )
+                programs = [estimate, *passing]
                 chains = {program: trial.across_layers(program) for program in programs}
                 self._load([step for chain in chains.values() for steps in chain for step in steps])
                 low, medians, high = np.percentile(sandbox.time(chains, _ROUNDS), (25, 50, 75), axis=1)
@@ -130,9 +130,8 @@ class Testbed:
             return True
         try:
             self._load(program.steps)
-            with (
-                self._store.crash_marker(trial.key, program.name) if self._store else contextlib.nullcontext()
-            ):
+            marker = self._store and self._store.crash_marker(trial.key, program.name)
+            with marker or contextlib.nullcontext():
                 sandbox.check(program)
         except (CandidateFault, errors.EPFail, *CUDA_ERRORS) as error:
             if isinstance(translate_error(error, ""), errors.Fail):

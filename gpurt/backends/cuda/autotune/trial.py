@@ -38,7 +38,7 @@ class LoweredCandidate:
     @property
     def large_weights(self) -> set[bytes]:
         """The keys of the large weights that it reads, which tell how it packs them."""
-        return {each.recipe.key for each in weight_buffers(self.steps) if each.nbytes > _SMALL_WEIGHT_BYTES}
+        return {each.constant.key for each in weight_buffers(self.steps) if each.nbytes > _SMALL_WEIGHT_BYTES}
 
 
 class TuningTrial:

@@ -9,6 +9,7 @@ from gpurt.backends.cuda import architectures
 from gpurt.backends.cuda.driver import forks, hardware
 from gpurt.backends.cuda.driver.hardware import VISIBLE_DEVICES, Gpu
 from gpurt.ep.devices import OrtDeviceEpIncompatibilityReason as Reason
+from gpurt.extras import install_command
 
 _OLDEST_ARCHITECTURE = 75  # CUDA 13 dropped the GPUs before Turing
 _INSTALL_DRIVER = "install NVIDIA's driver 580 or later (on Ubuntu, `sudo apt install nvidia-driver-580`)"
@@ -29,13 +30,8 @@ class CudaProblem:
 @functools.cache
 def problem_with(gpu: Gpu) -> CudaProblem | None:
     """Returns the first problem to fix, or None. An old GPU comes before the driver, then libraries."""
-    return (
-        _hidden_by_user(gpu)
-        or _gpu_too_old(gpu)
-        or _unseen_by_cuda(gpu)
-        or _missing_library()
-        or _gpu_too_new_for_nvrtc(gpu)
-    )
+    of_hardware = _hidden_by_user(gpu) or _gpu_too_old(gpu) or _unseen_by_cuda(gpu)
+    return of_hardware or _missing_library() or _gpu_too_new_for_nvrtc(gpu)
 
 
 def _hidden_by_user(gpu: Gpu) -> CudaProblem | None:
@@ -91,10 +87,9 @@ def _driver_problem() -> CudaProblem | None:
     if 0 < version < (needed := architectures.installed_cuda()):
         versions = map(architectures.dotted_version, (version, needed))
         cause = "The NVIDIA driver supports CUDA {}, and gpurt needs {}".format(*versions)
-        keeping_it = f"run `pip uninstall cupy-cuda13x` and {_install_command('cuda12')}; or " * (
-            version >= 12000
-        )
-        return CudaProblem(cause, keeping_it + _INSTALL_DRIVER, Reason.DRIVER_INCOMPATIBLE)
+        switch = f"run `pip uninstall cupy-cuda13x` and {install_command('cuda12')}; or "
+        cure = switch + _INSTALL_DRIVER if version >= 12000 else _INSTALL_DRIVER
+        return CudaProblem(cause, cure, Reason.DRIVER_INCOMPATIBLE)
     if cuda.failure and cuda.failure.startswith("cudaErrorInitializationError"):
         cause = f"CUDA does not start ({cuda.failure}), as in a process forked from one that had started it"
         return CudaProblem(cause, forks.CURE, Reason.DRIVER_INCOMPATIBLE)
@@ -151,29 +146,18 @@ def _gpu_too_new_for_nvrtc(gpu: Gpu) -> CudaProblem | None:
     architecture = gpu.architecture or 0
     if architectures.is_known_to_nvrtc(architecture) or architecture in compiler.supported_architectures():
         return None
+    cause = f"The installed NVRTC cannot compile for the {gpu.name} (sm_{gpu.architecture})"
     upgrade = 'run `pip install --upgrade "cuda-toolkit[nvrtc,cudart,cublas]<14"`'
-    return CudaProblem(
-        f"The installed NVRTC cannot compile for the {gpu.name} (sm_{gpu.architecture})",
-        upgrade
-        if _installed_extra() == "cuda"
-        else f"run `pip uninstall cupy-cuda12x` and {_install_command('cuda')}",
-        Reason.DEVICE_INCOMPATIBLE,
-    )
+    switch = f"run `pip uninstall cupy-cuda12x` and {install_command('cuda')}"
+    return CudaProblem(cause, upgrade if _installed_extra() == "cuda" else switch, Reason.DEVICE_INCOMPATIBLE)
 
 
 def _missing_dependency(cause: str, error: Exception) -> CudaProblem:
     # CuPy frames its message in lines of equals signs.
     lines = (line.strip() for line in str(error).splitlines() if line.strip("= "))
-    return CudaProblem(
-        f"{cause} ({next(lines, type(error).__name__)})",
-        f"run {_install_command(_installed_extra())}",
-        Reason.MISSING_DEPENDENCY,
-    )
+    detail, cure = next(lines, type(error).__name__), f"run {install_command(_installed_extra())}"
+    return CudaProblem(f"{cause} ({detail})", cure, Reason.MISSING_DEPENDENCY)
 
 
 def _installed_extra() -> str:
     return "cuda12" if architectures.installed_cuda() == 12000 else "cuda"
-
-
-def _install_command(extra: str) -> str:
-    return f'`pip install ".[{extra}]"` in gpurt\'s checkout'

@@ -159,10 +159,8 @@ def _gpus_on_pci_bus() -> list[Gpu]:
     cards = []
     for folder in PCI_FOLDER.glob("*"):
         with contextlib.suppress(OSError, ValueError):  # a sandbox may list a device and withhold its files
-            if (
-                _read_hex(folder / "vendor") == NVIDIA_ID
-                and _read_hex(folder / "class") >> 16 == _DISPLAY_CLASS
-            ):
+            is_nvidias = _read_hex(folder / "vendor") == NVIDIA_ID
+            if is_nvidias and _read_hex(folder / "class") >> 16 == _DISPLAY_CLASS:
                 product = _read_hex(folder / "device")
                 cards.append(Gpu(f"NVIDIA device {product:04x}", folder.name, product, None, None, None))
     return cards

@@ -137,7 +137,6 @@ class CudaAllocator(Allocator):
                 return self._limited.allocate(nbytes)
 
     def _describe_allocation(self, nbytes: int, purpose: str) -> str:
-        limit = (
-            "" if self._limited.limit == math.inf else f", with a gpu_mem_limit of {self._limited.limit:,}"
-        )
-        return f"allocating {nbytes:,} bytes for {purpose}{limit}"
+        limit = self._limited.limit
+        with_limit = "" if limit == math.inf else f", with a gpu_mem_limit of {limit:,}"
+        return f"allocating {nbytes:,} bytes for {purpose}{with_limit}"

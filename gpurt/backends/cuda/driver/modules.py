@@ -15,6 +15,8 @@ from gpurt.backends.cuda.kernel import CudaKernel
 from gpurt.backends.cuda.target import CudaTarget, Feature, target_of_device
 
 _DEFAULT_SHARED_BYTES = 48 * 1024
+_MAX_DYNAMIC_SHARED = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_PREFERRED_CARVEOUT = driver.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
 _REFUSED_IMAGE = (200, 209, 300)  # CUDA_ERROR_INVALID_IMAGE, NO_BINARY_FOR_GPU and INVALID_SOURCE
 
 _loading, _configuring = threading.Lock(), threading.Lock()
@@ -54,14 +56,10 @@ def load(
             handle = functions[kernel]
             # Static shared memory counts toward the default limit too, so opt in well below it.
             if nbytes > _shared_bytes.get((keys[kernel.source], kernel.name), _DEFAULT_SHARED_BYTES // 2):
-                driver.funcSetAttribute(
-                    handle, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, nbytes
-                )
+                driver.funcSetAttribute(handle, _MAX_DYNAMIC_SHARED, nbytes)
                 if target.has(Feature.DEPENDENT_LAUNCH):
                     # The carve-out changes only on an idle multiprocessor, and the next kernel needs room.
-                    driver.funcSetAttribute(
-                        handle, driver.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100
-                    )
+                    driver.funcSetAttribute(handle, _PREFERRED_CARVEOUT, 100)
                 _shared_bytes[keys[kernel.source], kernel.name] = nbytes
         return functions
 

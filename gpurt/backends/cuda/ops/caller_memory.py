@@ -1,8 +1,8 @@
 """Tells which operands are in the caller's memory, whose address and size a CUDA graph must not freeze."""
 
-from gpurt import dims, prims
+from gpurt import dims
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.plan.plan import Plan
+from gpurt.plan.plan import Plan, view_source
 from gpurt.plan.views import Buffer, StridedView
 from gpurt.prims import Tensor
 
@@ -36,11 +36,4 @@ def is_callers_output(plan: Plan, tensor: Tensor) -> bool:
     """Whether the tensor's kernel is likely to write into the caller's device memory."""
     locations = zip(plan.outputs, plan.bindings.outputs, strict=True)
     outputs = (output for output, location in locations if output is not None and location != "cpu")
-    return any(_view_source(output) is tensor for output in outputs)
-
-
-def _view_source(tensor: Tensor) -> Tensor:
-    """Returns the tensor behind any reshapes and permutes."""
-    while tensor.node is not None and tensor.node.primitive in (prims.RESHAPE, prims.PERMUTE):
-        (tensor,) = tensor.node.operands
-    return tensor
+    return any(view_source(output) is tensor for output in outputs)

@@ -19,9 +19,6 @@ def lower_dequantize_codebook(builder: StepBuilder, node: Node) -> None:
         "CODES": _CODES_PER_THREAD,
         "BLOCK_SIZE": node.attributes["block_size"],
     }
-    builder.launch(
-        CudaKernel.of("elementwise/codebook.cu", "dequantize_codebook", T=result.dtype, **constants),
-        builder.grid_for(result.size, _THREADS * _CODES_PER_THREAD),
-        _THREADS,
-        *(*map(reads, operands), writes(result), result.size),
-    )
+    kernel = CudaKernel.of("elementwise/codebook.cu", "dequantize_codebook", T=result.dtype, **constants)
+    grid = builder.grid_for(result.size, _THREADS * _CODES_PER_THREAD)
+    builder.launch(kernel, grid, _THREADS, *map(reads, operands), writes(result), result.size)

@@ -1,6 +1,6 @@
 """Generates C++ for fused elementwise ops: the `Chain` struct of `kernels/elementwise/chain.cuh`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from gpurt import dims, dtypes, prims
@@ -32,6 +32,15 @@ class GeneratedChain:
         return f"{include_lines(self.headers)}\n{self.definition}"
 
 
+def loaded_operands(
+    builder: StepBuilder, chain: ElementwiseChain, shape: Shape, in_registers: Sequence[Tensor] = ()
+) -> Iterator[tuple[Tensor, StridedView]]:
+    """Yields each operand that a chain loads from memory, with its view broadcast to `shape`."""
+    for tensor in chain.operands:
+        if tensor not in in_registers and not is_immediate(tensor):
+            yield tensor, builder.view(tensor).broadcast(shape)
+
+
 def generate_epilogue(
     builder: StepBuilder, chain: ElementwiseChain, accumulated: Sequence[Tensor], indexed: Shape | None = None
 ) -> GeneratedChain:
@@ -41,11 +50,8 @@ def generate_epilogue(
     """
     shape = chain.result.shape
     matrix = indexed or (dims.product(shape[:-1]), shape[-1])
-    views = {
-        tensor: builder.reshaped(builder.view(tensor).broadcast(shape), matrix)
-        for tensor in chain.operands
-        if tensor not in accumulated and not is_immediate(tensor)
-    }
+    operands = loaded_operands(builder, chain, shape, accumulated)
+    views = {tensor: builder.reshaped(view, matrix) for tensor, view in operands}
     result = builder.reshaped(builder.result(chain.result, builder.formats.of_gemm(chain.result)), matrix)
     # A bias has only the last axis, so that a kernel reads it once for several rows.
     strides = [
@@ -116,9 +122,8 @@ def generate_chain(
         # Each value is rounded to its own type, so that fusing never changes a result.
         names[tensor] = f"v{len(names)}"
         statements.append(f"const auto {names[tensor]}_exact = {expression};")
-        statements.append(
-            f"const auto {names[tensor]} = scalar::as<{c_type(tensor.dtype)}>({names[tensor]}_exact);"
-        )
+        rounded = f"scalar::as<{c_type(tensor.dtype)}>({names[tensor]}_exact)"
+        statements.append(f"const auto {names[tensor]} = {rounded};")
 
     def take(element: str, step: int = 1) -> str:
         """Returns the C++ that reads an element, or a pair of them in a half-precision chain."""

@@ -17,8 +17,5 @@ class EpilogueLayout(IntEnum):
         if has_whole_vectors and all(view.has_aligned_rows for view in views):
             return cls.VECTORIZED
         last = len(views[0].shape) - 1
-        return (
-            cls.CHANNELS_LAST
-            if all(view.follows_order((last - 1, last)) for view in views)
-            else cls.SOME_PLANAR
-        )
+        is_channels_last = all(view.follows_order((last - 1, last)) for view in views)
+        return cls.CHANNELS_LAST if is_channels_last else cls.SOME_PLANAR

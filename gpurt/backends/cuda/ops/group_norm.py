@@ -45,15 +45,13 @@ class _GroupedMatrices(NamedTuple):
 def lower_group_statistics(builder: StepBuilder, node: Node) -> None:
     (tensor,), groups = node.operands, node.attributes["groups"]
     mean, inverse_deviation = map(builder.result, node.outputs)
-    x = _as_channels_last(builder.view(tensor), groups) or _as_channels_first(
-        builder, builder.view(tensor), groups
-    )
+    view = builder.view(tensor)
+    x = _as_channels_last(view, groups) or _as_channels_first(builder, view, groups)
     matrices = x.view.shape[0]
     tiles = dims.upper_bound(matrices) * dims.ceil_div(x.groups_per_matrix, x.tile_groups)
     splits = _row_splits(x, tiles, builder.target.multiprocessors)
-    partials = (
-        builder.scratch(mean.dtype, (matrices, x.groups_per_matrix, splits, _MOMENTS)) if splits > 1 else None
-    )
+    partials_shape = matrices, x.groups_per_matrix, splits, _MOMENTS
+    partials = builder.scratch(mean.dtype, partials_shape) if splits > 1 else None
     constants = {"THREADS": _THREADS, "RESIDENT_BLOCKS": _RESIDENT_BLOCKS, "ROWS_IN_FLIGHT": _ROWS_IN_FLIGHT}
     constants["MOMENTS_FIELDS"] = _MOMENTS
     builder.launch(

@@ -25,14 +25,8 @@ _MAX_WIDTH = _LINES = 8  # outputs for one thread of the weighted gather
 @lowers(prims.IOTA)
 def lower_iota(builder: StepBuilder, node: Node) -> None:
     result = builder.result(node.outputs[0])
-    grid = builder.grid_for(result.size, _THREADS)
-    builder.launch(
-        CudaKernel.of("indexing/iota.cu", "iota", THREADS=_THREADS),
-        grid,
-        _THREADS,
-        writes(result),
-        result.size,
-    )
+    kernel = CudaKernel.of("indexing/iota.cu", "iota", THREADS=_THREADS)
+    builder.launch_grid_stride(kernel, result.size, _THREADS, writes(result), result.size)
 
 
 @lowers(prims.GATHER)
@@ -45,13 +39,9 @@ def lower_gather(builder: StepBuilder, node: Node) -> None:
     cut, whole = (vectors, outer) if axis == 0 else (outer, vectors)
     tasks = dims.ceil_div(dims.upper_bound(cut), _GATHERED_LINES) * whole * indices.size
     constants = {"THREADS": _THREADS, "LINES": _GATHERED_LINES, "CUTS_ROWS": axis == 0}
-    builder.launch(
-        CudaKernel.of("indexing/gather.cu", "gather", Index=indices.dtype, **constants),
-        builder.grid_for(tasks, _THREADS),
-        _THREADS,
-        (reads(table), reads(indices), writes(result), *sizes, builder.check(INDEX_OUT_OF_RANGE)),
-        vector_bytes,
-    )
+    kernel = CudaKernel.of("indexing/gather.cu", "gather", Index=indices.dtype, **constants)
+    operands = reads(table), reads(indices), writes(result), *sizes, builder.check(INDEX_OUT_OF_RANGE)
+    builder.launch_grid_stride(kernel, tasks, _THREADS, operands, vector_bytes)
 
 
 def _gather_operands(builder: StepBuilder, node: Node) -> tuple[StridedView, int, StridedView]:
@@ -90,19 +80,14 @@ def lower_weighted_gather(builder: StepBuilder, node: Node) -> None:
     outer, inner = map(dims.upper_bound, (x.shape[1], x.shape[-1]))
     boxes = outer * inner // vector if has_vectors else dims.ceil_div(outer, _LINES) * inner
     constants = {"VECTOR": vector, "LINES": _LINES, "TAKES_MAX": node.attributes["op"] == "max"}
-    builder.launch(
-        CudaKernel.of(
-            "indexing/weighted_gather.cu",
-            "weighted_gather",
-            THREADS=_THREADS,
-            T=x.dtype,
-            Result=result.dtype,
-            **constants,
-        ),
-        builder.grid_for(boxes * x.shape[0] * count * x.shape[3], _THREADS),
-        _THREADS,
-        ((reads(x), x.strides), *map(reads, tables), (writes(result), result.strides), x.shape, taps, count),
-        np.bool_(has_vectors),
+    types = {"T": x.dtype, "Result": result.dtype}
+    kernel = CudaKernel.of(
+        "indexing/weighted_gather.cu", "weighted_gather", THREADS=_THREADS, **types, **constants
+    )
+    tensors = (reads(x), x.strides), *map(reads, tables), (writes(result), result.strides)
+    tasks = boxes * x.shape[0] * count * x.shape[3]
+    builder.launch_grid_stride(
+        kernel, tasks, _THREADS, (*tensors, x.shape, taps, count), np.bool_(has_vectors)
     )
 
 
@@ -129,21 +114,14 @@ def lower_scatter(builder: StepBuilder, node: Node) -> None:
     last_updates = None
     if not node.attributes["distinct"]:
         last_updates = builder.scratch(dtypes.INT64, table.shape[:leading])
+        claim = CudaKernel.of("indexing/scatter.cu", "claim_rows", THREADS=_THREADS)
         for clearing in (True, False):
-            builder.launch(
-                CudaKernel.of("indexing/scatter.cu", "claim_rows", THREADS=_THREADS),
-                builder.grid_for(rows.size, _THREADS),
-                _THREADS,
-                *(reads(rows), writes(last_updates), rows.size, np.bool_(clearing)),
-            )
+            arguments = reads(rows), writes(last_updates), rows.size, np.bool_(clearing)
+            builder.launch_grid_stride(claim, rows.size, _THREADS, *arguments)
     vectors, vector_bytes = _row_in_vectors(table, leading)
-    builder.launch(
-        CudaKernel.of("indexing/scatter.cu", "scatter", THREADS=_THREADS),
-        builder.grid_for(rows.size * vectors, _THREADS),
-        _THREADS,
-        (reads(rows), reads(last_updates), reads(updates), writes(table), rows.size, vectors),
-        vector_bytes,
-    )
+    kernel = CudaKernel.of("indexing/scatter.cu", "scatter", THREADS=_THREADS)
+    operands = reads(rows), reads(last_updates), reads(updates), writes(table), rows.size, vectors
+    builder.launch_grid_stride(kernel, rows.size * vectors, _THREADS, operands, vector_bytes)
 
 
 @lowers(SCATTER_REDUCE)
@@ -153,12 +131,9 @@ def lower_scatter_reduce(builder: StepBuilder, node: Node) -> None:
     order = builder.scratch(dtypes.INT64, rows.shape)
     sort(builder, rows, order)
     table, op = _scatter_output(builder, node), node.attributes["op"]
-    builder.launch(
-        kernel_with_reduce_op(
-            "indexing/scatter_reduce.cu", "scatter_reduce", op, table.dtype, THREADS=_THREADS
-        ),
-        builder.grid_for(updates.size, _THREADS),
-        _THREADS,
-        *(reads(rows), reads(order), reads(updates), writes(table)),
-        *(rows.size, dims.product(table.shape[node.attributes["leading"] :])),
+    kernel = kernel_with_reduce_op(
+        "indexing/scatter_reduce.cu", "scatter_reduce", op, table.dtype, THREADS=_THREADS
     )
+    tensors = reads(rows), reads(order), reads(updates), writes(table)
+    row_size = dims.product(table.shape[node.attributes["leading"] :])
+    builder.launch_grid_stride(kernel, updates.size, _THREADS, *tensors, rows.size, row_size)

@@ -105,8 +105,7 @@ def launch(
         *(*operands, (writes(result), in_bytes[-1]), result.dtype.itemsize),
         *(reads(builder.view(prims.literal(program, INT64))), len(program), DeviceCheck(first_check)),
     )
-    grid = builder.grid_for(dims.product(sizes), _THREADS)
-    builder.launch(kernel(), grid, _THREADS, argument, (*[1] * padding, *sizes))
+    builder.launch_grid_stride(kernel(), dims.product(sizes), _THREADS, argument, (*[1] * padding, *sizes))
 
 
 def _assemble(builder: StepBuilder, chain: ElementwiseChain, loaded: list[Tensor]) -> list[list[int]]:
@@ -134,9 +133,8 @@ def _assemble(builder: StepBuilder, chain: ElementwiseChain, loaded: list[Tensor
             check = builder.check(node.attributes["message"], node.origin).index - first_check
             emit(made, _Kind.REQUIRE, *operands, check, codes[made.dtype])
         else:
-            emit(
-                made, _Kind.COMPUTE, operands[0], operands[-1], 0, *map(codes.__getitem__, _three_steps(node))
-            )
+            steps = (codes[step] for step in _three_steps(node))
+            emit(made, _Kind.COMPUTE, operands[0], operands[-1], 0, *steps)
     return program
 
 

@@ -19,12 +19,12 @@ def lower_determinant(builder: StepBuilder, node: Node) -> None:
     """Launches a thread block for each matrix, with a warp for every few rows."""
     matrices, result = builder.copied(builder.view(node.operands[0])), builder.result(node.outputs[0])
     size = matrices.shape[-1]
-    builder.launch(
-        CudaKernel.of("linalg/determinant.cu", "determinant", MAX_WARPS=_MAX_WARPS),
+    kernel = CudaKernel.of("linalg/determinant.cu", "determinant", MAX_WARPS=_MAX_WARPS)
+    grid, warps = (
         builder.grid_for(result.size, 1),
-        (WARP, min(dims.upper_bound(size) // _ROWS_PER_WARP + 1, _MAX_WARPS)),
-        *(writes(matrices), writes(result), result.size, size),
+        min(dims.upper_bound(size) // _ROWS_PER_WARP + 1, _MAX_WARPS),
     )
+    builder.launch(kernel, grid, (WARP, warps), writes(matrices), writes(result), result.size, size)
 
 
 def _declines_fft(node: Node, target: CudaTarget) -> str | None:
@@ -44,10 +44,7 @@ def lower_fourier(builder: StepBuilder, node: Node) -> None:
     while done < length:
         radix = min(length // done, 4)
         target = result if done * radix == length else builder.scratch(x.dtype, x.shape)
-        builder.launch(
-            CudaKernel.of("linalg/fft.cu", f"fourier_radix{radix}", T=x.dtype, THREADS=_FFT_THREADS),
-            builder.grid_for(rows * (length // radix), _FFT_THREADS),
-            _FFT_THREADS,
-            *(reads(x), writes(target), rows, length, done),
-        )
+        kernel = CudaKernel.of("linalg/fft.cu", f"fourier_radix{radix}", T=x.dtype, THREADS=_FFT_THREADS)
+        tasks = rows * (length // radix)
+        builder.launch_grid_stride(kernel, tasks, _FFT_THREADS, reads(x), writes(target), rows, length, done)
         x, done = target, done * radix

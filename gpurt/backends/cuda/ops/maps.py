@@ -101,9 +101,8 @@ class PackedMap(KernelVariant[MapProblem, PackedConfig]):
         chain, views, result, sizes, strides = operands
         width = _vector_width([view.dtype.itemsize for view in views.values()], result.dtype.itemsize)
         # Neighbouring lanes then write neighbouring memory.
-        while (
-            dims.same(strides[-1][-1], 1) and _accessor_class(result, strides[-1], sizes, width) == "Strided"
-        ):
+        is_contiguous = dims.same(strides[-1][-1], 1)
+        while is_contiguous and _accessor_class(result, strides[-1], sizes, width) == "Strided":
             width //= 2
         tensors = zip((*views.values(), result), strides, strict=True)
         classes = [_accessor_class(view, each, sizes, width) for view, each in tensors]
@@ -147,16 +146,16 @@ class GeneratedMap(KernelVariant[MapProblem, None]):
         rank = dims.round_up(max(len(sizes), 1), _RANK_STEP)
         padding = rank - len(sizes)
         shape = (*[1] * padding, *sizes)
-        generated = generate_chain(
-            builder, chain, views, result, [(*[0] * padding, *each) for each in strides], ()
-        )
+        padded = [(*[0] * padding, *each) for each in strides]
+        generated = generate_chain(builder, chain, views, result, padded, ())
         width = _vector_width([view.dtype.itemsize for view in views.values()], result.dtype.itemsize)
         packs = dims.product(shape[:-1]) * dims.ceil_div(dims.upper_bound(shape[-1]), width)
         kernel = CudaKernel.of(
             "elementwise/map.cu", "map", generated.source, RANK=rank, WIDTH=width, THREADS=_THREADS
         )
-        threads = _block_size(builder, packs, _THREADS)
-        builder.launch(kernel, builder.grid_for(packs, threads), threads, generated.argument, shape)
+        builder.launch_grid_stride(
+            kernel, packs, _block_size(builder, packs, _THREADS), generated.argument, shape
+        )
 
 
 def _vector_width(operand_sizes: Sequence[int], result_size: int) -> int:

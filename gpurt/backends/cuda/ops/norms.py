@@ -21,7 +21,7 @@ from gpurt.backends.cuda.target import CudaTarget
 from gpurt.backends.cuda.variants import KernelFamily, KernelProblem, KernelVariant
 from gpurt.dims import Dim
 from gpurt.plan.bindings import ALIGNMENT
-from gpurt.plan.elementwise_fusion import ElementwiseChain, is_immediate
+from gpurt.plan.elementwise_fusion import ElementwiseChain
 from gpurt.plan.views import StridedView
 from gpurt.prims import Node, Tensor
 
@@ -108,11 +108,8 @@ def _select_norm_kernel(builder: StepBuilder, parts: FusedNorm) -> None:
 
     def generate(chain: ElementwiseChain, given: Sequence[Tensor], result: StridedView) -> GeneratedChain:
         shape = _as_rows(x.shape)
-        operands = {
-            tensor: builder.reshaped(builder.view(tensor).broadcast(x.shape), shape)
-            for tensor in chain.operands
-            if tensor not in given and not is_immediate(tensor)
-        }
+        loaded = elementwise.loaded_operands(builder, chain, x.shape, given)
+        operands = {tensor: builder.reshaped(view, shape) for tensor, view in loaded}
         result = builder.reshaped(result, shape)
         views.extend((*operands.values(), result))
         strides = [view.strides for view in (*operands.values(), result)]

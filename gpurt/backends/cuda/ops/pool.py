@@ -8,11 +8,11 @@ from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.kernel import CudaKernel
 from gpurt.backends.cuda.ops import elementwise
 from gpurt.backends.cuda.ops.registry import lowers
-from gpurt.backends.cuda.passes.epilogue_fusion import FUSED_POOL
+from gpurt.backends.cuda.passes.epilogue_fusion import FUSED_POOL, producer_and_epilogue
 from gpurt.backends.cuda.steps import Argument, reads
 from gpurt.dims import Dim, Shape
 from gpurt.plan.bindings import ALIGNMENT
-from gpurt.plan.elementwise_fusion import ElementwiseChain, is_immediate
+from gpurt.plan.elementwise_fusion import ElementwiseChain
 from gpurt.plan.views import AxisOrder, StridedView, c_order, channels_last
 from gpurt.prims import Node, Tensor
 from gpurt.prims.pools import POOL
@@ -38,9 +38,8 @@ def is_planar(x: StridedView) -> bool:
 def by_pixel(builder: StepBuilder, view: StridedView) -> StridedView:
     """Reshapes [images, channels, ...] to [images, pixels, channels]."""
     images, channels, *plane = view.shape
-    return builder.reshaped(
-        view.permute(channels_last(len(view.shape))), (images, dims.product(plane), channels)
-    )
+    permuted = view.permute(channels_last(len(view.shape)))
+    return builder.reshaped(permuted, (images, dims.product(plane), channels))
 
 
 def _result_by_pixel(builder: StepBuilder, tensor: Tensor, order: AxisOrder) -> StridedView:
@@ -55,11 +54,8 @@ def pixel_epilogue(
     builder: StepBuilder, chain: ElementwiseChain, sums: Tensor, order: AxisOrder
 ) -> tuple[elementwise.GeneratedChain, list[StridedView]]:
     """Generates the epilogue of a kernel that indexes by pixel. Also returns the views it accesses."""
-    views = {
-        tensor: by_pixel(builder, builder.view(tensor).broadcast(sums.shape))
-        for tensor in chain.operands
-        if tensor is not sums and not is_immediate(tensor)
-    }
+    operands = elementwise.loaded_operands(builder, chain, sums.shape, [sums])
+    views = {tensor: by_pixel(builder, view) for tensor, view in operands}
     result = _result_by_pixel(builder, chain.result, order)
 
     def is_by_channel(tensor: Tensor) -> bool:
@@ -75,9 +71,8 @@ def pixel_epilogue(
 @lowers(POOL)
 @lowers(FUSED_POOL)
 def lower_pool(builder: StepBuilder, node: Node) -> None:
-    pool = node.attributes.get("producer", node)
+    pool, chain = producer_and_epilogue(node)
     x, (tensor,) = builder.view(pool.operands[0]), pool.outputs
-    chain = node.attributes.get("epilogue", ElementwiseChain((), tensor))
     epilogue, _ = pixel_epilogue(builder, chain, tensor, builder.formats.following(chain.result, [x]))
     geometry = dict(pool.attributes)
     op = geometry.pop("op")
@@ -100,11 +95,10 @@ def lower_pool(builder: StepBuilder, node: Node) -> None:
         **_Reduction.__members__,
     )
     boxes = images * dims.product(window.sizes) * dims.ceil_div(dims.upper_bound(channels), width)
-    builder.launch(
-        *(kernel, builder.grid_for(boxes, _THREADS), _THREADS),
-        *((reads(x), x.strides), window_argument(window, tuple(plane)), images, channels, int(is_planar(x))),
-        dtypes.widened(x.dtype).type(0 if op == "sum" else dtypes.limits(x.dtype)[0]),
-        epilogue.argument,
+    start = dtypes.widened(x.dtype).type(0 if op == "sum" else dtypes.limits(x.dtype)[0])
+    sizes = window_argument(window, tuple(plane)), images, channels, int(is_planar(x))
+    builder.launch_grid_stride(
+        kernel, boxes, _THREADS, (reads(x), x.strides), *sizes, start, epilogue.argument
     )
 
 

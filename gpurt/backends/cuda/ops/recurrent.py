@@ -46,18 +46,13 @@ def lower_causal_conv(builder: StepBuilder, node: Node) -> None:
     y, present = map(builder.result, node.outputs)
     (batch, length, channels), held, taps = x.shape, past.shape[1], node.operands[1].shape[0]
     stretch = max(dims.upper_bound(held), _SHORTEST_STRETCH)
-    builder.launch(
-        CudaKernel.of("recurrent/causal_conv.cu", "causal_conv", T=x.dtype, THREADS=_THREADS),
-        builder.grid_for(batch * channels * dims.ceil_div(dims.upper_bound(length), stretch), _THREADS),
-        _THREADS,
-        *(
-            _strided_input(x),
-            _strided_input(past),
-            _strided_output(y),
-            _strided_output(_untransposed(node, present)),
-        ),
-        *(reads(weight), reads(bias), batch, length, channels, taps, held),
-        *(np.int64(node.attributes["dilation"]), np.int64(stretch), np.int32(node.attributes["silu"])),
+    kernel = CudaKernel.of("recurrent/causal_conv.cu", "causal_conv", T=x.dtype, THREADS=_THREADS)
+    tasks = batch * channels * dims.ceil_div(dims.upper_bound(length), stretch)
+    outputs = _strided_output(y), _strided_output(_untransposed(node, present))
+    tensors = _strided_input(x), _strided_input(past), *outputs, reads(weight), reads(bias)
+    settings = np.int64(node.attributes["dilation"]), np.int64(stretch), np.int32(node.attributes["silu"])
+    builder.launch_grid_stride(
+        kernel, tasks, _THREADS, *tensors, batch, length, channels, taps, held, *settings
     )
 
 

@@ -11,7 +11,7 @@ from gpurt.backends.cuda.steps import Argument, reads
 from gpurt.dims import Shape
 from gpurt.dtypes import FLOAT16, FLOAT32, UINT64, DType
 from gpurt.plan.bindings import ALIGNMENT
-from gpurt.plan.elementwise_fusion import ElementwiseChain, is_immediate
+from gpurt.plan.elementwise_fusion import ElementwiseChain
 from gpurt.plan.views import StridedView
 from gpurt.prims import Node, Tensor
 from gpurt.prims.views import is_broadcast
@@ -87,15 +87,14 @@ def _prologue_source(
 ) -> ReductionSource:
     """Returns a fused prologue as a reduction's input, which the kernel computes as it reads."""
     result, vector = chain.result, ALIGNMENT // FLOAT16.itemsize
-    views = {x: builder.view(x).broadcast(result.shape) for x in chain.operands if not is_immediate(x)}
+    views = dict(elementwise.loaded_operands(builder, chain, result.shape))
     whole = (view for x, view in views.items() if not is_broadcast(x, result))
     axes = _axes_for(next(whole, builder.scratch(FLOAT32, result.shape)), reduced)
     shape = _merged(result.shape, [axes.outer[:-1], axes.outer[-1:], axes.reduced, axes.inner])
     views = {x: builder.reshaped(axes.arrange(view), shape) for x, view in views.items()}
     strides, unstored = [view.strides for view in views.values()], (0,) * len(shape)
-    generated = elementwise.generate_chain(
-        builder, chain, views, builder.scratch(FLOAT32, shape), [*strides, unstored], ()
-    )
+    output = builder.scratch(FLOAT32, shape)
+    generated = elementwise.generate_chain(builder, chain, views, output, [*strides, unstored], ())
     assert isinstance(generated.argument, tuple)
     along = _vector_axis(shape)
     code = f"{_HEADER}\n{generated.source}\nusing Source = Computed<Chain, {along}>;"

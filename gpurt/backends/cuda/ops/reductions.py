@@ -1,5 +1,7 @@
 """Lowers reductions, argmax, argmin and scans: the host's side of `kernels/reductions/`."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from gpurt import dims, dtypes, prims
@@ -125,16 +127,11 @@ def _reduce_columns(builder: StepBuilder, op: str, x: ReductionSource, result: S
     splits = _splits(builder, tiles * _THREADS, length // (down * at_once))
     pieces = builder.scratch(result.dtype, (splits, x.shape[0], x.shape[2])) if splits > 1 else None
     start = result.dtype.type(reduction_identity(op, result.dtype))
-    builder.launch(
-        reduction_kernel("reduce_columns", op, x.type),
-        builder.grid_for(tiles * splits, 1),
-        (across, down),
-        (
-            *(x.argument, writes(pieces), writes(pieces and builder.counters(tiles)), writes(result)),
-            *(*x.shape, splits, start),
-        ),
-        np.bool_(width > 1),
-    )
+    grid = builder.grid_for(tiles * splits, 1)
+    outputs = writes(pieces), writes(pieces and builder.counters(tiles)), writes(result)
+    kernel = reduction_kernel("reduce_columns", op, x.type)
+    problem = x.argument, *outputs, *x.shape, splits, start
+    builder.launch(kernel, grid, (across, down), problem, np.bool_(width > 1))
 
 
 @lowers(prims.SCAN)
@@ -147,12 +144,9 @@ def lower_scan(builder: StepBuilder, node: Node) -> None:
     shape = builder.grid_for(rows * splits, warps), (WARP, warps)
     sizes = rows, length, splits, total.type(reduction_identity(op, total))
     totals = builder.scratch(total, (rows, splits)) if splits > 1 else None
-    if totals is not None:
-        kernel = kernel_with_reduce_op(
-            "reductions/scan.cu", "total_pieces", op, x.dtype, Result=result.dtype, THREADS=_THREADS
-        )
-        builder.launch(kernel, *shape, reads(x), writes(totals), *sizes)
-    kernel = kernel_with_reduce_op(
+    scan = kernel_with_reduce_op(
         "reductions/scan.cu", "scan", op, x.dtype, Result=result.dtype, THREADS=_THREADS
     )
-    builder.launch(kernel, *shape, reads(x), reads(totals), writes(result), *sizes)
+    if totals is not None:
+        builder.launch(replace(scan, name="total_pieces"), *shape, reads(x), writes(totals), *sizes)
+    builder.launch(scan, *shape, reads(x), reads(totals), writes(result), *sizes)

@@ -39,11 +39,9 @@ def lower_softmax(builder: StepBuilder, node: Node) -> None:
     permuted, axis = x.permute(x.order), x.order.index(operand.rank - 1)
     outer, inner = dims.product(permuted.shape[:axis]), dims.product(permuted.shape[axis + 1 :])
     if permuted.is_dense and dims.upper_bound(inner) >= WARP and _is_thread_per_row(builder, x):
-        builder.launch(
-            replace(kernel, name="softmax_columns"),
-            *(builder.grid_for(outer * inner, _COLUMN_THREADS), _COLUMN_THREADS),
-            *(reads(x), writes(builder.result(tensor, x.order)), outer, x.shape[-1], inner),
-        )
+        columns = replace(kernel, name="softmax_columns")
+        arguments = reads(x), writes(builder.result(tensor, x.order)), outer, x.shape[-1], inner
+        builder.launch_grid_stride(columns, outer * inner, _COLUMN_THREADS, *arguments)
     else:
         _softmax_rows(builder, kernel, builder.dense(operand), builder.result(tensor))
 

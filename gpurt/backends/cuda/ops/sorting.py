@@ -71,10 +71,7 @@ def lower_non_max_suppression(builder: StepBuilder, node: Node) -> None:
     boxes, candidates, threshold = map(builder.dense, node.operands)
     result = builder.result(node.outputs[0])
     batch, lists, count = candidates.shape
-    builder.launch(
-        CudaKernel.of("sorting/non_max_suppression.cu", "non_max_suppression", THREADS=_THREADS),
-        builder.grid_for(batch * lists, 1),
-        _THREADS,
-        *(reads(boxes), reads(candidates), reads(threshold), writes(result)),
-        *(batch, lists, count, result.shape[-1]),
-    )
+    kernel = CudaKernel.of("sorting/non_max_suppression.cu", "non_max_suppression", THREADS=_THREADS)
+    tensors = reads(boxes), reads(candidates), reads(threshold), writes(result)
+    grid = builder.grid_for(batch * lists, 1)
+    builder.launch(kernel, grid, _THREADS, *tensors, batch, lists, count, result.shape[-1])

@@ -37,11 +37,10 @@ def would_be_copied(builder: StepBuilder, tensor: Tensor, view: StridedView) -> 
 
     A compiled model holds no such other kernel.
     """
-    is_callers = view.buffer in caller_memory.callers_inputs(builder)
-    is_callers |= view.buffer is builder.view(tensor).buffer and caller_memory.is_callers_output(
-        builder.plan, tensor
-    )
-    return is_callers and builder.target.precompiled is None
+    is_input = view.buffer in caller_memory.callers_inputs(builder)
+    is_stored_there = view.buffer is builder.view(tensor).buffer
+    is_output = is_stored_there and caller_memory.is_callers_output(builder.plan, tensor)
+    return (is_input or is_output) and builder.target.precompiled is None
 
 
 def window_ranges(window: SlidingWindow[Dim], lengths: Sequence[Dim]) -> list[WindowRange] | None:

@@ -36,10 +36,8 @@ def concat_destinations(
     for node in reversed([node for node in nodes if node.primitive is prims.CONCAT]):
         (whole,), axis = node.outputs, node.attributes["axis"]
         joins_channels = axis == 1 and whole.rank >= 3 and is_channels_last(whole)
-        buffer = Buffer(whole.size * whole.dtype.itemsize)
-        view = destinations.get(whole) or StridedView.whole(
-            buffer, whole.dtype, whole.shape, formats.preferred(whole)
-        )
+        buffer, order = Buffer(whole.size * whole.dtype.itemsize), formats.preferred(whole)
+        view = destinations.get(whole) or StridedView.whole(buffer, whole.dtype, whole.shape, order)
         slices: dict[Tensor, StridedView] = {whole: view} if joins_channels else {}
         start: dims.Dim = 0
         for part in node.operands:

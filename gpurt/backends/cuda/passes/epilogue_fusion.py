@@ -50,6 +50,13 @@ def with_epilogue(producer: Node, chain: ElementwiseChain) -> Node:
     return Node(_WITH_EPILOGUE[producer.primitive], operands, parts, producer.origin, chain.results)
 
 
+def producer_and_epilogue(node: Node) -> tuple[Node, ElementwiseChain]:
+    """Returns the convolution, pool or 8-bit GEMM in a node, and its fused epilogue, which may be empty."""
+    if node.primitive in _WITH_EPILOGUE.values():
+        return node.attributes["producer"], node.attributes["epilogue"]
+    return node, ElementwiseChain((), node.outputs[0])
+
+
 def unfuse_epilogue(node: Node) -> list[Node]:
     """Returns the producer and its epilogue, or nothing for a node that this pass did not make."""
     if node.primitive not in _WITH_EPILOGUE.values():

@@ -6,22 +6,15 @@ logits could not be trusted to float16; reduction fusion computes most of those 
 Last, a GEMM passes float32 to a chain that can bring its sums back into range.
 """
 
-import functools
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from gpurt import prims as p
 from gpurt.backends.cuda.passes.epilogue_range import EpilogueRange
 from gpurt.backends.cuda.passes.superlinear_gemms import widen_superlinear_gemms
 from gpurt.dtypes import FLOAT16, FLOAT32, FLOATS
 from gpurt.plan.elementwise_fusion import CHAIN, ElementwiseChain, fuse_elementwise
-from gpurt.plan.excess_precision import (
-    MOVEMENTS,
-    float16_activations,
-    keep_in_float32,
-    widenable_tensors,
-)
-from gpurt.plan.plan import Plan, count_readers
+from gpurt.plan.excess_precision import MOVEMENTS, float16_activations, keep_in_float32, widenable_tensors
+from gpurt.plan.plan import Plan, count_readers, list_readers
 from gpurt.plan.rewrites.masks import is_scaled_up
 from gpurt.plan.rewrites.matching import kind_of, scalar_value
 from gpurt.prims import Node, Tensor
@@ -40,13 +33,10 @@ def keep_excess_precision(plan: Plan, declines: Callable[[Node], str | None]) ->
     """Keeps in float32 those float16 intermediates that could overflow or that cost nothing to widen."""
     if not any(x.dtype == FLOAT16 for node in plan.nodes for x in node.outputs):
         return
-    widen_superlinear_gemms(
-        plan, _superlinear_values(plan.nodes, {node.outputs[0] for node in plan.nodes}), declines
-    )
-    small, superlinear = (
-        _reduction_results(plan.nodes),
-        _superlinear_values(plan.nodes, widenable_tensors(plan)),
-    )
+    every_result = {node.outputs[0] for node in plan.nodes}
+    widen_superlinear_gemms(plan, _superlinear_values(plan.nodes, every_result), declines)
+    small = _reduction_results(plan.nodes)
+    superlinear = _superlinear_values(plan.nodes, widenable_tensors(plan))
     superlinear.update(_adjusted_logits(plan.nodes))
     readers = count_readers(plan.nodes, plan.outputs)
 
@@ -101,10 +91,7 @@ def _gemm_outputs_needing_float32(
 
 def _in_registers(fused: Sequence[Node], small: Collection[Tensor]) -> Iterator[Tensor]:
     """Yields the values inside fused elementwise chains, which never reach memory."""
-    readers: dict[Tensor, list[Node]] = defaultdict(list)
-    for node in fused:
-        for operand in node.operands:
-            readers[operand].append(node)
+    readers = list_readers(fused)
     for chain in (node.attributes["chain"] for node in fused if node.primitive is CHAIN):
         nodes = list(chain.nodes)
         if not _is_free_to_inline(chain, readers[chain.result], small):
@@ -154,14 +141,14 @@ def _reduction_results(nodes: Sequence[Node]) -> set[Tensor]:
 def _superlinear_values(nodes: Sequence[Node], candidates: Collection[Tensor]) -> set[Tensor]:
     """Returns the values that grow faster than linearly in the stored values that they come from."""
     degrees: dict[Tensor, float] = {}  # 0 for a bounded value, and 2 for a square
+
+    def degree_of(x: Tensor) -> float:
+        return degrees.get(x, 1) if x.constant is None and x.dtype in FLOATS else 0
+
     for node in nodes:
-        result, degree = node.outputs[0], _growth_degree(node, functools.partial(_degree_of, degrees))
+        result, degree = node.outputs[0], _growth_degree(node, degree_of)
         degrees[result] = min(degree, 1) if result.dtype == FLOAT16 and result not in candidates else degree
     return {tensor for tensor, degree in degrees.items() if degree > 1}
-
-
-def _degree_of(degrees: Mapping[Tensor, float], x: Tensor) -> float:
-    return degrees.get(x, 1) if x.constant is None and x.dtype in FLOATS else 0
 
 
 def _is_unbounded_gemm(node: Node) -> bool:

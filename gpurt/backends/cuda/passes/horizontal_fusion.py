@@ -44,18 +44,13 @@ def fuse_horizontally(plan: Plan, declines: Callable[[Node], str | None]) -> Non
             return None
         # Matmuls that lie far apart would keep their results in memory for all that time.
         later = (each for each in graph.pending if graph.is_live(each) and has_weights(each))
-        near = itertools.takewhile(
-            lambda each: is_same_computation(each.operands[0], node.operands[0]), later
-        )
-        layers = [
-            layer for each in near if merge_key(each) == merge_key(node) and (layer := as_linear(each, graph))
-        ]
+        x, key = node.operands[0], merge_key(node)
+        near = itertools.takewhile(lambda each: is_same_computation(each.operands[0], x), later)
+        layers = [layer for each in near if merge_key(each) == key and (layer := as_linear(each, graph))]
         if len(layers) > 1:
-            whole = _merged(layers)
-            widths = [layer.result.shape[-1] for layer in layers]
-            for layer, start, width in zip(
-                layers, itertools.accumulate(widths, initial=0), widths, strict=False
-            ):
+            whole, widths = _merged(layers), [layer.result.shape[-1] for layer in layers]
+            starts = itertools.accumulate(widths, initial=0)
+            for layer, start, width in zip(layers, starts, widths, strict=False):
                 graph.replace(layer.result, p.narrow(whole, -1, start, width))
         return None
 
@@ -82,14 +77,12 @@ def as_linear(matmul: Node, graph: RewriteGraph) -> LinearLayer | None:
     (result,) = matmul.outputs
     layer = LinearLayer(matmul, None, result)
     reader, *others = graph.readers(result)
-    for source, bias in (
-        commuted_operands(reader.outputs[0], "add") if reader is not None and not others else ()
-    ):
-        is_row = bias.rank <= result.rank and dims.same_shape(
-            bias.shape, (*[1] * (bias.rank - 1), result.shape[-1])
-        )
-        if reader is not None and source is result and bias.constant is not None and is_row:
-            layer = LinearLayer(matmul, p.reshape(bias, result.shape[-1:]), reader.outputs[0])
+    if reader is not None and not others:
+        for source, bias in commuted_operands(reader.outputs[0], "add"):
+            row = (*[1] * (bias.rank - 1), result.shape[-1])
+            is_row = bias.rank <= result.rank and dims.same_shape(bias.shape, row)
+            if source is result and bias.constant is not None and is_row:
+                layer = LinearLayer(matmul, p.reshape(bias, result.shape[-1:]), reader.outputs[0])
     is_apart = any(each is None or each.primitive in p.ELEMENTWISE for each in graph.readers(layer.result))
     return None if is_apart or result.dtype not in dtypes.FLOATS else layer
 

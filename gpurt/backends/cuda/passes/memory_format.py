@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from gpurt import dims, prims
 from gpurt.backends.cuda.passes import blas_epilogue
-from gpurt.backends.cuda.passes.epilogue_fusion import FUSED_CONV, FUSED_POOL
+from gpurt.backends.cuda.passes.epilogue_fusion import FUSED_CONV, FUSED_POOL, producer_and_epilogue
 from gpurt.backends.cuda.passes.gemm_fusion import GEMM, FusedGemm
 from gpurt.plan.bindings import ALIGNMENT
 from gpurt.plan.elementwise_fusion import CHAIN
-from gpurt.plan.views import AxisOrder, Buffer, StridedView, c_order, channels_last
+from gpurt.plan.views import AxisOrder, StridedView, c_order, channels_last, dense_layout
 from gpurt.prims import Node, Tensor
 from gpurt.prims.arg_reduce import ARG_REDUCE
 from gpurt.prims.convolutions import CONVOLVE
@@ -97,14 +97,13 @@ class MemoryFormats:
         if gemm is None or preference.priority is not _FormatPriority.OUTPUT or gemm.epilogue.extra_results:
             return c_order(tensor.rank)
         matrix = dims.product(tensor.shape[:-1]), tensor.shape[-1]
-        is_matrix = StridedView.whole(Buffer(0), tensor.dtype, tensor.shape, preference.order).reshape(matrix)
+        is_matrix = dense_layout(tensor, preference.order).reshape(matrix)
         is_for_library = not isinstance(blas_epilogue.match_chain(gemm.epilogue, gemm.sums[0]), str)
         return preference.order if is_matrix and not is_for_library else c_order(tensor.rank)
 
     def _preference(self, tensor: Tensor) -> _FormatPreference:
-        return self._preferences.get(
-            tensor, _FormatPreference(_FormatPriority.MILD, channels_last(tensor.rank))
-        )
+        default = _FormatPreference(_FormatPriority.MILD, channels_last(tensor.rank))
+        return self._preferences.get(tensor, default)
 
     def _operand_preferences(self, node: Node) -> Iterator[tuple[Tensor, _FormatPreference]]:
         """Yields the format that the node prefers for each of its inputs."""
@@ -133,10 +132,7 @@ class MemoryFormats:
 
 def _convolution(node: Node) -> Node | None:
     """Returns the convolution in a fused or plain node, or None."""
-    if node.primitive is FUSED_CONV:
-        conv: Node = node.attributes["producer"]
-        return conv
-    return node if node.primitive is CONVOLVE else None
+    return producer_and_epilogue(node)[0] if node.primitive in (CONVOLVE, FUSED_CONV) else None
 
 
 def _keeps_format(node: Node) -> bool:
@@ -176,11 +172,8 @@ def _ranking(preference: _FormatPreference) -> tuple[int, bool]:
 def _before_reshape(preference: _FormatPreference, operand: Tensor, result: Tensor) -> _FormatPreference:
     """Returns a format for a reshape's input with which the reshape need not copy."""
 
-    def reshaped(tensor: Tensor, order: AxisOrder, like: Tensor) -> StridedView | None:
-        return StridedView.whole(Buffer(0), tensor.dtype, tensor.shape, order).reshape(like.shape)
-
-    as_preferred = reshaped(result, preference.order, operand)
-    keeps_channels_last = reshaped(operand, channels_last(operand.rank), result) is not None
+    as_preferred = dense_layout(result, preference.order).reshape(operand.shape)
+    keeps_channels_last = dense_layout(operand, channels_last(operand.rank)).reshape(result.shape) is not None
     if as_preferred is not None and (keeps_channels_last or not as_preferred.is_dense):
         return preference._replace(order=as_preferred.order)
     if keeps_channels_last and not preference.is_required:

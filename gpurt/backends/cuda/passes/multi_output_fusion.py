@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from gpurt import dims, dtypes, prims
-from gpurt.backends.cuda.passes.epilogue_fusion import FUSED_CONV, not_folded, with_epilogue
+from gpurt.backends.cuda.passes import epilogue_fusion
 from gpurt.backends.cuda.passes.gemm_fusion import GEMM, FusedGemm
 from gpurt.plan.elementwise_fusion import CHAIN, ElementwiseChain, fits_one_kernel
 from gpurt.prims import Node, Tensor
@@ -36,7 +36,7 @@ def fuse_extra_outputs(
             fused.append(node)
         else:
             fused[index] = merged
-            folded.add(not_folded(node, merged))
+            folded.add(epilogue_fusion.not_folded(node, merged))
         made_at.update(dict.fromkeys(node.outputs, index))
     notes[:] = [note for note in notes if note.partition(", because ")[0] not in folded]
     return fused
@@ -46,12 +46,10 @@ def _with_longer_epilogue(
     producer: Node, chain: ElementwiseChain, takes_any_epilogue: Callable[[FusedGemm], bool]
 ) -> Node | None:
     """Returns the GEMM or convolution with the chain appended to its epilogue, or None if it cannot be."""
-    if producer.primitive in (CONVOLVE, FUSED_CONV):
-        conv = producer.attributes.get("producer", producer)
-        epilogue = _joined(
-            producer.attributes.get("epilogue", ElementwiseChain((), producer.outputs[0])), chain
-        )
-        return None if epilogue is None else with_epilogue(conv, epilogue)
+    if producer.primitive in (CONVOLVE, epilogue_fusion.FUSED_CONV):
+        conv, own = epilogue_fusion.producer_and_epilogue(producer)
+        epilogue = _joined(own, chain)
+        return None if epilogue is None else epilogue_fusion.with_epilogue(conv, epilogue)
     if producer.primitive in (prims.MATMUL, prims.QUANTIZED_MATMUL, GEMM):
         gemm = producer.attributes["gemm"] if producer.primitive is GEMM else FusedGemm.plain(producer)
         epilogue = _joined(gemm.epilogue, chain) if takes_any_epilogue(gemm) else None
@@ -64,7 +62,6 @@ def _joined(first: ElementwiseChain, second: ElementwiseChain) -> ElementwiseCha
     joined = ElementwiseChain((*first.nodes, *second.nodes), second.result, first.results)
     types = first.result.dtype, second.result.dtype
     is_cast_to_half = types[0] == dtypes.FLOAT32 and types[1] in dtypes.HALVES
-    is_alike = (types[0] == types[1] or is_cast_to_half) and dims.same_shape(
-        first.result.shape, second.result.shape
-    )
+    has_same_shape = dims.same_shape(first.result.shape, second.result.shape)
+    is_alike = (types[0] == types[1] or is_cast_to_half) and has_same_shape
     return joined if is_alike and len(joined.results) <= _MAX_RESULTS and fits_one_kernel(joined) else None

@@ -3,13 +3,13 @@
 Elementwise fusion alone would store int32 sums or dequantized floats in places: four times the bytes.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 from gpurt import dims, prims
 from gpurt.dtypes import INT32
 from gpurt.plan.elementwise_fusion import CHAIN, ElementwiseChain, chain_node, fits_one_kernel, is_immediate
+from gpurt.plan.plan import list_readers
 from gpurt.prims import Node, Tensor
 from gpurt.prims.convolutions import CONVOLVE
 from gpurt.prims.quantization import INT8_TYPES, INTEGER_MATMUL
@@ -24,14 +24,8 @@ def end_chains_at_int8(nodes: Sequence[Node], outputs: Sequence[Tensor | None]) 
 
 def _repeat_dequantizations(nodes: Sequence[Node], outputs: Sequence[Tensor | None]) -> list[Node]:
     """Moves a dequantization that several chains read from its producer's chain into each of them."""
-    chains: dict[Node, ElementwiseChain] = {
-        node: node.attributes["chain"] for node in nodes if node.primitive is CHAIN
-    }
-    readers: dict[Tensor, list[Node]] = defaultdict(list)
-    kept = set(outputs)
-    for node in nodes:
-        for operand in node.operands:
-            readers[operand].append(node)
+    chains = {node: node.attributes["chain"] for node in nodes if node.primitive is CHAIN}
+    readers, kept = list_readers(nodes), set(outputs)
     for node, chain in chains.items():
         tail, users = _dequantization(chain), readers[chain.result]
         if not tail or chain.result in kept or not all(user in chains for user in users):
@@ -40,13 +34,9 @@ def _repeat_dequantizations(nodes: Sequence[Node], outputs: Sequence[Tensor | No
         if all(map(fits_one_kernel, longer.values())):
             chains.update(longer)
             chains[node] = chain.for_result(tail[0].operands[0])
-    return [
-        node
-        if node not in chains or chains[node] is node.attributes["chain"]
-        else chain_node(chains[node], node.origin)
-        for node in nodes
-        if node not in chains or chains[node].nodes
-    ]
+    moved = {node: chain for node, chain in chains.items() if chain is not node.attributes["chain"]}
+    remaining = (node for node in nodes if node not in chains or chains[node].nodes)
+    return [chain_node(moved[node], node.origin) if node in moved else node for node in remaining]
 
 
 def _dequantization(chain: ElementwiseChain) -> list[Node]:
@@ -81,11 +71,8 @@ def _split_requantizations(node: Node) -> list[Node]:
 
 
 def _is_integer_sums(tensor: Tensor) -> bool:
-    return (
-        tensor.dtype == INT32
-        and tensor.node is not None
-        and tensor.node.primitive in (CONVOLVE, INTEGER_MATMUL)
-    )
+    producer = tensor.node
+    return tensor.dtype == INT32 and producer is not None and producer.primitive in (CONVOLVE, INTEGER_MATMUL)
 
 
 def _requantization(chain: ElementwiseChain, sums: Tensor) -> ElementwiseChain | None:

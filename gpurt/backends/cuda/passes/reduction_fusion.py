@@ -4,12 +4,12 @@ A reduction takes the chain as its prologue. So the squares of a norm, or the ex
 float32's range and never reach memory.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from gpurt import dims, prims
 from gpurt.dtypes import FLOAT32, HALVES
 from gpurt.plan.elementwise_fusion import CHAIN, ElementwiseChain, chain_node, fits_one_kernel
+from gpurt.plan.plan import list_readers
 from gpurt.prims import Node, Tensor
 from gpurt.prims.views import is_broadcast
 
@@ -17,14 +17,9 @@ from gpurt.prims.views import is_broadcast
 def fuse_reductions(nodes: Sequence[Node], outputs: Sequence[Tensor | None]) -> list[Node]:
     """Inlines such chains into their readers. A reduction gets its chain as the attribute `prologue`."""
     chains: dict[Node, ElementwiseChain] = {}  # what each node computes from memory, before any reduction
-    readers: dict[Tensor, list[Node]] = defaultdict(list)
-    for node in nodes:
-        if node.primitive in (CHAIN, prims.REDUCE):
-            chains[node] = node.attributes.get("chain") or ElementwiseChain((), node.operands[0])
-        for operand in node.operands:
-            readers[operand].append(node)
-
-    fused = []
+    for node in (node for node in nodes if node.primitive in (CHAIN, prims.REDUCE)):
+        chains[node] = node.attributes.get("chain") or ElementwiseChain((), node.operands[0])
+    readers, fused = list_readers(nodes), []
     for node in nodes:
         chain = chains.get(node)
         if chain is None or not chain.nodes:

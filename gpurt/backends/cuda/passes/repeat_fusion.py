@@ -23,11 +23,8 @@ def _broadcast_before_merging(node: Node, graph: RewriteGraph) -> Tensor | None:
     """Moves the outer broadcast of `broadcast(reshape(broadcast(x)))` above the reshape, which copies."""
     (merged,), shape = node.operands, node.attributes["shape"]
     spread = p.unreshaped(merged)
-    if (
-        _count_non_unit_axes(merged) >= _count_non_unit_axes(spread)
-        or not operands_if(spread, p.BROADCAST)
-        or merged.rank != len(shape)
-    ):
+    merges_axes = _count_non_unit_axes(merged) < _count_non_unit_axes(spread)
+    if not (merges_axes and operands_if(spread, p.BROADCAST) and merged.rank == len(shape)):
         return None
     grown = [axis for axis, size in enumerate(shape) if not dims.same(size, merged.shape[axis])]
     if len(grown) != 1 or len(graph.readers(merged)) > 1:

@@ -62,9 +62,8 @@ def _values_compressed_later(nodes: Sequence[Node]) -> set[Tensor]:
         if kind == "power":
             compresses = (exponent := scalar_value(node.operands[1])) is not None and exponent < 1
         else:
-            compresses = kind in ("sqrt", "log", "log1p") or (
-                kind == "divide" and node.operands[1].constant is None
-            )
+            is_quotient = kind == "divide" and node.operands[1].constant is None
+            compresses = kind in ("sqrt", "log", "log1p") or is_quotient
         passes_on = kind in (*MOVEMENTS, "add", "subtract", "multiply", "divide", "maximum") and is_unary
         if compresses or (passes_on and node.outputs[0] in compressed):
             compressed.update(float16_activations(node))

@@ -12,7 +12,7 @@ from gpurt.plan.elementwise_fusion import CHAIN, ElementwiseChain, fuse_elementw
 from gpurt.plan.plan import Plan
 from gpurt.plan.rewrites.graph import RewriteGraph, rewrite_plan
 from gpurt.plan.rewrites.matching import kind_of
-from gpurt.plan.views import Buffer, StridedView
+from gpurt.plan.views import StridedView, dense_layout
 from gpurt.prims import Node, Tensor
 from gpurt.prims.convolutions import CONVOLVE
 from gpurt.prims.quantization import INTEGER_MATMUL
@@ -28,9 +28,8 @@ def sink_views(plan: Plan, declines: Callable[[Node], str | None]) -> None:
 
     def sink(node: Node, graph: RewriteGraph) -> Tensor | None:
         chain: ElementwiseChain | None = chains.get(node.outputs[0])
-        if chain is None or any(
-            each and each.primitive is p.NORMALIZE for each in graph.readers(chain.result)
-        ):
+        readers = [each.primitive for each in graph.readers(chain.result) if each] if chain else []
+        if chain is None or p.NORMALIZE in readers:
             return None  # the norm's kernel computes it
         paths = [path for x in chain.operands if (path := _views_from_producer(x, chain, graph)) is not None]
         if not all(paths):
@@ -79,7 +78,7 @@ def _chain_before_views(chain: ElementwiseChain, views: Sequence[Node]) -> Tenso
 
 def _needs_copy(views: Sequence[Node]) -> bool:
     """Whether applying the views to a dense tensor needs a copy."""
-    view: StridedView | None = _dense_view(views[0].operands[0])
+    view: StridedView | None = dense_layout(views[0].operands[0])
     for node in views:
         view = view and (view.permute if node.primitive is p.PERMUTE else view.reshape)(**node.attributes)
     return view is None
@@ -97,13 +96,9 @@ def _invert_views(operand: Tensor, views: Sequence[Node]) -> Tensor | None:
             padded = p.reshape(operand, (*[1] * (after.rank - operand.rank), *operand.shape))
             operand = p.permute(padded, [node.attributes["axes"].index(axis) for axis in range(after.rank)])
             continue
-        spread = _dense_view(operand).broadcast(after.shape).reshape(before.shape)
+        spread = dense_layout(operand).broadcast(after.shape).reshape(before.shape)
         if spread is None:
             return None
         axes = zip(spread.shape, spread.strides, strict=True)
         operand = p.reshape(operand, [1 if dims.same(stride, 0) else size for size, stride in axes])
     return operand
-
-
-def _dense_view(tensor: Tensor) -> StridedView:
-    return StridedView.whole(Buffer(0), tensor.dtype, tensor.shape)

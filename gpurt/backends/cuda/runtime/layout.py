@@ -69,9 +69,8 @@ class BufferLayout:
         mapped = {each.buffer for step in builder.steps for each in pointers(step) if type(each) is TensorMap}
         unfit = bindings.unaligned_inputs | {i for i in inputs if inputs[i] in mapped}
         self.direct_inputs = [i for i in inputs if bindings.inputs[i] == location and i not in unfit]
-        unsafe = (
-            bindings.unaligned_outputs | bindings.overlapping | {i for i in outputs if outputs[i] in mapped}
-        )
+        mapped_outputs = {i for i in outputs if outputs[i] in mapped}
+        unsafe = bindings.unaligned_outputs | bindings.overlapping | mapped_outputs
         self.direct_outputs = [i for i in outputs if bindings.outputs[i] == location and i not in unsafe]
         direct = [*(inputs[i] for i in self.direct_inputs), *(outputs[i] for i in self.direct_outputs)]
         self.address_slots = {buffer: slot for slot, buffer in enumerate(direct)}
@@ -104,16 +103,14 @@ class BufferLayout:
         self.block_bytes = end
 
         def is_temporary(buffer: Buffer) -> bool:
-            return not (
-                buffer in self.offsets or buffer in self.address_slots or isinstance(buffer, WeightBuffer)
-            )
+            is_placed = buffer in self.offsets or buffer in self.address_slots
+            return not is_placed and not isinstance(buffer, WeightBuffer)
 
         copied_in = {index: buffer for index, buffer in inputs.items() if is_temporary(buffer)}
         copied_out = {index: buffer for index, buffer in outputs.items() if is_temporary(buffer)}
         uses = [list(filter(is_temporary, step)) for step in (copied_in.values(), *used, copied_out.values())]
-        overwriting = dict(
-            step.in_place for step in builder.steps if isinstance(step, Launch) and step.in_place
-        )
+        launches = (step for step in builder.steps if isinstance(step, Launch))
+        overwriting = dict(step.in_place for step in launches if step.in_place)
         offsets, self.arena_bytes = arena.assign_offsets(uses, start=end, in_place=overwriting)
         self.offsets.update(offsets)
         self.copied_inputs = [ArenaCopy(index, offsets[buffer]) for index, buffer in copied_in.items()]
@@ -123,11 +120,8 @@ class BufferLayout:
         for index, buffer in copied_out.items():
             bound, pinned_offset = dims.upper_bound(buffer.nbytes), dims.round_up(end, ALIGNMENT)
             is_small = bound <= _INLINE_BYTES or not isinstance(buffer.nbytes, Sym)
-            if (
-                bindings.outputs[index] == "cpu"
-                and is_small
-                and pinned_offset + bound <= self.block_bytes + _OUTPUT_ROOM
-            ):
+            fits = pinned_offset + bound <= self.block_bytes + _OUTPUT_ROOM
+            if bindings.outputs[index] == "cpu" and is_small and fits:
                 self.inline_outputs.append(InlineOutput(index, offsets[buffer], pinned_offset, bound))
                 end = pinned_offset + bound
             else:

@@ -15,7 +15,8 @@ class DeviceWeight:
     """The device allocation of one weight, which is stored in C order."""
 
     def __init__(self, allocator: CudaAllocator, buffer: WeightBuffer) -> None:
-        purpose = f"a weight that comes from {buffer.recipe.origin}" if buffer.recipe.origin else "a weight"
+        origin = buffer.constant.origin
+        purpose = f"a weight that comes from {origin}" if origin else "a weight"
         self._owner = allocator.reserve(int(buffer.nbytes), purpose)
         self.address: int = self._owner.ptr
 
@@ -41,17 +42,17 @@ class CudaWeights:
             )
             return weights
 
-        weights = self._store.get_or_create({each.recipe.key: each for each in buffers}, create)
-        return {each: weights[each.recipe.key] for each in buffers}
+        weights = self._store.get_or_create({each.constant.key: each for each in buffers}, create)
+        return {each: weights[each.constant.key] for each in buffers}
 
     def _upload(self, buffer: WeightBuffer, weight: DeviceWeight) -> None:
         """Evaluates a constant in chunks, and copies each to the device through pinned memory."""
         device_id, address = self._allocator.device_id, weight.address
-        slab_size = CHUNK_BYTES * prod(buffer.shape) // max(int(buffer.nbytes), 1)
-        with using_device(device_id, "uploading a weight"), borrow_staging_ring(device_id) as lane:
+        chunk_size = CHUNK_BYTES * prod(buffer.shape) // max(int(buffer.nbytes), 1)
+        with using_device(device_id, "uploading a weight"), borrow_staging_ring(device_id) as ring:
             try:
-                for slab in evaluate_in_chunks(buffer.recipe, buffer.shape, slab_size):
-                    lane.upload_in_c_order(address, slab)
-                    address += slab.nbytes
+                for chunk in evaluate_in_chunks(buffer.constant, buffer.shape, chunk_size):
+                    ring.upload_in_c_order(address, chunk)
+                    address += chunk.nbytes
             finally:
-                lane.stream.synchronize()
+                ring.stream.synchronize()

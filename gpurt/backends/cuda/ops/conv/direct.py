@@ -51,9 +51,8 @@ class DepthwiseConv(KernelVariant[ConvProblem, DepthwiseConfig]):
         wide, narrow = min(problem.vector, 8), min(problem.vector, 4)
         large, long, small = DepthwiseConfig(wide, 4), DepthwiseConfig(narrow, 8), DepthwiseConfig(narrow, 2)
         threads = problem.m * problem.groups * problem.n // large.accumulators
-        return (
-            [large, small, long] if 2 * threads >= _THREADS * target.multiprocessors else [small, large, long]
-        )
+        fills_gpu = 2 * threads >= _THREADS * target.multiprocessors
+        return [large, small, long] if fills_gpu else [small, large, long]
 
     def emit(self, problem: ConvProblem, config: DepthwiseConfig, builder: StepBuilder, node: Node) -> None:
         conv = ConvOperands.of(builder, node)
@@ -68,12 +67,11 @@ class DepthwiseConv(KernelVariant[ConvProblem, DepthwiseConfig]):
             ROW_STRIDE=problem.strides[-1],
             ROW_DILATION=problem.dilations[-1],
         )
-        builder.launch(
-            *(kernel, _grid(builder, conv, config.channels, config.pixels), _THREADS),
-            *((reads(conv.x), conv.x.strides), reads(weights.for_direct(builder, conv)), reads(conv.bias)),
-            reads(conv.padding),
-            *(*conv.sizes, conv.groups * conv.outputs, conv.epilogue.argument),
-        )
+        grid = _grid(builder, conv, config.channels, config.pixels)
+        x, filters = (reads(conv.x), conv.x.strides), reads(weights.for_direct(builder, conv))
+        operands = x, filters, reads(conv.bias), reads(conv.padding)
+        sizes = *conv.sizes, conv.groups * conv.outputs
+        builder.launch(kernel, grid, _THREADS, *operands, *sizes, conv.epilogue.argument)
 
 
 def _resident_blocks(problem: ConvProblem, config: DepthwiseConfig) -> int:
@@ -92,14 +90,12 @@ class DirectConv(KernelVariant[ConvProblem, None]):
     def emit(self, problem: ConvProblem, config: None, builder: StepBuilder, node: Node) -> None:
         conv = ConvOperands.of(builder, node)
         filters, run = weights.for_direct(builder, conv), 1 if conv.transposed else _RUN
+        kernel = conv.kernel("direct.cu", self.name, THREADS=_THREADS, RUN=run)
+        x, grid = (reads(conv.x), conv.x.strides), _grid(builder, conv, 1, run)
+        operands = x, (reads(filters), filters.strides), reads(conv.bias), reads(conv.padding)
+        sizes = *conv.sizes, conv.groups, conv.outputs, conv.inputs
         builder.launch(
-            conv.kernel("direct.cu", self.name, THREADS=_THREADS, RUN=run),
-            _grid(builder, conv, 1, run),
-            _THREADS,
-            *((reads(conv.x), conv.x.strides), (reads(filters), filters.strides), reads(conv.bias)),
-            reads(conv.padding),
-            *(*conv.sizes, conv.groups, conv.outputs, conv.inputs),
-            *(int(is_planar(conv.x)), conv.epilogue.argument),
+            kernel, grid, _THREADS, *operands, *sizes, int(is_planar(conv.x)), conv.epilogue.argument
         )
 
 

@@ -43,15 +43,10 @@ def fold_windows(builder: StepBuilder, problem: ConvProblem, conv: ConvOperands)
     *_, outer, middle = 1, 1, *outer_taps
     constants = {"RANK": window.rank, "CHANNELS": conv.inputs, "PIXEL": pixel, "THREADS": _THREADS}
     constants |= {"OUTER_TAPS": outer, "MIDDLE_TAPS": middle}
-    builder.launch(
-        CudaKernel.of("conv/fold_windows.cu", "fold_windows", T=folded.dtype, **constants),
-        dims.ceil_div(dims.upper_bound(dims.product(folded.shape[:-1])), _THREADS),
-        _THREADS,
-        (reads(conv.x), conv.x.strides),
-        window_argument(gathered, conv.x.shape[2:]),
-        images,
-        writes(folded),
-    )
+    kernel = CudaKernel.of("conv/fold_windows.cu", "fold_windows", T=folded.dtype, **constants)
+    grid = dims.ceil_div(dims.upper_bound(dims.product(folded.shape[:-1])), _THREADS)
+    sizes = window_argument(gathered, conv.x.shape[2:]), images
+    builder.launch(kernel, grid, _THREADS, (reads(conv.x), conv.x.strides), *sizes, writes(folded))
 
     rank, ones = 2 + window.rank, (1,) * window.rank
     overlapping = replace(

@@ -7,22 +7,14 @@ from gpurt.backends.cuda.kernel import CudaKernel
 from gpurt.backends.cuda.ops import elementwise
 from gpurt.backends.cuda.ops.epilogue_layout import EpilogueLayout
 from gpurt.backends.cuda.ops.pool import pixel_epilogue, window_argument
-from gpurt.backends.cuda.passes.epilogue_fusion import FUSED_CONV, FUSED_INT8_GEMM
+from gpurt.backends.cuda.passes.epilogue_fusion import producer_and_epilogue
 from gpurt.backends.cuda.steps import Argument, reads
 from gpurt.dims import Dim
 from gpurt.dtypes import DType
 from gpurt.plan.bindings import ALIGNMENT
-from gpurt.plan.elementwise_fusion import ElementwiseChain
 from gpurt.plan.views import StridedView
 from gpurt.prims import Node, Tensor
 from gpurt.prims.sliding_window import SlidingWindow
-
-
-def producer_and_epilogue(node: Node) -> tuple[Node, ElementwiseChain]:
-    """Returns the convolution or 8-bit GEMM inside a node, and its fused epilogue, which may be empty."""
-    if node.primitive in (FUSED_CONV, FUSED_INT8_GEMM):
-        return node.attributes["producer"], node.attributes["epilogue"]
-    return node, ElementwiseChain((), node.outputs[0])
 
 
 def window_of(conv: Node) -> SlidingWindow[Dim]:

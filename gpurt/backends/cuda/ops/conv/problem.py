@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from gpurt import dims, dtypes
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.ops import elementwise
-from gpurt.backends.cuda.ops.conv.operands import producer_and_epilogue, window_of
+from gpurt.backends.cuda.ops.conv.operands import window_of
 from gpurt.backends.cuda.ops.tensor_maps import window_ranges
+from gpurt.backends.cuda.passes.epilogue_fusion import producer_and_epilogue
 from gpurt.backends.cuda.variants import KernelProblem
 from gpurt.dtypes import DType
 from gpurt.plan.bindings import ALIGNMENT

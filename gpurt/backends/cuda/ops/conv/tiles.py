@@ -97,10 +97,8 @@ class ImplicitGemmHeuristic:
         widest = 64 if is_tight or not has_async_copies else 128
         width = min(max(dims.next_power_of_two(problem.n), 32), widest)
         if self.im2col is not Im2col.COPIED_CHANNELS:  # a stage passes through registers, so it is short
-            largest = (64 if width == widest else 128, width)
-            return [
-                ImplicitGemmConfig(*each, 4, 2) for each in dict.fromkeys([largest, (64, min(width, 64))])
-            ]
+            largest, small = (64 if width == widest else 128, width), (64, min(width, 64))
+            return [ImplicitGemmConfig(*each, 4, 2) for each in dict.fromkeys([largest, small])]
 
         def pipeline(m: int, n: int) -> tuple[int, int]:
             if not has_async_copies:

@@ -53,9 +53,8 @@ def _grouped_constant(conv: ConvOperands) -> Tensor:
 
 def _grouped_view(builder: StepBuilder, conv: ConvOperands) -> StridedView:
     """Returns weights that are computed at run time as a view of [groups, outputs, inputs, taps...]."""
-    return builder.reshaped(builder.view(conv.weights), _grouped_shape(conv)).permute(
-        _outputs_first_order(conv)
-    )
+    grouped = builder.reshaped(builder.view(conv.weights), _grouped_shape(conv))
+    return grouped.permute(_outputs_first_order(conv))
 
 
 def _grouped_shape(conv: ConvOperands) -> Shape:

@@ -7,7 +7,7 @@ from gpurt import dims
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.ops import tensor_maps
 from gpurt.backends.cuda.ops.conv import folding, weights
-from gpurt.backends.cuda.ops.conv.operands import ConvOperands, producer_and_epilogue
+from gpurt.backends.cuda.ops.conv.operands import ConvOperands
 from gpurt.backends.cuda.ops.conv.problem import ConvProblem
 from gpurt.backends.cuda.ops.wgmma import estimates
 from gpurt.backends.cuda.ops.wgmma.pad_rows import padded_rows
@@ -20,6 +20,7 @@ from gpurt.backends.cuda.ops.wgmma.tiling import (
     WgmmaConfig,
     WgmmaTiling,
 )
+from gpurt.backends.cuda.passes.epilogue_fusion import producer_and_epilogue
 from gpurt.backends.cuda.steps import TensorMap, reads
 from gpurt.backends.cuda.target import CudaTarget
 from gpurt.backends.cuda.variants import KernelVariant

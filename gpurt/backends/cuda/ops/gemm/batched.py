@@ -61,18 +61,12 @@ class BatchedGemm(KernelVariant[GemmProblem, BatchedGemmConfig]):
         tiles = dims.product(dims.ceil_div(dims.upper_bound(size), tile) for size in (rows, columns))
         threads = 2 * tile
         types = {"T": a.dtype, "Sum": sums.dtype}
-        constants = {
-            "TILE": tile,
-            "THREADS": threads,
-            "A_IS_K_MAJOR": _is_k_major(a),
-            "B_IS_K_MAJOR": _is_k_major(b),
-        }
-        builder.launch(
-            CudaKernel.of("gemm/batched_gemm.cu", "batched_gemm", epilogue.source, **types, **constants),
-            builder.grid_for(dims.product(batch) * tiles, 1),
-            threads,
-            *((reads(a), a.strides), (reads(b), b.strides), (*shape, a.shape[-1]), epilogue.argument),
-        )
+        constants = {"TILE": tile, "THREADS": threads}
+        constants |= {"A_IS_K_MAJOR": _is_k_major(a), "B_IS_K_MAJOR": _is_k_major(b)}
+        kernel = CudaKernel.of("gemm/batched_gemm.cu", "batched_gemm", epilogue.source, **types, **constants)
+        grid = builder.grid_for(dims.product(batch) * tiles, 1)
+        operands = (reads(a), a.strides), (reads(b), b.strides)
+        builder.launch(kernel, grid, threads, *operands, (*shape, a.shape[-1]), epilogue.argument)
 
 
 def _is_large_float32(problem: GemmProblem, target: CudaTarget) -> bool:

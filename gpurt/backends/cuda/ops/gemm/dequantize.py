@@ -60,9 +60,7 @@ def _emit_dequantize(
     form = weights.WeightFormat.quantized(node.inputs[1:], node.attributes["bits"], k)
     packed, columns = reads(weights.packed(builder, node.inputs[1:], form)), int(node.operands[1].shape[0])
     count = dims.product(result.shape[:-1])
-    builder.launch(
-        form.kernel("dequantize.cu", "dequantize", Index=INT64 if indices is None else indices.dtype),
-        builder.grid_for(result.size * result.dtype.itemsize, _THREADS * CHUNK_BYTES),
-        _THREADS,
-        *(packed, np.int64(columns), reads(indices), np.int64(first), count, writes(result)),
-    )
+    kernel = form.kernel("dequantize.cu", "dequantize", Index=INT64 if indices is None else indices.dtype)
+    grid = builder.grid_for(result.size * result.dtype.itemsize, _THREADS * CHUNK_BYTES)
+    selection = reads(indices), np.int64(first), count
+    builder.launch(kernel, grid, _THREADS, packed, np.int64(columns), *selection, writes(result))

@@ -40,9 +40,8 @@ class Gemv(KernelVariant[GemmProblem, GemvConfig]):
         return why_not_gemv(problem)
 
     def configs(self, problem: GemmProblem, target: CudaTarget) -> list[GemvConfig]:
-        return list(
-            map(GemvConfig, split_k_candidates(problem, target, _launch_shape(problem, target).batches))
-        )
+        batches = _launch_shape(problem, target).batches
+        return list(map(GemvConfig, split_k_candidates(problem, target, batches)))
 
     def emit(self, problem: GemmProblem, config: GemvConfig, builder: StepBuilder, node: Node) -> None:
         shape, tiles = _launch_shape(problem, builder.target), tile_count(problem)

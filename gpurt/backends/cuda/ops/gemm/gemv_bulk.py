@@ -132,17 +132,15 @@ class _BulkGemvSizes:
 
     def splits(self, stage_steps: int) -> list[int]:
         """Returns the split-K factors to try, best first."""
-        return gemv.split_k_candidates(
-            self.problem, self.target, dims.ceil_div(self.weights.steps, stage_steps)
-        )
+        stages = dims.ceil_div(self.weights.steps, stage_steps)
+        return gemv.split_k_candidates(self.problem, self.target, stages)
 
     def panel(self, stage_steps: int) -> int:
         """Returns how much of K is staged at once: all, or the whole stages in a third of shared memory."""
         form = self.weights
         most_steps = self._shared_budget // 3 // (self.problem.m * form.step_k * form.dtype.itemsize)
-        return form.step_k * (
-            form.steps if form.steps <= most_steps else most_steps - most_steps % stage_steps
-        )
+        steps = form.steps if form.steps <= most_steps else most_steps - most_steps % stage_steps
+        return form.step_k * steps
 
     def shared_bytes(self, stage_steps: int, stages: int) -> int:
         rows = self.problem.m * gemv.staged_row_bytes(self.weights, self.panel(stage_steps))

@@ -9,13 +9,12 @@ from gpurt.backends.cuda.kernel import CudaKernel
 from gpurt.backends.cuda.ops import elementwise
 from gpurt.backends.cuda.ops.conv import pointwise
 from gpurt.backends.cuda.ops.conv.implicit_gemm import ImplicitGemm
-from gpurt.backends.cuda.ops.conv.operands import producer_and_epilogue
 from gpurt.backends.cuda.ops.conv.problem import LISTED_M, ConvProblem
 from gpurt.backends.cuda.ops.conv.tiles import ImplicitGemmConfig
 from gpurt.backends.cuda.ops.gemm import weights
 from gpurt.backends.cuda.ops.gemm.matmul import flatten_to_matrix, is_contiguous, with_two_batch_axes
 from gpurt.backends.cuda.ops.registry import lowers
-from gpurt.backends.cuda.passes.epilogue_fusion import FUSED_INT8_GEMM
+from gpurt.backends.cuda.passes.epilogue_fusion import FUSED_INT8_GEMM, producer_and_epilogue
 from gpurt.backends.cuda.select import select
 from gpurt.backends.cuda.steps import reads
 from gpurt.backends.cuda.target import CudaTarget
@@ -97,14 +96,12 @@ class BatchedInt8Gemm(KernelVariant[Int8GemmProblem, None]):
         zeros = [None if zero is None else builder.dense(zero) for zero in matmul.inputs[2:]]
         types = {"A": a.dtype, "B": b.dtype}
         constants = {"TILE": _TILE, "THREADS": _THREADS, "HAS_ZEROS": zeros != [None, None]}
+        sides = zip((left, right), zeros, strict=True)
         builder.launch(
             CudaKernel.of("gemm/int8_gemm.cu", self.name, epilogue.source, **types, **constants),
             builder.grid_for(tiles, 1),
             _THREADS,
-            *(
-                (reads(view), *view.strides[:3], reads(zero))
-                for view, zero in zip((left, right), zeros, strict=True)
-            ),
+            *((reads(view), *view.strides[:3], reads(zero)) for view, zero in sides),
             *(epilogue.argument, *left.shape[:2], rows, columns, k),
         )
 

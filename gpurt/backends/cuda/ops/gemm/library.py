@@ -53,12 +53,8 @@ class CublasLtGemm(KernelVariant[GemmProblem, CublasLtConfig]):
             matmul.emit_cublaslt_gemm, algorithm=config.algorithm, is_callers=is_callers
         )
         if isinstance(epilogue, str):
-            builder.notes.append(
-                Note.of(
-                    NoteKind.NOT_FUSED,
-                    f"{node.origin}: its epilogue is a kernel of its own, because {epilogue}",
-                )
-            )
+            text = f"{node.origin}: its epilogue is a kernel of its own, because {epilogue}"
+            builder.notes.append(Note.of(NoteKind.NOT_FUSED, text))
         if isinstance(epilogue, str) or not gemm.epilogue.nodes:
             emit_unfused(builder, node, multiply)
             return
@@ -109,9 +105,7 @@ def library_epilogue(gemm: FusedGemm, target: CudaTarget) -> BlasEpilogue | str:
     if isinstance(form, str) or (form.bias is None and not form.gelu):
         return form
     # The library does not promise a kernel with these for every problem, so they go with the usual one.
-    is_usual = weights.is_constant_matrix(b) and all(
-        size * b.dtype.itemsize % ALIGNMENT == 0 for size in b.shape
-    )
+    is_usual = weights.is_constant_matrix(b) and all(n * b.dtype.itemsize % ALIGNMENT == 0 for n in b.shape)
     if not is_usual or b.dtype == dtypes.FLOAT64:
         return f"only constant weights of up to 32 bits, in rows and columns of {ALIGNMENT} bytes, take that"
     if form.gelu and b.dtype == dtypes.FLOAT32 and not target.use_tf32:

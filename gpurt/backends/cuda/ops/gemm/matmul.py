@@ -22,9 +22,7 @@ _TILE = 16
 _PLAIN = BlasEpilogue()
 
 
-EmitMatmul: TypeAlias = Callable[
-    [StepBuilder, StridedView, StridedView, StridedView], None
-]  # of a, b and the output
+EmitMatmul: TypeAlias = Callable[[StepBuilder, StridedView, StridedView, StridedView], None]  # a, b, output
 
 
 def right_operand(builder: StepBuilder, b: Tensor) -> StridedView:
@@ -53,13 +51,9 @@ def emit_simt_gemm(builder: StepBuilder, a: StridedView, b: StridedView, result:
     a, b, result = (_as_batch(builder, view, result.shape[:-2]) for view in (a, b, result))
     batch, rows, columns = map(dims.upper_bound, result.shape)
     tiles = batch * dims.ceil_div(rows, _TILE) * dims.ceil_div(columns, _TILE)
-    builder.launch(
-        CudaKernel.of("gemm/simt_gemm.cu", "simt_gemm", T=a.dtype, Result=result.dtype, TILE=_TILE),
-        builder.grid_for(tiles, 1),
-        (_TILE, _TILE),
-        *((reads(a), a.strides), (reads(b), b.strides), (writes(result), result.strides)),
-        *(*result.shape, a.shape[-1]),
-    )
+    kernel = CudaKernel.of("gemm/simt_gemm.cu", "simt_gemm", T=a.dtype, Result=result.dtype, TILE=_TILE)
+    operands = (reads(a), a.strides), (reads(b), b.strides), (writes(result), result.strides)
+    builder.launch(kernel, builder.grid_for(tiles, 1), (_TILE, _TILE), *operands, *result.shape, a.shape[-1])
 
 
 def emit_cublaslt_gemm(
@@ -131,11 +125,8 @@ def _fold_batch_into_m(
     """Merges the batch into M if all its entries share one `b`, so that a single GEMM reads `b` once."""
     if not dims.same(dims.product(b.shape[:-2]), 1):
         return a, b, result
-    return (
-        flatten_to_matrix(builder, a),
-        builder.reshaped(b, b.shape[-2:]),
-        flatten_to_matrix(builder, result),
-    )
+    a, b = flatten_to_matrix(builder, a), builder.reshaped(b, b.shape[-2:])
+    return a, b, flatten_to_matrix(builder, result)
 
 
 def _as_batch(builder: StepBuilder, view: StridedView, batch: tuple[Dim, ...]) -> StridedView:
@@ -143,11 +134,7 @@ def _as_batch(builder: StepBuilder, view: StridedView, batch: tuple[Dim, ...]) -
     matrix = view.shape[-2:]
     shape = (dims.product(batch), *matrix)
     flat = view.broadcast((*batch, *matrix)).reshape(shape)
-    if (
-        flat is not None
-        and flat.strides[0] >= 0
-        and (_leading_dimension(flat) or _leading_dimension(flat.transposed()))
-    ):
+    if flat and flat.strides[0] >= 0 and (_leading_dimension(flat) or _leading_dimension(flat.transposed())):
         return flat
     if dims.same(view.strides[-2], 1) and not dims.same(view.strides[-1], 1):
         # Copying a transposed view in its memory order keeps both sides of the copy contiguous.

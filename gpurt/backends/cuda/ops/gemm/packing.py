@@ -81,9 +81,8 @@ def _per_step_blocks(array: NDArray, steps: int, block_bytes: int) -> NDArray:
     """Returns scales or zero points as [strips, steps, bytes]. A block longer than a step is repeated."""
     if block_bytes > _COLUMN_BYTES:
         array = array[:, np.arange(steps) * _COLUMN_BYTES // block_bytes]
-    by_step = _split_into_strips(array, steps, dims.ceil_div(_COLUMN_BYTES, block_bytes)).transpose(
-        0, 2, 3, 1
-    )
+    blocks_per_step = dims.ceil_div(_COLUMN_BYTES, block_bytes)
+    by_step = _split_into_strips(array, steps, blocks_per_step).transpose(0, 2, 3, 1)
     return np.ascontiguousarray(by_step).reshape(len(by_step), steps, -1).view(UINT8)
 
 

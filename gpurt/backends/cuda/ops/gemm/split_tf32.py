@@ -61,15 +61,13 @@ class SplitTf32Gemm(KernelVariant[GemmProblem, ImplicitGemmConfig]):
         for matmul, sums in zip(gemm.matmuls, gemm.sums, strict=True):
             chain = gemm.epilogue if matmul is gemm.matmuls[-1] else ElementwiseChain((), sums)
             epilogue = elementwise.generate_epilogue(builder, chain, [sums], (x.shape[0], 1, sums.shape[-1]))
-            pointwise.launch(
-                builder, _CONV, config, x, weights.k_major(builder, matmul.operands[1]), epilogue
-            )
+            k_major = weights.k_major(builder, matmul.operands[1])
+            pointwise.launch(builder, _CONV, config, x, k_major, epilogue)
 
 
 def _as_conv(problem: GemmProblem, target: CudaTarget) -> ConvProblem:
-    return replace(
-        pointwise.conv_problem(problem.dtype, problem.m, problem.n, problem.k), use_tf32=target.use_tf32
-    )
+    conv = pointwise.conv_problem(problem.dtype, problem.m, problem.n, problem.k)
+    return replace(conv, use_tf32=target.use_tf32)
 
 
 def _emit_slice_gemm(
@@ -78,7 +76,6 @@ def _emit_slice_gemm(
     """Launches `result = x @ b` with no epilogue, for one dequantized slice of the weights."""
     rows, columns = result.shape
     result, sums = builder.reshaped(result, (rows, 1, columns)), Tensor(FLOAT32, result.shape)
-    store = elementwise.generate_chain(
-        builder, ElementwiseChain((), sums), {}, result, [result.strides], [sums]
-    )
+    copy = ElementwiseChain((), sums)
+    store = elementwise.generate_chain(builder, copy, {}, result, [result.strides], [sums])
     pointwise.launch(builder, _CONV, config, x, b.transposed(), store)

@@ -42,11 +42,9 @@ class WeightFormat:
         if not 0 < x.shape[-1] <= MAX_K:
             return None
         k = int(x.shape[-1])
-        return (
-            cls.dense(x.dtype, k)
-            if is_dense
-            else cls.quantized(matmul.inputs[1:], matmul.attributes["bits"], k)
-        )
+        if is_dense:
+            return cls.dense(x.dtype, k)
+        return cls.quantized(matmul.inputs[1:], matmul.attributes["bits"], k)
 
     @classmethod
     def dense(cls, dtype: DType, k: int) -> "WeightFormat":

@@ -88,14 +88,10 @@ class WgmmaGemm(KernelVariant[GemmProblem, WgmmaConfig]):
             Result=tiling.result_type,
             **tiling.constants(config, layout, epilogue.views, has_even_rows=True),
         )
-        tiling.launch(
-            *(builder, config, kernel),
-            reads(x)
-            if tiling.gathers
-            else tensor_maps.tensor_map_for(builder, x, (config.m, tiling.panel_k)),
-            *(tuple(map(weight_map, gemm.matmuls)), (rows, np.int32(problem.n))),
-            epilogue=epilogue,
-        )
+        box = config.m, tiling.panel_k
+        x_argument = reads(x) if tiling.gathers else tensor_maps.tensor_map_for(builder, x, box)
+        arguments = x_argument, tuple(map(weight_map, gemm.matmuls)), (rows, np.int32(problem.n))
+        tiling.launch(builder, config, kernel, *arguments, epilogue=epilogue)
 
 
 def _keeps_up_with_library(problem: GemmProblem, target: CudaTarget) -> bool:

@@ -55,9 +55,8 @@ def with_dynamic_split_k(tiling: WgmmaTiling, config: WgmmaConfig) -> WgmmaTilin
     if tiling.m <= config.m:
         return tiling
     short = replace(tiling, m=config.m)
-    return replace(
-        tiling, most_splits=min(_split_k_configs(short, config), key=partial(microseconds, short)).split_k
-    )
+    fastest = min(_split_k_configs(short, config), key=partial(microseconds, short))
+    return replace(tiling, most_splits=fastest.split_k)
 
 
 def microseconds(tiling: WgmmaTiling, config: WgmmaConfig) -> float:
@@ -65,10 +64,8 @@ def microseconds(tiling: WgmmaTiling, config: WgmmaConfig) -> float:
     units, multiprocessors = tiling.tiles(config) * config.split_k, tiling.target.multiprocessors
     waves, occupancy = dims.ceil_div(units, multiprocessors), min(units / multiprocessors, 1)
     stages = dims.ceil_div(tiling.k_stages(config), config.split_k)
-    main, epilogue = (
-        stages * _stage_microseconds(tiling, config, occupancy),
-        _epilogue_microseconds(tiling, config),
-    )
+    main = stages * _stage_microseconds(tiling, config, occupancy)
+    epilogue = _epilogue_microseconds(tiling, config)
     period = (
         max(main + _UNHIDDEN_SHARE * epilogue, (main + epilogue) / 2) if config.ping_pong else main + epilogue
     )
@@ -120,9 +117,8 @@ def _epilogue_microseconds(tiling: WgmmaTiling, config: WgmmaConfig) -> float:
     cost = _MOVE * tiling.result_type.itemsize / 2 + sum(
         _TRANSCENDENTAL if name in TRANSCENDENTAL else _OPERATION for name in operations
     )
-    time = _EPILOGUE + config.m * config.n / tiling.matrices * cost / (
-        1 if config.ping_pong else _TEAM_SPEEDUP
-    )
+    speedup = 1 if config.ping_pong else _TEAM_SPEEDUP
+    time = _EPILOGUE + config.m * config.n / tiling.matrices * cost / speedup
     if config.split_k > 1:
         time += _MERGE + (config.split_k + 1) * 4 * config.m * config.n / _MERGED_BYTES
     return time

@@ -20,10 +20,7 @@ def padded_rows(builder: StepBuilder, view: StridedView) -> StridedView:
     sizes, (strides,) = coalesce_axes(view.shape[:-1], [view.strides[:-1]])
     rank = max(len(sizes) + 1, _LEAST_RANK)
     shape, steps = (*[1] * rank, *sizes, length), (*[0] * rank, *strides, view.strides[-1])
-    builder.launch(
-        CudaKernel.of("gemm/pad_rows.cu", "pad_rows", T=view.dtype, RANK=rank, WIDTH=vector),
-        builder.grid_for(padded.size, _THREADS * vector),
-        _THREADS,
-        *((reads(view), steps[-rank:]), shape[-rank:], writes(padded)),
-    )
+    kernel = CudaKernel.of("gemm/pad_rows.cu", "pad_rows", T=view.dtype, RANK=rank, WIDTH=vector)
+    grid = builder.grid_for(padded.size, _THREADS * vector)
+    builder.launch(kernel, grid, _THREADS, (reads(view), steps[-rank:]), shape[-rank:], writes(padded))
     return padded

@@ -126,9 +126,8 @@ class WgmmaTiling:
     @property
     def used_slices(self) -> int:
         """How many of a panel's wgmma K steps hold more than zero padding."""
-        return dims.ceil_div(
-            min(self.channels or self.panel_k, self.panel_k) * self.dtype.itemsize, _SLICE_BYTES
-        )
+        used = min(self.channels or self.panel_k, self.panel_k)
+        return dims.ceil_div(used * self.dtype.itemsize, _SLICE_BYTES)
 
     def fits(self, tile: WgmmaConfig) -> bool:
         """Whether the tile fits in registers and shared memory."""
@@ -175,13 +174,8 @@ class WgmmaTiling:
         is_whole = self.gemms == config.split_k == self.most_splits == 1 and not self.has_phases
         laps = self._stages_that_fit(config) // self.k_stages(config)  # the tiles that the ring holds
         is_deep = laps * self.k_stages(config) >= _LEAST_STAGES
-        return (
-            config.has_spare_registers
-            and is_whole
-            and is_deep
-            and blocks % across == 0
-            and self.tiles(config) > laps * blocks
-        )
+        keeps_its_columns = blocks % across == 0 and self.tiles(config) > laps * blocks
+        return config.has_spare_registers and is_whole and is_deep and keeps_its_columns
 
     def weight_map(self, builder: StepBuilder, config: WgmmaConfig, weights: StridedView) -> TensorMap:
         """Returns the TMA tensor map of dense [N, taps, channels] or packed [strips, steps, bytes] weights.

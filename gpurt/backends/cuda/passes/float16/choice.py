@@ -29,13 +29,13 @@ class WeightRanges:
 
     def fits(self, constant: Tensor) -> bool:
         """Whether float16 holds each element to within its rounding of the largest."""
-        recipe = constant.constant
-        assert recipe is not None
-        if recipe.key not in self._fits:
-            values = recipe.evaluate()
+        lazy = constant.constant
+        assert lazy is not None
+        if lazy.key not in self._fits:
+            values = lazy.evaluate()
             peak = max(-values.min(initial=0), values.max(initial=0))
-            self._fits[recipe.key] = peak == 0 or _SMALLEST_NORMAL <= peak <= LARGEST
-        return self._fits[recipe.key]
+            self._fits[lazy.key] = peak == 0 or _SMALLEST_NORMAL <= peak <= LARGEST
+        return self._fits[lazy.key]
 
 
 class Float16Choice:

@@ -27,9 +27,8 @@ class PlanRetyper:
         """Records the node in its chosen dtype."""
         is_stored_narrow = node.outputs[0] in self._choice.values
         if node in self._choice.nodes:
-            inputs = _map_present(
-                self._narrow, node.inputs[:3] if node.primitive is DENSE_ATTENTION else node.inputs
-            )
+            narrowed = node.inputs[:3] if node.primitive is DENSE_ATTENTION else node.inputs
+            inputs = _map_present(self._narrow, narrowed)
             self._record(node, inputs + _map_present(self._mask, node.inputs[len(inputs) :]), FLOAT16)
         elif only_moves_data(node) and self._moves_halves(node):
             self._record(node, _map_present(self._narrow, node.inputs), FLOAT16)
