@@ -68,6 +68,11 @@ def standard_cases() -> list[Case]:
     return cases
 
 
+def _cpu_results(case: Case) -> list[Sequence[NDArray]]:
+    session = gpurt.InferenceSession(case.model, providers=[_CPU])
+    return [session.run(None, feeds) for feeds in case.feeds]
+
+
 class ProviderTests:
     """Conformance tests for a provider. Subclass it under a name that pytest collects."""
 
@@ -97,11 +102,8 @@ class ProviderTests:
         assert devices, "the library offers no device on this machine"
         for device in devices:
             assert device.ep_name in gpurt.get_available_providers()
-            assert all(
-                isinstance(text, str)
-                for pair in (device.ep_metadata | device.ep_options).items()
-                for text in pair
-            )
+            entries = (device.ep_metadata | device.ep_options).items()
+            assert all(isinstance(text, str) for pair in entries for text in pair)
 
     def test_results_are_right_and_inputs_untouched(self, devices: list[gpurt.OrtEpDevice]) -> None:
         for case, session, expected in self._claimed_cases(devices):
@@ -163,21 +165,14 @@ class ProviderTests:
             session = gpurt.InferenceSession(case.model, options)
             if any(each.provider == devices[0].ep_name for each in session.explain().placements):
                 count += 1
-                reference = None if case.expected else gpurt.InferenceSession(case.model, providers=[_CPU])
-                yield (
-                    case,
-                    session,
-                    case.expected or [reference.run(None, each) for each in case.feeds if reference],
-                )
+                yield case, session, case.expected or _cpu_results(case)
         assert count, "the provider claims no node of any case; override `cases` with models that it takes"
 
     def _compare(self, case: Case, actual: Sequence[NDArray], expected: Sequence[NDArray]) -> None:
         for got, wanted in zip(actual, expected, strict=True):
             assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), case.name
             if "float" in wanted.dtype.name:
-                tolerance = self.tolerance
-                np.testing.assert_allclose(
-                    got.astype(float), wanted.astype(float), tolerance, tolerance, err_msg=case.name
-                )
+                got, wanted = got.astype(float), wanted.astype(float)
+                np.testing.assert_allclose(got, wanted, self.tolerance, self.tolerance, err_msg=case.name)
             else:
                 np.testing.assert_array_equal(got, wanted, err_msg=case.name)

@@ -122,9 +122,8 @@ class IOBinding:
         elif array is not last_inputs[index]:
             last_inputs[index] = array
             if index not in last_inputs.rebound_inputs:
-                self._mark_rebound(
-                    last_inputs, (*last_inputs.rebound_inputs, index), last_inputs.rebound_targets
-                )
+                rebound = (*last_inputs.rebound_inputs, index)
+                self._mark_rebound(last_inputs, rebound, last_inputs.rebound_targets)
 
     def _bind_output(self, name: str, target: Array | MemorySpace) -> None:
         if isinstance(target, np.ndarray) and not target.flags.writeable:
@@ -141,9 +140,8 @@ class IOBinding:
             if former is None or isinstance(former, MemorySpace) or isinstance(target, MemorySpace):
                 self._last_inputs = None
             elif index not in last_inputs.rebound_targets:
-                self._mark_rebound(
-                    last_inputs, last_inputs.rebound_inputs, (*last_inputs.rebound_targets, index)
-                )
+                rebound = (*last_inputs.rebound_targets, index)
+                self._mark_rebound(last_inputs, last_inputs.rebound_inputs, rebound)
 
     def _mark_rebound(
         self, last_inputs: BoundInputs, inputs: tuple[int, ...], targets: tuple[int, ...]

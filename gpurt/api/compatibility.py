@@ -27,11 +27,8 @@ def get_model_compatibility_for_ep_devices(
     if len({device.ep_name for device in ep_devices}) != 1:
         raise RuntimeError("give one or more devices, all of the same provider")
     try:
-        return (
-            registry.factory_of(ep_devices[0])
-            .check_compatibility(ep_devices, compatibility_info)
-            .compatibility
-        )
+        verdict = registry.factory_of(ep_devices[0]).check_compatibility(ep_devices, compatibility_info)
+        return verdict.compatibility
     except (errors.Fail, errors.InvalidArgument, errors.EPFail) as error:
         raise RuntimeError(str(error)) from error
 

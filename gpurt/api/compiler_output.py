@@ -87,9 +87,8 @@ class CompiledModelFiles:
             path = self._beside_model(name)
             file = self.file(path)
             file.write(bytes(-file.tell() % stored_subgraph.WEIGHT_ALIGNMENT))
-            place = weights.ExternalLocation(
-                path.relative_to(self._beside_model("")).as_posix(), file.tell(), len(data)
-            )
+            location = path.relative_to(self._beside_model("")).as_posix()
+            place = weights.ExternalLocation(location, file.tell(), len(data))
             file.write(data)
             return place
 

@@ -14,7 +14,7 @@ from gpurt.api.sparse import SparseTensor
 from gpurt.api.value import OrtValue
 from gpurt.ep import HOST, Array, copy_to, to_host
 from gpurt.graph import maps
-from gpurt.prims.containers import CONTAINERS, EMPTY_OPTIONAL, SEQUENCE, box, unbox
+from gpurt.prims.containers import EMPTY_OPTIONAL, SEQUENCE, box, unbox
 from gpurt.prims.numpy_only import OnnxMap
 
 
@@ -66,12 +66,10 @@ class ContainerDeclaration(TensorDeclaration):
 
     def export(self, result: Any) -> Any:
         """Converts a result to what `run` returns: a list of host arrays, dicts, or None."""
-        if result.dtype in CONTAINERS:
-            return (
-                None
-                if result.dtype == EMPTY_OPTIONAL
-                else [to_host(copy_to(item, HOST)) for item in unbox(result)]
-            )
+        if result.dtype == EMPTY_OPTIONAL:
+            return None
+        if result.dtype == SEQUENCE:
+            return [to_host(copy_to(item, HOST)) for item in unbox(result)]
         if self._is_sparse:
             return SparseTensor(result)
         return result if maps.map_type(self.value) is None else result.tolist()
@@ -81,15 +79,13 @@ class ContainerDeclaration(TensorDeclaration):
             raise self._wrong_feed(feed, "a dict")
         keys = self._checked_scalars(list(feed), declared.key_type)
         code = declared.value_type.tensor_type.elem_type
-        return OnnxMap(
-            zip(keys, self._checked_scalars(list(feed.values()), code), strict=True), dtypes.from_onnx(code)
-        )
+        values = self._checked_scalars(list(feed.values()), code)
+        return OnnxMap(zip(keys, values, strict=True), dtypes.from_onnx(code))
 
     def _checked_scalars(self, items: list[Any], code: int) -> list[Any]:
         dtype = dtypes.from_onnx(code)
-        kind = (
-            str if dtype == dtypes.STRING else numbers.Integral if dtype in dtypes.INTEGERS else numbers.Real
-        )
+        number = numbers.Integral if dtype in dtypes.INTEGERS else numbers.Real
+        kind = str if dtype == dtypes.STRING else number
         for item in items:
             if not isinstance(item, kind):
                 raise errors.InvalidArgument(

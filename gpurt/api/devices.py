@@ -56,9 +56,9 @@ def run_self_test(device: OrtEpDevice) -> str:
         return "switched off"
     device_id = int(device.ep_options["device_id"])
     target = target_of_device(device_id)
-    return (
-        (self_test.run_again(target, device_id) or "passed") if self_test.is_needed(target) else "not needed"
-    )
+    if not self_test.is_needed(target):
+        return "not needed"
+    return self_test.run_again(target, device_id) or "passed"
 
 
 def get_hardware_device_ep_incompatibility_details(ep_name: str, device: OrtHardwareDevice) -> dict[str, Any]:

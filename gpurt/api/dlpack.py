@@ -45,9 +45,8 @@ def import_array(source: Any, label: str, *, strided: bool = False, is_bool: boo
             f"{label} is not contiguous; pass `x.contiguous()` or `cupy.ascontiguousarray(x)`"
         )
     if not is_on_host:
-        return DeviceArray(
-            _gpu_memory(device_id), shared.address, shared.shape, shared.dtype, None, shared.owner
-        )
+        memory = _gpu_memory(device_id)
+        return DeviceArray(memory, shared.address, shared.shape, shared.dtype, None, shared.owner)
     bits = shared.as_bits()
     if not (bits.flags.aligned or strided):
         raise errors.InvalidArgument(f"{label} is not aligned to its type; pass a copy")
@@ -70,16 +69,11 @@ def export_capsule(
         array = copy_to(array, array.memory if isinstance(array, DeviceArray) else HOST)
     is_read_only = isinstance(array, np.ndarray) and not array.flags.writeable
     address, (kind, device_id) = span_of(array).address, device_of(array)
-    is_tracked = kind == _CUDA and stream != _UNSYNCHRONIZED
-    owner = (
-        foreign_streams.StreamLoan(array, device_id, stream or foreign_streams.LEGACY_STREAM)
-        if is_tracked
-        else array
-    )
-    return dlpack_capsules.pack(
-        SharedTensor((kind, device_id), address, array.shape, None, array.dtype, is_read_only, owner),
-        max_version,
-    )
+    owner: object = array
+    if kind == _CUDA and stream != _UNSYNCHRONIZED:
+        owner = foreign_streams.StreamLoan(array, device_id, stream or foreign_streams.LEGACY_STREAM)
+    shared = SharedTensor((kind, device_id), address, array.shape, None, array.dtype, is_read_only, owner)
+    return dlpack_capsules.pack(shared, max_version)
 
 
 def device_of(array: Array) -> tuple[int, int]:

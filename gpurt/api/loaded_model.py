@@ -62,11 +62,8 @@ class LoadedModel:
         declared = [declare(value) for value in graph.inputs]
         self.inputs = {each.name: each for each in declared if each.value not in model.constants}
         # Before IR version 4 every weight had to be listed as an input, and none could be overridden.
-        self.overridable = {
-            each.name: each
-            for each in declared
-            if each.name not in self.inputs and model.onnx.ir_version >= 4
-        }
+        listed_weights = declared if model.onnx.ir_version >= 4 else []
+        self.overridable = {each.name: each for each in listed_weights if each.name not in self.inputs}
         self.input_index = {name: index for index, name in enumerate(self.inputs)}
         self.all_inputs = self.inputs | self.overridable
         self.outputs = [declare(value) for value in dict.fromkeys(graph.outputs)]
@@ -133,20 +130,18 @@ class LoadedModel:
                 profile.names[describe_node(node)] = profiling.NodeName(name, node.op_type)
 
     def require_inputs(self, feeds: Mapping[str, object]) -> None:
-        if missing := [
-            name for name, each in self.inputs.items() if name not in feeds and not each.is_optional
-        ]:
+        missing = [name for name, each in self.inputs.items() if name not in feeds and not each.is_optional]
+        if missing:
             raise MissingInput(
                 f"Required inputs ({_quoted(missing)}) are missing from the feed ({_quoted(list(feeds))})"
             )
 
     def memory_of(self, device_type: str, device_id: int) -> MemorySpace:
         """Returns a device's memory, preferring a provider's own, which is freed with the session."""
-        own = (provider.resources.memory for provider in self.providers)
-        place = f"{device_type}:{device_id}"
-        return next((memory for memory in own if memory.location == place), None) or registry.memory_of(
-            device_type, device_id
-        )
+        for provider in self.providers:
+            if provider.resources.memory.location == f"{device_type}:{device_id}":
+                return provider.resources.memory
+        return registry.memory_of(device_type, device_id)
 
     def input_providers(self) -> list[SessionProvider]:
         """Returns for each input the most preferred provider that reads it."""
@@ -174,12 +169,10 @@ class LoadedModel:
         inputs = [self.all_inputs[name].value for name in names]
         outputs = [each.value for each in self.outputs]
         partition = Partition(self.model, inputs, outputs, self.providers, self._catalog, self._options)
-        return SessionExecutor(
-            self.model, partition, self.providers, self.opened.restoration.nodes, self._options
-        )
+        restored = self.opened.restoration.nodes
+        return SessionExecutor(self.model, partition, self.providers, restored, self._options)
 
 
 def _quoted(names: list[str], most: int = 8) -> str:
-    return ", ".join(map(repr, names[:most])) + (
-        f" and {len(names) - most} more" if len(names) > most else ""
-    )
+    listed = ", ".join(map(repr, names[:most]))
+    return f"{listed} and {len(names) - most} more" if len(names) > most else listed

@@ -63,9 +63,8 @@ class TensorDeclaration:
         self._fixed = [(axis, dim) for axis, dim in enumerate(self._shape or ()) if isinstance(dim, int)]
 
     def node_arg(self) -> NodeArg:
-        return NodeArg(
-            self.name, "" if self.dtype is None else dtypes.type_name(self.dtype), list(self._shape or ())
-        )
+        type_name = "" if self.dtype is None else dtypes.type_name(self.dtype)
+        return NodeArg(self.name, type_name, list(self._shape or ()))
 
     def convert(self, feed: Any) -> Array:
         """Converts a feed to a contiguous array in native byte order. Only lists are cast."""
@@ -89,11 +88,8 @@ class TensorDeclaration:
         array = np.asarray(feed, order="C")
         if array.dtype.kind in "UST":
             return array.astype(str if array.dtype.kind == "S" else array.dtype).astype(dtypes.STRING)
-        return (
-            array
-            if array.dtype.isnative and array.flags.aligned
-            else array.astype(array.dtype.newbyteorder("="))
-        )
+        is_native = array.dtype.isnative and array.flags.aligned
+        return array if is_native else array.astype(array.dtype.newbyteorder("="))
 
     def check(self, array: Array) -> None:
         """Raises unless the array has the declared dtype, rank and fixed sizes."""

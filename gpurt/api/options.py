@@ -27,11 +27,11 @@ class SessionOptions(SessionSettings):
     is_load_cancelled: bool = field(default=False, init=False)
 
     def add_initializer(self, name: str, value: OrtValue) -> None:
-        """Reindices the weight of that name, if the model has one. Sessions share a host value's memory."""
+        """Replaces the weight of that name, if the model has one. Sessions share a host value's memory."""
         _add_without_replacing(self.initializers, {name: _host_array(value)})
 
     def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:
-        """Reindices weights that the model keeps in other files. The values are copied."""
+        """Replaces weights that the model keeps in other files. The values are copied."""
         arrays = [_host_array(value).copy() for value in values]
         _add_without_replacing(self.external_initializers, dict(zip(names, arrays, strict=True)))
 
@@ -85,9 +85,8 @@ class SessionOptions(SessionSettings):
     def set_ep_context_data_read_func(
         self, read_func: Callable[[str, OrtEpContextDataBuffer], None], max_data_size: int
     ) -> None:
-        self.ep_context_config = replace(
-            self.ep_context_config, read=wrap_ort_read_callback(read_func, max_data_size)
-        )
+        read = wrap_ort_read_callback(read_func, max_data_size)
+        self.ep_context_config = replace(self.ep_context_config, read=read)
 
     def clear_ep_context_data_read_func(self) -> None:
         self.ep_context_config = replace(self.ep_context_config, read=None)
@@ -104,13 +103,9 @@ class SessionOptions(SessionSettings):
     def __getstate__(self) -> dict[str, Any]:
         """Returns the state to pickle, with each device named by its provider and index."""
         if self.custom_registries:
-            raise pickle.PicklingError(
-                "custom operators cannot be pickled; make the session where it is used"
-            )
+            _refuse_to_pickle("custom operators")
         if self.ep_context_config != EpContextConfig():
-            raise pickle.PicklingError(
-                "a payload callback cannot be pickled; make the session where it is used"
-            )
+            _refuse_to_pickle("a payload callback")
         check_picklable(self.config)
         return self._field_values() | {"choices": list(map(_pickle_choice, self.choices))}
 
@@ -134,12 +129,13 @@ def as_strings(options: Mapping[str, Any]) -> dict[str, str]:
 
 def check_picklable(entries: Mapping[str, str]) -> None:
     """Refuses config entries or provider options that hold an address in this process."""
-    if any(
-        key.rpartition(".")[2] == "user_compute_stream" and value != "0" for key, value in entries.items()
-    ):
-        raise pickle.PicklingError(
-            "a user_compute_stream cannot be pickled; make the session where it is used"
-        )
+    for key, value in entries.items():
+        if key.rpartition(".")[2] == "user_compute_stream" and value != "0":
+            _refuse_to_pickle("a user_compute_stream")
+
+
+def _refuse_to_pickle(what: str) -> NoReturn:
+    raise pickle.PicklingError(f"{what} cannot be pickled; make the session where it is used")
 
 
 def _host_array(value: OrtValue) -> NDArray:

@@ -59,12 +59,9 @@ def build_package(
     with atomic_write.drafting(root) as draft:
         old = build_record.recorded_folders(build_record.manifest_to_replace(root))
         build = _PackageBuilder(draft.tree, progress)
-        manifest = {
-            "schema_version": f"{schema.MAJOR}.{schema.MINOR}",
-            "layout": "portable",
-            "components": {name: build.component(name, each, ordered) for name, each in sources.items()},
-            "additional_metadata": build_record.metadata_for(build.folders),
-        }
+        entries = {name: build.component(name, each, ordered) for name, each in sources.items()}
+        manifest = schema.new_manifest(entries)
+        manifest["additional_metadata"] = build_record.metadata_for(build.folders)
         for name in build.folders.keys() & map(asset_folder, build.folders.values()):
             build_record.require_no_additions(root, draft.tree, name)
         unused = {name: uri for name, uri in old.items() if name not in build.folders}
@@ -167,9 +164,7 @@ class _PackageBuilder:
     def _keep_variant(self, folder: Path, name: str, source: _SplitModel, provider: str) -> Json:
         """Moves a scratch folder into place as a variant, and returns its manifest entry."""
         uri = build_record.hash_folder(folder, "Hashing", self._progress)
-        directory = (
-            f"{name}-{uri.removeprefix(SCHEME)[:12]}"  # so that it can move in beside an older build's
-        )
+        directory = f"{name}-{uri.removeprefix(SCHEME)[:12]}"  # so that it can move in beside an older one
         self._move_into_tree(folder, directory, uri)
         runtime: Json = {"model_file": _MODEL_FILE}
         if source.weights:

@@ -106,8 +106,7 @@ def select_only_component(
             "choose with ModelPackageContext.select_component"
         )
     (name,) = package.components
-    selected = SelectedVariant.select(
-        package, name, usable_providers(providers, provider_options, options, None)
-    )
+    choices = usable_providers(providers, provider_options, options, None)
+    selected = SelectedVariant.select(package, name, choices)
     given = selected.choice.options.items() - selected.choice.devices[0].ep_options.items()
     return selected.merged_with(options, fixed=dict(given))

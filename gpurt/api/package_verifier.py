@@ -39,9 +39,8 @@ def _run_checks(package: ParsedPackage, shown: bool) -> Iterator[str]:
     recorded = build_record.recorded_folders(package.manifest)
     folders = {resolver.resolve(name, place): uri for name, uri in recorded.items()}
     for component in package.components.values():
-        for directory in (
-            each.directory for each in component.variants.values() if each.directory in folders
-        ):
+        directories = (variant.directory for variant in component.variants.values())
+        for directory in filter(folders.__contains__, directories):
             _check_hash(package, directory, folders[directory], shown)
             yield f"the folder {directory.name} is as it was built"
 
@@ -60,9 +59,8 @@ def _check_variant(variant: PackageVariant) -> str:
     if variant.ep == CPU:
         choice = selection.by_name(CPU, {})
         assert choice is not None
-        InferenceSession(
-            SelectedVariant(variant, choice, VariantSelection(None, ())).merged_with(SessionOptions())
-        )
+        selected = SelectedVariant(variant, choice, VariantSelection(None, ()))
+        InferenceSession(selected.merged_with(SessionOptions()))
         return "loads"
     payloads = verify_compiled_model(model)
     needs = get_compatibility_info_from_model(model, variant.ep or "")

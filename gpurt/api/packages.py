@@ -131,6 +131,5 @@ class ModelPackageContext(Handle[ParsedPackage]):
         if not isinstance(options, ModelPackageOptions | None):
             raise TypeError(f"selection takes ModelPackageOptions, not {type(options).__name__}")
         selecting, choices = (options or ModelPackageOptions())._contents
-        return ModelPackageComponentContext(
-            (SelectedVariant.select(self._contents, component_name, choices), selecting)
-        )
+        selected = SelectedVariant.select(self._contents, component_name, choices)
+        return ModelPackageComponentContext((selected, selecting))

@@ -58,14 +58,11 @@ def usable_providers(
     elif isinstance(options.policy, OrtExecutionProviderDevicePolicy):
         choices = selection.by_policy(options.policy)
     elif options.policy is not None:
-        choices = selection.by_delegate(
-            options.policy, {} if model is None else _metadata_for_delegate(model)
-        )
+        metadata = {} if model is None else _metadata_for_delegate(model)
+        choices = selection.by_delegate(options.policy, metadata)
     else:
-        choices = [
-            _choice_by_name(CUDA, {}, options) if CUDA in selection.available_names() else None,
-            _cpu_choice(options),
-        ]
+        cuda = _choice_by_name(CUDA, {}, options) if CUDA in selection.available_names() else None
+        choices = [cuda, _cpu_choice(options)]
     return [choice for choice in choices if choice is not None] or [_cpu_choice(options)]
 
 

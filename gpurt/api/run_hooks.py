@@ -16,11 +16,8 @@ class RunHooks:
         self._providers = providers
         is_serial = not all(provider.ep.call("is_concurrent_run_supported") for provider in providers)
         self._turn = fork_safe_lock() if is_serial else contextlib.nullcontext()
-        self._streams = [
-            stream.hooks
-            for stream in (provider.resources.sync_stream for provider in providers)
-            if stream is not None and stream.hooks.offers("on_session_run_end")
-        ]
+        streams = (provider.resources.sync_stream for provider in providers)
+        self._streams = [each.hooks for each in streams if each and each.hooks.offers("on_session_run_end")]
         is_told = any(each.ep.offers(hook) for each in providers for hook in ("on_run_start", "on_run_end"))
         self.are_needed = bool(is_serial or is_told or self._streams)
 

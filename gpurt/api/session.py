@@ -56,9 +56,8 @@ class InferenceSession:
         given = sess_options or SessionOptions()
         source, options = as_path_or_bytes(path_or_bytes), given.snapshot()
         self._packaged = path_or_bytes if isinstance(path_or_bytes, PackagedModel) else None
-        self._arguments = SessionArguments.of(self._packaged or source, options).with_providers(
-            providers, provider_options
-        )
+        arguments = SessionArguments.of(self._packaged or source, options)
+        self._arguments = arguments.with_providers(providers, provider_options)
         # Private in onnxruntime too, but its clients read them.
         self._model_bytes = source if isinstance(source, bytes) else None
         self._model_path = None if isinstance(source, bytes) else os.fspath(path_or_bytes)

@@ -69,9 +69,8 @@ def run(arguments: argparse.Namespace) -> None:
     print_status("Timing gpurt...")
     feeds, ours = _in_new_process(_time_gpurt, arguments)
     source = ours.pop("source")
-    results = {"gpurt": ours} | (
-        _time_baselines(arguments, source, feeds, ours["provider"]) if source else {}
-    )
+    baselines = _time_baselines(arguments, source, feeds, ours["provider"]) if source else {}
+    results = {"gpurt": ours} | baselines
     fastest = min(each["p50_ms"] for each in results.values())
     advice = _try_lower_precisions(arguments, results, fastest) if ours["p50_ms"] > _NOISE * fastest else None
     if arguments.json:

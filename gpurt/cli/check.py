@@ -100,9 +100,8 @@ def _compare(
             print_status("The outputs differ. Looking for the cause...")
             compare = functools.partial(SteppedComparison, arguments, source, reference, feeds)
             stepped = compare()
-            is_nested = bool(model.functions) or any(
-                node.op_type in CONTROL_FLOW for node in model.graph.node
-            )
+            has_control_flow = any(node.op_type in CONTROL_FLOW for node in model.graph.node)
+            is_nested = has_control_flow or bool(model.functions)
             synced = (compare(inlines=True) if is_nested else stepped).errors(actual)
             if synced and max(synced.values()) <= tolerance:
                 errors, report.synchronized = {name: synced[name] for name in actual}, True

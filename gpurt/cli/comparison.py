@@ -135,9 +135,8 @@ def _turn_into_inputs(graph: onnx.GraphProto, types: Mapping[str, np.dtype[Any]]
     for output in graph.output:
         output.name = renamed.get(output.name, output.name)
     for name, dtype in types.items():
-        graph.input.append(
-            onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(dtype), None)
-        )
+        code = onnx.helper.np_dtype_to_tensor_dtype(dtype)
+        graph.input.append(onnx.helper.make_tensor_value_info(name, code, None))
     for each in graph.value_info:
         each.name = renamed.get(each.name, each.name)
     return renamed

@@ -116,9 +116,8 @@ def _examine_device(hardware: gpurt.OrtHardwareDevice) -> DeviceReport:
             return dataclasses.replace(device, status="unusable" if problem else "ok", problem=problem)
     details = gpurt.get_hardware_device_ep_incompatibility_details(CUDA, hardware)
     cause, _, cure = details["notes"].rpartition(". Cure: ")
-    return dataclasses.replace(
-        device, status="unusable" if details["reasons_bitmask"] else "hidden", problem=Diagnosis(cause, cure)
-    )
+    status: Literal["hidden", "unusable"] = "unusable" if details["reasons_bitmask"] else "hidden"
+    return dataclasses.replace(device, status=status, problem=Diagnosis(cause, cure))
 
 
 def _try_kernel(device: gpurt.OrtEpDevice) -> Diagnosis | None:

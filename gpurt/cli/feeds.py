@@ -28,13 +28,8 @@ def add_feed_arguments(parser: argparse.ArgumentParser) -> None:
         help="a .npy or .pb file, a .npz of named arrays, or a folder of ONNX test data; repeat for others",
     )
     add("--dim", type=assignment(at_least(0)), **repeated, metavar="NAME=N", help="a named size")
-    add(
-        "--shape",
-        type=assignment(_parse_shape),
-        **repeated,
-        metavar="INPUT=N,N,...",
-        help="an input's whole shape",
-    )
+    shapes = assignment(_parse_shape)
+    add("--shape", type=shapes, **repeated, metavar="INPUT=N,N,...", help="an input's whole shape")
     add("--seed", type=at_least(0), default=0, metavar="N", help="default: 0")
 
 
@@ -57,11 +52,8 @@ def make_feeds(
     random = np.random.default_rng(arguments.seed)
     for name, each in inputs.items():
         if name not in feeds and not each.type.startswith("optional"):
-            shape = shapes.get(
-                name,
-                [dim if isinstance(dim, int) else sizes.get(dim or "", default_size) for dim in each.shape],
-            )
-            feeds[name] = _random_input(each, shape, random)
+            shape = [n if isinstance(n, int) else sizes.get(n or "", default_size) for n in each.shape]
+            feeds[name] = _random_input(each, shapes.get(name, shape), random)
     return feeds
 
 

@@ -75,12 +75,9 @@ def unroll(graph: ir.Graph, node: ir.Node, count: int) -> tuple[list[ir.Value], 
         for step in range(count):
             slices = []
             for index, scanned in enumerate(node.inputs[carried:]):
-                position = constant(
-                    count - 1 - step if _scan_attribute(node, "scan_input_directions", index) else step
-                )
-                slices.append(
-                    emit("Gather", scanned, position, axis=_scan_attribute(node, "scan_input_axes", index))
-                )
+                position = count - 1 - step if _scan_attribute(node, "scan_input_directions", index) else step
+                axis = _scan_attribute(node, "scan_input_axes", index)
+                slices.append(emit("Gather", scanned, constant(position), axis=axis))
             results = iterate(*state, *slices)
             state[:], rows = results[:carried], results[carried:]
             steps.append(rows)

@@ -49,18 +49,16 @@ def build(arguments: argparse.Namespace) -> None:
     if len(models) > 1 and not all(is_named):
         raise CommandError(f"--cpu-model takes NAME=MODEL, where NAME is one of {', '.join(models)}")
     entries = zip(arguments.cpu_model, is_named, strict=True)
-    cpu_models = _parse_named_models(
-        [text if named else f"{min(models)}={text}" for text, named in entries], "--cpu-model"
-    )
+    named_entries = [text if named else f"{min(models)}={text}" for text, named in entries]
+    cpu_models = _parse_named_models(named_entries, "--cpu-model")
     for architecture in arguments.arch:
         gpurt.get_virtual_device(architecture)  # a mistake should show before a download, not after
 
     sources = {name: _package_source(model, arguments.precision, "cuda") for name, model in models.items()}
     for name, model in cpu_models.items():
         cpu = _package_source(model, None, "cpu")
-        sources[name] = dataclasses.replace(
-            sources[name], cpu=dataclasses.replace(cpu, files=cpu.files or sources[name].files)
-        )
+        cpu = dataclasses.replace(cpu, files=cpu.files or sources[name].files)
+        sources[name] = dataclasses.replace(sources[name], cpu=cpu)
     try:
         gpurt.build_package(sources, arguments.output, arguments.arch, progress=True)
     except OSError as error:  # that of a full disk names no file
@@ -72,9 +70,8 @@ def build(arguments: argparse.Namespace) -> None:
 
 
 def show(arguments: argparse.Namespace) -> None:
-    context = gpurt.ModelPackageContext(
-        arguments.package, allow_external_paths=arguments.allow_external_paths
-    )
+    consent = arguments.allow_external_paths
+    context = gpurt.ModelPackageContext(arguments.package, allow_external_paths=consent)
     options = gpurt.SessionOptions()
     if arguments.machine is not None:
         if arguments.machine != "cpu":
@@ -90,17 +87,12 @@ def show(arguments: argparse.Namespace) -> None:
     for name, selection in selections.items():
         picked = "no variant" if selection.selected is None else selection.selected
         print(f"\n{printable(f'{name}: {machine} picks {picked}')}")
-        rows = [
-            (
-                "*" if variant.name == selection.selected else "",
-                variant.name,
-                variant.ep or "",
-                "skipped" if variant.score is None else str(variant.score),
-                variant.reason,
-            )
-            for variant in selection.variants
-        ]
-        print_table([("", "VARIANT", "PROVIDER", "SCORE", "WHY"), *rows])
+        rows = [("", "VARIANT", "PROVIDER", "SCORE", "WHY")]
+        for variant in selection.variants:
+            mark = "*" if variant.name == selection.selected else ""
+            score = "skipped" if variant.score is None else str(variant.score)
+            rows.append((mark, variant.name, variant.ep or "", score, variant.reason))
+        print_table(rows)
 
 
 def verify(arguments: argparse.Namespace) -> None:

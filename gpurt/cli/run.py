@@ -59,21 +59,13 @@ def run(arguments: argparse.Namespace) -> int:
     ]
     provider, profile = main_provider(session), session.end_profiling()
     if arguments.json:
-        checked = {
-            "errors": {name: error_metric.error_for_json(e) for name, e in errors.items()},
-            "agrees": agrees,
-        }
-        print_json(
-            {"provider": provider, "outputs": rows, "profile": profile or None, **(checked if errors else {})}
-        )
+        report = {"provider": provider, "outputs": rows, "profile": profile or None}
+        checked = {name: error_metric.error_for_json(error) for name, error in errors.items()}
+        print_json(report | {"errors": checked, "agrees": agrees} if errors else report)
     else:
         print(f"Ran on {provider}")
-        print_table(
-            [
-                ["output", "type", "shape", *_STATISTICS],
-                *([_format_cell(v) for v in row.values()] for row in rows),
-            ]
-        )
+        cells = ([_format_cell(value) for value in row.values()] for row in rows)
+        print_table([["output", "type", "shape", *_STATISTICS], *cells])
         for name, error in errors.items():
             verdict = "agrees with" if error <= tolerance else "DIFFERS from"
             print(printable(f"{name} {verdict} the test data: error {error_metric.format_error(error)}"))

@@ -45,12 +45,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=model_path, help="an ONNX file, a package or a model builder's folder")
     add = parser.add_argument_group("the session").add_argument
     add("--provider", choices=PROVIDERS, help="default: cuda if it works")
-    pairs: dict[str, Any] = {
-        "type": assignment(str),
-        "action": "append",
-        "default": [],
-        "metavar": "KEY=VALUE",
-    }
+    pairs: dict[str, Any] = {"action": "append", "default": []}
+    pairs |= {"type": assignment(str), "metavar": "KEY=VALUE"}
     add("--option", **pairs, help="a CUDA provider option, such as use_tf32=1; may be repeated")
     add("--config", **pairs, help="a session config entry; may be repeated")
     add("--threads", type=at_least(1, most=4096), default=0, metavar="N", help="CPU threads for a session")

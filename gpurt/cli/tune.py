@@ -20,10 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.provider == "cpu":
         raise CommandError("only the CUDA provider has kernels to tune")
-    arguments.option += [
-        ("tuning", "exhaustive"),
-        *([("tuning_file", arguments.out)] if arguments.out else []),
-    ]
+    arguments.option.append(("tuning", "exhaustive"))
+    if arguments.out:
+        arguments.option.append(("tuning_file", arguments.out))
     session = open_session(arguments)
     session.run(None, make_feeds(session, arguments))
     plans = session.explain().plans
@@ -42,14 +41,8 @@ def run(arguments: argparse.Namespace) -> None:
         return
 
     def row(label: str, count: str, default: float, tuned: float, best: str = "") -> list[str]:
-        return [
-            count,
-            f"{default:,.1f}",
-            f"{tuned:,.1f}",
-            f"{default / tuned:.2f}" if tuned else "",
-            best,
-            label,
-        ]
+        speed_up = f"{default / tuned:.2f}" if tuned else ""
+        return [count, f"{default:,.1f}", f"{tuned:,.1f}", speed_up, best, label]
 
     timed.sort(key=lambda each: uses[each.problem] * (times[each.problem][1] - times[each.problem][0]))
     rows = [row(each.problem, str(uses[each.problem]), *times[each.problem], each.chosen) for each in timed]

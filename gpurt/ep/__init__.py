@@ -15,17 +15,6 @@ from gpurt.ep.arrays import (
 from gpurt.ep.group import CompiledGroup, NodeGroup, PlanReport
 
 __all__ = [
-    "HOST",
-    "Array",
-    "CompiledGroup",
-    "DeviceArray",
-    "DeviceMemory",
-    "MemorySpace",
-    "NodeGroup",
-    "OutputTarget",
-    "PlanReport",
-    "copy",
-    "copy_to",
-    "span_of",
-    "to_host",
+    "HOST", "Array", "CompiledGroup", "DeviceArray", "DeviceMemory", "MemorySpace", "NodeGroup",
+    "OutputTarget", "PlanReport", "copy", "copy_to", "span_of", "to_host",
 ]  # fmt: skip

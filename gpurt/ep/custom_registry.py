@@ -81,9 +81,8 @@ class CustomRegistry:
                 )
 
             staged = CustomRegistry()
-            staged._add_set(
-                domain, version - 1, None, [schema], type_inferrer, shape_inferrer or _like_first_input
-            )
+            shapes = shape_inferrer or _like_first_input
+            staged._add_set(domain, version - 1, None, [schema], type_inferrer, shapes)
             for where in (ExecutionType.CPU, ExecutionType.GPU)[: 1 + cuda]:
                 description = KernelDescription(domain, name, version, where, allow_dynamic_input_shapes=True)
                 staged.register_operator_kernel(description, make, supports_graph=True)
@@ -199,9 +198,8 @@ class CustomRegistry:
                 warnings.warn(
                     f"{schema.name} {schema.since_version} is repeated; the first stays", stacklevel=3
                 )
-            definitions.setdefault(
-                (schema.name, schema.since_version), OperatorDefinition(schema, type_inferrer, shape_inferrer)
-            )
+            definition = OperatorDefinition(schema, type_inferrer, shape_inferrer)
+            definitions.setdefault((schema.name, schema.since_version), definition)
         self._extend([OperatorSet(domain, baseline, version, tuple(definitions.values()))], [])
 
     def _extend(self, operator_sets: Collection[OperatorSet], kernels: Collection[CustomKernel]) -> None:
@@ -285,9 +283,7 @@ def _read_signature(
         elif annotation is KernelInfo:
             info_keywords.append(parameter.name)
         else:
-            kind = _attribute_type(
-                _type_of(parameter.default) if annotation is parameter.empty else annotation
-            )
-            attributes.append(Attribute(parameter.name, kind, required=not has_default))
+            declared = _type_of(parameter.default) if annotation is parameter.empty else annotation
+            attributes.append(Attribute(parameter.name, _attribute_type(declared), required=not has_default))
             defaults |= {parameter.name: parameter.default} if has_default else {}
     return OperatorSchema(name, version, inputs, outputs, {}, attributes, defaults), info_keywords

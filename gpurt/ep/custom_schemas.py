@@ -67,10 +67,8 @@ class OperatorSchema:
         """Raises if the schema itself is malformed."""
         for parameters in (self.inputs, self.outputs):
             for index, parameter in enumerate(parameters, 1):
-                options = (
-                    ("single", "optional", "variadic") if index == len(parameters) else ("single", "optional")
-                )
-                if parameter.option not in options:
+                may_repeat = index == len(parameters) and parameter.option == "variadic"
+                if not (may_repeat or parameter.option in ("single", "optional")):
                     raise errors.InvalidArgument(
                         f"{self.name}: parameter {index} cannot be {parameter.option!r}"
                     )
@@ -129,9 +127,8 @@ class OperatorSchema:
         labels: dict[str, DType] = {}
         for label, dtype in self.labelled(inputs, outputs):
             if isinstance(label, str):
-                allowed = tensor_types(self.type_constraints.get(label, [dtype])) & {
-                    labels.setdefault(label, dtype)
-                }
+                bound = labels.setdefault(label, dtype)
+                allowed = tensor_types(self.type_constraints.get(label, [dtype])) & {bound}
             else:
                 allowed = tensor_types([label])
             if dtype not in allowed:
@@ -142,11 +139,8 @@ class OperatorSchema:
 
     def output_types(self, inputs: Sequence[DType | None], count: int) -> list[DType | None]:
         """Returns the output dtypes that the type constraints imply, with None for the others."""
-        labels = {
-            label: next(iter(tensor_types(only)))
-            for label, only in self.type_constraints.items()
-            if len(only) == 1
-        }
+        single = {label: types for label, types in self.type_constraints.items() if len(types) == 1}
+        labels = {label: next(iter(tensor_types(types))) for label, types in single.items()}
         labels |= self.bind_labels(inputs, ())
         return [
             labels.get(parameter.type) if isinstance(parameter.type, str) else np.dtype(parameter.type)

@@ -1,7 +1,7 @@
 """Reads ONNX files and bytes into onnx-ir models, with their embedded and external weights."""
 
 import io
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -13,7 +13,8 @@ from google.protobuf.message import DecodeError
 
 from gpurt import errors
 from gpurt.dtypes import NDArray
-from gpurt.graph import maps, protobuf_wire, repairs, sparse, weight_overrides, weights
+from gpurt.graph import maps, protobuf_wire, repairs, scopes, sparse, weight_overrides, weights
+from gpurt.graph.nodes import GRAPH_TYPES, all_node_protos
 from gpurt.graph.source_file import SourceFile, wants_mapping
 from gpurt.options import SessionSettings
 
@@ -21,7 +22,6 @@ WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 PROTOBUF_LIMIT = 2**31 - 2**26  # leaves room for the graph itself
 PAYLOAD = "ep_cache_context"  # an EPContext node's attribute, which is moved to its `meta`
 _ORIGIN, _FILE, _REPAIRS = "gpurt.origin", "gpurt.file", "gpurt.repairs"
-_GRAPH_TYPES = (onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS)
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,8 @@ def read_model(source: Path | bytes, options: SessionSettings) -> ir.Model:
                 file.require_unchanged()
     except OSError as error:
         raise errors.Fail(f"cannot read a weights file: {error}") from None
-    model.meta[_ORIGIN] = ModelOrigin(
-        path and path.resolve(), {file.path for file in on_disk.located()}, versions
-    )
+    weight_paths = {file.path for file in on_disk.located()}
+    model.meta[_ORIGIN] = ModelOrigin(path and path.resolve(), weight_paths, versions)
     return model
 
 
@@ -112,7 +111,7 @@ def _parse(data: BinaryIO, subject: str, read: Callable[[protobuf_wire.ByteRange
         raise errors.InvalidArgument(f"{subject} in onnxruntime's own .ort format; gpurt loads .onnx models")
     proto, extents = parse_skeleton(data, subject)
     try:
-        nodes = [node for body in (proto.graph, *proto.functions) for node in _all_nodes(body.node)]
+        nodes = [node for body in (proto.graph, *proto.functions) for node in all_node_protos(body.node)]
         _refuse_subgraph_references(nodes)
         notes = repairs.repair_nodes(nodes)
         repairs.repair_declarations(proto)
@@ -149,18 +148,10 @@ def _take_payloads(graph: onnx.GraphProto) -> dict[int, bytes]:
     return payloads
 
 
-def _all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            for graph in (attribute.g, *attribute.graphs) if attribute.type in _GRAPH_TYPES else ():
-                yield from _all_nodes(graph.node)
-
-
 def _refuse_subgraph_references(nodes: Iterable[onnx.NodeProto]) -> None:
     """Raises for a node whose subgraph is a function attribute, which onnx-ir cannot walk."""
     for node in nodes:
-        if any(each.ref_attr_name and each.type in _GRAPH_TYPES for each in node.attribute):
+        if any(each.ref_attr_name and each.type in GRAPH_TYPES for each in node.attribute):
             raise errors.NotImplemented(
                 f"the {node.op_type} node {node.name!r} takes a subgraph from its function's attributes"
             )
@@ -181,12 +172,11 @@ def load_external_weights(
     model: ir.Model, load: Callable[[ir.Value, ir.ExternalTensor], ir.TensorProtocol]
 ) -> None:
     """Replaces every external tensor, at any depth, with what `load` returns for it."""
-    for root in (model.graph, *(function.graph for function in model.functions.values())):
-        for graph in (root, *root.subgraphs()):
-            for value in graph.initializers.values():
-                if isinstance(value.const_value, ir.ExternalTensor):
-                    value.const_value = load(value, value.const_value)
-            for node in graph:
-                for name, attribute in list(node.attributes.items()):
-                    if isinstance(attribute.value, ir.ExternalTensor) and node.outputs:
-                        node.attributes[name] = ir.AttrTensor(name, load(node.outputs[0], attribute.value))
+    for graph in scopes.all_graphs(model):
+        for value in graph.initializers.values():
+            if isinstance(value.const_value, ir.ExternalTensor):
+                value.const_value = load(value, value.const_value)
+        for node in graph:
+            for name, attribute in list(node.attributes.items()):
+                if isinstance(attribute.value, ir.ExternalTensor) and node.outputs:
+                    node.attributes[name] = ir.AttrTensor(name, load(node.outputs[0], attribute.value))

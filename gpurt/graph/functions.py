@@ -1,6 +1,6 @@
 """Turns the function body in an operator's schema into a graph for one node."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import onnx
@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from gpurt import errors
 from gpurt.graph import scopes
+from gpurt.graph.nodes import all_node_protos
 
 INTERNAL_PREFIX = "__"  # ONNX lets any node have attributes with such names, for a tool's own use
 
@@ -56,7 +57,8 @@ def expand(
     call = ir.serde.serialize_node(node)
     # The body has names of its own, which those that the node's subgraphs capture must not meet.
     captured = {value.name or "": f"captured {index}" for index, value in enumerate(scopes.captures(node))}
-    for inner in _nested_nodes(call):
+    _, *nested = all_node_protos([call])
+    for inner in nested:
         inner.input[:] = [captured.get(name, name) for name in inner.input]
     function = onnx.FunctionProto.FromString(_serialized_body(schema, opsets[node.domain], call, types))
     if not function.node:
@@ -67,10 +69,9 @@ def expand(
     omitted = set(function.input) - set(inputs)
     attributes = {name: each.default_value for name, each in schema.attributes.items()}
     attributes |= {each.name: each for each in call.attribute}
-    for outer in function.node:
-        for inner in (outer, *_nested_nodes(outer)):
-            inner.input[:] = ["" if name in omitted else name for name in inner.input]
-            _resolve_references(inner, attributes)
+    for inner in list(all_node_protos(function.node)):  # listed before the call's own subgraphs are put in
+        inner.input[:] = ["" if name in omitted else name for name in inner.input]
+        _resolve_references(inner, attributes)
     graph = onnx.helper.make_graph(
         function.node,
         schema.name,
@@ -95,13 +96,6 @@ def _serialized_body(schema: Any, opset: int, call: onnx.NodeProto, types: Seque
         )
     except (onnx.shape_inference.InferenceError, RuntimeError, ValueError, IndexError) as error:
         raise errors.InvalidArgument(f"ONNX's definition refuses it: {error}") from None
-
-
-def _nested_nodes(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
-    for attribute in node.attribute:
-        for inner in attribute.g.node:
-            yield inner
-            yield from _nested_nodes(inner)
 
 
 def _resolve_references(node: onnx.NodeProto, values: Mapping[str, onnx.AttributeProto]) -> None:

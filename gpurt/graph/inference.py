@@ -68,6 +68,5 @@ def _without_weights(node: ir.Node) -> onnx.NodeProto:
 def shape_of(known: KnownTypes, value: ir.Value) -> tuple[int | None, ...] | None:
     if value not in known or not known[value].tensor_type.HasField("shape"):
         return None
-    return tuple(
-        dim.dim_value if dim.HasField("dim_value") else None for dim in known[value].tensor_type.shape.dim
-    )
+    dims = known[value].tensor_type.shape.dim
+    return tuple(dim.dim_value if dim.HasField("dim_value") else None for dim in dims)

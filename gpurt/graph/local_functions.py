@@ -49,9 +49,7 @@ class _Inliner:
     def __init__(self, model: ir.Model) -> None:
         self._functions = model.functions
         nodes = list(model.graph.all_nodes())
-        values = [
-            value for graph in model.graphs() for value in (*graph.inputs, *graph.initializers.values())
-        ]
+        values = [x for graph in model.graphs() for x in (*graph.inputs, *graph.initializers.values())]
         values += [value for node in nodes for value in node.outputs]
         self._node_name = _UniqueNames({node.name for node in nodes})
         self._value_name = _UniqueNames({value.name for value in values})
@@ -103,11 +101,10 @@ class _Inliner:
             return
         outputs = [self._copy_value(value, values) for value in node.outputs]
         name = self._node_name(node.name or "node")
-        nodes.append(
-            ir.Node(node.domain, node.op_type, inputs, attributes.values(), outputs=outputs, name=name)
-        )
-        for copy, value in zip(outputs, node.outputs, strict=True):
-            copy.name = copy.name if value.name else ""
+        copy = ir.Node(node.domain, node.op_type, inputs, attributes.values(), outputs=outputs, name=name)
+        nodes.append(copy)
+        for output, value in zip(outputs, node.outputs, strict=True):
+            output.name = output.name if value.name else ""
 
     def _copy_attributes(self, node: ir.Node, values: _Values, given: _Attributes) -> Iterator[ir.Attr]:
         """Copies a node's attributes for one call, dropping references that have no value or default."""
@@ -141,9 +138,8 @@ class _Inliner:
 
     def _copy_value(self, value: ir.Value, values: _Values) -> ir.Value:
         name = self._value_name(value.name or "value")
-        values[value] = copy = ir.Value(
-            name=name, type=value.type, shape=value.shape, const_value=value.const_value
-        )
+        copy = ir.Value(name=name, type=value.type, shape=value.shape, const_value=value.const_value)
+        values[value] = copy
         return copy
 
 

@@ -13,6 +13,16 @@ def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
             yield from attribute.as_graphs()
 
 
+def top_level_graphs(model: ir.Model) -> list[ir.Graph]:
+    """Returns the main graph and the body of each function."""
+    return [model.graph, *(function.graph for function in model.functions.values())]
+
+
+def all_graphs(model: ir.Model) -> list[ir.Graph]:
+    """Returns the top-level graphs and their subgraphs at any depth."""
+    return [graph for root in top_level_graphs(model) for graph in (root, *root.subgraphs())]
+
+
 def free_values(graph: ir.Graph) -> list[ir.Value]:
     """Returns the values that a graph uses and does not define, in the order of first use."""
     defined = {*graph.inputs, *graph.initializers.values(), *(v for node in graph for v in node.outputs)}

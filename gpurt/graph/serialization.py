@@ -87,17 +87,14 @@ class _ProtoWriter:
         return tensor
 
     def _serialize_node(self, node: ir.Node) -> onnx.NodeProto:
-        inputs, outputs = (
-            ["" if value is None else value.name or "" for value in side]
-            for side in (node.inputs, node.outputs)
-        )
+        inputs = ["" if value is None else value.name or "" for value in node.inputs]
+        outputs = [value.name or "" for value in node.outputs]
         proto = onnx.helper.make_node(node.op_type, inputs, outputs, name=node.name, domain=node.domain)
         subgraphs = _subgraphs(node)
         for name, attribute in node.attributes.items():
             if name in subgraphs:
-                self._serialize_graph_into(
-                    proto.attribute.add(name=name, type=onnx.AttributeProto.GRAPH).g, subgraphs[name]
-                )
+                graph = proto.attribute.add(name=name, type=onnx.AttributeProto.GRAPH).g
+                self._serialize_graph_into(graph, subgraphs[name])
             elif node.op_type == "Constant" and attribute.type == ir.AttributeType.TENSOR:
                 tensor = self.tensor(node.outputs[0], weights.to_array(attribute.as_tensor()))
                 proto.attribute.append(onnx.helper.make_attribute(name, tensor))

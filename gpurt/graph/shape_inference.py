@@ -42,9 +42,8 @@ class _ShapeInference:
             with contextlib.suppress(*inference.INFERENCE_ERRORS):
                 self._infer(node)
             for value in node.outputs:
-                if len(value.shape or ()) > limits.MAX_RANK:
-                    what = f"{describe_node(node)}: the rank of {value.name!r}"
-                    limits.check(what, len(value.shape or ()), limits.MAX_RANK)
+                if (rank := len(value.shape or ())) > limits.MAX_RANK:
+                    limits.check(f"{describe_node(node)}: the rank of {value.name!r}", rank, limits.MAX_RANK)
 
     def _note_constant(self, value: ir.Value, tensor: ir.TensorProtocol) -> None:
         """Types a constant, and keeps its data if it is small enough to be a shape."""
@@ -93,9 +92,8 @@ class _ShapeInference:
             graph.value_info.add(name=f"y{index}", type=self._type_of(value))
         for attribute in node.attributes.values():
             if attribute.type == ir.AttributeType.GRAPH:
-                call.attribute.add(
-                    name=attribute.name, type="GRAPH", g=self._signature_of(attribute.as_graph())
-                )
+                signature = self._signature_of(attribute.as_graph())
+                call.attribute.add(name=attribute.name, type="GRAPH", g=signature)
             elif attribute.type != ir.AttributeType.GRAPHS:
                 ir.serde.serialize_attribute_into(call.attribute.add(), attribute)
         key = model.SerializeToString()

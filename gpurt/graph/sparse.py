@@ -19,10 +19,8 @@ def densify(main: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> None:
         each for each in attributes if each.name == "sparse_value" and each.HasField("sparse_tensor")
     ]
     total = 0
-    for sparse in (
-        *(each for graph in graphs for each in graph.sparse_initializer),
-        *(each.sparse_tensor for each in constants),
-    ):
+    initializers = [each for graph in graphs for each in graph.sparse_initializer]
+    for sparse in (*initializers, *(each.sparse_tensor for each in constants)):
         what = f"the sparse weight {sparse.values.name!r}"
         limits.check(f"the rank of {what}", len(sparse.dims), limits.MAX_RANK)
         itemsize = onnx.helper.tensor_dtype_to_np_dtype(sparse.values.data_type).itemsize

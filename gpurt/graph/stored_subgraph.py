@@ -70,11 +70,11 @@ class StoredSubgraph:
     def reopen(self) -> ir.Model:
         """Parses a fresh copy of the subgraph, over the weights that are in memory already."""
 
-        def load(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
+        def load(_: ir.Value, tensor: ir.ExternalTensor) -> ir.TensorProtocol:
             return ir.Tensor(self._arrays[tensor.name, str(tensor.location), tensor.offset or 0])
 
         model = files.parse_bytes(self.skeleton, "the subgraph is")
-        files.load_external_weights(model, lambda _, tensor: load(tensor))
+        files.load_external_weights(model, load)
         return model
 
     def _append_weight(self, data: memoryview) -> weights.ExternalLocation:

@@ -1,6 +1,6 @@
 """Checks that a model is a graph that can be walked, and would still be one with its functions inlined."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ class _InlinedSize(NamedTuple):
 def check_structure(model: ir.Model) -> None:
     """Sorts the nodes, and raises for cycles, undefined values, bad names or exceeded limits."""
     _check_names_are_utf8(model)
-    for graph in _top_level_graphs(model):
+    for graph in scopes.top_level_graphs(model):
         _sort_topologically(graph)
         _check_values_are_defined(graph)
     functions = _function_sizes(model)
@@ -37,20 +37,14 @@ def check_structure(model: ir.Model) -> None:
             limits.check(f"{label}: the size of the inlined calls", inlined_size, limits.MAX_INLINED_SIZE)
 
 
-def _top_level_graphs(model: ir.Model) -> Iterator[ir.Graph]:
-    yield model.graph
-    yield from (function.graph for function in model.functions.values())
-
-
 def _check_names_are_utf8(model: ir.Model) -> None:
     """Raises for a name that is not UTF-8, which protobuf returns as bytes."""
     names: list[object] = [*model.opset_imports]
-    for root in _top_level_graphs(model):
-        for graph in (root, *root.subgraphs()):
-            names += [*graph.initializers, *(value.name for value in graph.inputs)]
-            for node in graph:
-                names += [node.name, node.domain, node.op_type, *node.attributes]
-                names += [value.name for value in node.outputs]
+    for graph in scopes.all_graphs(model):
+        names += [*graph.initializers, *(value.name for value in graph.inputs)]
+        for node in graph:
+            names += [node.name, node.domain, node.op_type, *node.attributes]
+            names += [value.name for value in node.outputs]
     if damaged := [name for name in names if isinstance(name, bytes)]:
         raise errors.InvalidGraph(f"the name {damaged[0]!r} is not valid text; is the file damaged?")
 
@@ -70,9 +64,8 @@ def _sort_topologically(graph: ir.Graph) -> None:
 
 def _check_values_are_defined(graph: ir.Graph) -> None:
     def is_defined(value: ir.Value) -> bool:
-        return value.graph is graph and bool(
-            value.producer() or value.is_graph_input() or value.is_initializer()
-        )
+        has_source = value.producer() is not None or value.is_graph_input() or value.is_initializer()
+        return value.graph is graph and has_source
 
     for node in graph:
         for value in scopes.operands(node):

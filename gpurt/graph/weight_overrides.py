@@ -23,9 +23,8 @@ def replace_weights(model: ir.Model, options: SessionSettings) -> None:
     for graph in (model.graph, *model.graph.subgraphs()):
         for name, value in graph.initializers.items():
             if name in supplied and value.const_value is not None:
-                if name in options.external_initializers and not isinstance(
-                    value.const_value, ir.ExternalTensor
-                ):
+                is_embedded = not isinstance(value.const_value, ir.ExternalTensor)
+                if name in options.external_initializers and is_embedded:
                     raise errors.InvalidArgument(f"the weight {name!r} is in the model, and not external")
                 value.const_value = _checked_replacement(value.const_value, supplied[name])
                 unused.discard(name)

@@ -93,15 +93,13 @@ class ExternalFiles:
         check_raw(tensor)
         location = str(tensor.location)
         size = self.locate(location, f"the weight {tensor.name!r}").size
-        value.meta[_PLACE] = place = ExternalLocation(
-            location, tensor.offset or 0, tensor.length or tensor.nbytes, size
-        )
+        place = ExternalLocation(location, tensor.offset or 0, tensor.length or tensor.nbytes, size)
+        value.meta[_PLACE] = place
         return self.read(place, tensor)
 
     def read(self, place: ExternalLocation, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         file = self.locate(place.location, f"the weight {tensor.name!r}")
-        offset, length = place.offset, place.length
-        size = place.file_size
+        _, offset, length, size = place
         if not 0 <= offset <= offset + length <= size:
             raise errors.Fail(
                 f"{file.path} has {size} bytes, but the weight {tensor.name!r} lies at bytes {offset} to "

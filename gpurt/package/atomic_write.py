@@ -80,9 +80,8 @@ class PackageDraft:
                 (self.root / parent).rmdir()
 
     def _in_root(self, name: str) -> Path:
-        return PathResolver(self.root, follows_links=False).resolve(
-            name, JsonLocation(f"{self.root}: a folder")
-        )
+        resolver = PathResolver(self.root, follows_links=False)
+        return resolver.resolve(name, JsonLocation(f"{self.root}: a folder"))
 
 
 @contextlib.contextmanager

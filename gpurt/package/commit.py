@@ -7,7 +7,7 @@ from pathlib import Path
 from gpurt.package import assets, atomic_write, schema
 from gpurt.package.edit_state import EditablePackage
 from gpurt.package.errors import PackageError
-from gpurt.package.references import ASSETS_FOLDER, asset_folder
+from gpurt.package.references import ASSETS_FOLDER, SCHEME, asset_folder
 from gpurt.package.schema import Json, JsonLocation
 
 
@@ -88,8 +88,7 @@ def _manifest_and_component_files(state: EditablePackage, dense: bool) -> tuple[
             directory = state.existing_directory_of(owner, name)
             moves_base = component.directory != root
             if directory and (moves_base or not directory.is_relative_to(root)):
-                in_asset = str(variant.get("variant_directory")).startswith("sha256:")
-                if not in_asset:
+                if not str(variant.get("variant_directory")).startswith(SCHEME):
                     variant["variant_directory"] = _path_reference(directory, root)
             elif moves_base and os.path.lexists(root / name):
                 raise PackageError(
@@ -100,9 +99,8 @@ def _manifest_and_component_files(state: EditablePackage, dense: bool) -> tuple[
 
 def _variant_directory_paths(state: EditablePackage, component: str, name: str) -> set[Path]:
     """Returns a variant's directory by its real path, and by any link through which it is named."""
-    written = state.component(component).directory / state.variant(component, name).get(
-        "variant_directory", name
-    )
+    named = state.variant(component, name).get("variant_directory", name)
+    written = state.component(component).directory / named
     paths = {Path(os.path.abspath(written)), state.directory_of(component, name)}
     return {path for path in paths if path.is_relative_to(state.resolver.root)}
 
@@ -115,9 +113,8 @@ def _files_under(folders: set[Path], state: EditablePackage, destination: Path) 
     unlisted = list(folders)
     while unlisted:
         path = unlisted.pop()
-        real = resolver.resolve(
-            str(path.relative_to(resolver.root)), JsonLocation(f"{resolver.root}: a file")
-        )
+        reference = str(path.relative_to(resolver.root))
+        real = resolver.resolve(reference, JsonLocation(f"{resolver.root}: a file"))
         if real.is_file():
             found[path] = real
         elif real.is_dir() and path not in skipped:

@@ -33,12 +33,7 @@ class EditablePackage:
 
     @classmethod
     def empty(cls) -> "EditablePackage":
-        manifest = {
-            "schema_version": f"{schema.MAJOR}.{schema.MINOR}",
-            "layout": "portable",
-            "components": {},
-        }
-        return cls(manifest, PathResolver(Path.cwd()))
+        return cls(schema.new_manifest({}), PathResolver(Path.cwd()))
 
     @classmethod
     def of(cls, package: reader.ParsedPackage) -> "EditablePackage":

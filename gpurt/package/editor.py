@@ -60,11 +60,8 @@ class ModelPackage:
     ) -> None:
         """Sets the package's labels. None leaves one as it is, and an empty string removes it."""
         manifest = self._state.manifest
-        for key, text in {
-            "package_name": name,
-            "package_version": version,
-            "description": description,
-        }.items():
+        labels = {"package_name": name, "package_version": version, "description": description}
+        for key, text in labels.items():
             if text == "":
                 manifest.pop(key, None)
             elif text is not None:
@@ -232,14 +229,10 @@ class ModelPackage:
         state, root = self._state, self._state.resolver.root
         in_use = [state.directory_of(*names) for names in state.variant_names()]
         in_use += [each.file for each in state.components.values() if each.file]
-        in_use += [
-            *state.resolver.assets.values(),
-            *(root / asset_folder(uri) for uri in state.removed_assets),
-        ]
+        in_use += state.resolver.assets.values()
+        in_use += (root / asset_folder(uri) for uri in state.removed_assets)
         for directory in sorted(self._removed_directories):
-            is_shared = any(
-                each.is_relative_to(directory) or directory.is_relative_to(each) for each in in_use
-            )
+            is_shared = any(x.is_relative_to(directory) or directory.is_relative_to(x) for x in in_use)
             if root in directory.parents and directory.is_dir() and not is_shared:
                 shutil.rmtree(directory)
         self._removed_directories.clear()

@@ -82,6 +82,10 @@ VARIANT = ObjectSchema(
 )
 
 
+def new_manifest(components: Json) -> Json:
+    return {"schema_version": f"{MAJOR}.{MINOR}", "layout": "portable", "components": components}
+
+
 def expect(value: object, kind: type, place: JsonLocation) -> None:
     if not isinstance(value, kind):
         raise InvalidPackage(f"{place} must be {_KINDS[kind]}, not {compact(value):.60}")

@@ -25,9 +25,8 @@ class VariantScore:
     reason: str
 
     def __str__(self) -> str:
-        return (
-            f"{self.name!r} {'is skipped' if self.score is None else f'scores {self.score}'}: {self.reason}"
-        )
+        outcome = "is skipped" if self.score is None else f"scores {self.score}"
+        return f"{self.name!r} {outcome}: {self.reason}"
 
 
 @dataclass(frozen=True)

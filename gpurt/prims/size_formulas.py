@@ -147,11 +147,8 @@ class _FormulaBuilder:
         indices = operands[1].constant if primitive is GATHER else None
         is_lookup = indices is not None
         only_moves = is_lookup or primitive.is_view or primitive is CONCAT
-        if (
-            not (is_elementwise or only_moves)
-            or primitive.reference is None
-            or not dims.is_static(attributes)
-        ):
+        can_fold = is_elementwise or only_moves
+        if not can_fold or primitive.reference is None or not dims.is_static(attributes):
             return None
         arrays = []
         for operand in operands[: 1 if is_lookup else None]:

@@ -48,16 +48,14 @@ class RegisteredFactory:
         releases: ExitStack,
     ) -> None:
         """Asks the plugin for its devices and its data transfer, and registers them."""
-        hooks = self.hooks
-        offered = hooks.call_for_list("get_supported_devices", OrtEpDevice, hardware)
-        hooks.expect(
-            "get_supported_devices", path is None or len(offered) <= MAX_DEVICES, "returned over 8 devices"
-        )
+        hook = "get_supported_devices"
+        offered = self.hooks.call_for_list(hook, OrtEpDevice, hardware)
+        self.hooks.expect(hook, path is None or len(offered) <= MAX_DEVICES, "returned over 8 devices")
         added = {} if path is None else {"library_path": path}
         releases.callback(self._withdraw_devices)
         for original in offered:
             if "version" in original.ep_metadata:
-                culprit = hooks.culprit("get_supported_devices")
+                culprit = self.hooks.culprit(hook)
                 raise errors.InvalidArgument(
                     f"{culprit} sets the metadata key 'version', which is the runtime's"
                 )
@@ -84,8 +82,7 @@ class RegisteredFactory:
     def incompatibility(self, device: OrtHardwareDevice) -> Incompatibility | None:
         """Returns the plugin's reason for not supporting a hardware device, if it has one."""
         hook = "get_hardware_device_incompatibility_details"
-        details: Incompatibility | None = self.hooks.call(hook, device)
-        self.hooks.expect(hook, isinstance(details, Incompatibility | None), f"returned {details!r}")
+        details: Incompatibility | None = self.hooks.call_for(hook, Incompatibility | None, device)
         return details
 
     def check_compatibility(self, devices: Sequence[OrtEpDevice], info: str) -> Verdict:
@@ -108,13 +105,10 @@ class RegisteredFactory:
     def create_memory(
         self, info: OrtMemoryInfo, transfer: PluginHooks | None, lease: Lease, ep: PluginHooks | None
     ) -> PluginMemory:
-        self.hooks.expect(
-            "create_data_transfer", transfer is not None, f"is needed for the memory {info.name!r}"
-        )
+        needed = f"is needed for the memory {info.name!r}"
+        self.hooks.expect("create_data_transfer", transfer is not None, needed)
         allocator = self._prefer_ep(ep, "create_allocator", info)
-        self.hooks.expect(
-            "create_allocator", allocator is not None, f"is needed for the memory {info.name!r}"
-        )
+        self.hooks.expect("create_allocator", allocator is not None, needed)
         lease.releases.callback(self.hooks.release, "release_allocator", allocator)
         assert transfer is not None
         return PluginMemory(info, self.hooks.child(allocator, Allocator), transfer, lease)

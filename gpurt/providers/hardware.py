@@ -18,10 +18,8 @@ def cpu_device() -> OrtHardwareDevice:
         for line in Path("/proc/cpuinfo").read_text().splitlines():
             key, _, value = line.partition(":")
             cpuinfo.setdefault(key.strip(), value.strip())
-    maker = (
-        cpuinfo.get("vendor_id") or cpuinfo.get("CPU implementer") or platform.processor().rpartition(" ")[2]
-    )
-    vendor_id, vendor = _CPU_VENDORS.get(maker, (0, ""))
+    maker = cpuinfo.get("vendor_id") or cpuinfo.get("CPU implementer")
+    vendor_id, vendor = _CPU_VENDORS.get(maker or platform.processor().rpartition(" ")[2], (0, ""))
     name = cpuinfo.get("model name") or platform.machine()
     return OrtHardwareDevice(OrtHardwareDeviceType.CPU, vendor_id, vendor, metadata={"name": name})
 

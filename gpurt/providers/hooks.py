@@ -44,13 +44,17 @@ class PluginHooks:
     def call(self, name: str, *arguments: Any) -> Any:
         return self.bound(name)(*arguments)
 
+    def call_for(self, name: str, kind: Any, *arguments: Any) -> Any:
+        """Calls a hook, and checks that it returns a `kind`."""
+        result = self.call(name, *arguments)
+        self.expect(name, isinstance(result, kind), f"returned {result!r}")
+        return result
+
     def bound(self, name: str) -> Callable[..., Any]:
         """Returns the hook, or its default, as a function whose errors name the plugin."""
-        is_offered = self.offers(name)
-        member, first = (
-            (getattr(self.target, name), ()) if is_offered else (getattr(self._role, name), (self.target,))
-        )
-        culprit = self.culprit(name)
+        is_offered, culprit = self.offers(name), self.culprit(name)
+        member = getattr(self.target if is_offered else self._role, name)
+        first = () if is_offered else (self.target,)
 
         def call(*arguments: Any) -> Any:
             try:

@@ -86,11 +86,8 @@ class ProviderResources:
 
 def _allocate_scoped(memory: MemorySpace, shape: tuple[int, ...], dtype: DType) -> Array:
     """Allocates an array that is freed, at the latest, when the session ends."""
-    return (
-        memory.allocate_scoped(shape, dtype)
-        if isinstance(memory, PluginMemory)
-        else memory.allocate(shape, dtype)
-    )
+    allocate = memory.allocate_scoped if isinstance(memory, PluginMemory) else memory.allocate
+    return allocate(shape, dtype)
 
 
 def _call_kernel(
@@ -126,23 +123,16 @@ class SessionProvider:
             owner = lease.releases if self.ep.offers("create_allocator") else releases
             owner.callback(factory.hooks.release, "release_ep", ep)
         releases.callback(lease.let_go)
-        is_supported = self.ep.version >= OLDEST_EP_VERSION
-        self.ep.expect(
-            "ort_version_supported", is_supported, f"is {self.ep.version}, below {OLDEST_EP_VERSION}"
-        )
+        problem = f"is {self.ep.version}, below {OLDEST_EP_VERSION}"
+        self.ep.expect("ort_version_supported", self.ep.version >= OLDEST_EP_VERSION, problem)
         declared = self.ep.attribute("element_types", object)
         with blaming(self.ep.culprit("element_types")):
-            self.resources = resources = ProviderResources(
-                self.name, None if declared is None else tensor_types(declared)
-            )
+            element_types = None if declared is None else tensor_types(declared)
 
+        self.resources = resources = ProviderResources(self.name, element_types)
         transfer = factory.create_transfer(lease.releases)
-        memory_info = self.ep.call("get_default_memory_device") or choice.devices[0].memory_info()
-        self.ep.expect(
-            "get_default_memory_device",
-            isinstance(memory_info, OrtMemoryInfo | None),
-            f"returned {memory_info!r}",
-        )
+        own_memory = self.ep.call_for("get_default_memory_device", OrtMemoryInfo | None)
+        memory_info = own_memory or self.device.memory_info()
         if memory_info is not None:
             kinds = dict.fromkeys([memory_info, choice.devices[0].read_only_memory_info or memory_info])
             memories = [factory.create_memory(kind, transfer, lease, self.ep) for kind in kinds]
@@ -154,14 +144,12 @@ class SessionProvider:
 
         self.call_kernel = functools.partial(_call_kernel, self.ep.bound("call_kernel"), resources)
         self.operator_registries = factory.hooks.call_for_list("get_custom_op_domains", CustomRegistry)
-        self.kernel_registry: CustomRegistry | None = self.ep.call("get_kernel_registry")
-        is_registry = isinstance(self.kernel_registry, CustomRegistry | None)
-        self.ep.expect("get_kernel_registry", is_registry, f"returned {self.kernel_registry!r}")
-        if self.kernel_registry is not None:  # its kernels are for this provider alone
-            self.operator_registries = [
-                each for each in self.operator_registries if each is not self.kernel_registry
-            ]
-            self.operator_registries.append(self.kernel_registry.schemas())
+        self.kernel_registry: CustomRegistry | None = self.ep.call_for(
+            "get_kernel_registry", CustomRegistry | None
+        )
+        if (own := self.kernel_registry) is not None:  # its kernels are for this provider alone
+            shared = (each for each in self.operator_registries if each is not own)
+            self.operator_registries = [*shared, own.schemas()]
 
     def require_callback_support(self, kind: CallbackSupport) -> None:
         """Raises if the application has set that payload callback, and the provider cannot use it."""

@@ -41,12 +41,9 @@ def _import(source: str | os.PathLike[str] | ModuleType, releases: ExitStack) ->
     """Imports a module by name, or from a file or a folder under a unique name."""
     if isinstance(source, ModuleType):
         return source
-    if (
-        isinstance(source, str)
-        and not source.endswith(".py")
-        and all(map(str.isidentifier, source.split(".")))
-    ):
-        return importlib.import_module(source)
+    is_dotted_name = isinstance(source, str) and all(map(str.isidentifier, source.split(".")))
+    if is_dotted_name and not os.fspath(source).endswith(".py"):
+        return importlib.import_module(os.fspath(source))
     path = Path(source).resolve()
     # A name of its own, so that the file cannot stand in for a module that happens to share its name.
     name = f"gpurt_plugin_{uuid.uuid4().hex}"

@@ -65,12 +65,8 @@ class PluginMemory(DeviceMemory):
         address = next(_made_up_addresses) if address is None else address
         array = DeviceArray(self, address, shape, dtype, buffer, share)
         if self._frees:
-            when_dropped(
-                array,
-                ReleaseStage.ARRAYS,
-                functools.partial(_free, self._allocator, buffer, share),
-                listed_in,
-            )
+            free = functools.partial(_free, self._allocator, buffer, share)
+            when_dropped(array, ReleaseStage.ARRAYS, free, listed_in)
         return array
 
     def can_copy(self, source: OrtMemoryInfo, target: OrtMemoryInfo) -> bool:

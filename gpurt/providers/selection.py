@@ -86,11 +86,7 @@ def by_name(name: str, options: Mapping[str, str]) -> ProviderChoice | None:
     """Selects a provider's first device, or the one that `device_id` names. If it has none, warns."""
     factory = registry.find(name)
     if factory is None or not factory.devices:
-        why = (
-            "There is no such provider"
-            if factory is None
-            else " ".join(_problems(name)) or "It has no device"
-        )
+        why = (" ".join(_problems(name)) or "It has no device") if factory else "There is no such provider"
         warnings.warn(f"The provider {name!r} is not available, and is skipped. {why}", stacklevel=2)
         return None
     choice = for_devices(factory.devices, options)
@@ -136,11 +132,10 @@ def by_delegate(delegate: SelectionDelegate, model_metadata: dict[str, str]) -> 
 
 def _by_provider(devices: Sequence[OrtEpDevice]) -> list[ProviderChoice]:
     """Groups devices into one choice for each provider, in order."""
-    names = dict.fromkeys(device.ep_name for device in devices)
-    return [
-        for_devices([device for device in dict.fromkeys(devices) if device.ep_name == name], {})
-        for name in names
-    ]
+    groups: dict[str, list[OrtEpDevice]] = {}
+    for device in dict.fromkeys(devices):
+        groups.setdefault(device.ep_name, []).append(device)
+    return [for_devices(group, {}) for group in groups.values()]
 
 
 def _sorted_devices() -> list[OrtEpDevice]:
@@ -164,8 +159,5 @@ def _problems(name: str, faults_only: bool = False) -> list[str]:
     factory = registry.find(name)
     assert factory is not None
     details = filter(None, map(factory.incompatibility, hardware_devices()))
-    return list(
-        dict.fromkeys(
-            f"{each.notes}." for each in details if each.notes and (each.reasons or not faults_only)
-        )
-    )
+    notes = (each.notes for each in details if each.reasons or not faults_only)
+    return [f"{note}." for note in dict.fromkeys(notes) if note]

@@ -148,8 +148,5 @@ def _column_to_input(declared: gpurt.NodeArg, column: NDArray) -> NDArray:
         array = fitted
     sizes = [size for size in declared.shape[1:] if isinstance(size, int)]
     is_flat = array.ndim <= 2 and len(sizes) == len(declared.shape) - 1
-    return (
-        array.reshape(len(array), *sizes)
-        if is_flat and array.size == len(array) * math.prod(sizes)
-        else array
-    )
+    fits = is_flat and array.size == len(array) * math.prod(sizes)
+    return array.reshape(len(array), *sizes) if fits else array

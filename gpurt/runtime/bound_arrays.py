@@ -22,12 +22,12 @@ class BoundInputs(list[Array]):
         self,
         inputs: Iterable[Array],
         targets: Sequence[OutputTarget],
-        loose_inputs: tuple[int, ...] = (),
-        loose_targets: tuple[int, ...] = (),
+        rebound_inputs: tuple[int, ...] = (),
+        rebound_targets: tuple[int, ...] = (),
     ) -> None:
         super().__init__(inputs)
         self.targets: Sequence[Any] = targets
-        self.rebound_inputs, self.rebound_targets = loose_inputs, loose_targets
+        self.rebound_inputs, self.rebound_targets = rebound_inputs, rebound_targets
         self.memos: dict[object, Any] = {}
 
     def rebound_layout(self) -> list[object] | None:

@@ -83,9 +83,8 @@ class PlanCache:
             bindings = find_bindings(inputs, targets)
             if not bindings.device_types <= self._reachable:
                 return self._run_through_host(inputs, targets)
-            entry, symbol_values = self._find(bindings, inputs, targets) or self._plan(
-                bindings, inputs, targets
-            )
+            found = self._find(bindings, inputs, targets)
+            entry, symbol_values = found or self._plan(bindings, inputs, targets)
             if bound_inputs is not None:
                 self._memoize_guard(bound_inputs, entry)
         try:
@@ -261,9 +260,7 @@ class PlanCache:
         def read(value: ir.Value) -> NDArray:
             return to_host(inputs[index_of[value]])
 
-        reader = (
-            None if any(isinstance(array, InputSpec) for array in inputs) else read
-        )  # warm-up has no data
+        reader = None if any(isinstance(x, InputSpec) for x in inputs) else read  # warm-up has no data
         while True:
             symbolic = SymbolicInputs(graph, history or ShapeHistory(), inputs, self._read, self._resume)
             feeds = dict(zip(graph.inputs, symbolic.tensors, strict=False))
@@ -285,10 +282,7 @@ class PlanCache:
     ) -> _CachedPlan:
         """Traces, plans and lowers the graph for these inputs, without caching the result."""
         graph = self._graph
-        wanted = [
-            value if location else None
-            for value, location in zip(graph.outputs, bindings.outputs, strict=True)
-        ]
+        wanted = [value if at else None for value, at in zip(graph.outputs, bindings.outputs, strict=True)]
         symbolic, traced = self._trace(history, inputs, wanted)
         bound: list[Any] = [targets[index] for index in bindings.bound]
         bound_shapes: list[Observation | None] = [None] * len(bound)  # checked by the plan that writes them
@@ -306,9 +300,8 @@ class PlanCache:
         )
         if traced.stop is not None:
             make_rest = functools.partial(PlanCache, graph, self._context, self._history)
-            executable = GraphBreakExecutable(
-                executable, traced, symbolic, HostTaskRunner(self._context), make_rest
-            )
+            host = HostTaskRunner(self._context)
+            executable = GraphBreakExecutable(executable, traced, symbolic, host, make_rest)
         types = tuple(array.dtype for array in (*bound, *(inputs[index] for index in self._dynamic_dtypes)))
         patterns = [*symbolic.shapes, *bound_shapes, types, *symbolic.values]
         return _CachedPlan(bindings, PlanSignature(symbolic.scope, patterns), executable, symbolic, notes)

@@ -22,7 +22,7 @@ from gpurt.ep.views import element_type
 from gpurt.graph import declared_shape
 from gpurt.plan.plan import Plan
 from gpurt.plan.signature import Observation, ShapeHistory
-from gpurt.prims import Node
+from gpurt.prims import Node, Tensor
 from gpurt.runtime.runner import GraphRunner
 
 _FIRST_SIZES = (2, 64)  # small enough for few-row kernels; large enough to survive a network's pooling
@@ -109,10 +109,8 @@ class PlanEnumerator:
                     seen.add(ones)
                     neighbours += self._with_constant_size(trial.sizes, 1)
                 if self._is_new:
-                    neighbours += (
-                        *self._with_constant_size(trial.sizes, 1),
-                        *self._with_constant_size(trial.sizes, 0),
-                    )
+                    neighbours += self._with_constant_size(trial.sizes, 1)
+                    neighbours += self._with_constant_size(trial.sizes, 0)
                     self._plan_variations(trial)
             elif (refusal := (error.partition(": ")[0], *guards[-1:])) not in seen and 0 not in trial.sizes:
                 seen.add(refusal)
@@ -195,12 +193,10 @@ class _FakeExecutable(NamedTuple):
     def run(
         self, inputs: Sequence[Array], targets: Sequence[OutputTarget], symbol_values: Sequence[int]
     ) -> list[Array | None]:
-        return [
-            None
-            if tensor is None
-            else self.fake_array(dims.evaluate_shape(tensor.shape, symbol_values), tensor.dtype)
-            for tensor in self.plan.outputs
-        ]
+        def fake(tensor: Tensor) -> Array:
+            return self.fake_array(dims.evaluate_shape(tensor.shape, symbol_values), tensor.dtype)
+
+        return [None if tensor is None else fake(tensor) for tensor in self.plan.outputs]
 
     def describe(self) -> Iterable[str]:
         return ()
@@ -223,7 +219,7 @@ class _SymbolicHistory(ShapeHistory):
         """Returns patterns in which every dynamic size above 1 is a symbol."""
         if {name for name in observed if name[0] == "shape"} != self._shapes.keys() or scope.symbols:  # type: ignore[index]
             self._reads_data = True
-            # What follows a read is planned for any size, and `_vary` plans it for fixed ones.
+            # What follows a read is planned for any size, and `_plan_variations` plans it for fixed ones.
             self._changing.update(
                 (name, len(each), axis)
                 for name, each in observed.items()
@@ -233,10 +229,7 @@ class _SymbolicHistory(ShapeHistory):
         self.scope = scope
         self._reads_data |= len(observed) > len(self._shapes)
         sizes = [scope.symbol(size, _BOUND) if size > 1 else size for size in self._sizes]
-        return [
-            _fill_in(self._shapes[name], sizes) if name in self._shapes else observed[name]
-            for name in observed
-        ]
+        return [_fill_in(self._shapes[x], sizes) if x in self._shapes else observed[x] for x in observed]
 
     def _dynamic_axes(self, name: Any, each: Observation) -> list[int]:
         """Returns the positions in a shape or a value that may change between runs."""

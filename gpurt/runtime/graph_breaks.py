@@ -52,11 +52,7 @@ class SegmentedGraph:
 
     def __call__(self, inputs: Sequence[Array], targets: Sequence[OutputTarget]) -> list[Array | None]:
         graph, segments, start = self._graph, self._segments, 0
-        run = StagedRun(
-            zip(graph.inputs, inputs, strict=True),
-            zip(graph.outputs, targets, strict=True),
-            self._last_reader,
-        )
+        run = StagedRun(graph, inputs, targets, self._last_reader)
         while True:
             segment = segments.get(start) or segments.setdefault(start, self._find_segment(start, run.arrays))
             try:
@@ -65,7 +61,7 @@ class SegmentedGraph:
                 segments[start] = self._segment_up_to(start, error.call)
                 continue
             if (start := segment.end) == len(graph.calls):
-                return run.finish(graph.outputs)
+                return run.finish()
 
     def reports(self) -> list[PlanReport]:
         return [report for _, each in sorted(self._segments.items()) for report in each.plans.reports()]
@@ -93,9 +89,8 @@ class SegmentedGraph:
         calls = whole.calls[start:end]
         made = dict.fromkeys(value for call in calls for value in call.outputs if value is not None)
         passed = self._passed_through if end == len(whole.calls) else []
-        reads = dict.fromkeys(
-            [*(value for call in calls for value in call.inputs if value is not None), *passed]
-        )
+        operands = (value for call in calls for value in call.inputs if value is not None)
+        reads = dict.fromkeys([*operands, *passed])
         inputs = tuple(value for value in reads if value not in made and value not in whole.constants)
         live = {value: ANYWHERE for value in made if self._last_reader.get(value, -1) >= end}
         dead = {value for value in inputs if self._last_reader[value] < end}

@@ -38,9 +38,8 @@ def prepare_executable(
 ) -> tuple[Executable, list[Note]]:
     """Optimises and lowers a trace, and returns the executable with the plan's notes."""
     for node in traced.nodes:
-        if node.primitive is not containers.MAKE_SEQUENCE and any(
-            x.dtype in containers.CONTAINERS for x in node.operands
-        ):
+        takes_container = any(x.dtype in containers.CONTAINERS for x in node.operands)
+        if takes_container and node.primitive is not containers.MAKE_SEQUENCE:
             raise errors.InvalidArgument(
                 f"{node.origin}: it takes tensors, not a sequence or an empty optional"
             )

@@ -13,6 +13,7 @@ from gpurt.dtypes import DType, type_name
 from gpurt.ep.arrays import HOST, Array, MemorySpace, OutputTarget, copy_to, span_of
 from gpurt.ep.group import CompiledGroup, NodeGroup, PlanReport
 from gpurt.prims.containers import SEQUENCE, unbox
+from gpurt.trace import TraceableGraph
 
 
 class CompiledStage(NamedTuple):
@@ -29,12 +30,14 @@ class StagedRun:
 
     def __init__(
         self,
-        inputs: Iterable[tuple[ir.Value, Array]],
-        targets: Iterable[tuple[ir.Value, OutputTarget]],
+        graph: NodeGroup | TraceableGraph,
+        inputs: Sequence[Array],
+        targets: Sequence[OutputTarget],
         read: Container[ir.Value | None],
     ) -> None:
-        self.arrays = {value: array for value, array in inputs if value in read}
-        self._targets = {value: target for value, target in targets if target is not None}
+        self._outputs = graph.outputs
+        self.arrays = {value: x for value, x in zip(graph.inputs, inputs, strict=True) if value in read}
+        self._targets = {value: x for value, x in zip(graph.outputs, targets, strict=True) if x is not None}
         self._results: dict[ir.Value, Array] = {}
         self._deferred: dict[ir.Value, Array] = {}  # the caller's buffers that are written last
 
@@ -57,13 +60,13 @@ class StagedRun:
             if array is not None and value in self._targets:
                 self._results[value] = array
 
-    def finish(self, outputs: Iterable[ir.Value]) -> list[Array | None]:
-        """Copies the deferred outputs to the caller's buffers, and returns all of `outputs`."""
+    def finish(self) -> list[Array | None]:
+        """Copies the deferred outputs to the caller's buffers, and returns all outputs."""
         results = self._results
         for value, target in self._deferred.items():
             check_bound_output(value, target, results[value].shape, results[value].dtype)
             results[value] = copy_to(results[value], target)
-        return [results.get(value) for value in outputs]
+        return [results.get(value) for value in self._outputs]
 
     def _is_read_after(self, stage: CompiledStage, buffer: Array) -> bool:
         """Whether a later stage may read the buffer, if only in a sequence that this stage passes on."""
@@ -92,15 +95,10 @@ class GroupSequence:
             self._stages.append(CompiledStage(compute, memory, group.inputs, group.outputs, live, dead))
 
     def __call__(self, inputs: Sequence[Array], targets: Sequence[OutputTarget]) -> list[Array | None]:
-        whole = self._whole
-        run = StagedRun(
-            zip(whole.inputs, inputs, strict=True),
-            zip(whole.outputs, targets, strict=True),
-            self._last_reader,
-        )
+        run = StagedRun(self._whole, inputs, targets, self._last_reader)
         for stage in self._stages:
             run.execute(stage)
-        return run.finish(whole.outputs)
+        return run.finish()
 
     def reports(self) -> list[PlanReport]:
         return [report for stage in self._stages for report in stage.compute.reports()]

@@ -130,13 +130,10 @@ class ClaimCollector:
     def _device_has_types(self, nodes: list[ir.Node]) -> bool:
         """Whether the device supports the nodes' dtypes. Otherwise it rejects the group."""
         resources = self._provider.resources
-        for value in (value for node in nodes for value in (*node.inputs, *node.outputs)):
-            dtype = None if value is None or value in self._whole.constants else element_type(value)
-            if (
-                value is not None
-                and dtype is not None
-                and not resources.has_type(resources.stored_type(dtype))
-            ):
+        values = (value for node in nodes for value in (*node.inputs, *node.outputs))
+        for value in (value for value in values if value is not None and value not in self._whole.constants):
+            dtype = element_type(value)
+            if dtype is not None and not resources.has_type(resources.stored_type(dtype)):
                 self._reject(
                     nodes, f"its device has no {dtypes.type_name(dtype)}, the type of {value.name!r}"
                 )

@@ -20,9 +20,8 @@ class KernelChooser:
         self._provider, self._whole, self._catalog = provider, whole, catalog
         own = provider.kernel_registry.kernels if provider.kernel_registry else []
         self._kernels: dict[tuple[str, str], list[CustomKernel]] = {}
-        for kernel in sorted(
-            [*own, *catalog.kernels_for_provider(provider.name)], key=lambda k: -k.description.minimum_version
-        ):
+        kernels = [*own, *catalog.kernels_for_provider(provider.name)]
+        for kernel in sorted(kernels, key=lambda each: -each.description.minimum_version):
             self._kernels.setdefault((kernel.description.domain, kernel.description.name), []).append(kernel)
 
     def has_kernel_for(self, node: ir.Node) -> bool:
@@ -45,15 +44,9 @@ class KernelChooser:
                 or self._wrong_types(kernel, node, node_info, made_here)
             )
             if reason is None:
-                bound = BoundKernel(
-                    kernel,
-                    definition,
-                    node_info,
-                    self._kernel_info(node, node_info),
-                    self._provider.ep.bound("making_kernels"),
-                    self._provider.call_kernel,
-                    self._provider.resources.memory,
-                )
+                provider, info = self._provider, self._kernel_info(node, node_info)
+                scope, memory = provider.ep.bound("making_kernels"), provider.resources.memory
+                bound = BoundKernel(kernel, definition, node_info, info, scope, provider.call_kernel, memory)
                 return bound, self._why_not_fused(kernel, bound)
             reasons.append(reason)
         return "; ".join(dict.fromkeys(reasons))
@@ -66,9 +59,8 @@ class KernelChooser:
         if not definition.schema.since_version <= description.minimum_version <= opset:
             return f"its kernel from version {description.minimum_version} does not serve opset {opset}"
         for label, dtype in definition.schema.labelled(node_info.input_types, node_info.output_types):
-            if label in description.type_constraints and dtype not in tensor_types(
-                description.type_constraints[label]
-            ):
+            allowed = description.type_constraints.get(label)
+            if allowed is not None and dtype not in tensor_types(allowed):
                 return f"its kernel does not take {dtypes.type_name(dtype)} for {label!r}"
         return None
 
@@ -94,9 +86,8 @@ class KernelChooser:
             if source is not None and index in kernel.required_constant_cpu_inputs:
                 continue
             is_from_elsewhere = source is not None and source.producer() not in made_here
-            if not kernel.takes_type(
-                info.dtype, self._provider.resources.has_type, is_from_elsewhere=is_from_elsewhere
-            ):
+            has_type = self._provider.resources.has_type
+            if not kernel.takes_type(info.dtype, has_type, is_from_elsewhere=is_from_elsewhere):
                 return f"its kernel cannot have {info.name!r} as {dtypes.type_name(info.dtype)}"
         return None
 
@@ -112,10 +103,7 @@ class KernelChooser:
             return "it does not declare supports_graph"
         if not has_64_bits and any(dtype in NARROWED for dtype in (*on_device, *node_info.output_types)):
             return "it has 64-bit integers, and the device does not"
-        if any(
-            node_info.inputs[index] is not None and node_info.constants[index] is None
-            for index in bound.host_inputs
-        ):
+        if not bound.has_constant_host_inputs:
             return "one of its constant CPU inputs is not a weight"
         if count is not None and count != len(node_info.inputs):
             return f"it has {len(node_info.inputs)} inputs, and supports graphs only with {count}"

@@ -85,9 +85,8 @@ class Partition:
                 )
             infos = provider.ep.call_for_list("compile", object, views)
             provider.releases.callback(provider.ep.release, "release_node_compute_infos", infos)
-            provider.ep.expect(
-                "compile", len(infos) == len(views), f"returned {len(infos)} results for {len(views)} groups"
-            )
+            problem = f"returned {len(infos)} results for {len(views)} groups"
+            provider.ep.expect("compile", len(infos) == len(views), problem)
             yield list(zip(own_parts, views, infos, strict=True))
 
     def _refuse_cpu_nodes(self) -> None:
@@ -126,12 +125,12 @@ def _assign_nodes(
             raise errors.NotImplemented(
                 f"no provider takes the {describe_node(node)} ({_list_reasons(declined[node])})"
             )
-    return claims, {
-        node: Placement(
-            node.name or "", node.domain, node.op_type, claims[node].key.provider.name, declined[node]
-        )
-        for node in whole.nodes
-    }
+
+    def placement(node: ir.Node) -> Placement:
+        provider = claims[node].key.provider.name
+        return Placement(node.name or "", node.domain, node.op_type, provider, declined[node])
+
+    return claims, {node: placement(node) for node in whole.nodes}
 
 
 def _list_reasons(declined: Mapping[str, str]) -> str:

@@ -45,9 +45,8 @@ def check_compatibility(
         info = model.metadata_props.get(COMPATIBILITY_KEY + choice.name)
         if not info:
             continue
-        compatibility, reason = registry.factory_of(choice.devices[0]).check_compatibility(
-            choice.devices, info
-        )
+        factory = registry.factory_of(choice.devices[0])
+        compatibility, reason = factory.check_compatibility(choice.devices, info)
         if compatibility == OrtCompiledModelCompatibility.EP_UNSUPPORTED:
             raise errors.Fail(f"{label} cannot run on {choice.devices[0]!r}: {reason}")
         if compatibility == OrtCompiledModelCompatibility.EP_SUPPORTED_PREFER_RECOMPILATION:
@@ -74,8 +73,7 @@ def restore(
             continue
         devices = [] if options.config.get(COMPILE_ONLY) == "1" else list(choice.devices)
         hooks = registry.factory_of(choice.devices[0]).hooks
-        restored = hooks.call("restore_subgraph", devices, stored)
-        hooks.expect("restore_subgraph", isinstance(restored, Restored | None), f"returned {restored!r}")
+        restored = hooks.call_for("restore_subgraph", Restored | None, devices, stored)
         if restored is not None:
             del node.meta[STORED_CONTEXT]  # it holds weights, and the node lives until the collector runs
             restoration.nodes.update(stored_subgraph.splice(model, node, restored.subgraph))

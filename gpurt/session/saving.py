@@ -108,19 +108,16 @@ class CompiledModelWriter:
 
     def _compile_for(self, provider: SessionProvider, partition: Partition) -> dict[AssignedGroup, ir.Node]:
         """Returns an EPContext node for each of the provider's groups that it saves."""
-        nodes = {}
+        hooks, nodes = provider.ep, {}
         with partition.compiling(provider) as compiled:
             for part, view, result in compiled:
-                context = provider.ep.call("get_ep_context", view, result) if view.outputs else None
-                provider.ep.expect(
-                    "get_ep_context", isinstance(context, EpContext | None), f"returned {context!r}"
-                )
-                if context is not None:
+                if view.outputs and (
+                    context := hooks.call_for("get_ep_context", EpContext | None, view, result)
+                ):
                     nodes[part] = self._node(provider, part, context)
-        if nodes and (info := provider.ep.call("get_compiled_model_compatibility_info")):
-            provider.ep.expect(
-                "get_compiled_model_compatibility_info", isinstance(info, str), f"returned {info!r}"
-            )
+        hook = "get_compiled_model_compatibility_info"
+        if nodes and (info := hooks.call(hook)):
+            hooks.expect(hook, isinstance(info, str), f"returned {info!r}")
             self._metadata[COMPATIBILITY_KEY + provider.name] = info
         return nodes
 
@@ -128,9 +125,8 @@ class CompiledModelWriter:
         """Builds a group's EPContext node, and stores its payload."""
         unknown = sorted(context.attributes.keys() - _OPTIONAL_ATTRIBUTES)
         provider.ep.expect("get_ep_context", not unknown, f"sets the unknown attributes {unknown}")
-        name = (
-            f"{self.options.config.get('ep.context_node_name_prefix', '')}{provider.name}_{self.saved_groups}"
-        )
+        prefix = self.options.config.get("ep.context_node_name_prefix", "")
+        name = f"{prefix}{provider.name}_{self.saved_groups}"
         self.saved_groups += 1
         attributes: dict[str, object] = {
             "source": provider.name,
@@ -172,9 +168,8 @@ class CompiledModelWriter:
         mode = WeightlessMode.in_effect(self.options.config)
         for value in serialization.used_values(part.group.nodes):
             if stored_subgraph.omitted_weight_location(value, mode):
-                self._dependencies.add(
-                    "external_weights" if weights.external_location(value) else "source_model"
-                )
+                is_external = weights.external_location(value) is not None
+                self._dependencies.add("external_weights" if is_external else "source_model")
 
 
 def _ep_context(

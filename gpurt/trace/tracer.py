@@ -121,13 +121,8 @@ def _trace_up_to_break(tape: Tape, interruption: GraphBreak, label: str, reused:
     Views and elementwise nodes are not kept, since they fuse into their readers.
     """
     nodes = _needed_nodes(tape.nodes, interruption.operands)
-    kept = {
-        node
-        for node in nodes
-        if not (
-            node.primitive.is_view or node.primitive in prims.ELEMENTWISE or node.primitive is MAKE_SEQUENCE
-        )
-    }
+    cheap = (*prims.ELEMENTWISE, MAKE_SEQUENCE)
+    kept = {node for node in nodes if not (node.primitive.is_view or node.primitive in cheap)}
     done = tuple(index for index, node in enumerate(tape.nodes) if node in kept)
     outputs = (*interruption.operands, *(tensor for index in done for tensor in tape.nodes[index].outputs))
     stop = TraceStop(label, interruption.number, interruption.task, len(interruption.operands), done)

@@ -51,10 +51,8 @@ def cast_map(x: Tensor, *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", m
 
     keys, values = data_dependent_step(in_key_order, x)
     values = cast(values, to=dtypes.to_onnx(dtype))
-    return p.unsqueeze(
-        values if map_form == "DENSE" else numpy_step(scatter_into_row, [keys, values], (dtype, (max_map,))),
-        0,
-    )
+    row = values if map_form == "DENSE" else numpy_step(scatter_into_row, [keys, values], (dtype, (max_map,)))
+    return p.unsqueeze(row, 0)
 
 
 @ml_operator("ZipMap")

@@ -107,13 +107,10 @@ def _one_vs_one_margins(similarities: Tensor, weights: NDArray, counts: Ints) ->
     """
     p.expect(weights.shape[1] == sum(counts), "coefficients must have a column for each support vector")
     spans = itertools.pairwise([0, *itertools.accumulate(counts)])
-    shares = p.concat(
-        [
-            affine(p.narrow(similarities, 1, start, end - start), weights[:, start:end])
-            for start, end in spans
-        ],
-        1,
-    )
+    by_class = [
+        affine(p.narrow(similarities, 1, start, end - start), weights[:, start:end]) for start, end in spans
+    ]
+    shares = p.concat(by_class, 1)
     first, second = np.triu_indices(len(counts), 1)
     of_first, of_second = first * len(weights) + second - 1, second * len(weights) + first
     return p.gather(shares, p.literal(of_first, INT64), 1) + p.gather(shares, p.literal(of_second, INT64), 1)

@@ -28,11 +28,8 @@ def to_block_layout(
     p.expect(is_whole, f"the scales of {name} are {dims.show(scales.shape)}, which does not fit block_size")
     if zeros is not None:
         p.expect_type(f"the zero points of {name}", zeros, UINT8)
-        packed = (
-            (experts, -(-columns // per_byte))
-            if scales.rank == 2
-            else (experts, columns, -(-blocks // per_byte))
-        )
+        rows = (experts, -(-columns // per_byte))
+        packed = rows if scales.rank == 2 else (experts, columns, -(-blocks // per_byte))
         p.expect_shape(f"the zero points of {name}", zeros, packed)
         if scales.rank == 2:
             zeros = p.unsqueeze(p.unpack_bits(zeros, bits, columns), 2)

@@ -87,11 +87,8 @@ def _unpack_qkv(packed: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor, T
         return p.reshape(p.narrow(packed, -1, start, count * size), (*packed.shape[:-1], count, size))
 
     key_heads = shared // (2 * key_size)
-    return (
-        part(0, key_heads, key_size),
-        part(shared // 2, key_heads, key_size),
-        part(shared, heads, value_size),
-    )
+    query, key = part(0, key_heads, key_size), part(shared // 2, key_heads, key_size)
+    return query, key, part(shared, heads, value_size)
 
 
 def _sequence_layout(

@@ -72,11 +72,8 @@ def gru(
                 p.narrow(p.widen(p.select(b, 0, index)), 0, at * hidden, hidden) for at in (2, 5)
             )
             bias = p.concat([p.narrow(bias, 0, 0, 2 * hidden), of_input], 0)
-            passes.append(
-                RnnDirection(
-                    _project_input(layer, x, w, bias, index), cell.gru_linear_before_reset, [matrix, of_state]
-                )
-            )
+            projected = _project_input(layer, x, w, bias, index)
+            passes.append(RnnDirection(projected, cell.gru_linear_before_reset, [matrix, of_state]))
         else:
             parts = [p.narrow(matrix, 1, 0, 2 * hidden), p.narrow(matrix, 1, 2 * hidden, hidden)]
             passes.append(RnnDirection(_project_input(layer, x, w, bias, index), cell.gru, parts))

@@ -39,12 +39,9 @@ def _batch_normalize(
     images = p.unsqueeze(x, 1) if x.rank == 1 else x
     types = {tensor.dtype for tensor in (x, *parameters)}
     wide = dtypes.FLOAT64 if dtypes.FLOAT64 in types else dtypes.FLOAT32
-    scale, bias, mean, variance = (
-        _by_channel(name, vector, images, wide)
-        for name, vector in zip(
-            ("the scale", "the bias", "the mean", "the variance"), parameters, strict=True
-        )
-    )
+    names = ("the scale", "the bias", "the mean", "the variance")
+    named = zip(names, parameters, strict=True)
+    scale, bias, mean, variance = (_by_channel(name, vector, images, wide) for name, vector in named)
     images = p.cast(images, wide)
     if not training:
         # With constant parameters this leaves a multiply and an add, which join a convolution's epilogue.

@@ -8,19 +8,19 @@ import onnx_ir as ir
 
 from gpurt import profiling
 from gpurt.dtypes import DType
-from gpurt.ep import (
+from gpurt.ep import NodeGroup
+from gpurt.ep.arrays import (
     HOST,
     Array,
     DeviceArray,
     DeviceMemory,
     MemorySpace,
-    NodeGroup,
     OutputTarget,
     copy_to,
+    read_only,
     span_of,
     to_host,
 )
-from gpurt.ep.arrays import read_only
 from gpurt.ep.views import element_type
 from gpurt.graph import describe_node
 from gpurt.providers.instance import SessionProvider
@@ -52,20 +52,15 @@ class PluginCompute:
         written = [span_of(target) for target in wanted.values() if not isinstance(target, MemorySpace)]
         results = {}
         for value, target in wanted.items():
-            array = _widened(
-                arrays[value] if value in arrays else group.constants[value], element_type(value)
-            )
+            array = arrays[value] if value in arrays else group.constants[value]
+            array = _widened(array, element_type(value))
             if not isinstance(target, MemorySpace):
                 check_bound_output(value, target, array.shape, array.dtype)
             # It may be an input as it came, which another output is about to overwrite.
             is_at_risk = any(span_of(array).overlaps(span) for span in written)
             results[value] = copy_to(array, HOST) if is_at_risk else array
-        return [
-            None
-            if target is None
-            else copy_to(results[value], self._supported_target(results[value], target))
-            for value, target in zip(group.outputs, targets, strict=True)
-        ]
+        delivered = {value: self._deliver(array, wanted[value]) for value, array in results.items()}
+        return list(map(delivered.get, group.outputs))
 
     def _compute(self, arrays: dict[ir.Value, Array], in_flight: list[Array]) -> None:
         """Runs the group, and adds its outputs to `arrays`. `in_flight` keeps arrays alive meanwhile."""
@@ -94,11 +89,10 @@ class PluginCompute:
             return read_only(to_host(stored))
         return copy_to(stored, resources.weights_memory)
 
-    def _supported_target(self, array: Array, target: Array | MemorySpace) -> Array | MemorySpace:
-        """Returns `target`, or the host if that is a device memory that cannot hold the array's dtype."""
-        return (
-            HOST if target is self._resources.memory and not self._resources.has_type(array.dtype) else target
-        )
+    def _deliver(self, array: Array, target: Array | MemorySpace) -> Array:
+        """Copies an output to its target, or to the host if that is a device that lacks its dtype."""
+        is_unsupported = target is self._resources.memory and not self._resources.has_type(array.dtype)
+        return copy_to(array, HOST if is_unsupported else target)
 
 
 def _widened(array: Any, dtype: DType | None) -> Array:

@@ -41,19 +41,15 @@ class FusedCompute(PluginCompute):
     ) -> None:
         super().__init__(group, provider)
         self._inputs, self._outputs = inputs, outputs
-        is_function = callable(info) and not hasattr(info, "compute")
-        self._info: PluginHooks = provider.ep.child(
-            _FunctionComputeInfo(info) if is_function else info, NodeComputeInfo
-        )
+        target = _FunctionComputeInfo(info) if callable(info) and not hasattr(info, "compute") else info
+        self._info: PluginHooks = provider.ep.child(target, NodeComputeInfo)
         provider.ep.expect(
             "compile", self._info.offers("compute"), f"returned {info!r}, which cannot compute"
         )
         for value in group.operands(with_constants=True):
             if value in group.constants and value not in inputs:  # a dropped weight has to fit all the same
                 provider.resources.narrowed(group.constants[value], repr(value.name))
-        self._weights.update(
-            {value: self._store_weight(value) for value in inputs if value in group.constants}
-        )
+        self._weights |= {value: self._store_weight(value) for value in inputs if value in group.constants}
         self._state = [self._info.call("create_state", provider.resources)]
         provider.releases.callback(_release_state, self._info, self._state)
         self._infer_shapes = functools.lru_cache(maxsize=256)(
@@ -66,10 +62,8 @@ class FusedCompute(PluginCompute):
     def _compute(self, arrays: dict[ir.Value, Array], in_flight: list[Array]) -> None:
         expected_shapes = self._infer_shapes(tuple((array.dtype, array.shape) for array in arrays.values()))
         inputs = [
-            self._weights[value]
-            if value in self._weights
-            else self._to_provider(value, arrays[value], in_flight)
-            for value in self._inputs
+            self._weights[x] if x in self._weights else self._to_provider(x, arrays[x], in_flight)
+            for x in self._inputs
         ]
         in_flight += inputs
         results = self._info.call("compute", self._state[0], inputs, self._resources)
@@ -100,11 +94,8 @@ def _infer_shapes(
             _infer_custom_outputs(node, group, known)
         else:
             inference.infer_outputs(node, group.opsets, known, group.constants)
-    inferred = [inference.shape_of(known, value) for value in outputs]
-    return [
-        declared_shape(value) if shape is None else shape
-        for value, shape in zip(outputs, inferred, strict=True)
-    ]
+    inferred = {value: inference.shape_of(known, value) for value in outputs}
+    return [declared_shape(value) if inferred[value] is None else inferred[value] for value in outputs]
 
 
 def _infer_custom_outputs(node: ir.Node, group: NodeGroup, known: inference.KnownTypes) -> None:
@@ -115,16 +106,10 @@ def _infer_custom_outputs(node: ir.Node, group: NodeGroup, known: inference.Know
         fixed if value is None or value in group.constants else inference.shape_of(known, value)
         for value, fixed in zip(node.inputs, node_info.fixed_shapes, strict=True)
     ]
-    is_known = all(
-        value is None or (shape is not None and None not in shape)
-        for value, shape in zip(node.inputs, shapes, strict=True)
-    )
+    present = (shape for value, shape in zip(node.inputs, shapes, strict=True) if value is not None)
+    is_known = all(shape is not None and None not in shape for shape in present)
     if definition.shape_inferrer is not None and is_known:
         with contextlib.suppress(errors.Fail):  # it may want a value that only a kernel is given
             inferred = node_info.infer_shapes(definition.shape_inferrer, shapes, node_info.constants)
-            known.update(
-                {
-                    value: inference.tensor_type(value.dtype or 0, shape)
-                    for value, shape in zip(node.outputs, inferred, strict=True)
-                }
-            )
+            for value, shape in zip(node.outputs, inferred, strict=True):
+                known[value] = inference.tensor_type(value.dtype or 0, shape)

@@ -46,26 +46,20 @@ class KernelsCompute(PluginCompute):
                 if value is None:
                     operands.append(None)
                 elif index in bound.host_inputs:
-                    operands.append(
-                        read_only(constants[value] if value in constants else to_host(arrays[value]))
-                    )
+                    on_host = constants[value] if value in constants else to_host(arrays[value])
+                    operands.append(read_only(on_host))
                 elif value in constants:
                     operands.append(self._weights[value])
                 else:
                     operands.append(self._to_provider(value, arrays[value], in_flight, narrow=narrow))
-            if (
-                bound.overwrites_first_input
-                and operands
-                and operands[0] is not None
-                and 0 not in bound.host_inputs
-            ):
+            has_device_operand = operands and operands[0] is not None and 0 not in bound.host_inputs
+            if bound.overwrites_first_input and has_device_operand:
                 resources.synchronize()
                 operands[0] = copy_to(operands[0], resources.memory)
             in_flight += [each for each in operands if each is not None]
 
-            kernel, shapes = bound.prepare(
-                tuple(None if each is None else each.shape for each in operands), operands
-            )
+            input_shapes = tuple(None if each is None else each.shape for each in operands)
+            kernel, shapes = bound.prepare(input_shapes, operands)
             types = [
                 resources.stored_type(dtype) if narrow and dtype is not None else dtype
                 for dtype in bound.node_info.output_types

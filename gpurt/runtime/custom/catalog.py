@@ -54,12 +54,8 @@ class CustomOpCatalog:
         version = opsets.get(node.domain, 0)
         while sets:
             reaching = [each for each in sets if each.version is None or each.version >= version]
-            found = [
-                definition
-                for each in reaching
-                for definition in each.definitions
-                if definition.schema.name == node.op_type and definition.schema.since_version <= version
-            ]
+            named = (each for one in reaching for each in one.definitions if each.schema.name == node.op_type)
+            found = [each for each in named if each.schema.since_version <= version]
             # A set that spans the version without the operator says that it is as it was at the baseline.
             baselines = [
                 each.baseline for each in reaching if each.version is not None and each.baseline < version
@@ -91,9 +87,8 @@ def _standard_definition(domain: str, name: str, opset: int) -> OperatorDefiniti
     }
     defaults = {key: value.decode() if isinstance(value, bytes) else value for key, value in defaults.items()}
     inputs, outputs = parameters(schema.inputs), parameters(schema.outputs)
-    return OperatorDefinition(
-        OperatorSchema(name, schema.since_version, inputs, outputs, default_attributes=defaults)
-    )
+    converted = OperatorSchema(name, schema.since_version, inputs, outputs, default_attributes=defaults)
+    return OperatorDefinition(converted)
 
 
 @dataclass(frozen=True)
@@ -141,10 +136,8 @@ class NodeInfo:
 
     @property
     def has_fixed_shapes(self) -> bool:
-        return all(
-            each is None or shape is not None
-            for each, shape in zip(self.inputs, self.fixed_shapes, strict=True)
-        )
+        pairs = zip(self.inputs, self.fixed_shapes, strict=True)
+        return all(each is None or shape is not None for each, shape in pairs)
 
     def infer_types(self, definition: OperatorDefinition) -> Sequence[DType | None]:
         """Returns the output dtypes, from the user's type inferrer or else from the schema."""

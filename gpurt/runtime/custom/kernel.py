@@ -41,6 +41,9 @@ class BoundKernel:
         self.host_inputs = {
             index for index in kernel.required_constant_cpu_inputs if 0 <= index < len(node_info.inputs)
         }
+        self.has_constant_host_inputs = all(
+            node_info.inputs[i] is None or node_info.constants[i] is not None for i in self.host_inputs
+        )
         self.shape_inferrer = kernel.shape_inferrer or definition.shape_inferrer
         self.culprit = f"the custom kernel of the {node_info.label}"
         self._most_results = max(len(node_info.outputs), len(definition.schema.outputs))
@@ -52,12 +55,9 @@ class BoundKernel:
     def make_early(self) -> None:
         """Calls the kernel's factory at session creation, if enough is known by then."""
         node_info = self.node_info
-        has_values = all(
-            node_info.inputs[i] is None or node_info.constants[i] is not None for i in self.host_inputs
-        )
         if self._is_dynamic:
             self._make(None, None)
-        elif node_info.has_fixed_shapes and has_values:
+        elif node_info.has_fixed_shapes and self.has_constant_host_inputs:
             self.prepare(tuple(node_info.fixed_shapes), node_info.constants)
 
     def prepare(
@@ -69,10 +69,8 @@ class BoundKernel:
         """
         outputs = None
         if self.shape_inferrer is not None:
-            known = [
-                values[i] if i in self.host_inputs else each
-                for i, each in enumerate(self.node_info.constants)
-            ]
+            constants = enumerate(self.node_info.constants)
+            known = [values[i] if i in self.host_inputs else constant for i, constant in constants]
             outputs = tuple(self.node_info.infer_shapes(self.shape_inferrer, shapes, known))
         return self._make(*((None, None) if self._is_dynamic else (shapes, outputs))), outputs
 
@@ -94,10 +92,9 @@ class BoundKernel:
 
         operands = [None if array is None else placed(index, array) for index, array in enumerate(inputs)]
         kinds = (np.ndarray, np.generic) if memory is HOST else (DeviceArray,)
-        results = self.check_results(
-            self._call_kernel(kernel, operands), kinds, self.node_info.output_types, shapes
-        )
-        return [copy_to(each, memory) for each in results if each is not None]
+        results = self._call_kernel(kernel, operands)
+        checked = self.check_results(results, kinds, self.node_info.output_types, shapes)
+        return [copy_to(each, memory) for each in checked if each is not None]
 
     def check_results(
         self,
@@ -114,14 +111,8 @@ class BoundKernel:
         arrays += [None] * (len(outputs) - len(arrays))
         for index, (array, output) in enumerate(zip(arrays, outputs, strict=False)):
             if output is not None:
-                check_result(
-                    self.culprit,
-                    output.name,
-                    array,
-                    kinds,
-                    types[index],
-                    shapes[index] if shapes else output.shape,
-                )
+                shape = shapes[index] if shapes else output.shape
+                check_result(self.culprit, output.name, array, kinds, types[index], shape)
         return [None if output is None else array for array, output in zip(arrays, outputs, strict=False)]
 
 
@@ -152,10 +143,8 @@ def shape_matches(shape: Sequence[int | None], expected: Sequence[Any] | None) -
     """Whether `shape` agrees with `expected`, where sizes that are not integers match anything."""
     if expected is None:
         return True
-    sizes = zip(shape, expected, strict=False)
-    return len(shape) == len(expected) and not any(
-        isinstance(b, int) and a not in (b, None) for a, b in sizes
-    )
+    differences = (isinstance(b, int) and a not in (b, None) for a, b in zip(shape, expected, strict=False))
+    return len(shape) == len(expected) and not any(differences)
 
 
 def _create_kernel(

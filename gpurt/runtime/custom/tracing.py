@@ -38,9 +38,8 @@ def bind_custom(node: ir.Node, bound: BoundKernel) -> OperatorCall:
 
             def task(_: host_tasks.TaskRuntime, *arrays: Any) -> Sequence[Array]:
                 inputs = on_host | dict(zip(given, arrays, strict=True))
-                return bound.call_at_graph_break(
-                    kernel, list(map(inputs.get, range(len(shapes)))), output_shapes
-                )
+                ordered = list(map(inputs.get, range(len(shapes))))
+                return bound.call_at_graph_break(kernel, ordered, output_shapes)
 
             return host_tasks.run_on_host(task, [tensor for tensor in operands if tensor is not None])
 
@@ -50,14 +49,8 @@ def bind_custom(node: ir.Node, bound: BoundKernel) -> OperatorCall:
             return [array for array in checked if array is not None]
 
         results = [cast(TensorType, (output.dtype, shape)) for output, shape in wanted]
-        return custom_call(
-            CustomCallTarget(node_info.op_type, function, bound.overwrites_first_input), operands, results
-        )
+        target = CustomCallTarget(node_info.op_type, function, bound.overwrites_first_input)
+        return custom_call(target, operands, results)
 
-    return OperatorCall(
-        node_info.label,
-        operator,
-        tuple(node.inputs),
-        tuple(value for value in node.outputs if value.name),
-        {},
-    )
+    outputs = tuple(value for value in node.outputs if value.name)
+    return OperatorCall(node_info.label, operator, tuple(node.inputs), outputs, {})
