@@ -30,6 +30,14 @@ def get_used_gpu_memory() -> int:
     return used_memory()
 
 
+def get_free_gpu_memory(device_id: int = 0) -> int:
+    """The bytes that could be allocated now on a GPU, which is named by CUDA's ordinal."""
+    registry.memory_of("cuda", device_id)  # raises if there is no such GPU
+    from gpurt.backends.cuda.driver.memory import free_bytes  # needs CuPy
+
+    return free_bytes(device_id)
+
+
 def get_hardware_devices() -> list[OrtHardwareDevice]:
     """The CPU, then every NVIDIA GPU, usable or not."""
     return hardware_devices()

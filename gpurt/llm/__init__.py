@@ -9,12 +9,17 @@
 from gpurt.extras import needing
 
 with needing("llm", "text generation"):
+    from gpurt.llm.conversation import Conversation
+    from gpurt.llm.engine.engine import Engine, EngineStats
+    from gpurt.llm.engine.request import Request, Update
     from gpurt.llm.errors import ContextLengthError, ModelError, UnsupportedModelError
-    from gpurt.llm.generation import Reply, Stream
-    from gpurt.llm.model import Conversation, Model
+    from gpurt.llm.model import Model
     from gpurt.llm.packaging import package_source
+    from gpurt.llm.reply import Reply
+    from gpurt.llm.sampler import TokenLogprobs
+    from gpurt.llm.stream import Stream
 
 __all__ = [
-    "ContextLengthError", "Conversation", "Model", "ModelError", "Reply", "Stream", "UnsupportedModelError",
-    "package_source",
+    "ContextLengthError", "Conversation", "Engine", "EngineStats", "Model", "ModelError", "Reply", "Request",
+    "Stream", "TokenLogprobs", "UnsupportedModelError", "Update", "package_source",
 ]  # fmt: skip

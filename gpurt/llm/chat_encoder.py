@@ -3,8 +3,9 @@
 import copy
 import json
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import tokenizers
 
@@ -44,8 +45,13 @@ class ChatEncoder:
         self._prefixes = {text[:end] for text in spellings for end in range(1, len(text))}
         self._longest = max(map(len, spellings), default=0)
 
-    def encode(self, messages: Sequence[Message]) -> list[int]:
-        used = set(json.dumps([messages, self._template.source], ensure_ascii=False))
+    def encode(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]] | None,
+        arguments: Mapping[str, Any],
+    ) -> list[int]:
+        used = set(json.dumps([messages, tools, arguments, self._template.source], ensure_ascii=False))
         unused = (character for character in map(chr, _MASKS) if character not in used)
         masks: dict[str, str] = {}
 
@@ -57,13 +63,14 @@ class ChatEncoder:
                 characters[index] = masks[text[index]]
             return "".join(characters)
 
-        text = self._template.render(map_strings(messages, mask))
+        masked_arguments = {name: map_strings(value, mask) for name, value in arguments.items()}
+        text = self._template.render(map_strings(messages, mask), map_strings(tools, mask), masked_arguments)
         for each in masks.values():  # `tojson` may have escaped it
             text = text.replace(json.dumps(each)[1:-1], each)
         originals = {ord(each): original for original, each in masks.items()}
         unmasked = text.translate(originals)
         if len(self._starts.findall(unmasked)) == len(self._starts.findall(text)):  # no mask was needed
-            return list(self._tokenizer.encode(unmasked, add_special_tokens=False).ids)
+            return list(self._tokenizer.encode_batch([unmasked], add_special_tokens=False)[0].ids)
         return self._encode_masked(text, originals)
 
     def _control_starts(self, text: str) -> set[int]:
@@ -74,7 +81,7 @@ class ChatEncoder:
 
     def _encode_masked(self, text: str, originals: dict[int, str]) -> list[int]:
         """Tokenizes a rendered chat, and tokenizes again as plain text each span that holds a mask."""
-        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        (encoding,) = self._tokenizer.encode_batch([text], add_special_tokens=False)
         ids: list[int] = []
         stretch: list[int] = []
         stretch_start = 0
@@ -98,7 +105,7 @@ class ChatEncoder:
         for piece in filter(None, self._breaks.split(text)):
             # SentencePiece adds a space only at the very start, so any later piece must follow a token.
             anchor = "" if is_start and not ids else _ANCHOR
-            encoding = self._plain_text_tokenizer.encode(anchor + piece, add_special_tokens=False)
+            (encoding,) = self._plain_text_tokenizer.encode_batch([anchor + piece], add_special_tokens=False)
             ids += encoding.ids[len(anchor) :]
         return ids
 

@@ -16,6 +16,7 @@ from huggingface_hub.errors import (
     LocalEntryNotFoundError,
     RemoteEntryNotFoundError,
     RepositoryNotFoundError,
+    RevisionNotFoundError,
 )
 from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
 
@@ -78,19 +79,25 @@ class JsonConfig:
 class ModelFiles:
     """The files of `source`: a folder if one has that name, and otherwise a repository on the Hub."""
 
-    def __init__(self, source: str | os.PathLike[str], *, progress: bool = False) -> None:
+    def __init__(
+        self, source: str | os.PathLike[str], *, revision: str | None = None, progress: bool = False
+    ) -> None:
+        """`revision` is a branch, tag or commit on the Hub."""
         self.name = os.fspath(source)
         self.folder = Path(source).expanduser()
+        self._revision = revision
         self.on_hub = not (self.name and self.folder.is_dir())
         self._progress_bar = _ShownBar if progress else _HiddenBar
         if not self.on_hub:
+            if revision is not None:
+                raise ValueError(f"{self.name} is a folder, so it has no revision {revision!r}")
             return
         if self.folder.is_file():
             raise ModelError(f"{self.name} is a file; give the folder that holds the model")
         if not isinstance(source, str) or not _HUB_NAME.fullmatch(source):
             raise ModelError(f"no such folder: {self.name!r}")
         with self._hub_errors(f"{self.name} is not a folder, and cannot be fetched from the Hub"):
-            self.folder = self._download_snapshot(DESCRIPTIONS, revision=None)
+            self.folder = self._download_snapshot(DESCRIPTIONS, revision)
 
     def has(self, name: str) -> bool:
         """Whether the model has one of the small optional files."""
@@ -138,6 +145,8 @@ class ModelFiles:
         except GatedRepoError as error:
             cure = "accept its terms on the Hub, then run `hf auth login`"
             raise ModelError(f"{self.name} is a gated model: {cure}") from error
+        except RevisionNotFoundError as error:
+            raise ModelError(f"{self.name} has no revision {self._revision!r} on the Hub") from error
         except (RepositoryNotFoundError, HFValidationError) as error:
             cure = "for a private one, run `hf auth login`"
             raise ModelError(f"{self.name} is neither a folder nor a model on the Hub ({cure})") from error

@@ -49,7 +49,7 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
         return map_strings(dataclasses.asdict(value), change)
     if hasattr(value, "model_dump"):  # a pydantic model, as API clients return
         return map_strings(value.model_dump(), change)
-    raise ValueError(f"a message holds only JSON data, not a value of type {type(value).__name__}")
+    raise ValueError(f"a chat holds only JSON data, not a value of type {type(value).__name__}")
 
 
 def _checked_message(given: object) -> dict[str, Any]:

@@ -23,11 +23,19 @@ class ChatTemplate:
         self.source = source
         self._named_tokens = named_tokens
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> str:
         """Returns the chat as the model was trained to see it, up to the start of the next reply."""
+        fixed = {**self._named_tokens, "messages": messages, "tools": tools}
+        defaults = {"add_generation_prompt": True, "documents": None}
+        if taken := (arguments or {}).keys() & {*fixed, *_HELPERS}:
+            raise ValueError(f"template_args cannot replace {min(taken)!r}")
         try:
-            chat = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
-            return self._template.render({**self._named_tokens, **chat})
+            return self._template.render({**defaults, **(arguments or {}), **fixed})
         except _RefusalError as error:
             raise ValueError(f"the chat template refuses these messages: {error}") from None
         except Exception as error:  # a template can fail in any way that an expression can
@@ -40,16 +48,13 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
-        helpers = {
-            "raise_exception": _refuse,
-            "strftime_now": lambda form: datetime.now().strftime(form),
-            "dict": _DictBuilder(),
-            "namespace": _new_namespace,
-        }
-        return environment.from_string(self.source, helpers)
+        return environment.from_string(self.source, _HELPERS)
 
 
-def read_template(files: ModelFiles, named_tokens: Mapping[str, str]) -> ChatTemplate | None:
+def read_template(
+    files: ModelFiles, named_tokens: Mapping[str, str], name: str = "default"
+) -> ChatTemplate | None:
+    """Returns the model's one template, or the one with this name if it has several."""
     config = files.config("tokenizer_config.json")
     if files.has("chat_template.jinja"):
         path = files.fetch("chat_template.jinja")
@@ -58,10 +63,10 @@ def read_template(files: ModelFiles, named_tokens: Mapping[str, str]) -> ChatTem
         except UnicodeDecodeError as error:
             raise ModelError(f"{path} is not UTF-8 text: {error}") from error
     elif isinstance(named := config.values.get("chat_template"), list):
-        defaults = [entry for entry in named if isinstance(entry, dict) and entry.get("name") == "default"]
-        source = str(defaults[0].get("template", "")) if defaults else ""
+        matches = [entry for entry in named if isinstance(entry, dict) and entry.get("name") == name]
+        source = str(matches[0].get("template", "")) if matches else ""
     elif isinstance(named, dict):
-        source = config.section("chat_template").get("default", str, "")
+        source = config.section("chat_template").get(name, str, "")
     else:
         source = config.get("chat_template", str, "")
     return ChatTemplate(source, named_tokens) if source else None
@@ -121,3 +126,11 @@ class _GenerationTag(jinja2.ext.Extension):
     def parse(self, parser: Parser) -> jinja2.nodes.Node:
         next(parser.stream)
         return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+_HELPERS: dict[str, Any] = {
+    "raise_exception": _refuse,
+    "strftime_now": lambda form: datetime.now().strftime(form),
+    "dict": _DictBuilder(),
+    "namespace": _new_namespace,
+}

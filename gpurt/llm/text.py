@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Callable, Sequence
 
+_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+
 
 class Detokenizer:
     """Decodes tokens incrementally, holding back a character until all its bytes have come.
@@ -11,27 +13,42 @@ class Detokenizer:
     SentencePiece drops the first space of whatever it decodes. `context` is what the text continues.
     """
 
-    def __init__(self, decode: Callable[[list[int]], str], context: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        decode: Callable[[list[int]], str],
+        context: Sequence[int] = (),
+        known_texts: dict[int, str] | None = None,
+    ) -> None:
+        """`known_texts` memoizes the text that a token adds to whole characters, if that never varies."""
         self._decode = decode
+        self._known_texts = known_texts
         self._released = list(context)
-        self._released_length = len(decode(self._released))
         self._pending: list[int] = []
+        self._is_mid_text = False  # whether whole characters come before the pending tokens
+        self._shown = 0  # how many characters of the pending tokens have been returned
 
     def push(self, token: int) -> str:
         """Adds a token, and returns the text that is now complete."""
+        if self._is_mid_text and not self._pending and self._known_texts and token in self._known_texts:
+            self._released = [token]
+            return self._known_texts[token]
         self._pending.append(token)
         text = self.remainder()
-        certain = text.rstrip("\N{REPLACEMENT CHARACTER}")
+        certain = text.rstrip(_REPLACEMENT)
         if not text or certain != text:
-            self._released_length += len(certain)
+            self._shown += len(certain)
             return certain
-        self._released, self._pending = self._pending, []
-        self._released_length = len(self._decode(self._released))
+        is_plain = self._is_mid_text and len(self._pending) == 1 and _REPLACEMENT not in text
+        if is_plain and self._known_texts is not None:
+            self._known_texts[token] = text
+        self._released, self._pending, self._shown = self._pending, [], 0
+        self._is_mid_text = True
         return text
 
     def remainder(self) -> str:
         """Returns the text held back, with U+FFFD for an unfinished character."""
-        return self._decode(self._released + self._pending)[self._released_length :]
+        start = len(self._decode(self._released)) + self._shown
+        return self._decode(self._released + self._pending)[start:]
 
 
 class StopFilter:
@@ -46,8 +63,8 @@ class StopFilter:
 
     def push(self, text: str, *, shown: bool = True) -> str:
         """Adds text and returns what is safe to show. Text not `shown` can only match a stop string."""
-        if self.stopped:
-            return ""
+        if self.stopped or not self._stops:
+            return text if shown and not self.stopped else ""
         self._is_shown += [shown] * len(text)
         self._held = text = self._held + text
         if found := [text.index(stop) for stop in self._stops if stop in text]:

@@ -96,7 +96,7 @@ def test_a_terminal_is_not_sent_control_characters(folder, generate, monkeypatch
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ([], "required: prompt"),
+        (["--raw"], "--raw needs a prompt"),
         ([" "], "the prompt is empty"),
         (["x" * 50, "--context-length", 40], "no room for a reply in a context of 40"),
         (["Hi", "--context-length", 9999], "at most 2048"),

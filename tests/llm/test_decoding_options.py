@@ -130,12 +130,14 @@ def test_logits_that_overflow_are_a_model_error(checkpoint):
 @pytest.mark.emulated
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.8, "top_k": 20, "top_p": 0.9}])
 def test_a_token_is_one_graph_of_few_kernels(checkpoint, options):
-    stream = Model(checkpoint, provider=CUDA).stream("Once upon a time", max_tokens=12, seed=0, **options)
+    model = Model(checkpoint, provider=CUDA, speculate=False, value_layout="BNHS")
+    stream = model.stream("Once upon a time", max_tokens=14, seed=0, **options)
     while len(stream.reply.tokens) < 5:
         next(stream)
-    before = len(stream.reply.tokens)
+    before = model.engine.stats().steps
     with emulator.measure() as measured:
-        steps = len(stream.finish().tokens) - before
+        stream.finish()
+    steps = model.engine.stats().steps - before
     assert measured.graph_launches == steps > 0
     assert measured.kernel_launches <= steps * (5 * Reference(checkpoint).config["num_hidden_layers"] + 6)
 

@@ -1,15 +1,14 @@
 """The model builder's graphs for several families, against onnxruntime and transformers."""
 
 import functools
-from unittest import mock
+import shutil
 
 import numpy as np
 import pytest
 
 import gpurt
 from gpurt.llm import Model, ModelError
-from gpurt.llm.carried import carried_tensors
-from gpurt.llm.decoder import BatchKvCache, SamplingParams
+from gpurt.llm.engine.carried import carried_tensors
 from gpurt.llm.files import JsonConfig
 from gpurt.llm.packaging import package_source
 from tests.llm.families import FAMILIES, SHORT_CONTEXT, built_folder, seeded_model
@@ -56,23 +55,14 @@ def token_feeds(oracle, batch, start, stop):
     return feeds
 
 
-def logits_of_step(cache, tokens):
-    """By running row. A step gives no logits, so each run that chooses tokens is asked for them."""
-    run, logits = gpurt.InferenceSession.run_with_iobinding, []
-
-    def run_for_logits(session, binding):
-        if "next_tokens" not in binding._bound_outputs:
-            return run(session, binding)
-        binding.bind_output("logits")
-        run(session, binding)
-        return logits.extend(binding.get_outputs()[-1].numpy()[:, 0])
-
-    with mock.patch.object(gpurt.InferenceSession, "run_with_iobinding", run_for_logits):
-        chosen = cache.step(tokens, [SamplingParams()] * len(tokens))
-    running = [row for row, token in enumerate(tokens) if token is not None]
-    by_row = dict(zip(range(len(tokens)) if len(logits) == len(tokens) else running, logits, strict=True))
-    assert all(chosen[row] == by_row[row].argmax() for row in running)
-    return by_row
+def assert_logprobs_agree(family, reply):
+    """The 20 likeliest tokens at each step, against transformers."""
+    for step, logprobs in enumerate(reply.logprobs):
+        logits = expected_logits(family, reply.prompt_tokens + reply.tokens[:step]).astype(np.float64)
+        tokens, values = zip(*logprobs.top, strict=True)
+        expected = logits - np.logaddexp.reduce(logits)
+        np.testing.assert_allclose(values, expected[list(tokens)], atol=2e-4)
+        np.testing.assert_allclose(values, np.sort(expected)[:-21:-1], atol=2e-4)
 
 
 def assert_agrees_with_onnxruntime(folder, provider):
@@ -110,20 +100,21 @@ def test_int4_graphs_agree_with_onnxruntime(family, provider):
 
 @each_family
 def test_logits_of_a_batch_agree_with_transformers(family, monkeypatch):
-    """Rows start from one token, cross the short context, come in chunks, and finish early."""
-    monkeypatch.setattr("gpurt.llm.decoder.PROMPT_CHUNK", 12)
-    rows = [list(prompt.encode()) for prompt in PROMPTS]
-    cache = BatchKvCache(Model(built_folder(family), provider=CPU)._decoder, len(rows), capacity=64)
-    for row, tokens in enumerate(rows):
-        cache.fill(row, tokens[:-1])
-    steps = [10, 8, 3, 9]
-    for step in range(max(steps)):
-        logits = logits_of_step(
-            cache, [row[-1] if step < n else None for row, n in zip(rows, steps, strict=True)]
-        )
-        for row in (row for row, n in enumerate(steps) if step < n):
-            np.testing.assert_allclose(logits[row], expected_logits(family, rows[row]), atol=2e-4)
-            rows[row].append(step + 7 * row)
+    """Requests start from one token, cross the short context, come in chunks, leave early and join late."""
+    monkeypatch.setattr("gpurt.llm.engine.engine.TOKEN_BUDGET", {"cpu": 12})
+    model = Model(built_folder(family), provider=CPU, max_batch_size=4)
+    lengths = [14, 8, 3, 9, 6, 5]
+    requests = [
+        model.prepare(prompt, max_tokens=length, logprobs=20, temperature=2, seed=length, ignore_eos=True)
+        for prompt, length in zip([*PROMPTS, "c", PROMPTS[1]], lengths, strict=True)
+    ]
+    for request in requests:
+        model.engine.submit(request, lambda update: None)
+    while model.engine.step():
+        pass
+    assert [len(request.reply.logprobs) for request in requests] == lengths
+    for request in requests:
+        assert_logprobs_agree(family, request.reply)
 
 
 @each_family
@@ -146,16 +137,28 @@ def test_other_builds_of_qwen(provider, precision, options, tolerance):
 
 
 @pytest.mark.parametrize("family", ["gemma3", "lfm2", "phi4-mini", "qwen3.5"])
-def test_a_cache_is_reused_only_as_far_as_it_is_right(family):
-    cache = BatchKvCache(Model(built_folder(family), provider=CPU)._decoder, 1, capacity=64)
-    text = list(PROMPTS[2].encode())
-    prompts = [text[:10], text[:25], text[:20], text[:40], [*text[:37], 1, 2], text[:5]]
+def test_a_cache_is_reused_only_as_far_as_it_is_right(tmp_path, family):
+    """Under this template a turn's text is its whole prompt, so it may continue the last or rewind it."""
+    folder = shutil.copytree(built_folder(family), tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{{ messages[-1].content }}")
+    chat, text = Model(folder, provider=CPU).conversation(), PROMPTS[2]
+    prompts = [text[:10], text[:25], text[:20], text[:40], text[:37] + "12", text[:5]]
     reusable = {"gemma3": [0, 10, 19, 20, 37, 4], "phi4-mini": [0, 10, 19, 0, 37, 0]}
     for prompt, count in zip(prompts, reusable.get(family, [0, 10, 0, 20, 0, 0]), strict=True):
-        assert cache.fill(0, prompt[:-1]) == count
-        np.testing.assert_allclose(
-            logits_of_step(cache, prompt[-1:])[0], expected_logits(family, prompt), atol=2e-4
-        )
+        reply = chat.generate(prompt, max_tokens=1, logprobs=20)
+        assert reply.reused_tokens == count
+        assert_logprobs_agree(family, reply)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("phi4", {}), ("phi4", {"prune_lm_head": "true"}), ("gemma2", {})],
+    ids=["plain", "pruned head", "sliding window"],
+)
+def test_the_builders_paged_graphs_generate(family, options, provider):
+    folder = built_folder(family, "fp16", "cuda", use_paged_attention="true", **options)
+    replies = Model(folder, provider=provider).generate_batch(PROMPTS, max_tokens=6)
+    assert max(regret(family, reply) for reply in replies) < NEAR_TIE_16
 
 
 @pytest.mark.sample

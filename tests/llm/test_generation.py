@@ -6,13 +6,14 @@ import onnx
 import pytest
 
 from gpurt.llm import ContextLengthError, Model, ModelError
-from gpurt.llm.decoder import PROMPT_CHUNK
+from gpurt.llm.engine.engine import TOKEN_BUDGET
 from gpurt.llm.files import ModelFiles
 from gpurt.llm.writer.convert import convert
 from tests.llm.checkpoints import byte_tokenizer, edit_json, write_checkpoint, write_tokenizer
 from tests.llm.graphs import CPU
 from tests.llm.reference import Reference
 
+PROMPT_CHUNK = TOKEN_BUDGET["cpu"]
 PROMPT = "Once upon a time"
 NEAR_TIE = 1e-4  # float32 may choose either of two tokens this close
 NEAR_TIE_16 = 0.02
@@ -46,11 +47,16 @@ def test_defaults_suit_the_provider(checkpoint, reference, conversions, provider
     assert list(conversions.glob(f"*-{precision}"))
 
 
-@pytest.mark.parametrize("value_layout", ["BNSH", "BNHS"])
+@pytest.mark.parametrize("value_layout", [None, "BNSH", "BNHS"])
 def test_unequal_prompts_share_a_batch(checkpoint, reference, provider, value_layout, monkeypatch):
-    monkeypatch.setattr("gpurt.llm.decoder.PROMPT_CHUNK", 8)
+    monkeypatch.setattr("gpurt.llm.engine.engine.TOKEN_BUDGET", {"cpu": 8, "cuda": 8})
     model = Model(
-        checkpoint, provider=provider, precision="float16", value_layout=value_layout, context_length=20
+        checkpoint,
+        provider=provider,
+        precision="float16",
+        value_layout=value_layout,
+        context_length=20,
+        max_batch_size=4,
     )
     replies = model.generate_batch(["a", "eighteen letters..", "in between"], max_tokens=5)
     assert [len(reply.tokens) for reply in replies] == [5, 2, 5]
@@ -196,7 +202,7 @@ def test_a_graph_that_takes_positions_gets_them(onnx_folder, reference):
 def test_a_graph_without_a_shared_cache_is_refused(onnx_folder):
     edit_json(onnx_folder / "genai_config.json", search={"past_present_share_buffer": False})
     with pytest.raises(ModelError, match="update in place"):
-        Model(onnx_folder, provider=CPU)
+        Model(onnx_folder, provider=CPU, value_layout="BNSH")
 
 
 def test_bad_requests_are_refused_and_the_model_still_works(model, reference):

@@ -5,7 +5,7 @@ import pytest
 import tokenizers
 
 from gpurt.llm.files import ModelFiles
-from gpurt.llm.generation import ReplyBuilder
+from gpurt.llm.reply import ReplyBuilder
 from gpurt.llm.settings import ReplySettings
 from gpurt.llm.text import Detokenizer, StopFilter
 from gpurt.llm.tokenizer import Tokenizer

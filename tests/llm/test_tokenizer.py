@@ -2,7 +2,7 @@ import pytest
 
 from gpurt.llm import ModelError
 from gpurt.llm.files import ModelFiles
-from gpurt.llm.generation import ReplyBuilder
+from gpurt.llm.reply import ReplyBuilder
 from gpurt.llm.settings import ReplySettings
 from gpurt.llm.tokenizer import Tokenizer
 from tests.llm.checkpoints import END, START, byte_tokenizer, edit_json, write_tokenizer

@@ -63,6 +63,11 @@ class PinnedBuffer:
         self.bytes = memoryview(pointer).cast("B")
 
 
+def free_bytes(device_id: int) -> int:
+    with using_device(device_id, "reading the free memory"):
+        return int(runtime.memGetInfo()[0])
+
+
 class _LimitedAllocator:
     """Allocates from the driver up to a limit in bytes. Memory is freed when its pointer is dropped."""
 

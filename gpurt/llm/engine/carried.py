@@ -12,6 +12,11 @@ from gpurt.llm.files import JsonConfig
 from gpurt.llm.writer.precision import FLOAT_TYPES
 
 _PAST = re.compile(r"past_key_values\.(\d+)\.(key|value)|past\.(\d+)\.(conv|recurrent)")
+_CACHE_AXES = {  # after the first, by the config's names for their sizes; None is the axis of tokens
+    "BNSH": ("num_key_value_heads", None, "head_size"),
+    "BNHS": ("num_key_value_heads", "head_size", None),
+    "paged": (None, "num_key_value_heads", "head_size"),
+}
 _TENSOR_TYPES = {
     "tensor(float)": FLOAT_TYPES["float32"],
     "tensor(float16)": FLOAT_TYPES["float16"],
@@ -26,7 +31,7 @@ class CarriedTensor:
     past: str
     present: str
     dtype: np.dtype[Any]
-    sizes: tuple[int | None, ...]  # for one sequence, with None for the axis of tokens
+    sizes: tuple[int | None, ...]  # for one block or sequence, with None for the axis of tokens
 
     @property
     def is_state(self) -> bool:
@@ -37,28 +42,27 @@ class CarriedTensor:
         return [batch, *(capacity if size is None else size for size in self.sizes)]
 
 
-def carried_tensors(
-    inputs: list[gpurt.NodeArg], decoder: JsonConfig, value_layout: str
-) -> list[CarriedTensor]:
+def carried_tensors(inputs: list[gpurt.NodeArg], decoder: JsonConfig, layout: str) -> list[CarriedTensor]:
+    """Returns the caches and states among `inputs`. `layout` is "paged", or else the value cache's."""
     tensors = []
     for arg in inputs:
         if match := _PAST.fullmatch(arg.name):
             layer, kind = filter(None, match.groups())
-            is_cache, is_transposed = kind in ("key", "value"), kind == "value" and value_layout == "BNHS"
-            sizes = _cache_sizes(arg, decoder, is_transposed) if is_cache else _state_sizes(arg, kind)
+            if kind in ("key", "value"):
+                sizes = _cache_sizes(arg, decoder, "BNSH" if (kind, layout) == ("key", "BNHS") else layout)
+            else:
+                sizes = _state_sizes(arg, kind)
             tensors.append(CarriedTensor(arg.name, f"present.{layer}.{kind}", float_type(arg), sizes))
     return tensors
 
 
-def _cache_sizes(arg: gpurt.NodeArg, decoder: JsonConfig, is_transposed: bool) -> tuple[int | None, ...]:
-    """Returns a KV cache's shape for one sequence, from the graph or else from the config."""
-
-    def size(axis: int, setting: str) -> int:
-        declared = arg.shape[axis] if len(arg.shape) == 4 else None
-        return declared if isinstance(declared, int) else decoder.get(setting, int)
-
-    heads, head_size = size(1, "num_key_value_heads"), size(2 if is_transposed else 3, "head_size")
-    return (heads, head_size, None) if is_transposed else (heads, None, head_size)
+def _cache_sizes(arg: gpurt.NodeArg, decoder: JsonConfig, layout: str) -> tuple[int | None, ...]:
+    """Returns a KV cache's shape for one block or sequence, from the graph or else from the config."""
+    declared = arg.shape[1:] if len(arg.shape) == 4 else [None] * 3
+    return tuple(
+        None if setting is None else size if isinstance(size, int) else decoder.get(setting, int)
+        for size, setting in zip(declared, _CACHE_AXES[layout], strict=True)
+    )
 
 
 def _state_sizes(arg: gpurt.NodeArg, kind: str) -> tuple[int, ...]:
