@@ -9,7 +9,9 @@ import pytest
 from tests.support import parse_model
 
 
-@pytest.mark.parametrize(("extra", "absent"), [("llm", "huggingface_hub"), ("ray", "pyarrow")])
+@pytest.mark.parametrize(
+    ("extra", "absent"), [("llm", "huggingface_hub"), ("ray", "pyarrow"), ("serve", "starlette")]
+)
 def test_an_import_names_the_extra(extra, absent):
     script = f"import sys; sys.modules[{absent!r}] = None; import gpurt.{extra}"
     said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr

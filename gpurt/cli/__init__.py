@@ -12,7 +12,21 @@ from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from gpurt import PackageError, errors
-from gpurt.cli import batch, bench, cache, check, compile, doctor, exec, generate, inspect, package, run, tune
+from gpurt.cli import (
+    batch,
+    bench,
+    cache,
+    check,
+    compile,
+    doctor,
+    exec,
+    generate,
+    inspect,
+    package,
+    run,
+    serve,
+    tune,
+)
 from gpurt.cli.terminal import CommandError, one_line, show_warnings_plainly
 from gpurt.extras import MissingExtraError
 from gpurt.version import __version__
@@ -26,6 +40,7 @@ _SUBCOMMANDS = {
     exec: "run a Python program with gpurt as its onnxruntime",
     batch: "run a model over Parquet files, on many GPUs or machines",
     generate: "answer a prompt with a language model",
+    serve: "serve a language model over OpenAI's HTTP API",
     package: "build, show or verify a folder that holds a model for several kinds of hardware",
     compile: "compile a model for one GPU architecture",
     cache: "show or clear the caches",

@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = {"README": ROOT / "README.md"} | {
     f"{path.parent.name}/{path.stem}": path for path in sorted(ROOT.glob("docs/*/*.md"))
 }
+del PAGES["guides/serve"]  # its commands never end; tests/serve/test_guide.py runs its Python
 # Their Python is quoted from the source.
 QUOTING = ("internals/emulator", "internals/extending", "internals/rewrites")
 # These start Ray or fetch a real model, which is too slow for the emulator.

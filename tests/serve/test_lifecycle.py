@@ -1,0 +1,90 @@
+"""Clients that leave or stall, a full queue, the API key and shutdown."""
+
+import signal
+import socket
+
+import openai
+import psutil
+import pytest
+
+from gpurt.cli import main
+from tests.serve.process import CONTEXT, ENDLESS, serving, write_tiny_model
+
+
+@pytest.fixture
+def model(tmp_path):
+    return write_tiny_model(tmp_path / "tiny")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_its_blocks(server, stream):
+    before = server.wait_until_idle()
+    with server.post_without_reading(ENDLESS | {"n": 2, "stream": stream}):
+        assert server.wait_for(replies_running=2)["kv_blocks_used"] > 0
+    after = server.wait_until_idle()
+    assert after["generated_tokens_total"] - before["generated_tokens_total"] < CONTEXT
+    assert after["responses_total/499"] == before.get("responses_total/499", 0) + 1
+
+
+def test_a_full_queue_answers_429(model):
+    flags = [f"--context-length={CONTEXT}", "--max-pending=4", "--max-batch-size=2"]
+    with serving(model, *flags) as server:
+        with server.post_without_reading(ENDLESS | {"n": 3}):
+            server.wait_for(replies_running=2, replies_waiting=1)
+            with pytest.raises(openai.RateLimitError):
+                server.complete(n=2)
+            with server.post_without_reading(ENDLESS, missing_bytes=1):
+                server.wait_for(replies_pending=4)
+                with pytest.raises(openai.RateLimitError) as caught:
+                    server.chat(stream=True)
+                assert (caught.value.code, caught.value.response.headers["Retry-After"]) == (
+                    "queue_full",
+                    "1",
+                )
+                assert server.http.get("/health").status_code == 200
+        server.wait_until_idle()
+        assert len(server.complete(n=4).choices) == 4
+        with pytest.raises(openai.BadRequestError, match="the limit is 4"):
+            server.complete(n=5)
+
+
+def test_a_client_that_stalls_is_dropped(model):
+    flags = [f"--context-length={CONTEXT}", "--client-timeout=0.5", "--name=" + "long" * 5000]  # fat chunks
+    with serving(model, *flags, may_log="without completing response") as server:
+        with server.post_without_reading(ENDLESS, missing_bytes=1) as connection:
+            assert connection.recv(12) == b"HTTP/1.1 408"
+        with server.post_without_reading(ENDLESS | {"n": 8, "stream": True}):
+            server.wait_for(**{"responses_total/499": 1})
+            assert server.wait_until_idle()["generated_tokens_total"] < 8 * ENDLESS["max_tokens"]
+
+
+def test_the_key_is_needed_and_sigterm_lets_a_request_finish(model):
+    with serving(model, api_key="sesame") as server:
+        listening = [each for each in psutil.Process(server.process.pid).net_connections() if not each.raddr]
+        assert [each.laddr.ip for each in listening] == ["127.0.0.1"]
+        with pytest.raises(openai.AuthenticationError):
+            server.client.with_options(api_key="sesam").models.list()
+        keyless = {"Authorization": "Bearer é".encode("latin-1")}
+        statuses = [server.http.get(path, headers=keyless).status_code for path in ("/metrics", "/health")]
+        assert statuses == [401, 200]
+        assert server.http.get("/v1/models", headers={"Host": "any.example"}).status_code == 200
+
+        usage = {"stream": True, "stream_options": {"include_usage": True}}
+        chunks = server.complete(max_tokens=1000, extra_body={"ignore_eos": True}, **usage)
+        next(chunks)
+        server.process.send_signal(signal.SIGTERM)
+        assert list(chunks)[-1].usage.completion_tokens == 1000
+        assert server.process.wait(60) == 128 + signal.SIGTERM
+
+
+def test_the_command_says_why_it_cannot_start(tmp_path, capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for flags, words in [
+            ([f"--port={taken.getsockname()[1]}"], "cannot listen on 127.0.0.1"),
+            (["--port=70000"], "from 0 to 65535"),
+            (["--port=0", "--max-pending=0"], "max_pending must be above 0"),
+            (["--port=0", "--api-key="], "the API key is empty"),
+            (["--port=0"], "config.json"),
+        ]:
+            assert main(["serve", str(tmp_path), *flags]) == 1
+            assert words in capsys.readouterr().err
