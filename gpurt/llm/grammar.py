@@ -1,6 +1,5 @@
 """Constrained decoding: JSON schemas, regular expressions, choices and Lark grammars, through llguidance."""
 
-import json
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,17 +8,14 @@ import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
+from gpurt.llm.lark import MAX_GRAMMAR_BYTES, LarkBuilder
 from gpurt.llm.settings import ReplySettings
 from gpurt.llm.tokenizer import Tokenizer
-
-MAX_GRAMMAR_BYTES = 128 * 1024
 
 # The library's defaults bound the effort: 500,000 symbols, 250,000 lexer states, and fuel for each step.
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 # With forcing, text that spells an added token would be forced as that token, which the parser then rejects.
 _OPTIONS = '\n%llguidance {"no_forcing": true}'
-# Without a limit, a small model may write whitespace until its tokens run out.
-_JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r"[ \t\r\n]{1,32}"}}
 _COMPILER_STACK_BYTES = 256 << 20
 _MAX_ERROR_LENGTH = 500
 _stack_size_lock = threading.Lock()
@@ -112,26 +108,14 @@ class GrammarCompiler:
 
 def _as_lark(settings: ReplySettings) -> tuple[str | None, str]:
     """Returns the name of the constraint that is set, and that constraint as a Lark grammar."""
+    lark = LarkBuilder({})
     if settings.json_schema is not None:
-        try:
-            schema = json.dumps(
-                {**_JSON_OPTIONS, **settings.json_schema}, ensure_ascii=False, allow_nan=False
-            )
-        except (TypeError, ValueError, RecursionError) as error:
-            raise ValueError(f"json_schema is not a JSON object: {error}") from None
-        return "json_schema", f"start: %json {schema}"
+        return "json_schema", lark.build(lark.json(settings.json_schema))
     if settings.regex is not None:
-        escaped = llguidance.regex_to_lark(settings.regex, "d")
-        return "regex", f"start: /{escaped}/" if escaped else 'start: ""'
+        return "regex", lark.build(lark.regex(settings.regex))
     if settings.choices is not None:
-        if not settings.choices:
-            raise ValueError("choices is empty")
-        return "choices", "start: CHOICE\nCHOICE: " + " | ".join(map(_lark_string, settings.choices))
+        return "choices", lark.build(lark.choices(settings.choices))
     return (None, "") if settings.grammar is None else ("grammar", settings.grammar)
-
-
-def _lark_string(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def _on_deep_stack(compile_grammar: Callable[[], llguidance.LLMatcher]) -> llguidance.LLMatcher:

@@ -1,23 +1,23 @@
 """Builds grammars in llguidance's dialect of Lark."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import llguidance
 
-ANY_TEXT = "/(?s:.*)/"
+MAX_GRAMMAR_BYTES = 128 * 1024
 
-# Bounded whitespace, since a model that may write it for ever sometimes does.
-_JSON_OPTIONS = {"whitespace_pattern": r"[ \n\t]{1,24}", "coerce_one_of": True}
+_ANY_TEXT = "/(?s:.*)/"
+# Without a limit, a small model may write whitespace until its tokens run out.
+_JSON_OPTIONS = {"whitespace_pattern": r"[ \t\r\n]{1,32}"}
 
 
 class LarkBuilder:
     """Collects the rules of one grammar. Its methods return expressions to use in further rules."""
 
-    def __init__(self, added_tokens: Mapping[str, int], max_length: int) -> None:
+    def __init__(self, added_tokens: Mapping[str, int]) -> None:
         self._added_tokens = added_tokens
-        self._max_length = max_length
         self._length = 0
         self._definitions: list[str] = []
 
@@ -31,12 +31,21 @@ class LarkBuilder:
         return self.rule(" | ".join(alternatives))
 
     def regex(self, pattern: str) -> str:
-        return self.rule(f"/{llguidance.regex_to_lark(pattern, 'dw')}/")
+        return self.rule(f"/{llguidance.regex_to_lark(pattern, 'd')}/" if pattern else '""')
+
+    def choices(self, texts: Sequence[str]) -> str:
+        if not texts:
+            raise ValueError("the list of choices is empty")
+        return self._define("CHOICE_{}", " | ".join(map(literal, texts)))
 
     def json(self, schema: Mapping[str, Any], *, strict: bool = True) -> str:
         """Matches JSON that fits `schema`. Unless `strict`, keywords that llguidance lacks are skipped."""
-        options = _JSON_OPTIONS | {"lenient": not strict}
-        return self.rule("%json " + json.dumps({**schema, "x-guidance": options}, ensure_ascii=False))
+        options = _JSON_OPTIONS | {"lenient": not strict, "coerce_one_of": not strict}
+        try:
+            text = json.dumps({"x-guidance": options, **schema}, ensure_ascii=False, allow_nan=False)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ValueError(f"the schema is not a JSON object: {error}") from None
+        return self.rule(f"%json {text}")
 
     def marker(self, spelling: str) -> str:
         """Matches a marker such as `<tool_call>`: as one token if the vocabulary has it, or else as text."""
@@ -44,18 +53,20 @@ class LarkBuilder:
         return literal(spelling) if token is None else f"<[{token}]>"
 
     def text_without(self, spelling: str) -> str:
-        return self._define("TEXT_{}", f"{ANY_TEXT} & ~({ANY_TEXT} {literal(spelling)} {ANY_TEXT})")
+        return self._define("TEXT_{}", f"{_ANY_TEXT} & ~({_ANY_TEXT} {literal(spelling)} {_ANY_TEXT})")
 
     def text_through(self, spelling: str) -> str:
         """Matches any text up to and including the first `marker(spelling)`."""
         if spelling in self._added_tokens:
             return self.rule(f"{self.text_without(spelling)}? {self.marker(spelling)}")
-        return self._define("lazy_{}", f"{ANY_TEXT} {literal(spelling)}", attributes="[lazy]")
+        return self._define("lazy_{}", f"{_ANY_TEXT} {literal(spelling)}", attributes="[lazy]")
 
     def _define(self, name_pattern: str, body: str, attributes: str = "") -> str:
         self._length += len(body)
-        if self._length > self._max_length:
-            raise ValueError(f"the schemas and patterns come to more than {self._max_length} characters")
+        if self._length > MAX_GRAMMAR_BYTES:
+            raise ValueError(
+                f"the grammar takes {self._length} bytes or more, and the limit is {MAX_GRAMMAR_BYTES}"
+            )
         name = name_pattern.format(len(self._definitions))
         self._definitions.append(f"{name}{attributes}: {body}")
         return name

@@ -130,7 +130,7 @@ class XmlFormat(ToolFormat):
         if not self._is_bare_string(schema):
             return f'{lark.json(schema, strict=strict)} "\\n</parameter>"'
         if isinstance(choices := schema.get("enum"), list):
-            return lark.any_of(literal(f"{choice}\n</parameter>") for choice in choices)
+            return lark.choices([f"{choice}\n</parameter>" for choice in choices])
         return lark.text_through("</parameter>")
 
     @staticmethod

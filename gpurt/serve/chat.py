@@ -4,6 +4,7 @@ import secrets
 from typing import Any
 
 from gpurt.llm import Model, Request, TokenLogprobs
+from gpurt.llm.lark import LarkBuilder
 from gpurt.llm.tools import Tool, ToolCall, detect_tool_format
 from gpurt.serve import constraints
 from gpurt.serve.chat_parser import THINK_CLOSER, THINK_OPENER, ChatParser, Reasoning
@@ -35,20 +36,19 @@ class ChatApi:
         markers = [THINK_OPENER, THINK_CLOSER] if self._can_reason else []
         markers += [tool_format.opener, tool_format.closer] if tool_format else []
         messages = [message.for_template() for message in params.messages]
-        options = params.sampling_options() | {
-            "tools": [tool.for_template() for tool in params.tools] if tools else None,
-            "template_args": params.chat_template_kwargs,
-            "keep_special_tokens": [marker for marker in markers if marker],
-        }
+        options = params.reply_options()
+        options["tools"] = [tool.for_template() for tool in params.tools] if tools else None
+        options["keep_special_tokens"] = [marker for marker in markers if marker]
 
-        lark = constraints.new_builder(self._model)
+        lark = LarkBuilder(self._model.tokenizer.added_tokens)
         answer = constraints.content_grammar(lark, params)
         if tool_format:
             answer = constraints.tools_grammar(lark, params, tool_format, tools, answer)
         if answer and self._can_reason:  # the grammar depends on how the prompt ends
             prompt = self._model.tokenizer.encode_chat(messages, options["tools"], options["template_args"])
             answer = constraints.after_reasoning(lark, answer, self._reasoning_after(prompt))
-        first = self._model.prepare(messages, **options, grammar=answer and lark.build(answer))
+        options["grammar"] = answer and lark.build(answer)
+        first = self._model.prepare(messages, **options)
         reasoning = self._reasoning_after(first.reply.prompt_tokens) if self._can_reason else Reasoning.OFF
         return [
             ChatChoice(index, request, self._model, ChatParser(reasoning, tool_format, tools))

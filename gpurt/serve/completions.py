@@ -3,6 +3,7 @@
 from typing import Any
 
 from gpurt.llm import Model, Request, TokenLogprobs
+from gpurt.llm.lark import LarkBuilder
 from gpurt.serve import constraints
 from gpurt.serve.choices import Choice, finite_logprob, token_text
 from gpurt.serve.protocol import CompletionParams
@@ -20,10 +21,8 @@ class CompletionApi:
         return params.n * len(params.prompts)
 
     def prepare(self, params: CompletionParams) -> list[Choice]:
-        if params.echo and params.logprobs is not None:
-            raise ValueError("echo cannot go with logprobs: the prompt's log-probabilities are not computed")
-        options = params.sampling_options() | {"logprobs": params.logprobs}
-        lark = constraints.new_builder(self._model)
+        options = params.reply_options()
+        lark = LarkBuilder(self._model.tokenizer.added_tokens)
         if content := constraints.content_grammar(lark, params):
             options["grammar"] = lark.build(content)
         choices: list[Choice] = []

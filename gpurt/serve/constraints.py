@@ -2,18 +2,12 @@
 
 from collections.abc import Sequence
 
-from gpurt.llm import Model
-from gpurt.llm.lark import LarkBuilder, literal
+from gpurt.llm.lark import LarkBuilder
 from gpurt.llm.tools import Tool, ToolFormat
 from gpurt.serve.chat_parser import THINK_CLOSER, THINK_OPENER, Reasoning
-from gpurt.serve.limits import MAX_GRAMMAR_LENGTH
 from gpurt.serve.protocol import ChatParams, GenerationParams
 
 _BLANK_LINES = r"/\n{1,2}/?"
-
-
-def new_builder(model: Model) -> LarkBuilder:
-    return LarkBuilder(model.tokenizer.added_tokens, MAX_GRAMMAR_LENGTH)
 
 
 def content_grammar(lark: LarkBuilder, params: GenerationParams) -> str | None:
@@ -27,11 +21,9 @@ def content_grammar(lark: LarkBuilder, params: GenerationParams) -> str | None:
     ]
     constraints = [lark.json(schema) for schema in schemas if schema is not None]
     constraints += [lark.regex(each) for each in (structured.regex, params.guided_regex) if each is not None]
-    for choices in (structured.choice, params.guided_choice):
-        if choices is not None:
-            if not choices:
-                raise ValueError("the list of choices is empty")
-            constraints.append(lark.any_of(map(literal, choices)))
+    constraints += [
+        lark.choices(each) for each in (structured.choice, params.guided_choice) if each is not None
+    ]
     if len(constraints) > 1:
         raise ValueError("a request takes only one response format, schema, regex or list of choices")
     return constraints[0] if constraints else None

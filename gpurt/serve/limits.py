@@ -7,7 +7,6 @@ MAX_TOOLS = 128
 MAX_LOGIT_BIASES = 1024
 MAX_STOP_STRINGS = 16
 MAX_STOP_LENGTH = 256
-MAX_GRAMMAR_LENGTH = 256 << 10  # characters, in the schemas and patterns that one request enforces
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field, Json, field_validator, model_validator
 
-from gpurt.llm.settings import MAX_LOGPROBS
+from gpurt.llm.settings import MAX_LOGPROBS, ReplyOptions
 from gpurt.serve import limits
 
 Count = Annotated[int, Field(ge=1, lt=2**31)]
@@ -61,7 +61,7 @@ class ResponseFormat(ApiObject):
 
 
 class StructuredOutputs(ApiObject):
-    json_schema: JsonObject | None = Field(None, alias="json")
+    json_schema: JsonObject | None = Field(default=None, alias="json")
     regex: str | None = None
     choice: list[str] | None = None
 
@@ -94,16 +94,23 @@ class GenerationParams(ApiObject):
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
 
-    def sampling_options(self) -> dict[str, Any]:
+    def reply_options(self) -> ReplyOptions:
         """Returns the options of `Model.prepare` that these parameters stand for."""
-        same = {"max_tokens", "stop", "temperature", "min_p", "ignore_eos"}
-        penalties = {"presence_penalty", "frequency_penalty", "repetition_penalty"}
-        return self.model_dump(include=same | penalties) | {
-            "seed": None if self.seed is None else self.seed % 2**63,
-            "top_k": 1 if self.top_p == 0 else self.top_k if self.top_k > 0 else None,
-            "top_p": self.top_p or 1.0,
-            "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()},
-        }
+        top_k = self.top_k if self.top_k > 0 else None
+        return ReplyOptions(
+            max_tokens=self.max_tokens,
+            stop=self.stop,
+            ignore_eos=self.ignore_eos,
+            seed=None if self.seed is None else self.seed % 2**63,
+            temperature=self.temperature,
+            top_k=top_k if self.top_p else 1,  # a top_p of 0 keeps the likeliest token
+            top_p=self.top_p or 1.0,
+            min_p=self.min_p,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
+        )
 
 
 class CompletionParams(GenerationParams):
@@ -119,6 +126,11 @@ class CompletionParams(GenerationParams):
     def prompts(self) -> list[Any]:
         is_single = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
         return [self.prompt] if is_single else list(self.prompt)
+
+    def reply_options(self) -> ReplyOptions:
+        if self.echo and self.logprobs is not None:
+            raise ValueError("echo cannot go with logprobs: the prompt's log-probabilities are not computed")
+        return super().reply_options() | {"logprobs": self.logprobs}
 
 
 class FunctionCallParam(ApiObject):
@@ -215,10 +227,11 @@ class ChatParams(GenerationParams):
     modalities: list[Literal["text"]] = Field([], fail_fast=True)
     service_tier: Literal["auto", "default"] = "auto"
 
-    def sampling_options(self) -> dict[str, Any]:
+    def reply_options(self) -> ReplyOptions:
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true")
-        return super().sampling_options() | {
+        return super().reply_options() | {
             "max_tokens": self.max_completion_tokens or self.max_tokens,
             "logprobs": self.top_logprobs if self.logprobs else None,
+            "template_args": self.chat_template_kwargs,
         }

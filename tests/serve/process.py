@@ -62,6 +62,7 @@ class Server:
         """Returns a socket on which a completion request has been sent, but for its last bytes."""
         body = json.dumps(params).encode()
         head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+        head += f"Authorization: Bearer {self.client.api_key}\r\n"
         connection = socket.socket()
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         connection.connect(("127.0.0.1", self.http.base_url.port))

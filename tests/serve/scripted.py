@@ -52,7 +52,8 @@ FAMILIES = {
     ),
     "pythonic": Family(
         "Call between <|tool_call_start|> and <|tool_call_end|>.",
-        ["<|tool_call_start|>", "[get_weather(city='Oslo'", ", days=2)]", "<|tool_call_end|>"],
+        ["<|tool_call_start|>", "[get_weather(city='Oslo'", ", days=2), get_weather",
+         '(city="Rome")]', "<|tool_call_end|>"],
         special=("<|tool_call_start|>", "<|tool_call_end|>"),
     ),
 }  # fmt: skip
@@ -69,11 +70,16 @@ def chat_template(family):
     )
 
 
-def write_scripted_model(folder, family):
-    """Writes a bigram model in which the colon that ends a prompt starts the script."""
+def scripted_tokenizer(family):
     tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens(list(family.special))
     tokenizer.add_tokens([piece for piece in family.script if piece not in family.special])
+    return tokenizer
+
+
+def write_scripted_model(folder, family):
+    """Writes a bigram model in which the colon that ends a prompt starts the script."""
+    tokenizer = scripted_tokenizer(family)
     config = CONFIG | {"vocab_size": tokenizer.get_vocab_size(), "eos_token_id": END}
     tensors = seeded_tensors(config)
     for name, tensor in tensors.items():

@@ -52,8 +52,9 @@ def test_the_app_on_ray_serve(tiny_model, capsys):
             assert re.search("yes=(True|False)\n", capsys.readouterr().out)
             assert httpx.get(f"{server.url}/models").status_code == 401
 
-            replicas = {server.metrics()["process_start_time_seconds"] for _ in range(40)}
-            assert len(replicas) == 2
+            assert serve.status().applications["default"].deployments["Server"].replica_states == {
+                "RUNNING": 2
+            }
             with server.post_without_reading(ENDLESS | {"stream": True}) as connection:
                 assert connection.recv(12) == b"HTTP/1.1 200"
             assert (

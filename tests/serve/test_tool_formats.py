@@ -114,7 +114,7 @@ def test_whatever_the_grammar_allows_parses_to_valid_calls(form, markers_are_tok
     tool_format, tokenizer = FORMATS[form], byte_tokenizer()
     markers = [tool_format.opener, tool_format.closer] if markers_are_tokens and tool_format.opener else []
     tokenizer.add_tokens(markers)
-    lark = LarkBuilder({marker: tokenizer.token_to_id(marker) for marker in markers}, 10_000)
+    lark = LarkBuilder({marker: tokenizer.token_to_id(marker) for marker in markers})
     grammar = lark.build(f"{lark.marker(tool_format.opener)} {tool_format.grammar(lark, TOOLS, True)}")
     vocabulary = llguidance.LLTokenizer(tokenizer.to_str(), eos_token=END)
     draw, seen = random.Random(0), set()

@@ -8,17 +8,21 @@ from openai.types.chat import ChatCompletion
 
 from tests.llm.checkpoints import END
 from tests.serve.process import HELLO, serving
-from tests.serve.scripted import CLOCK, FAMILIES, WEATHER, write_scripted_model
+from tests.serve.scripted import CLOCK, FAMILIES, WEATHER, scripted_tokenizer, write_scripted_model
 
 OSLO = ("get_weather", {"city": "Oslo", "days": 2})
-ONLY_HERMES = pytest.mark.parametrize("server", ["hermes"], indirect=True)
+ROME = ("get_weather", {"city": "Rome"})
+ONLY_HERMES = pytest.mark.parametrize("family", ["hermes"], indirect=True)
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
-def server(request, tmp_path_factory):
-    with serving(
-        write_scripted_model(tmp_path_factory.mktemp("tools") / "model", FAMILIES[request.param])
-    ) as s:
+def family(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def server(family, tmp_path_factory):
+    with serving(write_scripted_model(tmp_path_factory.mktemp("tools") / "model", FAMILIES[family])) as s:
         yield s
 
 
@@ -32,31 +36,38 @@ def streamed(server, **params):
         return stream.get_final_completion().choices[0]
 
 
-def test_a_call_and_its_result(server):
+def test_a_call_and_its_result(server, family):
     reply = server.chat(tools=[CLOCK, WEATHER], temperature=0)
     ChatCompletion.model_validate(reply.to_dict(), strict=True)
+    expected = [OSLO, ROME] if family == "pythonic" else [OSLO]
     for choice in (reply.choices[0], streamed(server, tools=[CLOCK, WEATHER], temperature=0)):
-        assert (calls_of(choice), choice.finish_reason) == ([OSLO], "tool_calls")
+        assert (calls_of(choice), choice.finish_reason) == (expected, "tool_calls")
         assert (choice.message.content or "") in ("", "Let me look.")
 
         result = {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": "<|end|>"}
         usage = server.chat([*HELLO, choice.message, result], tools=[CLOCK, WEATHER], max_tokens=1).usage
-        added = f"assistant:{choice.message.content or ''}Oslo" + "tool:<|end|>"
-        assert 0 < usage.prompt_tokens - reply.usage.prompt_tokens - len("tool:<|end|>") <= len(added)
+        # The template writes each call's city. Four special tokens frame the two new turns.
+        cities = "".join(arguments["city"] for _, arguments in expected)
+        added = (
+            scripted_tokenizer(FAMILIES[family])
+            .encode(f"assistant:{choice.message.content or ''}{cities}")
+            .ids
+        )
+        assert usage.prompt_tokens - reply.usage.prompt_tokens == len(added) + len("tool:<|end|>") + 4
 
 
 def test_a_required_or_named_tool_is_enforced(server):
     params = {"tools": [WEATHER, CLOCK], "n": 4, "seed": 0, "max_tokens": 500, "logit_bias": {str(END): 100}}
     params["extra_body"] = {"chat_template_kwargs": {"prefill": "</think>"}}  # which leaves the script
     schemas = {"get_weather": WEATHER["function"]["parameters"], "clock": {"const": {}}}
-    for choice in server.chat(**params, tool_choice="required").choices:
+    for choice in server.chat(**params, tool_choice="required", parallel_tool_calls=False).choices:
         ((name, arguments),) = calls_of(choice)
         jsonschema.validate(arguments, schemas[name])
     for choice in server.chat(**params, tool_choice=CLOCK).choices:
         assert (calls_of(choice), choice.finish_reason) == ([("clock", {})], "tool_calls")
 
 
-def test_a_strict_tool_gets_only_arguments_that_fit(server):
+def test_a_strict_tool_gets_only_arguments_that_fit(server, family):
     only_rome = {"type": "object", "properties": {"city": {"const": "Rome"}}, "required": ["city"]}
     function = {
         "name": "get_weather",
@@ -65,9 +76,13 @@ def test_a_strict_tool_gets_only_arguments_that_fit(server):
     }
     bias = {str(END): 5, "90": 20}  # "{", with which a call without markers starts
     reply = server.chat(
-        tools=[{"type": "function", "function": function}], temperature=0, logit_bias=bias, max_tokens=300
+        tools=[{"type": "function", "function": function}],
+        temperature=0,
+        logit_bias=bias,
+        parallel_tool_calls=family != "pythonic",
+        max_tokens=300,
     )
-    assert calls_of(reply.choices[0])[0] == ("get_weather", {"city": "Rome"})
+    assert calls_of(reply.choices[0]) == [ROME]
 
 
 def test_a_call_that_is_not_allowed_or_is_cut_short_is_content(server):
