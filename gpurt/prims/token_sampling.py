@@ -4,9 +4,10 @@ Tokens rank by logit, and then by lowest index. `top_k` keeps the first k. Of th
 that together hold that share of their weight, which are the tokens that have less than that share above them.
 Of those, `min_p` keeps the tokens with at least that share of the first one's weight.
 
-A token is drawn without regard to `top_p`, by inverting the running sum. If it has too much above it then so
-has every token below it, and the next draw is among those above it. An accepted token therefore has the right
-distribution, and each round removes half of the remaining weight on average.
+A token is drawn from all k, by inverting their running sum. If it has too much above it then so has every
+token below it, and the next draw is among those above it. If it is below `min_p`, the next is among those
+that are not. An accepted token therefore has the right distribution, and each round removes half of the
+remaining weight on average.
 """
 
 import math
@@ -69,17 +70,19 @@ def _sample(x: NDArray, best: np.float32, temperature: float, top_p: float, min_
     scale = np.float32(min(max(1 / temperature, float(_LIMITS.tiny)), float(_LIMITS.max)))
     weights = np.exp((x - best) * scale)
     limit = top_p * float(weights.sum())
-    if min_p:
-        weights *= x >= best + math.log(min_p) / scale
-    token = _invert_running_sum(weights, draw)
-    while top_p < 1:
-        weights[:token] *= x[:token] >= x[token]
-        weights[token:] *= x[token:] > x[token]
-        if float(weights.sum()) < limit:
-            break
-        draw = _next_draw(draw)
+    least = best + math.log(min_p) / scale if min_p else -math.inf
+    while True:
         token = _invert_running_sum(weights, draw)
-    return token
+        if x[token] < least:
+            weights *= x >= least
+        elif top_p == 1:
+            return token
+        else:
+            weights[:token] *= x[:token] >= x[token]
+            weights[token:] *= x[token:] > x[token]
+            if float(weights.sum()) < limit:
+                return token
+        draw = _next_draw(draw)
 
 
 def _invert_running_sum(weights: NDArray, fraction: float) -> int:

@@ -38,8 +38,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const i64 step = settings_of.strides[1];
   const Penalties penalties{float(given[0]), float(given[step]), float(given[2 * step])};
   const double start = given[3 * step], end = given[4 * step], mask_index = given[5 * step];
-  const bool is_valid =
-      0 <= start && start <= end && end <= i64(adjustment_count) && -1 <= mask_index && mask_index < i64(mask_count);
+  const bool is_valid = 0 <= start && start <= end && end <= i64(adjustment_count) && -1 <= mask_index &&
+                        mask_index < i64(mask_count);
   if (!is_valid && threadIdx.x == 0) bad_indices.fail(entry);
 
   const T* logits = logits_of.data + entry * logits_of.strides[0];

@@ -146,13 +146,11 @@ struct LogitRows {
   Ptr<u32> counters;
 
   // The index of this block's row, which may be `batch` or more.
-  __device__ i64 own_index() const { return blockIdx.x / ceil_div(tiles(), WARPS); }
+  __device__ i64 own_index() const { return blockIdx.x / ceil_div(int(i64(vocabulary)), WARPS * TILE); }
 
   __device__ Row row(i64 index, float inverse_temperature) const {
-    return {logits.data + index * logits.strides[0], logits.strides[1], int(i64(vocabulary)), tiles(),
-            bests + index * tiles(), masses + index * tiles(), counters + index, inverse_temperature};
+    const int size = i64(vocabulary), tiles = ceil_div(size, TILE);
+    return {logits.data + index * logits.strides[0], logits.strides[1], size, tiles,
+            bests + index * tiles, masses + index * tiles, counters + index, inverse_temperature};
   }
-
- private:
-  __device__ int tiles() const { return ceil_div(int(i64(vocabulary)), TILE); }
 };

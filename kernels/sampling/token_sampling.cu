@@ -1,5 +1,5 @@
-// Token sampling in one launch and without a sort: greedy, temperature, top-k, top-p (by rejection sampling)
-// and min-p. gpurt/prims/token_sampling.py is the reference implementation.
+// Token sampling in one launch and without a sort: greedy, temperature, top-k, and by rejection sampling
+// top-p and min-p. gpurt/prims/token_sampling.py is the reference implementation.
 //
 // The blocks of a row summarize its tiles, and the last one samples. The best of the tiles' ranks is the
 // greedy token, and a draw picks a tile by its weight and then reads only that tile.
@@ -9,7 +9,8 @@
 #include "sampling/logit_row.cuh"
 
 struct Settings {
-  double temperature, top_k, top_p, draw, min_p;
+  double temperature, top_k, top_p, draw;
+  float min_p;
 
   __device__ bool are_valid() const {
     const bool draws_well =
@@ -31,17 +32,15 @@ __device__ inline Rank sample(const Row& row, Settings settings, Rank best) {
   Rank bound = 0 < settings.top_k && settings.top_k < row.size ? row.top_k_threshold(settings.top_k) : 0;
   double total = row.weigh(bound, best);
   const double limit = settings.top_p * total;
-  if (settings.min_p > 0) {
-    const float least = value_of(best) + __fdividef(__logf(settings.min_p), row.inverse_temperature);
-    bound = higher(bound, rank_of(fminf(least, value_of(best)), ~0u));
-    total = row.weigh(bound, best);
-  }
+  const float below_best = __fdividef(__logf(settings.min_p), row.inverse_temperature);
+  const float least = settings.min_p > 0 ? value_of(best) + fminf(below_best, 0) : -infinity();
   for (double fraction = settings.draw;; fraction = next_draw(fraction)) {
     const Rank token = row.draw(fraction * total, bound, best);
-    if (settings.top_p == 1) return token;
-    bound = token + 1;
+    const bool reaches_min_p = value_of(token) >= least;
+    if (reaches_min_p && settings.top_p == 1) return token;
+    bound = reaches_min_p ? token + 1 : rank_of(least, ~0u);
     total = row.weigh(bound, best);
-    if (total < limit) return token;
+    if (reaches_min_p && total < limit) return token;
   }
 }
 
@@ -53,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(WARPS* WARP)
   if (entry >= rows.batch) return;
   const double* given = settings_of.data + entry * settings_of.strides[0];
   const i64 step = settings_of.strides[1];
-  const double min_p = has_min_p ? given[4 * step] : 0;
+  const float min_p = has_min_p ? given[4 * step] : 0;
   const Settings settings{given[0], given[step], given[2 * step], given[3 * step], min_p};
   const float inverse_temperature = fminf(fmaxf(1 / float(settings.temperature), 0x1p-126f), 0x1.fffffep127f);
   const Row row = rows.row(entry, inverse_temperature);

@@ -133,6 +133,7 @@ def test_min_p_comes_after_top_p(provider, top_k, top_p, min_p):
     assert set(tokens) == set(ranked[kept])
     shares = np.bincount(tokens, minlength=300)[ranked[kept]] / 150
     np.testing.assert_allclose(shares, weights[kept] / weights[kept].sum(), atol=0.06)
+    np.testing.assert_array_equal(tokens, run(CPU, np.tile(x, (150, 1)), settings)[0])
 
 
 @pytest.mark.oracles
