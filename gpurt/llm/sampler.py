@@ -85,11 +85,14 @@ class SamplingState:
 
     def failure(self) -> Exception:
         """Returns the reason why this request was given the token -1."""
-        if self.grammar and self.grammar.error:
-            return ValueError(f"the grammar cannot continue: {self.grammar.error}")
-        return ModelError(
-            "the model gave a logit that is not finite; if it overflows float16, choose bfloat16"
-        )
+        self.catch_up()
+        if self.grammar and not self.grammar.masks(())[0].any():
+            reason = self.grammar.error or "it allows none of the model's tokens"
+            return ValueError(f"the grammar cannot continue: {reason}")
+        cure = "if it overflows float16, choose bfloat16"
+        if self.adjustments:
+            cure += ", and if the penalties or biases overflow float32, make them milder"
+        return ModelError(f"the model gave a logit that is not finite; {cure}")
 
     def _draw_more(self) -> None:
         assert self._random is not None

@@ -60,9 +60,8 @@ extern "C" __global__ void __launch_bounds__(WARPS* WARP)
 
   Rank best = row.best_rank();
   const bool is_finite = fabsf(value_of(best)) < infinity();
+  if (threadIdx.x == 0 && !settings.are_valid()) bad_settings.fail(entry);
+  if (threadIdx.x == 0 && !is_finite && !marks_bad_logits) bad_logits.fail(entry);
   if (settings.are_valid() && is_finite && settings.temperature > 0) best = sample(row, settings, best);
-  if (threadIdx.x != 0) return;
-  if (!settings.are_valid()) bad_settings.fail(entry);
-  if (!is_finite && !marks_bad_logits) bad_logits.fail(entry);
-  tokens_at[entry] = is_finite ? index_of(best) : -1;
+  if (threadIdx.x == 0) tokens_at[entry] = is_finite ? index_of(best) : -1;
 }

@@ -99,6 +99,12 @@ def test_a_matcher_that_fails_takes_only_its_request(tokenizer):
         raise failing.failure()
 
 
+def test_a_grammar_that_needs_a_token_beyond_the_logits_fails_its_request(tokenizer):
+    state, _ = start(tokenizer, END + 1, grammar="start: <tool_call>")
+    assert Steps(CPU, np.zeros((1, END + 1), np.float32)).run([state]) == [-1]
+    assert isinstance(state.failure(), ValueError)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
