@@ -57,10 +57,12 @@ class Grammar:
         return masks
 
     def _mask(self) -> NDArray[np.int32]:
-        words = -(-self._vocab_size // 32)
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32, words)[None]
-        # A failed matcher allows EOS, which would pass off a broken reply as a whole one.
-        return np.zeros_like(mask) if self._matcher.is_error() else mask
+        words, padding = -(-self._vocab_size // 32), -self._vocab_size % 32
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32, words).copy()
+        mask[-1] &= 0xFFFFFFFF >> padding  # the tokenizer may have more tokens than the logits
+        if self._matcher.is_error():  # it then allows EOS, which would pass off a broken reply as whole
+            mask[:] = 0
+        return mask.view(np.int32)[None]
 
 
 class GrammarCompiler:
