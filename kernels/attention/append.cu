@@ -8,20 +8,23 @@
 // Constants: those of context.cuh, TRANSPOSED_VALUES, TILE_KEYS, SHARED_BYTES.
 
 #include "attention/heads.cuh"
+#include "attention/ragged_grid.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    attention_append(const __grid_constant__ Operands<Size> operands,
+    attention_append(const __grid_constant__ KernelOperands<Size> operands,
                      const __grid_constant__ Params params) {
   const Operands<i64>& x = resolve_operands(operands);
   await_previous_kernel();
   const u32 kv_heads = params.kv_heads.value, tasks = u32(x.batch) * kv_heads, task = blockIdx.x % tasks;
-  const HeadContext ctx(x, params, task / kv_heads, task % kv_heads);
+  const SequenceSlot slot = sequence_slot(x, 1, TILE_KEYS, blockIdx.x / kv_heads);
+  const HeadContext ctx(x, params, PAGED ? slot.entry : task / kv_heads, task % kv_heads);
   if (!ctx.lengths_are_valid()) return;
 
   const bool copies_keys = ctx.copies_keys(), copies_values = ctx.copies_values();
   const bool copies = copies_keys || copies_values;
   const int kept = ctx.kept(), filled = ctx.filled(), rows = x.rows;
-  const int first = ((copies ? ctx.evicted : kept) / TILE_KEYS + blockIdx.x / tasks) * TILE_KEYS;
+  const int first = PAGED ? kept + slot.index * TILE_KEYS  // paged rows are stored one by one, unaligned
+                          : ((copies ? ctx.evicted : kept) / TILE_KEYS + blockIdx.x / tasks) * TILE_KEYS;
   const int target = first - ctx.evicted;
   if (target >= (copies ? rows : filled)) return;
 

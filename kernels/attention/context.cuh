@@ -8,8 +8,11 @@
 // from its first row before the call. Without HAS_CACHE, as in gpurt/prims/attention/dense.py, the keys and
 // values are read directly from the inputs and nothing is appended.
 //
-// Constants: T, WARPS, TILE_KEYS, HAS_CACHE, SLIDES; HEAD_DIM, and PADDED_DIM, to which zeros pad a head in
-// shared memory and registers; Stored, IS_INT4 and IS_FLOAT8 for the elements of the cache.
+// A PAGED cache is a pool of blocks, [blocks, block size, G, H], and is always updated in place. A batch
+// entry is then a sequence, whose rows the block table finds, and whose new tokens are among the packed ones.
+//
+// Constants: T, WARPS, TILE_KEYS, HAS_CACHE, SLIDES, PAGED, NOWHERE; HEAD_DIM, and PADDED_DIM, to which zeros
+// pad a head in shared memory and registers; Stored, IS_INT4 and IS_FLOAT8 for the elements of the cache.
 #pragma once
 
 #include "common.cuh"
@@ -67,6 +70,27 @@ struct Operands {
   Number capacity;  // of a sliding cache, whose present may be a longer, staged one
 };
 
+// The operands that only a paged cache has. gpurt/prims/attention/block_table.py defines the arrays.
+template <class Number>
+struct Paging {
+  Address<Number, const i32> starts, past_lengths, block_table, blocks_before, mapped_from;
+  Number table_width, block_shift;    // a block has 2^block_shift rows
+  Number fewest_tokens, most_tokens;  // this launch skips the sequences with fewer or more new tokens
+  Number spare_slots;                 // see ragged_grid.cuh
+};
+
+template <class Number>
+struct PagedOperands : Operands<Number> {
+  Paging<Number> paging;
+};
+
+template <class Number>
+using KernelOperands = Conditional<PAGED, PagedOperands<Number>, Operands<Number>>;
+
+__device__ inline const Paging<i64>& paging_of(const Operands<i64>& x) {
+  return static_cast<const PagedOperands<i64>&>(x).paging;
+}
+
 // The scalars that are fixed for a node.
 struct Params {
   Value<i32> kv_heads, group_size;
@@ -81,8 +105,8 @@ struct Params {
 
 // Reads this run's operands into shared memory, one thread each, so that a block waits for the parameter
 // block only once. It is safe before the previous kernel has ended.
-__device__ inline const Operands<i64>& resolve_operands(const Operands<Size>& operands) {
-  __shared__ Operands<i64> resolved;
+__device__ inline const Operands<i64>& resolve_operands(const KernelOperands<Size>& operands) {
+  __shared__ KernelOperands<i64> resolved;
   if (threadIdx.x < sizeof(resolved) / sizeof(i64)) {
     reinterpret_cast<i64*>(&resolved)[threadIdx.x] = reinterpret_cast<const Size*>(&operands)[threadIdx.x];
   }
@@ -91,11 +115,25 @@ __device__ inline const Operands<i64>& resolve_operands(const Operands<Size>& op
 }
 
 // The KV cache of one head of one batch entry: [rows, H], or [H, rows] if it is transposed.
-template <class Element>
+template <class Element, bool IS_PAGED = PAGED>
 struct HeadCache {
   Element* data;
   int rows;
   i64 stride = STORED_DIM;  // of the rows, unless it is transposed
+};
+
+// One head of one sequence in a paged cache. A slot is a row of the whole pool.
+template <class Element>
+struct HeadCache<Element, true> {
+  Element* data;  // the head in slot 0
+  const i32* blocks;
+  u32 block_shift, stride;
+  int first_live;  // earlier rows lie before the window, and their blocks may be unmapped
+
+  __device__ u32 slot_of(u32 row) const {
+    return u32(blocks[row >> block_shift]) << block_shift | row & (1u << block_shift) - 1;
+  }
+  __device__ Element* in_slot(u32 slot) const { return data + u64(slot) * stride; }
 };
 
 struct QueryRow {
@@ -126,7 +164,12 @@ struct HeadContext : HeadExtent {
 
   __device__ HeadContext(const Operands<i64>& x, const Params& params, int entry, int kv_head)
       : HeadExtent{entry, kv_head}, x(x), params(params) {
-    if constexpr (HAS_CACHE) {
+    if constexpr (PAGED) {
+      const Paging<i64>& paging = paging_of(x);
+      const int tokens = paging.starts[entry + 1] - u32(paging.starts[entry]);
+      end = paging.past_lengths[entry] + u32(tokens);
+      count = int(paging.fewest_tokens) <= tokens && tokens <= int(paging.most_tokens) ? tokens : 0;
+    } else if constexpr (HAS_CACHE) {
       end = x.last[entry] + 1u;
       count = x.counts.exists() ? x.counts[entry] : min(int(x.width), end);
     } else {
@@ -162,12 +205,12 @@ struct HeadContext : HeadExtent {
   // The present cache takes the rows below kept() from the past, and new rows from there to filled().
   __device__ int kept() const { return appends() ? start() : end; }
   __device__ int filled() const {
-    return appends() && !SLIDES && !x.counts.exists() ? start() + int(x.width) : end;
+    return appends() && !SLIDES && !PAGED && !x.counts.exists() ? start() + int(x.width) : end;
   }
 
   // Whether the past's rows have to be written again: to another buffer, or to other rows of their own.
-  __device__ bool copies_keys() const { return HAS_CACHE && (params.copies_keys.value || evicted); }
-  __device__ bool copies_values() const { return HAS_CACHE && (params.copies_values.value || evicted); }
+  __device__ bool copies_keys() const { return MAY_COPY && (params.copies_keys.value || evicted); }
+  __device__ bool copies_values() const { return MAY_COPY && (params.copies_values.value || evicted); }
   __device__ bool shifts_in_place() const {
     return evicted && !(params.copies_keys.value && params.copies_values.value);
   }
@@ -181,6 +224,11 @@ struct HeadContext : HeadExtent {
   // All the keys and values, once the new ones have been appended.
   __device__ HeadCache<const Stored> all_keys() const { return source(x.present_key, x.rows, x.key); }
   __device__ HeadCache<const Stored> all_values() const { return source(x.present_value, x.rows, x.value); }
+
+  // The index along the first axis of Q, K, V and the output. If PAGED, that axis counts packed tokens.
+  __device__ int input_entry() const { return PAGED ? paging_of(x).starts[entry] : entry; }
+  // The tokens that have an output row, padding included.
+  __device__ int stored_tokens() const { return PAGED ? count : int(x.width); }
 
   __device__ int real_rows() const { return count * params.group_size.value; }
   __device__ QueryRow query_row(u32 row) const {
@@ -203,10 +251,12 @@ struct HeadContext : HeadExtent {
 
   __device__ T* output(QueryRow row) const {
     const int heads = params.kv_heads.value * params.group_size.value;
-    return x.output + ((entry * x.width + row.token) * heads + row.head) * HEAD_DIM;
+    return x.output + ((input_entry() * (PAGED ? 1 : x.width) + row.token) * heads + row.head) * HEAD_DIM;
   }
 
  private:
+  static constexpr bool MAY_COPY = HAS_CACHE && !PAGED;
+
   __device__ bool appends() const { return HAS_CACHE && x.key.data.exists(); }
 
   // The first position in a sliding cache after `tokens`. It evicts (capacity - window) + 1 rows at a time.
@@ -217,6 +267,7 @@ struct HeadContext : HeadExtent {
 
   template <bool REPORTS>
   __device__ bool check_lengths(int entry) const {
+    if constexpr (PAGED) return check_blocks<REPORTS>(entry);
     const i64 held = x.last[entry] + 1ll, most = min(x.width, held);
     const i64 fresh = x.counts.exists() ? x.counts[entry] : most;
     if (held < x.shortest || held > x.longest) {
@@ -228,18 +279,39 @@ struct HeadContext : HeadExtent {
     return fits;
   }
 
-  template <class Element>
-  __device__ HeadCache<Element> cache(Element* whole, i64 rows) const {
-    return {whole + (i64(entry) * params.kv_heads.value + kv_head) * rows * STORED_DIM, int(rows)};
+  // Whether a sequence's blocks are mapped from its window on. The table's scan has reported bad lengths.
+  template <bool REPORTS>
+  __device__ bool check_blocks(int entry) const {
+    const Paging<i64>& paging = paging_of(x);
+    const int mapped_from = paging.mapped_from[entry];
+    if (mapped_from == NOWHERE) return false;
+    const bool is_mapped = mapped_from <= first_visible(paging.past_lengths[entry]);
+    if (REPORTS && !is_mapped) {
+      params.bad_lengths.fail(table_row(entry)[(mapped_from >> paging.block_shift) - 1]);
+    }
+    return is_mapped;
   }
 
-  __device__ HeadCache<const Stored> source(const Stored* whole, i64 rows,
-                                            const StridedRows<i64>& uncached) const {
-    if constexpr (HAS_CACHE) {
-      return cache(whole, rows);
+  __device__ const i32* table_row(int entry) const {
+    return paging_of(x).block_table + entry * paging_of(x).table_width;
+  }
+
+  template <class Element>
+  __device__ HeadCache<Element> cache(Element* whole, i64 rows) const {
+    if constexpr (PAGED) {
+      return {whole + kv_head * STORED_DIM, table_row(entry), u32(paging_of(x).block_shift),
+              u32(params.kv_heads.value * STORED_DIM), first_visible(start())};
     } else {
-      return {reinterpret_cast<const Stored*>(uncached.at(entry, 0, kv_head)), int(rows),
-              uncached.strides[1]};
+      return {whole + (i64(entry) * params.kv_heads.value + kv_head) * rows * STORED_DIM, int(rows)};
+    }
+  }
+
+  template <class Element = const Stored>
+  __device__ HeadCache<Element> source(const Stored* whole, i64 rows, const StridedRows<i64>& uncached) const {
+    if constexpr (HAS_CACHE) {
+      return cache<Element>(whole, rows);
+    } else {
+      return {reinterpret_cast<Element*>(uncached.at(entry, 0, kv_head)), int(rows), uncached.strides[1]};
     }
   }
 };

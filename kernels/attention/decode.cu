@@ -12,13 +12,15 @@
 // - A sliding cache that evicts in place must not overwrite what another block has yet to read. Where one row
 //   leaves, as on every step of a cache the size of its window, a tile's first row is saved for the last
 //   block to write. Otherwise one block takes all of a head's tiles, in order.
-// - The last block to store_output merges the partial results by their row max and row sum. No block waits.
+// - The sequences of a paged cache share the blocks in proportion to their lengths.
+// - The last block to finish merges the partial results by their row max and row sum. No block waits.
 //
 // Constants: those of context.cuh, tiles.cuh, online_softmax.cuh and warp_gemm.cuh, TILE_KEYS, BLOCK_ROWS,
 // WARP_ROWS, KEY_WARPS, STAGES, SHARED_BYTES, RESIDENT_BLOCKS, PARTIAL_ROW_FLOATS.
 
 #include "attention/heads.cuh"
 #include "attention/partials.cuh"
+#include "attention/ragged_grid.cuh"
 #include "attention/warp_gemm.cuh"
 #include "common/last_block.cuh"
 
@@ -170,21 +172,24 @@ __device__ inline void mainloop(const HeadContext& ctx, Shared& shared, Softmax&
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    attention_decode(const __grid_constant__ Operands<Size> operands,
+    attention_decode(const __grid_constant__ KernelOperands<Size> operands,
                      const __grid_constant__ Params params, Ptr<PartialRow> partials_at,
                      Ptr<u32> counters_at, const __grid_constant__ Ptr<BoundaryRow> boundary_at) {
   const Operands<i64>& x = resolve_operands(operands);
   // A task is up to BLOCK_ROWS query heads of one key/value head. Its blocks are `tasks` apart, so the blocks
   // that have work come first and spread over all the multiprocessors.
   const u32 kv_heads = params.kv_heads.value, row_tiles = ceil_div<u32>(params.group_size.value, BLOCK_ROWS);
-  const u32 tasks = u32(x.batch) * kv_heads * row_tiles, task = blockIdx.x % tasks, part = blockIdx.x / tasks;
+  const u32 tasks = u32(x.batch) * kv_heads * row_tiles, entry_tasks = PAGED ? kv_heads * row_tiles : 1;
+  const SequenceSlot slot = sequence_slot(x, 1, 1, blockIdx.x / entry_tasks);
+  const u32 task = PAGED ? slot.entry * entry_tasks + blockIdx.x % entry_tasks : blockIdx.x % tasks;
+  const u32 part = PAGED ? slot.index : blockIdx.x / tasks;
   const int first_row = task % row_tiles * BLOCK_ROWS;
   const int heads = min(params.group_size.value - first_row, BLOCK_ROWS);
   const u32 entry = task / row_tiles / kv_heads, kv_head = task / row_tiles % kv_heads;
   if (!HAS_CACHE) await_previous_kernel();
   const HeadContext ctx(x, params, entry, kv_head);
   if (HAS_CACHE && !ctx.lengths_are_valid()) return;
-  const u32 most_blocks = gridDim.x / tasks;
+  const u32 most_blocks = PAGED ? slot.count : gridDim.x / tasks;
   const KvSplit split(ctx, min(params.group_size.value, BLOCK_ROWS), most_blocks);
   if (part >= split.blocks) return await_previous_kernel();
 
@@ -202,7 +207,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     const QueryRow query = ctx.query_row(first_row + row);
     pack_at<4>(ctx.output(query) + channel) = sum.normalized(ctx, query.head);
   };
-  PartialRow* partials = partials_at + i64(task) * most_blocks * BLOCK_ROWS;  // [heads, split.blocks]
+  const u32 slots_before = slot.first * entry_tasks + task % entry_tasks * slot.count;
+  PartialRow* partials =  // [heads, split.blocks]
+      partials_at + (PAGED ? slots_before : i64(task) * most_blocks) * BLOCK_ROWS;
   for_each_quad(heads, [&](int row, int channel) {
     const auto read = [&](int i) { return shared.partials[i][row].read(channel); };
     const Partial sum = merge_partials<KEY_WARPS>(KEY_WARPS, read);

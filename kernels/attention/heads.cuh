@@ -147,7 +147,7 @@ template <int ROWS>
 __device__ inline void load_queries(const HeadContext& ctx, int first_row, RowTile<ROWS>& tile) {
   const auto head_of = [&](int row, const int* channels) {
     const QueryRow query = ctx.query_row(first_row + row);
-    const T* head = ctx.x.query.at(ctx.entry, query.token, query.head);
+    const T* head = ctx.x.query.at(ctx.input_entry(), query.token, query.head);
     return HeadSource{query.token < ctx.count, {head + channels[0], head + channels[1]}, query.token};
   };
   const auto put = [&](int row, int channel, Slice slice) { tile.put(row, channel, slice); };
@@ -168,12 +168,13 @@ __device__ inline void load_new_rows(const HeadContext& ctx, int first, Keys& ke
   for (int pass = 0; pass < PASSES; ++pass) {
     const int row = pass * STEP + team;
     if (has_value(row)) {
-      new_values[pass] = bits_at<SLICE>(ctx.x.value.at(ctx.entry, first_token + row, ctx.kv_head) + channel);
+      const int token = first_token + row;
+      new_values[pass] = bits_at<SLICE>(ctx.x.value.at(ctx.input_entry(), token, ctx.kv_head) + channel);
     }
   }
 
   const auto head_of = [&](int row, const int* channels) {
-    const T* head = ctx.x.key.at(ctx.entry, first_token + row, ctx.kv_head);
+    const T* head = ctx.x.key.at(ctx.input_entry(), first_token + row, ctx.kv_head);
     return HeadSource{is_new(row), {head + channels[0], head + channels[1]}, first_token + row};
   };
   const auto put = [&](int row, int channel, Slice slice) {

@@ -8,12 +8,14 @@
 // - The last rows see the most keys, so their blocks start first and the short ones fill the end.
 // - Few rows still fill the device. KEY_WARPS warps can share their rows and divide the keys of each tile.
 //   Spare blocks divide a long run of tiles by the length on the device (split-KV), and the last one merges.
+//   The sequences of a paged cache share the spare blocks in proportion to their lengths.
 // - In 3xTF32, a block that meets an infinity, a NaN or an overflow does its keys again on CUDA cores.
 //
 // Constants: those of context.cuh, tiles.cuh, online_softmax.cuh and warp_gemm.cuh, TILE_KEYS, WARP_ROWS,
 // KEY_WARPS, FEWEST_TILES_TO_SPLIT, MERGES_PER_TILE, STATE_ROW_FLOATS, SHARED_BYTES, RESIDENT_BLOCKS.
 
 #include "attention/query_tile.cuh"
+#include "attention/ragged_grid.cuh"
 #include "attention/warp_gemm.cuh"
 #include "common/last_block.cuh"
 
@@ -42,6 +44,15 @@ struct Task {
     index = blockIdx.x % count, part = blockIdx.x / count;
     entry = index / kv_heads / row_tiles, kv_head = index % kv_heads;
     first_row = (row_tiles - 1 - index / kv_heads % row_tiles) * BLOCK_ROWS;
+  }
+
+  // For a paged cache. A sequence's `count` tasks are numbered from its first spare block on.
+  __device__ Task(const HeadContext& ctx, const SequenceSlot& slot) : entry(ctx.entry), kv_head(ctx.kv_head) {
+    const u32 kv_heads = ctx.params.kv_heads.value;
+    const u32 row_tiles = max(ceil_div<u32>(ctx.real_rows(), BLOCK_ROWS), 1u), tile = slot.index % row_tiles;
+    count = kv_heads * row_tiles;
+    index = (slot.first_spare + tile) * kv_heads + kv_head, part = slot.index / row_tiles;
+    first_row = (row_tiles - 1 - tile) * BLOCK_ROWS;
   }
 };
 
@@ -160,15 +171,20 @@ __device__ inline bool merge_splits(const HeadContext& ctx, const Task& task, in
 
 // `partials_at` has room for the warps of `slots` blocks, and `counters_at` for as many tasks.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    attention_prefill(const __grid_constant__ Operands<Size> operands,
+    attention_prefill(const __grid_constant__ KernelOperands<Size> operands,
                       const __grid_constant__ Params params, Ptr<Softmax::State> partials_at,
                       Ptr<u32> counters_at, Value<u32> slots) {
   const Operands<i64>& x = resolve_operands(operands);
-  const Task task(x, params);
-  const u32 most_parts = max(slots.value / task.count, 1u);
-  await_previous_kernel();
+  if (PAGED) await_previous_kernel();
+  const u32 kv_heads = params.kv_heads.value;
+  const SequenceSlot slot = sequence_slot(x, params.group_size.value, BLOCK_ROWS, blockIdx.x / kv_heads);
+  const Task task =
+      PAGED ? Task(HeadContext(x, params, slot.entry, blockIdx.x % kv_heads), slot) : Task(x, params);
+  const u32 most_parts = max((PAGED ? slot.spares * kv_heads : slots.value) / task.count, 1u);
+  if (!PAGED) await_previous_kernel();
   if (warp_uniform(task.part >= most_parts)) return;
   const HeadContext ctx(x, params, task.entry, task.kv_head);
+  if (PAGED && warp_uniform(ctx.count == 0)) return;  // another launch takes this sequence
   if (HAS_CACHE && !ctx.lengths_are_valid()) return;
   const KvSplit split(ctx, task, most_parts);
   if (warp_uniform(task.part >= split.parts)) return;

@@ -14,6 +14,7 @@
 // PING_PONG.
 
 #include "attention/query_tile.cuh"
+#include "attention/ragged_grid.cuh"
 #include "attention/warpgroup_gemm.cuh"
 
 static_assert(THREADS == WARPGROUP);
@@ -49,14 +50,16 @@ __device__ inline NamedBarrier turn_of(u32 consumer) { return {2 + CONSUMERS + c
 __device__ inline NamedBarrier within_warpgroup(u32 index) { return {2 + 2 * CONSUMERS + index, WARPGROUP}; }
 
 // Maps a task's index to its KV head and query tile. The section that has fewer heads than the others comes
-// first, so that the last one has enough short tasks to balance the tail.
+// first, so that the last one has enough short tasks to balance the tail. Packed sequences count as one
+// batch entry, whose row tiles are the slots of ragged_grid.cuh.
 struct TileScheduler {
   u32 heads, row_tiles, section_heads;  // KV heads of the whole batch
 
   __device__ TileScheduler(const Operands<i64>& x, const Params& params) {
-    heads = u32(x.batch) * params.kv_heads.value;
-    row_tiles = ceil_div<u32>(u32(x.width) * params.group_size.value, BLOCK_ROWS);
-    const u32 keys = max(HeadContext(x, params, 0, 0).end, TILE_KEYS);
+    heads = (PAGED ? 1 : u32(x.batch)) * params.kv_heads.value;
+    row_tiles = PAGED ? RaggedGrid(x, params.group_size.value, BLOCK_ROWS).slots()
+                      : ceil_div<u32>(u32(x.width) * params.group_size.value, BLOCK_ROWS);
+    const u32 keys = max(HeadContext(x, params, PAGED ? x.batch - 1 : 0, 0).end, TILE_KEYS);
     section_heads = min(max(L2_BYTES_FOR_KV / u32(2 * HEAD_DIM * sizeof(T)) / keys, 1u), heads);
   }
 
@@ -82,6 +85,11 @@ class Producer {
       int first_row;
       schedule.locate(index, head, first_row);
       const u32 kv_heads = params.kv_heads.value;
+      if constexpr (PAGED) {
+        const u32 tile = first_row / BLOCK_ROWS;
+        const SequenceSlot own = sequence_slot(x, params.group_size.value, BLOCK_ROWS, tile);
+        head += own.entry * kv_heads, first_row = own.index * BLOCK_ROWS;
+      }
       u32 next = 0;
       produce_task(HeadContext(x, params, head / kv_heads, head % kv_heads), first_row, slot, [&] {
         if (threadIdx.x == 0) next = atomicInc(counter, schedule.tasks() - 1);
@@ -281,7 +289,7 @@ class Consumer {
 };
 
 extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
-    attention_prefill_wgmma(const __grid_constant__ Operands<Size> operands,
+    attention_prefill_wgmma(const __grid_constant__ KernelOperands<Size> operands,
                             const __grid_constant__ Params params, const __grid_constant__ Ptr<u32> counter,
                             const __grid_constant__ Check timed_out) {
   static_assert(sizeof(Shared) + SWIZZLE_PERIOD <= SHARED_BYTES);

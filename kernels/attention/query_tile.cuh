@@ -35,7 +35,7 @@ __device__ inline void fetch_queries(const HeadContext& ctx, int first_row, Tile
   using Own = ThreadChunks<PADDED_DIM, CHUNK_OF<T>>;
   static_assert(Own::STEP % decltype(tile.lines)::PERIOD == 0);
   const StridedRows<i64>& query = ctx.x.query;
-  StackedRows<Own::STEP, const T> rows(ctx, query.at(ctx.entry, 0, 0) + Own::offset(),
+  StackedRows<Own::STEP, const T> rows(ctx, query.at(ctx.input_entry(), 0, 0) + Own::offset(),
                                        first_row + Own::first_line(), query.strides[1], query.strides[2]);
   const int live = has_channel<HEAD_DIM>(Own::offset()) ? ctx.real_rows() - first_row : 0;
   T* target = &tile.at(Own::first_line(), Own::offset());
@@ -73,7 +73,7 @@ __device__ inline void store_output(const HeadContext& ctx, const Softmax& softm
   constexpr int STEPS = 8 * Softmax::DOWN / STEP, PANELS = ceil_div(HEAD_DIM, WIDTH);
   const int channel = threadIdx.x % LANES * CHUNK, own = warp_row + threadIdx.x % WARP / LANES;
   const int group = ctx.params.group_size.value, first = first_row + own;
-  const int stored = int(ctx.x.width) * group - first, live = ctx.real_rows() - first;
+  const int stored = ctx.stored_tokens() * group - first, live = ctx.real_rows() - first;
   const i64 token_stride = ctx.params.kv_heads.value * group * i64(HEAD_DIM);
   StackedRows<STEP, T> rows(ctx, ctx.output({0, 0}) + channel, first, token_stride, HEAD_DIM);
 #pragma unroll

@@ -4,7 +4,7 @@
 // Rows past the sequence's end are never read, and arrive as zeros, because a probability of zero would not
 // cancel a NaN. The block's first THREADS threads move a tile.
 //
-// Constants: TRANSPOSED_VALUES, LINE_PADDING_BYTES, SHARED_BYTES.
+// Constants: TRANSPOSED_VALUES, LINE_PADDING_BYTES, SHARED_BYTES, MIN_BLOCK_SIZE (of a paged cache).
 #pragma once
 
 #include "attention/context.cuh"
@@ -124,8 +124,11 @@ struct RowTile {
   __device__ const Element& at(int row, int channel) const {
     return const_cast<RowTile*>(this)->at(row, channel);
   }
-  __device__ static Element& at(HeadCache<Element> cache, int row, int channel) {
+  __device__ static Element& at(HeadCache<Element, false> cache, int row, int channel) {
     return cache.data[i64(row) * SIZE + channel];
+  }
+  __device__ static Element& at(HeadCache<Element, true> cache, int row, int channel) {
+    return cache.in_slot(cache.slot_of(row))[channel];
   }
 
   template <int N>
@@ -134,7 +137,7 @@ struct RowTile {
   }
 
   // Starts copying the cache's rows from `first` on. Those from `live` on become zeros.
-  __device__ void fetch(HeadCache<const Element> cache, int first, int live) {
+  __device__ void fetch(HeadCache<const Element, false> cache, int first, int live) {
     const i64 stride = HAS_CACHE ? SIZE : cache.stride;
     const Element* source = cache.data + first * stride;
     if (live - first >= ROWS) {
@@ -148,15 +151,45 @@ struct RowTile {
     }
   }
 
+  // The same through a block table. A thread's lines within a span lie in one block, and share a lookup. All
+  // the lookups come first, so that they overlap.
+  __device__ void fetch(HeadCache<const Element, true> cache, int first, int live) {
+    using Own = ThreadChunks<PADDED, CHUNK>;
+    constexpr int SPAN = Own::STEP > MIN_BLOCK_SIZE ? Own::STEP : MIN_BLOCK_SIZE;
+    const int first_line = Own::first_line(), own_row = first + first_line;
+    u32 slots[ceil_div(ROWS, SPAN)];
+#pragma unroll
+    for (int line = 0; line < ROWS; line += SPAN) {
+      slots[line / SPAN] = own_row + line < live ? cache.slot_of(own_row + line) : 0;
+    }
+    const u32 live_rows = has_channel<SIZE>(Own::offset()) ? max(live - cache.first_live, 0) : 0;
+    Element* target = &at(first_line, Own::offset());
+    cache.data += Own::offset();
+    for_each_chunk<ROWS, PADDED, CHUNK>([&](int row, int) {
+      const u32 line = row - first_line;
+      const bool is_live = own_row - cache.first_live + line < live_rows;
+      copy_async(target, cache.in_slot(slots[line / SPAN] + line % SPAN), is_live ? 16 : 0);
+      target += Own::STEP * lines.PITCH;
+    });
+  }
+
   __device__ static bool is_aligned(HeadCache<const Element>) { return true; }
   __device__ bool realign(HeadCache<const Element>) { return false; }
 
   // Writes those of its rows that are the cache's rows `low` to `high` - 1.
-  __device__ void store(HeadCache<Element> cache, int first, int low, int high) const {
+  __device__ void store(HeadCache<Element, false> cache, int first, int low, int high) const {
     Element* target = cache.data + i64(first) * SIZE;
     for_each_chunk<ROWS, SIZE, CHUNK>([&](int row, int channel) {
       if (low <= first + row && first + row < high) {
         bits_at<CHUNK>(target + row * SIZE + channel) = bits_at<CHUNK>(&at(row, channel));
+      }
+    });
+  }
+
+  __device__ void store(HeadCache<Element, true> cache, int first, int low, int high) const {
+    for_each_chunk<ROWS, SIZE, CHUNK>([&](int row, int channel) {
+      if (low <= first + row && first + row < high) {
+        bits_at<CHUNK>(&at(cache, first + row, channel)) = bits_at<CHUNK>(&at(row, channel));
       }
     });
   }

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 from gpurt.backends.cuda.ops.registry import LOWERINGS
-from gpurt.prims.attention import ATTENTION
+from gpurt.prims.attention import ATTENTION, PAGED_ATTENTION
 from gpurt.prims.attention.dense import DENSE_ATTENTION
 from tests.variants import forcing
 
@@ -13,7 +13,7 @@ def decompose(monkeypatch):
     """A function after which CUDA declines the fused attention primitives."""
 
     def decline():
-        for primitive in (ATTENTION, DENSE_ATTENTION):
+        for primitive in (ATTENTION, PAGED_ATTENTION, DENSE_ATTENTION):
             entry = LOWERINGS[primitive]._replace(declines=lambda *_: "the test wants the decomposition")
             monkeypatch.setitem(LOWERINGS, primitive, entry)
 

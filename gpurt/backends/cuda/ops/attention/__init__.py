@@ -6,7 +6,12 @@ from gpurt.backends.cuda.ops.attention import block_table  # noqa: F401
 from gpurt.backends.cuda.ops.attention.arguments import MAX_ROWS
 from gpurt.backends.cuda.ops.attention.causal_guard import emit_causal_guard
 from gpurt.backends.cuda.ops.attention.decode import DecodeAttention, decode_kernel
-from gpurt.backends.cuda.ops.attention.problem import AttentionProblem, HeadFormat
+from gpurt.backends.cuda.ops.attention.problem import (
+    MIN_BLOCK_SIZE,
+    AttentionProblem,
+    HeadFormat,
+    paged_attention_inputs,
+)
 from gpurt.backends.cuda.ops.attention.samples import sample_inputs
 from gpurt.backends.cuda.ops.attention.tiles import has_half_mma
 from gpurt.backends.cuda.ops.attention.warp_prefill import (
@@ -22,6 +27,7 @@ from gpurt.backends.cuda.select import select
 from gpurt.backends.cuda.target import CudaTarget
 from gpurt.backends.cuda.variants import KernelFamily
 from gpurt.prims import Node
+from gpurt.prims.attention import PAGED_ATTENTION
 from gpurt.prims.attention.dense import DENSE_ATTENTION, dense_attention_masks
 
 MAX_HEAD_DIM = 256
@@ -43,6 +49,18 @@ def _declines_cached(node: Node, target: CudaTarget) -> str | None:
     _, width, heads, _ = node.operands[0].shape
     rows = node.attributes["rows"] + (width if node.attributes["settings"].slides else 0)
     if max(dims.upper_bound(rows), dims.upper_bound(width * heads)) > MAX_ROWS:
+        return f"the fused kernels take up to {MAX_ROWS} rows of cache or of queries"
+    return _declines_heads(HeadFormat.of(node), target)
+
+
+def _declines_paged(node: Node, target: CudaTarget) -> str | None:
+    """Returns why the fused kernels cannot run attention with a paged KV cache, or None if they can."""
+    x = paged_attention_inputs(node)
+    (tokens, _, heads, _), (blocks, block_size, _, _) = x.query.shape, x.past_key.shape
+    if block_size < MIN_BLOCK_SIZE or int(block_size).bit_count() > 1:
+        return f"its block size is {block_size}, and not a power of two from {MIN_BLOCK_SIZE} on"
+    rows = blocks * block_size, x.block_table.shape[1] * block_size, tokens * heads
+    if max(map(dims.upper_bound, rows)) > MAX_ROWS:
         return f"the fused kernels take up to {MAX_ROWS} rows of cache or of queries"
     return _declines_heads(HeadFormat.of(node), target)
 
@@ -76,6 +94,7 @@ def _declines_heads(heads: HeadFormat, target: CudaTarget) -> str | None:
 
 
 @lowers(prims.ATTENTION, declines=_declines_cached)
+@lowers(PAGED_ATTENTION, declines=_declines_paged)
 @lowers(DENSE_ATTENTION, declines=_declines_dense)
 def lower_attention(builder: StepBuilder, node: Node) -> None:
     select(builder, FAMILY, AttentionProblem.of(node), node)

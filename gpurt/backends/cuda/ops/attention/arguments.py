@@ -1,19 +1,20 @@
 """Builds the kernel arguments that all attention kernels share, with or without a KV cache."""
 
 import functools
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpurt import dims, prims
 from gpurt.backends.cuda.builder import StepBuilder
-from gpurt.backends.cuda.ops.attention.problem import cached_attention_inputs
+from gpurt.backends.cuda.ops.attention.problem import cached_attention_inputs, paged_attention_inputs
 from gpurt.backends.cuda.steps import Argument, DeviceCheck, Pointer, reads, writes
 from gpurt.dims import Dim
 from gpurt.plan.views import StridedView
 from gpurt.prims import AttentionSettings, Node, Tensor
-from gpurt.prims.attention import BAD_COUNTS, BAD_LENGTHS
+from gpurt.prims.attention import BAD_COUNTS, BAD_LENGTHS, PAGED_ATTENTION
+from gpurt.prims.attention.block_table import BAD_BLOCK
 from gpurt.prims.attention.dense import DenseAttentionSettings
 
 # Offsets are 64-bit, but positions are 32-bit, and must have room to add a window or a stride of tiles.
@@ -57,6 +58,21 @@ class AttentionOperands(NamedTuple):
     capacity: Dim = 0
 
 
+class PagingOperands(NamedTuple):
+    """The operands that only a paged KV cache has: `Paging` in context.cuh."""
+
+    starts: Pointer | None
+    past_lengths: Pointer | None
+    block_table: Pointer | None
+    blocks_before: Pointer | None
+    mapped_from: Pointer | None
+    table_width: Dim
+    block_shift: int
+    fewest_tokens: int = 1
+    most_tokens: int = MAX_ROWS
+    spare_slots: int = 0
+
+
 @dataclass(frozen=True)
 class AttentionParams:
     """The scalars that are fixed for a node: `Params` in context.cuh. A window of None is unlimited."""
@@ -95,18 +111,25 @@ class AttentionArguments:
 
     operands: AttentionOperands
     params: AttentionParams
+    paging: PagingOperands | None = None
 
     @classmethod
     def of(cls, builder: StepBuilder, node: Node) -> "AttentionArguments":
         """Builds the arguments of an attention node, and allocates its outputs."""
         if node.primitive is prims.ATTENTION:
-            return cls(_operands_with_cache(builder, node), _params_with_cache(builder, node))
+            sizes = {name: node.attributes[name] for name in ("rows", "shortest", "longest")}
+            operands = _operands_with_cache(builder, node)._replace(**sizes)
+            copies = tuple(present not in builder.plan.in_place for present in node.outputs[1:])
+            checks = builder.check(BAD_LENGTHS), builder.check(BAD_COUNTS)
+            return cls(operands, replace(_params_with_cache(node), copies=copies, checks=checks))
+        if node.primitive is PAGED_ATTENTION:
+            return cls(*_paged_arguments(builder, node))
         return cls(_operands_without_cache(builder, node), _params_without_cache(node))
 
     @property
     def packed(self) -> tuple[Argument, Argument]:
         """Both structs, as `StepBuilder.launch` takes them."""
-        return tuple(self.operands), self.params.argument()
+        return (*self.operands, *(self.paging or ())), self.params.argument()
 
     @property
     def kv_heads(self) -> int:
@@ -115,8 +138,23 @@ class AttentionArguments:
 
     def row_tiles(self, block_rows: int) -> int:
         """Returns an upper bound on the tiles of stacked query rows, over all KV heads."""
+        if self.paging:
+            return self.ragged_blocks(self.params.group_size, block_rows)
         rows = dims.upper_bound(self.operands.width) * self.params.group_size
         return self.kv_heads * dims.ceil_div(rows, block_rows)
+
+    def ragged_blocks(self, token_rows: int, tile_rows: int) -> int:
+        """Returns an upper bound on the slots of ragged_grid.cuh, over all KV heads of a paged cache."""
+        assert self.paging is not None
+        batch, tokens = (dims.upper_bound(size) for size in (self.operands.batch, self.operands.width))
+        takes_one_tile_each = self.paging.most_tokens * token_rows <= tile_rows
+        later_tiles = 0 if takes_one_tile_each else (tokens * token_rows - 1) // tile_rows
+        return self.params.kv_heads * (batch + later_tiles + self.paging.spare_slots)
+
+    def with_paging(self, **changes: Any) -> "AttentionArguments":
+        """Returns the arguments with other values for some of the `PagingOperands`."""
+        assert self.paging is not None
+        return replace(self, paging=self.paging._replace(**changes))
 
     def kv_tiles(self, tile_keys: int) -> int:
         """Returns an upper bound on the KV tiles of one KV head."""
@@ -182,14 +220,13 @@ def _operands_with_cache(builder: StepBuilder, node: Node) -> AttentionOperands:
         width=x.query.shape[1],
         past_rows=x.past_key.shape[2],
         capacity=x.past_key.shape[2],
-        **{name: node.attributes[name] for name in ("rows", "shortest", "longest")},
     )
 
 
-def _params_with_cache(builder: StepBuilder, node: Node) -> AttentionParams:
+def _params_with_cache(node: Node) -> AttentionParams:
     x = cached_attention_inputs(node)
     settings: AttentionSettings = node.attributes["settings"]
-    kv_heads = int(x.past_key.shape[1])
+    kv_heads = int(x.past_key.shape[2 if node.primitive is PAGED_ATTENTION else 1])
     return AttentionParams(
         kv_heads,
         int(x.query.shape[2]) // kv_heads,
@@ -199,10 +236,35 @@ def _params_with_cache(builder: StepBuilder, node: Node) -> AttentionParams:
         softcap=settings.softcap,
         rotary_pairs=0 if x.cos is None else int(x.cos.shape[1]),
         interleaved=settings.interleaved,
-        copies=tuple(present not in builder.plan.in_place for present in node.outputs[1:]),
         epsilons=(settings.query_epsilon, settings.key_epsilon),
-        checks=(builder.check(BAD_LENGTHS), builder.check(BAD_COUNTS)),
     )
+
+
+def _paged_arguments(
+    builder: StepBuilder, node: Node
+) -> tuple[AttentionOperands, AttentionParams, PagingOperands]:
+    """Returns a paged node's arguments. The kernels work in place, so a cache that is not is copied first."""
+    x, operands = paged_attention_inputs(node), _operands_with_cache(builder, node)
+    for past, present in zip((x.past_key, x.past_value), node.outputs[1:], strict=True):
+        if present not in builder.plan.in_place:
+            builder.copy(builder.view(present), builder.view(past))
+    (batch, table_width), block_size = x.block_table.shape, int(x.past_key.shape[1])
+    operands = operands._replace(
+        query=_packed_argument(builder, x.query),
+        key=_packed_argument(builder, x.key),
+        value=_packed_argument(builder, x.value),
+        past_key=reads(builder.view(node.outputs[1])),
+        past_value=reads(builder.view(node.outputs[2])),
+        batch=batch,
+        width=x.query.shape[0],
+        rows=table_width * block_size,
+    )
+    arrays = x.cumulative_lengths, x.past_lengths, x.block_table, x.blocks_before, x.mapped_from
+    starts, past_lengths, table, before, mapped = (_contiguous_pointer(builder, each) for each in arrays)
+    shift = block_size.bit_length() - 1
+    paging = PagingOperands(starts, past_lengths, table, before, mapped, table_width, shift)
+    check = builder.check(BAD_BLOCK)
+    return operands, replace(_params_with_cache(node), checks=(check, check)), paging
 
 
 def _contiguous_pointer(builder: StepBuilder, tensor: Tensor | None) -> Pointer | None:
@@ -213,8 +275,18 @@ def _qkv_argument(builder: StepBuilder, tensor: Tensor | None) -> Argument:
     """Returns the pointer and strides of Q, K or V, copying it first if its rows are unaligned."""
     if tensor is None:
         return ABSENT_TENSOR
+    return _pointer_and_strides(_aligned_rows(builder, tensor))
+
+
+def _packed_argument(builder: StepBuilder, tensor: Tensor) -> Argument:
+    """Returns packed Q, K or V. A sequence's first token and a token within it have the same stride."""
+    view = _aligned_rows(builder, tensor)
+    return reads(view), view.strides[0], view.strides[0], view.strides[2]
+
+
+def _aligned_rows(builder: StepBuilder, tensor: Tensor) -> StridedView:
     view = builder.view(tensor)
-    return _pointer_and_strides(view if view.has_aligned_rows else builder.dense(tensor))
+    return view if view.has_aligned_rows else builder.dense(tensor)
 
 
 def _mask_argument(builder: StepBuilder, tensor: Tensor | None) -> Argument:

@@ -9,7 +9,7 @@ from gpurt.backends.cuda.ops.attention import tiles
 from gpurt.backends.cuda.ops.attention.arguments import AttentionArguments
 from gpurt.backends.cuda.ops.attention.problem import WARPS, AttentionProblem, HeadFormat, KvCache
 from gpurt.backends.cuda.ops.attention.tiles import AttentionKernel
-from gpurt.backends.cuda.steps import read_early, writes
+from gpurt.backends.cuda.steps import Pointer, read_early, writes
 from gpurt.backends.cuda.target import CudaTarget, Feature
 from gpurt.backends.cuda.variants import KernelVariant
 from gpurt.prims import Node
@@ -56,6 +56,15 @@ class DecodeAttention(KernelVariant[AttentionProblem, DecodeConfig]):
         wave = builder.target.multiprocessors * saturating * config.oversubscription
         kv_tiles = arguments.kv_tiles(tiled.tile_keys)
         blocks = min(max(wave, tasks), tasks * kv_tiles)
+        if (paging := arguments.paging) is not None:
+            # Every sequence has a block per task. One wave of them is spare, for whichever are long.
+            batch = dims.upper_bound(arguments.operands.batch)
+            entry_tasks = tasks // batch
+            spare = max(min(wave // entry_tasks, batch * kv_tiles) - 1, 0)
+            blocks = entry_tasks * (batch + spare)
+            arrays = {name: each for name, each in paging._asdict().items() if isinstance(each, Pointer)}
+            early = {name: read_early(pointer) for name, pointer in arrays.items()}
+            arguments = arguments.with_paging(**early, most_tokens=1, spare_slots=spare)
         partials = builder.scratch(dtypes.FLOAT32, (blocks, tiled.block_rows, _partial_row_floats(heads)))
         boundary_rows = None
         if heads.cache == KvCache.SLIDING and not all(arguments.params.copies):

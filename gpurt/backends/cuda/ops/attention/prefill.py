@@ -72,4 +72,6 @@ def _emit_append(
     tiled = append_kernel(heads, builder.target)
     covered_rows = dims.upper_bound(rows) + (0 if is_aligned else tiled.tile_keys - 1)
     blocks = arguments.kv_heads * dims.ceil_div(covered_rows, tiled.tile_keys)
+    if arguments.paging:
+        blocks = arguments.ragged_blocks(1, tiled.tile_keys)
     builder.launch(tiled.kernel, blocks, tiles.THREADS, *arguments.packed, shared_bytes=tiled.shared_bytes)

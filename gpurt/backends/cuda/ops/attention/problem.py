@@ -5,13 +5,15 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from gpurt import dims, dtypes, prims
+from gpurt import dims, dtypes
 from gpurt.backends.cuda.kernel import CudaKernel
 from gpurt.backends.cuda.variants import KernelProblem
 from gpurt.dims import Dim
 from gpurt.dtypes import DType
 from gpurt.prims import AttentionInputs, AttentionSettings, Node, Tensor
-from gpurt.prims.attention.dense import DenseAttentionSettings, dense_attention_masks
+from gpurt.prims.attention import PAGED_ATTENTION, PagedAttentionInputs
+from gpurt.prims.attention.block_table import NOWHERE
+from gpurt.prims.attention.dense import DENSE_ATTENTION, DenseAttentionSettings, dense_attention_masks
 
 WARPS = 4  # per thread block, or per warpgroup in the wgmma kernel
 # Longer prompts use the fastest tensor-core instructions, even if they launch few thread blocks.
@@ -22,12 +24,14 @@ FEW_TOKENS = 256
 _QUERY_LIMITS = (8192, 32768)
 
 LINE_PADDING_BYTES = 16  # after each line of a shared-memory tile, against bank conflicts
+MIN_BLOCK_SIZE = 16  # of a paged KV cache. The kernels look up the block table once for this many rows
 
 
 class KvCache(enum.Enum):
     NONE = enum.auto()  # keys and values are read directly from the inputs
     FULL = enum.auto()
     SLIDING = enum.auto()
+    PAGED = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class HeadFormat:
         """Returns the format of an attention node, with or without a KV cache."""
         query = node.operands[0]
         dtype, head_dim = query.dtype, int(query.shape[3])
-        if node.primitive is not prims.ATTENTION:
+        if node.primitive is DENSE_ATTENTION:
             scoring: DenseAttentionSettings = node.attributes["scoring"]
             return cls(
                 dtype,
@@ -65,10 +69,11 @@ class HeadFormat:
             )
         x = cached_attention_inputs(node)
         settings: AttentionSettings = node.attributes["settings"]
+        is_paged = node.primitive is PAGED_ATTENTION
         return cls(
             dtype,
             head_dim,
-            KvCache.SLIDING if settings.slides else KvCache.FULL,
+            KvCache.PAGED if is_paged else KvCache.SLIDING if settings.slides else KvCache.FULL,
             settings.transposed_values,
             x.bias is not None,
             settings.softcap > 0,
@@ -118,6 +123,9 @@ class HeadFormat:
             "IS_FLOAT8": self.quantized is not None and self.quantized == dtypes.FLOAT8_E4M3,
             "HAS_CACHE": self.cache != KvCache.NONE,
             "SLIDES": self.cache == KvCache.SLIDING,
+            "PAGED": self.cache == KvCache.PAGED,
+            "NOWHERE": NOWHERE,
+            "MIN_BLOCK_SIZE": MIN_BLOCK_SIZE,
             "TRANSPOSED_VALUES": self.transposed_values,
             "HEAD_DIM": self.head_dim,
             "PADDED_DIM": self.padded_dim,
@@ -138,7 +146,7 @@ class AttentionProblem(KernelProblem):
     kv_heads: int
     group_size: int  # the query heads of each KV head
     batch: int
-    tokens: int  # new tokens per batch entry
+    tokens: int  # new tokens per batch entry. Packed sequences count all of theirs, unless each has one
     keys: int
     query_rows: int  # batch * tokens * query heads, which a guard may bound more tightly
     is_causal: bool = False
@@ -151,15 +159,21 @@ class AttentionProblem(KernelProblem):
     def of(cls, node: Node) -> "AttentionProblem":
         """Returns the node's tuning key, and guards the plan to its buckets of tokens and query rows."""
         heads, (batch, tokens, query_heads, _) = HeadFormat.of(node), node.operands[0].shape
+        rows = batch * tokens * query_heads
         if heads.cache == KvCache.NONE:
             scoring: DenseAttentionSettings = node.attributes["scoring"]
             _, keys, kv_heads, _ = node.operands[1].shape
             is_causal, window = scoring.ahead == 0, None if scoring.behind is None else scoring.behind + 1
         else:
             settings: AttentionSettings = node.attributes["settings"]
-            keys, kv_heads = node.attributes["rows"], cached_attention_inputs(node).past_key.shape[1]
             is_causal, window = settings.causal, settings.window or None
-        is_decode, rows = tokens == 1, batch * tokens * query_heads
+            if heads.cache == KvCache.PAGED:
+                x = paged_attention_inputs(node)
+                (batch, table_width), (_, block_size, kv_heads, _) = x.block_table.shape, x.past_key.shape
+                keys, tokens = table_width * block_size, 1 if x.query.shape[0] == batch else x.query.shape[0]
+            else:
+                keys, kv_heads = node.attributes["rows"], cached_attention_inputs(node).past_key.shape[1]
+        is_decode = tokens == 1
         limits = (limit // heads.dtype.itemsize for limit in _QUERY_LIMITS if not is_decode)
         return cls(
             heads,
@@ -205,8 +219,15 @@ class AttentionProblem(KernelProblem):
 
 
 def cached_attention_inputs(node: Node) -> AttentionInputs[Tensor]:
-    """Returns the inputs of an attention node that has a KV cache, by name."""
+    """Returns the inputs of an attention node that has a KV cache, by name. A paged one has no lengths here."""
+    if node.primitive is PAGED_ATTENTION:
+        paged = paged_attention_inputs(node)
+        return AttentionInputs(*(getattr(paged, name, None) for name in AttentionInputs._fields))  # type: ignore[arg-type]
     return AttentionInputs(*node.inputs)  # type: ignore[arg-type]
+
+
+def paged_attention_inputs(node: Node) -> PagedAttentionInputs[Tensor]:
+    return PagedAttentionInputs(*node.inputs)  # type: ignore[arg-type]
 
 
 def _guarded_bucket(size: Dim, limits: Iterable[int]) -> int:

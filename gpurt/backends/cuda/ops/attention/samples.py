@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from gpurt import dims, prims
-from gpurt.backends.cuda.ops.attention.problem import cached_attention_inputs
+from gpurt.backends.cuda.ops.attention.problem import cached_attention_inputs, paged_attention_inputs
 from gpurt.dtypes import NDArray
 from gpurt.prims import Node, Tensor
+from gpurt.prims.attention import PAGED_ATTENTION
+from gpurt.prims.attention.block_table import NOWHERE
 
 
 def sample_inputs(node: Node, symbol_values: Sequence[int]) -> dict[Tensor, NDArray]:
@@ -24,10 +26,34 @@ def sample_inputs(node: Node, symbol_values: Sequence[int]) -> dict[Tensor, NDAr
         values = {x.last: tokens - 1, x.counts: min(width, tokens), x.key_scales: 0.03, x.value_scales: 0.03}
         if x.positions is not None and x.cos is not None:
             values[x.positions] = np.arange(width) % dims.evaluate(x.cos.shape[0], symbol_values)
+    elif node.primitive is PAGED_ATTENTION:
+        values = _paged_samples(node, symbol_values)
     else:
         values = {node.inputs[4]: dims.evaluate(node.operands[1].shape[1], symbol_values)}
     return {
         tensor: np.full(dims.evaluate_shape(tensor.shape, symbol_values), value, tensor.dtype)
         for tensor, value in values.items()
         if tensor is not None
+    }
+
+
+def _paged_samples(node: Node, symbol_values: Sequence[int]) -> dict[Tensor | None, int | float | NDArray]:
+    """Returns a step whose sequences share the tokens and the cache's blocks evenly."""
+    x = paged_attention_inputs(node)
+    sizes = x.query.shape[0], *x.block_table.shape, *x.past_key.shape[:2]
+    tokens, batch, width, blocks, block_size = dims.evaluate_shape(sizes, symbol_values)
+    starts = np.arange(batch + 1) * tokens // batch
+    length = min(width, blocks // batch) * block_size
+    if x.cos is not None:
+        length = min(length, dims.evaluate(x.cos.shape[0], symbol_values))
+    length = max(length, dims.ceil_div(tokens, batch))
+    used = dims.ceil_div(length, block_size)
+    return {
+        x.cumulative_lengths: starts,
+        x.past_lengths: length - np.diff(starts),
+        x.block_table: (np.arange(batch)[:, None] * used + np.arange(width)) % blocks,
+        x.blocks_before: np.arange(batch + 1) * used,
+        x.mapped_from: 0 if used <= width else NOWHERE,
+        x.key_scales: 0.03,
+        x.value_scales: 0.03,
     }

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpurt import dtypes
+from gpurt import dims, dtypes
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.ops.attention import tiles
 from gpurt.backends.cuda.ops.attention.arguments import AttentionArguments
@@ -22,7 +22,7 @@ _FEWEST_TILES_TO_SPLIT = 9
 _MERGES_PER_TILE = 3  # merging this many split-KV results takes as long as one KV tile
 # Unless told that two blocks are enough, the compiler spills a few registers to make room for a third.
 _RESIDENT_BLOCKS = 2
-_BOOKKEEPING_BYTES = 192  # what prefill.cu keeps besides tiles
+_BOOKKEEPING_BYTES, _PAGED_BOOKKEEPING_BYTES = 192, 208  # what prefill.cu keeps besides tiles
 _FEWEST_FLOP_TO_SPLIT_TF32 = 1 << 25  # below this, smaller blocks on CUDA cores reach more multiprocessors
 _MOST_SMALL_KEYS = 512  # every small block reads all of its head's keys
 
@@ -64,7 +64,9 @@ class WarpPrefill(PrefillVariant[WarpPrefillConfig]):
 
     def configs(self, problem: AttentionProblem, target: CudaTarget) -> list[WarpPrefillConfig]:
         """Returns the configs, led by the largest block that a head fills and that keeps the GPU busy."""
-        configs = [LARGE, MEDIUM, LARGE_SPLIT]
+        is_paged = problem.heads.cache == KvCache.PAGED  # any of its sequences may need split-KV
+        large = LARGE_SPLIT if is_paged else LARGE
+        configs = list(dict.fromkeys([large, MEDIUM, LARGE_SPLIT]))
         if problem.heads.cache == KvCache.NONE and self.kernel(problem.heads, target, SMALL):
             configs.append(SMALL)
 
@@ -73,7 +75,7 @@ class WarpPrefill(PrefillVariant[WarpPrefillConfig]):
 
         medium_rows = WARPS * self.warp_tile(problem.heads, MEDIUM)[0]
         if problem.tokens * problem.group_size > medium_rows and blocks(LARGE) > target.multiprocessors:
-            best = LARGE
+            best = large
         elif SMALL in configs and problem.keys <= _MOST_SMALL_KEYS:
             best = SMALL if blocks(MEDIUM) <= target.multiprocessors // 2 else MEDIUM
         else:
@@ -94,6 +96,11 @@ class WarpPrefill(PrefillVariant[WarpPrefillConfig]):
         if config.split_kv and kv_tiles >= _FEWEST_TILES_TO_SPLIT:
             wave = builder.target.multiprocessors * tiled.resident_blocks
             slots = min(wave, blocks * math.isqrt(_MERGES_PER_TILE * kv_tiles))  # the kernel uses no more
+            if arguments.paging:
+                spare_slots = dims.ceil_div(slots, problem.kv_heads)
+                arguments = arguments.with_paging(spare_slots=spare_slots)
+                slots = spare_slots * problem.kv_heads
+                blocks += slots
             state_floats = tiled.block_rows * _state_row_floats(problem.heads)
             partials = builder.scratch(dtypes.FLOAT32, (slots, state_floats))
             counters = builder.counters(slots)
@@ -124,7 +131,8 @@ class WarpPrefill(PrefillVariant[WarpPrefillConfig]):
             most_keys, max(step, tiles.min_tile_keys(heads, target)) * config.key_warps
         ):
             shared = tiles.row_tile_bytes(heads, rows) + tiles.cache_tiles_bytes(heads, keys)
-            shared += tiles.dequantizer_bytes(heads, keys) + _BOOKKEEPING_BYTES
+            shared += tiles.dequantizer_bytes(heads, keys)
+            shared += _PAGED_BOOKKEEPING_BYTES if heads.cache == KvCache.PAGED else _BOOKKEEPING_BYTES
             kernel = heads.kernel(
                 "prefill",
                 **heads.score_constants,

@@ -9,6 +9,7 @@ from gpurt.backends.cuda.ops.attention.arguments import AttentionArguments
 from gpurt.backends.cuda.ops.attention.prefill import PrefillVariant
 from gpurt.backends.cuda.ops.attention.problem import FEW_TOKENS, AttentionProblem, HeadFormat
 from gpurt.backends.cuda.ops.attention.tiles import AttentionKernel
+from gpurt.backends.cuda.ops.attention.warp_prefill import MEDIUM, MmaPrefill
 from gpurt.backends.cuda.steps import writes
 from gpurt.backends.cuda.target import CudaTarget, Feature
 
@@ -71,6 +72,8 @@ class WgmmaPrefill(PrefillVariant[WgmmaPrefillConfig]):
         builder: StepBuilder,
         arguments: AttentionArguments,
     ) -> None:
+        if arguments.paging and problem.batch > 1:
+            arguments = _emit_short_sequences(problem, builder, arguments)
         tiled = wgmma_kernel(problem.heads, config)
         builder.launch(
             tiled.kernel,
@@ -81,6 +84,20 @@ class WgmmaPrefill(PrefillVariant[WgmmaPrefillConfig]):
             builder.check("a kernel timed out waiting for its pipeline"),
             shared_bytes=tiled.shared_bytes,
         )
+
+
+def _emit_short_sequences(
+    problem: AttentionProblem, builder: StepBuilder, arguments: AttentionArguments
+) -> AttentionArguments:
+    """Launches `mma.sync` for the packed sequences that fit one tile, and returns the arguments for the rest.
+
+    Such a sequence is bound by memory, and if its past is long it needs split-KV, which wgmma's kernel lacks.
+    """
+    tiled = MmaPrefill().kernel(problem.heads, builder.target, MEDIUM)
+    assert tiled is not None
+    most_tokens = tiled.block_rows // problem.group_size
+    MmaPrefill().emit_attention(problem, MEDIUM, builder, arguments.with_paging(most_tokens=most_tokens))
+    return arguments.with_paging(fewest_tokens=most_tokens + 1)
 
 
 def wgmma_kernel(heads: HeadFormat, config: WgmmaPrefillConfig) -> AttentionKernel:
