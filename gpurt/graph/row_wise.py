@@ -29,15 +29,14 @@ HIDDEN_STATES, TOKEN_IDS = TokenLayout(2, 3), TokenLayout(2, 2)
 _ELEMENTWISE = {
     *("Abs", "Add", "BiasGelu", "Cast", "Clip", "Div", "Equal", "Erf", "Exp", "FastGelu", "Gelu", "Greater"),
     *("Identity", "Less", "Log", "Max", "Min", "Mul", "Neg", "Pow", "QuickGelu", "Reciprocal", "Relu"),
-    *("Sigmoid", "Softplus", "Sqrt", "Sub", "Sum", "Tanh", "Where"),
+    *("Sigmoid", "GatedAdd", "Softplus", "Sqrt", "Sub", "Sum", "Tanh", "Where"),
 }
 # For the operators that work along an axis, or from it on: the attribute's default.
 _ALONG_AXIS = {
     **dict.fromkeys(("LayerNormalization", "SimplifiedLayerNormalization", "RMSNormalization"), -1),
     **dict.fromkeys(("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", "LpNormalization"), -1),
+    **dict.fromkeys(("Softmax", "TopK"), -1),
     **dict.fromkeys(("Concat", "Split"), 0),
-    "Softmax": 1,  # until opset 13, and the stricter
-    "TopK": -1,
 }
 _KEEPS_RANK = {"Cast", "DequantizeLinear", "Identity", "Transpose"}
 

@@ -307,7 +307,8 @@ struct HeadContext : HeadExtent {
   }
 
   template <class Element = const Stored>
-  __device__ HeadCache<Element> source(const Stored* whole, i64 rows, const StridedRows<i64>& uncached) const {
+  __device__ HeadCache<Element> source(const Stored* whole, i64 rows,
+                                       const StridedRows<i64>& uncached) const {
     if constexpr (HAS_CACHE) {
       return cache<Element>(whole, rows);
     } else {

@@ -126,3 +126,27 @@ def test_a_bad_step_raises_and_leaves_the_caches(provider, sequences, block_size
 def test_what_is_refused(changes, error, message):
     with pytest.raises(error, match=message):
         make_paged_case(DECODE).changed(**changes).verify(CPU)
+
+
+@pytest.mark.emulated
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("new_tokens", "others"),
+    [(1, [(20, 1)] * 40), (4, [*[(20, 1)] * 40, (0, 60)]), (4, [(20, 1), (0, 300)])],
+    ids=["decode", "beside a chunk", "beside a long chunk"],
+)
+def test_a_ragged_step_has_no_padding_and_splits_its_long_sequence(new_tokens, others):
+    def attention_launches(past):
+        case = make_paged_case([(past, new_tokens), *others], dtype=FLOAT16, heads=(4, 1))
+        session = case.session(CUDA)
+        with emulator.measure() as step:
+            results = case.run(session)
+        case.check(results)
+        return step.launches[1:]
+
+    short, long = attention_launches(20), attention_launches(4000)
+    tokens = new_tokens + sum(count for _, count in others)
+    assert all(each.grid[0] <= 2 * (1 + len(others) + tokens * 4 // 64) for each in short)
+    # Each thread block of a split publishes a float32 result for every query row.
+    published = sum(each.bytes_written for each in long) - sum(each.bytes_written for each in short)
+    assert published >= 8 * 4 * new_tokens * 64 * 4

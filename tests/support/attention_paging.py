@@ -187,3 +187,41 @@ def random_paged_case(seed, *, size, **fixed):
     drawn |= pick({}, {}, {"local_window_size": pick(1, 5, 100)}, {"is_causal": 0})
     drawn |= pick({}, {}, {"softcap": 1.5}, {"scale": 0.125, "qk_norm_epsilon": 0.25})
     return make_paged_case(sequences, size=size, seed=seed, **drawn | fixed)
+
+
+class PagedDecoder:
+    """Drives a paged decoder by hand. Sequence i has every `sequences`-th block, from block i on."""
+
+    def __init__(self, session, head_size, sequences, blocks_each, block_size=16):
+        self.session, self.binding, self.lengths = session, session.io_binding(), [0] * sequences
+        self.table = np.arange(sequences * blocks_each, dtype=np.int32).reshape(-1, sequences).T
+        self.inputs = {each.name: each for each in session.get_inputs()}
+        device = "cuda" if support.CUDA in session.get_providers() else "cpu"
+        self.binding.bind_output("logits")
+        for name, cache in self.inputs.items():
+            if name.startswith("past_key_values"):
+                size = cache.shape[3] if isinstance(cache.shape[3], int) else head_size
+                shape = (self.table.size, block_size, cache.shape[2], size)
+                dtype = np.float16 if cache.type == "tensor(float16)" else np.float32
+                buffer = OrtValue.ortvalue_from_numpy(np.full(shape, np.nan, dtype), device)
+                self.binding.bind_ortvalue_input(name, buffer)
+                self.binding.bind_ortvalue_output(name.replace("past_key_values", "present"), buffer)
+
+    def feed(self, new_tokens):
+        """The packed logits for `new_tokens`, a list of them for each sequence that takes part, by index."""
+        starts = np.cumsum([0, *map(len, new_tokens.values())], dtype=np.int32)
+        pasts = [self.lengths[sequence] for sequence in new_tokens]
+        feeds = {
+            "input_ids": np.concatenate(list(new_tokens.values()), dtype=np.int64),
+            "cumulative_sequence_lengths": starts,
+            "past_sequence_lengths": np.int32(pasts),
+            **dict.fromkeys(("block_table", "block_table_windowed"), self.table[list(new_tokens)]),
+            "attention_metadata": np.zeros(3, np.int32),
+            "position_ids": np.arange(starts[-1]) + np.repeat(pasts - starts[:-1], np.diff(starts)),
+        }
+        for name in feeds.keys() & self.inputs.keys():
+            self.binding.bind_cpu_input(name, np.ascontiguousarray(feeds[name]))
+        self.session.run_with_iobinding(self.binding)
+        for sequence, tokens in new_tokens.items():
+            self.lengths[sequence] += len(tokens)
+        return self.binding.get_outputs()[0].numpy().astype(np.float32)

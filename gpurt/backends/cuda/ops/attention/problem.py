@@ -219,7 +219,7 @@ class AttentionProblem(KernelProblem):
 
 
 def cached_attention_inputs(node: Node) -> AttentionInputs[Tensor]:
-    """Returns the inputs of an attention node that has a KV cache, by name. A paged one has no lengths here."""
+    """Returns the inputs of an attention node that has a KV cache, by name, less any for paging."""
     if node.primitive is PAGED_ATTENTION:
         paged = paged_attention_inputs(node)
         return AttentionInputs(*(getattr(paged, name, None) for name in AttentionInputs._fields))  # type: ignore[arg-type]
