@@ -31,6 +31,18 @@ def test_random_steps_on_the_cpu(seed):
     random_paged_case(seed, size=32, dtype=(FLOAT32, FLOAT16, BFLOAT16)[seed % 3], **block_size).verify(CPU)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_one_token_of_one_sequence_on_the_cpu(seed):
+    features = {
+        "shuffled": seed & 1,
+        "norms": seed & 2,
+        "in_place": seed != 7,
+        "rotary_interleaved": seed & 1,
+    }
+    window = {"local_window_size": 20, "dtype": FLOAT16} if seed & 4 else {}
+    make_paged_case([(47 + seed % 3, 1)], pairs=16, **features, **window).verify(CPU)
+
+
 @pytest.mark.emulated
 @pytest.mark.sweep
 @pytest.mark.parametrize(

@@ -17,8 +17,13 @@ from gpurt.dtypes import FLOAT32, DType, NDArray
 from gpurt.forking import delaying_forks
 from gpurt.plan.elementwise_fusion import CHAIN
 from gpurt.prims import Node, buffers
-from gpurt.prims.attention import ATTENTION
-from gpurt.prims.attention.decode import attend_one_token, is_simple_decode_step
+from gpurt.prims.attention import ATTENTION, PAGED_ATTENTION
+from gpurt.prims.attention.decode import (
+    attend_one_paged_token,
+    attend_one_token,
+    is_simple_decode_step,
+    is_simple_paged_step,
+)
 from gpurt.prims.core import slice_index
 from gpurt.prims.custom_call import CUSTOM_CALL
 from gpurt.prims.scalars import SCALARS
@@ -42,6 +47,8 @@ def _choose_callable(node: Node, fixed: dict[str, Any]) -> Step:
         return functools.partial(chain, shape=fixed["shape"]) if "shape" in fixed else chain
     if node.primitive is ATTENTION and is_simple_decode_step(node):
         return functools.partial(attend_one_token, **fixed)
+    if node.primitive is PAGED_ATTENTION and is_simple_paged_step(node):
+        return functools.partial(attend_one_paged_token, **fixed)
     fast_path = _FAST_PATHS.get(node.primitive) if fixed.keys() == node.attributes.keys() else None
     if fast_path is not None and (step := fast_path(node, **fixed)) is not None:
         return step

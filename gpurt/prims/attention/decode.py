@@ -13,9 +13,15 @@ from gpurt import dims
 from gpurt.dtypes import FLOAT32, NDArray
 from gpurt.errors import InvalidArgument
 from gpurt.prims import buffers
-from gpurt.prims.attention.definition import BAD_LENGTHS, AttentionInputs, AttentionSettings
+from gpurt.prims.attention.definition import (
+    BAD_LENGTHS,
+    AttentionInputs,
+    AttentionSettings,
+    PagedAttentionInputs,
+)
 from gpurt.prims.attention.kv_quantization import dequantize_kv_array
-from gpurt.prims.attention.reference import LOWEST, SIGNS, TINY, normalized_heads
+from gpurt.prims.attention.paged_reference import lay_out_step, paged_attention_reference
+from gpurt.prims.attention.reference import LOWEST, SIGNS, TINY, AnyAttentionInputs, normalized_heads
 from gpurt.prims.tensor import Node
 
 
@@ -26,6 +32,13 @@ def is_simple_decode_step(node: Node) -> bool:
     extras = (x.counts, x.positions, x.bias, x.sinks, x.key_scales)
     is_plain = all(each is None for each in extras) and not settings.slides and not settings.softcap
     return is_plain and x.key is not None and dims.same_shape(x.query.shape[:2], (1, 1))
+
+
+def is_simple_paged_step(node: Node) -> bool:
+    """Whether a paged attention node has one token, and uses only the fast path's features."""
+    x: PagedAttentionInputs[Any] = PagedAttentionInputs(*node.inputs)
+    is_plain = x.sinks is None and x.key_scales is None and not node.attributes["settings"].softcap
+    return is_plain and dims.same(x.query.shape[0], 1)
 
 
 def attend_one_token(
@@ -41,20 +54,9 @@ def attend_one_token(
     end = position + 1
     if not shortest <= end <= longest or end > rows:
         raise InvalidArgument(f"{BAD_LENGTHS} (found {position})")
-    _, _, groups, size = key.shape
-    if query_weight is None:
-        heads = np.concatenate((query, key), 2, dtype=FLOAT32)
-    else:
-        heads = np.concatenate(normalized_heads([query, key], AttentionInputs(*operands), settings), 2)
-    if cos is not None:
-        count, pairs = heads.shape[2], cos.shape[1]
-        rotated = heads if 2 * pairs == size else heads[..., : 2 * pairs]
-        paired = (
-            rotated.reshape(count, pairs, 2).mT if settings.interleaved else rotated.reshape(count, 2, pairs)
-        )
-        crossed = paired[:, ::-1] * (sin[position] * SIGNS)
-        paired *= cos[position]
-        paired += crossed
+    groups = key.shape[2]
+    weights = None if query_weight is None else AttentionInputs(*operands)
+    heads = _normalize_and_rotate(query, key, weights, cos, sin, position, settings)
 
     present_key = keys if 1 in in_place else _grow_cache(keys, 2, position, rows)
     present_value = (
@@ -65,15 +67,71 @@ def attend_one_token(
     values = present_value[0, :, :, seen].mT if settings.transposed_values else present_value[0, :, seen]
     keys[:, -1] = heads[0, 0, -groups:]
     values[:, -1] = value[0, 0]
+    output = _attend(heads[0, 0, :-groups], keys, values, settings.scale)
+    return output.reshape(query.shape).astype(query.dtype, copy=False), present_key, present_value
+
+
+def attend_one_paged_token(
+    *operands: Any, settings: AttentionSettings, in_place: Collection[int]
+) -> tuple[NDArray, NDArray, NDArray]:
+    if len(in_place) < 2:
+        return paged_attention_reference(*operands, settings=settings, in_place=in_place)
+    query, key, value, keys, values, starts, past, table, _, mapped, cos, sin, _, query_weight, _, _, _ = (
+        operands
+    )
+    _, block_size, groups, size = keys.shape
+    layout = lay_out_step(
+        starts.tobytes(), past.tobytes(), table.tobytes(), mapped.tobytes(), block_size, settings.window
+    )
+    (_, _, blocks, seen), position = layout.decoding[0], past.item()
+    weights = None if query_weight is None else PagedAttentionInputs(*operands)
+    heads = _normalize_and_rotate(query, key, weights, cos, sin, position, settings)
+    slot = table.item(position // block_size), position % block_size
+    keys[slot], values[slot] = heads[0, 0, -groups:], value[0, 0]
+    held = (keys, values) if blocks is None else (keys.take(blocks, 0), values.take(blocks, 0))
+    seen_keys = held[0].reshape(-1, groups, size)[seen].swapaxes(0, 1)
+    seen_values = held[1].reshape(-1, groups, size)[seen].swapaxes(0, 1)
+    output = _attend(heads[0, 0, :-groups], seen_keys, seen_values, settings.scale)
+    return output.reshape(query.shape).astype(query.dtype, copy=False), keys, values
+
+
+def _normalize_and_rotate(
+    query: NDArray,
+    key: NDArray,
+    norm_weights: AnyAttentionInputs | None,
+    cos: Any,
+    sin: Any,
+    position: int,
+    settings: AttentionSettings,
+) -> NDArray:
+    """Returns one token's query and key heads after RMS norm and RoPE, as float32 [1, 1, N + G, H]."""
+    if norm_weights is None:
+        heads = np.concatenate((query, key), 2, dtype=FLOAT32)
+    else:
+        heads = np.concatenate(normalized_heads([query, key], norm_weights, settings), 2)
+    if cos is not None:
+        (_, _, count, size), pairs = heads.shape, cos.shape[1]
+        rotated = heads if 2 * pairs == size else heads[..., : 2 * pairs]
+        paired = (
+            rotated.reshape(count, pairs, 2).mT if settings.interleaved else rotated.reshape(count, 2, pairs)
+        )
+        crossed = paired[:, ::-1] * (sin[position] * SIGNS)
+        paired *= cos[position]
+        paired += crossed
+    return heads
+
+
+def _attend(query: NDArray, keys: NDArray, values: NDArray, scale: float) -> Any:
+    """Attends from one token's heads [N, H] to keys and values [G, keys, H]."""
     if keys.dtype != FLOAT32:
         keys, values = dequantize_kv_array(keys, None), dequantize_kv_array(values, None)
 
-    scores = (heads[0, 0, :-groups] * settings.scale).reshape(groups, -1, size) @ keys.mT
+    scores = (query * scale).reshape(len(keys), -1, query.shape[1]) @ keys.mT
     scores -= np.maximum.reduce(scores, 2, keepdims=True, initial=LOWEST)
     np.exp(scores, scores)
     output = scores @ values
     output /= np.add.reduce(scores, 2, keepdims=True, initial=TINY)
-    return output.reshape(query.shape).astype(query.dtype, copy=False), present_key, present_value
+    return output
 
 
 def _grow_cache(past: NDArray, axis: int, position: int, rows: int) -> NDArray:

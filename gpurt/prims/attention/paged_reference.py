@@ -53,7 +53,7 @@ def paged_attention_reference(
 ) -> tuple[NDArray, NDArray, NDArray]:
     x: PagedAttentionInputs[NDArray] = PagedAttentionInputs(*operands)
     _, block_size, groups, stored_size = x.past_key.shape
-    layout = _lay_out_step(
+    layout = lay_out_step(
         x.cumulative_lengths.tobytes(),
         x.past_lengths.tobytes(),
         x.block_table.tobytes(),
@@ -132,7 +132,7 @@ def _attend_chunk(
 
 
 @functools.lru_cache(maxsize=4)
-def _lay_out_step(
+def lay_out_step(
     cumulative_lengths: bytes,
     past_lengths: bytes,
     block_table: bytes,

@@ -25,7 +25,7 @@ ROWS_AT_ONCE = 128
 LOWEST, TINY = np.finfo(np.float32).min, np.finfo(np.float32).tiny
 SIGNS = np.array([[-1], [1]], np.float32)
 
-_AnyInputs: TypeAlias = AttentionInputs[NDArray] | PagedAttentionInputs[NDArray]
+AnyAttentionInputs: TypeAlias = AttentionInputs[NDArray] | PagedAttentionInputs[NDArray]
 
 
 def attention_reference(
@@ -120,7 +120,7 @@ def _checked_spans(
 
 
 def normalize_and_rotate(
-    parts: list[NDArray], at: slice | NDArray, x: _AnyInputs, settings: AttentionSettings
+    parts: list[NDArray], at: slice | NDArray, x: AnyAttentionInputs, settings: AttentionSettings
 ) -> NDArray:
     """Returns the query and new key heads after RMS norm and RoPE at `at`, as float32 [rows, N + G, H]."""
     if x.query_weight is not None:
@@ -141,7 +141,9 @@ def normalize_and_rotate(
     return heads
 
 
-def normalized_heads(parts: list[NDArray], x: _AnyInputs, settings: AttentionSettings) -> list[NDArray]:
+def normalized_heads(
+    parts: list[NDArray], x: AnyAttentionInputs, settings: AttentionSettings
+) -> list[NDArray]:
     """RMS-normalises `parts`, which are the query heads and, if there are any, the key heads."""
     norms = zip(
         parts, (x.query_weight, x.key_weight), (settings.query_epsilon, settings.key_epsilon), strict=False
