@@ -103,7 +103,10 @@ class GrammarCompiler:
                     raise ValueError("this model has no end-of-sequence token with which a grammar could end")
                 # A tokenizer may have more tokens than the logits, or fewer.
                 source = self._tokenizer.to_json()
-                size = max(self._vocab_size, llguidance.LLTokenizer(source, slices=[]).vocab_size)
+                try:
+                    size = max(self._vocab_size, llguidance.LLTokenizer(source, slices=[]).vocab_size)
+                except ValueError as error:
+                    raise ValueError(f"constraints do not support this model's tokenizer: {error}") from None
                 self._indexed = llguidance.LLTokenizer(source, size, eos_ids)
             return self._indexed
 

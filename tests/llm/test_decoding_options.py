@@ -13,7 +13,7 @@ from gpurt.prims.notes import NoteKind
 from tests import emulator, support
 from tests.compiled.conftest import forbid_nvrtc  # noqa: F401
 from tests.compiled.support import compiler_for
-from tests.llm.checkpoints import write_checkpoint
+from tests.llm.checkpoints import END, write_checkpoint
 from tests.llm.reference import Reference
 from tests.support import CPU, CUDA, note_kinds, present_architecture
 
@@ -146,12 +146,14 @@ def test_a_token_is_one_graph_of_few_kernels(checkpoint, options):
 @pytest.mark.sweep
 @pytest.mark.sample
 def test_a_compiled_package_samples_without_nvrtc(tmp_path, forbid_nvrtc):  # noqa: F811
-    checkpoint = write_checkpoint(tmp_path / "checkpoint")
+    checkpoint = write_checkpoint(tmp_path / "checkpoint", eos_token_id=END)
     gpurt.build_package(package_source(checkpoint), tmp_path / "package", [present_architecture()])
     forbid_nvrtc()
     model = Model(tmp_path / "package")
     replies = model.generate_batch(["Once upon a time", "A"], max_tokens=4, temperature=5, top_k=1)
     assert max(map(Reference(checkpoint).regret, replies)) < 0.02
+    extras = {"choices": ["yes"], "logprobs": 2, "repetition_penalty": 1.1}
+    assert model.generate("Once upon a time", **extras).text == "yes"
     assert NoteKind.NOT_PRECOMPILED not in note_kinds(model._decoder.session)
 
 

@@ -6,6 +6,7 @@ import re
 import jsonschema
 import numpy as np
 import pytest
+import tokenizers
 
 from gpurt.llm.files import ModelFiles
 from gpurt.llm.grammar import MAX_GRAMMAR_BYTES, GrammarCompiler
@@ -121,6 +122,15 @@ def test_a_grammar_that_needs_a_token_beyond_the_logits_fails_its_request(tokeni
 def test_a_bad_constraint_names_its_cause(tokenizer, options, message):
     with pytest.raises(ValueError, match=message):
         start(tokenizer, **options)
+
+
+def test_a_tokenizer_without_bytes_is_refused(tmp_path):
+    bare = byte_tokenizer()
+    bare.decoder = tokenizers.decoders.Metaspace()
+    bare.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": END}))
+    with pytest.raises(ValueError, match="this model's tokenizer"):
+        start(Tokenizer(ModelFiles(tmp_path)), regex="a")
 
 
 def test_a_reference_outside_the_schema_is_not_followed(tokenizer, tmp_path):
