@@ -12,7 +12,7 @@ from gpurt.graph import PreparedGraph, decoding, describe_node, paging, value_la
 from gpurt.options import COMPILE_ONLY, SessionSettings
 from gpurt.prims.notes import Note, NoteKind
 from gpurt.providers.computes.fused import FusedCompute
-from gpurt.providers.computes.kernels import KernelsCompute
+from gpurt.providers.computes.kernels import CustomKernelGroup
 from gpurt.providers.instance import SessionProvider
 from gpurt.runtime.stages import GroupSequence
 from gpurt.session.explanation import Explanation, OrtEpAssignedSubgraph
@@ -94,7 +94,7 @@ def _compile(partition: Partition, providers: Sequence[SessionProvider]) -> Comp
     for provider in providers:
         for key, group in partition.parts:
             if key.provider is provider and not key.is_compiled:
-                computes[group] = KernelsCompute(
+                computes[group] = CustomKernelGroup(
                     group, provider, partition.kernels, _unfused_notes(partition, group)
                 )
         with partition.compiling(provider) as compiled:

@@ -12,14 +12,14 @@ from gpurt.prims.padding import pad
 
 
 @dataclass(frozen=True)
-class _DigitGrouping:
+class _BitPacking:
     """A packing scheme: `size` values are the digits, in base `radix`, of one field of `width` bits."""
 
     radix: int
     size: int
 
     @classmethod
-    def from_attributes(cls, bits: int | None, radix: int | None, group_size: int | None) -> "_DigitGrouping":
+    def from_attributes(cls, bits: int | None, radix: int | None, group_size: int | None) -> "_BitPacking":
         p.expect(
             (radix is None) == (group_size is None) == (bits is not None),
             "give either bits, or both radix and group_size",
@@ -41,6 +41,7 @@ class _DigitGrouping:
         return p.literal([self.radix**place for place in range(self.size)], INT64)
 
     def group_count(self, value_count: Dim) -> Dim:
+        """Returns how many packed numbers hold so many quantized values."""
         return (value_count + self.size - 1) // self.size
 
     def word_count(self, value_count: Dim, word_bits: int) -> Dim:
@@ -71,7 +72,7 @@ def pack(
     output_type: int = dtypes.to_onnx(UINT8),
     radix: int | None = None,
 ) -> Tensor:
-    grouping, dtype = _DigitGrouping.from_attributes(bits, radix, group_size), dtypes.from_onnx(output_type)
+    grouping, dtype = _BitPacking.from_attributes(bits, radix, group_size), dtypes.from_onnx(output_type)
     p.expect_type("the input", x, UINT8)
     p.expect(dtype in (UINT8, UINT32), f"cannot pack into {dtypes.type_name(dtype)}")
     rows = p.swap_axes(x, p.normal_axis(axis, x.rank))
@@ -96,7 +97,7 @@ def unpack(
     group_size: int | None = None,
     radix: int | None = None,
 ) -> Tensor:
-    grouping = _DigitGrouping.from_attributes(bits, radix, group_size)
+    grouping = _BitPacking.from_attributes(bits, radix, group_size)
     p.expect_type("the input", x, UINT8, UINT32)
     p.expect_type("count", count, INT64)
     p.expect_rank("count", count, 0)

@@ -13,7 +13,7 @@ from gpurt.providers.instance import SessionProvider
 from gpurt.runtime.custom.kernel import BoundKernel
 
 
-class KernelsCompute(PluginCompute):
+class CustomKernelGroup(PluginCompute):
     """Calls each node's kernel in turn, outside any plan."""
 
     def __init__(

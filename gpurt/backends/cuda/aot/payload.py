@@ -84,6 +84,7 @@ def read(data: memoryview, label: str) -> Payload:
 
 
 def _unpack_cubins(cache: bytes) -> dict[str, bytes]:
+    """Decompresses a payload's kernel cache into each kernel's cubin, by its source."""
     index, _, joined = zlib.decompress(cache).partition(b"\0")
     cubins, position = {}, 0
     for source, size in json.loads(index):

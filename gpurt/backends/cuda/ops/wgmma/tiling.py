@@ -238,7 +238,7 @@ class WgmmaTiling:
         *arguments: Argument,
         epilogue: GeneratedChain,
     ) -> None:
-        """Launches the persistent kernel with `arguments`, then the epilogue and split-K workspace."""
+        """Launches the persistent kernel, adding the epilogue's and split-K's arguments to `arguments`."""
         tiles, least, most = self.tiles(config), config.split_k, max(config.split_k, self.most_splits)
         blocks = min(tiles * most, self.target.multiprocessors)
         partials = counters = None
