@@ -32,6 +32,7 @@ _DECODER_CONFIGS = (
 )
 # Kernels take these sizes as arguments, and the block size too, so the search need not vary them.
 _TABLE_SIZES = dict.fromkeys(("adjustment_count", "mask_count", "mask_words"), 64)
+_BLOCK_SIZE = {"block_size": 32}  # which the model builder's paged graphs leave open
 
 
 class KernelList(NamedTuple):
@@ -115,7 +116,9 @@ def _alternatives(selection: Selection, target: CudaTarget) -> Iterator[Selectio
 
 def _model_variations(subgraph: StoredSubgraph) -> Iterator[PreparedGraph]:
     """Yields the model as sessions may load it: plain, with BNHS values, with token sampling, and paged."""
-    model = prepare_model(subgraph.reopen(), SessionSettings(_SILENT))
+    plain = subgraph.reopen()
+    pinned = _BLOCK_SIZE if any(node.op_type == "PagedAttention" for node in plain.graph) else {}
+    model = prepare_model(plain, SessionSettings(_SILENT, free_dimensions=pinned))
     yield model
     if any(node.op_type == "GroupQueryAttention" for node in model.nodes):
         with contextlib.suppress(errors.Fail):  # then no session can have it either
@@ -128,5 +131,5 @@ def _model_variations(subgraph: StoredSubgraph) -> Iterator[PreparedGraph]:
             with contextlib.suppress(errors.InvalidArgument, errors.NotImplemented):
                 paging.apply_paging(decoder, settings)
                 decoding.apply_decoding(decoder, config)
-                sizes = _TABLE_SIZES | {"sampling_columns": columns}
+                sizes = pinned | _TABLE_SIZES | {"sampling_columns": columns}
                 yield prepare_model(decoder, SessionSettings(_SILENT, free_dimensions=sizes))
