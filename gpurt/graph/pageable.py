@@ -14,29 +14,13 @@ SEQUENCE_INPUTS = {
 }
 _ATTENTION_INPUTS = (
     *("query", "key", "value", "past_key", "past_value", "seqlens_k", "total_sequence_length", "cos", "sin"),
-    *(
-        "position_ids",
-        "attention_bias",
-        "head_sink",
-        "k_scale",
-        "v_scale",
-        "q_norm",
-        "k_norm",
-        "query_seqlens",
-    ),
+    *("position_ids", "attention_bias", "head_sink", "k_scale", "v_scale", "q_norm", "k_norm"),
+    "query_seqlens",
 )
 _WEIGHTS = ("cos", "sin", "head_sink", "k_scale", "v_scale", "q_norm", "k_norm")
 SHARED_ATTRIBUTES = {
-    *(
-        "num_heads",
-        "kv_num_heads",
-        "scale",
-        "local_window_size",
-        "softcap",
-        "do_rotary",
-        "rotary_interleaved",
-    ),
-    *("qk_norm_epsilon", "k_quant_type", "v_quant_type"),
+    *("num_heads", "kv_num_heads", "scale", "local_window_size", "softcap"),
+    *("do_rotary", "rotary_interleaved", "qk_norm_epsilon", "k_quant_type", "v_quant_type"),
 }
 # PagedAttention lacks these attributes, and behaves as with these values.
 _DROPPED_ATTRIBUTES = {
@@ -105,34 +89,33 @@ def _check_attention(
 ) -> None:
     """Raises unless PagedAttention can replace this GroupQueryAttention."""
     x, label = named_inputs(node), f"the {describe_node(node)}"
-    pasts, presents = [x.get("past_key"), x.get("past_value")], node.outputs[1:3]
-    is_own_cache = all(each in inputs.values() and len(each.uses()) == 1 for each in pasts if each) and all(
-        each.is_graph_output() and not each.uses() for each in presents
-    )
-    if not (is_own_cache and all(pasts) and len(presents) == 2):
+    pasts, presents = [x[name] for name in ("past_key", "past_value") if name in x], node.outputs[1:]
+    are_own_inputs = all(each in inputs.values() and len(each.uses()) == 1 for each in pasts)
+    are_own_outputs = all(each.is_graph_output() and not each.uses() for each in presents)
+    if not ("query" in x and len(pasts) == len(presents) == 2 and are_own_inputs and are_own_outputs):
         raise NotPageable(f"{label} does not have a KV cache of its own among the model's inputs and outputs")
-    if any(each and (each.shape is None or len(each.shape) != 4) for each in pasts):
+    if any(each.shape is None or len(each.shape) != 4 for each in pasts):
         raise NotPageable(f"{label} has a KV cache that is not declared with rank 4")
     if not _is_mask_sum_minus_one(x.get("seqlens_k"), inputs[MASK]):
         raise NotPageable(f"{label} does not take its lengths from the sum of {MASK}")
-    expected: dict[str, bool] = {
-        **{
-            name: proof.layouts.get(x[name]) == HIDDEN_STATES
-            for name in ("query", "key", "value")
-            if name in x
-        },
-        **{name: x[name] not in proof.layouts and x[name] not in lengths for name in _WEIGHTS if name in x},
-        **dict.fromkeys(("past_key", "past_value", "seqlens_k", "total_sequence_length"), True),
-        "position_ids": x.get("position_ids") is inputs.get(POSITIONS),
-    }
-    unsupported = [name for name in x if not expected.get(name)]
+
+    def is_supported(name: str, value: ir.Value) -> bool:
+        if name in ("query", "key", "value"):
+            return proof.layouts.get(value) == HIDDEN_STATES
+        if name in _WEIGHTS:
+            return value not in proof.layouts and value not in lengths
+        if name == "position_ids":
+            return value is inputs.get(POSITIONS)
+        return name not in ("attention_bias", "query_seqlens")
+
+    unsupported = [name for name, value in x.items() if not is_supported(name, value)]
     unsupported += [
         name
         for name, attribute in node.attributes.items()
         if name not in SHARED_ATTRIBUTES and attribute.value not in _DROPPED_ATTRIBUTES.get(name, ())
     ]
-    if unsupported or "query" not in x or any(each.name for each in node.outputs[3:]):
-        raise NotPageable(f"PagedAttention cannot take the {(*unsupported, 'operands')[0]} of {label}")
+    if unsupported:
+        raise NotPageable(f"PagedAttention cannot take the {unsupported[0]} of {label}")
 
 
 def _position_reshape(inputs: dict[str | None, ir.Value]) -> list[ir.Node]:

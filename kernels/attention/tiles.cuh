@@ -151,26 +151,31 @@ struct RowTile {
     }
   }
 
-  // The same through a block table. A thread's lines within a span lie in one block, and share a lookup. All
-  // the lookups come first, so that they overlap.
+  // The same through a block table. A thread's lines within a span lie in one block, and share a lookup. The
+  // lookups of up to 64 rows come first, so that they overlap. More would make wgmma's producer spill.
   __device__ void fetch(HeadCache<const Element, true> cache, int first, int live) {
     using Own = ThreadChunks<PADDED, CHUNK>;
     constexpr int SPAN = Own::STEP > MIN_BLOCK_SIZE ? Own::STEP : MIN_BLOCK_SIZE;
-    const int first_line = Own::first_line(), own_row = first + first_line;
-    u32 slots[ceil_div(ROWS, SPAN)];
-#pragma unroll
-    for (int line = 0; line < ROWS; line += SPAN) {
-      slots[line / SPAN] = own_row + line < live ? cache.slot_of(own_row + line) : 0;
-    }
+    constexpr int AT_ONCE = ROWS > 64 && Own::STEP <= 64 ? 64 : ROWS;
+    const int first_line = Own::first_line();
     const u32 live_rows = has_channel<SIZE>(Own::offset()) ? max(live - cache.first_live, 0) : 0;
     Element* target = &at(first_line, Own::offset());
     cache.data += Own::offset();
-    for_each_chunk<ROWS, PADDED, CHUNK>([&](int row, int) {
-      const u32 line = row - first_line;
-      const bool is_live = own_row - cache.first_live + line < live_rows;
-      copy_async(target, cache.in_slot(slots[line / SPAN] + line % SPAN), is_live ? 16 : 0);
-      target += Own::STEP * lines.PITCH;
-    });
+#pragma unroll 1
+    for (int done = 0; done < ROWS; done += AT_ONCE) {
+      const int own_row = first + done + first_line;
+      u32 slots[ceil_div(AT_ONCE, SPAN)];
+#pragma unroll
+      for (int line = 0; line < AT_ONCE; line += SPAN) {
+        slots[line / SPAN] = own_row + line < live ? cache.slot_of(own_row + line) : 0;
+      }
+      for_each_chunk<AT_ONCE, PADDED, CHUNK>([&](int row, int) {
+        const u32 line = row - first_line;
+        const bool is_live = own_row - cache.first_live + line < live_rows;
+        copy_async(target, cache.in_slot(slots[line / SPAN] + line % SPAN), is_live ? 16 : 0);
+        target += Own::STEP * lines.PITCH;
+      });
+    }
   }
 
   __device__ static bool is_aligned(HeadCache<const Element>) { return true; }

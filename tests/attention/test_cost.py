@@ -219,6 +219,9 @@ def test_no_variant_spills(architecture, dtype, size):
         (80, (FLOAT16, 128, False, True, [1], KvCache.NONE)),
         (90, (FLOAT16, 256, True, False, [4], KvCache.SLIDING)),
         (120, (BFLOAT16, 64, False, False, [4], KvCache.FULL, INT4)),
+        (75, (FLOAT16, 64, False, False, [4], KvCache.PAGED, INT8)),
+        (80, (BFLOAT16, 128, False, False, [4], KvCache.PAGED)),
+        (90, (FLOAT16, 256, False, True, [2], KvCache.PAGED)),
     ],
 )
 def test_the_other_caches_build(architecture, variant):

@@ -181,6 +181,17 @@ def test_what_may_mix_tokens_is_declined(tiny, nodes, culprit):
         session(with_nodes(tiny, *nodes, **constants), CPU, PAGED)
 
 
+@pytest.mark.parametrize(
+    ("attribute", "value"), [("causal", 0), ("smooth_softmax", 1), ("k_norm_epsilon", 0.5)]
+)
+def test_attention_that_has_no_paged_form_is_declined(tiny, attribute, value):
+    model = onnx.load(tiny)
+    attention = next(each for each in model.graph.node if each.op_type == "GroupQueryAttention")
+    attention.attribute.append(helper.make_attribute(attribute, value))
+    with pytest.raises(gpurt.errors.NotImplemented, match=f"cannot take the {attribute} of"):
+        session(model, CPU, PAGED)
+
+
 def test_an_optional_rewrite_that_is_declined_changes_nothing(tiny):
     model, tokens = with_nodes(tiny, node("CumSum", "x one"), one=1), np.arange(9)
     ours = session(model, CPU, PAGED | {"session.paged_kv_cache_optional": "1"})

@@ -1,13 +1,17 @@
 """The tuner can run every kind of attention node on the family's sample inputs."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import gpurt
+from gpurt.backends.cuda.runtime.context import ExecutionContext
 from tests.attention import test_dense as dense
 from tests.attention.caches import INT8, quantized, sliding
 from tests.support import CUDA
 from tests.support.attention_cases import BOTH, FLOAT16, make_case
+from tests.support.attention_paging import make_paged_case
 from tests.tuning.conftest import cache, clock  # noqa: F401
 from tests.tuning.test_families import tuned_families
 
@@ -38,6 +42,20 @@ def test_a_cache(name):
     session = tuning_session(case.model(), case.config)
     case.check(case.run(session))
     assert tuned_families(session) == {"attention"}
+
+
+@pytest.mark.parametrize("sequences", [[(300, 1), (9, 1)], [(300, 1), (0, 70), (40, 3)]])
+def test_a_paged_cache_is_tuned_on_a_part_of_its_blocks(sequences):
+    case = make_paged_case(sequences, dtype=FLOAT16, pairs=32)
+    spare = [(0, 2000), (0, 0), (0, 0), (0, 0)]
+    case = case.changed(**{name: np.pad(case.inputs[name], spare) for name in ("key_cache", "value_cache")})
+    session = tuning_session(case.model())
+    with mock.patch.object(
+        ExecutionContext, "make_room", autospec=True, side_effect=ExecutionContext.make_room
+    ) as make_room:
+        case.check(case.run(session))
+    assert tuned_families(session) == {"attention"}
+    assert max(call.args[1] for call in make_room.call_args_list) < case.inputs["key_cache"].nbytes
 
 
 def test_key_lengths_and_a_mask():

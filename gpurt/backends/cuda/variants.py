@@ -100,6 +100,8 @@ class KernelFamily(Generic[ProblemT]):
     is_tuned: bool = True
     # Values for operands that random numbers would not suit, such as lengths, given the symbols' values.
     sample_inputs: Callable[[Node, Sequence[int]], Mapping[Tensor, NDArray]] = lambda node, symbol_values: {}
+    # For a large output that is updated in place, how many of its first bytes those values reach.
+    sampled_bytes: Callable[[Node, Sequence[int]], Mapping[Tensor, int]] = lambda node, symbol_values: {}
 
     def declined(self, problem: ProblemT, target: CudaTarget) -> dict[str, str]:
         """Returns the reason of each variant that does not support the problem, by name."""

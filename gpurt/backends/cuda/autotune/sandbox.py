@@ -256,7 +256,7 @@ class Sandbox:
         return self._context.arena + self._placements[program].offsets[view.buffer]
 
     def _nbytes(self, buffer: Buffer) -> int:
-        return dims.evaluate(buffer.nbytes, self._trial.symbol_values)
+        return dims.evaluate(self._trial.trimmed_bytes.get(buffer, buffer.nbytes), self._trial.symbol_values)
 
     def _count(self, output: StridedView) -> int:
         """Returns how many elements of an output are compared: floats, or else bytes."""

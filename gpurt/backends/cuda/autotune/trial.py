@@ -67,6 +67,12 @@ class TuningTrial:
             if not isinstance(view.buffer, WeightBuffer)  # as a constant's slice of a changing length is
         ]
 
+        self.trimmed_bytes = {
+            builder.view(output).buffer: nbytes
+            for output, nbytes in family.sampled_bytes(node, self.symbol_values).items()
+            if output in builder.plan.in_place
+        }
+
         def lowered(candidate: KernelCandidate) -> LoweredCandidate:
             fork = selection.emit_in_fork(builder, candidate)
             outputs = list(map(fork.view, node.outputs))

@@ -12,7 +12,7 @@ from gpurt.backends.cuda.ops.attention.problem import (
     HeadFormat,
     paged_attention_inputs,
 )
-from gpurt.backends.cuda.ops.attention.samples import sample_inputs
+from gpurt.backends.cuda.ops.attention.samples import sample_inputs, sampled_bytes
 from gpurt.backends.cuda.ops.attention.tiles import has_half_mma
 from gpurt.backends.cuda.ops.attention.warp_prefill import (
     LARGE,
@@ -36,6 +36,7 @@ FAMILY = KernelFamily[AttentionProblem](
     "attention",
     [DecodeAttention(), WgmmaPrefill(), MmaPrefill(), SplitTf32Prefill(), SimtPrefill()],
     sample_inputs=sample_inputs,
+    sampled_bytes=sampled_bytes,
 )
 
 
