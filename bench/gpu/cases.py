@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bench.decoding import LAYOUTS
 from bench.gpu.checks import check_attention, check_decoder, check_encoder
-from bench.gpu.generation import measure_generation
+from bench.gpu.generation import measure_generation, measure_serving
 from bench.gpu.harness import OURS, Case, Figures
 from bench.gpu.measure import copy_bandwidth, measure, precompile, prepare
 from bench.gpu.report import COPY
@@ -75,6 +75,8 @@ def all_cases(sizes: Sizes, scratch: Path, peers: Container[str]) -> list[Case]:
     for name, arch in (("smollm2", sizes.smollm2), ("small-llama", sizes.small_llama)):
         function = partial(measure_generation, sizes, scratch, arch)
         measured.append(Case(f"generate/{name}-float16", OURS, function, _MODEL_SECONDS))
+    serving = partial(measure_serving, sizes, scratch)
+    measured.append(Case("generate/serve-llama-float16", OURS, serving, _MODEL_SECONDS))
     for runtime in _RUNNERS:
         if runtime != OURS and ("torch" if runtime.startswith("torch") else ONNXRUNTIME) in peers:
             measured += [timed(runtime, name) for name in workloads if _competes(runtime, workloads[name])]

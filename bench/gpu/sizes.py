@@ -21,6 +21,9 @@ class Sizes:
     context: int
     """Tokens before a decode step, and in a prompt."""
     decode_steps: int
+    clients: int
+    served_tokens: int
+    """The length of each client's replies."""
     decode_attention: tuple[int, ...]
     prefill_attention: tuple[int, ...]
     checked_tokens: int
@@ -42,6 +45,8 @@ FULL = Sizes(
     resnet=ResNet(),
     context=1024,
     decode_steps=32,
+    clients=64,
+    served_tokens=256,
     decode_attention=(32768, 4096, 1024),
     prefill_attention=(4096, 1024),
     checked_tokens=301,
@@ -64,6 +69,8 @@ TINY = Sizes(
     resnet=ResNet(stages=(1, 1), width=8, image_size=12, classes=10),
     context=72,  # enough rows for the wgmma GEMM
     decode_steps=3,
+    clients=3,
+    served_tokens=4,
     decode_attention=(200,),
     prefill_attention=(260,),  # and for wgmma attention
     checked_tokens=37,

@@ -36,6 +36,10 @@ TARGETS = [
         "Llama-3.1-8B float16 at batch 16, over batch 1",
         *("decode/llama-float16-x16", "tokens/s", 11, (OURS,), "decode/llama-float16"),
     ),
+    Target(
+        "Llama-3.1-8B float16 serving 64 clients, 1,024 tokens in and 256 out, output tokens/s",
+        *("generate/serve-llama-float16", "output tokens/s", 3500),
+    ),
     Target("Decode attention, 32,768 tokens, BNSH, % of copy", "attention/decode-32768", SHARE_OF_COPY, 85),
     Target(
         "Decode attention, 32,768 tokens, BNHS, % of copy", "attention/decode-32768-BNHS", SHARE_OF_COPY, 85

@@ -74,12 +74,14 @@ class StepLoop:
 
     def _schedule_and_run(self) -> bool:
         scheduler = self.scheduler
-        stuck = scheduler.first_waiting() if scheduler.waiting else None
+        next_in_line = scheduler.first_waiting() if scheduler.waiting else None
         batch = scheduler.schedule()
         if not batch:
-            if stuck:
-                self._fail(stuck, self._sizer.failure)
-            return bool(stuck or scheduler.first_waiting())
+            if (
+                waiting := scheduler.first_waiting()
+            ) and waiting is next_in_line:  # not even alone does it fit
+                self._fail(waiting, self._sizer.failure)
+            return waiting is not None
         if len(batch) <= self._runner.max_speculating:
             for request in batch:
                 if draft := request.propose_draft():
