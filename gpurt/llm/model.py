@@ -14,7 +14,6 @@ from gpurt.llm.engine.cache_sizing import CacheSizer
 from gpurt.llm.engine.decoder import CPU, CUDA, DecoderSession
 from gpurt.llm.engine.engine import Engine
 from gpurt.llm.engine.paged_runner import BLOCK_SIZE, PagedRunner
-from gpurt.llm.engine.prompt_lookup import PromptLookup
 from gpurt.llm.engine.request import Request
 from gpurt.llm.engine.slot_runner import SlotRunner
 from gpurt.llm.errors import ContextLengthError, ModelError
@@ -159,7 +158,7 @@ class Model:
         self._check_token_ids("logit_bias", settings.logit_bias or ())
         builder = ReplyBuilder(tokens, continues, settings, self.tokenizer, self.context_length)
         grammar = self._grammars.compile(settings) if settings.is_constrained else None
-        return Request(builder, grammar, PromptLookup(self._decoder.device) if self._speculates else None)
+        return Request(builder, grammar, self._speculates)
 
     def token_bytes(self, token: int) -> bytes:
         """The bytes that a token stands for, which may be part of a character."""

@@ -11,6 +11,7 @@ from gpurt.llm.files import ModelFiles
 from gpurt.llm.tokenizer import Tokenizer
 from gpurt.llm.writer.convert import convert
 from tests.llm.graphs import CPU
+from tests.support.passages import REPEATING
 from tests.support.zoo import GREEDY_IDS, GREEDY_INT4_IDS, PROMPT_IDS, SMOLLM2, builder_folder
 
 pytestmark = pytest.mark.models
@@ -80,3 +81,11 @@ def test_a_second_turn_computes_only_what_is_new():
     assert second.reused_tokens == len(first.prompt_tokens) + len(first.tokens) - 1
     assert second.tokens == model.generate(chat.messages[:-1], max_tokens=12).tokens
     assert "Rome" in second.text
+
+
+@pytest.mark.parametrize("chat", REPEATING.values(), ids=REPEATING)
+def test_quoting_takes_fewer_steps_and_gives_the_same_reply(chat):
+    model = Model(SMOLLM2, provider=CPU)
+    reply = model.generate(chat, max_tokens=64)
+    assert len(reply.tokens) / model.engine.stats().steps >= 1.5
+    assert reply.tokens == Model(SMOLLM2, provider=CPU, speculate=False).generate(chat, max_tokens=64).tokens

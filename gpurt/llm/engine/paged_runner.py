@@ -23,7 +23,7 @@ _MAX_BINDINGS = 256
 class PagedRunner(ModelRunner):
     """Drives a graph with PagedAttention. Every step is one run."""
 
-    max_speculating = 8  # a larger batch has little idle arithmetic for drafts to use
+    max_speculating = 4  # one sequence's draft slows the step for all
 
     def __init__(self, decoder: DecoderSession, context_length: int, short_context: int | None) -> None:
         if short_context and context_length > short_context:  # its graph picks one table for a whole batch

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from gpurt.llm.engine.prompt_lookup import PromptLookup
+from gpurt.llm.engine.prompt_lookup import DRAFT_LENGTH, PromptLookup
 from gpurt.llm.engine.sequence import SequenceState
 from gpurt.llm.reply import FinishReason, ReplyBuilder
 from gpurt.llm.sampler import Sampler, SamplingState, TokenLogprobs
@@ -28,7 +28,7 @@ class Update(NamedTuple):
 class Request(SequenceState):
     """One prompt with its settings, from `Model.prepare`. Callers use `reply`, `settings` and `fork`."""
 
-    def __init__(self, builder: ReplyBuilder, grammar: "Grammar | None", lookup: PromptLookup | None) -> None:
+    def __init__(self, builder: ReplyBuilder, grammar: "Grammar | None", speculates: bool) -> None:
         self.reply, self.settings = builder.reply, builder.settings
         self.prompt_length = self.published = len(self.reply.prompt_tokens)
         super().__init__(list(self.reply.prompt_tokens), self.prompt_length)
@@ -42,20 +42,22 @@ class Request(SequenceState):
         self.keeps_cache = False  # for its conversation's next turn
         self.previous: Request | None = None  # the last turn, whose cache it takes over
         self.clock = 0.0  # since when it has been waiting for its next token
-        self._builder, self._grammar, self._lookup = builder, grammar, lookup
+        self._builder, self._grammar = builder, grammar
+        self._lookup = PromptLookup() if speculates else None
 
     def fork(self, index: int) -> "Request":
         """Returns a new request for the same prompt, whose seed is `index` more than this one's."""
         seed = None if self.settings.seed is None else self.settings.seed + index
         builder = self._builder.restarted(replace(self.settings, seed=seed))
-        return Request(builder, self._grammar, self._lookup and self._lookup.restarted())
+        return Request(builder, self._grammar, speculates=self._lookup is not None)
 
     def propose_draft(self) -> list[int]:
         """Returns guesses at the tokens after the one that this step computes."""
         length = len(self.tokens)
-        if self._lookup is None or length == self.prompt_length or self.computed != length - 1:
+        is_decoding = self.prompt_length < length == self.computed + 1
+        if self._lookup is None or not is_decoding or length + DRAFT_LENGTH >= self.max_length:
             return []
-        draft = self._lookup.propose(self.tokens, room=self.max_length - length - 1)
+        draft = self._lookup.propose(self.tokens)
         return draft and self.sampling.allowed_drafts(draft)
 
     def verify_draft(self, sampled: list[int]) -> list[int]:
@@ -66,7 +68,7 @@ class Request(SequenceState):
             if guess != token or token in self.eos_ids:
                 break
             accepted += 1
-        self._lookup.record(len(self.draft), accepted)
+        self._lookup.record(accepted)
         return sampled[: accepted + 1]
 
     def record_logprobs(self, sampler: Sampler, rows: range) -> None:
