@@ -1,10 +1,12 @@
 import io
+import itertools
 import re
 import subprocess
 import sys
 
 import pytest
 
+import gpurt
 from gpurt.cli import main
 from gpurt.cli.terminal import without_controls
 from gpurt.llm import Model
@@ -51,6 +53,11 @@ def assert_fails(result, cause):
             [USER],
             {"temperature": 2, "top_k": 9, "top_p": 0.5, "seed": 3},
         ),
+        (
+            ["--frequency-penalty", 2, "--logit-bias", '{"70": 5}', "--no-speculate"],
+            [USER],
+            {"frequency_penalty": 2, "logit_bias": {70: 5}},
+        ),
     ],
 )
 def test_the_reply_goes_to_stdout_and_the_speed_to_stderr(folder, generate, flags, prompt, options):
@@ -60,6 +67,41 @@ def test_the_reply_goes_to_stdout_and_the_speed_to_stderr(folder, generate, flag
         Model(folder, provider=CPU).generate(prompt, max_tokens=20, **options).text + "\n",
     )
     assert re.fullmatch(rf"prompt: \d+ tokens in .* s; reply: 20 tokens at [\d.]+ tokens/s on {CPU}\n", err)
+
+
+def test_the_prompt_may_follow_an_option(folder, generate):
+    assert generate(folder, "--seed", 1, "Hi")[1] == generate(folder, "Hi")[1] != ""
+
+
+def test_constraints(folder, generate, tmp_path):
+    write_tokenizer(folder, eos_token="<|end|>")
+    (tmp_path / "schema.json").write_text('{"const": 42}')
+    assert generate(folder, "Hi", "--json-schema", f"@{tmp_path / 'schema.json'}")[1] == "42\n"
+    assert generate(folder, "Hi", "--choice", "yes", "--choice", "no")[1] in ("yes\n", "no\n")
+
+
+def test_without_a_prompt_it_chats(folder, generate, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"Hi\n\n{'x' * 3000}\nAnd?\n/clear\nHi\n"))
+    status, out, err = generate(folder, "--system", "Hm")
+    chat = Model(folder, provider=CPU).conversation([{"role": "system", "content": "Hm"}])
+    first, second = (chat.generate(text, max_tokens=20).text for text in ("Hi", "And?"))
+    assert (status, out) == (0, f"{first}\n{second}\n{first}\n")
+    assert "no room for a reply" in err
+
+
+def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(folder, generate, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hi\nAnd?\n"))
+    for terminal in (sys.stdin, sys.stdout):
+        monkeypatch.setattr(terminal, "isatty", lambda: True, raising=False)
+    runs, run = itertools.count(), gpurt.InferenceSession.run_with_iobinding
+
+    def interrupt_the_third_run(*arguments):
+        if next(runs) == 2:
+            raise KeyboardInterrupt
+        run(*arguments)
+
+    monkeypatch.setattr(gpurt.InferenceSession, "run_with_iobinding", interrupt_the_third_run)
+    assert generate(folder, "--logit-bias", '{"64": 99}')[:2] == (0, f"> aa\n> {'a' * 20}\n> ")
 
 
 def test_stop_strings(folder, generate):
@@ -101,6 +143,10 @@ def test_a_terminal_is_not_sent_control_characters(folder, generate, monkeypatch
         (["x" * 50, "--context-length", 40], "no room for a reply in a context of 40"),
         (["Hi", "--context-length", 9999], "at most 2048"),
         (["Hi", "--max-tokens", "many"], "--max-tokens"),
+        (["Hi", "--json-schema", "{"], "not valid JSON"),
+        (["Hi", "--grammar", "@missing.lark"], "cannot read missing.lark"),
+        (["Hi", "--logit-bias", "[1]"], "token ids"),
+        (["Hi", "--revision", "v2"], "no revision"),
         (["Hi", "--temperature", -1], "temperature"),
         (["Hi", "--precision", "int3"], "--precision"),
     ],

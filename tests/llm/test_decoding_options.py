@@ -130,7 +130,7 @@ def test_logits_that_overflow_are_a_model_error(checkpoint):
 @pytest.mark.emulated
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.8, "top_k": 20, "top_p": 0.9}])
 def test_a_token_is_one_graph_of_few_kernels(checkpoint, options):
-    model = Model(checkpoint, provider=CUDA, speculate=False, value_layout="BNHS")
+    model = Model(checkpoint, provider=CUDA, speculate=False)
     stream = model.stream("Once upon a time", max_tokens=14, seed=0, **options)
     while len(stream.reply.tokens) < 5:
         next(stream)

@@ -31,9 +31,9 @@ def test_characters_come_out_whole():
 
 
 def test_any_bytes_stream_as_they_decode_at_once():
-    tokenizer = byte_tokenizer()
+    tokenizer, known_texts = byte_tokenizer(), {}
     for ids in np.random.default_rng(0).integers(0, 264, (200, 12)).tolist():
-        detokenizer = Detokenizer(tokenizer.decode)
+        detokenizer = Detokenizer(tokenizer.decode, known_texts=known_texts)
         assert "".join(map(detokenizer.push, ids)) + detokenizer.remainder() == tokenizer.decode(ids)
 
 
@@ -41,6 +41,13 @@ def test_any_bytes_stream_as_they_decode_at_once():
 def test_sentencepiece_keeps_its_spaces(context, expected):
     detokenizer = Detokenizer(sentencepiece_tokenizer().decode, context)
     assert "".join(map(detokenizer.push, [2, 0, 2, 3 + 0xC3, 3 + 0xA9])) == expected
+
+
+def test_a_remembered_text_is_not_used_at_the_start():
+    decode, known_texts = sentencepiece_tokenizer().decode, {}
+    for _ in range(2):
+        assert "".join(map(Detokenizer(decode, (), known_texts).push, [2, 2, 2])) == "world world world"
+    assert known_texts == {2: " world"}
 
 
 def test_only_a_possible_stop_is_held_back():
