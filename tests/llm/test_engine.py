@@ -339,13 +339,10 @@ def test_a_steady_step_is_one_graph_launch_of_as_many_kernels_as_without_pages(c
         return measured, len(model._decoder.session.explain().plans) - plans
 
     paged, slots = (Model(checkpoint, provider=CUDA, speculate=False, value_layout=x) for x in (None, "BNHS"))
-    for batches in (
-        [[3], [4], [31]],
-        [[1, 2, 3], [5, 6, 7, 8], [30, 62, 2]],
-        [range(1, 8), range(2, 10), range(3, 11)],
-    ):
-        *_, (measured, new_plans) = (measure_steps(paged, lengths) for lengths in batches)
-        unpaged, _ = measure_steps(slots, batches[-1])
+    for warm_up in ([2], [1, 2, 3, 4], range(1, 9)):
+        measure_steps(paged, warm_up)
+    for lengths in ([31], [30, 62, 2], [5, 6], range(10, 15), range(3, 11)):
+        (measured, new_plans), (unpaged, _) = measure_steps(paged, lengths), measure_steps(slots, lengths)
         assert (measured.graph_launches, measured.graph_captures, measured.allocations) == (3, 0, 0)
         assert new_plans == 0 and measured.kernel_launches <= unpaged.kernel_launches
         assert measured.kernel_launches <= 3 * (5 * CONFIG["num_hidden_layers"] + 6)
