@@ -14,6 +14,7 @@ from gpurt.llm.tokenizer import Tokenizer
 def package_source(
     source: str | os.PathLike[str],
     *,
+    revision: str | None = None,
     precision: str | None = None,
     device: str = "cuda",
     progress: bool = False,
@@ -22,7 +23,7 @@ def package_source(
 
     A checkpoint is converted as it would be for `device`, which is "cuda" or "cpu".
     """
-    files = ModelFiles(source, progress=progress)
+    files = ModelFiles(source, revision=revision, progress=progress)
     if is_package(files):
         raise ModelError(f"{files.name} is a package already; build from its source")
     graph = graph_files(files, precision, device, progress)

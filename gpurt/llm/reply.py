@@ -9,6 +9,7 @@ from gpurt.llm.text import Detokenizer, StopFilter
 from gpurt.llm.tokenizer import Tokenizer
 
 FinishReason = Literal["eos", "stop", "max_tokens", "context_full"]
+_CONTEXT_TOKENS = 32  # of a prompt, which are ample to decode the tokens after it
 
 
 @dataclass
@@ -54,7 +55,8 @@ class ReplyBuilder:
         self._continues, self._tokenizer, self._context_length = continues, tokenizer, context_length
         self._most_tokens = self.max_length - len(prompt)
         self._special_tokens = tokenizer.special_tokens
-        self._detokenizer = Detokenizer(tokenizer.decode, prompt if continues else (), tokenizer.known_texts)
+        context = prompt[-_CONTEXT_TOKENS:] if continues else ()
+        self._detokenizer = Detokenizer(tokenizer.decode, context, tokenizer.known_texts)
         self._stops = StopFilter(settings.stop_strings)
 
     def restarted(self, settings: ReplySettings) -> "ReplyBuilder":

@@ -9,8 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from gpurt import dtypes, prims
-from gpurt.dims import SymbolScope
+from gpurt.dims import SymbolScope, same
 from gpurt.ep import Array, to_host
+from gpurt.graph import declared_shape
 from gpurt.plan.bindings import BufferBindings
 from gpurt.plan.signature import Observation, ShapeHistory
 from gpurt.prims import Tensor
@@ -61,7 +62,7 @@ class SymbolicInputs:
         observed |= {
             ("value", name(index)): values[at] for at, index in enumerate(read) if at >= len(resume.values)
         }
-        general = history.generalise(observed, self.scope)
+        general = _generalise(history, observed, self.scope, graph.inputs)
         patterns = dict(enumerate(map(self.scope.adopt, resume.shapes)))
         patterns.update(zip(new, general, strict=False))
         self.values = [*map(self.scope.adopt, resume.values), *general[len(new) :]]
@@ -116,6 +117,34 @@ class SymbolicInputs:
             *(f"{graph.outputs[a].name} shares the buffer of {names[b]}" for a, b in bindings.aliased),
             *self.scope.describe(),
         )
+
+
+def _generalise(
+    history: ShapeHistory,
+    observed: dict[Hashable, Observation],
+    scope: SymbolScope,
+    inputs: Sequence[ir.Value],
+) -> list[Observation]:
+    """Returns the history's patterns, in which the length of a vector declared as "n + 1" follows n.
+
+    Such a vector holds the offsets of n sequences. With a symbol of its own, 65 of them would double the
+    bound of a batch of 64, for which kernels are chosen.
+    """
+    declared = {("shape", value): declared_shape(value) or () for value in inputs}
+    leading = {shape[0]: key for key, shape in declared.items() if shape and observed.get(key)}
+    followers: dict[Hashable, Hashable] = {
+        key: base
+        for key, shape in declared.items()
+        if len(shape) == 1 and str(shape[0]).endswith(" + 1")
+        if (base := leading.get(str(shape[0]).removesuffix(" + 1")))
+        if observed.get(key) == (observed[base][0] + 1,)
+    }
+    hidden = dict.fromkeys(followers, (0,))  # 0 never becomes a symbol
+    patterns = dict(zip(observed, history.generalise(observed | hidden, scope), strict=False))
+    return [
+        (patterns[followers[key]][0] + 1,) if key in followers and same(pattern[0], 0) else pattern
+        for key, pattern in patterns.items()
+    ]
 
 
 def propagate_symbolic_sizes(value: ir.Value, tensor: Tensor, history: ShapeHistory) -> None:

@@ -339,7 +339,8 @@ def test_a_steady_step_is_one_graph_launch_of_as_many_kernels_as_without_pages(c
         return measured, len(model._decoder.session.explain().plans) - plans
 
     paged, slots = (Model(checkpoint, provider=CUDA, speculate=False, value_layout=x) for x in (None, "BNHS"))
-    for warm_up in ([2], [1, 2, 3, 4], range(1, 9)):
+    # The most tokens come first, since a plan that enlarges the arena ends the earlier graphs.
+    for warm_up in (range(20, 28), [1, 2, 3, 4], [2], range(1, 9), [1, 2, 3, 4]):
         measure_steps(paged, warm_up)
     for lengths in ([31], [30, 62, 2], [5, 6], range(10, 15), range(3, 11)):
         (measured, new_plans), (unpaged, _) = measure_steps(paged, lengths), measure_steps(slots, lengths)
@@ -362,3 +363,13 @@ def test_text_is_delivered_while_the_gpu_runs_the_next_step(checkpoint, monkeypa
     model.engine.submit(model.prepare([1], max_tokens=4), lambda update: events.append("u"))
     drain(model)
     assert "".join(events) == "()u()(u)(u)u"
+
+
+def test_a_batch_is_planned_for_its_own_bucket(model):
+    """The batch's offsets, which are one more, must not raise the bound to the next power of two."""
+    for count in (1, 4):
+        model.generate_batch([[token] for token in range(count)], max_tokens=2)
+    bounds = [
+        guard for guard in model._decoder.session.explain().plans[0].guards if guard.startswith("2 <= ")
+    ]
+    assert bounds == ["2 <= s0 <= 4"]

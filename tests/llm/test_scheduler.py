@@ -49,7 +49,6 @@ class RecordingModel:
             while len(new) <= len(each.draft) and each.draft[len(new) - 1] == new[-1]:
                 new.append(next_token(each.tokens + new))
             self.blocks.append(each, new)
-            each.draft = []
         return batch
 
     def check_blocks(self, sequences):

@@ -86,6 +86,7 @@ class BlockManager:
         self.commit(sequence, len(sequence.tokens) - 1 - sequence.computed)
         if sequence.draft:  # its rejected part may have started a block
             self.truncate(sequence, sequence.computed)
+            sequence.draft = []
 
     def truncate(self, sequence: SequenceState, length: int) -> None:
         """Frees the blocks beyond `length` tokens, last first, so that a prefix is evicted from its end."""

@@ -125,40 +125,40 @@ class StepLoop:
         blocks, sampled, now = self.scheduler.blocks, sampler.tokens(), time.perf_counter()
         urgent, row = [], 0
         for request in group:
-            first_row, draft, reply = row, request.draft, request.reply
-            row += 1 + len(draft)
-            is_first = len(request.tokens) == request.prompt_length
-            if is_first and not request.has_started:
-                request.has_started, reply.reused_tokens = True, request.computed
-                self.prompt_tokens += request.prompt_length
-                self.cached_tokens += request.computed
-            if request.is_done or request.computed + request.scheduled < len(request.tokens):
-                blocks.commit(request, request.scheduled - len(draft))  # its sample is of no use
-                continue
+            first_row, row = row, row + 1 + len(request.draft)
+            if not request.has_started:
+                self._count_prompt(request)
             tokens = sampled[first_row:row]
-            if draft:
-                tokens = request.verify_draft(tokens)
-                self.drafted_tokens += len(draft)
-                self.accepted_tokens += len(tokens) - 1
-            if tokens[-1] < 0:
-                blocks.commit(request, request.scheduled - len(draft))
-                self._fail(request, request.sampling.failure())
+            if request.draft:
+                tokens = self._verify_draft(request, tokens)
+            is_wanted = not request.is_done and request.computed + request.scheduled >= len(request.tokens)
+            if not is_wanted or tokens[-1] < 0:
+                blocks.commit(request, request.scheduled - len(request.draft))
+                if is_wanted:
+                    self._fail(request, request.sampling.failure())
                 continue
             if request.logprobs is not None:
                 request.record_logprobs(sampler, range(first_row, first_row + len(tokens)))
+            is_first = len(request.tokens) == request.prompt_length
             blocks.append(request, tokens)
+            request.record_time(now, is_first)
             self.generated_tokens += len(tokens)
-            if draft:
-                request.draft = []
-            if is_first:
-                reply.prompt_seconds = now - request.clock
-            else:
-                reply.decode_seconds += now - request.clock
-            request.clock = now
             is_last = tokens[-1] in request.eos_ids or len(request.tokens) == request.max_length
             if is_first or is_last or self._overlap is None:
                 urgent.append(request)
         return urgent
+
+    def _count_prompt(self, request: Request) -> None:
+        """Records, in a request's first step, how much of its prompt was cached."""
+        request.has_started, request.reply.reused_tokens = True, request.computed
+        self.prompt_tokens += request.prompt_length
+        self.cached_tokens += request.computed
+
+    def _verify_draft(self, request: Request, sampled: list[int]) -> list[int]:
+        tokens = request.verify_draft(sampled)
+        self.drafted_tokens += len(request.draft)
+        self.accepted_tokens += len(tokens) - 1
+        return tokens
 
     def _publish(self, requests: list[Request]) -> None:
         """Turns the tokens that the requests' callers have not seen into text, and delivers it."""

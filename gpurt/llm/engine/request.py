@@ -77,6 +77,13 @@ class Request(SequenceState):
         new = [sampler.logprobs(row, self.settings.logprobs) for row in rows]
         self.logprobs[len(self.tokens) - self.prompt_length :] = new
 
+    def record_time(self, now: float, is_first_token: bool) -> None:
+        if is_first_token:
+            self.reply.prompt_seconds = now - self.clock
+        else:
+            self.reply.decode_seconds += now - self.clock
+        self.clock = now
+
     def take_update(self) -> Update:
         """Adds the unpublished tokens to the reply, as far as it goes on, and returns what that changed."""
         reply, start, text = self.reply, len(self.reply.tokens), ""
