@@ -43,12 +43,18 @@ def test_continuous_batching(benchmark, record_property):
         replies = generate_all(model.engine, requests)
         assert [len(reply.tokens) for reply in replies] == [length for _, length in batch]
 
+    def generate_fixed(batch):
+        """A fixed batch keeps all its rows until the longest reply ends."""
+        generate([(prompt, max(length for _, length in batch)) for prompt, _ in batch])
+
     generate([(prompt, length // 16 + 1) for prompt, length in mixed_requests(1)])  # makes the plans
     continuous = benchmark.pedantic(tokens_per_second, (generate, mixed_requests(2), REQUESTS))
-    fixed = tokens_per_second(generate, mixed_requests(3), FIXED_BATCH)
+    fixed = tokens_per_second(generate_fixed, mixed_requests(3), FIXED_BATCH)
+    shrinking = tokens_per_second(generate, mixed_requests(4), FIXED_BATCH)
     record_property("tokens/s", continuous)
     record_property(f"tokens/s in fixed batches of {FIXED_BATCH}", fixed)
-    record_property("ratio, which should be 2 or more", continuous / fixed)
+    record_property("and if finished rows leave those batches", shrinking)
+    record_property("ratio to fixed batches, which should be 2 or more", continuous / fixed)
 
 
 @pytest.mark.benchmark(group="SmolLM2, 32 requests of mixed lengths")

@@ -1,10 +1,10 @@
 """Chats for SmolLM2 whose replies repeat a passage, and others whose replies do not."""
 
 PASSAGE = (
-    "The harbour town woke slowly that morning. Fishing boats came back before sunrise with their holds half "
-    "empty, and the gulls followed them in anyway. On the quay, Marta counted crates and wrote each number in "
-    "a small green book. Her brother argued with a buyer from the city about the price of mackerel, while the "
-    "baker's van waited behind them with its engine running."
+    "The harbour town woke slowly that morning. Fishing boats came back before sunrise with their holds "
+    "half empty, and the gulls followed them in anyway. On the quay, Marta counted crates and wrote each "
+    "number in a small green book. Her brother argued with a buyer from the city about the price of "
+    "mackerel, while the baker's van waited behind them with its engine running."
 )
 CODE = '''def total_price(items, tax_rate):
     """Returns the price of all items, including tax."""
