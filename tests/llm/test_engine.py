@@ -339,8 +339,8 @@ def test_a_steady_step_is_one_graph_launch_of_as_many_kernels_as_without_pages(c
         return measured, len(model._decoder.session.explain().plans) - plans
 
     paged, slots = (Model(checkpoint, provider=CUDA, speculate=False, value_layout=x) for x in (None, "BNHS"))
-    # The most tokens come first, since a plan that enlarges the arena ends the earlier graphs.
-    for warm_up in (range(20, 28), [1, 2, 3, 4], [2], range(1, 9), [1, 2, 3, 4]):
+    # The most tokens come early, since a plan that enlarges the arena ends the earlier graphs.
+    for warm_up in ([2], range(20, 28), [1, 2, 3, 4], [3]):
         measure_steps(paged, warm_up)
     for lengths in ([31], [30, 62, 2], [5, 6], range(10, 15), range(3, 11)):
         (measured, new_plans), (unpaged, _) = measure_steps(paged, lengths), measure_steps(slots, lengths)
