@@ -13,6 +13,7 @@ from typing import Any
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
+from gpurt.llm import ModelError
 from gpurt.serve.chat import ChatApi
 from gpurt.serve.choices import Choice
 from gpurt.serve.completions import CompletionApi
@@ -69,7 +70,10 @@ class GenerationEndpoint:
         if count > most:
             raise ApiError(400, f"the request asks for {count} choices, and the limit is {most}", param="n")
         self.dispatcher.reserve(generation, count)
-        choices = await run_in_worker(self.workers, self.api.prepare, params)
+        try:
+            choices = await run_in_worker(self.workers, self.api.prepare, params)
+        except ModelError as error:  # the chat template failed on these messages
+            raise ApiError(400, str(error)) from error
 
         self.dispatcher.submit(generation, choices, is_streamed=params.stream)
         watcher = asyncio.create_task(_fail_on_disconnect(request.receive, generation))

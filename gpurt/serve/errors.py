@@ -8,7 +8,7 @@ import pydantic
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from gpurt.llm import ContextLengthError, ModelError
+from gpurt.llm import ContextLengthError
 
 _MAX_MESSAGE_LENGTH = 1000  # a message may quote the request
 _ERROR_TYPES = {
@@ -64,7 +64,7 @@ def as_api_error(error: Exception) -> ApiError:
             return _from_validation_error(error)
         case ContextLengthError():
             return ApiError(400, str(error), code="context_length_exceeded")
-        case ValueError() | ModelError():  # the latter when the chat template fails on these messages
+        case ValueError():
             return ApiError(400, str(error))
     logging.getLogger("gpurt.serve").error("A request failed", exc_info=error)
     return ApiError(500, "the server failed on this request; its log says why")

@@ -25,7 +25,7 @@ class ApiObject(BaseModel):
     @classmethod
     def from_json(cls, body: bytes) -> Self:
         try:
-            value = pydantic_core.from_json(body, allow_inf_nan=False)
+            value = pydantic_core.from_json(body, allow_inf_nan=False, cache_strings="keys")
         except ValueError as error:
             raise ValueError(f"the body is not valid JSON: {error}") from None
         return cls.model_validate(value)

@@ -91,7 +91,7 @@ def serving(folder, *flags, api_key=None, may_log=None):
         with server.client, server.http:
             yield server
         logged = log.read_text().removeprefix(started).splitlines()
-        assert [line for line in logged if not (may_log and may_log in line)] == []
+        assert [line for line in logged if may_log is None or may_log not in line] == []
     finally:
         process.kill()
         process.wait()

@@ -66,7 +66,7 @@ def chat_template(family):
         + "{% endraw %}<|end|>{% endif %}"
         "{% for message in messages %}<|start|>{{ message.role }}:{{ message.content }}"
         "{% for call in message.tool_calls %}{{ call.function.arguments.city }}{% endfor %}<|end|>"
-        "{% endfor %}<|start|>assistant:{{ prefill }}"
+        "{% endfor %}<|start|>assistant:{{ '' + prefill | default('') }}"
     )
 
 

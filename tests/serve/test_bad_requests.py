@@ -44,6 +44,7 @@ BAD_CHATS = [
     (schema_format({"type": "colour"}), "colour"),
     (schema_format({"enum": ["a" * 300_000]}), "limit is 131072"),
     ({"guided_regex": "(", "stream": True}, "regex"),
+    ({"guided_regex": "a", "ignore_eos": True}, "ignore_eos"),
     ({"guided_choice": []}, "empty"),
     ({"guided_regex": "a", "guided_choice": ["a"]}, "only one"),
     ({"chat_template_kwargs": {"messages": []}}, "messages"),

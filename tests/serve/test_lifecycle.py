@@ -2,12 +2,19 @@
 
 import signal
 import socket
+from unittest import mock
 
+import numpy as np
 import openai
 import psutil
 import pytest
+from starlette.testclient import TestClient
 
 from gpurt.cli import main
+from gpurt.llm import Model
+from gpurt.serve import create_app
+from gpurt.serve.dispatcher import Dispatcher
+from tests.llm.checkpoints import CONFIG, seeded_tensors, write_checkpoint
 from tests.serve.process import CONTEXT, ENDLESS, serving, write_tiny_model
 
 
@@ -24,6 +31,36 @@ def test_a_client_that_leaves_frees_its_blocks(server, stream):
     after = server.wait_until_idle()
     assert after["generated_tokens_total"] - before["generated_tokens_total"] < CONTEXT
     assert after["responses_total/499"] == before.get("responses_total/499", 0) + 1
+
+
+def test_a_request_that_breaks_the_model_fails_alone(tmp_path):
+    tensors = seeded_tensors(CONFIG)
+    tensors["model.embed_tokens.weight"][7] = np.nan
+    model = write_checkpoint(tmp_path / "broken", tensors)
+    with serving(model, may_log="") as server:
+        usage = {"stream": True, "stream_options": {"include_usage": True}}
+        bystander = server.complete(max_tokens=500, logit_bias={"7": -100}, **usage)
+        with pytest.raises(openai.InternalServerError):
+            server.complete([7], stream=True)
+        chunks = server.complete(logit_bias={"7": 100}, stream=True)  # it has a first token, but no second
+        with pytest.raises(openai.APIError, match="its log says why"):
+            list(chunks)
+        assert list(bystander)[-1].usage.completion_tokens == 500
+        assert server.wait_until_idle()["responses_total/500"] == 2
+    assert "ModelError" in (tmp_path / "server.log").read_text()
+
+
+def test_the_event_loop_is_woken_once_a_step(model, monkeypatch):
+    monkeypatch.setenv("GPURT_CACHE_DIR", str(model.parent / "cache"))
+    loaded = Model(model, provider="CPUExecutionProvider", kv_cache_bytes=1 << 22, speculate=False)
+    body = {"prompt": "a", "n": 16, "max_tokens": 20, "ignore_eos": True, "stream": True}
+    with (
+        mock.patch.object(Dispatcher, "_deliver", autospec=True, side_effect=Dispatcher._deliver) as deliver,
+        TestClient(create_app(loaded, "tiny"), base_url="http://localhost") as client,
+    ):
+        assert client.post("/v1/completions", json=body).text.endswith("data: [DONE]\n\n")
+    stats = loaded.engine.stats()
+    assert stats.generated_tokens == 16 * 20 and deliver.call_count <= stats.steps <= 20 + 16
 
 
 def test_a_full_queue_answers_429(model):
@@ -70,10 +107,10 @@ def test_the_key_is_needed_and_sigterm_lets_a_request_finish(model):
         assert server.http.get("/v1/models", headers={"Host": "any.example"}).status_code == 200
 
         usage = {"stream": True, "stream_options": {"include_usage": True}}
-        chunks = server.complete(max_tokens=1000, extra_body={"ignore_eos": True}, **usage)
+        chunks = server.complete(max_tokens=500, extra_body={"ignore_eos": True}, **usage)
         next(chunks)
         server.process.send_signal(signal.SIGTERM)
-        assert list(chunks)[-1].usage.completion_tokens == 1000
+        assert list(chunks)[-1].usage.completion_tokens == 500
         assert server.process.wait(60) == 128 + signal.SIGTERM
 
 

@@ -19,7 +19,8 @@ ROUNDS, ROUND_SIZE, CLIENTS = 10, 1000, 16
 def send(server, number):
     """Sends the request that `number` stands for, checks its answer, and returns its kind."""
     draw = random.Random(number)
-    text = draw.randbytes(draw.randrange(1, 40)).hex()
+    # New prompts, but of few words: the tokenizer's cache of words would fill all through the run.
+    text = draw.randbytes(draw.randrange(1, 30)).hex(" ")
     messages = [{"role": "user", "content": text}]
     if number % 20 == 0:
         body = json.dumps({"messages": messages} | draw.choice(BAD_CHATS)[0])

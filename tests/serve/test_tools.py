@@ -3,6 +3,7 @@
 import json
 
 import jsonschema
+import openai
 import pytest
 from openai.types.chat import ChatCompletion
 
@@ -92,6 +93,12 @@ def test_a_call_that_is_not_allowed_or_is_cut_short_is_content(server):
     length = server.chat(tools=[WEATHER], temperature=0).usage.completion_tokens
     (choice,) = server.chat(tools=[WEATHER], temperature=0, stop="Oslo", max_tokens=length).choices
     assert choice.message.tool_calls is None and "get_weather" in choice.message.content
+
+
+@ONLY_HERMES
+def test_messages_on_which_the_template_fails_are_a_bad_request(server):
+    with pytest.raises(openai.BadRequestError, match="the chat template failed"):
+        server.chat(extra_body={"chat_template_kwargs": {"prefill": 1}})
 
 
 @ONLY_HERMES
