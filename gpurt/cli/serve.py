@@ -4,6 +4,7 @@ import argparse
 import ipaddress
 import os
 import socket
+import sys
 import warnings
 
 from gpurt.cli.language_models import add_model_arguments, load_model
@@ -78,6 +79,8 @@ def run(arguments: argparse.Namespace) -> None:
             timeout_keep_alive=75,  # longer than clients keep idle connections, so that they close them first
             timeout_graceful_shutdown=arguments.shutdown_timeout,
         )
+        # A step gives up the GIL many times, and by default a busy thread then keeps it for 5 ms each time.
+        sys.setswitchinterval(0.0002)
         listener.listen(config.backlog)
         host = f"[{address}]" if listener.family == socket.AF_INET6 else address
         print_status(f"Serving {name} on {model.provider} at http://{host}:{port}/v1")

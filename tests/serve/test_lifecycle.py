@@ -16,6 +16,7 @@ from gpurt.serve import create_app
 from gpurt.serve.dispatcher import Dispatcher
 from tests.llm.checkpoints import CONFIG, seeded_tensors, write_checkpoint
 from tests.serve.process import CONTEXT, ENDLESS, serving, write_tiny_model
+from tests.support import CPU, CUDA, move_caches
 
 
 @pytest.fixture
@@ -50,9 +51,10 @@ def test_a_request_that_breaks_the_model_fails_alone(tmp_path):
     assert "ModelError" in (tmp_path / "server.log").read_text()
 
 
-def test_the_event_loop_is_woken_once_a_step(model, monkeypatch):
-    monkeypatch.setenv("GPURT_CACHE_DIR", str(model.parent / "cache"))
-    loaded = Model(model, provider="CPUExecutionProvider", kv_cache_bytes=1 << 22, speculate=False)
+@pytest.mark.parametrize("provider", [CPU, pytest.param(CUDA, marks=pytest.mark.sweep)])
+def test_the_event_loop_is_woken_once_a_step(model, provider, monkeypatch):
+    move_caches(monkeypatch, model.parent / "cache", "llm")
+    loaded = Model(model, provider=provider, kv_cache_bytes=1 << 22, speculate=False)
     body = {"prompt": "a", "n": 16, "max_tokens": 20, "ignore_eos": True, "stream": True}
     with (
         mock.patch.object(Dispatcher, "_deliver", autospec=True, side_effect=Dispatcher._deliver) as deliver,
@@ -60,7 +62,8 @@ def test_the_event_loop_is_woken_once_a_step(model, monkeypatch):
     ):
         assert client.post("/v1/completions", json=body).text.endswith("data: [DONE]\n\n")
     stats = loaded.engine.stats()
-    assert stats.generated_tokens == 16 * 20 and deliver.call_count <= stats.steps <= 20 + 16
+    assert stats.generated_tokens == 16 * 20 and stats.steps <= 20 + 16
+    assert deliver.call_count <= stats.steps + 2  # on a GPU, first and last tokens do not wait for a step
 
 
 def test_a_full_queue_answers_429(model):
