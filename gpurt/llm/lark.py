@@ -25,6 +25,7 @@ class LarkBuilder:
         return "\n".join([f"start: {self.rule(start)}", *self._definitions])
 
     def rule(self, body: str) -> str:
+        """Defines a rule, and returns its name."""
         return self._define("rule_{}", body)
 
     def any_of(self, alternatives: Iterable[str]) -> str:
@@ -73,4 +74,5 @@ class LarkBuilder:
 
 
 def literal(text: str) -> str:
+    """Returns the expression that matches exactly `text`."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

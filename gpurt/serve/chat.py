@@ -16,6 +16,8 @@ _TAIL_TOKENS = 16  # enough to hold a marker and the whitespace after it, at a b
 
 
 class ChatApi:
+    """The chat route's side of `GenerationEndpoint`."""
+
     params_type = ChatParams
     id_prefix = "chatcmpl"
     response_object = "chat.completion"
@@ -31,6 +33,7 @@ class ChatApi:
         return params.n
 
     def prepare(self, params: ChatParams) -> list[Choice]:
+        """Renders and tokenizes the chat, and compiles its grammar. It runs in a worker thread."""
         tools = self._callable_tools(params)
         tool_format = self._tool_format if tools else None
         markers = [THINK_OPENER, THINK_CLOSER] if self._can_reason else []
@@ -74,6 +77,7 @@ class ChatApi:
         return [tools[choice.function.name]] if isinstance(choice, ToolParam) else list(tools.values())
 
     def _reasoning_after(self, prompt: list[int]) -> Reasoning:
+        """Returns whether the prompt ends by opening or closing the `<think>` block."""
         tail = b"".join(map(self._model.token_bytes, prompt[-_TAIL_TOKENS:])).rstrip()
         if tail.endswith(THINK_OPENER.encode()):
             return Reasoning.OPEN
@@ -81,6 +85,8 @@ class ChatApi:
 
 
 class ChatChoice(Choice):
+    """A choice whose text is parsed into an assistant's message."""
+
     def __init__(self, index: int, request: Request, model: Model, parser: ChatParser) -> None:
         super().__init__(index, request)
         self._model = model

@@ -10,6 +10,8 @@ from gpurt.serve.protocol import CompletionParams
 
 
 class CompletionApi:
+    """The text completion route's side of `GenerationEndpoint`."""
+
     params_type = CompletionParams
     id_prefix = "cmpl"
     response_object = chunk_object = "text_completion"
@@ -21,6 +23,7 @@ class CompletionApi:
         return params.n * len(params.prompts)
 
     def prepare(self, params: CompletionParams) -> list[Choice]:
+        """Tokenizes the prompts, and compiles their grammar. It runs in a worker thread."""
         options = params.reply_options()
         lark = LarkBuilder(self._model.tokenizer.added_tokens)
         if content := constraints.content_grammar(lark, params):
@@ -35,6 +38,8 @@ class CompletionApi:
 
 
 class TextChoice(Choice):
+    """A choice whose text continues its prompt."""
+
     def __init__(self, index: int, request: Request, model: Model, prompt: str, echo: bool) -> None:
         super().__init__(index, request)
         self._model = model

@@ -92,6 +92,7 @@ class Dispatcher:
             self._engine.submit(choice.request, self._outbox.append)
 
     def _deliver(self, updates: list[Update]) -> None:
+        """Adds one step's updates to their choices, on the event loop, and records their latencies."""
         now = time.perf_counter()
         for update in updates:
             if update.request not in self._routes:  # its client has left since
@@ -107,6 +108,5 @@ class Dispatcher:
             if choice.finish_reason:
                 self._metrics.reply_time.observe(now - generation.arrival_time)
                 if choice.token_count > 1:
-                    self._metrics.time_per_token.observe(
-                        (now - choice.first_token_time) / (choice.token_count - 1)
-                    )
+                    decode_seconds = now - choice.first_token_time
+                    self._metrics.time_per_token.observe(decode_seconds / (choice.token_count - 1))

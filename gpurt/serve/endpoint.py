@@ -78,11 +78,11 @@ class GenerationEndpoint:
         self.dispatcher.submit(generation, choices, is_streamed=params.stream)
         watcher = asyncio.create_task(_fail_on_disconnect(request.receive, generation))
         try:
-            await (self._stream if params.stream else self._respond)(generation, params, writer)
+            await (self._send_events if params.stream else self._send_whole)(generation, params, writer)
         finally:
             watcher.cancel()
 
-    async def _respond(
+    async def _send_whole(
         self, generation: Generation, params: GenerationParams, writer: ResponseWriter
     ) -> None:
         def encode() -> str:
@@ -95,7 +95,9 @@ class GenerationEndpoint:
         await writer.start("application/json")
         await writer.write(text, is_last=True)
 
-    async def _stream(self, generation: Generation, params: GenerationParams, writer: ResponseWriter) -> None:
+    async def _send_events(
+        self, generation: Generation, params: GenerationParams, writer: ResponseWriter
+    ) -> None:
         options, choices = params.stream_options, generation.choices
         envelope = self._envelope(self.api.chunk_object) | ({"usage": None} if options.include_usage else {})
         await generation.wait()  # a request that fails before its first token still gets its own status
@@ -114,6 +116,7 @@ class GenerationEndpoint:
         await writer.write(events + "data: [DONE]\n\n", is_last=True)
 
     def _envelope(self, kind: str) -> dict[str, Any]:
+        """Returns the fields that a response and each of its chunks start with."""
         identifier = f"{self.api.id_prefix}-{secrets.token_hex(12)}"
         return {"id": identifier, "object": kind, "created": int(time.time()), "model": self.model_name}
 

@@ -43,6 +43,8 @@ class StreamOptions(ApiObject):
 
 
 class NamedSchema(ApiObject):
+    """The `json_schema` of a response format."""
+
     name: str = ""
     description: str = ""
     definition: JsonObject = Field(alias="schema")
@@ -61,6 +63,8 @@ class ResponseFormat(ApiObject):
 
 
 class StructuredOutputs(ApiObject):
+    """vLLM's newer spelling of the `guided_` parameters."""
+
     json_schema: JsonObject | None = Field(default=None, alias="json")
     regex: str | None = None
     choice: list[str] | None = None
@@ -87,7 +91,7 @@ class GenerationParams(ApiObject):
     # vLLM's extensions
     top_k: int = Field(0, ge=-1, lt=2**31)
     min_p: float = Field(0.0, ge=0, le=1)
-    repetition_penalty: float = Field(1.0, gt=0)
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
     ignore_eos: bool = False
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: JsonObject | None = None
@@ -146,6 +150,8 @@ class FunctionCallParam(ApiObject):
 
 
 class ToolCallParam(ApiObject):
+    """A call in an earlier message of the assistant."""
+
     model_config = ConfigDict(extra="ignore")
 
     id: str | None = None
@@ -202,6 +208,8 @@ class FunctionParam(ApiObject):
 
 
 class ToolParam(ApiObject):
+    """An entry of `tools`, or the `tool_choice` that names one."""
+
     type: Literal["function"]
     function: FunctionParam
 
