@@ -20,6 +20,7 @@
 constexpr int THREADS = WARPS * WARP;
 constexpr int CHANNELS_PER_ELEMENT = IS_INT4 ? 2 : 1;
 constexpr int STORED_DIM = HEAD_DIM / CHANNELS_PER_ELEMENT;
+static_assert(NOWHERE >= 1 << 30);  // past every position
 
 // The shuffle and the vote show the compiler that branches on their results do not divide a warp.
 __device__ inline int warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0); }

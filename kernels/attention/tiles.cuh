@@ -17,6 +17,8 @@ __host__ __device__ constexpr int next_power_of_two(int n) {
   return n < 2 ? 1 : 2 * next_power_of_two(ceil_div(n, 2));
 }
 
+static_assert(MIN_BLOCK_SIZE == next_power_of_two(MIN_BLOCK_SIZE));
+
 // N elements that are only being moved. As whole words they are not taken apart, which would wait for a load.
 template <int N, class Element = T>
 struct Bits {
