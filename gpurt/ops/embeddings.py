@@ -1,12 +1,13 @@
-"""EmbedLayerNormalization: the input layer of BERT, as onnxruntime fuses and quantizes it."""
+"""Fused input layers: BERT's, as onnxruntime fuses and quantizes it, and a character-level one."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 from gpurt import dims, errors
 from gpurt import prims as p
-from gpurt.dtypes import FLOAT32, INT32
+from gpurt.dtypes import FLOAT32, INT32, INT64
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.prims import Tensor
 from gpurt.prims.quantization import INT8_TYPES, from_quantized
@@ -130,3 +131,41 @@ def _lengths_from_mask(mask: Tensor | None, input_ids: Tensor) -> Tensor:
         return p.full(input_ids.shape[:1], 0, INT32)
     p.expect_shape("mask", mask, input_ids.shape)
     return p.reshape(p.reduce("sum", p.cast(p.equal(mask, 1), INT32), [1]), input_ids.shape[:1])
+
+
+@operator("WordConvEmbedding", domain=MICROSOFT)
+def word_conv_embedding(
+    words: Tensor,
+    weights: Tensor,
+    bias: Tensor,
+    char_embedding: Tensor,
+    *,
+    char_embedding_size: int = -1,
+    conv_window_size: int = -1,
+    embedding_size: int = -1,
+) -> Tensor:
+    """Embeds each word, a row of character ids padded with 0, by a convolution, tanh and max pooling."""
+    p.expect_type("Sequence", words, INT32)
+    p.expect_rank("Sequence", words, 2)
+    p.expect_type("W", weights, FLOAT32)
+    p.expect_rank("W", weights, 4)
+    p.expect_rank("C", char_embedding, 2)
+    stated = embedding_size, 1, conv_window_size, char_embedding_size
+    p.expect_shape(
+        "W", weights, [has if want == -1 else want for want, has in zip(stated, weights.shape, strict=True)]
+    )
+    (count, longest), (filters, _, width, features) = words.shape, weights.shape
+    p.expect_shape("B", bias, (filters,))
+    p.expect_shape("C", char_embedding, (char_embedding.shape[0], features))
+    p.expect(0 < width <= longest, f"the window of W does not fit words of shape {dims.show(words.shape)}")
+
+    is_word = p.narrow(words, 1, 0, 1) > 0
+    lengths = p.maximum(p.reduce("sum", p.cast(words > 0, INT64), [1]), width)  # a short word has one window
+    ids = p.where(is_word & (p.iota(longest) < lengths), words, 0)
+    ids = p.require(ids, (ids >= 0) & (ids < char_embedding.shape[0]), "a character id is out of range")
+    starts = p.iota(longest - width + 1, 0, 2)
+    windows = p.gather(char_embedding, p.gather(ids, starts + p.iota(width), 1))
+    filter_matrix = p.swap_axes(p.reshape(weights, (filters, width * features)))
+    responses = p.matmul(p.reshape(windows, (count, starts.size, width * features)), filter_matrix)
+    best = p.reduce("max", p.where(starts + width <= p.unsqueeze(lengths, 2), responses, -math.inf), [1])
+    return p.where(is_word, p.tanh(p.select(best, 1, 0) + bias), 0)

@@ -1,11 +1,11 @@
-"""MatMul, Gemm, their fused forms, and Det."""
+"""MatMul, Gemm, their fused and sparse forms, Det and Inverse."""
 
 from gpurt import dtypes
 from gpurt import prims as p
 from gpurt.ops import activations, integers
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.prims import Tensor, qdq
-from gpurt.prims.determinant import determinant
+from gpurt.prims.determinant import determinant, inverse
 from gpurt.prims.experts import expert_matmul
 
 
@@ -74,6 +74,21 @@ def grouped_matmul(
 def det(x: Tensor) -> Tensor:
     p.expect_type("the input", x, dtypes.FLOATS)
     return p.cast(determinant(p.cast(x, dtypes.FLOAT64)), x.dtype)
+
+
+@operator("Inverse", domain=MICROSOFT)
+def matrix_inverse(x: Tensor) -> Tensor:
+    p.expect_type("the input", x, dtypes.FLOATS)
+    return p.cast(inverse(p.cast(x, dtypes.FLOAT64)), x.dtype)
+
+
+@operator("SparseToDenseMatMul", domain=MICROSOFT)
+def sparse_to_dense_matmul(
+    a: Tensor, b: Tensor, *, alpha: float = 1.0, transA: int = 0, transB: int = 0
+) -> Tensor:
+    """Multiplies a sparse weight, which was made dense on loading, by a matrix."""
+    p.expect_rank("A", a, 2)
+    return gemm(a, b, alpha=alpha, transA=transA, transB=transB)
 
 
 @operator("FusedGemm", domain=MICROSOFT)

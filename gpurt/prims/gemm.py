@@ -57,6 +57,12 @@ def unpack_bits(packed: Tensor, bits: int, count: Dim) -> Tensor:
     return narrow(packed, -1, 0, count)
 
 
+def pack_nibbles(values: Tensor) -> Tensor:
+    """Packs pairs of 4-bit values along the last axis of uint8 data into bytes, low nibble first."""
+    count = values.shape[-1] // 2
+    return narrow(values, -1, 0, count, 2) + narrow(values, -1, 1, count, 2) * 16
+
+
 def dequantize(
     packed: Tensor,
     scales: Tensor,

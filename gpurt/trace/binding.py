@@ -48,6 +48,11 @@ def _find_operator(node: ir.Node, opsets: Mapping[str, int]) -> ops.Operator | o
     """Returns gpurt's operator for the node, or else the ONNX schema whose function body defines it."""
     opset = opsets.get(node.domain)
     name = f"{node.domain or 'ai.onnx'}::{node.op_type}"
+    if node.domain == "com.microsoft.nchwc":
+        raise errors.NotImplemented(
+            f"{name} uses a memory layout that onnxruntime chose for one CPU. Use the original model, or "
+            "save it again with a graph_optimization_level of ORT_ENABLE_EXTENDED or lower"
+        )
     if opset is None:
         raise errors.Fail(f"{name} is in a domain that the model does not import")
     if node.domain == "" and opset > onnx.defs.onnx_opset_version():

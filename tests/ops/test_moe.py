@@ -1,5 +1,7 @@
 """MoE and QMoE, against onnxruntime's CPU provider, and against float64 for the forms that it lacks."""
 
+import gc
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -28,7 +30,7 @@ def layer(columns, depth, seed=0, experts=EXPERTS):
 
 def node(op_type, *inputs, **attributes):
     return support.single_node(
-        op_type, *inputs, constant=range(2, 14), domain=support.MICROSOFT, **attributes
+        op_type, *inputs, constant=[*range(2, 14), 15, 16], domain=support.MICROSOFT, **attributes
     )
 
 
@@ -260,7 +262,8 @@ def test_tokens_cost_only_their_experts(record_property, count):
         (qmoe(*tokens(2), fc1_expert_weight_bits=3)[0], "3 bits"),
         (qmoe(*tokens(2), block_size=8)[0], "does not fit block_size"),
         (qmoe(*tokens(2), weights_prepacked=1)[0], "prepacked"),
-        (qmoe(*tokens(2), quant_type="fp4")[0], "only integer weights"),
+        (qmoe(*tokens(2), quant_type="fp4")[0], "fc1_scales is"),
+        (qmoe(*tokens(2), quant_type="wfp4afp8")[0], "quant_type must be"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -274,3 +277,62 @@ def test_weights_in_the_shape_of_prepacked_ones_are_refused():
     model.graph.initializer[0].dims[:] = EXPERTS, HIDDEN, INNER
     with pytest.raises(errors.NotImplemented, match="prepacked"):
         support.run(model, feeds, support.CPU)
+
+
+def minifloat_layer(columns, k, quant_type, block_size=0, weights_prepacked=-1):
+    """The operator's weights, scales, bias and global scales, and the same layer in floats."""
+    rng, bias = np.random.default_rng(columns), normal(EXPERTS, columns)
+    global_scales = None if block_size else np.float32(rng.uniform(0.02, 0.05, EXPERTS))
+    if quant_type == "fp8":
+        stored = normal(EXPERTS, columns, k, dtype=ml_dtypes.float8_e4m3fn)
+        weights, scales = stored.astype(float), None
+        if block_size:
+            scales = normal(EXPERTS, -(-columns // block_size), -(-k // block_size)) / 9
+            weights *= scales.repeat(block_size, 1).repeat(block_size, 2)[:, :columns, :k]
+    else:
+        codes = rng.integers(0, 16, (EXPERTS, columns, k), np.uint8)
+        size, dtype = (32, ml_dtypes.float8_e8m0fnu) if quant_type == "fp4" else (16, ml_dtypes.float8_e4m3fn)
+        scales = rng.uniform(0.2, 2, (EXPERTS, columns, k // size)).astype(dtype)
+        weights = codes.view(ml_dtypes.float4_e2m1fn).astype(float) * scales.astype(float).repeat(size, 2)
+        stored = pack(codes if weights_prepacked == 1 else codes.mT, 4).reshape(EXPERTS, k, -1)
+    weights *= 1 if block_size else global_scales[:, None, None]
+    return (stored, scales, bias, global_scales), (weights, bias)
+
+
+@each_provider
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"quant_type": "fp4"},
+        {"quant_type": "nvfp4"},
+        {"quant_type": "nvfp4", "weights_prepacked": 1},
+        {"quant_type": "fp8"},
+        {"quant_type": "fp8", "block_size": 40},
+    ],
+    ids=lambda form: "-".join(map(str, form.values())),
+)
+def test_float8_and_float4_experts(provider, form):
+    """Up to two tokens dequantize only their own experts, and more dequantize all."""
+    (fc1, plain1), (fc2, plain2) = (
+        minifloat_layer(*shape, **form) for shape in ((2 * INNER, HIDDEN), (HIDDEN, INNER))
+    )
+    weights = *fc1[:3], *fc2[:3], *[None] * 7, fc1[3], fc2[3]
+    session = support.session(node("QMoE", *tokens(1), *weights, **SWIGLU, **form)[0], provider)
+    for count in (1, 7, 2):
+        x, logits = tokens(count)
+        assert_close(session.run(None, {"x0": x, "x1": logits})[0], reference(x, logits, [plain1, plain2]))
+
+
+@pytest.mark.sweep
+@pytest.mark.emulated
+def test_float4_experts_stay_packed_on_the_gpu():
+    """One token needs room for the packed weights, and for its own two experts in float32."""
+    experts, size = 64, 128
+    packed, scales = np.ones((experts, size, size // 2), np.uint8), np.ones((experts, size, size // 32))
+    fc, global_scales = (packed, scales.astype(ml_dtypes.float8_e8m0fnu), None), np.ones(experts, np.float32)
+    inputs = normal(1, size), normal(1, experts), *fc, *fc, *[None] * 7, global_scales, global_scales
+    model, feeds = node("QMoE", *inputs, quant_type="fp4", k=2)
+    gc.collect()
+    before, session = emulator.allocated_bytes(), support.session(model, support.CUDA)
+    session.run(None, feeds)
+    assert 2 * packed.nbytes < emulator.allocated_bytes() - before < 4 * packed.nbytes

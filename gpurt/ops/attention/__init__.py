@@ -1,3 +1,3 @@
 """Softmax attention in each of its forms, and rotary embeddings."""
 
-from gpurt.ops.attention import dense, group_query, multi_head, paged, rotary  # noqa: F401
+from gpurt.ops.attention import dense, group_query, multi_head, paged, rotary, sparse  # noqa: F401

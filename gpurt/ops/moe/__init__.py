@@ -1,12 +1,16 @@
 """onnxruntime's mixtures of experts, with plain and with quantized weights."""
 
 import math
+from functools import partial
 
 from gpurt import dims, errors
 from gpurt import prims as p
 from gpurt.dtypes import FLOAT32
+from gpurt.ops.moe import group_router  # noqa: F401
 from gpurt.ops.moe.blocks import PREPACKED, to_block_layout
 from gpurt.ops.moe.layers import MoeLayer, Projection
+from gpurt.ops.moe.minifloats import MINIFLOAT_QUANT_TYPES, float4_experts, float8_experts
+from gpurt.ops.quantization.affine import required
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.prims import Tensor
 from gpurt.prims.experts import expert_matmul, quantized_expert_matmul
@@ -104,10 +108,10 @@ def quantized_moe(
     swiglu_limit: float = math.inf,
     swiglu_limit_after_activation: int = 0,
 ) -> Tensor:
-    """QMoE with integer weights. It ignores the last six inputs, which only float quantization uses."""
-    if quant_type != "int":
-        raise errors.NotImplemented(f"only integer weights are supported, not {quant_type!r}")
-    if weights_prepacked == 1:
+    """QMoE with quantized weights. It ignores the last four inputs, which are for quantized activations."""
+    if quant_type not in ("int", *MINIFLOAT_QUANT_TYPES):
+        raise errors.NotImplemented(f"quant_type must be int, fp8, fp4 or nvfp4, not {quant_type!r}")
+    if quant_type == "int" and weights_prepacked == 1:
         raise errors.NotImplemented(PREPACKED)
     mixture = MoeLayer(
         k=k,
@@ -129,7 +133,20 @@ def quantized_moe(
         zeros: Tensor | None,
         bias: Tensor | None,
         bits: int,
+        global_scales: Tensor | None = None,
     ) -> Projection:
+        if quant_type != "int":
+            p.expect(zeros is None, f"{quant_type} weights take no zero points")
+            packed = required(f"{name}_experts_weights", packed)
+            _checked_expert_shape(name, packed, router_probs)
+            if quant_type == "fp8":
+                experts = float8_experts(name, packed, scales, global_scales, block_size)
+            else:
+                is_row_major = quant_type == "nvfp4" and weights_prepacked == 1
+                experts = float4_experts(
+                    name, packed, scales, global_scales, quant_type, is_row_major=is_row_major
+                )
+            return partial(experts.project, bias=bias)
         if packed is None or scales is None:
             raise errors.InvalidGraph(f"{name} needs weights and scales")
         bits = bits or expert_weight_bits
@@ -155,8 +172,12 @@ def quantized_moe(
 
         return project
 
-    fc1 = projection("fc1", fc1_weights, fc1_scales, fc1_zeros, fc1_bias, fc1_expert_weight_bits)
-    fc2 = projection("fc2", fc2_weights, fc2_scales, fc2_zeros, fc2_bias, fc2_expert_weight_bits)
+    fc1 = projection(
+        "fc1", fc1_weights, fc1_scales, fc1_zeros, fc1_bias, fc1_expert_weight_bits, fc1_global_scale
+    )
+    fc2 = projection(
+        "fc2", fc2_weights, fc2_scales, fc2_zeros, fc2_bias, fc2_expert_weight_bits, fc2_global_scale
+    )
     fc3 = None
     if fc3_weights is not None:
         fc3 = projection("fc3", fc3_weights, fc3_scales, fc3_zeros, fc3_bias, fc3_expert_weight_bits)

@@ -10,11 +10,25 @@ from gpurt.prims.causal_conv import causal_conv
 MAX_STATE_WINDOW = 8  # as in onnxruntime
 
 
-def _history_length(weight: Tensor, dilation: int) -> Dim:
+def history_length(weight: Tensor, dilation: int) -> Dim:
     """Returns how many earlier samples the convolution reads."""
     p.expect_rank("the weight", weight, 3)
     p.expect(weight.shape[2] > 0 and dilation > 0, "the kernel's size and the dilation must be positive")
     return (weight.shape[2] - 1) * dilation
+
+
+def check_conv_operands(
+    x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, activation: str
+) -> Tensor:
+    """Checks the operands for a channels-last input, and returns the weight as [taps, channels]."""
+    p.expect(activation in ("none", "silu", "swish"), f"activation must be none or silu, not {activation!r}")
+    p.expect_type("the input", x, dtypes.FLOAT32, dtypes.HALVES)
+    p.common_type(each for each in (x, weight, bias, state) if each is not None)
+    channels, taps = x.shape[-1], weight.shape[2]
+    p.expect_shape("the weight", weight, (channels, 1, taps))
+    if bias is not None:
+        p.expect_shape("the bias", bias, (channels,))
+    return p.swap_axes(p.reshape(weight, (channels, taps)))
 
 
 def _convolve(
@@ -28,14 +42,7 @@ def _convolve(
     transposed: bool,
 ) -> tuple[Tensor, ...]:
     """Checks the operands, and returns the output [batch, length, channels] and the next state."""
-    p.expect(activation in ("none", "silu", "swish"), f"activation must be none or silu, not {activation!r}")
-    p.expect_type("the input", x, dtypes.FLOAT32, dtypes.HALVES)
-    p.common_type(each for each in (x, weight, bias, state) if each is not None)
-    channels, taps = x.shape[2], weight.shape[2]
-    p.expect_shape("the weight", weight, (channels, 1, taps))
-    if bias is not None:
-        p.expect_shape("the bias", bias, (channels,))
-    weight = p.swap_axes(p.reshape(weight, (channels, taps)))
+    weight = check_conv_operands(x, weight, bias, state, activation)
     return causal_conv(
         x, weight, bias, state, dilation=dilation, silu=activation != "none", transposed=transposed
     )
@@ -61,7 +68,7 @@ def causal_conv_with_state(
     dilation: int = 1,
 ) -> tuple[Tensor, Tensor]:
     p.expect_rank("the input", x, 3)
-    state = state_or_zeros(past_state, (*x.shape[:2], _history_length(weight, dilation)), x.dtype)
+    state = state_or_zeros(past_state, (*x.shape[:2], history_length(weight, dilation)), x.dtype)
     y, present = _convolve(p.swap_axes(x), weight, bias, state, activation, dilation, transposed=True)
     return p.swap_axes(y), present
 
@@ -93,7 +100,7 @@ def microsoft_causal_conv_with_state(
     p.expect(x.rank == 3 or (channels_last and x.rank > 3), f"the input has shape {dims.show(x.shape)}")
     rows = x if channels_last else p.swap_axes(x)
     batch, length, *channel_axes = rows.shape
-    channels, reach = dims.product(channel_axes), _history_length(weight, dilation)
+    channels, reach = dims.product(channel_axes), history_length(weight, dilation)
     held = state_length or reach
     p.expect(held >= reach, f"state_length must be at least {reach}")
     transposed = not (channels_last if state_channels_last == -1 else state_channels_last)

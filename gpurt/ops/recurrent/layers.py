@@ -29,12 +29,12 @@ def rnn(
     used_outputs: Sequence[bool],
 ) -> tuple[Tensor, ...]:
     layer = RecurrentLayer(direction, layout, activations, activation_alpha, activation_beta, clip)
-    hidden = _check_operands(layer, 1, hidden_size, x, w, r, b, initial_h)
+    hidden = check_operands(layer, 1, hidden_size, x, w, r, b, initial_h)
     passes = [
         RnnDirection(
-            _project_input(layer, x, w, summed_biases(b, index), index),
+            project_input(layer, x, w, summed_biases(b, index), index),
             cell.rnn,
-            [_transposed_weights(r, index)],
+            [transposed_weights(r, index)],
         )
         for index, cell in enumerate(layer.cells("Tanh"))
     ]
@@ -61,22 +61,22 @@ def gru(
     used_outputs: Sequence[bool],
 ) -> tuple[Tensor, ...]:
     layer = RecurrentLayer(direction, layout, activations, activation_alpha, activation_beta, clip)
-    hidden = _check_operands(layer, 3, hidden_size, x, w, r, b, initial_h)
+    hidden = check_operands(layer, 3, hidden_size, x, w, r, b, initial_h)
     b = p.full((layer.count, 6 * hidden), 0, x.dtype) if b is None else b
     passes = []
     for index, cell in enumerate(layer.cells("Sigmoid", "Tanh")):
-        matrix, bias = _transposed_weights(r, index), summed_biases(b, index)
+        matrix, bias = transposed_weights(r, index), summed_biases(b, index)
         assert bias is not None
         if linear_before_reset:  # the reset gate scales the last of the recurrent biases, so that stays apart
             of_input, of_state = (
                 p.narrow(p.widen(p.select(b, 0, index)), 0, at * hidden, hidden) for at in (2, 5)
             )
             bias = p.concat([p.narrow(bias, 0, 0, 2 * hidden), of_input], 0)
-            projected = _project_input(layer, x, w, bias, index)
+            projected = project_input(layer, x, w, bias, index)
             passes.append(RnnDirection(projected, cell.gru_linear_before_reset, [matrix, of_state]))
         else:
             parts = [p.narrow(matrix, 1, 0, 2 * hidden), p.narrow(matrix, 1, 2 * hidden, hidden)]
-            passes.append(RnnDirection(_project_input(layer, x, w, bias, index), cell.gru, parts))
+            passes.append(RnnDirection(project_input(layer, x, w, bias, index), cell.gru, parts))
     return layer.run(passes, hidden, [initial_h], sequence_lens, x.dtype, used_outputs)
 
 
@@ -102,15 +102,15 @@ def lstm(
     used_outputs: Sequence[bool],
 ) -> tuple[Tensor, ...]:
     layer = RecurrentLayer(direction, layout, activations, activation_alpha, activation_beta, clip)
-    hidden = _check_operands(layer, 4, hidden_size, x, w, r, b, initial_h, initial_c, peepholes)
+    hidden = check_operands(layer, 4, hidden_size, x, w, r, b, initial_h, initial_c, peepholes)
     if peepholes is not None:
         p.expect_shape("P", peepholes, (layer.count, 3 * hidden))
     passes = [
         lstm_pass(
             cell,
-            _project_input(layer, x, w, summed_biases(b, index), index),
+            project_input(layer, x, w, summed_biases(b, index), index),
             p.matmul,
-            [_transposed_weights(r, index)],
+            [transposed_weights(r, index)],
             None if peepholes is None else p.widen(p.select(peepholes, 0, index)),
             input_forget=bool(input_forget),
         )
@@ -119,7 +119,7 @@ def lstm(
     return layer.run(passes, hidden, [initial_h, initial_c], sequence_lens, x.dtype, used_outputs)
 
 
-def _check_operands(
+def check_operands(
     layer: RecurrentLayer,
     gates: int,
     hidden: Dim | None,
@@ -142,11 +142,11 @@ def _check_operands(
     return hidden
 
 
-def _transposed_weights(weights: Tensor, index: int) -> Tensor:
+def transposed_weights(weights: Tensor, index: int) -> Tensor:
     """Returns the weights of direction `index`, transposed for a matmul and in float32 or wider."""
     return p.swap_axes(p.widen(p.select(weights, 0, index)))
 
 
-def _project_input(layer: RecurrentLayer, x: Tensor, w: Tensor, bias: Tensor | None, index: int) -> Tensor:
-    product = p.matmul(p.widen(layer.time_first(x)), _transposed_weights(w, index))
+def project_input(layer: RecurrentLayer, x: Tensor, w: Tensor, bias: Tensor | None, index: int) -> Tensor:
+    product = p.matmul(p.widen(layer.time_first(x)), transposed_weights(w, index))
     return product if bias is None else product + bias

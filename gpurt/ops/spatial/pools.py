@@ -1,11 +1,12 @@
 """Pooling."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from gpurt import dims, dtypes, errors, prims
 from gpurt.dims import Dim, Shape
-from gpurt.dtypes import INT64
-from gpurt.ops.registry import operator
+from gpurt.dtypes import FLOAT32, INT32, INT64
+from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.ops.spatial.windows import WindowSpec, spatial_shape
 from gpurt.prims import Tensor
 from gpurt.prims.generic import flat_index
@@ -55,6 +56,49 @@ def max_pool(
     planes = prims.reshape(prims.iota(x.shape[0] * x.shape[1]), (*x.shape[:2], *[1] * len(plane)))
     indices = planes * dims.product(plane) + (_in_column_major(found, plane) if storage_order else found)
     return prims.cast(_pool("max", x, window), x.dtype), prims.where(found < 0, -1, indices)
+
+
+@operator("MaxpoolWithMask", domain=MICROSOFT)
+def maxpool_with_mask(
+    x: Tensor,
+    mask: Tensor,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    pads: Sequence[int] | None = None,
+    storage_order: int = 0,  # there are no indices to order
+    strides: Sequence[int] | None = None,
+) -> Tensor:
+    """Max pooling in which each row of a window ends at its first 0 in the mask, whose planes repeat."""
+    prims.expect_type("the input", x, FLOAT32)
+    prims.expect_type("the mask", mask, INT32)
+    plane = spatial_shape(x)
+    prims.expect_shape("the mask", mask, (*mask.shape[:2], *plane))
+    prims.expect(mask.size > 0 or x.size == 0, "the mask is empty")
+    sliding = WindowSpec.checked(len(plane), kernel_shape, strides, None, pads, auto_pad)
+    is_short = all(pad < size for pad, size in zip(sliding.pads, sliding.kernel * 2, strict=True))
+    prims.expect(is_short, "pads must be smaller than the kernel")
+    window = sliding.window_over(plane)
+    planes, mask_planes = x.shape[0] * x.shape[1], mask.shape[0] * mask.shape[1]
+    is_stop = prims.reshape(prims.equal(mask, 0), (mask_planes, *plane))
+    if len(plane) > 1:  # as in onnxruntime, the first pixel of an image always counts
+        is_stop = is_stop & (prims.reshape(prims.iota(dims.product(plane)), plane) > 0)
+
+    starts = prims.iota(window.sizes[-1], 0, 2) * window.strides[-1] - window.pads[-1]
+    taps = prims.clip(starts + prims.iota(window.kernel[-1]), 0, plane[-1] - 1)  # padding repeats an edge
+    has_stopped = prims.running_sum(prims.cast(prims.gather(is_stop, taps, -1), INT32)) > 0
+    if mask_planes != 1:
+        has_stopped = prims.gather(has_stopped, prims.elementwise("modulo", prims.iota(planes), mask_planes))
+        has_stopped = prims.reshape(has_stopped, (*x.shape[:-1], *taps.shape))
+    kept = prims.where(has_stopped, dtypes.finite_limits(FLOAT32)[0], prims.gather(x, taps, -1))
+    rows = prims.select(prims.reduce("max", kept, [-1]), -1, 0)
+    across_rows = replace(
+        window,
+        kernel=(*window.kernel[:-1], 1),
+        strides=(*window.strides[:-1], 1),
+        pads=(*window.pads[:-1], 0),
+    )
+    return pool("max", rows, across_rows)
 
 
 def _taps_between(window: SlidingWindow[Dim], axis: int, start: Dim, stop: Dim) -> Tensor | int:

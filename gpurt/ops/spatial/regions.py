@@ -6,22 +6,24 @@ Indices and weights are [taps, regions, rows, columns].
 
 from collections.abc import Sequence
 
-from gpurt import dtypes
+from gpurt import dims, dtypes
 from gpurt import prims as p
 from gpurt.dims import Dim
 from gpurt.dtypes import DType
-from gpurt.ops.registry import operator
+from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.prims import Tensor, interpolation
 from gpurt.prims.interpolation import Taps
 
 
-def _check_roi_inputs(x: Tensor, regions: Tensor, fields: int, bins: Sequence[int]) -> None:
+def _check_roi_inputs(x: Tensor, regions: Tensor, fields: int, bins: Sequence[Dim]) -> None:
     p.expect_type("the input", x, dtypes.FLOATS)
     p.expect_type("rois", regions, x.dtype)
     p.expect_rank("the input", x, 4)
     p.expect_rank("rois", regions, 2)
     p.expect_shape("rois", regions, (regions.shape[0], fields))
-    p.expect(len(bins) == 2 and min(bins) >= 1, f"the result needs a height and a width, not {list(bins)}")
+    p.expect(
+        len(bins) == 2 and min(bins) >= 1, f"the result needs a height and a width, not {dims.show(bins)}"
+    )
 
 
 def _roi_column(regions: Tensor, index: int) -> Tensor:
@@ -146,3 +148,42 @@ def max_roi_pool(
         counts.append(stop - first)
     y = _pool_regions(x, interpolation.to_index(_roi_column(regions, 0)), axes, "max", x.dtype)
     return p.where(p.unsqueeze((counts[0] > 0) & (counts[1] > 0), 1), y, 0)
+
+
+@operator("CropAndResize", domain=MICROSOFT)
+def crop_and_resize(
+    x: Tensor,
+    regions: Tensor,
+    batch_indices: Tensor,
+    crop_size: Tensor,
+    *,
+    extrapolation_value: float = 0.0,
+    mode: str = "bilinear",
+) -> Tensor:
+    """Samples a corner-aligned grid in each region [y1, x1, y2, x2], given in fractions of the image."""
+    p.expect_one_of("mode", mode, ("bilinear", "nearest"))
+    p.expect_shape("crop_size", crop_size, (2,))
+    bins = p.known_dims(crop_size)
+    _check_roi_inputs(x, regions, 4, bins)
+    p.expect_type("batch_indices", batch_indices, dtypes.INT32)
+    p.expect_shape("batch_indices", batch_indices, regions.shape[:1])
+    axes, is_inside = [], p.literal(True)
+    for axis, (count, length) in enumerate(zip(bins, x.shape[2:], strict=True)):
+        start, end = _roi_column(regions, axis), _roi_column(regions, axis + 2)
+        at = _corner_aligned_samples(start, end, p.iota(count, 1 + axis, 3), length - 1)
+        is_inside = is_inside & (at >= 0) & (at <= length - 1)
+        if mode == "bilinear":
+            axes.append(interpolation.linear_taps(at))
+        else:
+            axes.append(Taps(p.unsqueeze(interpolation.to_index(_round_half_away(at)), 0)))
+    images = p.reshape(p.cast(batch_indices, dtypes.INT64), (regions.shape[0], 1, 1))
+    y = _pool_regions(x, images, axes, "sum", x.dtype)
+    return p.where(p.unsqueeze(is_inside, 1), y, extrapolation_value)
+
+
+def _corner_aligned_samples(start: Tensor, end: Tensor, steps: Tensor, last_pixel: Dim) -> Tensor:
+    """Returns pixel coordinates spread evenly from `start` to `end`. A lone one is in the middle."""
+    if steps.size == 1:
+        return (start + end) * 0.5 * last_pixel
+    spread = start * last_pixel + p.cast(steps, start.dtype) * ((end - start) * last_pixel / (steps.size - 1))
+    return p.where(steps < steps.size - 1, spread, end * last_pixel)  # rounding must not leave the image

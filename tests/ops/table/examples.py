@@ -199,6 +199,42 @@ def _microsoft():
     add("DynamicQuantizeLSTM", x, gates, gates, *[None] * 5, *[f(1), codes(1)] * 2, hidden_size=16)
 
 
+def _microsoft_layers():
+    def add(*arguments, **attributes):
+        _add(MICROSOFT, *arguments, **attributes)
+
+    x, image, ids, sums = f(1, 2, 16), f(1, 1, 2, 2), zeros(1, 2, dtype=np.int32), np.int32([0, 2])
+    attention = f(1, 1, 1), f(1, 1, 1), f(1, 1), f(2, 1, 1)
+    add("AttnLSTM", x, f(1, 4, 17), f(1, 4, 1), *[None] * 5, *attention, hidden_size=1)
+    add("CropAndResize", image, f(1, 4), np.int32([0]), np.int32([2, 2]))
+    add("Inverse", image)
+    add("MaxpoolWithMask", image, np.int32(image), kernel_shape=[2, 2])
+    add("SparseToDenseMatMul", f(2, 2), f(2, 2))
+    add("WordConvEmbedding", ids, image, f(1), f(1, 2))
+
+    add("BranchwiseRMSNorm", x)
+    add("HyperConnectionPreMix", x, f(1, 2))
+    add("HyperConnectionPostMix", x, f(1, 16), f(1, 2))
+    add("EngramGate", x[None], x[None], f(1, 1, 16), f(2, 16), f(2, 16))
+    add("MoEGroupRouter", x, f(16), top_k=1)
+    hashing, tables = {"max_ngram_size": 2, "n_head_per_ngram": 1, "pad_id": 0}, (sums, np.int32([3]))
+    add("NGramHashMapping", ids, *tables, **hashing)
+    add("VarlenNGramHashMapping", ids[0], *tables, sums, **hashing)
+    add("VarlenCausalConvWithState", x[0], f(16, 1, 2), sums, None, f(1, 16, 1), outputs=2)
+    cache, layout = f(1, 1, 16, 16), (np.int32([[0, 1]]), np.int32([[0]]))
+    heads = {"num_heads": 1, "kv_num_heads": 1, "sparse_block_size": 16}
+    add("SparseAttention", x, x, x, cache, cache, *layout, sums[1:], sums[1:], outputs=3, **heads)
+
+    packed, sizes = (codes(4, 1, 8), f(4, 1), None), {"K": 16, "block_size": 16}
+    add("MatMulNBitsQkv", x, None, f(16), *packed * 3, Nq=4, Nkv=4, outputs=3, **sizes)
+    add("MatMulNBitsMlp", x, None, None, *packed * 2, N=4, activation="silu", **sizes)
+    add("MatMulFpQ4", x, codes(21), np.int64([16, 1]))
+    add("GatherPacked", codes(2, 18), zeros(1), K=32, packed_type=2)
+    add("GemmFloat8", f(2, 2), f(2, 2))
+    add("MatMulBlockQuantizedFp8Weight", np.float16(x), f(4, 16).astype("float8_e4m3fn"), f(4, 1))
+    add("MatMulBlockQuantizedFp4Weight", np.float16(x), codes(4, 8), codes(4, 1), f())
+
+
 def _from_onnx():
     for case in sorted(node_cases().values(), key=lambda case: (len(case.name), case.name)):
         node, *others = case.model.graph.node
@@ -212,4 +248,5 @@ _standard()
 _onnxruntimes_in_the_default_domain()
 _ml()
 _microsoft()
+_microsoft_layers()
 _from_onnx()

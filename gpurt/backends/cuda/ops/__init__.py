@@ -10,6 +10,7 @@ from gpurt.backends.cuda.ops import (  # noqa: F401
     indexing,
     linalg,
     maps,
+    minifloats,
     norms,
     pool,
     recurrent,

@@ -1,4 +1,4 @@
-"""Lowers determinants and power-of-two FFTs: the host's side of `kernels/linalg/`."""
+"""Lowers determinants, inverses and power-of-two FFTs: the host's side of `kernels/linalg/`."""
 
 from gpurt import dims
 from gpurt.backends.cuda.builder import StepBuilder
@@ -7,24 +7,31 @@ from gpurt.backends.cuda.ops.registry import lowers
 from gpurt.backends.cuda.steps import reads, writes
 from gpurt.backends.cuda.target import CudaTarget
 from gpurt.prims import Node
-from gpurt.prims.determinant import DETERMINANT
+from gpurt.prims.determinant import DETERMINANT, INVERSE
 from gpurt.prims.fourier import FOURIER
 
-_ROWS_PER_WARP, _MAX_WARPS = 4, 32  # of a determinant
+_ROWS_PER_WARP, _MAX_WARPS = 4, 32  # of a determinant or an inverse
 _FFT_THREADS = 256
 
 
 @lowers(DETERMINANT)
 def lower_determinant(builder: StepBuilder, node: Node) -> None:
+    _launch_elimination(
+        builder, node, CudaKernel.of("linalg/determinant.cu", "determinant", MAX_WARPS=_MAX_WARPS)
+    )
+
+
+@lowers(INVERSE)
+def lower_inverse(builder: StepBuilder, node: Node) -> None:
+    _launch_elimination(builder, node, CudaKernel.of("linalg/inverse.cu", "inverse", MAX_WARPS=_MAX_WARPS))
+
+
+def _launch_elimination(builder: StepBuilder, node: Node, kernel: CudaKernel) -> None:
     """Launches a thread block for each matrix, with a warp for every few rows."""
     matrices, result = builder.copied(builder.view(node.operands[0])), builder.result(node.outputs[0])
-    size = matrices.shape[-1]
-    kernel = CudaKernel.of("linalg/determinant.cu", "determinant", MAX_WARPS=_MAX_WARPS)
-    grid, warps = (
-        builder.grid_for(result.size, 1),
-        min(dims.upper_bound(size) // _ROWS_PER_WARP + 1, _MAX_WARPS),
-    )
-    builder.launch(kernel, grid, (WARP, warps), writes(matrices), writes(result), result.size, size)
+    count, size = dims.product(matrices.shape[:-2]), matrices.shape[-1]
+    grid, warps = builder.grid_for(count, 1), min(dims.upper_bound(size) // _ROWS_PER_WARP + 1, _MAX_WARPS)
+    builder.launch(kernel, grid, (WARP, warps), writes(matrices), writes(result), count, size)
 
 
 def _declines_fft(node: Node, target: CudaTarget) -> str | None:

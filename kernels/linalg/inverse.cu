@@ -1,0 +1,69 @@
+// Matrix inverses by Gauss-Jordan elimination with partial pivoting, with one thread block for each matrix.
+//
+// The result starts as the identity, and takes the row operations that make the matrix diagonal in place. For
+// each column, the first warp finds the pivot and swaps the rows, and then each warp eliminates some of the
+// other rows. Dividing by the diagonal comes last. A zero pivot makes the whole inverse NaN.
+//
+// Needs: MAX_WARPS.
+#include "linalg/determinant.cu"  // find_pivot
+
+// Swaps rows `a` and `b` from column `first` on, with one warp.
+__device__ inline void swap_rows(double* matrix, i64 size, i64 a, i64 b, i64 first) {
+  for (i64 column = first + threadIdx.x; column < size; column += WARP) {
+    const double displaced = matrix[a * size + column];
+    matrix[a * size + column] = matrix[b * size + column];
+    matrix[b * size + column] = displaced;
+  }
+}
+
+// Subtracts a multiple of row `k` from `row`, from column `first` on, with one warp.
+__device__ inline void subtract_row(double* matrix, i64 size, i64 row, i64 k, double factor, i64 first) {
+  for (i64 column = first + threadIdx.x; column < size; column += WARP) {
+    matrix[row * size + column] -= factor * matrix[k * size + column];
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(MAX_WARPS* WARP)
+    inverse(Ptr<double> matrices_at, Ptr<double> results_at, Size matrix_count, Size matrix_size) {
+  await_previous_kernel();
+  double* matrices = matrices_at;
+  double* results = results_at;
+  const i64 count = matrix_count, size = matrix_size;
+
+  for (i64 index = blockIdx.x; index < count; index += gridDim.x) {
+    double* matrix = matrices + index * size * size;
+    double* result = results + index * size * size;
+    for (i64 row = threadIdx.y; row < size; row += blockDim.y) {
+      for (i64 column = threadIdx.x; column < size; column += WARP) {
+        result[row * size + column] = row == column;
+      }
+    }
+    __syncthreads();
+
+    bool is_singular = false;
+    for (i64 k = 0; k < size; ++k) {
+      if (threadIdx.y == 0) {
+        const i64 chosen = find_pivot(matrix, size, k);
+        __syncwarp();
+        swap_rows(matrix, size, k, chosen, k);
+        swap_rows(result, size, k, chosen, 0);
+      }
+      __syncthreads();
+
+      const double pivot = matrix[k * size + k];
+      is_singular |= pivot == 0;
+      for (i64 row = threadIdx.y; row < size; row += blockDim.y) {
+        if (row == k) continue;
+        const double factor = matrix[row * size + k] / pivot;
+        subtract_row(matrix, size, row, k, factor, k + 1);
+        subtract_row(result, size, row, k, factor, 0);
+      }
+      __syncthreads();
+    }
+
+    for (i64 row = threadIdx.y; row < size; row += blockDim.y) {
+      const double diagonal = is_singular ? nan("") : matrix[row * size + row];
+      for (i64 column = threadIdx.x; column < size; column += WARP) result[row * size + column] /= diagonal;
+    }
+  }
+}
