@@ -73,10 +73,10 @@ def lower_model(path: Path, sizes: Mapping[str, int]) -> list[StepBuilder]:
         builders.append(lowering.lower(plan, H100))
         return False
 
-    rehearsal = PlanEnumerator(group, functools.partial(ops.declines_fused, target=H100), examine)
-    rehearsal.explore()
-    if rehearsal.failure:
-        raise SystemExit(f"{path}: {rehearsal.failure}")
+    enumerator = PlanEnumerator(group, functools.partial(ops.declines_fused, target=H100), examine)
+    enumerator.explore()
+    if enumerator.failure:
+        raise SystemExit(f"{path}: {enumerator.failure}")
     return builders
 
 

@@ -1,4 +1,4 @@
-"""`gpurt doctor`: says what gpurt finds on this machine, whether it works, and what cures it if not."""
+"""`gpurt doctor`: says what gpurt finds on this machine, whether it works, and how to fix it if not."""
 
 import argparse
 import contextlib

@@ -61,7 +61,7 @@ class _Im2col:
         self._window_strides = tuple(a * b for a, b in zip(spatial, window.strides, strict=True))
 
     def _padded_lengths(self) -> tuple[int, ...]:
-        return self._window.reach(self._window.sizes)
+        return self._window.input_span(self._window.sizes)
 
     def _zero_padded(self, x: NDArray) -> NDArray:
         if self._overlap is None:
@@ -76,7 +76,7 @@ class _Im2col:
         return self._multiply(x, matrices, self._window.sizes)
 
     def _multiply(self, x: NDArray, matrices: NDArray, sizes: tuple[int, ...]) -> NDArray:
-        """Unfolds `x` into windows at `sizes` output positions, and multiplies `matrices` by them."""
+        """Multiplies `matrices` by the im2col matrix of `x` at `sizes` output positions."""
         (images, groups, _), (_, outputs, k), kernel = self._leading, matrices.shape, self._window.kernel
         strides = self._strides + self._tap_strides + self._window_strides
         windows: NDArray = np.ndarray(
@@ -107,7 +107,7 @@ class _JoinedRowsIm2col(_Im2col):
 
 
 class _SharedRowsIm2col(_Im2col):
-    """im2col for a wide depthwise layer: each input row is unfolded once for all the output rows."""
+    """im2col for a wide depthwise layer: each input row is expanded once for all the output rows."""
 
     def __call__(self, x: NDArray, matrices: NDArray) -> NDArray:
         (images, groups, _), (_, outputs, k), window = self._leading, matrices.shape, self._window
@@ -134,7 +134,7 @@ def _plan_im2col(shape: tuple[int, ...], groups: int, itemsize: int, **geometry:
         columns = window.sizes[1]
         if window.dilations[0] == 1 and columns * window.kernel[1] >= _SHORTEST_SHARED_ROW:
             kind = _SharedRowsIm2col
-        elif window.strides == (1, 1) and window.reach(window.sizes)[1] <= 2 * columns:
+        elif window.strides == (1, 1) and window.input_span(window.sizes)[1] <= 2 * columns:
             kind = _JoinedRowsIm2col
     return kind(shape, groups, itemsize, window)
 
@@ -151,7 +151,7 @@ def col2im_convolve_transpose(x: NDArray, weights: NDArray, groups: int, **geome
     x = x.reshape(len(x), groups, -1, *x.shape[2:])
     images, _, inputs, rows, *others = x.shape
     matrices = weights.reshape(groups, inputs, -1).swapaxes(1, 2)
-    canvas = buffers.empty((images, groups, weights.shape[1], *window.reach(x.shape[3:])), x.dtype)
+    canvas = buffers.empty((images, groups, weights.shape[1], *window.input_span(x.shape[3:])), x.dtype)
     canvas.fill(0)
     windows = window_view(canvas, window, x.shape[3:])
     whole = (slice(None),) * (1 + window.rank)

@@ -39,13 +39,13 @@ def _windows_along_axis(x: NDArray, window: SlidingWindow[int], axis: int, fill:
 
 def _reduce_windows(x: NDArray, window: SlidingWindow[int], combine: np.ufunc, start: float) -> NDArray:
     """Reduces each window with `combine`, one axis at a time, so the work grows with the sum of its sides."""
-    reach = window.reach(window.sizes)
-    if max(window.kernel) > _MOST_LOOPED_TAPS or math.prod(reach) > _MOST_PADDING * math.prod(x.shape[2:]):
+    span = window.input_span(window.sizes)
+    if max(window.kernel) > _MOST_LOOPED_TAPS or math.prod(span) > _MOST_PADDING * math.prod(x.shape[2:]):
         for axis in range(window.rank):
             x = combine.reduce(_windows_along_axis(x, window, axis, start), 0, initial=start)
         return x
     result = buffers.empty((*x.shape[:2], *window.sizes), x.dtype)
-    for index in block_indices(x.shape[:2], 2 * BLOCK_ELEMENTS // math.prod(reach)):
+    for index in block_indices(x.shape[:2], 2 * BLOCK_ELEMENTS // math.prod(span)):
         result[index] = _reduce_planes(pad_for_windows(x[index], window, start), window, combine)
     return result
 

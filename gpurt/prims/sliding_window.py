@@ -30,7 +30,7 @@ class SlidingWindow(Generic[Size]):
     def rank(self) -> int:
         return len(self.kernel)
 
-    def reach(self, counts: tuple[int, ...]) -> tuple[int, ...]:
+    def input_span(self, counts: tuple[int, ...]) -> tuple[int, ...]:
         """Returns the input length that `counts` consecutive windows cover along each axis."""
         axes = zip(counts, self.kernel, self.strides, self.dilations, strict=True)
         return tuple((count - 1) * stride + (taps - 1) * step + 1 for count, taps, stride, step in axes)
@@ -64,7 +64,7 @@ def extract_box(x: NDArray, starts: tuple[int, ...], lengths: tuple[int, ...], f
 
 def pad_for_windows(x: NDArray, window: SlidingWindow[int], fill: float) -> NDArray:
     """Pads or crops `x` to exactly the region that the windows cover."""
-    return extract_box(x, tuple(-pad for pad in window.pads), window.reach(window.sizes), fill)
+    return extract_box(x, tuple(-pad for pad in window.pads), window.input_span(window.sizes), fill)
 
 
 def window_view(x: NDArray, window: SlidingWindow[int], counts: tuple[int, ...]) -> NDArray:

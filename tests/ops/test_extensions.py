@@ -43,7 +43,7 @@ def test_distances_between_close_points(provider):
         return np.linalg.norm(a[:, None].astype(np.float64) - b, axis=-1).astype(np.float32)
 
     rng = np.random.default_rng(2)
-    runs = [(normal(rng, m, depth) + 1000, normal(rng, n, depth) + 1000) for m, n, depth in SHAPES]
+    runs = [(normal(rng, m, k) + 1000, normal(rng, n, k) + 1000) for m, n, k in SHAPES]
     assert_runs_match(provider, "CDist", runs, expect, domain=MICROSOFT, metric="euclidean")
 
 

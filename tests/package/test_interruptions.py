@@ -61,7 +61,7 @@ def kill(count, write):
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == KILLED
 
 
-def meaning(root):
+def results_of(root):
     """What a reader gets: each component's result, with every hash sound."""
     if not (root / "manifest.json").exists():
         return None
@@ -125,7 +125,7 @@ def test_the_old_contents_or_the_new(tmp_path, monkeypatch, prepare, stop):
     place, sources = tmp_path / "place", write_model(tmp_path / "sources/new.onnx", 2).parent
     place.mkdir()
     write, new = prepare(place / "pkg", sources)
-    old, untouched = meaning(place / "pkg"), contents(place)
+    old, untouched = results_of(place / "pkg"), contents(place)
     shutil.copytree(place, tmp_path / "start")
     write()
     finished, seen = contents(place), []
@@ -134,7 +134,7 @@ def test_the_old_contents_or_the_new(tmp_path, monkeypatch, prepare, stop):
         shutil.copytree(tmp_path / "start", place)
         if not stop(count, write):
             break
-        seen.append(meaning(place / "pkg"))
+        seen.append(results_of(place / "pkg"))
         assert seen[-1] in (old, new), count
         if seen[-1] == old:
             if stop is fill_the_disk:
@@ -142,7 +142,7 @@ def test_the_old_contents_or_the_new(tmp_path, monkeypatch, prepare, stop):
                     n: data for n, data in contents(place).items() if atomic_write.DRAFT not in n
                 } == untouched
             write()
-            assert meaning(place / "pkg") == new
+            assert results_of(place / "pkg") == new
             assert {name for name in contents(place) if "/." not in name} == set(finished), count
         elif (prepare, stop) == (rebuild, kill):
             write()  # which clears away the folders that the stopped one had retired

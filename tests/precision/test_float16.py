@@ -47,7 +47,7 @@ def linear(weights):
     return model_of("g (float[rows, ?] x) => (y) { y = MatMul(x, w) }", w=weights)
 
 
-def test_a_product_runs_in_float16_between_the_same_inputs_and_outputs():
+def test_a_gemm_runs_in_float16_between_the_same_inputs_and_outputs():
     model = linear(normal(32, 16))
     ours = in_float16(model)
     for rows in (40, 50, 64):
@@ -79,26 +79,26 @@ def test_the_weights_take_half_the_memory():
         (normal(1, 16), "fewer than 16 terms"),
     ],
 )
-def test_a_product_that_float16_would_spoil_stays_as_it_is(weights, reason):
+def test_a_gemm_that_float16_would_spoil_stays_as_it_is(weights, reason):
     model = linear(weights)
     ours = in_float16(model)
     assert not is_half(*errors_of(ours, model, {"x": normal(40, len(weights))}))
     assert any(reason in note for note in ours.explain().plans[0].notes)
 
 
-def test_a_product_of_two_activations_may_pass_the_range():
+def test_a_gemm_of_two_activations_may_pass_the_range():
     model = model_of("g (float[?, ?] a, float[?, ?] b) => (y) { y = MatMul(a, b) }")
     feeds = {"a": normal(40, 32, scale=300), "b": normal(32, 40, scale=300)}
     assert not is_half(*errors_of(in_float16(model), model, feeds))
 
 
-def test_a_value_that_a_product_rounds_keeps_every_bit_for_its_other_readers():
+def test_a_value_that_a_gemm_rounds_keeps_every_bit_for_its_other_readers():
     graph = """g (float[?, 32] x) => (y, wave, whole) {
         t = Add(x, x)  y = MatMul(t, w)  later = Add(t, x)  wave = Sin(later)  whole = Cast<to=7>(t)
     }"""
     model, feeds = model_of(graph, w=normal(32, 16, scale=0.1)), {"x": normal(40, 32, scale=2000)}
-    product, wave, whole = errors_of(in_float16(model), model, feeds)
-    assert is_half(product) and wave < 1e-5 and whole == 0
+    gemm, wave, whole = errors_of(in_float16(model), model, feeds)
+    assert is_half(gemm) and wave < 1e-5 and whole == 0
 
 
 def test_masks_of_different_depths_stay_apart():

@@ -66,7 +66,7 @@ def test_a_fork_while_another_thread_holds_a_lock(function):
     assert os.waitpid(child, 0)[1] == 0
 
 
-FORKING_AMID_PRODUCTS = """
+FORKING_AMID_MATMULS = """
 import os, threading, time
 import numpy as np
 from tests.support import CPU, parse_model, session
@@ -96,7 +96,7 @@ done = True
 
 def test_a_fork_while_the_threads_of_blas_are_at_work(request):
     subprocess.run(
-        [sys.executable, "-c", FORKING_AMID_PRODUCTS],
+        [sys.executable, "-c", FORKING_AMID_MATMULS],
         env=os.environ | {"OPENBLAS_NUM_THREADS": "2"},
         cwd=request.config.rootpath,
         timeout=PATIENCE,

@@ -285,7 +285,7 @@ def test_results_hold_for_one_driver_and_one_build(clock, monkeypatch, changed):
 
 
 def test_a_named_file_is_read_and_not_written(clock, tmp_path):
-    file = tmp_path / "winners.json"
+    file = tmp_path / "tuned.json"
     content = json.dumps(
         {tuned_choice(tuning="0").problem: LIBRARY, "linear of 1 rows": "DepthSplit(blocks=2)"}
     )

@@ -45,7 +45,7 @@ def device_guard(device_id: int) -> Iterator[None]:
     """Makes the GPU current in this thread, and restores the previous one afterwards."""
     is_selected = runtime.getDevice() == device_id  # first, since it starts the driver
     wanted = _primary_context(device_id)
-    # The runtime would bind the selected GPU's context by itself, so that one stays, and spares later calls.
+    # CUDA would bind the selected GPU's context by itself, so that one stays, which saves later calls.
     previous = driver.ctxGetCurrent() or (wanted if is_selected else 0)
     try:
         driver.ctxSetCurrent(wanted)

@@ -23,7 +23,7 @@ class GeneratedChain:
     """The C++ of a fused elementwise chain, and the kernel argument that holds its operands."""
 
     headers: tuple[str, ...]  # in `kernels/`, which `definition` needs
-    definition: str  # of the struct `ElementwiseChain`
+    definition: str  # of the C++ struct `Chain`
     argument: Argument  # its value
     views: tuple[StridedView, ...] = ()  # the operands that it loads, and then the result
 

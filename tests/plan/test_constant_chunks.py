@@ -9,24 +9,24 @@ from gpurt.prims.constant_chunks import evaluate_in_chunks
 from gpurt.prims.tensor import LazyConstant
 
 
-def random_constant(dice, depth):
-    """A recipe, and the same thing worked out by numpy."""
+def random_constant(rng, depth):
+    """A lazy constant, and its value as numpy computes it."""
     if not depth:
-        value = dice.integers(-9, 9, (12, 20, 24)).astype(np.float32)
+        value = rng.integers(-9, 9, (12, 20, 24)).astype(np.float32)
         return tape.literal_from_array(value), value
-    tensor, value = random_constant(dice, depth - 1)
-    axis = int(dice.integers(value.ndim))
-    match dice.integers(7):
+    tensor, value = random_constant(rng, depth - 1)
+    axis = int(rng.integers(value.ndim))
+    match rng.integers(7):
         case 0:
-            axes = tuple(map(int, dice.permutation(value.ndim)))
+            axes = tuple(map(int, rng.permutation(value.ndim)))
             return p.permute(tensor, axes), value.transpose(axes)
         case 1:
             return p.concat([tensor, -tensor], axis), np.concatenate([value, -value], axis)
         case 2:
-            shape = [(-1,), (1, -1, 8), (5, 3, -1), (-1, 2, 6, 4), (12, -1)][dice.integers(5)]
+            shape = [(-1,), (1, -1, 8), (5, 3, -1), (-1, 2, 6, 4), (12, -1)][rng.integers(5)]
             return p.reshape(tensor, value.reshape(shape).shape), value.reshape(shape)
         case 3:
-            scale = dice.integers(1, 4, (value.shape[axis], *[1] * (value.ndim - axis - 1))).astype(
+            scale = rng.integers(1, 4, (value.shape[axis], *[1] * (value.ndim - axis - 1))).astype(
                 value.dtype
             )
             return tensor * tape.literal_from_array(scale), value * scale
@@ -39,11 +39,11 @@ def random_constant(dice, depth):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_slabs_make_up_the_value(seed):
-    dice = np.random.default_rng(seed)
+def test_chunks_make_up_the_value(seed):
+    rng = np.random.default_rng(seed)
     for _ in range(40):
-        tensor, value = random_constant(dice, int(dice.integers(1, 6)))
-        parts = list(evaluate_in_chunks(tensor.constant, value.shape, int(dice.integers(300, 3000))))
+        tensor, value = random_constant(rng, int(rng.integers(1, 6)))
+        parts = list(evaluate_in_chunks(tensor.constant, value.shape, int(rng.integers(300, 3000))))
         assert len(parts) > 1 and {part.dtype for part in parts} == {value.dtype}
         np.testing.assert_array_equal(np.concatenate([part.ravel() for part in parts]), value.ravel())
 
@@ -51,9 +51,9 @@ def test_slabs_make_up_the_value(seed):
 def computed_elements(work):
     sizes, compute = [], LazyConstant._compute
 
-    def counting(recipe, values):
-        result = compute(recipe, values)
-        sizes.append(0 if recipe.primitive is None or recipe.primitive.is_view else result.size)
+    def counting(constant, values):
+        result = compute(constant, values)
+        sizes.append(0 if constant.primitive is None or constant.primitive.is_view else result.size)
         return result
 
     with mock.patch.object(LazyConstant, "_compute", counting):
