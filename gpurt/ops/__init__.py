@@ -30,6 +30,7 @@ from gpurt.ops import (  # noqa: F401
     reductions,
     resizing,
     scatter,
+    search,
     sequences,
     shapes,
     signal,

@@ -36,6 +36,8 @@ class GraphBody(abc.ABC):
 
     input_count: int
     output_count: int
+    input_names: Sequence[str] = ()  # as the model has them
+    output_names: Sequence[str] = ()
 
     @abc.abstractmethod
     def __call__(self, *arguments: Tensor) -> tuple[Tensor, ...]: ...
@@ -44,6 +46,10 @@ class GraphBody(abc.ABC):
     def captures(self) -> tuple[Tensor, ...]:
         """The outer tensors that the body reads besides its arguments and constants."""
         return ()
+
+    def with_captures(self, captures: Sequence[Tensor]) -> GraphBody:
+        """Returns the body with other tensors as its captures, so that another trace can inline it."""
+        return self
 
     def declared_input(self, index: int) -> DeclaredType:
         return None, None

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -40,6 +40,8 @@ class Subgraph(GraphBody):
 
     def __init__(self, graph: TraceableGraph, outer: Mapping[ir.Value, Tensor]) -> None:
         self.input_count, self.output_count = len(graph.inputs), len(graph.outputs)
+        self.input_names = [value.name or "" for value in graph.inputs]
+        self.output_names = [value.name or "" for value in graph.outputs]
         self._graph = graph
         self._variables = {value: tensor for value, tensor in outer.items() if tensor.constant is None}
         constants = {value: tensor for value, tensor in outer.items() if tensor.constant is not None}
@@ -48,6 +50,10 @@ class Subgraph(GraphBody):
     @property
     def captures(self) -> tuple[Tensor, ...]:
         return tuple(self._variables.values())
+
+    def with_captures(self, captures: Sequence[Tensor]) -> Subgraph:
+        graph = replace(self._graph, constants=self._constants)
+        return Subgraph(graph, dict(zip(self._variables, captures, strict=True)))
 
     def __call__(self, *arguments: Tensor) -> tuple[Tensor, ...]:
         """Inlines the subgraph into the current trace or, if it has a graph break, runs it as a task."""

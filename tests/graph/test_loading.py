@@ -189,9 +189,9 @@ def test_a_damaged_model_raises_only_gpurts_errors():
             "com.microsoft::Simplified",
         ),
         (
-            "y = com.microsoft.BeamSearch(x)",
+            "y = com.microsoft.SampleOp(x)",
             errors.NotImplemented,
-            "does not implement com.microsoft::BeamSearch",
+            "does not implement com.microsoft::SampleOp",
         ),
         ("y = Relu<alpha=1.0>(x)", errors.InvalidGraph, "no attribute 'alpha'"),
         ("y = Softmax<axis=1.5>(x)", errors.InvalidGraph, "'axis' must be"),

@@ -1,5 +1,6 @@
 """The real models that tests run. They are downloaded or built once, and kept outside the repository."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -41,28 +42,31 @@ def _run_module(python, module, *arguments):
     subprocess.run([python, "-m", module, *arguments], check=True)
 
 
-def builder_folder(precision, device):
-    """SmolLM2 from onnxruntime-genai's model builder."""
+def builder_folder(precision, device, model=SMOLLM2, label="smollm2"):
+    """A model from onnxruntime-genai's model builder."""
 
     def build(folder):
-        options = ["-m", SMOLLM2, "-p", precision, "-e", device, "-o", folder, "-c", ROOT / "downloads"]
+        options = ["-m", model, "-p", precision, "-e", device, "-o", folder, "-c", ROOT / "downloads"]
         _run_module(
             sys.executable, "onnxruntime_genai.models.builder", *options, "--extra_options", "hf_token=false"
         )
 
-    return built_once(f"smollm2-{precision}-{device}", build)
+    return built_once(f"{label}-{precision}-{device}", build)
+
+
+def _exporter_python():
+    def install(folder):
+        _run_module(sys.executable, "venv", folder)
+        _run_module(folder / "bin/python", "pip", "install", "--quiet", "--no-compile", *EXPORTER)
+
+    return built_once("exporter", install) / "bin/python"
 
 
 def exported(name, *options):
     """A model of the Hub, as optimum's exporter writes it."""
 
-    def install(folder):
-        _run_module(sys.executable, "venv", folder)
-        _run_module(folder / "bin/python", "pip", "install", "--quiet", "--no-compile", *EXPORTER)
-
     def export(folder):
-        python = built_once("exporter", install) / "bin/python"
-        _run_module(python, "optimum.exporters.onnx", "--model", name, *options, folder)
+        _run_module(_exporter_python(), "optimum.exporters.onnx", "--model", name, *options, folder)
 
     return built_once(name.replace("/", "--"), export)
 
@@ -112,8 +116,26 @@ def whisper(part):
     return exported("openai/whisper-tiny") / f"{part}.onnx"
 
 
-def piper():
-    return hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+def whisper_with_beam_search():
+    """Whisper-tiny as one WhisperBeamSearch node, from onnxruntime's converter."""
+
+    def convert(folder):
+        python, converter = _exporter_python(), "onnxruntime.transformers.models.whisper.convert_to_onnx"
+        options = ["--optimize_onnx", "--use_external_data_format", "--precision", "fp32"]
+        options += ["--use_forced_decoder_ids", "--use_logits_processor", "--output_sequence_scores"]
+        with tempfile.TemporaryDirectory() as older:  # the converter needs a yet older transformers
+            packages = "transformers==4.46.3", "tokenizers==0.20.3"
+            _run_module(python, "pip", "install", "--quiet", "--no-deps", "--target", older, *packages)
+            paths = ["--output", folder, "--cache_dir", ROOT / "downloads"]
+            command = [python, "-m", converter, "-m", "openai/whisper-tiny", *paths, *options]
+            subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": older})
+
+    return built_once("whisper-tiny-beam-search", convert) / "whisper-tiny_beamsearch.onnx"
+
+
+def piper(suffix="onnx"):
+    path = f"en/en_US/ljspeech/medium/en_US-ljspeech-medium.{suffix}"
+    return hf_hub_download("rhasspy/piper-voices", path)
 
 
 def silero_vad():

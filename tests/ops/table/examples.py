@@ -235,6 +235,34 @@ def _microsoft_layers():
     add("MatMulBlockQuantizedFp4Weight", np.float16(x), codes(4, 8), codes(4, 1), f())
 
 
+def _searches():
+    def add(*arguments, **attributes):
+        _add(MICROSOFT, *arguments, **attributes)
+
+    def integers(*values):
+        return np.array(values, np.int32)
+
+    def search(op_types, source, model_type, *inputs, **subgraphs):
+        tokens = {"eos_token_id": 1, "pad_token_id": 1, "decoder_start_token_id": 0}
+        graphs = {name: onnx.parser.parse_graph(f"{name} {text}") for name, text in subgraphs.items()}
+        add(op_types, source, integers(3), *inputs, model_type=model_type, **tokens, **graphs)
+
+    logits = "logits = Constant<value = float[1, 1, 2] {1, 0}>()"
+    gpt = f"(int32[1, 1] input_ids) => (logits) {{ {logits} }}"
+    encoder = "(x) => (k, v) { axes = Constant<value_ints = [0]>() k = Unsqueeze(x, axes) v = Neg(k) }"
+    decoder = f"(input_ids, k, v, cross_k, cross_v) => (logits, a, b) {{ {logits} a = Neg(k) b = Neg(v) }}"
+    one_beam = None, integers(1), integers(1)
+    search("GreedySearch Sampling", integers([0]), 0, decoder=gpt)
+    search("BeamSearch", integers([0]), 0, *one_beam, decoder=gpt)
+    search("BeamSearch WhisperBeamSearch", f(1, 2, 2), 2, *one_beam, encoder=encoder, decoder=decoder)
+    add("NGramRepeatBlock", zeros(1, 3), f(1, 4), ngram_size=2)
+    add("DynamicTimeWarping", f(2, 3))
+    add("BifurcationDetector", zeros(3), zeros(2), zeros(1), outputs=2)
+    add("DecoderMaskedMultiHeadAttention", f(1, 1, 8), *f(2, 1, 1, 3, 8), num_heads=1)
+    operands = f(1, 1, 8), f(8, 24), f(24), None, f(2, 1, 1, 3, 8), None, integers(1)
+    add("DecoderMaskedSelfAttention", *operands, outputs=2, num_heads=1, past_present_share_buffer=1)
+
+
 def _from_onnx():
     for case in sorted(node_cases().values(), key=lambda case: (len(case.name), case.name)):
         node, *others = case.model.graph.node
@@ -249,4 +277,5 @@ _onnxruntimes_in_the_default_domain()
 _ml()
 _microsoft()
 _microsoft_layers()
+_searches()
 _from_onnx()
