@@ -24,8 +24,8 @@ def tokens(count, experts=EXPERTS, dtype=np.float32):
     return normal(count, HIDDEN, dtype=dtype), normal(count, experts, dtype=dtype)
 
 
-def layer(columns, depth, seed=0, experts=EXPERTS):
-    return normal(experts, columns, depth, seed=seed) / depth**0.5, normal(experts, columns, seed=seed)
+def layer(columns, k, seed=0, experts=EXPERTS):
+    return normal(experts, columns, k, seed=seed) / k**0.5, normal(experts, columns, seed=seed)
 
 
 def node(op_type, *inputs, **attributes):
@@ -46,12 +46,12 @@ def pack(codes, bits):
     )
 
 
-def quantized_layer(columns, depth, bits, block_size, has_zeros, dtype, experts=EXPERTS):
+def quantized_layer(columns, k, bits, block_size, has_zeros, dtype, experts=EXPERTS):
     """The operator's weights, scales, bias and zero points, and the same layer in floats."""
-    rng, size = np.random.default_rng([columns, bits]), block_size or depth
-    shape = (experts, columns, depth // size) if block_size else (experts, columns)
-    codes = rng.integers(0, 2**bits, (experts, columns, depth))
-    scales = (rng.uniform(-4, 4, shape) / 2**bits / depth**0.5).astype(dtype)
+    rng, size = np.random.default_rng([columns, bits]), block_size or k
+    shape = (experts, columns, k // size) if block_size else (experts, columns)
+    codes = rng.integers(0, 2**bits, (experts, columns, k))
+    scales = (rng.uniform(-4, 4, shape) / 2**bits / k**0.5).astype(dtype)
     zeros = rng.integers(0, 2**bits, shape) if has_zeros else np.full(shape, 2 ** (bits - 1))
     weights = codes - zeros.reshape(experts, columns, -1).repeat(size, 2)
     weights = weights * scales.astype(float).reshape(experts, columns, -1).repeat(size, 2)
@@ -242,10 +242,10 @@ def test_tokens_cost_only_their_experts(record_property, count):
     assert_close(output, reference(x, logits, layers))
     assert measured.graph_launches == 1  # so the host reads nothing on the way
     expert_bytes = sum(len(tensor.raw_data) for tensor in model.graph.initializer) / 32
-    products = sum(launch.bytes_read for launch in measured.launches if launch.name == "expert_gemv")
+    gemv_bytes = sum(launch.bytes_read for launch in measured.launches if launch.name == "expert_gemv")
     # Each matmul also reads the choices and, for several tokens, its 34 bundles of 16 pairs.
     routing_bytes = 2 * (2 * count * 8 + (count > 1) * 34 * 16 * 4)
-    assert 2 * expert_bytes <= products <= 2 * expert_bytes + 3 * x.nbytes + routing_bytes
+    assert 2 * expert_bytes <= gemv_bytes <= 2 * expert_bytes + 3 * x.nbytes + routing_bytes
     record_property("launches", len(measured.launches))
 
 

@@ -46,7 +46,7 @@ class NormLaunch(NamedTuple):
 
 
 class VectorizedNorm(KernelVariant[NormProblem, None]):
-    """For rows of a fixed length that fit in registers, loaded as aligned 16-byte vectors."""
+    """The norm kernel for rows of a fixed length that fit in registers, as aligned 16-byte vectors."""
 
     name = "vectorized"
 
@@ -67,7 +67,7 @@ class VectorizedNorm(KernelVariant[NormProblem, None]):
 
 
 class StridedNorm(KernelVariant[NormProblem, None]):
-    """For rows of any length and alignment."""
+    """The norm kernel for rows of any length and alignment."""
 
     name = "strided"
 
