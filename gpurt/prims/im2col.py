@@ -40,7 +40,7 @@ def _contiguous(view: NDArray) -> NDArray:
     return block
 
 
-class _Im2col:
+class _Im2colConvolution:
     """One convolution: [images, channels, ...] by [groups, outputs, K] to [images, groups, outputs, ...]."""
 
     def __init__(
@@ -93,7 +93,7 @@ class _Im2col:
         return result
 
 
-class _JoinedRowsIm2col(_Im2col):
+class _JoinedRowsConvolution(_Im2colConvolution):
     """im2col for a narrow depthwise layer: windows run on across rows, so each tap is one long copy."""
 
     def _padded_lengths(self) -> tuple[int, ...]:
@@ -106,7 +106,7 @@ class _JoinedRowsIm2col(_Im2col):
         return _contiguous(self._multiply(x, matrices, (rows, width)).reshape(-1, width)[:, :columns])
 
 
-class _SharedRowsIm2col(_Im2col):
+class _SharedRowsConvolution(_Im2colConvolution):
     """im2col for a wide depthwise layer: each input row is expanded once for all the output rows."""
 
     def __call__(self, x: NDArray, matrices: NDArray) -> NDArray:
@@ -127,15 +127,15 @@ class _SharedRowsIm2col(_Im2col):
 
 
 @functools.lru_cache(1024)
-def _plan_im2col(shape: tuple[int, ...], groups: int, itemsize: int, **geometry: Any) -> _Im2col:
+def _plan_im2col(shape: tuple[int, ...], groups: int, itemsize: int, **geometry: Any) -> _Im2colConvolution:
     window: SlidingWindow[int] = SlidingWindow(**geometry)
-    kind = _Im2col
+    kind = _Im2colConvolution
     if shape[1] == groups and window.rank == 2 and window.kernel != (1, 1):
         columns = window.sizes[1]
         if window.dilations[0] == 1 and columns * window.kernel[1] >= _SHORTEST_SHARED_ROW:
-            kind = _SharedRowsIm2col
+            kind = _SharedRowsConvolution
         elif window.strides == (1, 1) and window.input_span(window.sizes)[1] <= 2 * columns:
-            kind = _JoinedRowsIm2col
+            kind = _JoinedRowsConvolution
     return kind(shape, groups, itemsize, window)
 
 

@@ -7,7 +7,7 @@ from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.ops.conv import weights
 from gpurt.backends.cuda.ops.conv.operands import ConvOperands
 from gpurt.backends.cuda.ops.conv.problem import ConvProblem
-from gpurt.backends.cuda.ops.conv.tiles import Im2colMode, ImplicitGemmConfig, ImplicitGemmHeuristic, MathMode
+from gpurt.backends.cuda.ops.conv.tiles import Im2col, ImplicitGemmConfig, ImplicitGemmHeuristic, MathMode
 from gpurt.backends.cuda.ops.epilogue_layout import EpilogueLayout
 from gpurt.backends.cuda.ops.split_k import split_k_workspace
 from gpurt.backends.cuda.steps import reads
@@ -29,7 +29,7 @@ class ImplicitGemm(KernelVariant[ConvProblem, ImplicitGemmConfig]):
     name = "implicit_gemm"
 
     def declines(self, problem: ConvProblem, target: CudaTarget) -> str | None:
-        if self.im2col(problem) is Im2colMode.COPIED_CHANNELS and not problem.has_vector_channels:
+        if self.im2col(problem) is Im2col.COPIED_CHANNELS and not problem.has_vector_channels:
             return "the input's channels do not lie last, in whole aligned vectors"
         if problem.dtype == dtypes.FLOAT64:
             return "it does not take float64"
@@ -48,16 +48,16 @@ class ImplicitGemm(KernelVariant[ConvProblem, ImplicitGemmConfig]):
     ) -> None:
         conv, heuristic = ConvOperands.of(builder, node), self.heuristic(problem, builder.target)
         packed = weights.for_implicit_gemm(
-            builder, conv, vectors_of_taps=heuristic.im2col is Im2colMode.GATHERED_TAPS
+            builder, conv, vectors_of_taps=heuristic.im2col is Im2col.GATHERED_TAPS
         )
         launch(builder, heuristic, config, conv, packed)
 
     def heuristic(self, problem: ConvProblem, target: CudaTarget) -> ImplicitGemmHeuristic:
         return ImplicitGemmHeuristic(problem, target, self.im2col(problem), self.math(problem, target))
 
-    def im2col(self, problem: ConvProblem) -> Im2colMode:
+    def im2col(self, problem: ConvProblem) -> Im2col:
         """Returns how this variant loads the im2col matrix."""
-        return Im2colMode.COPIED_CHANNELS
+        return Im2col.COPIED_CHANNELS
 
     def math(self, problem: ConvProblem, target: CudaTarget) -> MathMode:
         """Returns which units this variant multiplies on."""
@@ -74,7 +74,7 @@ class GatheringImplicitGemm(ImplicitGemm):
 
     name = "gathering_implicit_gemm"
 
-    def im2col(self, problem: ConvProblem) -> Im2colMode:
+    def im2col(self, problem: ConvProblem) -> Im2col:
         return _gathering_mode(problem)
 
 
@@ -94,18 +94,18 @@ class SplitTf32ImplicitGemm(ImplicitGemm):
     def is_preferred(self, problem: ConvProblem, target: CudaTarget) -> bool:
         return target.has(Feature.FAST_TF32) and problem.flop >= _LEAST_SPLIT_TF32_FLOP
 
-    def im2col(self, problem: ConvProblem) -> Im2colMode:
-        return Im2colMode.COPIED_CHANNELS if problem.has_vector_channels else _gathering_mode(problem)
+    def im2col(self, problem: ConvProblem) -> Im2col:
+        return Im2col.COPIED_CHANNELS if problem.has_vector_channels else _gathering_mode(problem)
 
     def math(self, problem: ConvProblem, target: CudaTarget) -> MathMode:
         return MathMode.SPLIT_TF32
 
 
-def _gathering_mode(problem: ConvProblem) -> Im2colMode:
+def _gathering_mode(problem: ConvProblem) -> Im2col:
     """Returns whether to gather vectors of channels or of taps: whichever pads K less."""
     inputs, taps, vector = problem.inputs, problem.kernel[-1], problem.vector
     is_shorter = inputs * dims.ceil_div(taps, vector) < taps * dims.ceil_div(inputs, vector)
-    return Im2colMode.GATHERED_TAPS if is_shorter and not problem.transposed else Im2colMode.GATHERED_CHANNELS
+    return Im2col.GATHERED_TAPS if is_shorter and not problem.transposed else Im2col.GATHERED_CHANNELS
 
 
 def launch(
@@ -122,7 +122,7 @@ def launch(
         down = max(builder.grid_for(across * down, 1) // across, 1)
     kernel = conv.kernel(
         *("implicit_gemm.cu", "implicit_gemm"),
-        **{**MathMode.__members__, **Im2colMode.__members__, **EpilogueLayout.__members__},
+        **{**MathMode.__members__, **Im2col.__members__, **EpilogueLayout.__members__},
         MATH=heuristic.math,
         IM2COL=heuristic.im2col,
         THREADS=_THREADS,

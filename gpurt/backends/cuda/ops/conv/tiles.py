@@ -19,7 +19,7 @@ _TENSOR_CORE_VECTORS, _CUDA_CORE_FMAS, _CACHE_BYTES = 160, 100, 40
 _BLOCK_CYCLES, _REDUCTION_CYCLES = 600, 2000
 
 
-class Im2colMode(IntEnum):
+class Im2col(IntEnum):
     """How a 16-byte vector of the im2col matrix reaches shared memory, and what it holds."""
 
     COPIED_CHANNELS = 0
@@ -57,14 +57,14 @@ class ImplicitGemmHeuristic:
 
     problem: ConvProblem
     target: CudaTarget
-    im2col: Im2colMode
+    im2col: Im2col
     math: MathMode
 
     @property
     def k_vectors(self) -> int:
         """K in 16-byte vectors, padding included."""
         extents = [self.problem.inputs, *self.problem.taps]
-        axis = -1 if self.im2col is Im2colMode.GATHERED_TAPS else 0
+        axis = -1 if self.im2col is Im2col.GATHERED_TAPS else 0
         extents[axis] = dims.ceil_div(extents[axis], self.problem.vector)
         return math.prod(extents)
 
@@ -96,7 +96,7 @@ class ImplicitGemmHeuristic:
         is_tight = self._unpacks or problem.transposed or len(problem.kernel) > 2
         widest = 64 if is_tight or not has_async_copies else 128
         width = min(max(dims.next_power_of_two(problem.n), 32), widest)
-        if self.im2col is not Im2colMode.COPIED_CHANNELS:  # a stage passes through registers, so it is short
+        if self.im2col is not Im2col.COPIED_CHANNELS:  # a stage passes through registers, so it is short
             largest, small = (64 if width == widest else 128, width), (64, min(width, 64))
             return [ImplicitGemmConfig(*each, 4, 2) for each in dict.fromkeys([largest, small])]
 
