@@ -75,7 +75,7 @@ def test_a_quantized_cache(provider, sequences, stored):
     ids=repr,
 )
 def test_each_prefill_kernel(force, config, size):
-    if isinstance(config, WgmmaPrefillConfig) and emulator.emulated_hardware().capability != 90:
+    if isinstance(config, WgmmaPrefillConfig) and emulator.played_hardware().capability != 90:
         pytest.skip("only Hopper has wgmma")
     taken, fixed = force(config), {"dtype": FLOAT16, "size": size}
     make_paged_case([*MIXED, (0, 32), (7, 200)], **fixed, **EVERYTHING).verify(CUDA)

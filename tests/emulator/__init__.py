@@ -24,7 +24,6 @@ __all__ = [
     "allocated_bytes",
     "confine",
     "contexts_used",
-    "emulated_hardware",
     "emulated_machine",
     "expect_fault",
     "expiring_waits",
@@ -33,6 +32,7 @@ __all__ = [
     "limit_memory",
     "measure",
     "paused",
+    "played_hardware",
     "poison",
     "real_gpu_present",
     "stats",
@@ -74,7 +74,7 @@ def installed() -> bool:
     return _machine is not None
 
 
-def emulated_hardware(card: int = 0) -> Hardware | None:
+def played_hardware(card: int = 0) -> Hardware | None:
     return _machine and _machine.cards[card].hardware
 
 

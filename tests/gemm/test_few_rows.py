@@ -192,7 +192,7 @@ def test_each_weight_is_loaded_once_by_a_grid_that_fills_the_gpu(bits, rows):
     with emulator.measure() as measured:
         assert_close(ours.run(None, feeds)[0], layer.expected(feeds), F16)
     (launch,) = measured.launches
-    blocks = emulator.emulated_hardware().multiprocessors
+    blocks = emulator.played_hardware().multiprocessors
     assert launch.grid == (blocks, 1, 1) and not launch.conflicts
     assert launch.bytes_read <= layer.weight_bytes + feeds["x"].nbytes + 64
     staged = blocks * (1 if rows == 1 else 4) * 4096 * F16.itemsize

@@ -43,7 +43,7 @@ def test_a_steady_step_on_a_shared_cache(record_property, wide, layout, capacity
         decoder.feed([[3]])
     assert (step.graph_launches, step.graph_captures, step.module_loads, step.allocations) == (1, 0, 0, 0)
     assert step.kernel_launches == 5 * WIDE.layers + 4
-    if emulator.emulated_hardware().capability >= 90:
+    if emulator.played_hardware().capability >= 90:
         assert step.dependent_launches >= 0.9 * step.kernel_launches
     else:
         assert step.dependent_launches == 0
