@@ -24,7 +24,6 @@ __all__ = [
     "allocated_bytes",
     "confine",
     "contexts_used",
-    "emulated_machine",
     "expect_fault",
     "expiring_waits",
     "install",
@@ -33,6 +32,7 @@ __all__ = [
     "measure",
     "paused",
     "played_hardware",
+    "played_machine",
     "poison",
     "real_gpu_present",
     "stats",
@@ -78,7 +78,7 @@ def played_hardware(card: int = 0) -> Hardware | None:
     return _machine and _machine.cards[card].hardware
 
 
-def emulated_machine() -> Machine | None:
+def played_machine() -> Machine | None:
     return _machine
 
 

@@ -259,7 +259,7 @@ def attend_to_projection(
             p.expect_shape("past_sequence_length", past_sequence_length, (), (1,))
             (past_length,) = p.known_dims(past_sequence_length)
     if rotated is not None:
-        query, key = (_apply_rope(heads, rotated, past_length) for heads in (query, key))
+        query, key = (apply_rope(heads, rotated, past_length) for heads in (query, key))
     present_key, key = _extend_cache("the past's key", past_key, key, past_sequence_length)
     present_value, value = _extend_cache("the past's value", past_value, value, past_sequence_length)
     output = join_heads(masking.to_attention(query, key, value, past_length).output())
@@ -269,7 +269,7 @@ def attend_to_projection(
     return output, p.concat([p.unsqueeze(present_key, 0), p.unsqueeze(present_value, 0)], 0)
 
 
-def _apply_rope(heads: Tensor, channels: int, past_length: Dim) -> Tensor:
+def apply_rope(heads: Tensor, channels: int, past_length: Dim) -> Tensor:
     size = int(heads.shape[3])
     channels = channels or size
     p.expect(0 < channels <= size and channels % 2 == 0, f"cannot rotate {channels} of {size} channels")

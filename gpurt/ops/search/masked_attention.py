@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from gpurt import dims, errors
 from gpurt import prims as p
 from gpurt.ops.attention.dense import join_heads, split_heads
-from gpurt.ops.attention.multi_head import _apply_rope, multi_head_attention
+from gpurt.ops.attention.multi_head import apply_rope, multi_head_attention
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.prims import Tensor
 
@@ -89,7 +89,7 @@ def decoder_masked_self_attention(
         p.expect_shape("past_sequence_length", past_sequence_length, (), (1,))
         (position,) = p.known_dims(past_sequence_length)
         query, key = (
-            join_heads(_apply_rope(split_heads("query", y, num_heads), 0, position)) for y in (query, key)
+            join_heads(apply_rope(split_heads("query", y, num_heads), 0, position)) for y in (query, key)
         )
     output, *presents = decoder_masked_multi_head_attention(
         query,

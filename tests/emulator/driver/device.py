@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterable
 
-from .. import emulated_machine, faults
+from .. import faults, played_machine
 from ..accounting import Counters
 from ..hardware import MEMORY_BYTES, RUNTIME_VERSION, Hardware
 from ..machine import Card, Machine
@@ -160,7 +160,7 @@ class Gpus:
             self.streams.issue(stream, work)
 
 
-gpu = Gpus(emulated_machine())
+gpu = Gpus(played_machine())
 
 
 @atexit.register

@@ -5,7 +5,7 @@ import struct
 from ctypes import c_uint, c_void_p
 from types import ModuleType
 
-from .. import emulated_machine
+from .. import played_machine
 from ..hardware import MEMORY_BYTES, NVIDIA
 from ..machine import Card, Machine
 
@@ -16,9 +16,9 @@ _FIRST_HANDLE = 0x4E00
 
 def redirect_library(pynvml: ModuleType) -> None:
     def load(name: str) -> Library:
-        if not emulated_machine().driver.has_nvml:
+        if not played_machine().driver.has_nvml:
             raise OSError(f"{name}: cannot open shared object file")
-        return Library(emulated_machine())
+        return Library(played_machine())
 
     pynvml.CDLL = load
 

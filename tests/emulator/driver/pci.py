@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from types import ModuleType
 
-from .. import emulated_machine
+from .. import played_machine
 from ..faults import REPORT_VARIABLE
 from ..hardware import NVIDIA
 
@@ -22,7 +22,7 @@ def redirect_folder(hardware: ModuleType) -> None:
 @functools.cache
 def _folder() -> tempfile.TemporaryDirectory:
     """Creates the folder, with other devices that a search for GPUs must skip. It lasts until exit."""
-    machine, report = emulated_machine(), os.environ.get(REPORT_VARIABLE, "")
+    machine, report = played_machine(), os.environ.get(REPORT_VARIABLE, "")
     folder = tempfile.TemporaryDirectory(prefix="gpurt-pci-", dir=report if os.path.isdir(report) else None)
     _add_device(Path(folder.name, "0000:02:00.0"), *_SERVER_CONSOLE)
     for card in machine.cards:
