@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+_WINDOW = 8  # how many earlier tokens are decoded again. A character spans at most four
 
 
 class Detokenizer:
@@ -22,7 +23,10 @@ class Detokenizer:
         """`known_texts` memoizes the text that a token adds to whole characters, if that never varies."""
         self._decode = decode
         self._known_texts = known_texts
-        self._released = list(context)
+        size = _WINDOW
+        while size < len(context) and not decode(list(context[-size:])):  # special tokens have no text
+            size *= 2
+        self._released = list(context[-size:])
         self._pending: list[int] = []
         self._is_mid_text = False  # whether whole characters come before the pending tokens
         self._shown = 0  # how many characters of the pending tokens have been returned
@@ -34,9 +38,10 @@ class Detokenizer:
             return self._known_texts[token]
         self._pending.append(token)
         text = self.remainder()
-        certain = text.rstrip(_REPLACEMENT)
+        certain = text.removesuffix(_REPLACEMENT)
         if not text or certain != text:
             self._shown += len(certain)
+            self._trim_pending(held=len(text) - len(certain))
             return certain
         is_plain = self._is_mid_text and len(self._pending) == 1 and _REPLACEMENT not in text
         if is_plain and self._known_texts is not None:
@@ -49,6 +54,14 @@ class Detokenizer:
         """Returns the text held back, with U+FFFD for an unfinished character."""
         start = len(self._decode(self._released)) + self._shown
         return self._decode(self._released + self._pending)[start:]
+
+    def _trim_pending(self, held: int) -> None:
+        """Bounds the tokens that each push decodes, when a reply goes on without ending a character."""
+        if not self._decode(self._pending[-1:] * 2):  # twice, since a lone space may be dropped
+            self._pending.pop()
+        elif len(self._pending) > 2 * _WINDOW:
+            self._released, self._pending = [], self._pending[-_WINDOW:]
+            self._shown = len(self._decode(self._pending)) - held
 
 
 class StopFilter:

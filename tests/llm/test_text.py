@@ -37,7 +37,26 @@ def test_any_bytes_stream_as_they_decode_at_once():
         assert "".join(map(detokenizer.push, ids)) + detokenizer.remainder() == tokenizer.decode(ids)
 
 
-@pytest.mark.parametrize(("context", "expected"), [([], "world worldé"), ([0, 1], " world worldé")])
+@pytest.mark.parametrize(
+    "reply", [b"\x80" * 99, b"\xe2\x82" * 50 + b"\xac", "\ufffd".encode() * 33, b"\xc3" + bytes(99) + b"\xa9"]
+)
+def test_a_token_costs_the_same_however_long_the_prompt_or_the_invalid_text(reply):
+    """A zero stands for an id that the tokenizer lacks, which has no text."""
+    lengths = []
+
+    def decode(ids):
+        lengths.append(len(ids))
+        return bytes(filter(None, ids)).decode(errors="replace")
+
+    detokenizer = Detokenizer(decode, b"prompt" * 99)
+    text = "".join(map(detokenizer.push, reply)) + detokenizer.remainder()
+    assert max(lengths) < 30 and text == decode(reply)
+
+
+@pytest.mark.parametrize(
+    ("context", "expected"),
+    [([], "world worldé"), ([0, 1], " world worldé"), ([1] + [0] * 40, " world worldé")],
+)
 def test_sentencepiece_keeps_its_spaces(context, expected):
     detokenizer = Detokenizer(sentencepiece_tokenizer().decode, context)
     assert "".join(map(detokenizer.push, [2, 0, 2, 3 + 0xC3, 3 + 0xA9])) == expected
