@@ -11,3 +11,9 @@ class UnsupportedModelError(ModelError):
 
 class ContextLengthError(ValueError):
     """A prompt leaves no room in the context for a reply."""
+
+
+class GrammarError(ValueError):
+    """A constraint that cannot be compiled. `reason` says why, without naming the option or a line of it."""
+
+    reason = ""

@@ -1,5 +1,6 @@
 """Constrained decoding: JSON schemas, regular expressions, choices and Lark grammars, through llguidance."""
 
+import re
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,8 @@ import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
+from gpurt.forking import fork_safe_lock
+from gpurt.llm.errors import GrammarError
 from gpurt.llm.lark import MAX_GRAMMAR_BYTES, LarkBuilder
 from gpurt.llm.settings import ReplySettings
 from gpurt.llm.tokenizer import Tokenizer
@@ -18,7 +21,9 @@ _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _OPTIONS = '\n%llguidance {"no_forcing": true}'
 _COMPILER_STACK_BYTES = 256 << 20
 _MAX_ERROR_LENGTH = 500
-_stack_size_lock = threading.Lock()
+_POSITION = re.compile(r"^at \d+\(\d+\): ")
+_LISTING = re.compile(r"\n +\d+ \| .*", re.DOTALL)  # the lines of Lark around an error
+_stack_size_lock = fork_safe_lock()
 
 
 class Grammar:
@@ -29,7 +34,8 @@ class Grammar:
 
     @property
     def error(self) -> str | None:
-        return self._matcher.get_error().removesuffix("<non-verbose/>").strip()[:_MAX_ERROR_LENGTH] or None
+        text = _LISTING.sub("", self._matcher.get_error()).removesuffix("<non-verbose/>").strip()
+        return text.replace("NoExtensionBias", "no text can match it")[:_MAX_ERROR_LENGTH] or None
 
     def copy(self) -> "Grammar":
         return Grammar(self._matcher.deep_copy(), self._vocab_size)
@@ -70,7 +76,7 @@ class GrammarCompiler:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
         self._indexed: llguidance.LLTokenizer | None = None
 
     def compile(self, settings: ReplySettings) -> Grammar | None:
@@ -80,8 +86,8 @@ class GrammarCompiler:
             return None
         try:
             size = len(lark.encode())
-        except UnicodeEncodeError as error:
-            raise ValueError(f"{name} is not valid Unicode: it holds {lark[error.start]!r}") from None
+        except UnicodeEncodeError as invalid:
+            raise ValueError(f"{name} is not valid Unicode: it holds {lark[invalid.start]!r}") from None
         if size > MAX_GRAMMAR_BYTES:
             raise ValueError(f"{name} takes {size} bytes, and the limit is {MAX_GRAMMAR_BYTES}")
         tokenizer = self._indexed_tokenizer()
@@ -90,8 +96,11 @@ class GrammarCompiler:
         )
         grammar = Grammar(matcher, self._vocab_size)
         grammar.masks()  # which finds a grammar that allows nothing
-        if grammar.error:
-            raise ValueError(f"{name} cannot be compiled: {grammar.error}")
+        if located := grammar.error:
+            reason = _POSITION.sub("", located)  # a position helps only whoever wrote the Lark
+            error = GrammarError(f"{name} cannot be compiled: {located if name == 'grammar' else reason}")
+            error.reason = reason
+            raise error
         return grammar
 
     def _indexed_tokenizer(self) -> llguidance.LLTokenizer:

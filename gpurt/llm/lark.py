@@ -32,6 +32,8 @@ class LarkBuilder:
         return self.rule(" | ".join(alternatives))
 
     def regex(self, pattern: str) -> str:
+        if pattern.replace("\\\\", "").endswith("\\"):  # the library would drop it
+            raise ValueError("the regex ends with a lone backslash")
         return self.rule(f"/{llguidance.regex_to_lark(pattern, 'd')}/" if pattern else '""')
 
     def choices(self, texts: Sequence[str]) -> str:

@@ -44,16 +44,21 @@ class TokenConstraint(Protocol):
 class SamplingState:
     """One request's sampling settings, draws, token counts and grammar.
 
-    `tokens` holds the prompt now. The caller appends the reply to that list, and the state follows it. The
+    The caller appends the reply to the list `tokens`, which holds the prompt, and the state follows it. The
     draw for a reply's n-th token depends only on the seed and n, so steps may be repeated or speculated.
     """
 
     def __init__(
-        self, settings: ReplySettings, tokens: list[int], grammar: TokenConstraint | None = None
+        self,
+        settings: ReplySettings,
+        tokens: list[int],
+        grammar: TokenConstraint | None = None,
+        prompt_length: int | None = None,
     ) -> None:
+        """`prompt_length` is needed if `tokens` has some of the reply already."""
         self.settings, self.grammar, self._tokens = settings, grammar, tokens
-        self._prompt_length = self._followed = len(tokens)
-        self.adjustments = TokenAdjustments.for_request(settings, tokens)
+        self._prompt_length = self._followed = prompt_length or len(tokens)
+        self.adjustments = TokenAdjustments.for_request(settings, tokens[: self._prompt_length])
         self.is_plain = grammar is None and self.adjustments is None and settings.logprobs is None
         self._greedy_row = None if settings.temperature else bytes(_PLAIN_ROW.size)
         self._random = np.random.default_rng(settings.seed) if settings.temperature else None

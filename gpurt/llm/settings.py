@@ -1,6 +1,7 @@
 """The settings of one reply."""
 
 import reprlib
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -98,7 +99,8 @@ class ReplySettings:
         require_count("seed", self.seed, least=0)
         require_count("logprobs", self.logprobs, least=0)
         self._require("logprobs", (self.logprobs or 0) <= MAX_LOGPROBS, f"at most {MAX_LOGPROBS}")
-        self._require("temperature", _is_finite(self.temperature) and self.temperature >= 0, "0 or more")
+        is_temperature = isinstance(self.temperature, Real) and 0 <= self.temperature <= sys.float_info.max
+        self._require("temperature", is_temperature, "0 or more")
         self._require("top_p", _is_finite(self.top_p) and 0 < self.top_p <= 1, "above 0 and at most 1")
         self._require("min_p", _is_finite(self.min_p) and 0 <= self.min_p <= 1, "from 0 to 1")
         is_positive = _is_finite(self.repetition_penalty) and self.repetition_penalty > 0

@@ -1,6 +1,7 @@
 """Many requests on one engine: each gets what it would get alone, and every block comes back."""
 
 import gc
+import os
 import random
 import sys
 import threading
@@ -11,8 +12,8 @@ from queue import SimpleQueue
 import pytest
 
 import gpurt
-from gpurt.llm import Model, ModelError
-from gpurt.llm.engine import block_manager, loop, request, scheduler
+from gpurt.llm import Model, ModelError, grammar, penalties, sampler
+from gpurt.llm.engine import block_manager, loop, paged_runner, request, scheduler
 from gpurt.llm.engine.paged_runner import BLOCK_SIZE
 from tests import emulator
 from tests.llm.checkpoints import CONFIG, END, seeded_tensors, write_checkpoint
@@ -281,8 +282,10 @@ def test_ctrl_c_at_any_line_leaves_the_engine_usable(checkpoint, stride):
     """The interrupted call ends. Another request is either untouched, or told that it has failed."""
     model = Model(checkpoint, provider=CPU, context_length=64, kv_cache_bytes=96 * TOKEN_BYTES)
     prompts, options = [random_tokens(31), random_tokens(31, 1)], {"max_tokens": 3, "logprobs": 0}
+    options |= {"temperature": 1.0, "seed": 0, "presence_penalty": -9.0, "regex": "[a-y][A-Y][a-y]"}
     expected = model.generate(prompts[0], **options).tokens
-    files = {module.__file__ for module in (block_manager, loop, request, scheduler)}
+    modules = block_manager, loop, request, scheduler, paged_runner, sampler, penalties, grammar
+    files = {module.__file__ for module in modules}
     lines_left = 0
 
     def interrupt(frame, event, argument):
@@ -295,6 +298,7 @@ def test_ctrl_c_at_any_line_leaves_the_engine_usable(checkpoint, stride):
         return interrupt
 
     for line in range(1, 10_000, stride):
+        model.engine._loop._runner.drop_bindings()  # so that binding them is interrupted too
         (bystander, updates), stream = (
             submit(model, prompts[0], **options),
             model.stream(prompts[1], **options),
@@ -316,6 +320,40 @@ def test_ctrl_c_at_any_line_leaves_the_engine_usable(checkpoint, stride):
         if lines_left > 0:
             break
     assert lines_left > 0 and line > 200
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_during_another_threads_step_can_generate(model):
+    """The child's first thread usually gets the identifier of the one that was stepping."""
+    options = {"max_tokens": 3, "regex": "[a-z]+"}
+    expected, is_stepping, has_forked = model.generate("Hi", **options), threading.Event(), threading.Event()
+
+    def hold_locks(update):
+        with grammar._stack_size_lock, model._grammars._lock:
+            is_stepping.set()
+            has_forked.wait(60)
+
+    model.engine.submit(model.prepare("Ho", max_tokens=1), hold_locks)
+    with model.engine.running_in_thread():
+        assert is_stepping.wait(60)
+        if not (child := os.fork()):
+            status = 1
+            try:
+                has_forked.set()
+                reply = ThreadPoolExecutor(1).submit(model.generate, "Hi", **options).result(30)
+                status = int(reply.tokens != expected.tokens)
+            finally:
+                os._exit(status)
+        has_forked.set()
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_the_engines_thread_outlives_a_failing_after_updates(model):
+    updates = SimpleQueue()
+    with model.engine.running_in_thread(after_updates=lambda: 1 / 0):
+        for _ in range(2):
+            model.engine.submit(model.prepare("Hi", max_tokens=2), updates.put)
+            assert [updates.get(timeout=30).finish_reason for _ in range(2)] == [None, "max_tokens"]
 
 
 @pytest.mark.emulated

@@ -109,13 +109,15 @@ def test_a_grammar_that_needs_a_token_beyond_the_logits_fails_its_request(tokeni
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"json_schema": {"type": "text"}}, "json_schema cannot be compiled.*text"),
+        ({"json_schema": {"type": "text"}}, "json_schema cannot be compiled: failed .*text$"),
+        ({"json_schema": {"$ref": "#"}}, "no text can match it"),
+        ({"regex": "a\\"}, "lone backslash"),
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json_schema": {"const": {1}}}, "not a JSON object"),
         ({"json_schema": {"const": "x" * MAX_GRAMMAR_BYTES}}, f"the limit is {MAX_GRAMMAR_BYTES}"),
         ({"regex": "(a"}, "(?s)regex cannot be compiled.*unclosed group"),
         ({"choices": ["\ud800"]}, "Unicode"),
-        ({"grammar": "start: missing"}, "missing"),
+        ({"grammar": "start: missing"}, r"at 1\(8\).*missing"),
         ({"grammar": "start: start"}, "grammar cannot be compiled"),
     ],
 )

@@ -36,6 +36,10 @@ class EngineStats:
     preemptions: int
 
 
+class _ThreadState(threading.local):
+    is_stepping = False  # a forked child forgets it for the threads that it lacks
+
+
 class Engine:
     """Generates the replies to many requests together. They join and leave at any step.
 
@@ -46,7 +50,7 @@ class Engine:
         self._loop = StepLoop(runner, sizer, max_batch_size, TOKEN_BUDGET[runner.decoder.device])
         self._sizer = sizer
         self._lock = fork_safe_lock()  # held for a step
-        self._stepping_thread: int | None = None
+        self._thread = _ThreadState()
         self._wakeups: SimpleQueue[None] = SimpleQueue()  # unlike an Event, it is safe in a finalizer
 
     def submit(self, request: Request, on_update: Callable[[Update], object]) -> None:
@@ -65,14 +69,14 @@ class Engine:
 
     def step(self) -> bool:
         """Computes one batch of tokens. Returns False if there was nothing to do."""
-        if self._stepping_thread == threading.get_ident():
+        if self._thread.is_stepping:
             raise RuntimeError("on_update cannot step the engine or wait for a reply")
         with self._lock:
             try:
-                self._stepping_thread = threading.get_ident()
+                self._thread.is_stepping = True
                 return self._loop.step()
             finally:
-                self._stepping_thread = None
+                self._thread.is_stepping = False
 
     def wait_for(self, updates: SimpleQueue[Update]) -> Update:
         """Returns the next of `updates`. Until there is one it steps, unless another thread is doing that."""
@@ -111,7 +115,7 @@ class Engine:
     def stats(self) -> EngineStats:
         """Returns the counters, without waiting for a running step."""
         loop, scheduler, blocks = self._loop, self._loop.scheduler, self._loop.scheduler.blocks
-        if self._stepping_thread is None:
+        if not self._thread.is_stepping:
             self._call_if_unlocked(self._apply_commands)
         return EngineStats(
             running=len(scheduler.running),

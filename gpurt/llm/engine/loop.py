@@ -4,7 +4,7 @@ import functools
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import gpurt
 from gpurt.llm.engine.cache_sizing import CacheSizer
@@ -60,6 +60,7 @@ class StepLoop:
         scheduler = self.scheduler
         if not self._is_consistent:
             scheduler.restart()
+            self._discard_inputs(scheduler.sequences)
             self._publish(list(scheduler.sequences))  # one of them may have had its last token
         self._is_consistent = False
         while self.commands:
@@ -105,6 +106,7 @@ class StepLoop:
                 request.draft = []
                 if has_states:  # the run may have advanced some of them
                     request.computed = 0
+            self._discard_inputs(group)
             if not isinstance(error, Exception):
                 self._is_consistent = True  # Ctrl-C mostly lands here, and need not cost the KV cache
                 raise
@@ -119,6 +121,12 @@ class StepLoop:
                 overlap.on_launch = None
         self._runner.has_run = True
         self._publish(self._accept(group, sampler))
+
+    def _discard_inputs(self, requests: Iterable[Request]) -> None:
+        """Forgets what a step's inputs are updated from, which an interruption may have left half changed."""
+        self._runner.drop_bindings()
+        for request in requests:
+            request.reset_sampling()
 
     def _accept(self, group: list[Request], sampler: Sampler) -> list[Request]:
         """Appends each request's new tokens, and returns the requests whose text should not wait."""
@@ -195,4 +203,7 @@ class StepLoop:
     def _announce_updates(self) -> None:
         if self._has_updates and self.after_updates is not None:
             self._has_updates = False
-            self.after_updates()
+            try:
+                self.after_updates()
+            except Exception:  # it would end the serving thread, and every request would wait for ever
+                _logger.exception("after_updates failed")

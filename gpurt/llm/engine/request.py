@@ -35,7 +35,6 @@ class Request(SequenceState):
         self.max_length, self.eos_ids = builder.max_length, builder.eos_ids
         if self.settings.max_tokens:
             self.expected_length = self.max_length
-        self.sampling = SamplingState(self.settings, self.tokens, grammar and grammar.copy())
         self.logprobs: list[TokenLogprobs] | None = None if self.settings.logprobs is None else []
         self.on_update: Callable[[Update], object] = lambda update: None
         self.is_submitted = self.has_started = self.is_done = False
@@ -44,6 +43,12 @@ class Request(SequenceState):
         self.clock = 0.0  # since when it has been waiting for its next token
         self._builder, self._grammar = builder, grammar
         self._lookup = PromptLookup() if speculates else None
+        self.reset_sampling()
+
+    def reset_sampling(self) -> None:
+        """Builds the draws, token counts and grammar position anew from the tokens."""
+        grammar = self._grammar and self._grammar.copy()
+        self.sampling = SamplingState(self.settings, self.tokens, grammar, self.prompt_length)
 
     def fork(self, index: int) -> "Request":
         """Returns a new request for the same prompt, whose seed is `index` more than this one's."""
