@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = "Answer a prompt, or chat. Only the replies go to standard output."
     add_model_arguments(parser)
     prompt = parser.add_argument(
-        "prompt", help="the user's message, or - for standard input; omit it to chat"
+        "prompt", metavar="[prompt]", help="the user's message, or - for standard input; omit it to chat"
     )
     prompt.required = False  # with nargs="?", argparse would not find a prompt that follows an option
     framing = parser.add_mutually_exclusive_group().add_argument

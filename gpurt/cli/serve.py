@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the engine").add_argument
     add("--max-batch-size", type=int, metavar="N", help="the most replies in one step (default: 64)")
     add("--kv-cache-bytes", type=int, metavar="N", help="the KV cache's size (default: from the free memory)")
-    add("--no-speculation", dest="speculate", action="store_false", help="turn off prompt lookup")
+    add("--no-speculate", dest="speculate", action="store_false", help="turn off prompt lookup")
 
 
 def run(arguments: argparse.Namespace) -> None:

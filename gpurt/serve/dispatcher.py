@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from gpurt.llm import Engine, Request, Update
 from gpurt.serve.choices import Choice
 from gpurt.serve.errors import ApiError
+from gpurt.serve.limits import MAX_LOGPROBS_KEPT
 from gpurt.serve.metrics import ServerMetrics
 
 
@@ -20,12 +21,19 @@ class Generation:
         self.choices: Sequence[Choice] = ()
         self.unfinished = 0
         self.is_streamed = False
+        self._logprob_count = 0
         self._error: Exception | None = None
         self._changed = asyncio.Event()
 
     def add(self, choice: Choice, update: Update) -> None:
         choice.add(update)
         self.unfinished -= choice.finish_reason is not None
+        if update.logprobs:
+            self._logprob_count += sum(1 + len(each.top) for each in update.logprobs)
+            if self._logprob_count > MAX_LOGPROBS_KEPT:
+                cure = "lower n, max_tokens or the number of alternatives"
+                message = f"the response would hold more than {MAX_LOGPROBS_KEPT} log-probabilities; {cure}"
+                self.fail(ApiError(400, message, param="logprobs"))
         if self.is_streamed or not self.unfinished:
             self._changed.set()
 

@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from gpurt.llm import ContextLengthError
+from gpurt.llm.errors import GrammarError
 
 _MAX_MESSAGE_LENGTH = 1000  # a message may quote the request
 _ERROR_TYPES = {
@@ -64,6 +65,8 @@ def as_api_error(error: Exception) -> ApiError:
             return _from_validation_error(error)
         case ContextLengthError():
             return ApiError(400, str(error), code="context_length_exceeded")
+        case GrammarError():  # the client never sees the grammar that the server wrote for it
+            return ApiError(400, f"the schema, regex or choices cannot be enforced: {error.reason}")
         case ValueError():
             return ApiError(400, str(error))
     logging.getLogger("gpurt.serve").error("A request failed", exc_info=error)
@@ -71,12 +74,12 @@ def as_api_error(error: Exception) -> ApiError:
 
 
 def _from_validation_error(error: pydantic.ValidationError) -> ApiError:
-    problems = error.errors(include_input=False, include_url=False)
-    # A union reports each of its members. The deepest problem is from the one that the client meant.
-    problem = max(problems, key=lambda each: len(each["loc"]))
+    problem = error.errors(include_input=False, include_url=False)[0]
     param = str(problem["loc"][0]) if problem["loc"] else None
-    # Drops the names of union members, such as `list[str]`.
+    # Drops the tags of union members, such as `[list]`.
     path = ".".join(str(part) for part in problem["loc"] if "[" not in str(part)) or "the request"
     if problem["type"] == "extra_forbidden":
         return ApiError(400, f"{path} is not supported", code="unsupported_parameter", param=param)
-    return ApiError(400, f"{path}: {problem['msg'].removeprefix('Value error, ')}", param=param)
+    is_not_object = problem["type"] in ("model_type", "dict_type")
+    reason = "Input should be an object" if is_not_object else problem["msg"].removeprefix("Value error, ")
+    return ApiError(400, f"{path}: {reason}", param=param)

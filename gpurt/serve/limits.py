@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 MAX_CHOICES = 128  # n times the prompts of one request
 MAX_TOOLS = 128
 MAX_LOGIT_BIASES = 1024
+MAX_LOGPROBS_KEPT = 1 << 20  # for one request, with alternatives. Each takes some 500 bytes until it is sent
 MAX_STOP_STRINGS = 16
 MAX_STOP_LENGTH = 256
 

@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal, Self
 
 import pydantic_core
-from pydantic import BaseModel, ConfigDict, Field, Json, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, Json, Tag, field_validator, model_validator
 
 from gpurt.llm.settings import MAX_LOGPROBS, ReplyOptions
 from gpurt.serve import limits
@@ -15,6 +15,20 @@ StopString = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_LENGT
 LogitBias = dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]]
 TokenIds = Annotated[list[int], Field(min_length=1, fail_fast=True)]
 JsonObject = dict[str, Any]
+
+# A union picks its member by the value's form, so that an error is about the one that the client meant.
+_SINGLE, _LIST, _OBJECT = Tag("[single]"), Tag("[list]"), Tag("[object]")
+_IS_LIST = Discriminator(lambda value: (_LIST if isinstance(value, list) else _SINGLE).tag)
+_IS_OBJECT = Discriminator(lambda value: (_OBJECT if isinstance(value, dict) else _SINGLE).tag)
+_IS_PROMPT_LIST = Discriminator(
+    lambda value: (
+        (_LIST if isinstance(value, list) and value and not isinstance(value[0], int) else _SINGLE).tag
+    )
+)
+StopList = Annotated[list[StopString], Field(max_length=limits.MAX_STOP_STRINGS), _LIST]
+Prompt = Annotated[Annotated[str, _SINGLE] | Annotated[TokenIds, _LIST], _IS_LIST]
+PromptList = Annotated[list[Prompt], Field(max_length=limits.MAX_CHOICES), _LIST]
+ToolMode = Annotated[Literal["none", "auto", "required"], _SINGLE]
 
 
 class ApiObject(BaseModel):
@@ -78,7 +92,7 @@ class GenerationParams(ApiObject):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_tokens: Count | None = None
-    stop: StopString | Annotated[list[StopString], Field(max_length=limits.MAX_STOP_STRINGS)] = []
+    stop: Annotated[Annotated[StopString, _SINGLE] | StopList, _IS_LIST] = []
     seed: int | None = None
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
@@ -118,9 +132,7 @@ class GenerationParams(ApiObject):
 
 
 class CompletionParams(GenerationParams):
-    prompt: (
-        str | TokenIds | Annotated[list[str | TokenIds], Field(min_length=1, max_length=limits.MAX_CHOICES)]
-    )
+    prompt: Annotated[Annotated[Prompt, _SINGLE] | PromptList, _IS_PROMPT_LIST]
     max_tokens: Count | None = 16
     logprobs: TopLogprobs | None = None
     echo: bool = False
@@ -223,7 +235,7 @@ class ChatParams(GenerationParams):
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     tools: list[ToolParam] = Field([], max_length=limits.MAX_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | ToolParam = "auto"
+    tool_choice: Annotated[ToolMode | Annotated[ToolParam, _OBJECT], _IS_OBJECT] = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: JsonObject = {}
 

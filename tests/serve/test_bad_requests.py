@@ -1,11 +1,16 @@
 """A bad request gets a 4xx status and OpenAI's error form, which names the cause."""
 
+import asyncio
 import json
 import socket
+from unittest.mock import Mock
 
 import openai
 import pytest
 
+from gpurt.llm import TokenLogprobs, Update
+from gpurt.serve.dispatcher import Generation
+from gpurt.serve.errors import ApiError
 from tests.serve.process import CONTEXT, HELLO
 from tests.serve.scripted import CLOCK, WEATHER
 
@@ -30,8 +35,11 @@ BAD_CHATS = [
     ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
     ({"logit_bias": {"a": 1}}, "logit_bias"),
     ({"logit_bias": {"99999": 1}}, "99999"),
-    ({"stop": ["a"] * 17}, "stop"),
-    ({"stop": ""}, "stop"),
+    ({"stop": ["a"] * 17}, "stop: List should have at most 16"),
+    ({"stop": ""}, "stop: String should have at least 1"),
+    ({"tool_choice": {"type": "function"}}, "tool_choice.function: Field required"),
+    ({"tool_choice": "any"}, "tool_choice: Input should be 'none'"),
+    ({"stream_options": 1}, "stream_options: Input should be an object"),
     ({"store": True}, "store"),
     ({"web_search_options": {}}, "web_search_options is not supported"),
     ({"stream_options": {"colour": 1}}, "stream_options.colour is not supported"),
@@ -41,7 +49,7 @@ BAD_CHATS = [
     ({"tool_choice": "required"}, "not in tools"),
     ({"tools": [{"type": "function", "function": {"name": "f", "parameters": {"required": 1}}}]}, "object"),
     ({"response_format": {"type": "json_schema"}}, "go together"),
-    (schema_format({"type": "colour"}), "colour"),
+    (schema_format({"type": "colour"}), "enforced: failed to compile JSON schema: Invalid type: colour"),
     (schema_format({"enum": ["a" * 300_000]}), "limit is 131072"),
     ({"guided_regex": "(", "stream": True}, "regex"),
     ({"guided_regex": "a", "ignore_eos": True}, "ignore_eos"),
@@ -52,8 +60,10 @@ BAD_CHATS = [
 BAD_COMPLETIONS = [
     ({"prompt": None}, "prompt"),
     ({"prompt": ""}, "empty"),
-    ({"prompt": []}, "prompt"),
-    ({"prompt": [[]]}, "prompt"),
+    ({"prompt": []}, "prompt: List should have at least 1"),
+    ({"prompt": [[]]}, "prompt.0: List should have at least 1"),
+    ({"prompt": [1, "a"]}, "prompt.1: Input should be a valid integer"),
+    ({"prompt": ["a", 1]}, "prompt.1: Input should be a valid string"),
     ({"prompt": ["a", ""]}, "empty"),
     ({"prompt": [264]}, "264"),
     ({"prompt": [-1]}, "-1"),
@@ -83,6 +93,18 @@ def test_a_bad_chat(server, change, words):
 @pytest.mark.parametrize(("change", "words"), BAD_COMPLETIONS)
 def test_a_bad_completion(server, change, words):
     assert_error(post(server, "/v1/completions", json.dumps({"prompt": "a"} | change)), 400, words)
+
+
+def test_a_request_cannot_fill_the_memory_with_logprobs(monkeypatch):
+    monkeypatch.setattr("gpurt.serve.dispatcher.MAX_LOGPROBS_KEPT", 5)
+    generation, choice = Generation(), Mock(finish_reason=None)
+    generation.is_streamed = True
+    update = Update(None, "a", [1], [TokenLogprobs(1, -1.0, [(1, -1.0), (2, -2.0)])], None, None)
+    generation.add(choice, update)
+    asyncio.run(generation.wait())
+    generation.add(choice, update)
+    with pytest.raises(ApiError, match="more than 5 log-probabilities"):
+        asyncio.run(generation.wait())
 
 
 def test_a_bad_body_or_route(server):
