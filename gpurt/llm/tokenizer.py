@@ -49,8 +49,9 @@ class Tokenizer:
         return str(self._tokenizer.to_str())
 
     def decode(self, ids: list[int]) -> str:
-        """Decodes ids without special tokens. Invalid UTF-8 is replaced as Python replaces it."""
-        ordinary = (token for token in ids if token not in self.special_tokens)
+        """Decodes ids without special or unknown tokens. Invalid UTF-8 is replaced as Python replaces it."""
+        spell = self._tokenizer.id_to_token
+        ordinary = (token for token in ids if token not in self.special_tokens and spell(token))
         valid: list[int] = []
         # The library would replace every byte of a run of fallback bytes, if one of them were invalid.
         for are_bytes, run in itertools.groupby(ordinary, self._bytes.__contains__):

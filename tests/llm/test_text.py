@@ -90,6 +90,7 @@ def test_fallback_bytes_stream_as_python_decodes_them(tmp_path):
         detokenizer = Detokenizer(tokenizer.decode)
         text = "".join(detokenizer.push(3 + byte) for byte in data) + detokenizer.remainder()
         assert text == bytes(data).decode(errors="replace")
+    assert tokenizer.decode([3 + 0xC3, 300, 3 + 0xA9]) == "é"  # the logits may be wider than the vocabulary
 
 
 @pytest.mark.parametrize(
