@@ -8,6 +8,10 @@
 
 constexpr int WIDTH = 16 / sizeof(Result), ROW_VECTORS = TILE_N / WIDTH;
 
+// The channels that a thread takes in a vectorized epilogue. Half-precision outputs are stored 16 bytes at a
+// time even if their sums are staged in float32.
+constexpr int THREAD_CHANNELS = sizeof(T) == 2 ? 8 : WIDTH, ROW_THREADS = TILE_N / THREAD_CHANNELS;
+
 using Results = Pack<Result, WIDTH>;
 
 // The biases of a warp's channels, two to a lane. They are read before the main loop, which hides the wait.
@@ -50,7 +54,9 @@ class ResultTile {
 
   // The vector that holds a channel. Rows are swizzled to avoid bank conflicts, every eighth row alike.
   __device__ Results& at(u32 row, u32 channel) {
-    return vectors[row][channel / WIDTH ^ (ROW_VECTORS < 8 ? row / 2 % 4 : row % 4 * 2 + row / 4 % 2)];
+    const u32 part = channel % THREAD_CHANNELS / WIDTH;  // each thread's second vector is in the second half
+    const u32 vector = (channel / THREAD_CHANNELS ^ part) + part * ROW_THREADS;
+    return vectors[row][vector ^ (ROW_VECTORS < 8 ? row / 2 % 4 : row % 4 * 2 + row / 4 % 2)];
   }
 
  private:
@@ -61,16 +67,16 @@ class ResultTile {
 // A chain then has all their loads in flight at once, and reads an operand that has only channels once.
 template <int AXES, int ELEMENTS>
 struct Positions {
-  static constexpr int ROWS = ELEMENTS / WIDTH, count = ELEMENTS;
+  static constexpr int ROWS = ELEMENTS / THREAD_CHANNELS, count = ELEMENTS;
   i64 images[ROWS], places[ROWS], channel;
 
   template <class Type, int OWN_AXES>
   __device__ Pack<Type, ELEMENTS> load(const Strided<const Type, OWN_AXES>& operand) const {
     Pack<Type, ELEMENTS> all;
     each_row(operand, [&](int row, const Type* address) {
-      const auto vector = *reinterpret_cast<const Pack<Type, WIDTH>*>(address);
+      const auto vector = *reinterpret_cast<const Pack<Type, THREAD_CHANNELS>*>(address);
 #pragma unroll
-      for (int i = 0; i < WIDTH; ++i) all[row * WIDTH + i] = vector[i];
+      for (int i = 0; i < THREAD_CHANNELS; ++i) all[row * THREAD_CHANNELS + i] = vector[i];
     });
     return all;
   }
@@ -78,10 +84,10 @@ struct Positions {
   template <class Type>
   __device__ void store(const Strided<Type, AXES>& operand, const Pack<Type, ELEMENTS>& all) const {
     each_row(operand, [&](int row, Type* address) {
-      Pack<Type, WIDTH> vector;
+      Pack<Type, THREAD_CHANNELS> vector;
 #pragma unroll
-      for (int i = 0; i < WIDTH; ++i) vector[i] = all[row * WIDTH + i];
-      *reinterpret_cast<Pack<Type, WIDTH>*>(address) = vector;
+      for (int i = 0; i < THREAD_CHANNELS; ++i) vector[i] = all[row * THREAD_CHANNELS + i];
+      *reinterpret_cast<Pack<Type, THREAD_CHANNELS>*>(address) = vector;
     });
   }
 
@@ -100,30 +106,33 @@ struct Positions {
 __device__ inline void run_vectorized(ResultTile& tile, const TileRows& rows, const BlockTile& block,
                                       const Chain& epilogue) {
   // The size of a chain tells how many operands it has, and so how many rows of them fit in registers.
-  constexpr int MOST_AT_ONCE = sizeof(Chain) <= 6 * sizeof(Strided<T, 3>) ? 4 : 1;
-  constexpr int APART = THREADS / ROW_VECTORS;
+  constexpr int MOST_AT_ONCE = sizeof(Chain) <= 6 * sizeof(Strided<T, 3>) ? 4 * WIDTH / THREAD_CHANNELS : 1;
+  constexpr int APART = THREADS / ROW_THREADS;
   constexpr int AT_ONCE = TILE_M / APART < MOST_AT_ONCE ? TILE_M / APART : MOST_AT_ONCE;
-  const int channel = threadIdx.x % ROW_VECTORS * WIDTH;
+  const int channel = threadIdx.x % ROW_THREADS * THREAD_CHANNELS;
   if (channel >= block.channels) return;
 #pragma unroll 1
-  for (int first = threadIdx.x / ROW_VECTORS; first < TILE_M; first += AT_ONCE * APART) {
+  for (int first = threadIdx.x / ROW_THREADS; first < TILE_M; first += AT_ONCE * APART) {
     int stand_in = -1;  // is done again in place of each row that is no pixel
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) {
       if (rows.places[first + i * APART] >= 0) stand_in = first + i * APART;
     }
     if (stand_in < 0) continue;
-    Positions<3, AT_ONCE * WIDTH> at;
-    Result sums[AT_ONCE * WIDTH];
+    Positions<3, AT_ONCE * THREAD_CHANNELS> at;
+    Result sums[AT_ONCE * THREAD_CHANNELS];
     at.channel = block.first_channel + channel;
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) {
       const int row = rows.places[first + i * APART] >= 0 ? first + i * APART : stand_in;
       at.images[i] = rows.images[row];
       at.places[i] = rows.places[row];
-      const Results vector = tile.at(row, channel);
 #pragma unroll
-      for (int k = 0; k < WIDTH; ++k) sums[i * WIDTH + k] = vector[k];
+      for (int part = 0; part < THREAD_CHANNELS; part += WIDTH) {
+        const Results vector = tile.at(row, channel + part);
+#pragma unroll
+        for (int k = 0; k < WIDTH; ++k) sums[i * THREAD_CHANNELS + part + k] = vector[k];
+      }
     }
     epilogue.run(at, sums);
   }

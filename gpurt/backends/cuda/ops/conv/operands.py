@@ -63,7 +63,8 @@ class ConvOperands:
 
     @property
     def epilogue_layout(self) -> EpilogueLayout:
-        is_whole = self.outputs * self.result_type.itemsize % ALIGNMENT == 0
+        itemsize = 2 if self.x.dtype.itemsize == 2 else self.result_type.itemsize  # as THREAD_CHANNELS
+        is_whole = self.outputs * itemsize % ALIGNMENT == 0
         return EpilogueLayout.of(self.epilogue_views, is_whole)
 
     def argument(self, packed_weights: StridedView) -> tuple[Argument, ...]:
