@@ -130,7 +130,7 @@ def test_the_self_test_leaves_the_first_gpu_alone():
         from gpurt.backends.cuda import target
         from gpurt.backends.cuda.autotune import self_test_models
         from tests import emulator
-        sys.stdin = io.TextIOWrapper(io.BytesIO(pickle.dumps((target.describe(1), 1))))
+        sys.stdin = io.TextIOWrapper(io.BytesIO(pickle.dumps((target.target_of_device(1), 1))))
         with emulator.contexts_used() as devices:
             self_test_models.main()
         assert devices == {1}, devices
