@@ -43,7 +43,7 @@ def test_a_wheel_carries_its_kernels(tmp_path):
     assert not (site / "kernels").exists()
 
     (site / "tests").symlink_to(ROOT / "tests")  # for the emulator
-    (site / "runner.py").write_text(PROGRAM)
+    (site / "program.py").write_text(PROGRAM)
     environment = os.environ | {"GPURT_CACHE_DIR": str(tmp_path / "cache")}
-    output = run(sys.executable, "-m", "tests.emulator", "runner.py", cwd=site, env=environment)
+    output = run(sys.executable, "-m", "tests.emulator", "program.py", cwd=site, env=environment)
     assert output.split() == [str(site / "gpurt/__init__.py"), "CUDAExecutionProvider", "-2.0"]

@@ -84,12 +84,12 @@ def test_it_is_too_late_once_onnxruntime_is_imported():
 def test_exec_passes_on_arguments_input_and_status_and_imports_nothing(tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text("print('customized')\nmark = 'mine'")
-    (tmp_path / "runner.py").write_text(
+    (tmp_path / "program.py").write_text(
         "import sys, sitecustomize\n"
         "print(__name__, sitecustomize.mark, input(), 'numpy' in sys.modules, *sys.argv)\n"
         "sys.exit(7)"
     )
-    words = ["runner.py", "--help", "-m", "--", "--version"]
+    words = ["program.py", "--help", "-m", "--", "--version"]
     result = run(tmp_path, *EXEC, *words, path=[tmp_path / "site"], input="typed")
     assert result.stdout.split() == ["customized"] * 2 + ["__main__", "mine", "typed", "False", *words]
     assert result.returncode == 7
@@ -101,7 +101,7 @@ def test_exec_runs_an_executable_by_its_path(tmp_path):
 
 @pytest.mark.sweep
 def test_exec_reaches_child_processes(tmp_path):
-    (tmp_path / "runner.py").write_text(
+    (tmp_path / "program.py").write_text(
         """
 import multiprocessing, os, subprocess, sys
 
@@ -141,8 +141,8 @@ def test_exec_runs_a_command_on_the_path_which_gets_the_signals(tmp_path):
 @pytest.mark.emulated
 @pytest.mark.parametrize("command", [[*EMULATE, *EXEC[1:]], [*EXEC, *EMULATE[1:]]], ids=["inside", "around"])
 def test_exec_and_the_emulator_keep_each_other_working(tmp_path, command):
-    (tmp_path / "runner.py").write_text("import onnxruntime as o; print(o.get_available_providers()[0])")
-    assert printed(tmp_path, *command, "runner.py") == [CUDA]
+    (tmp_path / "program.py").write_text("import onnxruntime as o; print(o.get_available_providers()[0])")
+    assert printed(tmp_path, *command, "program.py") == [CUDA]
 
 
 @pytest.mark.sweep

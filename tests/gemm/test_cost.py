@@ -79,7 +79,8 @@ def test_the_kernels_and_the_memory_of_a_step_after_a_prompt(record_property, ho
     architecture = LLAMAS[name]
     path = hollow(architecture, precision)
     # 1,024 rows of logits are a tenth of the smaller model, which therefore asks for the last row alone.
-    ours = session(path, CUDA, {"session.last_position_outputs": "logits"} if name == "1B" else {})
+    config = {"session.last_position_outputs": "logits"} if name == "1B" else {}
+    ours = session(path, CUDA, config | {"session.map_weight_files": "1"})  # a copy would fill the holes
     binding, cache = bind_cache(ours, architecture, 1, CAPACITY)
     prompt, step = lowered(ours, binding, 1, PROMPT, PROMPT), lowered(ours, binding, 1, 1, PROMPT + 1)
     assert all(isinstance(each, Launch) for each in step.steps)

@@ -36,7 +36,7 @@ def work_and_vanish(threads):
 def emulate(tmp_path):
     def run(program: str, *arguments: str, options: tuple[str, ...] = ()) -> subprocess.CompletedProcess:
         (tmp_path / "worker.py").write_text(WORKER)
-        (script := tmp_path / "runner.py").write_text(textwrap.dedent(program))
+        (script := tmp_path / "program.py").write_text(textwrap.dedent(program))
         return command(*options, str(script), *arguments)
 
     return run
@@ -60,7 +60,7 @@ def test_a_module_runs():
     assert "February 2000" in result.stdout
 
 
-@pytest.mark.parametrize("arguments", [(), ("-m",), ("--arch", "sm_1", "runner.py")])
+@pytest.mark.parametrize("arguments", [(), ("-m",), ("--arch", "sm_1", "program.py")])
 def test_misuse_is_explained(arguments):
     result = command(*arguments)
     assert result.returncode == 2
