@@ -9,8 +9,8 @@ from onnx import numpy_helper
 
 import gpurt
 from gpurt import prims
+from gpurt.cli.check.sync_points import QuantizeOutput, RandomOutput, RequantizedOutput
 from gpurt.cli.error_metric import error_between
-from gpurt.cli.sync_points import QuantizeOutput, RandomOutput, RequantizedOutput
 from gpurt.llm.writer import Architecture, write_seeded_model
 from tests.llm.families import FAMILIES, built_folder
 from tests.support import parse_model

@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, NameFixPass
 
-from gpurt.cli.loop_unroller import MAX_ITERATIONS, Evaluate, count_iterations, unroll
+from gpurt.cli.check.loop_unroller import MAX_ITERATIONS, Evaluate, count_iterations, unroll
 
 CONTROL_FLOW = ("If", "Loop", "Scan")
 

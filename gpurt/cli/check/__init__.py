@@ -12,12 +12,12 @@ import onnx
 
 import gpurt
 from gpurt.cli import error_metric
-from gpurt.cli.comparison import SteppedComparison
-from gpurt.cli.control_flow_inliner import CONTROL_FLOW
+from gpurt.cli.check.comparison import SteppedComparison
+from gpurt.cli.check.control_flow_inliner import CONTROL_FLOW
+from gpurt.cli.check.loop_unroller import MAX_ITERATIONS
+from gpurt.cli.check.reference import ReferenceFailure, ReferenceRuntime
 from gpurt.cli.feeds import add_feed_arguments, make_feeds, shapes_of, showing_shapes
-from gpurt.cli.loop_unroller import MAX_ITERATIONS
 from gpurt.cli.model_files import SourceModel, all_graphs, source_model
-from gpurt.cli.reference import ReferenceFailure, ReferenceRuntime
 from gpurt.cli.sessions import add_model_arguments, main_provider, open_session
 from gpurt.cli.sizes import without_unused_cache_slots
 from gpurt.cli.terminal import (

@@ -12,13 +12,13 @@ import onnx
 import onnx_ir as ir
 
 import gpurt
-from gpurt.cli.control_flow_inliner import inline_taken_paths
+from gpurt.cli.check.control_flow_inliner import inline_taken_paths
+from gpurt.cli.check.reference import ReferenceRuntime
+from gpurt.cli.check.sync_points import RandomOutput, find_sync_points
 from gpurt.cli.error_metric import error_between
 from gpurt.cli.model_files import SourceModel
-from gpurt.cli.reference import ReferenceRuntime
 from gpurt.cli.sessions import open_session, session_options
 from gpurt.cli.sizes import without_unused_cache_slots
-from gpurt.cli.sync_points import RandomOutput, find_sync_points
 
 
 class SteppedComparison:
