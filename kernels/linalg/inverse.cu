@@ -5,23 +5,8 @@
 // other rows. Dividing by the diagonal comes last. A zero pivot makes the whole inverse NaN.
 //
 // Needs: MAX_WARPS.
-#include "linalg/determinant.cu"  // find_pivot
 
-// Swaps rows `a` and `b` from column `first` on, with one warp.
-__device__ inline void swap_rows(double* matrix, i64 size, i64 a, i64 b, i64 first) {
-  for (i64 column = first + threadIdx.x; column < size; column += WARP) {
-    const double displaced = matrix[a * size + column];
-    matrix[a * size + column] = matrix[b * size + column];
-    matrix[b * size + column] = displaced;
-  }
-}
-
-// Subtracts a multiple of row `k` from `row`, from column `first` on, with one warp.
-__device__ inline void subtract_row(double* matrix, i64 size, i64 row, i64 k, double factor, i64 first) {
-  for (i64 column = first + threadIdx.x; column < size; column += WARP) {
-    matrix[row * size + column] -= factor * matrix[k * size + column];
-  }
-}
+#include "linalg/elimination.cuh"
 
 extern "C" __global__ void __launch_bounds__(MAX_WARPS* WARP)
     inverse(Ptr<double> matrices_at, Ptr<double> results_at, Size matrix_count, Size matrix_size) {
