@@ -1,16 +1,13 @@
 // The epilogue of implicit_gemm.cu: turns a tile's accumulators into outputs in global memory.
 //
-// The sums get their bias, and pass through shared memory as `Result`. A thread then holds 16 bytes of one
-// pixel's channels at a time, and runs the epilogue on them, indexed by [images, pixels, channels].
+// The sums get their bias, and pass through shared memory as `Result`. A thread then holds THREAD_CHANNELS
+// channels of one pixel at a time, and runs the epilogue on them, indexed by [images, pixels, channels].
 #pragma once
 
 #include "conv/accumulators.cuh"
 
 constexpr int WIDTH = 16 / sizeof(Result), ROW_VECTORS = TILE_N / WIDTH;
-
-// The channels that a thread takes in a vectorized epilogue. Half-precision outputs are stored 16 bytes at a
-// time even if their sums are staged in float32.
-constexpr int THREAD_CHANNELS = sizeof(T) == 2 ? 8 : WIDTH, ROW_THREADS = TILE_N / THREAD_CHANNELS;
+constexpr int ROW_THREADS = TILE_N / THREAD_CHANNELS;
 
 using Results = Pack<Result, WIDTH>;
 

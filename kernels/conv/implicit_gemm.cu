@@ -13,7 +13,8 @@
 // order. Every size is an argument, so a few kernels serve all the layers of a network.
 //
 // Constants: T, Weight, Result, RANK, TRANSPOSED, THREADS, TILE_M, TILE_N, STAGE_VECTORS, STAGES, Chain,
-// VECTOR_K, RESIDENT_BLOCKS, MATH and IM2COL, and the values of `MathMode`, `Im2col` and `EpilogueLayout`.
+// VECTOR_K, THREAD_CHANNELS, RESIDENT_BLOCKS, MATH and IM2COL, and the values of `MathMode`, `Im2col` and
+// `EpilogueLayout`.
 
 #include "common/last_block.cuh"
 #include "conv/epilogue.cuh"

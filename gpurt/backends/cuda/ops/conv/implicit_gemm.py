@@ -127,6 +127,7 @@ def launch(
         IM2COL=heuristic.im2col,
         THREADS=_THREADS,
         VECTOR_K=heuristic.problem.vector,
+        THREAD_CHANNELS=conv.thread_channels,
         TILE_M=config.m,
         TILE_N=config.n,
         STAGE_VECTORS=config.stage_vectors,

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from gpurt import dtypes
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.kernel import CudaKernel
 from gpurt.backends.cuda.ops import elementwise
@@ -62,10 +63,17 @@ class ConvOperands:
         return window_argument(self.window, self.x.shape[2:]), self.x.shape[0]
 
     @property
+    def thread_channels(self) -> int:
+        """The channels that a thread takes in a vectorized epilogue.
+
+        Half-precision outputs are stored 16 bytes at a time even if their sums are staged in float32.
+        """
+        stored = self.x.dtype if self.x.dtype in dtypes.HALVES else self.result_type
+        return ALIGNMENT // stored.itemsize
+
+    @property
     def epilogue_layout(self) -> EpilogueLayout:
-        itemsize = 2 if self.x.dtype.itemsize == 2 else self.result_type.itemsize  # as THREAD_CHANNELS
-        is_whole = self.outputs * itemsize % ALIGNMENT == 0
-        return EpilogueLayout.of(self.epilogue_views, is_whole)
+        return EpilogueLayout.of(self.epilogue_views, self.outputs % self.thread_channels == 0)
 
     def argument(self, packed_weights: StridedView) -> tuple[Argument, ...]:
         """Returns the leading fields of `ConvArguments` in tile.cuh."""
