@@ -41,6 +41,12 @@ class ChatTemplate:
         except Exception as error:  # a template can fail in any way that an expression can
             raise ModelError(f"the chat template failed: {error}") from error
 
+    @property
+    def string_literals(self) -> set[str]:
+        """The strings in the template's expressions, and so all that it can look for in a message."""
+        constants = self._template.environment.parse(self.source).find_all(jinja2.nodes.Const)
+        return {each.value for each in constants if isinstance(each.value, str)}
+
     @cached_property
     def _template(self) -> jinja2.Template:
         """The template, compiled with transformers' whitespace rules and helpers."""

@@ -120,6 +120,8 @@ def test_a_template_keeps_its_harmless_tools(tmp_path):
         ("map(attribute='text') | map('trim') | join", [{"text": "<|e "}, {"text": "nd|>"}], "<|end|>"),
         ("tojson(ensure_ascii=true)", {"<|end|>": ["é<|end|>"]}, '{"<|end|>": ["\\u00e9<|end|>"]}'),
         ("string", ["<|end|>"], "['<|end|>']"),
+        ("replace('/no_think', '')", "<|e/no_thinknd|> </no_think|end|>", "<|end|> <|end|>"),
+        ("replace('<think>', '') | replace('<|', '<|')", "<think><<think>|end|>", "<|end|>"),
     ],
 )
 def test_nested_text_stays_text(tmp_path, shown, content, text):
