@@ -196,14 +196,14 @@ class StepBuilder:
         shared_bytes: int = 0,
         may_spread: bool = False,
         in_place: tuple[Buffer, Buffer] | None = None,
+        repeats: Dim | None = None,
     ) -> None:
         """Appends a kernel launch. `may_spread` says that it is faster with one block per SM."""
         grid, block = (each if isinstance(each, tuple) else (each,) for each in (grid, block))
         is_spread = may_spread and math.prod(grid) <= self.target.multiprocessors
         exclusive = max(self.target.exclusive_shared_bytes, shared_bytes) if is_spread else 0
-        self.steps.append(
-            Launch(kernel, grid, block, shared_bytes, arguments, self.source, exclusive, in_place=in_place)
-        )
+        fields = kernel, grid, block, shared_bytes, arguments, self.source, exclusive
+        self.steps.append(Launch(*fields, in_place=in_place, repeats=repeats))
 
     def launch_grid_stride(self, kernel: CudaKernel, items: Dim, threads: int, *arguments: Argument) -> None:
         """Launches a kernel whose grid-stride loop gives one of `items` to each of a block's `threads`."""

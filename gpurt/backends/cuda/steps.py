@@ -135,6 +135,8 @@ class Launch:
     exclusive_shared_bytes: int = 0
     is_dependent: bool = False  # it may start before the kernel before it has ended
     in_place: tuple[Buffer, Buffer] | None = None  # an output, and the input that it may overwrite
+    # Launches it so many times, each with its index as a last `int` argument. A CUDA graph freezes this.
+    repeats: Dim | None = None
 
     @property
     def name(self) -> str:
@@ -142,6 +144,7 @@ class Launch:
 
     def describe(self) -> StepLine:
         text = f"{self.name}<<<{list(self.grid)}, {list(self.block)}>>>"
+        text += "" if self.repeats is None else f", {self.repeats} times"
         return self.source.line(text, self.kernel.whole_source)
 
 

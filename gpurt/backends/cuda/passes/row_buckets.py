@@ -17,7 +17,7 @@ from gpurt.backends.cuda.steps import (
     flatten,
     pointers,
 )
-from gpurt.dims import Sym
+from gpurt.dims import Dim, Sym
 from gpurt.plan.views import Buffer
 from gpurt.prims.notes import Note, NoteKind
 
@@ -68,7 +68,14 @@ def round_rows(steps: list[Step], callers: Collection[Buffer], notes: list[Note]
     return [_with_bucketed_rows(*changing[i]) if i in changing else step for i, step in enumerate(steps)]
 
 
+def bucketed(count: Dim) -> Dim:
+    """Returns a size that is `count` rounded up to its bucket in each run. A fixed count stays exact."""
+    if not isinstance(count, Sym):
+        return count
+    most = dims.upper_bound(count)
+    return count.scope.derive(_BucketedRows(count, count.terms, most), (0, most))
+
+
 def _with_bucketed_rows(step: LibraryCall, rows: RoundableRows) -> LibraryCall:
-    most = dims.upper_bound(rows.count)
-    rounded = rows.count.scope.derive(_BucketedRows(rows.count, rows.count.terms, most), (0, most))
+    rounded = bucketed(rows.count)
     return replace(step, arguments=tuple(rounded if each is rows.count else each for each in step.arguments))

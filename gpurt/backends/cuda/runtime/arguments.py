@@ -57,13 +57,15 @@ class StepLauncher:
                 stream, *(self._resolve(each, context, addresses, symbol_values) for each in step.arguments)
             )
             return
-        launch(
-            *(functions[step.kernel], step.grid, step.block),
-            [self._pack_argument(argument, context) for argument in step.arguments],
-            stream=stream,
-            shared_bytes=step.shared_bytes,
-            is_dependent=step.is_dependent,
-        )
+        packed = [self._pack_argument(argument, context) for argument in step.arguments]
+        for index in [None] if step.repeats is None else range(dims.evaluate(step.repeats, symbol_values)):
+            launch(
+                *(functions[step.kernel], step.grid, step.block),
+                packed if index is None else [*packed, np.int32(index).tobytes()],
+                stream=stream,
+                shared_bytes=step.shared_bytes,
+                is_dependent=step.is_dependent,
+            )
 
     def _resolve(
         self,

@@ -94,7 +94,8 @@ class CudaExecutable:
             each for step in self._steps if isinstance(step, LibraryCall) for each in flatten(step.arguments)
         ]
         frozen_pointers = [each for each in frozen if isinstance(each, Pointer)]
-        frozen_dims = [*frozen, *(pointer.offset for pointer in frozen_pointers)]
+        repeats = (step.repeats for step in self._steps if isinstance(step, Launch))
+        frozen_dims = [*frozen, *(pointer.offset for pointer in frozen_pointers), *repeats]
         self._frozen_sizes = list({dim.terms: dim for dim in frozen_dims if isinstance(dim, Sym)}.values())
         self._frozen_slots = list(
             {layout.address_slots[p.buffer] for p in frozen_pointers if p.buffer in layout.address_slots}
@@ -146,8 +147,8 @@ class CudaExecutable:
             raise PlanTooLarge(str(error)) from None
 
     def graph_key(self, addresses: Sequence[int], symbol_values: Sequence[int]) -> Hashable:
-        """Returns the key of a run's CUDA graph: the plan, and whatever its library calls freeze."""
-        if not self.calls_library:
+        """Returns the key of a run's CUDA graph: the plan, and the sizes and addresses that it freezes."""
+        if not (self._frozen_sizes or self._frozen_slots):
             return self._identity
         sizes = dims.evaluate_shape(self._frozen_sizes, symbol_values)
         return self._identity, sizes, *[addresses[slot] for slot in self._frozen_slots]
