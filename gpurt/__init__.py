@@ -10,7 +10,7 @@ from gpurt.api.compatibility import (
 from gpurt.api.compiler import ModelCompiler, OrtCompileApiFlags, OrtExternalInitializerInfo
 from gpurt.api.devices import (
     get_all_providers, get_available_providers, get_device, get_ep_devices, get_free_gpu_memory,
-    get_hardware_device_ep_incompatibility_details, get_hardware_devices, get_used_gpu_memory,
+    get_gpu_peaks, get_hardware_device_ep_incompatibility_details, get_hardware_devices, get_used_gpu_memory,
     get_virtual_device, register_execution_provider_library, run_self_test,
     unregister_execution_provider_library,
 )  # fmt: skip
@@ -71,7 +71,7 @@ __all__ = [
     "create_and_register_allocator_v2", "disable_telemetry_events", "enable_telemetry_events", "errors",
     "get_all_providers", "get_available_providers", "get_build_info", "get_compatibility_info_from_model",
     "get_compatibility_info_from_model_bytes", "get_device", "get_ep_devices", "get_experimental_function",
-    "get_experimental_function_names", "get_free_gpu_memory",
+    "get_experimental_function_names", "get_free_gpu_memory", "get_gpu_peaks",
     "get_hardware_device_ep_incompatibility_details", "get_hardware_devices",
     "get_model_compatibility_for_ep_devices", "get_used_gpu_memory",
     "get_version_string", "get_virtual_device", "has_collective_ops", "install_as_onnxruntime", "plugins",

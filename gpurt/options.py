@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from gpurt import errors
 
 COMPILE_ONLY = "session.compile_only"
+DRY_RUN = "session.dry_run"
 WEIGHTLESS_MODE, WEIGHTLESS_SWITCH = "ep.enable_weightless_mode", "ep.enable_weightless"
 
 _SAVE_FORMAT = "session.save_model_format"

@@ -96,6 +96,7 @@ class Profile:
             "provider": what.provider,
             "step": what.name,
             "nodes": list(dict.fromkeys(node.name for node in nodes)),
+            "op_types": list(dict.fromkeys(node.op_type for node in nodes)),
             **what.details,
         }
         yield {"cat": "Node", "name": f"{nodes[0].name}_kernel_time", **event, "args": arguments}

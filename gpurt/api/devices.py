@@ -3,6 +3,7 @@
 from typing import Any
 
 from gpurt import errors
+from gpurt.backends.cuda import architectures, peaks
 from gpurt.backends.cuda.autotune import self_test
 from gpurt.backends.cuda.autotune.settings import wants_self_test
 from gpurt.backends.cuda.driver.hardware import used_memory
@@ -10,6 +11,7 @@ from gpurt.backends.cuda.target import target_of_device
 from gpurt.ep.devices import CUDA, Incompatibility, OrtEpDevice, OrtHardwareDevice
 from gpurt.providers import libraries, registry, selection
 from gpurt.providers.hardware import hardware_devices
+from gpurt.roofline import DevicePeaks
 
 
 def get_all_providers() -> list[str]:
@@ -51,6 +53,18 @@ def get_ep_devices() -> list[OrtEpDevice]:
 def get_virtual_device(architecture: str) -> OrtEpDevice:
     """Returns a compile-only CUDA device for an architecture such as `sm_90`. It needs no GPU."""
     return registry.virtual_cuda_device(architecture)
+
+
+def get_gpu_peaks(device: OrtEpDevice) -> DevicePeaks:
+    """Returns a CUDA device's peak bandwidth and arithmetic rates. A virtual one has a typical card's."""
+    if device.ep_name != CUDA:
+        raise errors.InvalidArgument(f"only a CUDA device reports its peaks, not {device!r}")
+    architecture = architectures.of_device(device)
+    if device.device.is_virtual:
+        return peaks.typical_peaks(architecture)
+    return peaks.device_peaks(
+        device.device.metadata["name"], architecture, int(device.ep_options["device_id"])
+    )
 
 
 def run_self_test(device: OrtEpDevice) -> str:

@@ -28,7 +28,7 @@ from gpurt.ep import HOST, OutputTarget
 from gpurt.ep.devices import OrtEpDevice, OrtMemoryInfo
 from gpurt.finalizers import ReleaseStage, when_dropped
 from gpurt.graph import ModelSource
-from gpurt.options import COMPILE_ONLY, RunOptions
+from gpurt.options import COMPILE_ONLY, DRY_RUN, RunOptions
 from gpurt.providers.selection import ProviderChoice
 from gpurt.runtime.warm_up import DimName, WarmUpIncomplete
 from gpurt.session import Explanation, OrtEpAssignedSubgraph
@@ -285,7 +285,7 @@ class InferenceSession:
         return self._fingerprint.digests()
 
     def _load_on_providers(self, opened: OpenedModel, choices: Sequence[ProviderChoice]) -> LoadedModel:
-        is_for_compiling = "1" in map(self._options.config.get, (CONTEXT_ENABLE, COMPILE_ONLY))
+        is_for_compiling = "1" in map(self._options.config.get, (CONTEXT_ENABLE, COMPILE_ONLY, DRY_RUN))
         for device in (choice.devices[0] for choice in choices):
             if device.device.is_virtual and not is_for_compiling:
                 raise errors.InvalidArgument(f"{device!r} is virtual: it compiles models, and runs none")

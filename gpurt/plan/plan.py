@@ -1,13 +1,16 @@
 """The plan, which is the optimised primitives for one class of runs, and how `explain()` shows it."""
 
+import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gpurt.dims import Dim, SymbolScope
 from gpurt.plan.bindings import BufferBindings
+from gpurt.plan.cost import count_cost, tensor_bytes
 from gpurt.prims import PERMUTE, RESHAPE, Node, Tensor
 from gpurt.prims.notes import Note
+from gpurt.roofline import StepCost
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,15 @@ def distinct_choices(steps: Iterable[str]) -> tuple[KernelChoice, ...]:
     return tuple({each.problem: replace(each, uses=uses[each.problem]) for each in by_node.values()}.values())
 
 
+@dataclass(frozen=True)
+class PlanMemory:
+    """The memory that a plan's steps use, in bytes."""
+
+    weights: Mapping[bytes, int]  # by the key under which plans share them
+    intermediates: int  # at their peak
+    boundary: int  # the inputs and outputs
+
+
 class StepLine(str):
     """A step's line in `explain()`, with the details behind it as attributes."""
 
@@ -89,6 +101,8 @@ class StepLine(str):
     source: str = ""  # if it is a CUDA kernel
     output_shapes: tuple[tuple[Dim, ...], ...] = ()  # if it is a numpy call
     choice: KernelChoice | None = None  # if its node has variants
+    cost: StepCost = StepCost()  # a node of several steps has its counts on the first
+    memory: PlanMemory | None = None  # of its whole plan
 
     @classmethod
     def of(cls, text: str, origins: tuple[str, ...], source: str = "") -> "StepLine":
@@ -98,13 +112,46 @@ class StepLine(str):
         return line
 
 
-def describe_nodes(nodes: Iterable[Node]) -> Iterator[str]:
+def describe_nodes(nodes: Sequence[Node], plan: Plan) -> Iterator[str]:
+    """Yields a line for each of a plan's fused nodes, for a backend that runs each as one step."""
+    weights = {x.constant.key: tensor_bytes(x) for node in nodes for x in node.operands if x.constant}
+    memory = PlanMemory(weights, _peak_live_bytes(nodes, plan.outputs), boundary_bytes(plan))
     for node in nodes:
         name = node.attributes.get("op", node.primitive.name)
         operands, results = (", ".join(map(repr, tensors)) for tensors in (node.operands, node.outputs))
         line = StepLine.of(f"{name}({operands}) -> {results}", origins_of(node))
         line.output_shapes = tuple(tensor.shape for tensor in node.outputs)
+        line.cost, line.memory = node_cost(node, plan), memory
         yield line
+
+
+def node_cost(node: Node, plan: Plan) -> StepCost:
+    """Returns the bytes and FLOPs of one of a plan's nodes, with all that is fused into it."""
+    return count_cost(node, nodes_between(node.outputs, node.operands) or [node], plan.in_place)
+
+
+def boundary_bytes(plan: Plan) -> int:
+    return sum(tensor_bytes(x) for x in (*plan.inputs, *plan.outputs) if x is not None)
+
+
+def _peak_live_bytes(nodes: Sequence[Node], outputs: Iterable[Tensor | None]) -> int:
+    """Returns the most bytes of results that are needed at once. A view keeps its source alive."""
+    owner: dict[Tensor | None, Tensor] = {}
+    spans: dict[Tensor, list[int]] = {}
+    for index, node in enumerate(nodes):
+        sources = [owner[x] for x in node.operands if x in owner]
+        for source in sources:
+            spans[source][1] = index
+        if node.primitive.is_view:
+            owner.update(zip(node.outputs, sources, strict=False))
+        else:
+            owner.update((x, x) for x in node.outputs)
+            spans.update((x, [index, index]) for x in node.outputs)
+    kept, changes = {owner.get(x) for x in outputs}, [0] * (len(nodes) + 1)
+    for x, (first, last) in spans.items():
+        changes[first] += tensor_bytes(x)
+        changes[len(nodes) if x in kept else last + 1] -= tensor_bytes(x)
+    return max(itertools.accumulate(changes))
 
 
 def origins_of(node: Node) -> tuple[str, ...]:

@@ -5,7 +5,9 @@ from typing import Any
 
 from gpurt.ep import Array, CompiledGroup, OutputTarget, PlanReport, to_host
 from gpurt.ep.arrays import ANYWHERE
+from gpurt.plan.plan import StepLine
 from gpurt.prims.node_errors import NODE_ERRORS, error_for_node
+from gpurt.roofline import StepCost, StepFamily
 from gpurt.runtime.backend import Executable
 from gpurt.runtime.host import HostTaskRunner
 from gpurt.runtime.symbolic_inputs import ResumeState, SymbolicInputs
@@ -32,7 +34,9 @@ class GraphBreakExecutable:
 
     def describe(self) -> Iterable[str]:
         action = "reads a result" if self._stop.task is None else "takes over"
-        return (*self._first.describe(), f"the host {action}  # {self._stop.label}")
+        line = StepLine.of(f"the host {action}", (self._stop.label,))
+        line.cost = StepCost(StepFamily.GRAPH_BREAK)
+        return (*self._first.describe(), line)
 
     def reports(self) -> list[PlanReport]:
         return self._host.reports() + (self._rest.reports() if self._rest else [])

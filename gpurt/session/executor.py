@@ -9,7 +9,7 @@ from gpurt.ep import Array, CompiledGroup, NodeGroup, OutputTarget, PlanReport
 from gpurt.ep.compiled import CallbackSupport, is_ep_context
 from gpurt.ep.devices import CPU
 from gpurt.graph import PreparedGraph, decoding, describe_node, paging, value_layout
-from gpurt.options import COMPILE_ONLY, SessionSettings
+from gpurt.options import COMPILE_ONLY, DRY_RUN, SessionSettings
 from gpurt.prims.notes import Note, NoteKind
 from gpurt.providers.computes.fused import FusedCompute
 from gpurt.providers.computes.kernels import CustomKernelGroup
@@ -18,6 +18,7 @@ from gpurt.runtime.stages import GroupSequence
 from gpurt.session.explanation import Explanation, OrtEpAssignedSubgraph
 from gpurt.session.partition import Partition
 from gpurt.session.restoring import DISABLE_COMPILE
+from gpurt.session.weight_totals import weight_totals
 
 
 class SessionExecutor:
@@ -42,16 +43,20 @@ class SessionExecutor:
                 "because the other side of its GroupQueryAttention is not BNHS"
             )
         _check_compiled_nodes(partition, restored, options)
+        self._model, self._is_compiled = model, bool(restored)
+        virtual = [provider.name for provider in providers if provider.is_virtual]
         self.compute: CompiledGroup
         if options.config.get(COMPILE_ONLY) == "1":
             self.compute = _CompileOnly(f"{COMPILE_ONLY} is set")
-        elif virtual := [provider.name for provider in providers if provider.is_virtual]:
+        elif virtual and options.config.get(DRY_RUN) != "1":
             self.compute = _CompileOnly(f"the device of {virtual[0]} is virtual")
         else:
             self.compute = _compile(partition, providers)
 
     def explain(self) -> Explanation:
-        return Explanation(tuple(self.placements.values()), tuple(self.compute.reports()))
+        placements, plans = tuple(self.placements.values()), tuple(self.compute.reports())
+        groups = tuple(each for each in self.assigned_subgraphs if each.nodes)
+        return Explanation(placements, plans, groups, weight_totals(self._model), self._is_compiled)
 
 
 class _CompileOnly:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from textwrap import indent
 
 from gpurt.ep import PlanReport
+from gpurt.session.weight_totals import WeightTotal
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,9 @@ class Explanation:
 
     placements: tuple[Placement, ...]
     plans: tuple[PlanReport, ...]
+    groups: tuple[OrtEpAssignedSubgraph, ...]  # in the order in which they run
+    weights: tuple[WeightTotal, ...]
+    is_compiled: bool  # its kernels and precision come from a payload
 
     def __str__(self) -> str:
         counts = Counter(placement.provider for placement in self.placements)

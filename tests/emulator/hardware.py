@@ -54,6 +54,9 @@ class Hardware:
             (111, "reservedSharedMemPerBlock", self.reserved_shared_bytes),
             (9, "totalConstMem", 64 * KB),
             (38, "l2CacheSize", self.l2_bytes),
+            (13, None, 1_500_000),  # the clock and the memory's in kHz, and the bus in bits; all nominal
+            (36, None, 2_000_000),
+            (37, None, 4096),
             (41, "unifiedAddressing", 1),
             (19, "canMapHostMemory", 1),
             (31, "concurrentKernels", 1),

@@ -14,7 +14,7 @@ from gpurt.backends.cpu.threads import call_with_threads
 from gpurt.dtypes import NDArray
 from gpurt.ep import HOST, Array, OutputTarget, copy_to, to_host
 from gpurt.ep.devices import CPU
-from gpurt.plan.plan import Plan, describe_nodes, origins_of, view_source
+from gpurt.plan.plan import Plan, describe_nodes, node_cost, origins_of, view_source
 from gpurt.prims import Node, Tensor
 from gpurt.prims.buffers import BufferPool, current_pool
 from gpurt.prims.node_errors import NODE_ERRORS, error_for_node
@@ -68,7 +68,7 @@ class NumpyExecutable:
         ]
 
     def describe(self) -> Iterable[str]:
-        return describe_nodes(self._nodes)
+        return describe_nodes(self._nodes, self._plan)
 
     def run(
         self, inputs: Sequence[Array], targets: Sequence[OutputTarget], symbol_values: Sequence[int]
@@ -109,7 +109,8 @@ class NumpyExecutable:
         """The steps, each wrapped to report its time to the profiler."""
 
         def timed(step: _NumpyStep, node: Node) -> _NumpyStep:
-            described = profiling.ProfiledStep(node.primitive.name, CPU, origins_of(node))
+            cost = node_cost(node, self._plan)._asdict()
+            described = profiling.ProfiledStep(node.primitive.name, CPU, origins_of(node), cost)
             return step._replace(function=profiling.timed(step.function, described))
 
         return list(map(timed, self._steps, self._nodes))

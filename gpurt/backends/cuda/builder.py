@@ -27,10 +27,11 @@ from gpurt.backends.cuda.steps import (
 from gpurt.backends.cuda.target import CudaTarget
 from gpurt.dims import Dim
 from gpurt.dtypes import DType
-from gpurt.plan.plan import Plan
+from gpurt.plan.plan import Plan, node_cost
 from gpurt.plan.views import AxisOrder, Buffer, StridedView, dense_strides
 from gpurt.prims import Node, Tensor
 from gpurt.prims.notes import Note
+from gpurt.roofline import StepCost, StepFamily
 
 # A kernel with a grid-stride loop gains nothing from more waves than this.
 _BLOCKS_PER_MULTIPROCESSOR = 16
@@ -72,7 +73,10 @@ class StepBuilder:
 
     def begin(self, node: Node | None, origins: tuple[str, ...]) -> None:
         """Attributes the steps that follow to this node and its ONNX origins."""
-        self.node, self.source = node, StepOrigin(origins)
+        cost = StepCost() if node is None else node_cost(node, self.plan)
+        if self.target.use_tf32 and cost.arithmetic == "float32":
+            cost = cost._replace(arithmetic="tf32")
+        self.node, self.source = node, StepOrigin(origins, cost)
 
     def memoized(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Returns `compute()`, which runs once for each key in this builder and its forks."""
@@ -141,12 +145,16 @@ class StepBuilder:
     def copied(self, view: StridedView) -> StridedView:
         """Emits a copy of the view into contiguous scratch memory, and returns that."""
         target = self.scratch(view.dtype, view.shape)
-        self.copy(target, view)
+        self._copy_as(StepFamily.COPY, target, view)
         return target
 
     def copy(self, target: StridedView, source: StridedView) -> None:
         """Emits a strided copy, which also converts between dtypes."""
-        self._copier(self, target, source)
+        family = self.source.cost.family
+        if family in (StepFamily.VIEW, StepFamily.CONCAT):  # they cost only what has to be copied
+            self._copy_as(StepFamily.COPY if family == StepFamily.VIEW else family, target, source)
+        else:
+            self._copier(self, target, source)
 
     def result(self, tensor: Tensor, order: AxisOrder | None = None) -> StridedView:
         """Allocates a node's dense output, or returns the input buffer that the plan updates in place."""
@@ -218,6 +226,19 @@ class StepBuilder:
     ) -> None:
         """Appends a library call, which runs as `function(stream, *arguments)`."""
         self.steps.append(LibraryCall(name, function, arguments, self.source, rows))
+
+    def _copy_as(self, family: str, target: StridedView, source: StridedView) -> None:
+        """Emits a copy with a cost of its own, apart from that of the node being lowered."""
+        stored = (
+            n for n, stride in zip(source.shape, source.strides, strict=True) if not dims.same(stride, 0)
+        )
+        nbytes = dims.product(stored) * source.dtype.itemsize + target.size * target.dtype.itemsize
+        of_node = self.source
+        self.source = StepOrigin(of_node.origins, StepCost(family, dims.traced_value(nbytes)))
+        try:
+            self._copier(self, target, source)
+        finally:
+            self.source = of_node
 
     def _fork(self) -> StepBuilder:
         """Returns a child builder that sees this one's tensors, and keeps its own steps."""

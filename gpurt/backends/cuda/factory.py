@@ -4,11 +4,12 @@ import functools
 from collections.abc import Sequence
 
 from gpurt import errors
-from gpurt.backends.cuda import architectures, options
+from gpurt.backends.cuda import architectures, options, peaks
 from gpurt.backends.cuda.aot import restoring
 from gpurt.backends.cuda.driver import forks
 from gpurt.backends.cuda.driver.availability import missing_compiler, problem_with
 from gpurt.backends.cuda.driver.hardware import NVIDIA_ID, Gpu, cuda_report, driver_version, gpus
+from gpurt.backends.cuda.target import CudaTarget
 from gpurt.ep.compiled import Restored, StoredContext, Verdict
 from gpurt.ep.devices import (
     CUDA,
@@ -21,6 +22,7 @@ from gpurt.ep.devices import (
 )
 from gpurt.ep.provider import Ep, EpFactory, EpInfo
 from gpurt.ep.resources import Allocator, DataTransfer, SyncStream
+from gpurt.options import DRY_RUN
 from gpurt.version import __version__
 
 # The allocator of values that belong to no session is never freed, so it pools only small ones.
@@ -70,6 +72,22 @@ def virtual_device(name: str) -> OrtEpDevice:
     )
 
 
+def _virtual_ep(architecture: int, info: EpInfo) -> Ep:
+    """Returns the provider of a virtual device, which compiles or, in a dry run, only plans."""
+    from gpurt.backends.cuda.aot.compiling import CompileOnlyCudaEp
+    from gpurt.backends.cuda.aot.dry_run import DryRunCudaEp
+
+    if info.config.get(DRY_RUN) == "1":
+        multiprocessors = peaks.typical_gpu(architecture).multiprocessors
+        shared_bytes = architectures.SHARED_KB[architecture] << 10
+        return DryRunCudaEp(
+            CudaTarget(f"sm_{architecture}", architecture, multiprocessors, shared_bytes), info
+        )
+    if problem := missing_compiler():
+        raise errors.Fail(str(problem))
+    return CompileOnlyCudaEp(architectures.most_limited_target(architecture, _VIRTUAL_MULTIPROCESSORS), info)
+
+
 class CudaFactory(EpFactory):
     name = CUDA
     vendor = "NVIDIA"
@@ -102,14 +120,7 @@ class CudaFactory(EpFactory):
     def create_ep(self, devices: Sequence[OrtEpDevice], info: EpInfo) -> Ep:
         options.warn_of_unknown(info.options)
         if devices[0].device.is_virtual:
-            if problem := missing_compiler():
-                raise errors.Fail(str(problem))
-            from gpurt.backends.cuda.aot.compiling import CompileOnlyCudaEp
-
-            target = architectures.most_limited_target(
-                architectures.of_device(devices[0]), _VIRTUAL_MULTIPROCESSORS
-            )
-            return CompileOnlyCudaEp(target, info)
+            return _virtual_ep(architectures.of_device(devices[0]), info)
         forks.check()
         from gpurt.backends.cuda.provider import make_ep
 

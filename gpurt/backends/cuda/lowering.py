@@ -7,7 +7,7 @@ from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.ops import gemm, maps, norms
 from gpurt.backends.cuda.ops.registry import LOWERINGS, declines_fused
 from gpurt.backends.cuda.passes import pipeline
-from gpurt.backends.cuda.steps import SizesBuffer, WeightBuffer
+from gpurt.backends.cuda.steps import SizesBuffer, WeightBuffer, with_costs_counted_once
 from gpurt.backends.cuda.target import CudaTarget
 from gpurt.plan.plan import Plan, origins_of
 from gpurt.plan.views import Buffer, StridedView
@@ -34,7 +34,8 @@ def lower(plan: Plan, target: CudaTarget) -> StepBuilder:
     builder.outputs = [_output_view(builder, i, tensor, taken) for i, tensor in enumerate(plan.outputs)]
     views, locations = (*builder.inputs, *builder.outputs), (*plan.bindings.inputs, *plan.bindings.outputs)
     callers = {view.buffer for view, where in zip(views, locations, strict=True) if view and where != "cpu"}
-    builder.steps = pipeline.run_step_passes(builder.steps, callers, target, builder.notes)
+    steps = with_costs_counted_once(builder.steps)
+    builder.steps = pipeline.run_step_passes(steps, callers, target, builder.notes)
     return builder
 
 

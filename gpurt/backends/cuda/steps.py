@@ -14,6 +14,7 @@ from gpurt.dims import Dim, Sym
 from gpurt.plan.plan import KernelChoice, StepLine
 from gpurt.plan.views import Buffer, StridedView
 from gpurt.prims import LazyConstant
+from gpurt.roofline import StepCost
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,15 +110,16 @@ def flatten(argument: Argument) -> Iterator[Argument]:
 
 @dataclass
 class StepOrigin:
-    """The ONNX nodes and the kernel choice behind one node's steps, for `explain()` and profiles."""
+    """The ONNX nodes, cost and kernel choice behind one node's steps, for `explain()` and profiles."""
 
     origins: tuple[str, ...]  # ONNX nodes, the main one first
+    cost: StepCost = StepCost()  # noqa: RUF009 (it is a tuple)
     choice: KernelChoice | None = None
 
     def line(self, text: str, source: str = "") -> StepLine:
         """Returns one step's line of `explain()`."""
         line = StepLine.of(text, self.origins, source)
-        line.choice = self.choice
+        line.choice, line.cost = self.choice, self.cost
         return line
 
 
@@ -177,6 +179,17 @@ Step: TypeAlias = Launch | LibraryCall
 def without_overlap(step: Step) -> Step:
     """Returns the step with dependent launch switched off."""
     return replace(step, is_dependent=False) if isinstance(step, Launch) else step
+
+
+def with_costs_counted_once(steps: Iterable[Step]) -> list[Step]:
+    """Returns the steps with each node's bytes and FLOPs left on its first step alone."""
+    counted, result = set[int](), []
+    for step in steps:
+        is_counted, source = id(step.source) in counted, step.source
+        counted.add(id(source))
+        rest = StepOrigin(source.origins, StepCost(source.cost.family), source.choice)
+        result.append(replace(step, source=rest) if is_counted else step)
+    return result
 
 
 def pointers(step: Step) -> list[Pointer]:

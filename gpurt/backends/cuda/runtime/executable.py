@@ -18,6 +18,7 @@ from gpurt.backends.cuda.runtime.arguments import StepLauncher
 from gpurt.backends.cuda.runtime.context import ContextPool, ExecutionContext
 from gpurt.backends.cuda.runtime.dependent_launch_trial import DependentLaunchTrial
 from gpurt.backends.cuda.runtime.layout import BufferLayout
+from gpurt.backends.cuda.runtime.report import describe_steps, plan_memory
 from gpurt.backends.cuda.runtime.step_timer import StepTimer
 from gpurt.backends.cuda.runtime.weights import CudaWeights
 from gpurt.backends.cuda.steps import (
@@ -70,6 +71,7 @@ class CudaExecutable:
         self._contexts = contexts
         self._device_id = device_id
         self._layout = layout = BufferLayout(builder, f"cuda:{device_id}")
+        self._memory = plan_memory(builder, layout)
         self._direct = (
             list(enumerate(layout.direct_inputs)),
             list(enumerate(layout.direct_outputs, len(layout.direct_inputs))),
@@ -110,7 +112,7 @@ class CudaExecutable:
         self._timers: dict[ExecutionContext, StepTimer] = {}
 
     def describe(self) -> Iterable[str]:
-        return [step.describe() for step in self._steps]
+        return describe_steps(self._steps, self._memory)
 
     def run(
         self, inputs: Sequence[Any], targets: Sequence[OutputTarget], symbol_values: Sequence[int]

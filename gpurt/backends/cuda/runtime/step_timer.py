@@ -38,7 +38,7 @@ class StepTimer:
 
 
 def _as_profile_step(step: Step) -> profiling.ProfiledStep:
-    details: dict[str, Any] = {}
+    details: dict[str, Any] = step.source.cost._asdict()
     if choice := step.source.choice:
         details |= {"problem": choice.problem, "variant": choice.chosen}
     if isinstance(step, Launch):
