@@ -11,8 +11,6 @@ import weakref
 from ctypes import byref, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
-from cuda import pathfinder
-
 from gpurt import dtypes, errors
 from gpurt.dtypes import DType
 
@@ -82,6 +80,8 @@ class LtDescriptor:
 
 @functools.cache
 def library() -> ctypes.CDLL:
+    from cuda import pathfinder  # a dry run imports this module with no CUDA library installed
+
     return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublasLt").abs_path)
 
 
