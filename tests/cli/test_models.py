@@ -198,7 +198,7 @@ def test_inspect_shows_fusions_and_a_kernel_that_compiles(gpurt_says):
 
     (plan,) = json.loads(gpurt_says("inspect m.onnx --json")[0])["plans"]
     assert plan["steps"][0]["nodes"] == ["Relu node 'gate'", "Add node 'sum'"]
-    assert f"{CUDA} runs 4 nodes\n  2 Add, 1 Relu, 1 Softmax" in gpurt_says("inspect m.onnx")[0]
+    assert f"{CUDA} runs 4 nodes\n  2 Add, 1 Relu, 1 Softmax" in gpurt_says("inspect m.onnx --steps")[0]
     source, _ = gpurt_says("inspect m.onnx --kernel 1")
     assert '#include "' not in source and compile_source(source, 90).cubin
     assert json.loads(gpurt_says("inspect m.onnx --kernel 1 --json")[0]) == {"source": source[:-1]}
@@ -206,7 +206,7 @@ def test_inspect_shows_fusions_and_a_kernel_that_compiles(gpurt_says):
 
 def test_inspect_says_why_a_node_is_on_the_cpu_though_it_cannot_run(gpurt_says):
     onnx.save(parse_model("g (string[2] s) => (string[2] t) { [join] t = StringConcat(s, s) }"), "s.onnx")
-    out, err = gpurt_says("inspect s.onnx")
+    out, err = gpurt_says("inspect s.onnx --steps")
     assert f"StringConcat 'join'; not on {CUDA}: " in out and "no plan to show" in err
     np.save("s.npy", np.array(["a", "b"]))
     assert f"Ran on {CPU}" in gpurt_says("run s.onnx -i s.npy")[0]
