@@ -76,6 +76,7 @@ class PlanReport:
     steps: tuple[str, ...]  # its numpy calls, or its kernels
     notes: tuple[Note, ...]  # the fusions that were declined, and why
     choices: tuple[KernelChoice, ...] = ()  # one for each distinct problem
+    graph_break: str = ""  # the node for which the host has to wait for the plans before this one
 
 
 @runtime_checkable

@@ -49,6 +49,7 @@ class SegmentedGraph:
         self._passed_through = [value for value in self._outputs if value not in made]
         self._last_reader |= dict.fromkeys(self._passed_through, len(graph.calls) - 1)
         self._segments: dict[int, _Segment] = {}  # by the position of their first call
+        self._breaks: dict[int, str] = {}  # the labels of the calls that need the host, by position
 
     def __call__(self, inputs: Sequence[Array], targets: Sequence[OutputTarget]) -> list[Array | None]:
         graph, segments, start = self._graph, self._segments, 0
@@ -64,7 +65,13 @@ class SegmentedGraph:
                 return run.finish()
 
     def reports(self) -> list[PlanReport]:
-        return [report for _, each in sorted(self._segments.items()) for report in each.plans.reports()]
+        reports: list[PlanReport] = []
+        for start, segment in sorted(self._segments.items()):
+            own = segment.plans.reports()
+            reports += [replace(first, graph_break=self._breaks.get(start, "")) for first in own[:1]] + own[
+                1:
+            ]
+        return reports
 
     def _find_segment(self, start: int, arrays: dict[ir.Value, Array]) -> _Segment:
         """Returns the longest segment from `start` with no graph break, by tracing ever longer ones."""
@@ -81,6 +88,7 @@ class SegmentedGraph:
 
     def _segment_up_to(self, start: int, call: OperatorCall) -> _Segment:
         """Returns the segment that ends before `call`, or `call` alone if that is the first."""
+        self._breaks[self._position[call]] = call.label
         return self._segment(start, max(self._position[call], start + 1))
 
     def _segment(self, start: int, end: int) -> _Segment:

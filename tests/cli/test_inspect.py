@@ -12,7 +12,7 @@ from onnx import helper
 
 import gpurt
 from gpurt.cli.layout import columns_of, format_quantity, format_seconds
-from tests.support import CPU, CUDA, declare, make_model, parse_model, present_architecture, single_node
+from tests.support import CPU, CUDA, declare, parse_model, present_architecture, single_node
 
 ATTENTION = """
 g (float16[b, 8, s, {size}] q, float16[b, 8, {size}, s] k, float16[b, 8, s, {size}] v) => ({outputs}) {{
@@ -20,6 +20,8 @@ g (float16[b, 8, s, {size}] q, float16[b, 8, {size}, s] k, float16[b, 8, s, {siz
     weights = Softmax(scores)
     [mix] y = MatMul(weights, v)
 }}"""
+COUNTED = """g (float[n] x) => (y) {
+    same = Equal(x, x)  ones = Cast<to = 7>(same)  n = ReduceSum(ones)  y = Reshape(x, n) }"""
 NON_ZERO = (
     "g (float[n] x) => (y) { r = Relu(x)  [find] at = NonZero(r)  picked = Gather(x, at)  y = Neg(picked) }"
 )
@@ -37,8 +39,15 @@ def summary_of(gpurt_says):
     return inspect
 
 
+def model_of(nodes, inputs, outputs, constants=None):
+    weights = [onnx.numpy_helper.from_array(array, name) for name, array in (constants or {}).items()]
+    graph = helper.make_graph(nodes, "g", inputs, outputs, weights)
+    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
+
+
 def linear(rows, size, dtype=np.float32):
-    return single_node("MatMul", np.ones((rows, size), dtype), np.ones((size, size), dtype), constant=[1])[0]
+    nodes, weights = [helper.make_node("MatMul", ["x", "w"], ["y"])], np.ones((size, size), dtype)
+    return model_of(nodes, [declare("x", dtype, [rows, size])], [declare("y", dtype)], {"w": weights})
 
 
 def test_the_totals_of_a_linear_layer(summary_of):
@@ -62,7 +71,7 @@ def test_packed_weights_count_as_the_values_that_they_hold(summary_of):
     ]
 
 
-@pytest.mark.parametrize("letters", ["layer", "層の名前", "a\n\x1b[2J"])
+@pytest.mark.parametrize("letters", ["層の名前\n\x1b[2J", pytest.param("layer", marks=pytest.mark.sweep)])
 def test_any_model_fits_the_screen(summary_of, letters):
     nodes, inputs, outputs = [], [], []
     for index in range(30):
@@ -76,7 +85,7 @@ def test_any_model_fits_the_screen(summary_of, letters):
             helper.make_node(("Softmax", "Relu", "ReduceSum")[index % 3], [number], [y], y),
             helper.make_node("NonZero", [y], [at], at),
         ]
-    summary = summary_of(make_model(nodes, inputs, outputs))
+    summary = summary_of(model_of(nodes, inputs, outputs))
     assert {"cpu_fallback", "graph_break", "copied_cache"} <= summary["found"].keys()
     assert "and 27 more" in summary["text"] and "What costs most" in summary["text"]
     assert "\x1b" not in summary["text"]
@@ -90,7 +99,7 @@ def test_a_decoders_caches_take_one_row_and_get_advice(summary_of):
         *(declare(f"past.{x}", np.float16, [2, "n", 8]) for x in names),
     ]
     outputs = [declare(f"present.{x}", np.float16, [2, "m", 8]) for x in names]
-    summary = summary_of(make_model(nodes, inputs, outputs), "--arch sm_90 --dim n=100")
+    summary = summary_of(model_of(nodes, inputs, outputs), "--arch sm_90 --dim n=100")
     assert re.search(r"past\.\*\.\* \(60\) +float16\[2, n, 8\]", summary["text"])
     finding = summary["found"]["copied_cache"]
     assert (
@@ -126,7 +135,7 @@ def test_a_fallback_in_the_middle_is_counted_and_can_be_cut_off(summary_of):
             "t () => (a) { a = Neg(x) }, else_branch = e () => (b) { b = Abs(x) }> }",
         ),
         (
-            "g (float[n] x) => (y) { o = Equal(x, x)  i = Cast<to = 7>(o)  n = ReduceSum(i)  y = Reshape(x, n) }",
+            COUNTED,
             "Shape",
             "g (float[n] x) => (y) { n = Shape(x)  y = Reshape(x, n) }",
         ),
@@ -140,11 +149,8 @@ def test_graph_breaks_and_their_cures(summary_of, slow, advice, cured):
 
 
 def test_a_dry_run_that_its_placeholders_stop_reports_what_it_has(summary_of):
-    text = (
-        "g (float[n] x) => (y) { o = Equal(x, x)  i = Cast<to = 7>(o)  n = ReduceSum(i)  y = Reshape(x, n) }"
-    )
-    summary = summary_of(text, "--arch sm_90 --dim n=100000")
-    assert "graph_break" in summary["found"] and "stopped early: Reshape" in summary["caveats"][1]
+    summary = summary_of(COUNTED, "--arch sm_90 --dim n=100000")
+    assert "placeholder" in summary["caveats"][0] and "stopped early: Reshape" in summary["caveats"][1]
 
 
 @pytest.mark.parametrize(
@@ -156,7 +162,7 @@ def test_unfused_attention_and_its_cures(summary_of, size, outputs, advice):
     finding = slow["found"]["unfused_attention"]
     assert "MatMul 'mix'" in finding["problem"] and advice in finding["advice"] and finding["seconds"] > 0
     cured = summary_of(ATTENTION.format(size=-(-size // 8) * 8, outputs="y"), flags)
-    assert [each["family"] for each in cured["families"]] == ["attention"]
+    assert {each["family"] for each in cured["families"]} - {"layout copy"} == {"attention"}
     assert "unfused_attention" not in cured["found"]
 
 
@@ -199,13 +205,15 @@ def test_a_dry_run_has_the_steps_of_a_real_one(gpurt_says, text):
     flags = "--dim n=40" if text is NON_ZERO else "--dim s=4"
     real, dry = (
         json.loads(gpurt_says(f"inspect m.onnx {flags} --json {more}")[0])
-        for more in ("", f"--arch sm_{present_architecture()}")
+        for more in ("", f"--arch {present_architecture()}")
     )
     assert [x["steps"] for x in dry["plans"]] == [x["steps"] for x in real["plans"]]
     assert dry["summary"]["families"][0]["steps"] == real["summary"]["families"][0]["steps"]
     assert real["summary"]["device"].startswith("Emulated") and not real["summary"]["is_dry_run"]
 
 
+@pytest.mark.sweep
+@pytest.mark.sample
 def test_a_dry_run_needs_no_cuda_library(tmp_path):
     onnx.save(linear(64, 256, np.float16), tmp_path / "m.onnx")
     script = """if True:

@@ -11,7 +11,6 @@ from gpurt.cli.inspect.summary import summarize
 from gpurt.cli.sessions import add_model_arguments, at_least, open_session, session_options
 from gpurt.cli.terminal import CommandError, add_json_argument, one_line, print_json, print_status
 from gpurt.options import DRY_RUN
-from gpurt.roofline import StepFamily
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,15 +65,10 @@ def _make_plans(
             return feeds, session.run(None, feeds), None
     except (CommandError, gpurt.InvalidArgument, gpurt.RuntimeException, gpurt.Fail) as error:
         reason = one_line(str(error))
-        if arguments.arch and _has_graph_break(session):  # the placeholders may be to blame
+        if arguments.arch and session.explain().plans:  # the placeholders of their results may be to blame
             return feeds, [], reason
         are_inputs_to_blame = isinstance(error, CommandError | gpurt.InvalidArgument)
         if not are_inputs_to_blame or arguments.kernel or arguments.input or arguments.dim or arguments.shape:
             raise
         print_status(f"gpurt: warning: there is no plan to show without --input or --dim: {reason}")
         return feeds, [], reason
-
-
-def _has_graph_break(session: gpurt.InferenceSession) -> bool:
-    steps = (step for plan in session.explain().plans for step in plan.steps)
-    return any(details.cost_of(step).family == StepFamily.GRAPH_BREAK for step in steps)

@@ -25,6 +25,7 @@ def make_report(session: gpurt.InferenceSession) -> dict[str, Any]:
         "plans": [
             {
                 "provider": plan.provider,
+                "graph_break": plan.graph_break or None,
                 "guards": plan.guards,
                 "steps": [
                     {"step": step, "nodes": getattr(step, "origins", ()), **cost_of(step)._asdict()}
@@ -68,7 +69,8 @@ def print_placements(report: dict[str, Any], lists_nodes: bool) -> None:
 def print_plans(report: dict[str, Any]) -> None:
     number = 0
     for plan in report["plans"]:
-        print("\n" + printable(f"Plan on {plan['provider']}"))
+        after = f", after a graph break at {plan['graph_break']}" * bool(plan["graph_break"])
+        print("\n" + printable(f"Plan on {plan['provider']}{after}"))
         _print_section("Assumes", plan["guards"])
         print(f"  Steps{'bytes':>9}{'FLOPs':>7}")
         for step in plan["steps"]:

@@ -18,6 +18,10 @@ HOST_WAIT_SECONDS = 30e-6  # to wait for the GPU, check guards and launch again
 HOST_BYTES_PER_SECOND = 6e9  # between numpy arrays and the GPU, as `run()` was timed on an H100
 
 
+HOST_READ = "the host reads a result"  # the step of a graph break that is no loop or other host task
+_END_OF_NAME = re.compile(r"<<<|[(\[]|  #")  # in a step's line of `explain()`
+
+
 class EstimatedStep(NamedTuple):
     number: int  # as `--steps` and `--kernel` count
     provider: str
@@ -92,12 +96,9 @@ def estimate_run(
     steps, number, distinct = [], 0, dict[object, Any]()
     for plan in explanation.plans:
         # A loop's body has several plans if its sizes change, and counts once.
-        key = plan.provider, *(getattr(line, "origins", line) for line in plan.steps)
+        key = plan.provider, plan.graph_break, *(getattr(line, "origins", line) for line in plan.steps)
         if distinct.setdefault(key, plan) is plan:
-            peaks = gpu if plan.provider == CUDA else None
-            steps += [
-                _estimate_step(n, plan.provider, x, peaks) for n, x in enumerate(plan.steps, number + 1)
-            ]
+            steps += _estimate_plan(plan, number + 1, gpu if plan.provider == CUDA else None)
         number += len(plan.steps)
     plans = list(distinct.values())
     names = (each.name for each in session.get_outputs())
@@ -117,12 +118,22 @@ def estimate_run(
     )
 
 
-def _estimate_step(number: int, provider: str, line: str, gpu: DevicePeaks | None) -> EstimatedStep:
-    cost = cost_of(line)
-    is_wait = cost.family == StepFamily.GRAPH_BREAK and gpu is not None
-    seconds = (HOST_WAIT_SECONDS if is_wait else STEP_SECONDS) + (gpu or TYPICAL_CPU).least_seconds(cost)
-    name = re.split(r"<<<|[(\[]|  #", line, maxsplit=1)[0]
-    return EstimatedStep(number, provider, name, getattr(line, "origins", ()) or (line,), cost, seconds)
+def _estimate_plan(plan: Any, first_number: int, gpu: DevicePeaks | None) -> list[EstimatedStep]:
+    """Estimates a plan's steps. A graph break before the plan counts as one, unless a step shows it."""
+
+    def estimate(number: int, name: str, origins: tuple[str, ...], cost: StepCost) -> EstimatedStep:
+        is_wait = cost.family == StepFamily.GRAPH_BREAK and gpu is not None
+        seconds = (HOST_WAIT_SECONDS if is_wait else STEP_SECONDS) + (gpu or TYPICAL_CPU).least_seconds(cost)
+        return EstimatedStep(number, plan.provider, name, origins, cost, seconds)
+
+    steps = [
+        estimate(number, _END_OF_NAME.split(line)[0], getattr(line, "origins", (line,)), cost_of(line))
+        for number, line in enumerate(plan.steps, first_number)
+    ]
+    if plan.graph_break and all(step.cost.family != StepFamily.GRAPH_BREAK for step in steps):
+        wait = StepCost(StepFamily.GRAPH_BREAK)
+        steps.insert(0, estimate(first_number, HOST_READ, (plan.graph_break,), wait))
+    return steps
 
 
 def _memory_by_provider(plans: Iterable[Any]) -> dict[str, ProviderMemory]:

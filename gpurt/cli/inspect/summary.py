@@ -3,13 +3,11 @@
 from collections import Counter
 from typing import Any
 
-from gpurt.cli.inspect.estimates import TYPICAL_CPU, EstimatedStep, RunEstimate, total_seconds
+from gpurt.cli.inspect.estimates import HOST_READ, TYPICAL_CPU, EstimatedStep, RunEstimate, total_seconds
 from gpurt.cli.inspect.gpu_findings import gpu_findings
 from gpurt.cli.inspect.graph_findings import graph_findings
 from gpurt.cli.terminal import CUDA
 from gpurt.roofline import StepFamily
-
-_PLACEHOLDERS = "Past a graph break, sizes and branches follow placeholder data, so real ones may differ. "
 
 
 def summarize(run: RunEstimate, failure: str | None) -> dict[str, Any]:
@@ -64,8 +62,13 @@ def _families(run: RunEstimate) -> list[dict[str, Any]]:
 def _caveats(run: RunEstimate, failure: str | None) -> list[str]:
     """Returns the sentences that say what the report leaves out."""
     caveats = []
-    if any(step.cost.family == StepFamily.GRAPH_BREAK for step in run.steps):
-        caveats.append(_PLACEHOLDERS * run.is_dry_run + "A loop's body is counted once.")
+    breaks = [step for step in run.steps if step.cost.family == StepFamily.GRAPH_BREAK]
+    if run.is_dry_run and (breaks or (failure and run.steps)):
+        caveats.append(
+            "Past a graph break, sizes and branches follow placeholder data. Real ones may differ."
+        )
+    if any(step.name != HOST_READ for step in breaks):
+        caveats.append("A loop's body is counted once, however often it runs.")
     if failure is not None:
         caveats.append(f"{'The run stopped early' if run.steps else 'There is no plan'}: {failure}")
     if CUDA not in run.session.get_providers():
