@@ -26,11 +26,13 @@ _PRIMITIVE_NAMES = {
     StepFamily.NORM: "normalize group_statistics",
     StepFamily.SOFTMAX: "softmax log_softmax",
     StepFamily.POOL: "pool",
-    StepFamily.REDUCTION: "reduce arg_reduce scan",
+    StepFamily.REDUCTION: "reduce arg_reduce scan center_dynamically",
     StepFamily.SORT: "sort non_max_suppression sample_tokens top_logprobs",
     StepFamily.INDEXING: "gather quantized_gather weighted_gather scatter scatter_reduce",
     StepFamily.CONCAT: "concat",
-    StepFamily.ELEMENTWISE: "map cast where require iota dequantize_codebook dequantize_minifloats",
+    StepFamily.ELEMENTWISE: (
+        "map cast where require iota round_in_float32 dequantize_codebook dequantize_minifloats"
+    ),
     StepFamily.VIEW: "reshape permute slice broadcast reinterpret",
 }
 _FAMILIES = {name: family for family, names in _PRIMITIVE_NAMES.items() for name in names.split()}

@@ -72,7 +72,9 @@ def _require_symbolic(x: NDArray, condition: NDArray, *, message: str) -> NDArra
 
 
 MAP = Primitive("map", _map, symbolic=_map_symbolic)
-CAST = Primitive("cast", lambda x, *, dtype, rounds=False: x.astype(dtype), symbolic=_cast_symbolic)
+CAST = Primitive(
+    "cast", lambda x, *, dtype, rounds=False, exact=False: x.astype(dtype), symbolic=_cast_symbolic
+)
 WHERE = Primitive("where", np.where, symbolic=np.where)
 REQUIRE = Primitive("require", _require, symbolic=_require_symbolic)
 ELEMENTWISE = (MAP, CAST, WHERE, REQUIRE)

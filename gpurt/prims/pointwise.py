@@ -46,7 +46,7 @@ Tensor.elementwise = elementwise
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
-    """Casts `x` as C does. A plan may skip a cast to float16 and pass on the unrounded value."""
+    """Casts `x` as C does. A plan may skip a cast to half precision and pass on the unrounded value."""
     if x.dtype == dtype:
         return x
     if not {x.dtype, dtype} <= _CASTABLE:
@@ -55,8 +55,8 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
 
 
 def round_to(x: Tensor, dtype: DType) -> Tensor:
-    """Like `cast`, but never skipped. From float16 to float16, it drops any excess precision."""
-    if dtype != dtypes.FLOAT16 or x.dtype not in _CASTABLE:
+    """Like `cast`, but never skipped. From a half-precision type to itself, it drops excess precision."""
+    if dtype not in dtypes.HALVES or x.dtype not in _CASTABLE:
         return cast(x, dtype)
     return apply(CAST, [x], (dtype, x.shape), dtype=dtype, rounds=True)
 

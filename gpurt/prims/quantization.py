@@ -4,23 +4,26 @@ import numpy as np
 
 from gpurt import dims, dtypes
 from gpurt.dims import Dim
-from gpurt.dtypes import FLOAT32, FLOAT64, INT8, INT32, INT64, UINT8, DType
+from gpurt.dtypes import FLOAT32, INT8, INT32, UINT8, DType
+from gpurt.prims.centered_integers import (
+    backend_centers_integers,
+    centered_convolve,
+    centered_matmul,
+    saturate_centered,
+)
 from gpurt.prims.checks import expect_type
 from gpurt.prims.conversions import convert
 from gpurt.prims.convolutions import convolve_int8
-from gpurt.prims.gemm import matmul, matmul_shape
+from gpurt.prims.gemm import matmul_shape
 from gpurt.prims.generic import reduce
 from gpurt.prims.pointwise import cast, elementwise, full, minimum
 from gpurt.prims.sliding_window import SlidingWindow
 from gpurt.prims.tape import known_value, record
 from gpurt.prims.tensor import Primitive, Tensor
-from gpurt.prims.views import broadcast, narrow, reshape, unsqueeze
+from gpurt.prims.views import broadcast, reshape, unsqueeze
 
 INT8_TYPES = frozenset({INT8, UINT8})
 
-_LARGEST = {INT8: 128, UINT8: 255}
-_FLOAT32_WHOLE = 2**24  # float32 holds every integer up to this
-_MOST_PIECES = 64
 _MOST_READ_ZEROS = 2**18  # every plan reads them again
 
 
@@ -35,7 +38,15 @@ def to_quantized(steps: Tensor, zero: Tensor | None, dtype: DType, *, saturate: 
     """Quantizes values already divided by their scale. For an integer dtype, NaN becomes the lowest value."""
     is_whole = dtype not in dtypes.NARROW_FLOATS
     steps = elementwise("round", steps) if is_whole else steps
-    if (zero := _drop_if_all_zero(zero)) is not None:
+    zero = _drop_if_all_zero(zero)
+    if (
+        dtype in INT8_TYPES
+        and steps.dtype == FLOAT32
+        and steps.constant is None
+        and backend_centers_integers()
+    ):
+        return saturate_centered(steps, zero, dtype)
+    if zero is not None:
         steps = steps + convert(zero, steps.dtype)
     if is_whole:
         lowest, highest = dtypes.finite_limits(dtype)
@@ -51,26 +62,8 @@ def from_quantized(values: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor
     return steps * convert(scale, FLOAT32)
 
 
-def _int8_matmul_in_floats(a: Tensor, b: Tensor) -> Tensor:
-    """Multiplies 8-bit matrices exactly on float BLAS, in pieces of K so short that no sum can round."""
-    k = a.shape[-1]
-    longest = _FLOAT32_WHOLE // (_LARGEST[a.dtype] * _LARGEST[b.dtype])
-    if dims.upper_bound(k) <= longest:
-        return cast(matmul(cast(a, FLOAT32), cast(b, FLOAT32)), INT32)
-    if not isinstance(k, int) or k > longest * _MOST_PIECES:
-        return cast(cast(matmul(cast(a, FLOAT64), cast(b, FLOAT64)), INT64), INT32)
-    step = dims.ceil_div(k, dims.ceil_div(k, longest))
-    spans = [(start, min(step, k - start)) for start in range(0, k, step)]
-    first, *others = (_int8_matmul_in_floats(narrow(a, -1, *span), narrow(b, -2, *span)) for span in spans)
-    return sum(others, first)
-
-
-def _decompose_integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
-    return _subtract_zero_points(_int8_matmul_in_floats(a, b), a, b, a_zero, b_zero)
-
-
 # The zero points are scalars, and absent if `b` is constant.
-INTEGER_MATMUL = Primitive("integer_matmul", None, decomposition=_decompose_integer_matmul)
+INTEGER_MATMUL = Primitive("integer_matmul", None)
 
 
 def integer_matmul(
@@ -83,6 +76,8 @@ def integer_matmul(
     expect_type("the first operand", a, INT8_TYPES)
     expect_type("the second operand", b, INT8_TYPES)
     result, zeros = [(INT32, matmul_shape(a, b))], [_drop_if_all_zero(a_zero), _drop_if_all_zero(b_zero)]
+    if backend_centers_integers():
+        return centered_matmul(a, b, *zeros)
     if b.constant is None and all(zero is None or dims.same(zero.size, 1) for zero in zeros):
         scalars = (None if zero is None else reshape(zero, ()) for zero in zeros)
         return record(INTEGER_MATMUL, [a, b, *scalars], result)[0]
@@ -117,6 +112,8 @@ def integer_convolve(
     subtracted afterwards. The padding holds `x_zero`, so that the same correction serves every pixel.
     """
     x_zero, w_zero = _drop_if_all_zero(x_zero), _drop_if_all_zero(w_zero)
+    if backend_centers_integers():
+        return centered_convolve(x, weights, x_zero, w_zero, window, groups)
     padding = None if x_zero is None else reshape(x_zero, ())
     outputs, ones = weights.shape[0], (1,) * window.rank
 

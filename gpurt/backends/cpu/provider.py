@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from gpurt import dtypes, prims
 from gpurt.backends.cpu.executable import NumpyExecutable
+from gpurt.backends.cpu.narrow_types import hold_in_float32
 from gpurt.backends.cpu.threads import call_with_threads
 from gpurt.backends.cpu.weights import CpuWeights
 from gpurt.ep.devices import CPU, OrtEpDevice
 from gpurt.ep.provider import EpFactory, EpInfo
-from gpurt.plan.excess_precision import keep_in_float32, widenable_tensors
 from gpurt.plan.plan import Plan
 from gpurt.prims import Node
 from gpurt.prims.buffers import BufferPool
@@ -32,7 +32,7 @@ class CpuEp(BuiltInEp):
         return None
 
     def prepare(self, plan: Plan) -> Executable:
-        keep_in_float32(plan, widenable_tensors(plan), self.declines_fused)  # numpy is slow in float16 anyway
+        hold_in_float32(plan, self.declines_fused)
         constants = call_with_threads(self._threads, self._weights.of, plan)  # folding them may call BLAS
         return NumpyExecutable(plan, constants, self._pool, self._threads)
 

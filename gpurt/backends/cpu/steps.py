@@ -13,7 +13,7 @@ import numpy as np
 from gpurt import dims, dtypes, prims
 from gpurt.backends.cpu.elementwise_fusion import BlockedChain
 from gpurt.backends.cpu.matmul import bind_matmul
-from gpurt.dtypes import FLOAT32, DType, NDArray
+from gpurt.dtypes import FLOAT16, FLOAT32, DType, NDArray
 from gpurt.forking import delaying_forks
 from gpurt.plan.elementwise_fusion import CHAIN
 from gpurt.prims import Node, buffers
@@ -26,6 +26,7 @@ from gpurt.prims.attention.decode import (
 )
 from gpurt.prims.core import slice_index
 from gpurt.prims.custom_call import CUSTOM_CALL
+from gpurt.prims.half_casts import cast_array
 from gpurt.prims.scalars import SCALARS
 
 Step = Callable[..., Any]
@@ -72,6 +73,12 @@ def _bind_elementwise(node: Node, op: str) -> Step:
     return lambda a, b: function(a.astype(FLOAT32), b.astype(FLOAT32)).astype(result)
 
 
+def _bind_cast(node: Node, dtype: DType, **_: bool) -> Step:
+    if {node.operands[0].dtype, dtype} == {FLOAT16, FLOAT32}:
+        return functools.partial(cast_array, dtype=dtype)
+    return operator.methodcaller("astype", dtype)
+
+
 def _bind_large_concat(node: Node, axis: int) -> Step | None:
     return functools.partial(_pooled_concat, axis) if _has_large_output(node) else None
 
@@ -88,13 +95,8 @@ def _bind_one_row_rms_norm(node: Node, epsilon: float, center: bool, dtype: DTyp
         return None
     if not dims.same(dims.product(x.shape[:-1]), 1) or dims.same(x.size, 0):
         return None
-    if x.dtype == weight.dtype == dtype == FLOAT32:
-        return functools.partial(_rms_normalize_row, epsilon)
-    if dtypes.widened(x.dtype) != FLOAT32:
-        return None
-    return lambda x, weight, _: _rms_normalize_row(
-        epsilon, x.astype(FLOAT32), weight.astype(FLOAT32), None
-    ).astype(dtype)
+    is_float32 = x.dtype == weight.dtype == dtype == FLOAT32
+    return functools.partial(_rms_normalize_row, epsilon) if is_float32 else None
 
 
 def _rms_normalize_row(epsilon: float, x: NDArray, weight: NDArray, _: None) -> Any:
@@ -110,7 +112,7 @@ _FAST_PATHS: dict[prims.Primitive, Callable[..., Step | None]] = {
     prims.MATMUL: lambda node: bind_matmul(node, _has_large_output(node)),
     prims.CONCAT: _bind_large_concat,
     prims.NORMALIZE: _bind_one_row_rms_norm,
-    prims.CAST: lambda _, dtype, rounds=False: operator.methodcaller("astype", dtype),
+    prims.CAST: _bind_cast,
     prims.RESHAPE: lambda _, shape: operator.methodcaller("reshape", shape),
     prims.PERMUTE: lambda _, axes: operator.methodcaller("transpose", axes),
     prims.SLICE: lambda _, **where: operator.itemgetter(slice_index(**where)),

@@ -6,6 +6,7 @@ from gpurt.dims import Dim
 from gpurt.dtypes import FLOAT8_E8M0, FLOAT32, FLOAT64, INT16, INT32, UINT8, UINT16
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.prims import Tensor, qdq
+from gpurt.prims.centered_integers import backend_centers_integers, quantize_dynamically
 from gpurt.prims.quantization import INT8_TYPES, from_quantized, to_quantized
 
 _QUANTIZED_TYPES = INT8_TYPES | {INT16, UINT16} | dtypes.NARROW - {FLOAT8_E8M0}
@@ -132,6 +133,8 @@ def microsoft_dequantize(x: Tensor, scale: Tensor, zero: Tensor | None = None, *
 @operator("DynamicQuantizeLinear", since=11)
 def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     p.expect_type("x", x, FLOAT32)
+    if x.constant is None and backend_centers_integers():
+        return quantize_dynamically(x)
     lowest, highest = (p.reshape(p.reduce(op, x, range(x.rank)), ()) for op in ("min", "max"))
     span = p.maximum(highest, 0) - p.minimum(lowest, 0)
     scale = p.where(p.equal(span, 0), 1, span / 255)

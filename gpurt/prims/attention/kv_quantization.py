@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from gpurt.dtypes import FLOAT8_E4M3, FLOAT16, FLOAT32, INT8, UINT8, DType, NDArray
+from gpurt.dtypes import FLOAT8_E4M3, FLOAT32, INT8, UINT8, DType, NDArray
 from gpurt.prims.gemm import unpack_bits
+from gpurt.prims.half_casts import cast_array
 from gpurt.prims.pointwise import cast, clip, elementwise, equal, where, widen
 from gpurt.prims.tensor import Tensor
 from gpurt.prims.views import narrow
 
 _RANGES = {INT8: (-128, 127), UINT8: (-8, 7), FLOAT8_E4M3: (-448, 448)}
-_MIN_FAST_WIDENING_SIZE = 8192
 
 
 def quantize_kv_array(values: NDArray, scales: NDArray, dtype: DType) -> Any:
@@ -34,20 +34,8 @@ def dequantize_kv_array(quantized: NDArray, scales: NDArray | None) -> Any:
     if quantized.dtype == UINT8:
         pairs = np.stack([quantized & 15, quantized >> 4], -1).view(INT8) - 8
         quantized = pairs.reshape(*quantized.shape[:-1], 2 * quantized.shape[-1])
-    is_long_half = quantized.dtype == FLOAT16 and quantized.size >= _MIN_FAST_WIDENING_SIZE
-    values = _widen_float16_by_shifts(quantized) if is_long_half else quantized.astype(FLOAT32, copy=False)
+    values = quantized if quantized.dtype == FLOAT32 else cast_array(quantized, FLOAT32)
     return values if scales is None else values * scales
-
-
-def _widen_float16_by_shifts(halves: NDArray) -> NDArray:
-    """Converts float16 to float32 with bit operations, in a third of the time of numpy's own cast."""
-    bits = halves.view(np.int16).astype(np.int32)
-    bits <<= 13
-    bits &= ~0x70000000  # the copies of the sign
-    values = bits.view(FLOAT32)
-    values *= 2.0**112  # the difference of the exponents' biases
-    # Infinities and NaN have come out as finite numbers past the largest half.
-    return values if values.max() < 2**16 and values.min() > -(2**16) else halves.astype(FLOAT32)
 
 
 def quantize_kv(values: Tensor, scales: Tensor | None, dtype: DType) -> Tensor:
