@@ -10,10 +10,11 @@ from gpurt.ops.registry import operator
 from gpurt.prims import Tensor
 from gpurt.prims.host_tasks import (
     GraphBody,
+    RowStack,
     TaskArray,
     TaskRuntime,
     read_scalar,
-    run_on_host,
+    run_queued,
     select_row,
     stack,
 )
@@ -48,20 +49,19 @@ def loop(
     def run_iterations(
         host: TaskRuntime, most: TaskArray, goes_on: TaskArray, *arrays: TaskArray
     ) -> list[TaskArray]:
-        states, captures = list(arrays[:carried]), list(map(host.resident, arrays[carried:]))
-        scanned: list[list[TaskArray]] = [[] for _ in range(body.output_count - 1 - carried)]
+        resident, limit = list(map(host.resident, arrays)), read_scalar(host, most, "the trip count")
+        states, captures = resident[:carried], resident[carried:]
+        stacks = [host.new_stack(limit) for _ in range(body.output_count - 1 - carried)]
         counter_shape, condition_shape = ((1,) * len(body.declared_input(at)[1] or ()) for at in (0, 1))
-        for iteration in range(read_scalar(host, most, "the trip count")):
-            if not read_scalar(host, goes_on, "the condition"):
+        true = np.ones(condition_shape, bool)
+        for iteration in range(limit):
+            if not read_scalar(host, goes_on, "the condition"):  # it waits only if the device computed that
                 break
-            counters = [np.full(counter_shape, iteration, np.int64), np.ones(condition_shape, bool)]
-            goes_on, *results = host.run(body, [*counters, *states, *captures])
-            states = results[:carried]
-            for rows, result in zip(scanned, results[carried:], strict=True):
-                rows.append(result)
-        return states + [_stack_outputs(host, rows, body, at) for at, rows in enumerate(scanned, 1 + carried)]
+            counter = np.full(counter_shape, iteration, np.int64)
+            goes_on, *states = host.run(body, [counter, true, *states, *captures], stacks)
+        return states + [_stacked_or_empty(rows, body, at) for at, rows in enumerate(stacks, 1 + carried)]
 
-    return run_on_host(run_iterations, [trip_count, condition, *initial, *body.captures])
+    return run_queued(run_iterations, [trip_count, condition, *initial, *body.captures])
 
 
 @operator("Scan", since=9)
@@ -86,18 +86,16 @@ def scan(
 
     def run_iterations(host: TaskRuntime, *arrays: TaskArray) -> list[TaskArray]:
         resident = list(map(host.resident, arrays))
-        length = resident[carried].shape[0]
-        states, scanned = _run_scan(host, body, resident, carried, inputs_reversed, length)
-        ordered = (rows[::-1] if flag else rows for rows, flag in zip(scanned, outputs_reversed, strict=True))
-        return [*states, *(stack(host, rows) for rows in ordered)]
+        return _run_scan(host, body, resident, carried, inputs_reversed, arrays[carried].shape[0])
 
     if sequences[0].shape[0] == 0:  # the body is traced only for the types and shapes of its outputs
         items = (p.full(x.shape[1:], 0, x.dtype) for x in sequences)
         empty = (p.full((0, *y.shape), 0, y.dtype) for y in body(*operands[:carried], *items)[carried:])
         results = (*operands[:carried], *empty)
     else:
-        results = run_on_host(run_iterations, [*operands[:carried], *sequences, *body.captures])
-    moved = (_move_axis(y, 0, axis) for y, axis in zip(results[carried:], output_axes, strict=True))
+        results = run_queued(run_iterations, [*operands[:carried], *sequences, *body.captures])
+    stacks = zip(results[carried:], outputs_reversed, output_axes, strict=True)
+    moved = (_move_axis(p.flip(y, 0) if is_reversed else y, 0, axis) for y, is_reversed, axis in stacks)
     return (*results[:carried], *moved)
 
 
@@ -127,14 +125,11 @@ def scan_batches(
         for index, length in enumerate(host.read(lengths).tolist()):
             p.expect(0 < length <= longest, f"sequence_lens has {length}, but must be from 1 to {longest}")
             own = [select_row(host, array, index) for array in resident[:count]] + resident[count:]
-            states, scanned = _run_scan(host, body, own, carried, is_reversed, length)
-            padded = (
-                rows + [np.zeros(rows[0].shape, rows[0].dtype)] * (longest - length) for rows in scanned
-            )
-            items.append([*states, *(stack(host, rows) for rows in padded)])
+            results = _run_scan(host, body, own, carried, is_reversed, length)
+            items.append([*results[:carried], *(_pad_rows(host, y, longest) for y in results[carried:])])
         return [stack(host, column) for column in zip(*items, strict=True)]
 
-    return run_on_host(run_iterations, [lengths, *operands, *body.captures])
+    return run_queued(run_iterations, [lengths, *operands, *body.captures])
 
 
 def expect_arity(name: str, body: GraphBody, inputs: int, outputs: int) -> None:
@@ -153,26 +148,27 @@ def _run_scan(
     carried: int,
     is_reversed: Sequence[bool],
     length: int,
-) -> tuple[list[TaskArray], list[list[TaskArray]]]:
-    """Iterates a Scan over `arrays` (states, sequences, captures). Returns final states and output rows."""
-    states, sequences = list(arrays[:carried]), arrays[carried : body.input_count]
-    scanned: list[list[TaskArray]] = [[] for _ in range(body.output_count - carried)]
+) -> list[TaskArray]:
+    """Iterates a Scan over `arrays` (states, sequences, captures). Returns final states, then outputs."""
+    states, captures = list(arrays[:carried]), arrays[body.input_count :]
+    sequences = list(zip(map(host.rows, arrays[carried : body.input_count]), is_reversed, strict=True))
+    stacks = [host.new_stack(length) for _ in range(body.output_count - carried)]
     for step in range(length):
-        items = [
-            select_row(host, sequence, length - 1 - step if flag else step)
-            for sequence, flag in zip(sequences, is_reversed, strict=True)
-        ]
-        results = host.run(body, [*states, *items, *arrays[body.input_count :]])
-        states = results[:carried]
-        for rows, result in zip(scanned, results[carried:], strict=True):
-            rows.append(result)
-    return states, scanned
+        items = [row_at(length - 1 - step if is_backward else step) for row_at, is_backward in sequences]
+        states = host.run(body, [*states, *items, *captures], stacks)
+    return [*states, *(rows.stacked() for rows in stacks)]
 
 
-def _stack_outputs(host: TaskRuntime, rows: Sequence[TaskArray], body: GraphBody, output: int) -> TaskArray:
-    """Stacks a loop's per-iteration outputs. With none, returns an empty array of the declared type."""
-    if rows:
-        return stack(host, rows)
+def _pad_rows(host: TaskRuntime, array: TaskArray, length: int) -> TaskArray:
+    """Appends rows of zeros, up to `length`."""
+    count, *row = array.shape
+    return host.join([array, np.zeros((length - count, *row), array.dtype)], (length, *row))
+
+
+def _stacked_or_empty(rows: RowStack, body: GraphBody, output: int) -> TaskArray:
+    """Returns a loop's per-iteration outputs or, with none, an empty array of the declared type."""
+    if rows.length:
+        return rows.stacked()
     dtype, shape = body.declared_output(output)
     if dtype is None:
         raise errors.InvalidGraph(

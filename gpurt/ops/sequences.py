@@ -28,7 +28,7 @@ from gpurt.prims.containers import (
     traced_items,
     unbox,
 )
-from gpurt.prims.host_tasks import GraphBody, TaskArray, TaskRuntime, read_scalar, run_on_host
+from gpurt.prims.host_tasks import GraphBody, TaskArray, TaskRuntime, read_scalar, run_on_host, run_queued
 
 # Parts of a SplitToSequence. An empty tensor can have any length, so memory alone is no limit.
 _MOST_TRACED, _MOST_PARTS = 64, 1 << 24
@@ -102,7 +102,7 @@ def split_to_sequence(x: Tensor, split: Tensor | None = None, *, axis: int = 0, 
         parts = (host.part(rows, int(start) * math.prod(inner), (int(n), *inner)) for start, n in spans)
         return [box([restore.apply(host, part) for part in parts])]
 
-    return run_on_host(split_rows, [p.permute(x, [axis, *_without(range(x.rank), axis)]), split])[0]
+    return run_queued(split_rows, [p.permute(x, [axis, *_without(range(x.rank), axis)]), split])[0]
 
 
 @operator("ConcatFromSequence", since=11)
@@ -128,7 +128,7 @@ def concat_from_sequence(sequence: Tensor, *, axis: int, new_axis: int = 0) -> T
         joined = host.join(items, (outer * total, *first[at + 1 :]))
         return [joined, starts, np.repeat(extents, extents), np.empty((*first[:at], 0), np.uint8)]
 
-    joined, starts, strides, leading = run_on_host(join_items, [sequence])
+    joined, starts, strides, leading = run_queued(join_items, [sequence])
     outer = dims.product(leading.shape[:-1])
     shape = (*leading.shape[:-1], *starts.shape, *joined.shape[1:])
     return p.reshape(
@@ -156,7 +156,7 @@ def sequence_map(
         results = [host.run(body, arguments) for arguments in zip(*columns, strict=True)]
         return [box(each[index] for each in results) for index in range(body.output_count)]
 
-    return run_on_host(map_body, [sequence, *others, *body.captures])
+    return run_queued(map_body, [sequence, *others, *body.captures])
 
 
 @operator("Optional", since=15)

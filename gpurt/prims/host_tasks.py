@@ -58,11 +58,34 @@ class GraphBody(abc.ABC):
         return None, None
 
 
+class RowStack(Protocol):
+    """One output of a loop's iterations so far, to which `TaskRuntime.run` adds a row."""
+
+    length: int
+
+    def stacked(self) -> TaskArray:
+        """Returns the rows, of which there must be some, along a new first axis."""
+
+
 class TaskRuntime(Protocol):
     """The runtime's services to a host task: running subgraphs, and reading, slicing and joining arrays."""
 
-    def run(self, body: GraphBody, arrays: Sequence[TaskArray]) -> list[TaskArray]:
-        """Runs `body` on its arguments followed by its captures. Fails once the run is terminated."""
+    def queue(self, task: HostTask, arrays: Sequence[TaskArray]) -> Sequence[TaskArray]:
+        """Calls a task as `run_queued` describes."""
+
+    def run(
+        self, body: GraphBody, arrays: Sequence[TaskArray], stacks: Sequence[RowStack] = ()
+    ) -> list[TaskArray]:
+        """Runs `body` on its arguments followed by its captures. Fails once the run is terminated.
+
+        Its last outputs go to `stacks`, and the others are returned.
+        """
+
+    def new_stack(self, capacity: int) -> RowStack:
+        """Returns an empty stack for at most `capacity` rows. The task must be queued."""
+
+    def rows(self, array: TaskArray) -> Callable[[int], TaskArray]:
+        """Returns a function from an index to a resident view of that row. The task must be queued."""
 
     def read(self, array: TaskArray) -> NDArray:
         """Returns the array's value in host memory."""
@@ -86,6 +109,14 @@ def run_on_host(task: HostTask, operands: Sequence[Tensor]) -> tuple[Tensor, ...
     return graph_break(task, operands)
 
 
+def run_queued(task: HostTask, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Like `run_on_host`, for a task that runs many plans: on a GPU they are queued with no wait for each.
+
+    The host waits when it reads a result, and at the task's end. So a plan's error may surface late.
+    """
+    return run_on_host(lambda host, *arrays: host.queue(task, arrays), operands)
+
+
 def read_scalar(host: TaskRuntime, array: TaskArray, name: str) -> Any:
     value = host.read(array)
     if value.size != 1:
@@ -104,12 +135,17 @@ def select_row(host: TaskRuntime, array: TaskArray, index: int) -> TaskArray:
 def stack(host: TaskRuntime, arrays: Sequence[TaskArray]) -> TaskArray:
     """Stacks arrays of one dtype and shape along a new first axis."""
     first = arrays[0]
-    if first.dtype in CONTAINERS:
-        raise InvalidArgument("an output that is gathered from every iteration must be a tensor")
     for other in arrays:
-        if (other.dtype, other.shape) != (first.dtype, first.shape):
-            raise InvalidArgument(
-                f"an output changes from {first.dtype}{list(first.shape)} "
-                f"to {other.dtype}{list(other.shape)} between iterations"
-            )
+        expect_stackable((first.dtype, first.shape), (other.dtype, other.shape))
     return host.join(arrays, (len(arrays), *first.shape))
+
+
+def expect_stackable(first: tuple[DType, tuple[int, ...]], other: tuple[DType, tuple[int, ...]]) -> None:
+    """Raises unless two iterations' outputs, given as dtypes and shapes, are tensors of one type."""
+    if first[0] in CONTAINERS:
+        raise InvalidArgument("an output that is gathered from every iteration must be a tensor")
+    if other != first:
+        raise InvalidArgument(
+            f"an output changes from {first[0]}{list(first[1])} "
+            f"to {other[0]}{list(other[1])} between iterations"
+        )

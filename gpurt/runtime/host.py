@@ -1,7 +1,7 @@
 """Runs the host tasks of operators, such as a Loop's iterations, at a graph break."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -10,8 +10,10 @@ from gpurt.dtypes import NDArray
 from gpurt.ep import Array, CompiledGroup, DeviceArray, PlanReport, copy, copy_to, to_host
 from gpurt.ep.arrays import ANYWHERE, HOST
 from gpurt.options import RunOptions
-from gpurt.prims.host_tasks import GraphBody
+from gpurt.prims.host_tasks import GraphBody, HostTask, TaskArray
+from gpurt.runtime.backend import QueueingBackend
 from gpurt.runtime.context import RuntimeContext
+from gpurt.runtime.rows import OutputStack, row_reader
 from gpurt.trace import TraceableGraph
 
 # The options of the run that this thread is in. Another thread may set their terminate flag.
@@ -26,19 +28,39 @@ class HostTaskRunner:
 
     def __init__(self, context: RuntimeContext) -> None:
         self._context, self._memory = context, context.memory
+        self._queueing = context.backend if isinstance(context.backend, QueueingBackend) else None
         self._programs: dict[GraphBody, CompiledGroup] = {}
 
     def reports(self) -> list[PlanReport]:
         return [report for program in list(self._programs.values()) for report in program.reports()]
 
-    def run(self, body: GraphBody, arrays: Sequence[Array]) -> list[Any]:
+    def queue(self, task: HostTask, arrays: Sequence[Array]) -> Sequence[TaskArray]:
+        if self._queueing is None:
+            return task(self, *arrays)
+        return self._queueing.run_queued(lambda: task(self, *arrays))
+
+    def run(self, body: GraphBody, arrays: Sequence[Array], stacks: Sequence[OutputStack] = ()) -> list[Any]:
         """Runs a subgraph, through a plan cache that is created on first use."""
         options = run_options.get()
         if options is not None and options.terminate:
             raise errors.Fail("the run is stopped, because its terminate flag is set")
         if body not in self._programs:
             self._programs.setdefault(body, self._context.compile(TraceableGraph.of(body), self._context))
-        return self._programs[body](arrays, [ANYWHERE] * body.output_count)
+        returned = body.output_count - len(stacks)
+        results: list[Any] = self._programs[body](arrays, [*[ANYWHERE] * returned, *stacks])
+        for stack in reversed(stacks):
+            stack.append(results.pop())
+        return results
+
+    def new_stack(self, capacity: int) -> OutputStack:
+        return OutputStack(self._memory, self._queueing, capacity)
+
+    def rows(self, array: Array) -> Callable[[int], Array]:
+        resident = self.resident(array)
+        if not isinstance(resident, DeviceArray):
+            return lambda index: resident[index, ...]
+        assert self._queueing is not None
+        return row_reader(resident, self._queueing)
 
     def read(self, array: Array) -> NDArray:
         return to_host(array)

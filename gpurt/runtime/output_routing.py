@@ -1,7 +1,7 @@
 """Separates the outputs that the backend computes from those that it need not or cannot.
 
-Between plans, an input that is passed through stays where it is, and sizes stay on the host. A sequence is
-put together from the backend's results.
+Between plans, an input that is passed through stays where it is, and sizes and arithmetic on them stay on the
+host. A sequence is put together from the backend's results.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -12,7 +12,7 @@ import numpy as np
 
 from gpurt import dims, errors
 from gpurt.dims import SymbolScope
-from gpurt.ep import Array, OutputTarget
+from gpurt.ep import HOST, Array, OutputTarget
 from gpurt.ep.arrays import ANYWHERE
 from gpurt.plan.bindings import BufferBindings
 from gpurt.plan.pipeline import apply_rewrites, make_plan
@@ -22,7 +22,10 @@ from gpurt.prims.tape import MAX_HOST_SIZE, RUN_NUMBER
 from gpurt.prims.tensor import unlink_nodes
 from gpurt.runtime.backend import Executable
 from gpurt.runtime.context import RuntimeContext
+from gpurt.runtime.host_arithmetic import HostFormula, host_formula
+from gpurt.runtime.rows import OutputStack
 from gpurt.trace import Trace
+from gpurt.trace.tracer import needed_nodes
 
 Item = TypeVar("Item")
 # Fetches one output, from the inputs, the backend's results and the symbol values.
@@ -70,6 +73,7 @@ class _RoutedExecutable:
     ) -> None:
         self._context = context
         self._input_index = {tensor: index for index, tensor in enumerate(inputs)}
+        self._input_locations = bindings.inputs
         self._overwrites_inputs = overwrites_inputs  # then nothing may be left as an alias of one
         # The backend's outputs are those that go directly to a target, followed by the extra ones.
         self._direct = [
@@ -81,11 +85,17 @@ class _RoutedExecutable:
             _backend_result(index) if tensor is None or self._direct[index] else self._route(tensor)
             for index, tensor in enumerate(traced.outputs)
         ]
+        # The outputs that the backend allocates for the runtime, and their positions among its own.
+        self._allocated = [
+            (index, len(self._direct) + self._extra[tensor])
+            for index, tensor in enumerate(traced.outputs)
+            if tensor in self._extra and not self._direct[index]
+        ]
         outputs = (*self._only_direct(traced.outputs), *self._extra)
         locations = (*self._only_direct(bindings.outputs), *[context.memory.location] * len(self._extra))
 
-        nodes = [node for node in traced.nodes if node.primitive is not containers.MAKE_SEQUENCE]
-        unlink_nodes(node for node in traced.nodes if node.primitive is containers.MAKE_SEQUENCE)
+        nodes = needed_nodes(traced.nodes, outputs)
+        unlink_nodes(set(traced.nodes) - set(nodes))
         traced = replace(traced, nodes=nodes, outputs=outputs)
         plan = make_plan(scope, bindings._replace(outputs=locations), inputs, traced)
         self._run_number_count = len(plan.inputs) - len(inputs)
@@ -104,6 +114,9 @@ class _RoutedExecutable:
                 np.array(next(self._context.run_numbers), np.int64) for _ in range(self._run_number_count)
             ]
             all_targets = [*self._only_direct(targets), *[self._context.memory] * len(self._extra)]
+            for index, position in self._allocated:
+                if isinstance(targets[index], OutputStack):
+                    all_targets[position] = targets[index]
             results = self._executable.run([*inputs, *numbers], all_targets, symbol_values)
         return [route(inputs, results, symbol_values) for route in self._routes]
 
@@ -119,15 +132,27 @@ class _RoutedExecutable:
         index = self._input_index.get(tensor)
         if index is not None and (tensor.dtype in containers.CONTAINERS or not self._overwrites_inputs):
             return lambda inputs, results, symbol_values: inputs[index]
+        formula = self._known_on_host(tensor)
+        if formula is None and self._context.memory is not HOST:
+            formula = host_formula(tensor, self._known_on_host)
+        if formula is not None:
+            return lambda inputs, results, symbol_values: formula(inputs, symbol_values)
+        return _backend_result(len(self._direct) + self._extra.setdefault(tensor, len(self._extra)))
+
+    def _known_on_host(self, tensor: Tensor) -> HostFormula | None:
+        """Returns the formula of a host input, a small constant or sizes, and None for any other tensor."""
+        index = self._input_index.get(tensor)
+        if index is not None and self._input_locations[index] == "cpu" and not self._overwrites_inputs:
+            return lambda inputs, symbol_values: inputs[index]
         if tensor.constant is not None and tensor.size <= MAX_HOST_SIZE:
             value = np.array(tensor.constant.evaluate(), order="C")
-            return lambda inputs, results, symbol_values: value
+            return lambda inputs, symbol_values: value
         if tensor.host is not None:
             sizes, dtype, shape = tuple(tensor.host.flat), tensor.dtype, tensor.host.shape
-            return lambda inputs, results, symbol_values: np.array(
+            return lambda inputs, symbol_values: np.array(
                 dims.evaluate_shape(sizes, symbol_values), dtype
             ).reshape(shape)
-        return _backend_result(len(self._direct) + self._extra.setdefault(tensor, len(self._extra)))
+        return None
 
 
 def _backend_result(index: int) -> _Route:

@@ -101,7 +101,7 @@ def trace(
             result = _trace_up_to_break(tape, interruption, call.label, reused)
         else:
             wanted = interpreter.each(outputs)
-            result = Trace(_needed_nodes(tape.nodes, wanted), wanted, tape.notes, reused)
+            result = Trace(needed_nodes(tape.nodes, wanted), wanted, tape.notes, reused)
     finally:
         unlink_nodes(set(tape.nodes) - set(result.nodes))
     return result
@@ -120,7 +120,7 @@ def _trace_up_to_break(tape: Tape, interruption: GraphBreak, label: str, reused:
 
     Views and elementwise nodes are not kept, since they fuse into their readers.
     """
-    nodes = _needed_nodes(tape.nodes, interruption.operands)
+    nodes = needed_nodes(tape.nodes, interruption.operands)
     cheap = (*prims.ELEMENTWISE, MAKE_SEQUENCE)
     kept = {node for node in nodes if not (node.primitive.is_view or node.primitive in cheap)}
     done = tuple(index for index, node in enumerate(tape.nodes) if node in kept)
@@ -129,7 +129,8 @@ def _trace_up_to_break(tape: Tape, interruption: GraphBreak, label: str, reused:
     return Trace(nodes, outputs, tape.notes, reused, stop)
 
 
-def _needed_nodes(nodes: Sequence[Node], outputs: Iterable[Tensor | None]) -> list[Node]:
+def needed_nodes(nodes: Sequence[Node], outputs: Iterable[Tensor | None]) -> list[Node]:
+    """Returns the nodes that `outputs` depend on, in order."""
     needed = {tensor.node for tensor in outputs if tensor is not None}
     for node in reversed(nodes):
         if node in needed:

@@ -45,7 +45,7 @@ def test_an_iteration_is_one_graph_launch_and_its_data_stays_on_the_device():
         ours.run(None, feeds)
     assert (spent.graph_launches, spent.graph_captures) == (9 + 1, 0)  # the last one writes the outputs
     guards = [guard for plan in ours.explain().plans for guard in plan.guards]
-    assert {guard.split()[-1] for guard in guards if guard.startswith("s is ")} == {"cpu", "cuda:0"}
+    assert {guard.split()[-1] for guard in guards if guard.startswith("s is ")} == {"cuda:0"}
     assert "step is float32[1024] on cuda:0" in guards
 
 
@@ -117,7 +117,14 @@ def test_an_endless_loop_can_be_stopped(provider, how, monkeypatch, request):
     }""")
     ours, options, is_running = session(model, provider), gpurt.RunOptions(), threading.Event()
     run = HostTaskRunner.run
-    monkeypatch.setattr(HostTaskRunner, "run", lambda *arguments: (run(*arguments), is_running.set())[0])
+
+    def run_and_await_stop(*arguments):
+        results = run(*arguments)
+        is_running.set()
+        stopper.join()  # an interrupt inside one of the emulator's callbacks would be lost
+        return results
+
+    monkeypatch.setattr(HostTaskRunner, "run", run_and_await_stop)
 
     def stop():
         is_running.wait()

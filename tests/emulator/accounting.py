@@ -14,7 +14,7 @@ from .faults import REPORT_VARIABLE
 TOTALS = (
     *("kernel_launches", "graph_launches", "graph_captures", "module_loads", "allocations"),
     *("bytes_read", "bytes_written", "bytes_loaded", "mma_instructions", "bank_conflicts"),
-    *("wgmma_instructions", "dependent_launches"),
+    *("wgmma_instructions", "dependent_launches", "synchronizations", "copies"),
 )
 _INDEX = {name: index for index, name in enumerate(TOTALS)}
 

@@ -14,7 +14,7 @@ def confine_steps(module) -> None:
     from gpurt.backends.cuda.steps import CountersBuffer, LibraryCall, TensorMap, pointers
 
     executable = module.CudaExecutable
-    enqueue, enqueue_step = executable._enqueue, executable._enqueue_step
+    enqueue, enqueue_step = executable._enqueue_steps, executable._enqueue_step
 
     def extent(step, buffer):
         """The bytes that a step may touch: more than the buffer's only if its rows were rounded up."""
@@ -27,7 +27,7 @@ def confine_steps(module) -> None:
     def enqueue_on_poison(self, context, stream, *rest):
         layout = self._layout
         if stream is context.stream and not layout.copied_inputs:
-            poison(context.arena, layout.arena_bytes, stream)
+            poison(context.arena + layout.block_bytes, layout.arena_bytes - layout.block_bytes, stream)
         enqueue(self, context, stream, *rest)
 
     @functools.wraps(enqueue_step)
@@ -52,4 +52,4 @@ def confine_steps(module) -> None:
         confine(context.arena, context.arena_bytes, ranges)
         enqueue_step(self, step, context, stream, addresses, symbol_values)
 
-    executable._enqueue, executable._enqueue_step = enqueue_on_poison, enqueue_confined
+    executable._enqueue_steps, executable._enqueue_step = enqueue_on_poison, enqueue_confined

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import cupy
 
@@ -16,11 +16,12 @@ from gpurt.backends.cuda.autotune.settings import TuningMode
 from gpurt.backends.cuda.autotune.tuner import Autotuner
 from gpurt.backends.cuda.driver import forks
 from gpurt.backends.cuda.driver.foreign_streams import LEGACY_STREAM
-from gpurt.backends.cuda.driver.memory import CudaAllocator, array_at, using_device
+from gpurt.backends.cuda.driver.memory import CudaAllocator, array_at, copy_rows, using_device
 from gpurt.backends.cuda.driver.transfers import CudaStream
 from gpurt.backends.cuda.runtime import warming
 from gpurt.backends.cuda.runtime.context import ContextPool
 from gpurt.backends.cuda.runtime.executable import CudaExecutable
+from gpurt.backends.cuda.runtime.run_queue import current_queue, run_queued
 from gpurt.backends.cuda.runtime.weights import CudaWeights
 from gpurt.backends.cuda.target import SELF_TESTED, target_of_device
 from gpurt.ep import Array, DeviceArray
@@ -30,7 +31,10 @@ from gpurt.ep.resources import Allocator, SyncStream
 from gpurt.options import RunOptions
 from gpurt.plan.plan import Plan
 from gpurt.runtime import Executable
+from gpurt.runtime.backend import PitchedAddress
 from gpurt.runtime.warm_up import PlannedRuns
+
+Result = TypeVar("Result")
 
 _LEGACY_DEFAULT_STREAM = (0, 1)  # it has two handles
 _SELF_TESTED_NAMES = "wgmma, bulk copies and dependent launch"
@@ -54,6 +58,8 @@ class CudaEp(CompileOnlyCudaEp):
     def prepare(self, plan: Plan) -> Executable:
         """Lowers and tunes a plan, and loads its kernels and weights."""
         forks.check()  # before any lock, which a thread of the parent may have held
+        if (queue := current_queue.get()) is not None:
+            queue.wait()  # the tuner's timings need an idle GPU
         with self._starting_tuner:
             self._tuner = self._tuner or self._make_tuner()
         with self._tuner.lowered(self._convert_plan(plan)) as builder:
@@ -74,6 +80,15 @@ class CudaEp(CompileOnlyCudaEp):
     def capture_ahead(self, runs: PlannedRuns, threads: int) -> None:
         """Captures the CUDA graphs of future runs, on a context for each of `threads`."""
         warming.capture_ahead(runs, self._contexts, threads, self._allocator.device_id)
+
+    def run_queued(self, work: Callable[[], Result]) -> Result:
+        with using_device(self._allocator.device_id, "running the model"):
+            return run_queued(self._contexts, self._allocator.device_id, work)
+
+    def copy_rows(self, target: PitchedAddress, source: PitchedAddress, count: int, nbytes: int) -> None:
+        queue = current_queue.get()
+        assert queue is not None
+        copy_rows(target, source, count, nbytes, queue.context.stream.ptr)
 
     def sync(self) -> None:
         self._allocator.synchronize()

@@ -52,7 +52,7 @@ def copy(
             height,
         )
         loaded = nbytes * from_device
-        gpu.counters.count(bytes_read=loaded, bytes_loaded=loaded, bytes_written=nbytes * to_device)
+        gpu.counters.count(copies=1, bytes_read=loaded, bytes_loaded=loaded, bytes_written=nbytes * to_device)
 
     if stream.capture or (to_device and from_device):
         waits = False
@@ -67,6 +67,7 @@ def copy(
             _move(PitchedPointer(ctypes.addressof(staged), width), source, width, height)
     gpu.streams.issue_alone(stream, work)
     if waits:
+        gpu.counters.count(synchronizations=1)
         gpu.streams.synchronize(stream)
 
 

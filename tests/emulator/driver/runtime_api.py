@@ -87,6 +87,7 @@ def deviceEnablePeerAccess(peerDevice):
 
 
 def deviceSynchronize():
+    gpu.counters.count(synchronizations=1)
     gpu.streams.synchronize_device(gpu.thread.device)
 
 
@@ -233,6 +234,7 @@ def streamDestroy(stream):
 
 
 def streamSynchronize(stream):
+    gpu.counters.count(synchronizations=1)
     gpu.streams.synchronize(gpu.stream(stream))
 
 
@@ -272,6 +274,7 @@ def eventQuery(event):
 
 
 def eventSynchronize(event):
+    gpu.counters.count(synchronizations=1)
     event = gpu.resolve(event, Event)
     gpu.streams.check_uncaptured(event)
     if event.mark:

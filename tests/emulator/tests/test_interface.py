@@ -96,6 +96,8 @@ def test_counts_include_replays_and_copies():
         "mma_instructions": 0,
         "wgmma_instructions": 0,
         "dependent_launches": 0,
+        "synchronizations": 1,
+        "copies": 1,
         "bank_conflicts": 0,
     }
     assert measured.totals == {name: total - before[name] for name, total in emulator.stats().items()}

@@ -3,8 +3,10 @@
 import math
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
+from types import MappingProxyType
 from typing import Any
 
 import cupy
@@ -20,6 +22,10 @@ _OUT_OF_MEMORY = 2  # in the runtime's and the driver's numbering
 
 # Waiting for a whole device is an error while any stream is capturing, and spoils that capture.
 capture_lock = threading.RLock()
+
+# By device, the stream on which this thread has queued runs that it has not waited for. Its allocations and
+# copies must be ordered on that stream too.
+queued_streams: ContextVar[Mapping[int, Any]] = ContextVar("queued_streams", default=MappingProxyType({}))
 
 CUDA_ERRORS = (runtime.CUDARuntimeError, driver.CUDADriverError, cupy.cuda.memory.OutOfMemoryError)
 
@@ -46,6 +52,14 @@ def copy_bytes(target: int, source: int, nbytes: int, stream: int) -> None:
     """Enqueues an asynchronous memcpy between two addresses."""
     if nbytes:
         runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, stream)
+
+
+def copy_rows(target: tuple[int, int], source: tuple[int, int], count: int, nbytes: int, stream: int) -> None:
+    """Enqueues a 2D memcpy of `count` rows of `nbytes`. Each side is an address and a pitch in bytes."""
+    if count == 1 or target[1] == source[1] == nbytes:
+        copy_bytes(target[0], source[0], count * nbytes, stream)
+    elif count and nbytes:
+        runtime.memcpy2DAsync(*target, *source, nbytes, count, runtime.memcpyDefault, stream)
 
 
 def array_at(address: int, shape: tuple[int, ...], dtype: DType, owner: object = None) -> Any:
@@ -110,9 +124,12 @@ class CudaAllocator(Allocator):
         self._pooled_bytes = pooled_bytes
 
     def alloc(self, nbytes: int) -> Any:
-        """Allocates a tensor from one pool for all streams, once no other library still reads from it."""
+        """Allocates a tensor, once no other library still reads from it.
+
+        All streams share one pool, but a stream with queued runs has its own.
+        """
         forks.check()
-        with device_guard(self.device_id), cupy.cuda.Stream.null:
+        with device_guard(self.device_id), queued_streams.get().get(self.device_id, cupy.cuda.Stream.null):
             memory = self.scratch(nbytes)
         foreign_streams.await_readers(self.device_id, self._follows, self.synchronize)
         return memory

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from gpurt.backends.cuda.driver.device_guard import Event, GuardedStream
-from gpurt.backends.cuda.driver.memory import copy_bytes, using_device
+from gpurt.backends.cuda.driver.memory import copy_bytes, queued_streams, using_device
 from gpurt.backends.cuda.driver.staging import borrow_staging_ring
 from gpurt.ep import Array, DeviceArray, span_of
 from gpurt.ep.resources import DataTransfer, SyncNotification, SyncStream
@@ -24,14 +24,19 @@ class CudaTransfer(DataTransfer):
                 if stream is not None:
                     copy_bytes(to.address, origin.address, to.nbytes, stream.get_handle())
                     continue
+                queued = queued_streams.get().get(device_id)
+                if queued is not None and to.location == origin.location:
+                    copy_bytes(to.address, origin.address, to.nbytes, queued.ptr)
+                    continue
                 with borrow_staging_ring(device_id) as ring:
+                    ordered_on = queued or ring.stream
                     try:
                         if on_device is target:
-                            ring.upload(to.address, origin, ring.stream)
+                            ring.upload(to.address, origin, ordered_on)
                         else:
-                            ring.download([(to, origin.address)], ring.stream)
+                            ring.download([(to, origin.address)], ordered_on)
                     finally:
-                        ring.stream.synchronize()
+                        ordered_on.synchronize()
 
 
 def export_when_ready(export: Callable[[int], Result], device_id: int) -> Result:

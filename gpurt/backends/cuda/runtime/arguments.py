@@ -40,8 +40,10 @@ class BufferOffsets(Protocol):
 class StepLauncher:
     """Resolves the arguments of one plan's steps, and launches them."""
 
-    def __init__(self, layout: BufferOffsets, weights: Mapping[WeightBuffer, DeviceWeight]) -> None:
-        self._layout, self._weights = layout, weights
+    def __init__(
+        self, layout: BufferOffsets, weights: Mapping[WeightBuffer, DeviceWeight], first_check_id: int = 1
+    ) -> None:
+        self._layout, self._weights, self._first_check_id = layout, weights, first_check_id
 
     def enqueue(
         self,
@@ -104,7 +106,7 @@ class StepLauncher:
         if isinstance(member, Sym):
             return _CELL.pack(0, context.arena + layout.slot_offset(member))
         if isinstance(member, DeviceCheck):
-            return _CELL.pack(member.index + 1, context.failure_address)
+            return _CELL.pack(self._first_check_id + member.index, context.failure_address)
         if isinstance(member, np.generic):
             return member.tobytes().ljust(_CELL.size, b"\0")
         return _CELL.pack(member or 0, 0)

@@ -4,9 +4,9 @@ import contextlib
 import threading
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, MutableMapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import cupy
 
@@ -16,6 +16,8 @@ from gpurt.backends.cuda.driver.memory import CUDA_ERRORS, CudaAllocator, Pinned
 from gpurt.concurrency import Semaphore
 
 Result = TypeVar("Result")
+# The error class and the message of each check that kernels make, by the id that they report.
+DeviceChecks: TypeAlias = MutableMapping[int, tuple[type[Exception], str]]
 
 MAX_CONTEXTS = 4  # further threads wait for one
 MAX_GRAPHS = 512
@@ -47,7 +49,7 @@ class ExecutionContext:
         self.stream = callers_stream or GuardedStream(non_blocking=False)
         # Capturing on a blocking stream would forbid other threads the default stream.
         self._capture_stream = GuardedStream(non_blocking=True)
-        # Kernels write this from the device: 1 + the index of a failed check, and the value that failed it.
+        # Kernels write this from the device: the id of the first failed check, and the value that failed it.
         record = PinnedBuffer(16)
         self.failure_address, self.failure = record.address, record.bytes.cast("q")
         self.failure[0] = 0
@@ -86,6 +88,12 @@ class ExecutionContext:
             self._run_directly(enqueue)
         else:
             entry.graph.launch(self.stream)
+
+    def raise_any_failure(self, checks: DeviceChecks) -> None:
+        """Raises the error of the device check that has failed, if one has. The stream must be idle."""
+        if self.failure[0]:
+            error, message = checks[self.failure[0]]
+            raise error(f"{message} (found {self.failure[1]})") from None
 
     def has_graph(self, key: Hashable) -> bool:
         return key in self._graphs and self._graphs[key].graph is not None

@@ -1,5 +1,7 @@
 """Runs a lowered plan: fills the parameter block, and launches one CUDA graph."""
 
+import functools
+import itertools
 import time
 from array import array
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -19,6 +21,7 @@ from gpurt.backends.cuda.runtime.context import ContextPool, ExecutionContext
 from gpurt.backends.cuda.runtime.dependent_launch_trial import DependentLaunchTrial
 from gpurt.backends.cuda.runtime.layout import BufferLayout
 from gpurt.backends.cuda.runtime.report import describe_steps, plan_memory
+from gpurt.backends.cuda.runtime.run_queue import BYTES_PER_KERNEL, RunQueue, current_queue
 from gpurt.backends.cuda.runtime.step_timer import StepTimer
 from gpurt.backends.cuda.runtime.weights import CudaWeights
 from gpurt.backends.cuda.steps import (
@@ -27,6 +30,7 @@ from gpurt.backends.cuda.steps import (
     Pointer,
     Step,
     flatten,
+    pointers,
     shared_bytes_by_kernel,
     weight_buffers,
     without_overlap,
@@ -38,6 +42,9 @@ from gpurt.prims.node_errors import error_for_node
 from gpurt.runtime import PlanTooLarge
 from gpurt.runtime.bound_arrays import BoundInputs
 from gpurt.runtime.host import run_options
+
+# Each executable numbers its device checks from one of these, since queued runs share one failure record.
+_first_check_ids = itertools.count(1, 1 << 32)
 
 
 class _AddressSlots(NamedTuple):
@@ -67,10 +74,12 @@ class CudaExecutable:
         times_overlap: bool = False,
     ) -> None:
         self._steps = builder.steps
-        self._failures = builder.failures
+        first_check_id = next(_first_check_ids)
+        self._checks = dict(enumerate(builder.failures, first_check_id))
         self._contexts = contexts
         self._device_id = device_id
-        self._layout = layout = BufferLayout(builder, f"cuda:{device_id}")
+        location, is_in_loop = f"cuda:{device_id}", current_queue.get() is not None
+        self._layout = layout = BufferLayout(builder, location, addresses_vary=is_in_loop)
         self._memory = plan_memory(builder, layout)
         self._direct = (
             list(enumerate(layout.direct_inputs)),
@@ -78,6 +87,7 @@ class CudaExecutable:
         )
         bindings = builder.plan.bindings
         self._overwrites_inputs = any(index in bindings.overlapping for index, _ in layout.copied_outputs)
+        self._can_queue = set(bindings.outputs) <= {location, None} and not self._overwrites_inputs
         self._allocated = [
             (index, tensor.shape, tensor.dtype, tensor.origin)
             for index, tensor in enumerate(builder.plan.outputs)
@@ -89,7 +99,7 @@ class CudaExecutable:
 
         with using_device(device_id, "loading kernels"):
             stored = weights.upload(weight_buffers(self._steps), meanwhile=load_kernels)
-        self._launcher = StepLauncher(layout, stored)
+        self._launcher = StepLauncher(layout, stored, first_check_id)
 
         # A library call's sizes and addresses are frozen into a graph, so they are part of the graph's key.
         frozen = [
@@ -117,7 +127,10 @@ class CudaExecutable:
     def run(
         self, inputs: Sequence[Any], targets: Sequence[OutputTarget], symbol_values: Sequence[int]
     ) -> list[Array | None]:
-        """Allocates the outputs, runs the plan on a borrowed context, and waits for it."""
+        """Allocates the outputs, runs the plan on a borrowed context, and waits for it.
+
+        While this thread has a `RunQueue` open, the run joins that instead.
+        """
         forks.check()
         results: list[Any] = list(targets)
         for index, shape, dtype, origin in self._allocated:
@@ -132,7 +145,9 @@ class CudaExecutable:
         for slot, index in direct_outputs:
             addresses[slot] = results[index].span.address
         try:
-            if is_current(self._device_id):
+            if (queue := current_queue.get()) is not None and queue.pool is self._contexts:
+                self._run_in_queue(queue, inputs, results, addresses, symbol_values)
+            elif is_current(self._device_id):
                 self._contexts.lend(self._run, inputs, results, addresses, symbol_values)
             else:
                 with using_device(self._device_id, "running the model"):
@@ -187,13 +202,10 @@ class CudaExecutable:
     ) -> None:
         """Fills the parameter block, launches, waits, and raises the error of any failed device check."""
         layout = self._layout
-        if layout.arena_bytes > context.arena_bytes or layout.pinned_bytes > len(context.block.bytes):
+        if not self._fits(context):
             self.make_room(context)
         block = context.block.bytes
-        layout.fill_header(block, addresses, symbol_values)
-        for index, offset in layout.inline_inputs:
-            data = inputs[index].tobytes()
-            block[offset : offset + len(data)] = data
+        self._fill_block(block, inputs, addresses, symbol_values)
         profile, timer = profiling.current.get(), None
         overlaps = self._overlap.overlaps and profile is None  # a profile has an event between kernels
         key: Hashable = self.graph_key(addresses, symbol_values), overlaps
@@ -219,12 +231,63 @@ class CudaExecutable:
             self._overlap.record(overlaps, time.perf_counter() - start, symbol_values)
         if profile is not None and timer is not None:
             timer.report(profile, context.stream.ptr)
-        if context.failure[0]:
-            error, message = self._failures[context.failure[0] - 1]
-            raise error(f"{message} (found {context.failure[1]})")
+        context.raise_any_failure(self._checks)
         for index, _, pinned_offset, _ in layout.inline_outputs:
             result = results[index]
             result[...] = np.ndarray(result.shape, result.dtype, block, pinned_offset)
+
+    def _run_in_queue(
+        self,
+        queue: RunQueue,
+        inputs: Sequence[Any],
+        results: Sequence[Any],
+        addresses: "array[int]",
+        symbol_values: Sequence[int],
+    ) -> None:
+        """Enqueues the run behind the queue's others, and waits only if the host must handle its results."""
+        layout, context = self._layout, queue.context
+        is_awaited = not self._can_queue or profiling.current.get() is not None
+        if is_awaited or not self._fits(context):
+            queue.wait()
+            self.make_room(context)
+        queue.admit(self, self._checks, self._cost)
+        if is_awaited:
+            return self._run(context, inputs, results, addresses, symbol_values)
+        # The graph of a lone run uploads the context's pinned block, which only one run at a time can use.
+        block, block_address = queue.parameter_block(layout.block_bytes)
+        self._fill_block(block, inputs, addresses, symbol_values)
+        copy_bytes(context.arena, block_address, layout.block_bytes, context.stream.ptr)
+        if layout.copied_inputs:
+            with borrow_staging_ring(self._device_id) as ring:
+                for index, offset in layout.copied_inputs:
+                    ring.upload(context.arena + offset, span_of(inputs[index]), context.stream)
+        overlaps = self._overlap.overlaps
+        context.launch(
+            (self.graph_key(addresses, symbol_values), overlaps, "queued"),
+            lambda stream: self._enqueue_steps(context, stream, addresses, symbol_values, overlaps),
+        )
+        for index, offset in layout.copied_outputs:
+            _, address, nbytes = results[index].span
+            copy_bytes(address, context.arena + offset, nbytes, context.stream.ptr)
+        queue.outside.run(_call_launch_hook)
+
+    @functools.cached_property
+    def _cost(self) -> int:
+        """A rough measure of a run's time: its kernels, and as many again as its buffers' sizes are worth."""
+        nbytes = sum(dims.upper_bound(each.buffer.nbytes) for step in self._steps for each in pointers(step))
+        return max(len(self._steps), 1) + nbytes // BYTES_PER_KERNEL
+
+    def _fits(self, context: ExecutionContext) -> bool:
+        layout = self._layout
+        return layout.arena_bytes <= context.arena_bytes and layout.pinned_bytes <= len(context.block.bytes)
+
+    def _fill_block(
+        self, block: memoryview, inputs: Sequence[Any], addresses: "array[int]", symbol_values: Sequence[int]
+    ) -> None:
+        self._layout.fill_header(block, addresses, symbol_values)
+        for index, offset in self._layout.inline_inputs:
+            data = inputs[index].tobytes()
+            block[offset : offset + len(data)] = data
 
     def _launch_between_copies(
         self,
@@ -257,8 +320,21 @@ class CudaExecutable:
         overlaps: bool,
         timer: StepTimer | None = None,
     ) -> None:
-        """Enqueues all that a graph holds: the parameter upload, the steps and small downloads."""
+        """Enqueues all that a lone run's graph holds: the parameter upload, the steps and small downloads."""
         copy_bytes(context.arena, context.block.address, self._layout.block_bytes, stream.ptr)
+        self._enqueue_steps(context, stream, addresses, symbol_values, overlaps, timer)
+        for _, offset, pinned_offset, nbytes in self._layout.inline_outputs:
+            copy_bytes(context.block.address + pinned_offset, context.arena + offset, nbytes, stream.ptr)
+
+    def _enqueue_steps(
+        self,
+        context: ExecutionContext,
+        stream: Any,
+        addresses: Sequence[int],
+        symbol_values: Sequence[int],
+        overlaps: bool,
+        timer: StepTimer | None = None,
+    ) -> None:
         for index, step in enumerate(self._steps):
             if timer is not None:
                 timer.mark(index, stream)
@@ -270,8 +346,6 @@ class CudaExecutable:
                 nvtx.RangePop()
         if timer is not None:
             timer.mark(len(self._steps), stream)
-        for _, offset, pinned_offset, nbytes in self._layout.inline_outputs:
-            copy_bytes(context.block.address + pinned_offset, context.arena + offset, nbytes, stream.ptr)
 
     def _enqueue_step(
         self,

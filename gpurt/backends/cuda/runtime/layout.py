@@ -19,6 +19,7 @@ from gpurt.backends.cuda.runtime import arena
 from gpurt.backends.cuda.steps import (
     CountersBuffer,
     Launch,
+    LibraryCall,
     Pointer,
     SizesBuffer,
     TensorMap,
@@ -34,6 +35,8 @@ from gpurt.plan.views import Buffer
 _INLINE_BYTES = 32 * 1024
 # Outputs are downloaded at their bounds. Those of a fixed size waste nothing, so they may fill all the room.
 _OUTPUT_ROOM = 1 << 20
+# Copying this much on the device takes less time than launching a plan's steps one by one.
+_CHEAP_COPY_BYTES = 4 << 20
 _SLOT = 8
 
 
@@ -56,7 +59,8 @@ class InlineOutput(NamedTuple):
 class BufferLayout:
     """Where each buffer of a plan lives: the caller's memory, the parameter block or the arena."""
 
-    def __init__(self, builder: StepBuilder, location: str) -> None:
+    def __init__(self, builder: StepBuilder, location: str, *, addresses_vary: bool = False) -> None:
+        """`addresses_vary` says that the caller's buffers are seldom the same twice, as in a loop."""
         bindings = builder.plan.bindings
         used = [[pointer.buffer for pointer in pointers(step)] for step in builder.steps]
         outputs = {index: view.buffer for index, view in enumerate(builder.outputs) if view is not None}
@@ -66,11 +70,15 @@ class BufferLayout:
 
         # Kernels use the caller's memory itself, unless it is elsewhere, unaligned, unsafe to write yet, or
         # read through a tensor map.
-        mapped = {each.buffer for step in builder.steps for each in pointers(step) if type(each) is TensorMap}
-        unfit = bindings.unaligned_inputs | {i for i in inputs if inputs[i] in mapped}
+        staged = {each.buffer for step in builder.steps for each in pointers(step) if type(each) is TensorMap}
+        if addresses_vary:  # a library call freezes its addresses, so each new one would need a new graph
+            calls = (step for step in builder.steps if isinstance(step, LibraryCall))
+            frozen = (each.buffer for step in calls for each in pointers(step))
+            staged |= {each for each in frozen if dims.upper_bound(each.nbytes) <= _CHEAP_COPY_BYTES}
+        unfit = bindings.unaligned_inputs | {i for i in inputs if inputs[i] in staged}
         self.direct_inputs = [i for i in inputs if bindings.inputs[i] == location and i not in unfit]
-        mapped_outputs = {i for i in outputs if outputs[i] in mapped}
-        unsafe = bindings.unaligned_outputs | bindings.overlapping | mapped_outputs
+        staged_outputs = {i for i in outputs if outputs[i] in staged}
+        unsafe = bindings.unaligned_outputs | bindings.overlapping | staged_outputs
         self.direct_outputs = [i for i in outputs if bindings.outputs[i] == location and i not in unsafe]
         direct = [*(inputs[i] for i in self.direct_inputs), *(outputs[i] for i in self.direct_outputs)]
         self.address_slots = {buffer: slot for slot, buffer in enumerate(direct)}
