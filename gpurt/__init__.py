@@ -25,6 +25,7 @@ from gpurt.api.options import SessionOptions
 from gpurt.api.package_builder import PackageSource, build_package
 from gpurt.api.package_verifier import verify_package
 from gpurt.api.packages import ModelPackageComponentContext, ModelPackageContext, ModelPackageOptions
+from gpurt.api.plugin_loader import LoadedPlugin, load_plugin
 from gpurt.api.session import InferenceSession
 from gpurt.api.sparse import OrtSparseFormat, SparseTensor
 from gpurt.api.value import OrtValue
@@ -58,8 +59,9 @@ from gpurt.version import __version__
 __all__ = [
     "CustomRegistry", "EPFail", "ExecutionMode", "ExecutionOrder", "Fail", "GraphOptimizationLevel",
     "IOBinding", "InferenceSession", "InvalidArgument", "InvalidGraph", "InvalidProtobuf", "KernelInfo",
-    "ModelCompiler", "ModelLoadCanceled", "ModelMetadata", "ModelPackage", "ModelPackageComponentContext",
-    "ModelPackageContext", "ModelPackageOptions", "ModelPackageWriteMode", "ModelRequiresCompilation",
+    "LoadedPlugin", "ModelCompiler", "ModelLoadCanceled", "ModelMetadata", "ModelPackage",
+    "ModelPackageComponentContext", "ModelPackageContext", "ModelPackageOptions", "ModelPackageWriteMode",
+    "ModelRequiresCompilation",
     "NoSuchFile", "NodeArg", "OrtAllocatorType", "OrtArenaCfg", "OrtCompileApiFlags",
     "OrtCompiledModelCompatibility", "OrtDeviceEpIncompatibilityReason", "OrtDeviceMemoryType",
     "OrtDeviceVendorId", "OrtEpAssignedNode", "OrtEpAssignedSubgraph", "OrtEpContextData",
@@ -73,8 +75,8 @@ __all__ = [
     "get_compatibility_info_from_model_bytes", "get_device", "get_ep_devices", "get_experimental_function",
     "get_experimental_function_names", "get_free_gpu_memory", "get_gpu_peaks",
     "get_hardware_device_ep_incompatibility_details", "get_hardware_devices",
-    "get_model_compatibility_for_ep_devices", "get_used_gpu_memory",
-    "get_version_string", "get_virtual_device", "has_collective_ops", "install_as_onnxruntime", "plugins",
+    "get_model_compatibility_for_ep_devices", "get_used_gpu_memory", "get_version_string",
+    "get_virtual_device", "has_collective_ops", "install_as_onnxruntime", "load_plugin", "plugins",
     "preload_dlls", "print_debug_info", "register_execution_provider_library", "remove_telemetry_listener",
     "run_self_test", "set_default_logger_callback", "set_default_logger_severity",
     "set_default_logger_verbosity", "set_global_thread_pool_sizes", "set_seed",

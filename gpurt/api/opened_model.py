@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpurt.api.options import SessionOptions
+from gpurt.api.plugin_loader import plugin_registries
 from gpurt.api.provider_choice import ProviderList, ProviderOptions, choose_providers
 from gpurt.ep.devices import CPU
 from gpurt.ep.provider import EpInfo
@@ -83,7 +84,7 @@ def start_providers(
             if is_weightless:
                 weightless.check_provider(providers[-1], choice.devices[0], mode)
     from_plugins = (each for provider in providers for each in provider.operator_registries)
-    catalog = CustomOpCatalog([*options.custom_registries, *from_plugins])
+    catalog = CustomOpCatalog([*plugin_registries(), *options.custom_registries, *from_plugins])
     complete_types(opened.model, catalog)
     _warn_of_unknown_attributes(opened.model, options)
     return providers, catalog

@@ -27,6 +27,7 @@ from gpurt.cli import (
     serve,
     tune,
 )
+from gpurt.cli.plugins import load_plugins, resolve_provider
 from gpurt.cli.terminal import CommandError, one_line, show_warnings_plainly
 from gpurt.extras import MissingExtraError
 from gpurt.version import __version__
@@ -75,7 +76,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings(), _unwinding_on_sigterm():
             show_warnings_plainly()
+            load_plugins(arguments)
+            if getattr(arguments, "provider", None) is not None:
+                arguments.provider = resolve_provider(arguments.provider)
             return int(arguments.run(arguments) or 0)
+    except argparse.ArgumentTypeError as error:
+        parser.exit(2, f"gpurt: error: {one_line(str(error))}\n")
     except BrokenPipeError:  # the reader has gone, as `head` does; spare Python's last flush the same fate
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -39,6 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
             arguments.output,
             sess_options=session_options(arguments),
             providers=provider_list(arguments),
+            plugins=arguments.plugin,
             columns=dict(arguments.column),
             outputs=arguments.outputs,
             keep=arguments.keep,

@@ -4,10 +4,10 @@ import argparse
 import contextlib
 import dataclasses
 import importlib.metadata
-import json
 import os
 import platform
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +19,8 @@ import onnx
 
 import gpurt
 from gpurt.caches import KERNELS
-from gpurt.cli.terminal import CUDA, CommandError, add_json_argument, one_line
+from gpurt.cli.plugins import add_plugin_argument, load_plugins
+from gpurt.cli.terminal import CUDA, CommandError, add_json_argument, one_line, print_json, printable
 
 _CACHE_VARIABLE = "GPURT_CACHE_DIR"
 _LIBRARIES = (
@@ -66,12 +67,20 @@ class KernelCacheReport:
 
 
 @dataclass(frozen=True)
+class PluginReport:
+    source: str
+    operators: tuple[str, ...]
+    providers: dict[str, int]  # how many devices each has here
+
+
+@dataclass(frozen=True)
 class MachineReport:
     ok: bool
     devices: list[DeviceReport]
     driver_version: str | None
     versions: dict[str, str | None]
     kernel_cache: KernelCacheReport
+    plugins: list[PluginReport]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,18 +88,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "List the devices, the versions and the kernel cache, and try a kernel on each GPU. "
         "The exit status is 1 if a GPU is present but unusable."
     )
+    add_plugin_argument(parser)
     add_json_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    report = _examine_machine()
-    lines = [json.dumps(dataclasses.asdict(report), indent=2)] if arguments.json else _report_lines(report)
-    print(*lines, sep="\n", flush=True)  # ahead of the error, where both go to one file
+    report = _examine_machine(load_plugins(arguments))
+    if arguments.json:
+        print_json(dataclasses.asdict(report))
+    else:
+        print(*_report_lines(report), sep="\n", flush=True)  # ahead of the error, where both go to one file
     if not report.ok:
         raise CommandError("a GPU is present but unusable")
 
 
-def _examine_machine() -> MachineReport:
+def _examine_machine(plugins: list[gpurt.LoadedPlugin]) -> MachineReport:
     devices = [_examine_device(device) for device in gpurt.get_hardware_devices()]
     drivers = (device.metadata.get("os_driver_version") for device in devices)
     return MachineReport(
@@ -101,7 +113,13 @@ def _examine_machine() -> MachineReport:
         | {name: _installed_version(name) for name in _LIBRARIES}
         | {name: version for name in _CUDA_12_LIBRARIES if (version := _installed_version(name))},
         kernel_cache=_examine_cache(KERNELS.folder),
+        plugins=list(map(_examine_plugin, plugins)),
     )
+
+
+def _examine_plugin(plugin: gpurt.LoadedPlugin) -> PluginReport:
+    devices = Counter(device.ep_name for device in gpurt.get_ep_devices())
+    return PluginReport(plugin.source, plugin.operators, {name: devices[name] for name in plugin.providers})
 
 
 def _examine_device(hardware: gpurt.OrtHardwareDevice) -> DeviceReport:
@@ -201,6 +219,13 @@ def _report_lines(report: MachineReport) -> Iterator[str]:
     yield f"  entries: {cache.entries}, {cache.size_bytes / 2**20:.1f} MiB, {access}"
     if cache.problem:
         yield from _problem_lines("Slow", cache.problem, indent=2)
+
+    for plugin in report.plugins:
+        yield f"\nPlugin {printable(plugin.source)}"
+        yield from (f"  operator {printable(name)}" for name in plugin.operators)
+        yield from (
+            f"  provider {printable(name)}, devices: {count}" for name, count in plugin.providers.items()
+        )
 
 
 def _device_details(device: DeviceReport) -> Iterator[str]:

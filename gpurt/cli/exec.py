@@ -8,18 +8,21 @@ import sys
 from pathlib import Path
 
 from gpurt import standin
+from gpurt.cli.plugins import add_plugin_argument, load_plugins
 from gpurt.cli.terminal import CommandError
+from gpurt.standin.finder import PLUGINS_VARIABLE
 
 _STARTUP = Path(standin.__file__).resolve().with_name("startup")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s SCRIPT|-m MODULE [ARG...]"
+    parser.usage = "%(prog)s [--plugin FILE|MODULE] SCRIPT|-m MODULE [ARG...]"
     parser.description = (
         "Run a Python program in which `import onnxruntime` gives gpurt, as it does in the "
         "Python processes that the program starts."
     )
     parser.set_defaults(parser=parser)
+    add_plugin_argument(parser)
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument(
         "program",
@@ -35,7 +38,8 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.parser.error("name a script, or a module with -m")
     command = _resolve_command(words, arguments.is_module)
     search_path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": search_path}
+    plugins = os.pathsep.join(plugin.source for plugin in load_plugins(arguments))
+    environment = os.environ | {"PYTHONPATH": search_path, PLUGINS_VARIABLE: plugins}
     if os.name == "nt":  # whose exec does not wait for the program
         return subprocess.call(command, env=environment)
     # The program takes over this process, and so its signals and its exit status.

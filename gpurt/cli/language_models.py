@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING, Any
 
-from gpurt.cli.sessions import PROVIDERS, require_cuda
+from gpurt.cli.plugins import full_provider_name
+from gpurt.cli.sessions import add_provider_arguments, require_provider
 from gpurt.cli.terminal import PRECISIONS
 
 if TYPE_CHECKING:
@@ -17,9 +18,10 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "model",
         help="a Hub name or folder: a Llama, Qwen2 or Qwen3 checkpoint, a builder's output or a package",
     )
-    add = parser.add_argument_group("the model").add_argument
+    group = parser.add_argument_group("the model")
+    add = group.add_argument
     add("--revision", help="a Hub model's branch, tag or commit")
-    add("--provider", choices=PROVIDERS, help="default: cuda if it works")
+    add_provider_arguments(group)
     add(
         "--precision",
         choices=PRECISIONS,
@@ -32,13 +34,13 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def load_model(arguments: argparse.Namespace, **engine_options: Any) -> Model:
     from gpurt.llm import Model
 
-    if arguments.provider == "cuda":
-        require_cuda()
+    require_provider(arguments)
     return Model(
         arguments.model,
         revision=arguments.revision,
         precision=arguments.precision,
-        provider=PROVIDERS.get(arguments.provider),
+        provider=arguments.provider and full_provider_name(arguments.provider),
+        provider_options=dict(arguments.option),
         context_length=arguments.context_length,
         value_layout=arguments.value_layout,
         progress=True,

@@ -7,7 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import gpurt
-from gpurt.cli.terminal import CPU, PRECISIONS, CommandError, print_json, print_table, printable
+from gpurt.cli.plugins import add_plugin_argument, load_plugins
+from gpurt.cli.terminal import (
+    CPU,
+    PRECISIONS,
+    CommandError,
+    add_json_argument,
+    print_json,
+    print_table,
+    printable,
+)
 
 _SOURCE = "an ONNX file, or anything that `gpurt generate` takes"
 _LONE_COMPONENT = "model"
@@ -22,6 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             run.__name__, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
         )
         action.set_defaults(run=run)
+        add_plugin_argument(action)
+        add_json_argument(action)
         return action.add_argument
 
     add = add_action(build, "write a package, with no GPU")
@@ -38,7 +49,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for add in (add_to_show, add_action(verify, "check every hash and payload, and load the CPU variant")):
         add("package", metavar="FOLDER")
         add("--allow-external-paths", action="store_true", help="trust it to name files outside its folder")
-        add("--json", action="store_true", help="print the report as JSON")
 
 
 def build(arguments: argparse.Namespace) -> None:
@@ -64,9 +74,14 @@ def build(arguments: argparse.Namespace) -> None:
     except OSError as error:  # that of a full disk names no file
         raise CommandError(f"cannot build {arguments.output}: {error}") from error
     context = gpurt.ModelPackageContext(arguments.output)
-    for name in context.get_component_names():
-        print(f"{name}: {', '.join(context.get_variant_names(name))}")
-    print(printable(f"{arguments.output}: {_format_folder_size(Path(arguments.output))}"))
+    variants = {name: context.get_variant_names(name) for name in context.get_component_names()}
+    size = _folder_size(arguments.output)
+    if arguments.json:
+        print_json({"output": arguments.output, "bytes": size, "variants": variants})
+        return
+    for name, names in variants.items():
+        print(f"{name}: {', '.join(names)}")
+    print(printable(f"{arguments.output}: {_format_size(size)}"))
 
 
 def show(arguments: argparse.Namespace) -> None:
@@ -77,13 +92,17 @@ def show(arguments: argparse.Namespace) -> None:
         if arguments.machine != "cpu":
             options.add_provider_for_devices([gpurt.get_virtual_device(arguments.machine)], {})
         options.add_provider(CPU, {})
+    elif offered := [name for plugin in load_plugins(arguments) for name in plugin.providers]:
+        available = gpurt.get_available_providers()
+        for provider in sorted(available, key=lambda name: name not in offered):
+            options.add_provider(provider, {})
     selecting = gpurt.ModelPackageOptions(options)
     machine = {None: "this machine", "cpu": "a machine with no GPU"}.get(arguments.machine, arguments.machine)
     selections = {name: context.explain(name, selecting) for name in context.get_component_names()}
     if arguments.json:
         print_json({name: dataclasses.asdict(selection) for name, selection in selections.items()})
         return
-    print(printable(f"{arguments.package}: {_format_folder_size(Path(arguments.package))}"))
+    print(printable(f"{arguments.package}: {_format_size(_folder_size(arguments.package))}"))
     for name, selection in selections.items():
         picked = "no variant" if selection.selected is None else selection.selected
         print(f"\n{printable(f'{name}: {machine} picks {picked}')}")
@@ -130,6 +149,9 @@ def _package_source(model: str, precision: str | None, device: str) -> gpurt.Pac
         raise CommandError(error) from error
 
 
-def _format_folder_size(folder: Path) -> str:
-    size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+def _folder_size(folder: str) -> int:
+    return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+
+
+def _format_size(size: int) -> str:
     return f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"

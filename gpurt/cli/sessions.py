@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 
 import gpurt
 from gpurt.cli.model_files import model_path
+from gpurt.cli.plugins import add_plugin_argument, full_provider_name, load_plugins
 from gpurt.cli.terminal import CPU, CUDA, CommandError
 
 Value = TypeVar("Value")
-PROVIDERS = {"cuda": CUDA, "cpu": CPU}
 
 
 def assignment(parse: Callable[[str], Value]) -> Callable[[str], tuple[str, Value]]:
@@ -41,14 +41,21 @@ def at_least(least: int, most: int = 2**63 - 1) -> Callable[[str], int]:
     return parse
 
 
+_PAIRS: dict[str, Any] = {"action": "append", "default": [], "type": assignment(str), "metavar": "KEY=VALUE"}
+
+
+def add_provider_arguments(parser: argparse._ActionsContainer, default: str = "cuda if it works") -> None:
+    add_plugin_argument(parser)
+    parser.add_argument("--provider", metavar="NAME", help=f"cuda, cpu or a plugin's (default: {default})")
+    parser.add_argument("--option", **_PAIRS, help="a provider option, such as use_tf32=1; may be repeated")
+
+
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=model_path, help="an ONNX file, a package or a model builder's folder")
-    add = parser.add_argument_group("the session").add_argument
-    add("--provider", choices=PROVIDERS, help="default: cuda if it works")
-    pairs: dict[str, Any] = {"action": "append", "default": []}
-    pairs |= {"type": assignment(str), "metavar": "KEY=VALUE"}
-    add("--option", **pairs, help="a CUDA provider option, such as use_tf32=1; may be repeated")
-    add("--config", **pairs, help="a session config entry; may be repeated")
+    group = parser.add_argument_group("the session")
+    add = group.add_argument
+    add_provider_arguments(group)
+    add("--config", **_PAIRS, help="a session config entry; may be repeated")
     add("--threads", type=at_least(1, most=4096), default=0, metavar="N", help="CPU threads for a session")
 
 
@@ -69,24 +76,30 @@ def session_options(
 def provider_list(arguments: argparse.Namespace) -> list[Any] | None:
     if arguments.provider == "cpu":
         if arguments.option:
-            warnings.warn("--option is for the CUDA provider, so it does nothing here", stacklevel=1)
+            warnings.warn("the CPU provider has no options, so --option does nothing here", stacklevel=1)
         return [CPU]
-    return [(CUDA, dict(arguments.option))] if arguments.provider or arguments.option else None
+    name = full_provider_name(arguments.provider or "cuda")
+    return [(name, dict(arguments.option))] if arguments.provider or arguments.option else None
 
 
 def open_session(
     arguments: argparse.Namespace, options: gpurt.SessionOptions | None = None, model: bytes | None = None
 ) -> gpurt.InferenceSession:
     """Opens the model that the arguments name, or `model` in its place."""
+    load_plugins(arguments)  # this may be a child process
     providers = provider_list(arguments)
-    if providers not in (None, [CPU]):
-        require_cuda()
+    require_provider(arguments)
     return gpurt.InferenceSession(model or arguments.model, options or session_options(arguments), providers)
 
 
-def require_cuda() -> None:
-    if CUDA not in gpurt.get_available_providers():
-        raise CommandError(f"{CUDA} is not available: {why_no_cuda()}")
+def require_provider(arguments: argparse.Namespace) -> None:
+    """Raises if the provider that `--provider` or `--option` asks for has no device here."""
+    if arguments.provider == "cpu" or not (arguments.provider or arguments.option):
+        return
+    name = full_provider_name(arguments.provider or "cuda")
+    if name not in gpurt.get_available_providers():
+        why = why_no_cuda() if name == CUDA else "it found no device"
+        raise CommandError(f"{name} is not available: {why}")
 
 
 def why_no_cuda() -> str:

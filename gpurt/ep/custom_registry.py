@@ -157,6 +157,18 @@ class CustomRegistry:
         """Adds all that `other` holds, or nothing if any of it is a duplicate."""
         self._extend(other.operator_sets, other.kernels)
 
+    @classmethod
+    def union(cls, registries: Iterable["CustomRegistry"]) -> "CustomRegistry":
+        """Merges registries. What one took from another through `update` is no duplicate."""
+        merged = cls()
+        for registry in registries:
+            present = set(map(id, (*merged.operator_sets, *merged.kernels)))
+            merged._extend(
+                [each for each in registry.operator_sets if id(each) not in present],
+                [each for each in registry.kernels if id(each) not in present],
+            )
+        return merged
+
     def schemas(self) -> "CustomRegistry":
         """Returns a registry with the same schemas, and no kernels."""
         registry = CustomRegistry()

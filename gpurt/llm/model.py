@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -27,6 +27,7 @@ from gpurt.llm.settings import ReplyOptions, ReplySettings, require_count
 from gpurt.llm.sources import GENAI_CONFIG, graph_files, graph_path, is_package
 from gpurt.llm.stream import Stream, generate_all
 from gpurt.llm.tokenizer import Tokenizer
+from gpurt.wording import quoted
 
 if TYPE_CHECKING:
     from gpurt.llm.grammar import GrammarCompiler
@@ -46,7 +47,8 @@ class Model:
         revision: The branch, tag or commit of a Hub model.
         precision: What a checkpoint is converted to: float32, float16, bfloat16 or int4. By default
             float16 on CUDA and float32 on the CPU.
-        provider: "CUDAExecutionProvider" or "CPUExecutionProvider". By default CUDA if it works.
+        provider: "CUDAExecutionProvider", "CPUExecutionProvider" or a plugin's. By default CUDA if it works.
+        provider_options: That provider's options.
         context_length: The most tokens in a prompt and its reply together. By default 4,096, or the
             model's own limit if that is lower.
         max_batch_size: The most requests in one step. Others wait their turn.
@@ -63,6 +65,7 @@ class Model:
         revision: str | None = None,
         precision: str | None = None,
         provider: str | None = None,
+        provider_options: Mapping[str, Any] | None = None,
         context_length: int | None = None,
         max_batch_size: int = 64,
         kv_cache_bytes: int | None = None,
@@ -92,9 +95,9 @@ class Model:
         self.value_layout = value_layout or _preferred_layout(provider)
         options = _session_options(self.value_layout, is_paged=value_layout is None)
         if package is None:
-            session = gpurt.InferenceSession(graph_path(graph), options, providers=[provider])
+            session = gpurt.InferenceSession(graph_path(graph), options, [(provider, provider_options or {})])
         else:
-            session = package.open_session(options)
+            session = package.open_session(options, provider_options or {})
         self._decoder = decoder = DecoderSession(session, config, self.value_layout)
         self.provider = decoder.provider
         self._speculates = speculate
@@ -201,13 +204,14 @@ def _session_options(value_layout: str, is_paged: bool) -> gpurt.SessionOptions:
 
 
 def _working_provider(provider: str | None) -> str:
-    if provider not in (None, CPU, CUDA):
-        raise ValueError(f"provider must be {CUDA!r} or {CPU!r}, not {provider!r}")
-    if provider != CPU and CUDA in gpurt.get_available_providers():
-        return CUDA
-    if provider == CUDA:
-        raise ValueError(f"{CUDA} is not available: `gpurt doctor` says why")
-    return CPU
+    if provider not in (None, *gpurt.get_all_providers()):
+        raise ValueError(f"provider must be one of {quoted(gpurt.get_all_providers())}, not {provider!r}")
+    if provider == CPU:
+        return CPU
+    available = gpurt.get_available_providers()
+    if provider not in (None, *available):
+        raise ValueError(f"{provider} is not available: `gpurt doctor` says why")
+    return provider or available[0]
 
 
 def _preferred_layout(provider: str) -> str:

@@ -1,7 +1,9 @@
 """Language models in model packages: what goes into one, and what comes out."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import gpurt
 from gpurt.llm.errors import ModelError
@@ -43,7 +45,7 @@ class PackagedDecoder:
     def __init__(self, folder: Path, providers: list[str]) -> None:
         self._context = gpurt.ModelPackageContext(folder)
         names = self._context.get_component_names()
-        selected = {name: self._select(name, providers, gpurt.SessionOptions()) for name in names}
+        selected = {name: self._select(name, providers, gpurt.SessionOptions(), {}) for name in names}
         infos = {name: each.get_executor_info("gpurt") for name, each in selected.items()}
         decoders = [
             name
@@ -66,12 +68,18 @@ class PackagedDecoder:
         )
         self.files = ModelFiles(Path(path))
 
-    def open_session(self, options: gpurt.SessionOptions) -> gpurt.InferenceSession:
-        return self._select(self._name, [self.provider], options).create_session()
+    def open_session(
+        self, options: gpurt.SessionOptions, provider_options: Mapping[str, Any]
+    ) -> gpurt.InferenceSession:
+        return self._select(self._name, [self.provider], options, provider_options).create_session()
 
     def _select(
-        self, name: str, providers: list[str], options: gpurt.SessionOptions
+        self,
+        name: str,
+        providers: list[str],
+        options: gpurt.SessionOptions,
+        provider_options: Mapping[str, Any],
     ) -> gpurt.ModelPackageComponentContext:
         for provider in providers:
-            options.add_provider(provider, {})
+            options.add_provider(provider, provider_options)
         return self._context.select_component(name, gpurt.ModelPackageOptions(options))

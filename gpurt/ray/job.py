@@ -29,6 +29,7 @@ def map_parquet(
     *,
     sess_options: gpurt.SessionOptions | None = None,
     providers: Sequence[Any] | None = None,
+    plugins: Sequence[str | os.PathLike[str]] = (),
     columns: Mapping[str, str] | None = None,
     outputs: Sequence[str] | None = None,
     keep: Sequence[str] | None = None,
@@ -50,8 +51,15 @@ def map_parquet(
     if not total:
         raise BatchError(f"{source} has no rows")
     options = sess_options or gpurt.SessionOptions()
+    sources = [gpurt.load_plugin(each).source for each in plugins]
     make_predictor = functools.partial(
-        Predictor, Path(model).absolute(), options, providers, columns=columns, outputs=outputs
+        Predictor,
+        Path(model).absolute(),
+        options,
+        providers,
+        plugins=sources,
+        columns=columns,
+        outputs=outputs,
     )
     names = [each if isinstance(each, str) else each[0] for each in providers or ()]
     counts: Counter[str] = Counter()

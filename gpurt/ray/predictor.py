@@ -24,10 +24,13 @@ class Predictor:
         sess_options: gpurt.SessionOptions | None = None,
         providers: Sequence[Any] | None = None,
         *,
+        plugins: Sequence[str | os.PathLike[str]] = (),
         columns: Mapping[str, str] | None = None,
         outputs: Sequence[str] | None = None,
     ) -> None:
-        """`columns` names the column of each input that has none of its own name."""
+        """`plugins` go to `load_plugin`. `columns` names the column of each input with none of its name."""
+        for plugin in plugins:
+            gpurt.load_plugin(plugin)
         if not (providers or (sess_options and sess_options.has_providers())) and _is_worker_without_gpu():
             providers = ["CPUExecutionProvider"]
         self.session = gpurt.InferenceSession(model, sess_options, providers)

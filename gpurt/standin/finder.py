@@ -7,6 +7,7 @@ onnxruntime: a program may first set variables that numpy or CUDA read when they
 from __future__ import annotations
 
 import importlib
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
@@ -15,6 +16,7 @@ from typing import Any
 
 NAME = "onnxruntime"
 VERSION = "1.32.0"  # the release whose API gpurt has; clients compare it with the oldest that they take
+PLUGINS_VARIABLE = "_GPURT_EXEC_PLUGINS"  # how `gpurt exec --plugin` reaches the program and its children
 
 # Each module's sources. The runtime itself is never taken from the real package.
 _EVERYTHING = ["gpurt.capi._pybind_state", "gpurt.errors", "gpurt"]
@@ -75,6 +77,8 @@ class _OnnxruntimeFinder:
             names.update(__version__=VERSION, get_version_string=lambda: VERSION)
             for name in _CAPI:  # callers reach these as attributes, without importing them
                 importlib.import_module(f"{NAME}.capi.{name}")
+            for plugin in filter(None, os.environ.get(PLUGINS_VARIABLE, "").split(os.pathsep)):
+                names["load_plugin"](plugin)
 
     def find_distributions(self, context: Any) -> Iterator[Any]:
         """Yields package metadata, for the clients that take onnxruntime to be missing without it."""

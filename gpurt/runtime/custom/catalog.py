@@ -29,9 +29,7 @@ class CustomOpCatalog:
     """A session's custom schemas and kernels. It is a snapshot, which later registrations do not change."""
 
     def __init__(self, registries: Iterable[CustomRegistry]) -> None:
-        merged = CustomRegistry()
-        for registry in dict.fromkeys(registries):
-            merged.update(registry)
+        merged = CustomRegistry.union(registries)
         self._sets = merged.operator_sets
         self._kernels = merged.kernels
 
