@@ -38,7 +38,7 @@ def import_plugin(name: str, source: Source, releases: ExitStack) -> Any:
     try:
         return run()
     except (Exception, SystemExit) as error:  # a script may parse its arguments when it is imported
-        raise errors.Fail(f"the plugin {source or name} cannot be imported: {_describe(error)}") from error
+        raise errors.Fail(f"the plugin {name!r} cannot be imported: {_describe(error)}") from error
 
 
 def has_entry_point(name: str) -> bool:
@@ -93,13 +93,13 @@ def _describe(error: BaseException) -> str:
     """Returns an import's exception as text, with the plugin's line that led to it."""
     frames = [each for each in traceback.extract_tb(error.__traceback__) if each.name == "<module>"]
     if isinstance(error, SyntaxError) and error.filename:
-        return f"{error.filename}, line {error.lineno}: {type(error).__name__}: {error.msg}"
+        return f"{Path(error.filename).name}, line {error.lineno}: {type(error).__name__}: {error.msg}"
     if not frames:
         return f"{type(error).__name__}: {error}"
-    text = f"{frames[0].filename}, line {frames[0].lineno}: {type(error).__name__}: {error}"
+    file = Path(frames[0].filename)
+    text = f"{file.name}, line {frames[0].lineno}: {type(error).__name__}: {error}"
     if isinstance(error, SystemExit):
         return f'{text}. Put its script under `if __name__ == "__main__":`'
-    folder = Path(frames[0].filename).parent
-    if isinstance(error, ModuleNotFoundError) and any(folder.glob(f"{error.name}.py")):
-        return f"{text}. To import the files beside it, set PYTHONPATH={folder}"
+    if isinstance(error, ModuleNotFoundError) and file.with_name(f"{error.name}.py").exists():
+        return f"{text}. To import the files beside it, set PYTHONPATH={file.parent}"
     return text
