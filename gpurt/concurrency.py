@@ -6,6 +6,7 @@ them `Future` and `ThreadPoolExecutor`. A `with` statement over methods written 
 """
 
 import atexit
+import functools
 import os
 import queue
 import threading
@@ -13,12 +14,13 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from gpurt.forking import fork_safe_lock
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Job: TypeAlias = Callable[[], object]
 
 MAX_WORKERS = min(os.cpu_count() or 1, 8)  # a container may have far fewer cores than it sees
 _POLL_SECONDS = 0.002
@@ -36,16 +38,22 @@ class Semaphore(queue.SimpleQueue[object]):
     __exit__: Any = queue.SimpleQueue.put  # it takes three arguments too, and ignores the last two
 
 
+def _start_in_new_thread(job: Job) -> None:
+    threading.Thread(target=job, name="gpurt worker", daemon=True).start()
+
+
 def parallel_map(
     function: Callable[[Item], Result],
     items: Iterable[Item],
     *,
     workers: int = MAX_WORKERS,
-    meanwhile: Callable[[], object] | None = None,
+    meanwhile: Job | None = None,
+    start: Callable[[Job], object] = _start_in_new_thread,
 ) -> list[Result]:
     """Maps over `items` in several threads. The caller's joins in once it has called `meanwhile`.
 
-    A failure drops the items that have not begun, and is raised when those in progress have ended.
+    A failure drops the items that have not begun, and is raised when those in progress have ended. `start`
+    hands a job to another thread. Nothing waits for a job that has not begun.
     """
     pending = deque(enumerate(items))
     results: list[Any] = [None] * len(pending)
@@ -70,7 +78,7 @@ def parallel_map(
     helpers = [threading.Lock() for _ in range(min(workers, len(pending)) - (meanwhile is None))]
     try:
         for busy in helpers:
-            threading.Thread(target=assist, args=(busy,), name="gpurt worker", daemon=True).start()
+            start(functools.partial(assist, busy))
         if meanwhile is not None:
             meanwhile()
         drain()

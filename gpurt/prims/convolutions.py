@@ -8,7 +8,8 @@ from gpurt import dtypes
 from gpurt.dims import Dim
 from gpurt.dtypes import FLOAT32, FLOAT64, INT32, NDArray
 from gpurt.prims.checks import common_type, expect_type
-from gpurt.prims.im2col import col2im_convolve_transpose, im2col_convolve
+from gpurt.prims.col2im import col2im_convolve_transpose
+from gpurt.prims.im2col import im2col_convolve
 from gpurt.prims.pointwise import cast, widen
 from gpurt.prims.sliding_window import SlidingWindow
 from gpurt.prims.tape import apply
@@ -50,13 +51,9 @@ def _convolve_with_blas(
 ) -> NDArray:
     shape = (len(x), weights.shape[1] * groups if transposed else len(weights), *geometry["sizes"])
     if 0 in (x.size, weights.size, *shape):
-        result = np.zeros(shape, x.dtype)
-    else:
-        function = col2im_convolve_transpose if transposed else im2col_convolve
-        result = function(x, weights, groups, **geometry).reshape(shape)
-    if bias is not None:
-        result += bias.reshape(-1, *[1] * (x.ndim - 2))
-    return result
+        return np.full(shape, 0 if bias is None else bias.reshape(-1, *[1] * (x.ndim - 2)), x.dtype)
+    function = col2im_convolve_transpose if transposed else im2col_convolve
+    return function(x, weights, bias, groups, **geometry)
 
 
 def _convolve_in_float32(

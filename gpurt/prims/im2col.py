@@ -1,38 +1,35 @@
-"""Convolution on numpy as im2col and GEMM, in blocks that are small enough to stay in the cache.
+"""Convolution on numpy as im2col and GEMM, in blocks that stay in the cache and that threads can share.
 
-What follows from the shapes is worked out once, since for a small layer it costs more than the arithmetic.
+Each block is a small convolution of its own. What follows from the shapes is worked out once, since for a
+small layer it costs more than the arithmetic.
 """
 
 import functools
 import itertools
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from gpurt.dims import ceil_div, round_up
 from gpurt.dtypes import NDArray
 from gpurt.prims import buffers
-from gpurt.prims.cache_blocking import even_block_size
-from gpurt.prims.sliding_window import SlidingWindow, box_intersection, extract_box, window_view
+from gpurt.prims.parallel import Box, current_team, for_each, split_evenly, useful_threads
+from gpurt.prims.parallel_gemm import gemm, gemm_microseconds
+from gpurt.prims.sliding_window import SlidingWindow, box_intersection
 
-_BLOCK_ELEMENTS = 1 << 17
-_FEWEST_PIXELS = 512  # of a block; BLAS packs the weights again for each
-_SHORTEST_SHARED_ROW = 128  # in taps; each output row is then a call of BLAS
+# Takes a block's input, matrices, bias and output, as `_Im2col` does.
+_BlockKernel: TypeAlias = Callable[[NDArray, NDArray, NDArray | None, NDArray], None]
 
-
-def _im2col_blocks(images: int, groups: int, rows: int, pixels: int, k: int) -> Iterator[tuple[slice, ...]]:
-    """Yields (image, group, row) slices that fit the cache. A row is `pixels` columns of `k` elements."""
-    capacity = max(_BLOCK_ELEMENTS // k, _FEWEST_PIXELS) // pixels
-    slices = []
-    for count in (rows, groups, images):
-        step = even_block_size(count, capacity)
-        slices.append([slice(start, min(start + step, count)) for start in range(0, count, step)])
-        capacity //= count
-    return itertools.product(*reversed(slices))
+BLOCK_ELEMENTS = 1 << 18  # of the im2col matrix
+FEWEST_PIXELS = 512  # of a block; BLAS packs the weights again for each
+_NARROWEST_SHARED_ROW = 12  # in outputs; each output row is then a call of BLAS
 
 
-def _contiguous(view: NDArray) -> NDArray:
+def contiguous(view: NDArray) -> NDArray:
+    """Like `np.ascontiguousarray`, with a large copy taken from the buffer pool."""
     if view.nbytes < buffers.SMALLEST_POOLED or view.flags.c_contiguous:
         return np.ascontiguousarray(view)
     block = buffers.empty(view.shape, view.dtype)
@@ -40,124 +37,227 @@ def _contiguous(view: NDArray) -> NDArray:
     return block
 
 
-class _Im2colConvolution:
-    """One convolution: [images, channels, ...] by [groups, outputs, K] to [images, groups, outputs, ...]."""
+class _Im2col:
+    """Convolves one block, [images, groups, channels, ...], by matrices [groups, outputs, K]."""
 
-    def __init__(
-        self, shape: tuple[int, ...], groups: int, itemsize: int, window: SlidingWindow[int]
-    ) -> None:
-        self._window, self._leading = window, (shape[0], groups, shape[1] // groups)
-        lengths = self._padded_lengths()
-        is_inside = not any(window.pads) and all(a <= b for a, b in zip(lengths, shape[2:], strict=True))
-        self._padded_shape = shape if is_inside else (*shape[:2], *lengths)
+    def __init__(self, shape: tuple[int, ...], itemsize: int, window: SlidingWindow[int]) -> None:
+        leading, lengths = shape[:3], self._padded_lengths(window)
+        is_inside = not any(window.pads) and all(a <= b for a, b in zip(lengths, shape[3:], strict=True))
+        self._padded_shape = shape if is_inside else (*leading, *lengths)
         starts = tuple(-pad for pad in window.pads)
-        self._overlap = None if is_inside else box_intersection(shape[2:], starts, lengths)
-        # In bytes, within the padded input.
-        image, channel, *spatial = (
-            itemsize * math.prod(self._padded_shape[i + 1 :]) for i in range(len(shape))
+        self._overlap = None if is_inside else box_intersection(shape[3:], starts, lengths)
+        strides = [itemsize * math.prod(self._padded_shape[axis + 1 :]) for axis in range(len(shape))]
+        taps, windows = (
+            np.multiply(strides[3:], steps).tolist() for steps in (window.dilations, window.strides)
         )
-        self._strides = (image, channel * self._leading[2], channel)
-        self._tap_strides = tuple(a * b for a, b in zip(spatial, window.dilations, strict=True))
-        self._window_strides = tuple(a * b for a, b in zip(spatial, window.strides, strict=True))
+        self._strides = (*strides[:3], *taps, *windows)
+        self._windows_shape = (*leading, *window.kernel, *window.sizes)
+        self._matrix_shape = (*shape[:2], shape[2] * math.prod(window.kernel), -1)
 
-    def _padded_lengths(self) -> tuple[int, ...]:
-        return self._window.input_span(self._window.sizes)
+    @staticmethod
+    def _padded_lengths(window: SlidingWindow[int]) -> tuple[int, ...]:
+        return window.input_span(window.sizes)
 
-    def _zero_padded(self, x: NDArray) -> NDArray:
+    def _expand(self, x: NDArray, shape: tuple[int, ...]) -> NDArray:
+        """Returns the im2col matrix, for windows of `shape`."""
         if self._overlap is None:
-            return _contiguous(x)
-        source, target = self._overlap
-        padded = buffers.empty(self._padded_shape, x.dtype)
-        padded.fill(0)
-        padded[target] = x[source]
-        return padded
+            padded = contiguous(x)
+        else:
+            source, target = self._overlap
+            padded = np.zeros(self._padded_shape, x.dtype)
+            padded[target] = x[source]
+        return contiguous(np.ndarray(shape, x.dtype, padded, 0, self._strides)).reshape(self._matrix_shape)
 
-    def __call__(self, x: NDArray, matrices: NDArray) -> NDArray:
-        return self._multiply(x, matrices, self._window.sizes)
-
-    def _multiply(self, x: NDArray, matrices: NDArray, sizes: tuple[int, ...]) -> NDArray:
-        """Multiplies `matrices` by the im2col matrix of `x` at `sizes` output positions."""
-        (images, groups, _), (_, outputs, k), kernel = self._leading, matrices.shape, self._window.kernel
-        strides = self._strides + self._tap_strides + self._window_strides
-        windows: NDArray = np.ndarray(
-            self._leading + kernel + sizes, x.dtype, self._zero_padded(x), 0, strides
-        )
-        result = buffers.empty((images, groups, outputs, math.prod(sizes)), x.dtype)
-        if windows.size <= _BLOCK_ELEMENTS or windows.flags.c_contiguous:
-            return np.matmul(matrices, _contiguous(windows).reshape(images, groups, k, -1), out=result)
-        pixels, whole = math.prod(sizes[1:]), (slice(None),) * (1 + len(kernel))
-        for image, group, row in _im2col_blocks(images, groups, sizes[0], pixels, k):
-            block = _contiguous(windows[(image, group, *whole, row)])
-            target = result[image, group, :, row.start * pixels : row.stop * pixels]
-            np.matmul(matrices[group], block.reshape(*block.shape[:2], k, -1), out=target)
-        return result
+    def __call__(self, x: NDArray, matrices: NDArray, bias: NDArray | None, out: NDArray) -> None:
+        """Writes `out`, which is [images, groups, outputs, pixels]. `bias` is [groups, outputs, 1]."""
+        gemm(matrices, self._expand(x, self._windows_shape), out, bias)
 
 
-class _JoinedRowsConvolution(_Im2colConvolution):
+class _JoinedRowsIm2col(_Im2col):
     """im2col for a narrow depthwise layer: windows run on across rows, so each tap is one long copy."""
 
-    def _padded_lengths(self) -> tuple[int, ...]:
+    @staticmethod
+    def _padded_lengths(window: SlidingWindow[int]) -> tuple[int, ...]:
         """Returns the padded height and width, with an extra row for the last windows to run into."""
-        height, width = super()._padded_lengths()
+        height, width = window.input_span(window.sizes)
         return height + 1, width
 
-    def __call__(self, x: NDArray, matrices: NDArray) -> NDArray:
-        (rows, columns), width = self._window.sizes, self._padded_shape[3]
-        return _contiguous(self._multiply(x, matrices, (rows, width)).reshape(-1, width)[:, :columns])
+    def __call__(self, x: NDArray, matrices: NDArray, bias: NDArray | None, out: NDArray) -> None:
+        (*others, rows, columns), width = self._windows_shape, self._padded_shape[-1]
+        joined = gemm(matrices, self._expand(x, (*others, rows, width)), None, bias)
+        out.reshape(*out.shape[:3], rows, columns)[...] = joined.reshape(*out.shape[:3], rows, width)[
+            ..., :columns
+        ]
 
 
-class _SharedRowsConvolution(_Im2colConvolution):
-    """im2col for a wide depthwise layer: each input row is expanded once for all the output rows."""
+class _RowBand(NamedTuple):
+    """Consecutive output rows that use the same taps, and the strided view that holds their windows."""
 
-    def __call__(self, x: NDArray, matrices: NDArray) -> NDArray:
-        (images, groups, _), (_, outputs, k), window = self._leading, matrices.shape, self._window
-        (rows, columns), (height, width), step = window.sizes, window.kernel, window.strides[0]
-        shape: tuple[int, ...] = (images, groups, self._padded_shape[2], width, columns)
-        strides = (*self._strides[:2], *self._tap_strides, self._window_strides[1])
-        lines: NDArray = np.ndarray(shape, x.dtype, self._zero_padded(x), 0, strides)
-        result = buffers.empty((images, groups, outputs, rows, columns), x.dtype)
-        for image, group, row in _im2col_blocks(images, groups, rows, columns, 2 * step * width):
-            block = _contiguous(lines[image, group, row.start * step : (row.stop - 1) * step + height])
-            line = columns * x.itemsize
-            strides = (*block.strides[:2], step * width * line, line, x.itemsize)
-            shape = (*block.shape[:2], row.stop - row.start, k, columns)
-            windows: NDArray = np.ndarray(shape, x.dtype, block, 0, strides)
-            np.matmul(matrices[group, None], windows, out=result[image, group, :, row].swapaxes(2, 3))
-        return result
+    rows: slice
+    taps: slice
+    shape: tuple[int, ...]
+    offset: int
+
+
+class _SharedRowsIm2col:
+    """im2col for a wide depthwise layer: each input row is expanded once for all the output rows.
+
+    The padded input is [images, rows, groups, columns], so that shifting a row by a tap is one long copy for
+    all the groups. The lines of one output row then lie at equal strides, and a GEMV reduces them.
+    """
+
+    def __init__(self, shape: tuple[int, ...], itemsize: int, window: SlidingWindow[int]) -> None:
+        (images, groups, _, height, _), (rows, columns) = shape, window.sizes
+        (kernel_height, kernel_width), (down, across), top = window.kernel, window.strides, window.pads[0]
+        bottom, width = window.input_span(window.sizes)
+        width, first = round_up(width, across), 0
+        # Much of a short image is padding, so its rows leave out the taps that fall there.
+        if rows <= kernel_height and top < kernel_height and (rows - 1) * down < top + height:
+            first, bottom = max(top, 0), min(bottom, top + height)
+        self._source, self._target = box_intersection(
+            shape[3:], (first - top, -window.pads[1]), (bottom - first, width)
+        )
+        self._padded_shape = (images, bottom - first, groups, width)
+        line = (groups - 1) * width // across + columns
+        self._lines_shape = (images, bottom - first, kernel_width, line)
+        row, lines = groups * width, kernel_width * line
+        self._lines_strides = [
+            itemsize * n for n in ((bottom - first) * row, row, window.dilations[1], across)
+        ]
+        self._strides = [
+            itemsize * n for n in ((bottom - first) * lines, width // across, down * lines, line, 1)
+        ]
+
+        def tap_rows(row: int) -> tuple[int, int]:
+            return max(first - row * down, 0), min(bottom - row * down, kernel_height)
+
+        self._sizes, self._bands = window.sizes, []
+        for (start, stop), group in itertools.groupby(range(rows), tap_rows):
+            band, taps = list(group), slice(start * kernel_width, stop * kernel_width)
+            view = (images, groups, len(band), taps.stop - taps.start, columns)
+            offset = itemsize * (band[0] * down + start - first) * lines
+            self._bands.append(_RowBand(slice(band[0], band[-1] + 1), taps, view, offset))
+
+    def __call__(self, x: NDArray, matrices: NDArray, bias: NDArray | None, out: NDArray) -> None:
+        padded = np.zeros(self._padded_shape, x.dtype)
+        padded.swapaxes(1, 2)[self._target] = x[:, :, 0][self._source]
+        lines = np.ndarray(self._lines_shape, x.dtype, padded, 0, self._lines_strides).copy()
+        by_row = out.reshape(out.shape[:3] + self._sizes).swapaxes(2, 3)
+        for rows, taps, shape, offset in self._bands:
+            windows: NDArray = np.ndarray(shape, x.dtype, lines, offset, self._strides)
+            np.matmul(matrices[:, None, :, taps], windows, by_row[:, :, rows])
+        if bias is not None:
+            out += bias
+
+
+def _multiply_pointwise(x: NDArray, matrices: NDArray, bias: NDArray | None, out: NDArray) -> None:
+    gemm(matrices, contiguous(x).reshape(*x.shape[:3], -1), out, bias)
+
+
+class _ConvolutionBlock(NamedTuple):
+    convolve: _BlockKernel
+    source: Box
+    groups: slice
+    target: Box
+
+
+class BlockedConvolution:
+    """A convolution of non-empty operands in ONNX's layout, planned for their shapes and `threads`."""
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        outputs: int,
+        groups: int,
+        itemsize: int,
+        threads: int,
+        window: SlidingWindow[int],
+    ) -> None:
+        images, channels, pixels = shape[0], shape[1] // groups, math.prod(window.sizes)
+        k = channels * math.prod(window.kernel)
+        self._input_shape = (images, groups, channels, *shape[2:])
+        self._matrices_shape = (groups, outputs // groups, k)
+        self._product_shape = (images, groups, outputs // groups, pixels)
+        self._output_shape = (images, outputs, *window.sizes)
+        self._threads = min(
+            threads, useful_threads(gemm_microseconds(images * groups, outputs // groups, pixels, k))
+        )
+        if k == channels and shape[2:] == window.sizes and {*window.strides} == {1} and not any(window.pads):
+            self._blocks = [_ConvolutionBlock(_multiply_pointwise, (), slice(None), ())]
+            return
+        kind = _choose_im2col(channels, window)
+        plan_kernel = functools.cache(
+            lambda shape, window: kind(shape, itemsize, window)
+        )  # most blocks are alike
+        copies = window.kernel[1] * window.strides[0] + 2 if kind is _SharedRowsIm2col else k
+        count = ceil_div(images * groups * pixels, max(BLOCK_ELEMENTS // copies, FEWEST_PIXELS))
+        if (
+            images * groups * pixels > outputs // groups
+        ):  # or else the GEMM splits its larger operand, the weights
+            count = round_up(count, self._threads)
+        boxes = split_evenly((images, groups, window.sizes[0]), count)
+        self._blocks = [self._make_block(plan_kernel, window, *box) for box in boxes]
+
+    def _make_block(
+        self,
+        plan_kernel: Callable[..., _BlockKernel],
+        window: SlidingWindow[int],
+        images: slice,
+        groups: slice,
+        rows: slice,
+    ) -> _ConvolutionBlock:
+        """Plans the convolution that computes a box of the output, from the input rows that it needs."""
+        _, _, channels, height, *others = self._input_shape
+        sizes, pixels = (rows.stop - rows.start, *window.sizes[1:]), math.prod(window.sizes[1:])
+        first = rows.start * window.strides[0] - window.pads[0]
+        start, stop = (min(max(row, 0), height) for row in (first, first + window.input_span(sizes)[0]))
+        shape = (images.stop - images.start, groups.stop - groups.start, channels, stop - start, *others)
+        window = replace(window, pads=(start - first, *window.pads[1:]), sizes=sizes)
+        return _ConvolutionBlock(
+            plan_kernel(shape, window),
+            (images, groups, slice(None), slice(start, stop)),
+            groups,
+            (images, groups, slice(None), slice(rows.start * pixels, rows.stop * pixels)),
+        )
+
+    def __call__(self, x: NDArray, weights: NDArray, bias: NDArray | None) -> NDArray:
+        x, matrices = x.reshape(self._input_shape), weights.reshape(self._matrices_shape)
+        bias = None if bias is None else bias.reshape(len(matrices), -1, 1)
+        out = buffers.empty(self._product_shape, x.dtype)
+
+        def compute(block: _ConvolutionBlock) -> None:
+            convolve, source, groups, target = block
+            convolve(x[source], matrices[groups], None if bias is None else bias[groups], out[target])
+
+        if len(self._blocks) == 1:
+            compute(self._blocks[0])
+        else:
+            for_each(compute, self._blocks, self._threads)
+        return out.reshape(self._output_shape)
+
+
+def _choose_im2col(channels: int, window: SlidingWindow[int]) -> Callable[..., _BlockKernel]:
+    """Returns the class that convolves a block fastest, for `channels` in each group."""
+    if channels > 1 or window.rank != 2 or window.kernel == (1, 1):
+        return _Im2col
+    columns, width = window.sizes[1], window.input_span(window.sizes)[1]
+    if width > 2 * columns * window.strides[1]:  # mostly padding, or gaps between taps
+        return _Im2col
+    if window.dilations[0] == 1 and columns >= _NARROWEST_SHARED_ROW:
+        return _SharedRowsIm2col
+    return _JoinedRowsIm2col if window.strides == (1, 1) else _Im2col
 
 
 @functools.lru_cache(1024)
-def _plan_im2col(shape: tuple[int, ...], groups: int, itemsize: int, **geometry: Any) -> _Im2colConvolution:
-    window: SlidingWindow[int] = SlidingWindow(**geometry)
-    kind = _Im2colConvolution
-    if shape[1] == groups and window.rank == 2 and window.kernel != (1, 1):
-        columns = window.sizes[1]
-        if window.dilations[0] == 1 and columns * window.kernel[1] >= _SHORTEST_SHARED_ROW:
-            kind = _SharedRowsConvolution
-        elif window.strides == (1, 1) and window.input_span(window.sizes)[1] <= 2 * columns:
-            kind = _JoinedRowsConvolution
-    return kind(shape, groups, itemsize, window)
+def _plan_convolution(
+    shape: tuple[int, ...], outputs: int, groups: int, itemsize: int, threads: int, **geometry: Any
+) -> BlockedConvolution:
+    return BlockedConvolution(shape, outputs, groups, itemsize, threads, SlidingWindow(**geometry))
 
 
-def im2col_convolve(x: NDArray, weights: NDArray, groups: int, **geometry: Any) -> NDArray:
-    """Convolves non-empty operands in ONNX's layout. The caller reshapes the result to the output's shape."""
-    matrices = weights.reshape(groups, len(weights) // groups, -1)
-    return _plan_im2col(x.shape, groups, x.itemsize, **geometry)(x, matrices)
-
-
-def col2im_convolve_transpose(x: NDArray, weights: NDArray, groups: int, **geometry: Any) -> NDArray:
-    """Computes a transposed convolution: each input pixel makes a patch, and overlapping patches add up."""
-    window: SlidingWindow[int] = SlidingWindow(**geometry)
-    x = x.reshape(len(x), groups, -1, *x.shape[2:])
-    images, _, inputs, rows, *others = x.shape
-    matrices = weights.reshape(groups, inputs, -1).swapaxes(1, 2)
-    canvas = buffers.empty((images, groups, weights.shape[1], *window.input_span(x.shape[3:])), x.dtype)
-    canvas.fill(0)
-    windows = window_view(canvas, window, x.shape[3:])
-    whole = (slice(None),) * (1 + window.rank)
-    for image, group, row in _im2col_blocks(images, groups, rows, math.prod(others), matrices.shape[1]):
-        block, target = x[image, group, :, row], windows[(image, group, *whole, row)]
-        patches = np.matmul(matrices[group], block.reshape(*block.shape[:3], -1)).reshape(target.shape)
-        for tap in np.ndindex(window.kernel):
-            target[:, :, :, *tap] += patches[:, :, :, *tap]
-    return _contiguous(extract_box(canvas, window.pads, window.sizes, 0))
+def im2col_convolve(
+    x: NDArray, weights: NDArray, bias: NDArray | None, groups: int, **geometry: Any
+) -> NDArray:
+    """Convolves non-empty operands in ONNX's layout."""
+    threads = 1 if (team := current_team.get()) is None else team.size
+    return _plan_convolution(x.shape, len(weights), groups, x.itemsize, threads, **geometry)(x, weights, bias)

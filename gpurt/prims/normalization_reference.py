@@ -9,7 +9,8 @@ import numpy as np
 from gpurt import dtypes
 from gpurt.dtypes import DType, NDArray
 from gpurt.prims import buffers
-from gpurt.prims.cache_blocking import BLOCK_ELEMENTS, block_indices
+from gpurt.prims.cache_blocking import BLOCK_ELEMENTS, Index
+from gpurt.prims.parallel import for_each_block
 
 # A dot product adds in order, so a longer one would drift.
 _LONGEST_DOT = 16384
@@ -33,12 +34,15 @@ def _map_row_blocks(function: Callable[[NDArray, Any], NDArray], x: NDArray, dty
     if x.size <= BLOCK_ELEMENTS:
         return function(x.astype(wide, "C", copy=False), None).astype(dtype, copy=False)
     result = buffers.empty(x.shape, dtype)
-    for index in block_indices(x.shape[:-1], BLOCK_ELEMENTS // x.shape[-1]):
+
+    def compute(index: Index) -> None:
         rows = x[index].astype(wide, "C", copy=False)
         if dtype == wide:
             function(rows, result[index])
         else:
             result[index] = function(rows, None)
+
+    for_each_block(compute, x.shape[:-1], x.shape[-1])
     return result
 
 

@@ -9,8 +9,9 @@ from gpurt import dtypes
 from gpurt.dims import Dim
 from gpurt.dtypes import INT64, DType, NDArray
 from gpurt.prims import buffers
-from gpurt.prims.cache_blocking import BLOCK_ELEMENTS, block_indices
+from gpurt.prims.cache_blocking import Index
 from gpurt.prims.checks import expect_type
+from gpurt.prims.parallel import for_each_block
 from gpurt.prims.sliding_window import SlidingWindow, pad_for_windows, window_view
 from gpurt.prims.tape import apply
 from gpurt.prims.tensor import Primitive, Tensor
@@ -45,8 +46,11 @@ def _reduce_windows(x: NDArray, window: SlidingWindow[int], combine: np.ufunc, s
             x = combine.reduce(_windows_along_axis(x, window, axis, start), 0, initial=start)
         return x
     result = buffers.empty((*x.shape[:2], *window.sizes), x.dtype)
-    for index in block_indices(x.shape[:2], 2 * BLOCK_ELEMENTS // math.prod(span)):
+
+    def compute(index: Index) -> None:
         result[index] = _reduce_planes(pad_for_windows(x[index], window, start), window, combine)
+
+    for_each_block(compute, x.shape[:2], math.prod(span))
     return result
 
 

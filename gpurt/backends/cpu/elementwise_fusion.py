@@ -15,8 +15,9 @@ from gpurt.dtypes import NDArray
 from gpurt.plan.elementwise_fusion import ElementwiseChain, fuse_elementwise, is_immediate
 from gpurt.plan.plan import Plan, count_readers
 from gpurt.prims import Node, Tensor, buffers
-from gpurt.prims.cache_blocking import BLOCK_ELEMENTS, block_indices
+from gpurt.prims.cache_blocking import BLOCK_ELEMENTS, Index
 from gpurt.prims.convolutions import CONVOLVE
+from gpurt.prims.parallel import LARGEST_BLOCK, for_each_block
 
 # Their results are new arrays in row-major order, as a rule, and belong to the run alone.
 _OVERWRITABLE = (prims.MATMUL, CONVOLVE, prims.NORMALIZE, prims.SOFTMAX, prims.MAP)
@@ -92,7 +93,7 @@ class BlockedChain:
         for node in chain.nodes:
             function = bind(node)
             takes_out = isinstance(function, np.ufunc)
-            if function in (np.maximum, np.minimum) and is_immediate(node.operands[1]):
+            if function in (np.maximum, np.minimum, np.fmax) and is_immediate(node.operands[1]):
                 function = functools.partial(_min_max_with_scalar, function)
             spent = (
                 index_of[tensor]
@@ -113,8 +114,11 @@ class BlockedChain:
             x if x.shape == shape else x.reshape(()) if x.size == 1 else np.broadcast_to(x, shape)
             for x in operands
         ]
-        for index in block_indices(shape):
+
+        def compute(index: Index) -> None:
             self._compute_block(result[index], [x[index] if x.ndim else x for x in whole])
+
+        for_each_block(compute, shape)
         return result
 
     def _compute_block(self, target: NDArray, values: list[Any]) -> None:
@@ -139,4 +143,4 @@ def _min_max_with_scalar(function: np.ufunc, x: NDArray, number: NDArray, out: N
 
 @functools.lru_cache(16)
 def _block_filled_with(number: bytes, dtype: np.dtype[Any]) -> NDArray:
-    return np.frombuffer(number * BLOCK_ELEMENTS, dtype)
+    return np.frombuffer(number * LARGEST_BLOCK, dtype)

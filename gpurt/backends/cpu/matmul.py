@@ -7,7 +7,9 @@ import numpy as np
 
 from gpurt import dims
 from gpurt.dtypes import FLOAT32, NDArray
-from gpurt.prims import MATMUL, Node, buffers
+from gpurt.prims import MATMUL, Node
+from gpurt.prims.parallel import current_team, useful_threads
+from gpurt.prims.parallel_gemm import gemm, gemm_microseconds
 
 # Up to this many rows, a GEMV for each beats one GEMM, which repacks the weights.
 _FEW_ROWS = 4
@@ -21,24 +23,24 @@ def bind_matmul(node: Node, is_large: bool) -> Matmul:
     """Returns the fastest numpy function for a matmul node. `is_large` says to pool the result's buffer."""
     a, b = node.operands
     assert MATMUL.reference is not None
-    is_one_matrix = dims.same(dims.product(a.shape[:-2]), 1)
-    general: Matmul = (
-        _matmul_into_pooled_buffer if is_large else np.matmul if is_one_matrix else MATMUL.reference
-    )
+    m, n, k = map(dims.upper_bound, (dims.product(node.outputs[0].shape[:-1]), b.shape[-1], b.shape[-2]))
+    if not is_large and useful_threads(gemm_microseconds(1, m, n, k)) == 1:
+        return np.matmul if dims.same(dims.product(a.shape[:-2]), 1) else MATMUL.reference
+    if m == 1:
+        return lambda a, b: a @ b if current_team.get() is None else _matmul(a, b)
     has_large_weights = b.constant is not None and b.rank == 2 and b.dtype == FLOAT32 and b.size >= _BLOCK
-    if not has_large_weights or dims.same(dims.product(a.shape[:-1]), 1):
-        return general
-    return lambda a, b: _blocked_gemv_per_row(a, b) if 1 < a.size // len(b) <= _FEW_ROWS else general(a, b)
+    return _matmul_by_large_weights if has_large_weights else _matmul
 
 
-def _matmul_into_pooled_buffer(a: NDArray, b: NDArray) -> NDArray:
-    leading = a.shape[:-2] if b.ndim == 2 else np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    result = buffers.empty((*leading, a.shape[-2], b.shape[-1]), a.dtype)
-    if b.ndim == 2 and a.size and b.size:  # one BLAS call for all rows
-        np.matmul(a.reshape(-1, len(b)), b, out=result.reshape(-1, b.shape[1]))
-    else:
-        np.matmul(a, b, out=result)
-    return result
+def _matmul(a: NDArray, b: NDArray) -> NDArray:
+    if b.ndim > 2 or not a.size:
+        return gemm(a, b)
+    return gemm(a.reshape(-1, len(b)), b).reshape(*a.shape[:-1], b.shape[1])  # one GEMM for all the rows
+
+
+def _matmul_by_large_weights(a: NDArray, b: NDArray) -> Any:
+    has_few_rows = 1 < a.size // len(b) <= _FEW_ROWS
+    return _blocked_gemv_per_row(a, b) if has_few_rows and current_team.get() is None else _matmul(a, b)
 
 
 def _blocked_gemv_per_row(a: NDArray, b: NDArray) -> Any:

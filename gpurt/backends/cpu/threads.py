@@ -1,4 +1,4 @@
-"""Limits BLAS, the only part of a run that has threads, to a session's `intra_op_num_threads`.
+"""Limits BLAS's threads during a run: to `intra_op_num_threads`, or to one while the run uses workers.
 
 The BLAS in numpy's wheels has one setting for the whole process. While runs overlap, the lowest of their
 limits holds, so that none exceeds its own. A setting is never raised, and it is put back after the last run.
@@ -35,6 +35,10 @@ class _BlasThreads:
     def release(self, run: object) -> None:
         self._holds.pop(run, None)
         self._apply()
+
+    def threads_taken(self) -> int:
+        """Returns the count from before the holds if they have brought it down to 1, and otherwise 1."""
+        return (self._unlimited or 1) if self._library.get_num_threads() == 1 else 1
 
     def forget_other_threads(self) -> None:
         self._holds = {run: hold for run, hold in self._holds.items() if hold[0] == threading.get_ident()}
@@ -97,6 +101,18 @@ def call_with_threads(limit: int, function: Callable[..., Result], *arguments: A
         _release_limits(run)
         raise
     return result
+
+
+def threads_taken_from_blas() -> int:
+    """Returns the threads that BLAS has given up to a limit of 1, or 1 if it cannot be limited."""
+    return min((setting.threads_taken() for setting in _blas_thread_counts()), default=1)
+
+
+def keep_thread_serial() -> None:
+    """Limits this thread's BLAS calls to one thread for good, where each thread has its own count."""
+    for setting in _blas_thread_counts():
+        if isinstance(setting, _LocalBlasThreads):
+            setting.hold(threading.current_thread(), 1)
 
 
 def _release_limits(run: object) -> None:

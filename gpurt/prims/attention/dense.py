@@ -29,6 +29,8 @@ from gpurt.prims.checks import common_type, expect, expect_shape, expect_type
 from gpurt.prims.gemm import matmul
 from gpurt.prims.generic import iota, reduce
 from gpurt.prims.normalization_reference import row_sums
+from gpurt.prims.parallel import Box, for_each, split_evenly, threads_for
+from gpurt.prims.parallel_gemm import gemm_microseconds
 from gpurt.prims.pointwise import cast, equal, exp, full, maximum, tanh, where, widen
 from gpurt.prims.tape import record
 from gpurt.prims.tensor import Node, Primitive, Tensor
@@ -190,39 +192,62 @@ def _attention_reference(
     scoring: DenseAttentionSettings,
     offset: int,
 ) -> NDArray:
-    batch, width, heads, _ = query.shape
-    total, wide = key.shape[1], dtypes.widened(query.dtype)
-    output = buffers.empty((batch, width, heads, value.shape[3]), query.dtype)
-    behind, ahead = (
-        min(limit, total + width) if limit is not None else total + width
-        for limit in (scoring.behind, scoring.ahead)
-    )
-    for entry in range(batch):
-        end = total if lengths is None else int(lengths[entry])
-        start = offset if lengths is None else end - width
-        keys, values = (x[entry, :end].swapaxes(0, 1).astype(wide, copy=False) for x in (key, value))
-        has_keys_to_skip = start + min(width, _ROWS_AT_ONCE) + ahead < end
-        skips = not scoring.is_strict or (
-            has_keys_to_skip and _can_skip_future_keys(query[entry], keys, values, scoring)
-        )
-        for first in range(0, width, _ROWS_AT_ONCE):
-            rows = slice(first, min(first + _ROWS_AT_ONCE, width))
-            earliest, latest = start + rows.start, start + rows.stop - 1
-            seen = slice(max(earliest - behind, 0), min(latest + ahead + 1, end) if skips else end)
-            if seen.start >= seen.stop:
-                output[entry, rows] = scoring.unseen
-                continue
-            scores = _capped_scores_array(query[entry, rows].swapaxes(0, 1), keys[:, seen], scoring)
-            if bias is not None:
-                _add_bias(scores, _mask_block(bias, entry, rows, seen), scoring)
-            if fill is not None:
-                part = _mask_block(fill, entry, rows, seen).astype(wide, copy=False)
-                np.copyto(scores, part, where=~np.isnan(part))
-            if seen.start < latest - behind or seen.stop > earliest + ahead + 1:
-                age = np.arange(earliest, latest + 1)[:, None] - np.arange(seen.start, seen.stop)
-                _mask_window(scores, (age > behind) | (age < -ahead), scoring)
-            output[entry, rows] = _softmax_times_values(scores, values[:, seen], scoring).swapaxes(0, 1)
+    (batch, width, heads, size), (_, total, groups, value_size) = query.shape, value.shape
+    output = buffers.empty((batch, width, heads, value_size), query.dtype)
+
+    def attend(box: Box) -> None:
+        entries, own_groups, rows = box
+        own_heads = slice(own_groups.start * heads // groups, own_groups.stop * heads // groups)
+        for entry in range(entries.start, entries.stop):
+            end = total if lengths is None else int(lengths[entry])
+            start = (offset if lengths is None else end - width) + rows.start
+            masks = [
+                None if x is None else _mask_block(x[entry % len(x)], own_heads, rows) for x in (bias, fill)
+            ]
+            own, seen = (entry, rows, own_heads), (entry, slice(end), own_groups)
+            _attend_sequence(query[own], key[seen], value[seen], masks, start, scoring, output[own])
+
+    threads = threads_for(gemm_microseconds(batch * heads, width, total, size + value_size))
+    # Twice the threads, since a causal mask or unequal lengths make some boxes much quicker.
+    for_each(attend, split_evenly((batch, groups, width), 2 * threads if threads > 1 else 1), threads)
     return output
+
+
+def _attend_sequence(
+    query: NDArray,
+    key: NDArray,
+    value: NDArray,
+    masks: list[NDArray | None],
+    start: int,
+    scoring: DenseAttentionSettings,
+    output: NDArray,
+) -> None:
+    """Attends from the rows [S, N, H] of one batch entry, the first at `start`. `masks` are bias and fill."""
+    width, end, wide, (bias, fill) = len(query), len(key), dtypes.widened(query.dtype), masks
+    everything = end + width + abs(start)
+    behind, ahead = (everything if x is None else min(x, everything) for x in (scoring.behind, scoring.ahead))
+    keys, values = (x.swapaxes(0, 1).astype(wide, copy=False) for x in (key, value))
+    has_keys_to_skip = start + min(width, _ROWS_AT_ONCE) + ahead < end
+    skips = not scoring.is_strict or (
+        has_keys_to_skip and _can_skip_future_keys(query, keys, values, scoring)
+    )
+    for first in range(0, width, _ROWS_AT_ONCE):
+        rows = slice(first, min(first + _ROWS_AT_ONCE, width))
+        earliest, latest = start + rows.start, start + rows.stop - 1
+        seen = slice(max(earliest - behind, 0), min(latest + ahead + 1, end) if skips else end)
+        if seen.start >= seen.stop:
+            output[rows] = scoring.unseen
+            continue
+        scores = _capped_scores_array(query[rows].swapaxes(0, 1), keys[:, seen], scoring)
+        if bias is not None:
+            _add_bias(scores, _mask_block(bias, slice(None), rows)[..., seen], scoring)
+        if fill is not None:
+            part = _mask_block(fill, slice(None), rows)[..., seen].astype(wide, copy=False)
+            np.copyto(scores, part, where=~np.isnan(part))
+        if seen.start < latest - behind or seen.stop > earliest + ahead + 1:
+            age = np.arange(earliest, latest + 1)[:, None] - np.arange(seen.start, seen.stop)
+            _mask_window(scores, (age > behind) | (age < -ahead), scoring)
+        output[rows] = _softmax_times_values(scores, values[:, seen], scoring).swapaxes(0, 1)
 
 
 def _can_skip_future_keys(
@@ -234,8 +259,9 @@ def _can_skip_future_keys(
     return largest < scoring.skipping_limit and bool(np.isfinite(values).all())
 
 
-def _mask_block(mask: NDArray, entry: int, rows: slice, keys: slice) -> NDArray:
-    return mask[entry % len(mask), :, rows if mask.shape[2] > 1 else slice(1), keys]
+def _mask_block(mask: NDArray, heads: slice, rows: slice) -> NDArray:
+    """Slices one entry's mask [N or 1, S or 1, T] along the axes that it does not broadcast."""
+    return mask[heads if len(mask) > 1 else slice(1), rows if mask.shape[1] > 1 else slice(1)]
 
 
 def _capped_scores_array(query: NDArray, keys: NDArray, scoring: DenseAttentionSettings) -> NDArray:

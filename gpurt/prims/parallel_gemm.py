@@ -1,0 +1,113 @@
+"""GEMM on the threads of the current run: each thread makes one BLAS call, for a tile or a part of K."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from gpurt.dims import ceil_div
+from gpurt.dtypes import NDArray
+from gpurt.prims import buffers
+from gpurt.prims.parallel import Box, current_team, even_slices, for_each, split_evenly, useful_threads
+
+Shape: TypeAlias = tuple[int, ...]
+
+_MULTIPLY_ADDS_PER_MICROSECOND = 45_000  # on one core with AVX2
+_PACKING_COST = 16  # reading and packing an element takes BLAS as long as this many multiply-adds
+_MOST_SPLIT_K_ROWS = 32
+
+
+def gemm_microseconds(matrices: int, m: int, n: int, k: int) -> float:
+    """Estimates one thread's time for a batch of GEMMs, well enough to choose a number of threads."""
+    return matrices * k * (m * n + _PACKING_COST * max(m, n)) / _MULTIPLY_ADDS_PER_MICROSECOND
+
+
+def gemm(a: NDArray, b: NDArray, out: NDArray | None = None, bias: NDArray | None = None) -> NDArray:
+    """Returns `a @ b + bias`, for operands of one dtype and of rank 2 or more. `bias` is [..., M, 1]."""
+    if out is None:
+        leading = a.shape[:-2] if b.ndim == 2 else np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        out = buffers.empty((*leading, a.shape[-2], b.shape[-1]), a.dtype)
+    team = current_team.get()
+    threads = 1 if team is None else min(team.size, _useful_gemm_threads(out.shape, a.shape[-1]))
+    if threads == 1:
+        _multiply(a, b, out, bias)
+    elif bias is None and out.ndim == 2 and _is_skinny(a, b):
+        _split_k(a, b, out, threads)
+    else:
+
+        def compute(tile: _TileIndices) -> None:
+            _multiply(a[tile.a], b[tile.b], out[tile.out], None if bias is None else bias[tile.bias])
+
+        bias_shape = () if bias is None else bias.shape
+        for_each(compute, _plan_tiles(a.shape, b.shape, out.shape, bias_shape, threads), threads)
+    return out
+
+
+@functools.lru_cache(1024)
+def _useful_gemm_threads(shape: Shape, k: int) -> int:
+    *batch, m, n = shape
+    return 1 if 0 in shape else useful_threads(gemm_microseconds(math.prod(batch), m, n, k))
+
+
+def _multiply(a: NDArray, b: NDArray, out: NDArray, bias: NDArray | None) -> None:
+    np.matmul(a, b, out)
+    if bias is not None:
+        out += bias
+
+
+def _is_skinny(a: NDArray, b: NDArray) -> bool:
+    """Whether the time goes on streaming the rows of `b`, and those are too short to split."""
+    return len(a) <= _MOST_SPLIT_K_ROWS and b.shape[1] <= 4 * len(b) and b.strides[0] > b.strides[1]
+
+
+def _split_k(a: NDArray, b: NDArray, out: NDArray, threads: int) -> None:
+    """Gives each thread some whole rows of `b`, and adds up their partial sums in order."""
+    partials = [out, *[np.empty_like(out) for _ in range(threads - 1)]]
+    parts = zip(even_slices(len(b), threads), partials, strict=True)
+    for_each(
+        lambda task: np.matmul(*task), [(a[:, part], b[part], partial) for part, partial in parts], threads
+    )
+    for partial in partials[1:]:
+        out += partial
+
+
+class _TileIndices(NamedTuple):
+    """A tile of a GEMM's output, and the part of each operand that it needs."""
+
+    a: Box
+    b: Box
+    out: Box
+    bias: Box
+
+
+@functools.lru_cache(1024)
+def _plan_tiles(a: Shape, b: Shape, out: Shape, bias: Shape, threads: int) -> Sequence[_TileIndices]:
+    def unless_broadcast(shape: Shape, *box: slice) -> Box:
+        axes = zip(box[len(box) - len(shape) :], shape, strict=True)
+        return tuple(part if size > 1 else slice(None) for part, size in axes)
+
+    return [
+        _TileIndices(
+            unless_broadcast(a, *batch, rows, slice(None)),
+            unless_broadcast(b, *batch, slice(None), columns),
+            (*batch, rows, columns),
+            unless_broadcast(bias, *batch, rows, columns),
+        )
+        for *batch, rows, columns in _output_tiles(out, threads)
+    ]
+
+
+def _output_tiles(shape: Shape, threads: int) -> list[Box]:
+    """Splits [..., M, N] by matrix, and then into tiles with the least perimeter, which BLAS has to pack."""
+    batch, (m, n) = shape[:-2], shape[-2:]
+    matrices = math.prod(batch)
+    is_balanced = matrices % threads == 0 or matrices >= 4 * threads
+    batches = split_evenly(batch, threads if is_balanced else matrices)
+    count = 1 if is_balanced else min(threads // math.gcd(matrices, threads), ceil_div(4 * threads, matrices))
+    grids = [(down, count // down) for down in range(count, 0, -1) if count % down == 0]
+    down, across = min(grids, key=lambda grid: m / grid[0] + n / grid[1])
+    tiles = itertools.product(batches, even_slices(m, min(down, m)), even_slices(n, min(across, n)))
+    return [(*part, rows, columns) for part, rows, columns in tiles]
