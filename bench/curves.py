@@ -10,8 +10,8 @@ import numpy as np
 
 import gpurt
 from bench.decoding import InPlaceDecoder, blank_caches, open_session
-from bench.plots import Panel, draw
 from bench.turns import Run, time_turn
+from gpurt.cli.bench.plots import Panel, draw
 from gpurt.llm.files import ModelFiles
 from gpurt.llm.writer import SMOLLM2_135M
 from gpurt.llm.writer.convert import convert

@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from bench.plots import Panel, draw
+from gpurt.cli.bench.plots import Panel, draw
 
 _LOAD = "concurrent clients"
 

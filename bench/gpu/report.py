@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from bench import plots
 from bench.gpu.harness import OURS, Figures, Result
 from bench.gpu.targets import ONNXRUNTIME, ONNXRUNTIME_GRAPH, SHARE_OF_COPY, TARGETS, Target
+from gpurt.cli.bench import plots
 
 COPY = "copy"
 # A title, the cases with their size as a group, what that size is, and the figure.

@@ -17,7 +17,8 @@ from gpurt.cli.terminal import CommandError
 from gpurt.dtypes import NDArray, from_type_name
 
 
-def add_feed_arguments(parser: argparse.ArgumentParser) -> None:
+def add_feed_arguments(parser: argparse.ArgumentParser, can_sweep: bool = False) -> None:
+    """With `can_sweep`, each `--dim` gives a list of sizes, and the caller chooses one for `make_feeds`."""
     description = "An input that is not given is drawn at random, with 1 for each size that is not given."
     add = parser.add_argument_group("the inputs", description).add_argument
     repeated: dict[str, Any] = {"action": "append", "default": []}
@@ -27,7 +28,16 @@ def add_feed_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="[NAME=]PATH",
         help="a .npy or .pb file, a .npz of named arrays, or a folder of ONNX test data; repeat for others",
     )
-    add("--dim", type=assignment(at_least(0)), **repeated, metavar="NAME=N", help="a named size")
+    if can_sweep:
+        add(
+            "--dim",
+            type=assignment(_parse_sizes),
+            **repeated,
+            metavar="NAME=N,...",
+            help="sizes to sweep, or one",
+        )
+    else:
+        add("--dim", type=assignment(at_least(0)), **repeated, metavar="NAME=N", help="a named size")
     shapes = assignment(_parse_shape)
     add("--shape", type=shapes, **repeated, metavar="INPUT=N,N,...", help="an input's whole shape")
     add("--seed", type=at_least(0), default=0, metavar="N", help="default: 0")
@@ -79,6 +89,10 @@ def expected_outputs(session: gpurt.InferenceSession, arguments: argparse.Namesp
     return dict(
         pair for folder in folders for pair in onnx_test_data(folder, "output", session.get_outputs())
     )
+
+
+def _parse_sizes(text: str) -> list[int]:
+    return list(dict.fromkeys(at_least(0)(size.strip()) for size in text.split(",")))
 
 
 def _parse_shape(text: str) -> list[int]:

@@ -10,7 +10,7 @@ from onnx import numpy_helper
 
 from gpurt import prims
 from gpurt.backends.cuda.kernel import CudaKernel
-from gpurt.cli import bench
+from gpurt.cli.bench import latency
 from gpurt.cli.error_metric import error_between
 from gpurt.prims import tape
 from tests.support import CPU, CUDA, assert_same, oracle_session, parse_model, zoo
@@ -181,12 +181,12 @@ def test_bench_times_onnxruntime_as_it_comes_and_what_closes_a_gap(
     """With planted times: onnxruntime-gpu takes 6 ms, or 2 with its default of TF32."""
 
     def planted(function, arguments, *rest):
-        if function is bench._time_onnxruntime:
+        if function is latency._time_onnxruntime:
             return {"provider": CUDA, "p50_ms": 6 if rest[-1].get("use_tf32") == "0" else 2}
         feeds, figures = function(arguments)
         return feeds, figures | {"p50_ms": milliseconds["".join(dict(arguments.option))]}
 
-    monkeypatch.setattr(bench, "_in_new_process", planted)
+    monkeypatch.setattr(latency, "in_new_process", planted)
     onnx.save(parse_model("g (float[2, 4, 4] x) => (y) { y = MatMul(x, x) }"), "gemm.onnx")
     report = json.loads(gpurt_says("bench gemm.onnx --runs 1 --json")[0])
     assert advice in report.pop("advice") if advice else "advice" not in report

@@ -104,7 +104,7 @@ def _layout_copies(run: RunEstimate) -> Iterator[Finding]:
             f"{largest.number}, for {node_name(largest.origins[0])}."
         )
         advice = (
-            "A Transpose, Slice or Expand is free until a Reshape or an output needs it in order. "
+            "A Transpose, Slice or Expand is free until a Reshape, a GEMM or an output needs it dense. "
             "Export with fewer changes of axis order there."
         )
         yield Finding("layout_copy", total_seconds(steps), problem, advice)

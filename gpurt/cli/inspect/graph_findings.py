@@ -109,11 +109,10 @@ def _unfused_attention(run: RunEstimate) -> Iterator[Finding]:
     seconds = total_seconds(inner.values()) + len(origins) * max(
         (x.seconds for x in inner.values()), default=0
     )
-    if "reads its scores" in reason:
-        advice = (
-            "If the attention weights are outputs, ask run() only for the others, or export without "
-            "output_attentions."
-        )
+    if "reads its scores" in reason and len(run.session.get_outputs()) > 1:
+        advice = "If they are outputs, ask run() only for the others, or export without output_attentions."
+    elif "reads its scores" in reason:
+        advice = "Fused attention never stores them. Remove that reader, if the model can do without it."
     elif "heads" in reason or "float64" in reason:
         advice = (
             "Export float32 or narrower heads of one size, padded with zeros to a multiple of 8, up to 256."
@@ -130,13 +129,15 @@ def _unfused_attention(run: RunEstimate) -> Iterator[Finding]:
 
 
 def _between_attention_matmuls(steps: Sequence[EstimatedStep], origins: set[str]) -> Iterator[EstimatedStep]:
-    """Yields the steps before each matmul of these nodes, back to the previous matmul."""
+    """Yields the steps between each matmul of these nodes and the one before its softmax."""
     pending: list[EstimatedStep] = []
     for step in steps:
         if step.cost.family not in MATMULS:
             pending.append(step)
-        elif step.cost.flops:
-            yield from pending if not origins.isdisjoint(step.origins) else ()
+        elif not origins.isdisjoint(step.origins):
+            yield from pending
+            pending = []
+        elif all(each.cost.family != StepFamily.SOFTMAX for each in pending):
             pending = []
 
 

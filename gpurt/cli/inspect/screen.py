@@ -51,7 +51,8 @@ def _title(model: Path, summary: dict[str, Any]) -> str:
     device = (
         f"planned for a typical {summary['device']}" if summary["is_dry_run"] else f"on {summary['device']}"
     )
-    time = f": about {format_seconds(summary['estimated_seconds'])} a run" if summary["families"] else ""
+    seconds = summary["estimated_seconds"]
+    time = f": about {format_seconds(seconds)} a run" if seconds else ""
     rest = shorten(f", {device}{time}", WIDTH - 30)
     return shorten(str(model), WIDTH - len(rest)) + rest
 
@@ -138,7 +139,7 @@ def _finding_lines(findings: Sequence[dict[str, Any]], room: int | None) -> list
     blocks = []
     for each in findings:
         saving = f"{format_seconds(each['seconds']) if each['seconds'] else '':>8}  "
-        most = 2 if room is not None else HEIGHT
+        most = 3 if room is not None else HEIGHT
         blocks.append([*wrap(each["problem"], saving, most), *wrap(each["advice"], f"{'->':>12} ", most)])
     while room is not None and blocks and 2 + sum(map(len, blocks)) > room:
         blocks.pop()

@@ -34,7 +34,7 @@ def summarize(run: RunEstimate, failure: str | None) -> dict[str, Any]:
         "input_bytes": sum(run.input_bytes.values()),
         "output_bytes": sum(run.output_bytes.values()),
         "families": _families(run),
-        "estimated_seconds": run.seconds,
+        "estimated_seconds": None if failure else run.seconds,
         "findings": [each._asdict() for each in findings],
         "caveats": _caveats(run, failure),
     }

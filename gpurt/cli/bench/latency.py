@@ -1,22 +1,18 @@
-"""`gpurt bench`: times a model, beside onnxruntime if that is installed."""
+"""Times a model's runs at one set of sizes, beside onnxruntime if that is installed."""
 
 import argparse
-import multiprocessing
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
 import numpy as np
 import psutil
 
 import gpurt
-from gpurt.cli.feeds import add_feed_arguments, make_feeds, shapes_of, showing_shapes
+from gpurt.cli.bench.child_process import in_new_process
+from gpurt.cli.feeds import make_feeds, shapes_of, showing_shapes
 from gpurt.cli.model_files import SourceModel, source_model
 from gpurt.cli.sessions import (
-    add_model_arguments,
-    at_least,
     import_onnxruntime,
     main_provider,
     open_session,
@@ -26,17 +22,14 @@ from gpurt.cli.terminal import (
     CPU,
     CUDA,
     CommandError,
-    add_json_argument,
     one_line,
-    print_json,
     print_status,
     print_table,
-    show_warnings_plainly,
 )
 from gpurt.dtypes import NDArray
 
-_WARM_UP_RUNS = 2
-_SECONDS, _FEWEST_RUNS = 3, 5
+WARM_UP_RUNS = 2
+SECONDS, _FEWEST_RUNS = 3, 5
 _NOISE = 1.05
 _PRECISION_OPTIONS = {
     "use_tf32": "it rounds float32 operands to 10 bits, as onnxruntime does by default",
@@ -56,32 +49,27 @@ _FIGURES = {
 }
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.description = "Time run() from host arrays to host arrays. Each runtime gets a process of its own."
-    add_model_arguments(parser)
-    add_feed_arguments(parser)
-    parser.add_argument("--runs", type=at_least(1), metavar="N", help=f"default: {_SECONDS} seconds' worth")
-    parser.add_argument("--alone", action="store_true", help="leave onnxruntime out")
-    add_json_argument(parser)
-
-
-def run(arguments: argparse.Namespace) -> None:
+def compare(arguments: argparse.Namespace, tries_precisions: bool) -> dict[str, Any]:
+    """Returns each runtime's figures. With `tries_precisions`, it looks for what would close a gap."""
     print_status("Timing gpurt...")
-    feeds, ours = _in_new_process(_time_gpurt, arguments)
+    feeds, ours = in_new_process(_time_gpurt, arguments)
     source = ours.pop("source")
     baselines = _time_baselines(arguments, source, feeds, ours["provider"]) if source else {}
     results = {"gpurt": ours} | baselines
     fastest = min(each["p50_ms"] for each in results.values())
-    advice = _try_lower_precisions(arguments, results, fastest) if ours["p50_ms"] > _NOISE * fastest else None
-    if arguments.json:
-        print_json({"shapes": shapes_of(feeds), **results, **({"advice": advice} if advice else {})})
-        return
+    is_behind = tries_precisions and ours["p50_ms"] > _NOISE * fastest
+    advice = _try_lower_precisions(arguments, results, fastest) if is_behind else None
+    return {"shapes": shapes_of(feeds), **results, **({"advice": advice} if advice else {})}
+
+
+def print_report(report: Mapping[str, Any]) -> None:
+    results = {name: each for name, each in report.items() if name.startswith(("gpurt", "onnxruntime"))}
     rows = [
-        [label, *(_format_cell(each[key]) for each in results.values())] for key, label in _FIGURES.items()
+        [label, *(format_figure(each[key]) for each in results.values())] for key, label in _FIGURES.items()
     ]
     print_table([["", *results], *(row for row in rows if any(row[1:]))])
-    if advice:
-        print(f"\n{advice}")
+    if "advice" in report:
+        print(f"\n{report['advice']}")
 
 
 def _time_baselines(
@@ -90,10 +78,10 @@ def _time_baselines(
     """Times onnxruntime at gpurt's precision, and on a GPU also with its default, TF32."""
     results, options = {}, {"use_tf32": "0", **dict(arguments.option)}
     try:
-        if theirs := _in_new_process(_time_onnxruntime, arguments, source, feeds, provider, options):
+        if theirs := in_new_process(_time_onnxruntime, arguments, source, feeds, provider, options):
             results["onnxruntime"] = theirs
             if theirs["provider"] == CUDA and options != {"use_tf32": "1"}:
-                results["onnxruntime by default"] = _in_new_process(
+                results["onnxruntime by default"] = in_new_process(
                     _time_onnxruntime, arguments, source, feeds, provider, {}
                 )
     except CommandError as error:
@@ -113,22 +101,14 @@ def _try_lower_precisions(
             changed = argparse.Namespace(**vars(arguments) | {"option": [*arguments.option, (option, "1")]})
             print_status(f"Timing gpurt with {option}=1...")
             try:
-                _, figures = _in_new_process(_time_gpurt, changed)
+                _, figures = in_new_process(_time_gpurt, changed)
             except gpurt.Fail:  # a compiled model keeps the precision that it was built with
                 break
             del figures["source"]
             results[f"gpurt, {option}=1"] = figures
             if figures["p50_ms"] <= _NOISE * fastest:
                 return f"`--option {option}=1` closes the gap: {cost}. `gpurt check` shows the effect."
-    return "No option closes the gap. Try `gpurt tune`, and see `gpurt inspect` for what is not fused."
-
-
-def _in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), show_warnings_plainly) as pool:
-        try:
-            return pool.submit(function, *arguments).result()
-        except BrokenProcessPool:
-            raise CommandError("the process that ran the model died, perhaps for lack of memory") from None
+    return "No option closes the gap. See `--profile` and `gpurt inspect`, and try `gpurt tune`."
 
 
 def _time_gpurt(arguments: argparse.Namespace) -> tuple[dict[str, NDArray], dict[str, Any]]:
@@ -188,9 +168,9 @@ class _SessionMeter:
             session.run(None, feeds)
             return time.perf_counter() - start
 
-        first, *_ = (timed() for _ in range(1 + _WARM_UP_RUNS))
+        first, *_ = (timed() for _ in range(1 + WARM_UP_RUNS))
         times = [timed() for _ in range(self._runs or _FEWEST_RUNS)]
-        stop = time.perf_counter() + _SECONDS - sum(times)
+        stop = time.perf_counter() + SECONDS - sum(times)
         while not self._runs and time.perf_counter() < stop:
             times.append(timed())
         provider, used = session.get_providers()[0], gpurt.get_used_gpu_memory()
@@ -206,7 +186,7 @@ class _SessionMeter:
         }
 
 
-def _format_cell(value: object) -> str:
+def format_figure(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
     return "" if value is None else str(value)
