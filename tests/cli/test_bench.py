@@ -1,6 +1,8 @@
 """`gpurt bench`'s profiles, sweeps and plots."""
 
 import json
+import os
+import subprocess
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
@@ -17,6 +19,14 @@ from tests.support import CPU, CUDA, parse_model
 
 LAYER = """g (float[n, 16] x, float[16, k] w, float[k] b) => (y) {
     [project] m = MatMul(x, w)  [shift] a = Add(m, b)  [gate] r = Relu(a)  [shares] y = Softmax(r) }"""
+
+PLUGIN = """
+import gpurt
+registry = gpurt.CustomRegistry()
+@registry.operator("com.example", "Twice")
+def twice(x):
+    return 2 * x
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -73,8 +83,22 @@ def test_a_profile_accounts_for_every_node(gpurt_says, in_this_process, flag, pr
     rate = device["flops_per_second"]["float32"]
     assert gemm["arithmetic_share"] == pytest.approx(gemm["flops"] / gemm["seconds"] / rate)
     text, _ = gpurt_says(f"{line} --top 9 --plot roofline.svg")
-    assert ("project +2 fused" in text) == (provider == CUDA) and max(map(len, text.splitlines())) <= 100
+    assert ("gate +1 fused" in text) == (provider == CUDA) and max(map(len, text.splitlines())) <= 100
     assert "GEMM" in ElementTree.parse("roofline.svg").getroot().itertext()
+
+
+@pytest.mark.sweep
+@pytest.mark.sample
+def test_a_plugins_operator_is_profiled_in_the_child_process(tmp_path):
+    (tmp_path / "ops.py").write_text(PLUGIN)
+    model = parse_model("g (float[n] x) => (float[n] y) { [mine] y = com.example.Twice(x) }")
+    model.opset_import.append(onnx.helper.make_opsetid("com.example", 1))
+    onnx.save(model, tmp_path / "m.onnx")
+    flags = "--plugin ops.py --provider cpu --runs 1 --alone --profile --json"
+    command = [sys.executable, "-m", "gpurt", "bench", "m.onnx", *flags.split()]
+    environment = os.environ | {"PYTHONPATH": str(Path(gpurt.__file__).parents[1])}
+    output = subprocess.check_output(command, cwd=tmp_path, env=environment)
+    assert [row["nodes"] for row in json.loads(output)["profile"]["nodes"]] == [["mine"]]
 
 
 def test_a_gpus_peaks_come_from_its_attributes():

@@ -12,6 +12,7 @@ from onnx import helper
 
 import gpurt
 from gpurt.cli.layout import columns_of, format_quantity, format_seconds
+from gpurt.runtime import placeholders
 from tests.support import CPU, CUDA, declare, parse_model, present_architecture, single_node
 
 ATTENTION = """
@@ -146,6 +147,18 @@ def test_graph_breaks_and_their_cures(summary_of, slow, advice, cured):
     assert advice in summary["found"]["graph_break"]["advice"]
     assert len(summary["caveats"]) == 1 and "placeholder" in summary["caveats"][0]
     assert "graph_break" not in summary_of(cured, "--arch sm_90 --dim n=40")["found"]
+
+
+def test_a_dry_run_ends_a_loop_on_data_and_counts_its_body_once(summary_of, monkeypatch):
+    monkeypatch.setattr(placeholders, "_MOST_RUNS", 64)
+    text = """g (float[n] x) => (y) { go = Constant<value = bool {1}>()  [repeat] y = Loop("", go, x) <body =
+        b (int64 i, bool c, float[n] v) => (bool more, float[n] w) {
+            w = Softmax(v)  top = ReduceMax<keepdims = 0>(w)  more = Cast<to = 9>(top) }> }"""
+    summary = summary_of(text, "--arch sm_90 --dim n=100000")
+    assert "Loop 'repeat'" in summary["found"]["graph_break"]["problem"] and summary["estimated_seconds"]
+    assert [each["bytes"] for each in summary["families"] if each["family"] == "softmax"] == [800_000]
+    assert "counted once" in summary["text"]
+    assert "at most 64 iterations" in summary_of(text, "--arch sm_90 --dim n=4")["caveats"][-1]
 
 
 def test_a_dry_run_that_its_placeholders_stop_reports_what_it_has(summary_of):

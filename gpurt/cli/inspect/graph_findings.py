@@ -94,7 +94,7 @@ def _graph_breaks(run: RunEstimate) -> Iterator[Finding]:
     for advice, steps in by_advice.items():
         problem = (
             f"{counted(len(steps), 'graph break')} ({commonest(map(op_type_of, steps))}), where the "
-            f"GPU waits for the host. The first is at {node_name(steps[0].origins[0])}."
+            f"host takes over. The first is at {node_name(steps[0].origins[0])}."
         )
         yield Finding("graph_break", total_seconds(steps), problem, advice)
 

@@ -3,6 +3,7 @@
 import gc
 
 import numpy as np
+import onnx
 import pytest
 
 import gpurt
@@ -75,11 +76,10 @@ def test_a_node_costs_the_same_whichever_kernels_run_it(name, provider):
 
 
 def test_a_fused_gemm_moves_no_intermediate():
-    model = parse_model("""g (float16[64, 32] x, float16[32, 48] w, float16[48] b) => (y) {
-        m = MatMul(x, w)  a = Add(m, b)  y = Relu(a) }""")
-    steps = costs(
-        model, {"x": ones(64, 32, dtype=F16), "w": ones(32, 48, dtype=F16), "b": ones(48, dtype=F16)}
-    )
+    model = parse_model("g (float16[64, 32] x) => (y) { m = MatMul(x, w)  a = Add(m, b)  y = Relu(a) }")
+    for name, shape in ("w", (32, 48)), ("b", (48,)):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(ones(*shape, dtype=F16), name))
+    steps = costs(model, {"x": ones(64, 32, dtype=F16)})
     assert {each.family for each in steps} == {"GEMM"} and steps[0].arithmetic == "float16"
     assert total(steps, "GEMM") == (2 * (64 * 32 + 32 * 48 + 48 + 64 * 48), 2 * 64 * 32 * 48)
 
