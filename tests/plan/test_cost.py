@@ -81,7 +81,10 @@ def test_a_fused_gemm_moves_no_intermediate():
         model.graph.initializer.append(onnx.numpy_helper.from_array(ones(*shape, dtype=F16), name))
     steps = costs(model, {"x": ones(64, 32, dtype=F16)})
     assert {each.family for each in steps} == {"GEMM"} and steps[0].arithmetic == "float16"
-    assert total(steps, "GEMM") == (2 * (64 * 32 + 32 * 48 + 48 + 64 * 48), 2 * 64 * 32 * 48)
+    assert total(steps, "GEMM") == (
+        2 * (64 * 32 + 32 * 48 + 48 + 1 + 64 * 48),
+        2 * 64 * 32 * 48,
+    )  # 1: Relu's 0
 
 
 def test_packed_weights_count_as_stored():

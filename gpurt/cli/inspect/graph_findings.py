@@ -34,8 +34,8 @@ _GRAPH_BREAK_ADVICE = {
     "If": "Its condition depends on data. Pass it in, or compute both branches and pick with Where.",
     **dict.fromkeys(
         ("Loop", "Scan", "SequenceMap"),
-        "The host drives each iteration. Unroll a short loop when exporting, or batch its iterations into "
-        "tensor operators.",
+        "The host launches each iteration, and waits for it if the condition depends on data. Unroll a short "
+        "loop when exporting, or batch its iterations into tensor operators.",
     ),
     **dict.fromkeys(
         ("BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch", "RNN", "GRU", "LSTM"),
