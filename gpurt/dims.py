@@ -306,6 +306,12 @@ def always_multiple(dim: Dim, factor: int) -> bool:
     return all(coefficient % factor == 0 for _, coefficient in _terms(dim))
 
 
+def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
+    """Returns `dividend // divisor` if that leaves no remainder in any run, and otherwise None."""
+    is_exact = not same(divisor, 0) and _exact_quotient(_terms(dividend), _terms(divisor)) is not None
+    return dividend // divisor if is_exact else None
+
+
 def product(dims: Iterable[Dim]) -> Dim:
     result: Dim = 1
     for dim in dims:

@@ -20,7 +20,7 @@ FEEDS = {"x": np.ones((4, 40), np.float32), "indices": np.array([0, 2, 1]), "fla
         ("y = Tanh(x)", "tanh", "map"),
         ("y = Neg(x)", "negate", "map"),
         ("y = And(flags, flags)", "and", "map"),
-        ("y = Concat<axis=1>(x, x)", "concat", "map"),
+        ("y = Concat<axis=1>(x, x)", "concat", "concat"),
         ("y = Gather(x, indices)", "gather", "gather"),
         ("copies = Expand(x, twice)  y = Reshape(copies, last)", "broadcast", "map"),
         ("size = Size(x)  y = Range(zero, size, one)", "iota", "map"),

@@ -29,7 +29,13 @@ def range_(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
     p.expect_type("start", start, dtypes.NUMBERS)
     start, limit, delta = (p.reshape(x, ()) for x in (start, limit, delta))
     steps = p.cast(p.iota(max(_range_length(start, limit, delta), 0)), dtypes.widened(dtype))
-    return p.cast(p.widen(start) + steps * p.widen(delta), dtype)
+    steps = steps if _is_constant(delta, 1) else steps * p.widen(delta)
+    is_from_zero = _is_constant(start, 0) and (dtype in dtypes.INTEGERS or _is_constant(delta, 1))
+    return p.cast(steps if is_from_zero else p.widen(start) + steps, dtype)
+
+
+def _is_constant(scalar: Tensor, value: int) -> bool:
+    return scalar.constant is not None and p.known_value(scalar).item() == value
 
 
 def _range_length(start: Tensor, limit: Tensor, delta: Tensor) -> dims.Dim:

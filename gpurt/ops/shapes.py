@@ -25,9 +25,29 @@ def size(x: Tensor) -> Tensor:
     return p.sizes(x.size)
 
 
+def _in_terms_of(known: dims.Shape, wanted: Sequence[Dim]) -> list[Dim]:
+    """Replaces each symbolic size with the one in `known` that has its value, under a guard.
+
+    The dynamo exporter recomputes sizes by simplified formulas. With two formulas for one size, a view that
+    keeps an axis looks like one that needs a copy.
+    """
+
+    def symbolic_and_not_in(sizes: Sequence[Dim], others: Sequence[Dim]) -> list[Dim]:
+        return [a for a in sizes if isinstance(a, dims.Sym) and not any(dims.same(a, b) for b in others)]
+
+    lost = {dims.traced_value(size): size for size in symbolic_and_not_in(known, wanted)}
+    new = symbolic_and_not_in(wanted, known)
+    twins = [
+        lost.get(dims.traced_value(size)) if any(size is each for each in new) else None for size in wanted
+    ]
+    return [
+        twin if twin is not None and twin == size else size for size, twin in zip(wanted, twins, strict=True)
+    ]
+
+
 @operator("Reshape", since=5)
 def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
-    wanted = p.known_dims(shape)
+    wanted = _in_terms_of(x.shape, p.known_dims(shape))
     problem = f"cannot reshape {dims.show(x.shape)} to {dims.show(wanted)}"
     for axis, extent in enumerate(wanted):
         p.expect(extent >= -1, problem)

@@ -26,9 +26,9 @@ _PRIMITIVE_NAMES = {
     StepFamily.NORM: "normalize group_statistics",
     StepFamily.SOFTMAX: "softmax log_softmax",
     StepFamily.POOL: "pool",
-    StepFamily.REDUCTION: "reduce arg_reduce scan center_dynamically",
+    StepFamily.REDUCTION: "reduce arg_reduce segment_reduce scan center_dynamically",
     StepFamily.SORT: "sort non_max_suppression sample_tokens top_logprobs",
-    StepFamily.INDEXING: "gather quantized_gather weighted_gather scatter scatter_reduce",
+    StepFamily.INDEXING: "gather quantized_gather weighted_gather grid_sample scatter scatter_reduce",
     StepFamily.CONCAT: "concat",
     StepFamily.ELEMENTWISE: (
         "map cast where require iota round_in_float32 dequantize_codebook dequantize_minifloats"

@@ -81,8 +81,10 @@ class StridedView:
 
     def is_same_memory(self, other: StridedView) -> bool:
         """Whether each element lies where the other view's does, in every run."""
-        mine, theirs = ((each.offset, *each.shape, *each.strides) for each in (self, other))
-        return self.buffer is other.buffer and dims.same_shape(mine, theirs)
+        if self.buffer is not other.buffer or not dims.same_shape(self.shape, other.shape):
+            return False
+        _, (mine, theirs) = coalesce_axes(self.shape, [self.strides, other.strides])
+        return dims.same_shape((self.offset, *mine), (other.offset, *theirs))
 
     def permute(self, axes: Sequence[int]) -> StridedView:
         return replace(

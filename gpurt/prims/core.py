@@ -3,6 +3,7 @@
 Their shape rules, and the functions that trace them, are in `views.py`, `pointwise.py` and `generic.py`.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -82,6 +83,9 @@ ELEMENTWISE = (MAP, CAST, WHERE, REQUIRE)
 
 def _gather(x: NDArray, indices: NDArray, *, axis: int) -> Any:
     indices = indices.astype(np.intp, copy=False)
+    if x.flags.c_contiguous and x.size and indices.ndim:
+        with contextlib.suppress(IndexError):  # the check below names the index
+            return x.take(indices, axis)
     outside = (indices < -x.shape[axis]) | (indices >= x.shape[axis])
     if outside.any():
         raise InvalidArgument(f"{INDEX_OUT_OF_RANGE} (found {indices[outside].flat[0]})")

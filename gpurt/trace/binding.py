@@ -17,6 +17,7 @@ from gpurt.ops.functions import function_schema
 from gpurt.prims import Tensor
 from gpurt.prims.tape import literal_from_array
 from gpurt.trace.calls import OperatorCall, needed_calls
+from gpurt.trace.segment_loops import SegmentLoop
 from gpurt.trace.subgraphs import Subgraph, TraceableGraph
 
 _Types = tuple[tuple[DType, tuple[int | None, ...]] | None, ...]
@@ -92,9 +93,12 @@ def _bind_operator(
     if not graphs:
         return OperatorCall(label, operator.function, tuple(inputs), outputs, keywords)
     captures = scopes.captures(node)
+    segments = SegmentLoop(node, lambda each: bind(each, opsets)) if SegmentLoop.is_candidate(node) else None
 
     def with_subgraphs(*tensors: Any) -> Any:
         outer = dict(zip(captures, tensors[len(inputs) :], strict=True))
+        if segments and (results := segments.trace(tensors[: len(inputs)], outer)):
+            return results
         bodies = {
             name: Subgraph(graph, {value: outer[value] for value in free})
             for name, (graph, free) in graphs.items()

@@ -11,14 +11,15 @@
 
 struct Gather {
   Size table_at;
-  Ptr<const Index> indices_at;
+  Strided<const Index, 1> index_list;
   Size result_at, outer, table_rows, index_count, row_vectors;
   Check in_range;
 
   template <class Vector>
   __device__ void run() const {
     const Vector* table = global_pointer<const Vector>(table_at);
-    const Index* indices = indices_at;
+    const Index* indices = index_list.data;
+    const i64 index_stride = index_list.strides[0];
     Vector* result = global_pointer<Vector>(result_at);
     const i64 groups = outer, rows = table_rows, count = index_count, width = row_vectors;
     const i64 across = CUTS_ROWS ? ceil_div<i64>(width, LINES) : width;
@@ -30,7 +31,7 @@ struct Gather {
       i64 band = task;
       const i64 column = by_across.divmod(band), place = CUTS_ROWS ? band : by_count.divmod(band);
       const i64 group = CUTS_ROWS ? 0 : band * LINES;
-      const i64 index = indices[place], row = index < 0 ? index + rows : index;
+      const i64 index = indices[place * index_stride], row = index < 0 ? index + rows : index;
       const bool exists = u64(row) < rows;
       if (!exists) in_range.fail(index);
       const auto has = [&](int line) {

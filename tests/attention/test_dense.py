@@ -144,14 +144,19 @@ def test_a_hidden_row_is_zero_whatever_its_scores(provider):
     ("dtype", "size", "value_size", "reason"),
     [
         (np.float64, 8, 8, "no float64"),
-        (FLOAT32, 12, 12, "multiples of 8"),
-        (FLOAT32, 8, 16, "different sizes"),
+        (FLOAT32, 8, 264, "take up to 256"),
     ],
 )
 def test_what_the_kernels_decline_is_explained(provider, dtype, size, value_size, reason):
     inputs = normals(0, dtype, (1, 2, 3, size), (1, 1, 5, size), (1, 1, 5, value_size))
     session = verify(provider, *inputs, tolerance=100 * np.finfo(dtype).eps)
     assert (reason in str(session.explain())) == (provider == support.CUDA)
+
+
+@pytest.mark.parametrize(("size", "value_size"), [(12, 12), (8, 16), (16, 5)])
+def test_heads_of_any_sizes_are_padded_and_stay_fused(provider, size, value_size):
+    inputs = normals(0, FLOAT32, (2, 2, 3, size), (2, 1, 5, size), (2, 1, 5, value_size))
+    assert "decomposition" not in str(verify(provider, *inputs).explain())
 
 
 @pytest.mark.emulated

@@ -115,21 +115,21 @@ def padded_with_ones(net, x):
     return net.conv(net("Pad", x, [0, 0, 1, 0, 0, 0, 0, 0], net.dtype(1)), C, C, 3, group=C)
 
 
-# With the elementwise kernels that each still needs.
+# With the elementwise and concat kernels that each still needs.
 BLOCKS = {
     convnext_block: 0,
     vocoder_block: 0,
     swish_of_tokens: 0,
     tokens_as_a_residual: 0,
     preactivated_mlp: 0,
-    three_activations: 3,
+    three_activations: 1,
     scaled_by_image: 1,  # the pool's quotient
     geglu: 0,
     detector_block: 0,
     unet_joint: 2,  # and the instance norm's
-    joined_twice: 5,
+    joined_twice: 2,
     padded_and_trimmed: 0,
-    padded_with_ones: 2,
+    padded_with_ones: 1,
 }
 for_each_block = pytest.mark.parametrize("block", BLOCKS, ids=lambda block: block.__name__)
 
@@ -158,7 +158,7 @@ def assert_matches(block, dtype, tolerance, shapes=SHAPES, opened=None):
 def test_no_chain_is_a_pass_of_its_own(block):
     with with_own_gemms():
         lowering = lowered(after_a_convolution(block, np.float16), {"x": np.zeros(SHAPES[0], np.float16)})
-    assert len(launches(lowering, "map")) == BLOCKS[block]
+    assert len(launches(lowering, "map") + launches(lowering, "concat")) == BLOCKS[block]
 
 
 @pytest.mark.sweep

@@ -201,7 +201,7 @@ def test_a_chain_and_the_padding_of_two_axes_are_written_once():
     net = Net()
     model = net.model(IMAGES, net("Pad", net("Relu", "x"), np.int64([0, 0, 1, 2, 0, 0, 0, 1])))
     assert_matches(model, SHAPES[:2])
-    assert len(lowered(model, {"x": np.zeros(SHAPES[1], np.float32)}).steps) == 1 + 3  # and the three borders
+    assert len(lowered(model, {"x": np.zeros(SHAPES[1], np.float32)}).steps) == 1 + 2  # and two borders
 
 
 @pytest.mark.sweep

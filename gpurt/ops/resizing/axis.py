@@ -46,10 +46,10 @@ class Resampling:
         is_unscaled = stretch.new == stretch.old and stretch.size == x.shape[stretch.axis]
         return is_unscaled and stretch.region is None
 
-    def coordinates(self, length: Dim, stretch: AxisResize) -> Tensor:
-        """Returns the input coordinate of each output position along the axis."""
+    def coordinates(self, length: Dim, stretch: AxisResize, rank: int = 1) -> Tensor:
+        """Returns the input coordinate of each output position, along the last of `rank` axes."""
         size, new, old = stretch.size, stretch.new, stretch.old
-        at = p.cast(p.iota(size), FLOAT64)
+        at = p.cast(p.iota(size, -1, rank), FLOAT64)
         if stretch.region is not None:
             start, end = (p.cast(edge, FLOAT64) * (length - 1) for edge in stretch.region)
             return start + (end - start) * ((at + 0.5) if size == 1 else at / (size - 1))
@@ -100,9 +100,7 @@ class Resampling:
         is_widened = self.antialias and stretch.new < stretch.old
         if is_widened:
             radius = (radius * stretch.old + stretch.new - 1) // stretch.new
-        indices, distances = interpolation.nearest_indices(
-            p.unsqueeze(self.coordinates(length, stretch), 0), radius
-        )
+        indices, distances = interpolation.nearest_indices(self.coordinates(length, stretch, rank=2), radius)
         if is_widened:
             distances = distances * stretch.new / stretch.old
         if self.mode == "linear":

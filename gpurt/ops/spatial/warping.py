@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from gpurt import dims, dtypes, errors
 from gpurt import prims as p
 from gpurt.dims import Dim
+from gpurt.dtypes import FLOAT32
 from gpurt.ops.registry import operator
 from gpurt.ops.spatial.convolutions import checked_kernel
 from gpurt.ops.spatial.windows import WindowSpec, spatial_shape
 from gpurt.prims import Tensor, interpolation
+from gpurt.prims.grid_sample import sample_bilinearly
 from gpurt.prims.interpolation import Taps
 
 _GRID_MODES = {
@@ -46,6 +48,15 @@ def _grid_taps(unit: Tensor, length: Dim, mode: str, padding_mode: str, align_co
     return Taps(p.unsqueeze(interpolation.to_index(p.elementwise("round", at)), 0))
 
 
+def _sample_bilinearly(x: Tensor, grid: Tensor, align_corners: bool, clamps: bool) -> Tensor:
+    """The usual GridSample, which has a primitive that needs no tables of taps."""
+    images, rows, columns, _ = grid.shape
+    pixels = p.permute(p.unsqueeze(x, 1), (0, 1, 3, 4, 2))
+    points = p.reshape(grid, (images, 1, rows * columns, 1, 2))
+    y = sample_bilinearly(pixels, points, None, align_corners=align_corners, clamps=clamps, dtype=x.dtype)
+    return p.reshape(p.permute(y, (0, 2, 3, 1)), (*x.shape[:2], rows, columns))
+
+
 @operator("GridSample", since=16)
 def grid_sample(
     x: Tensor, grid: Tensor, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
@@ -63,6 +74,8 @@ def grid_sample(
     p.expect_shape("the grid", grid, (x.shape[0], *grid.shape[1:-1], len(plane)))
     mode = _GRID_MODES[mode]
     units = p.cast(grid, x.dtype) if x.dtype == dtypes.FLOAT64 else p.widen(grid)
+    if (mode, len(plane), dtypes.widened(x.dtype)) == ("linear", 2, FLOAT32) and padding_mode != "reflection":
+        return _sample_bilinearly(x, p.cast(units, FLOAT32), bool(align_corners), padding_mode == "border")
     axes = [
         _grid_taps(p.select(units, -1, len(plane) - 1 - axis), length, mode, padding_mode, align_corners)
         for axis, length in enumerate(plane)

@@ -11,7 +11,7 @@ from gpurt import dims, dtypes
 from gpurt import prims as p
 from gpurt.dims import Dim
 from gpurt.plan.rewrites.graph import RewriteGraph
-from gpurt.plan.rewrites.matching import commuted_operands, operands_if, scalar_value
+from gpurt.plan.rewrites.matching import commuted_operands, operands_if, part_under_slice, scalar_value
 from gpurt.plan.views import Buffer, StridedView, coalesce_axes
 from gpurt.prims import Node, Tensor
 
@@ -78,8 +78,9 @@ class AffineAnalysis:
         if primitive is p.REQUIRE:
             always_passes = self.of(inputs[0]) and self.uniform_value(inputs[1])
             return self._broadcast(inputs[0], x) if always_passes else None
-        if primitive is p.SLICE and (part := _part_of_concat(inputs[0], **attributes)) is not None:
-            return self.of(part)
+        if primitive is p.SLICE and (found := part_under_slice(inputs[0], **attributes)):
+            part = self.of(found[0])
+            return part and part.slice(attributes["axis"], found[1], attributes["count"])
         if primitive in (p.RESHAPE, p.PERMUTE, p.SLICE, p.BROADCAST):
             source = self.of(inputs[0])
             return source and getattr(source, primitive.name)(**attributes)
@@ -154,16 +155,3 @@ def _fit_constant(x: Tensor) -> StridedView | None:
     if int(values[-1]) != first + step * (values.size - 1) or np.any(np.diff(values) != step):
         return None
     return _linear_combination(x.shape, first, (whole, step))
-
-
-def _part_of_concat(x: Tensor, *, axis: int, start: Dim, count: Dim, step: int) -> Tensor | None:
-    """Returns the operand of a concat that a slice takes back out, as GatherND's slices do."""
-    joining = x.made_by(p.CONCAT)
-    if joining is None or joining[1]["axis"] != axis or step != 1:
-        return None
-    first: Dim = 0
-    for part in operands_if(x, p.CONCAT):
-        if dims.same(first, start) and dims.same(part.shape[axis], count):
-            return part
-        first = first + part.shape[axis]
-    return None

@@ -7,6 +7,7 @@ import ml_dtypes
 
 from gpurt import dims, dtypes
 from gpurt import prims as p
+from gpurt.dims import Dim
 from gpurt.dtypes import DType, NDArray
 from gpurt.prims import LazyConstant, Node, Primitive, Tensor
 
@@ -34,6 +35,18 @@ def commuted_operands(x: Tensor, op: str) -> Iterator[tuple[Tensor, Tensor]]:
     if pair := operands_if(x, op):
         yield pair[0], pair[1]
         yield pair[1], pair[0]
+
+
+def part_under_slice(x: Tensor, *, axis: int, start: Dim, count: Dim, step: int) -> tuple[Tensor, Dim] | None:
+    """Returns the input of the concat `x` that holds all of a slice, and the slice's start in it, or None."""
+    joining = x.made_by(p.CONCAT)
+    if joining is None or joining[1]["axis"] != axis or step != 1:
+        return None
+    for part in operands_if(x, p.CONCAT):
+        if dims.upper_bound(-start) <= 0 and dims.upper_bound(start + count - part.shape[axis]) <= 0:
+            return part, start
+        start = start - part.shape[axis]
+    return None
 
 
 def scalar_value(x: Tensor) -> float | None:

@@ -3,7 +3,7 @@
 from gpurt import dims
 from gpurt import prims as p
 from gpurt.plan.rewrites.graph import RewriteGraph
-from gpurt.plan.rewrites.matching import commuted_operands, operands_if
+from gpurt.plan.rewrites.matching import commuted_operands, operands_if, part_under_slice
 from gpurt.prims import Node, Tensor
 
 
@@ -40,6 +40,13 @@ def _joined(before: Tensor, after: Tensor, axis: int) -> Tensor | None:
     if is_along and dims.same(start + count, second[1]["start"]):
         return p.narrow(source, axis, start, count + second[1]["count"])
     return None
+
+
+def slice_one_part(node: Node, graph: RewriteGraph) -> Tensor | None:
+    """Rewrites a slice that lies within one input of a concat as a slice of that input."""
+    where = node.attributes
+    found = part_under_slice(node.operands[0], **where)
+    return found and p.narrow(found[0], where["axis"], found[1], where["count"])
 
 
 def simplify_merged_transpose(node: Node, graph: RewriteGraph) -> Tensor | None:

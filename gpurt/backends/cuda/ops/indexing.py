@@ -1,4 +1,4 @@
-"""Lowers gathers, scatters and iota: the host's side of `kernels/indexing/`."""
+"""Lowers gathers, scatters and segment reductions: the host's side of `kernels/indexing/`."""
 
 import numpy as np
 
@@ -14,25 +14,21 @@ from gpurt.plan.bindings import ALIGNMENT
 from gpurt.plan.views import StridedView, c_order
 from gpurt.prims import Node
 from gpurt.prims.core import INDEX_OUT_OF_RANGE
+from gpurt.prims.generic import reduction_identity
 from gpurt.prims.interpolation import WEIGHTED_GATHER, shape_around_axis
 from gpurt.prims.scatter import SCATTER, SCATTER_REDUCE
+from gpurt.prims.segments import SEGMENT_REDUCE
 
 _THREADS = 256
+_SEGMENT_ROWS_AT_ONCE = 8
 _GATHERED_LINES = 4  # that one thread copies for each index
 _MAX_WIDTH = _LINES = 8  # outputs for one thread of the weighted gather
-
-
-@lowers(prims.IOTA)
-def lower_iota(builder: StepBuilder, node: Node) -> None:
-    result = builder.result(node.outputs[0])
-    kernel = CudaKernel.of("indexing/iota.cu", "iota", THREADS=_THREADS)
-    builder.launch_grid_stride(kernel, result.size, _THREADS, writes(result), result.size)
 
 
 @lowers(prims.GATHER)
 def lower_gather(builder: StepBuilder, node: Node) -> None:
     table, axis, result = _gather_operands(builder, node)
-    indices = builder.dense(node.operands[1])
+    indices = builder.reshaped(builder.view(node.operands[1]), (node.operands[1].size,))
     outer = dims.product(table.shape[:axis])
     vectors, vector_bytes = _row_in_vectors(table, axis + 1)
     sizes = outer, table.shape[axis], indices.size, vectors
@@ -40,7 +36,8 @@ def lower_gather(builder: StepBuilder, node: Node) -> None:
     tasks = dims.ceil_div(dims.upper_bound(cut), _GATHERED_LINES) * whole * indices.size
     constants = {"THREADS": _THREADS, "LINES": _GATHERED_LINES, "CUTS_ROWS": axis == 0}
     kernel = CudaKernel.of("indexing/gather.cu", "gather", Index=indices.dtype, **constants)
-    operands = reads(table), reads(indices), writes(result), *sizes, builder.check(INDEX_OUT_OF_RANGE)
+    tensors = reads(table), (reads(indices), indices.strides), writes(result)
+    operands = *tensors, *sizes, builder.check(INDEX_OUT_OF_RANGE)
     builder.launch_grid_stride(kernel, tasks, _THREADS, operands, vector_bytes)
 
 
@@ -137,3 +134,21 @@ def lower_scatter_reduce(builder: StepBuilder, node: Node) -> None:
     tensors = reads(rows), reads(order), reads(updates), writes(table)
     row_size = dims.product(table.shape[node.attributes["leading"] :])
     builder.launch_grid_stride(kernel, updates.size, _THREADS, *tensors, rows.size, row_size)
+
+
+@lowers(SEGMENT_REDUCE)
+def lower_segment_reduce(builder: StepBuilder, node: Node) -> None:
+    table, result = builder.dense(node.operands[0]), builder.result(node.outputs[0])
+    vectors = [None if each is None else builder.view(each) for each in node.inputs[1:]]
+    indices, takes_mean = vectors[0], node.attributes["reduction"] == "mean"
+    op = "sum" if takes_mean else node.attributes["reduction"]
+    constants = {"THREADS": _THREADS, "AT_ONCE": _SEGMENT_ROWS_AT_ONCE}
+    index_type = dtypes.INT64 if indices is None else indices.dtype
+    kernel = kernel_with_reduce_op(
+        "indexing/segment_reduce.cu", "segment_reduce", op, table.dtype, Index=index_type, **constants
+    )
+    tensors = reads(table), *((reads(x), x.strides if x else 0) for x in vectors), writes(result)
+    sizes = *table.shape, (indices or table).shape[0], result.shape[0]
+    settings = np.float64(reduction_identity(op, table.dtype)), np.bool_(takes_mean)
+    check = builder.check(INDEX_OUT_OF_RANGE)
+    builder.launch_grid_stride(kernel, result.size, _THREADS, *tensors, *sizes, check, *settings)

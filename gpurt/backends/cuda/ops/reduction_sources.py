@@ -9,7 +9,7 @@ from gpurt.backends.cuda.kernel import c_type
 from gpurt.backends.cuda.ops import elementwise
 from gpurt.backends.cuda.steps import Argument, reads
 from gpurt.dims import Shape
-from gpurt.dtypes import FLOAT16, FLOAT32, UINT64, DType
+from gpurt.dtypes import FLOAT16, FLOAT32, HALVES, UINT64, DType
 from gpurt.plan.bindings import ALIGNMENT
 from gpurt.plan.elementwise_fusion import ElementwiseChain
 from gpurt.plan.views import StridedView
@@ -86,7 +86,9 @@ def _prologue_source(
     builder: StepBuilder, chain: ElementwiseChain, reduced: Sequence[int]
 ) -> ReductionSource:
     """Returns a fused prologue as a reduction's input, which the kernel computes as it reads."""
-    result, vector = chain.result, ALIGNMENT // FLOAT16.itemsize
+    result = chain.result
+    itemsize = (FLOAT32 if HALVES.isdisjoint(x.dtype for x in chain.operands) else FLOAT16).itemsize
+    vector = ALIGNMENT // itemsize
     views = dict(elementwise.loaded_operands(builder, chain, result.shape))
     whole = (view for x, view in views.items() if not is_broadcast(x, result))
     axes = _axes_for(next(whole, builder.scratch(FLOAT32, result.shape)), reduced)
@@ -102,7 +104,7 @@ def _prologue_source(
         SourceType(code, FLOAT32, vector),
         (*generated.argument[:-1], (None, unstored), shape[1]),
         _merged(result.shape, axes),
-        FLOAT16.itemsize,
+        itemsize,
         all(_is_vectorizable(view, along, vector) for view in views.values()),
     )
 

@@ -1,9 +1,8 @@
-"""Lowers views and concat. A view changes strides, and copies only where no strides express it."""
+"""Lowers views. A view changes strides, and copies only where no strides express it."""
 
 from gpurt import prims
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.ops.registry import lowers
-from gpurt.dims import Dim
 from gpurt.prims import Node
 
 
@@ -31,15 +30,3 @@ def lower_slice(builder: StepBuilder, node: Node) -> None:
 @lowers(prims.BROADCAST)
 def lower_broadcast(builder: StepBuilder, node: Node) -> None:
     builder.alias(node.outputs[0], builder.view(node.operands[0]).broadcast(**node.attributes))
-
-
-@lowers(prims.CONCAT)
-def lower_concat(builder: StepBuilder, node: Node) -> None:
-    axis, parts, (tensor,) = node.attributes["axis"], list(map(builder.view, node.operands)), node.outputs
-    result = builder.strided_result(tensor, builder.formats.following(tensor, parts))
-    start: Dim = 0
-    for part in parts:
-        place = result.slice(axis, start, part.shape[axis])
-        if not part.is_same_memory(place):
-            builder.copy(place, part)
-        start += part.shape[axis]

@@ -2,7 +2,7 @@
 
 With channels last, as in U-Nets and detectors, an input is a slice of each pixel, which convolutions and
 pools read as fast as a dense tensor. Any other concat takes the elementwise chains and concats that only it
-reads, as in a rotary embedding or the padding of several axes.
+reads, as in a rotary embedding, a stack or the padding of several axes.
 """
 
 from collections.abc import Sequence
@@ -28,6 +28,13 @@ def concat_destinations(
         node.outputs[0]: node for node in nodes if len(node.outputs) == 1 and node.primitive is not GEMM
     }
 
+    def is_private(tensor: Tensor) -> bool:
+        return (
+            readers[tensor] == 1
+            and tensor in producers
+            and producers[tensor].primitive in (CHAIN, prims.CONCAT)
+        )
+
     def is_channels_last(tensor: Tensor) -> bool:
         channels = tensor.shape[1]
         is_aligned = isinstance(channels, int) and channels * tensor.dtype.itemsize % ALIGNMENT == 0
@@ -41,11 +48,14 @@ def concat_destinations(
         slices: dict[Tensor, StridedView] = {whole: view} if joins_channels else {}
         start: dims.Dim = 0
         for part in node.operands:
-            if part in producers:
-                is_private = readers[part] == 1 and producers[part].primitive in (CHAIN, prims.CONCAT)
-                is_aligned = dims.always_multiple(start * whole.dtype.itemsize, ALIGNMENT)
-                if is_private or (joins_channels and is_aligned and is_channels_last(part)):
-                    slices |= {whole: view, part: view.slice(axis, start, part.shape[axis])}
+            place, source = view.slice(axis, start, part.shape[axis]), prims.unreshaped(part)
+            is_aligned = dims.always_multiple(start * whole.dtype.itemsize, ALIGNMENT)
+            if is_private(part) or (
+                part in producers and joins_channels and is_aligned and is_channels_last(part)
+            ):
+                slices |= {whole: view, part: place}
+            elif readers[part] == 1 and is_private(source) and (unstacked := place.reshape(source.shape)):
+                slices |= {whole: view, source: unstacked}
             start += part.shape[axis]
         destinations |= slices
     return destinations

@@ -15,6 +15,7 @@ from gpurt.backends.cuda.passes.epilogue_fusion import FUSED_CONV, FUSED_POOL, p
 from gpurt.backends.cuda.passes.gemm_fusion import GEMM, FusedGemm
 from gpurt.plan.bindings import ALIGNMENT
 from gpurt.plan.elementwise_fusion import CHAIN
+from gpurt.plan.plan import count_readers
 from gpurt.plan.views import AxisOrder, StridedView, c_order, channels_last, dense_layout
 from gpurt.prims import Node, Tensor
 from gpurt.prims.arg_reduce import ARG_REDUCE
@@ -55,6 +56,12 @@ class MemoryFormats:
         self._gemms: dict[Tensor, FusedGemm] = {
             node.outputs[0]: node.attributes["gemm"] for node in nodes if node.primitive is GEMM
         }
+        readers = count_readers(nodes, outputs)
+        self._transposed: dict[Tensor, AxisOrder] = {  # the order in which its only reader would be dense
+            node.operands[0]: tuple(node.attributes["axes"])
+            for node in nodes
+            if node.primitive is prims.PERMUTE and readers[node.operands[0]] == 1
+        }
         for node in nodes:
             if _convolution(node) or (_keeps_format(node) and not self._spatial.isdisjoint(node.operands)):
                 self._spatial.update(node.outputs)
@@ -89,6 +96,9 @@ class MemoryFormats:
             return self.of_gemm(tensor)
         if self._preference(tensor).priority is _FormatPriority.FOR_SPEED:
             return self.preferred(tensor)
+        order = None if tensor in self._spatial else self._transposed.get(tensor)
+        if order is not None and all(view.follows_order(order) for view in operands):
+            return order  # the chain stands between two transposes, as a batch norm of tokens does
         return self.following(tensor, operands)
 
     def of_gemm(self, tensor: Tensor) -> AxisOrder:

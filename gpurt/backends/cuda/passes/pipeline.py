@@ -12,6 +12,7 @@ from gpurt.backends.cuda.passes.epilogue_fusion import fuse_epilogues, unfuse_ep
 from gpurt.backends.cuda.passes.excess_precision import keep_excess_precision
 from gpurt.backends.cuda.passes.gate_splitting import split_gates
 from gpurt.backends.cuda.passes.gemm_fusion import FusedGemm, fuse_gemms
+from gpurt.backends.cuda.passes.head_padding import pad_heads
 from gpurt.backends.cuda.passes.horizontal_fusion import fuse_horizontally
 from gpurt.backends.cuda.passes.memory_format import MemoryFormats
 from gpurt.backends.cuda.passes.multi_output_fusion import fuse_extra_outputs
@@ -45,6 +46,7 @@ def run_graph_passes(
 ) -> tuple[list[Node], MemoryFormats, dict[Tensor, StridedView]]:
     """Returns the fused nodes, each tensor's memory format, and where the parts of concats are written."""
     declines = kernels.declines_fused
+    pad_heads(plan, declines)
     fuse_horizontally(plan, declines)
     split_gates(plan, declines)
     fuse_repeats(plan, declines)

@@ -1,5 +1,7 @@
 """Lowers attention, with or without a KV cache, to fused decode and prefill kernels."""
 
+from dataclasses import replace
+
 from gpurt import dims, dtypes, prims
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.ops.attention import block_table  # noqa: F401
@@ -23,6 +25,7 @@ from gpurt.backends.cuda.ops.attention.warp_prefill import (
 )
 from gpurt.backends.cuda.ops.attention.wgmma_prefill import WgmmaPrefill
 from gpurt.backends.cuda.ops.registry import lowers
+from gpurt.backends.cuda.passes.head_padding import HEAD_MULTIPLE, padded_head_size
 from gpurt.backends.cuda.select import select
 from gpurt.backends.cuda.target import CudaTarget
 from gpurt.backends.cuda.variants import KernelFamily
@@ -68,17 +71,15 @@ def _declines_paged(node: Node, target: CudaTarget) -> str | None:
 
 def _declines_dense(node: Node, target: CudaTarget) -> str | None:
     """Returns why the fused kernels cannot run attention without a KV cache, or None if they can."""
-    query, key, value = node.operands[:3]
-    _, width, heads, head_dim = query.shape
+    query, key = node.operands[:2]
+    _, width, heads, _ = query.shape
     if query.dtype == dtypes.FLOAT64:
         return "the fused kernels have no float64"
     if any(mask.dtype != HeadFormat.of(node).mask_dtype for mask in dense_attention_masks(node)):
         return "its mask is neither float32 nor of its query's type"
-    if value.shape[3] != head_dim:
-        return "its keys and its values have heads of different sizes"
     if dims.upper_bound(key.shape[1] + width * heads) > MAX_ROWS:
         return f"the fused kernels take up to {MAX_ROWS} rows of keys and queries"
-    return _declines_heads(HeadFormat.of(node), target)
+    return _declines_heads(replace(HeadFormat.of(node), head_dim=padded_head_size(node)), target)
 
 
 def _declines_heads(heads: HeadFormat, target: CudaTarget) -> str | None:
@@ -86,7 +87,7 @@ def _declines_heads(heads: HeadFormat, target: CudaTarget) -> str | None:
     channels = f"its heads have {heads.head_dim} channels"
     if heads.head_dim > MAX_HEAD_DIM:
         return f"{channels}, and the fused kernels take up to {MAX_HEAD_DIM}"
-    multiple = 8 if heads.quantized is None else 32 if heads.is_int4 else 16
+    multiple = HEAD_MULTIPLE if heads.quantized is None else 32 if heads.is_int4 else 16
     if heads.head_dim == 0 or heads.head_dim % multiple:
         return f"{channels}, and the fused kernels take multiples of {multiple}"
     if not (fallback_prefill(heads, target).kernel(heads, target, LARGE) and decode_kernel(heads, target, 1)):
