@@ -66,6 +66,31 @@ def error_between(actual: Any, expected: Any) -> float:
     return float((gaps / np.where(scales > 0, scales, 1)).max(initial=0))
 
 
+def mean_error(actual: Any, expected: Any, least_fill: float = math.inf) -> float:
+    """Returns the mean difference over the mean magnitude, or for integers, the share that differ.
+
+    Unlike an RMS, it lets no few outliers hide what became of the other elements. Elements that reach
+    `least_fill` in both tensors are a mask's, and are left out.
+    """
+    if isinstance(expected, list) and isinstance(actual, list) and len(actual) == len(expected):
+        return max((mean_error(*pair) for pair in zip(actual, expected, strict=True)), default=0)
+    if not (isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray)):
+        return error_between(actual, expected)
+    if actual.shape != expected.shape:
+        return math.inf
+    if expected.dtype not in dtypes.FLOATS:
+        return np.count_nonzero(actual != expected) / max(expected.size, 1)
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    is_masked = (np.abs(expected) >= least_fill) & (np.abs(actual) >= least_fill)
+    is_masked &= np.sign(actual) == np.sign(expected)
+    counts = ~is_masked & ~(np.isnan(actual) & np.isnan(expected))
+    actual, expected = actual[counts], expected[counts]
+    if not (np.isfinite(actual).all() and np.isfinite(expected).all()):
+        return math.inf
+    sizes = np.abs(expected)
+    return float(np.abs(actual - expected).sum() / (sizes[sizes < least_fill].sum() or max(sizes.size, 1)))
+
+
 def _mask_threshold(values: NDArray) -> float:
     """Returns the magnitude from which a value counts as a mask's, and is left out of the RMS.
 

@@ -1,16 +1,17 @@
 """Finds the ONNX graph behind what a command names: a file, a model builder's folder or a package."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx
+from google.protobuf.message import DecodeError
 
 import gpurt
 from gpurt.cli.terminal import CommandError
 
-_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 @dataclass(frozen=True)
@@ -21,11 +22,17 @@ class SourceModel:
     config: dict[str, str] = field(default_factory=dict)
 
     def read(self) -> onnx.ModelProto:
-        return onnx.load_model_from_string(self.path.read_bytes())
+        try:
+            model = onnx.load_model_from_string(self.path.read_bytes())
+        except DecodeError as error:
+            raise CommandError(f"{self.path} is not an ONNX model: {error}") from None
+        if not model.HasField("graph"):
+            raise CommandError(f"{self.path} is not an ONNX model: there is no graph")
+        return model
 
     @property
     def config_for_bytes(self) -> dict[str, str]:
-        return {_WEIGHTS_FOLDER: str(self.path.absolute().parent)} | self.config
+        return {WEIGHTS_FOLDER: str(self.path.absolute().parent)} | self.config
 
 
 def model_path(text: str) -> Path:
@@ -39,12 +46,17 @@ def model_path(text: str) -> Path:
 
 def source_model(model: Path, session: gpurt.InferenceSession) -> SourceModel:
     """Returns the uncompiled ONNX file behind `session`: for a package, its provider's variant."""
+    return source_model_for(model, session.get_providers())
+
+
+def source_model_for(model: Path, providers: Sequence[str]) -> SourceModel:
+    """Returns a file as it is, and for a package, the variant of the first of `providers` that has one."""
     if not model.is_dir():
         return SourceModel(model)
     package = gpurt.ModelPackageContext(model)
     (component,) = package.get_component_names()
     variants = package.explain(component).variants
-    provider = next(name for name in session.get_providers() if any(each.ep == name for each in variants))
+    provider = next((name for name in providers if any(each.ep == name for each in variants)), providers[0])
     for variant in variants:
         if variant.ep == provider and not variant.compatibility_string:
             return SourceModel(*package.locate_variant(component, variant.name))

@@ -1,187 +1,158 @@
-"""`gpurt check`: compares a model's results with a reference's, and finds the first node that differs."""
+"""`gpurt check`: compares a model with another runtime or with its source, and finds what is at fault."""
 
 import argparse
-import functools
 import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-import onnx
-
-import gpurt
 from gpurt.cli import error_metric
-from gpurt.cli.check.comparison import SteppedComparison
-from gpurt.cli.check.control_flow_inliner import CONTROL_FLOW
-from gpurt.cli.check.loop_unroller import MAX_ITERATIONS
-from gpurt.cli.check.reference import ReferenceFailure, ReferenceRuntime
-from gpurt.cli.feeds import add_feed_arguments, make_feeds, shapes_of, showing_shapes
-from gpurt.cli.model_files import SourceModel, all_graphs, source_model
-from gpurt.cli.sessions import add_model_arguments, main_provider, open_session
-from gpurt.cli.sizes import without_unused_cache_slots
-from gpurt.cli.terminal import (
-    CPU,
-    CUDA,
-    add_json_argument,
-    one_line,
-    print_json,
-    print_status,
-    print_table,
-    printable,
+from gpurt.cli.check import against_runtime, against_source
+from gpurt.cli.check.against_runtime import RuntimeOutcome
+from gpurt.cli.check.bug_report import BugReport, ReportPaths
+from gpurt.cli.check.failures import Failure
+from gpurt.cli.check.piece_runner import RUN_ERRORS, PieceRunner, on_the_cpu, opener
+from gpurt.cli.check.reduce_difference import (
+    reduce_runtime_difference,
+    reduce_source_difference,
+    still_differs,
 )
-from gpurt.dtypes import BFLOAT16, FLOAT16, DType
+from gpurt.cli.check.reduce_failure import FailureSearch
+from gpurt.cli.check.survey import Survey, is_finite
+from gpurt.cli.check.value_report import ValueReport, print_values, report_values
+from gpurt.cli.feeds import add_feed_arguments
+from gpurt.cli.model_files import SourceModel, model_path, source_model
+from gpurt.cli.sessions import add_model_arguments, open_session
+from gpurt.cli.terminal import add_json_argument, print_json, print_status, printable
+from gpurt.wording import did_you_mean
 
-Values = dict[str, Any]
-
-_SECOND_SIZE = 7  # at a size of 1, a wrong softmax, reduction or transpose still gives the right answer
-_HALVES = {onnx.TensorProto.FLOAT16: FLOAT16, onnx.TensorProto.BFLOAT16: BFLOAT16}
+_RUNTIMES = ("onnxruntime", "numpy")
+_MOST_OPERATORS = 12
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.description = "Compare results, and name the first node that differs. The status is 1 if any does."
+    parser.description = (
+        "Compare a model's results with another runtime's or its source's, and name the nodes at fault. "
+        "The status is 1 if an output differs."
+    )
     add_model_arguments(parser)
     add_feed_arguments(parser)
     parser.add_argument(
         "--against",
-        choices=("onnxruntime", "numpy"),
-        help="default: onnxruntime's CPU provider if it is installed and can run the model",
+        type=_runtime_or_model,
+        metavar="onnxruntime|numpy|SOURCE",
+        help="a runtime, or the model that this one was quantized or converted from, which gives "
+        "--tolerance other defaults (default: onnxruntime's CPU provider if it can run the model)",
+    )
+    parser.add_argument(
+        "--reduce",
+        type=lambda text: ReportPaths(Path(text)),
+        metavar="FILE.onnx",
+        help="save the smallest subgraph that still differs or fails, with its data, as a bug report",
     )
     error_metric.add_tolerance_argument(parser)
     add_json_argument(parser)
 
 
-@dataclass
-class _CheckReport:
-    against: str
-    tolerance: float = 0
-    shapes: dict[str, list[int]] = field(default_factory=dict)  # of the last run's inputs
-    errors: dict[str, float] = field(default_factory=dict)  # the worst of each output
-    agrees: bool = True
-    synchronized: bool = False  # whether the reference had to follow gpurt past a tie
-    first_difference: dict[str, Any] | None = None
-
-
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.reduce:
+        arguments.reduce.require_unused()
+        if (search := FailureSearch(arguments)).failure:
+            return _report_failure(arguments, search, search.failure)
     session = open_session(arguments)
-    provider, source = main_provider(session), source_model(arguments.model, session)
-    reference = ReferenceRuntime(arguments, source, provider, arguments.against)
-    try:
-        report = _compare(arguments, session, source, reference)
-    except ReferenceFailure as error:
-        # Its CPU provider lacks much that models for CUDA use, such as bfloat16.
-        if arguments.against or reference.name == "numpy" or provider == CPU:
-            raise
-        print_status(f"Comparing with numpy, since {one_line(str(error))}")
-        report = _compare(arguments, session, source, ReferenceRuntime(arguments, source, provider, "numpy"))
+    model = source_model(arguments.model, session)
+    reduce: Callable[[], BugReport]
+    if isinstance(arguments.against, Path):
+        compared = against_source.compare_with_source(arguments, session, model)
+        report, values = asdict(compared.report), compared.values
+        passes = compared.report.agrees and not values.overflows
+        print_report = partial(against_source.print_report, compared.report, not arguments.input)
+        reduce = partial(reduce_source_difference, arguments, model, compared)
+    else:
+        outcome = against_runtime.compare_with_runtime(arguments, session, model)
+        report, values = asdict(outcome.report), _look_at_values(arguments, model, outcome)
+        passes = outcome.report.agrees
+        print_report = partial(against_runtime.print_report, outcome.report)
+        reduce = partial(reduce_runtime_difference, arguments, model, outcome)
+    if not arguments.json:
+        print_report()
+        print_values(values, not arguments.input)
+    if arguments.reduce:
+        if passes:
+            print_status("There is no difference to reduce, so nothing was written.")
+        report["reduced"] = None if passes else _save_reduced(arguments, reduce, still_differs)
     if arguments.json:
-        errors = {name: error_metric.error_for_json(error) for name, error in report.errors.items()}
-        print_json({"provider": provider, **asdict(report), "errors": errors})
-    else:
-        _print_report(provider, report)
-    return int(not report.agrees)
+        print_json(_for_json(report | asdict(values)))
+    return int(not passes)
 
 
-def _compare(
-    arguments: argparse.Namespace,
-    session: gpurt.InferenceSession,
-    source: SourceModel,
-    reference: ReferenceRuntime,
-) -> _CheckReport:
-    """Runs both runtimes and compares their outputs. On a mismatch it looks for a tie, then the node."""
-    model, report = source.read(), _CheckReport(reference.name)
-    inner_types = _half_dtypes_computed_in(model, session)
-    for feeds, actual, expected in _paired_runs(arguments, session, reference, reference.open(model)):
-        types = error_metric.dtypes_of([*feeds.values(), *expected.values()]) | inner_types
-        tolerance = error_metric.tolerance_for(types) if arguments.tolerance is None else arguments.tolerance
-        report.tolerance, report.shapes = tolerance, shapes_of(feeds)
-        errors = {name: error_metric.error_between(actual[name], expected[name]) for name in actual}
-        if max(errors.values(), default=0) > tolerance:
-            print_status("The outputs differ. Looking for the cause...")
-            compare = functools.partial(SteppedComparison, arguments, source, reference, feeds)
-            stepped = compare()
-            has_control_flow = any(node.op_type in CONTROL_FLOW for node in model.graph.node)
-            is_nested = has_control_flow or bool(model.functions)
-            synced = (compare(inlines=True) if is_nested else stepped).errors(actual)
-            if synced and max(synced.values()) <= tolerance:
-                errors, report.synchronized = {name: synced[name] for name in actual}, True
-            else:
-                report.agrees, report.first_difference = False, stepped.first_difference(tolerance)
-        report.errors = {name: max(error, report.errors.get(name, 0)) for name, error in errors.items()}
-        if not report.agrees:
-            return report
-    if vacuous := [name for name, value in expected.items() if _has_no_finite_values(value)]:
-        warnings.warn(
-            f"{vacuous[0]!r} holds no finite number, so it proves little; give real inputs", stacklevel=1
+def _report_failure(arguments: argparse.Namespace, search: FailureSearch, failure: Failure) -> int:
+    if not arguments.json:
+        print(printable(f"The model fails on {search.provider}: {failure.message}"))
+    reduced = _save_reduced(arguments, search.reduce, search.recurs)
+    if arguments.json:
+        print_json(
+            {"provider": search.provider, "agrees": False, "failure": asdict(failure), "reduced": reduced}
         )
-    return report
+    return 1
 
 
-def _paired_runs(
-    arguments: argparse.Namespace, session: gpurt.InferenceSession, reference: ReferenceRuntime, theirs: Any
-) -> Iterator[tuple[Values, Values, Values]]:
-    """Yields inputs with gpurt's outputs and the reference's: at size 1, larger, and replayed."""
-    names = [each.name for each in session.get_outputs()]
-
-    def outputs(run: Callable[..., Any], feeds: Values) -> Values:
-        return without_unused_cache_slots(session, feeds, dict(zip(names, run(names, feeds), strict=True)))
-
-    run_reference = functools.partial(reference.run, theirs)
-    feeds, larger = make_feeds(session, arguments), make_feeds(session, arguments, _SECOND_SIZE)
-    with showing_shapes(feeds):
-        actual = outputs(session.run, feeds)
-    expected = outputs(run_reference, feeds)
-    yield feeds, actual, expected
-    if shapes_of(larger) != shapes_of(feeds):
-        try:
-            feeds, expected = larger, outputs(run_reference, larger)
-        except ReferenceFailure:
-            print_status(
-                "Only sizes of 1 were checked, which hide some faults. Give others with --dim or --shape."
-            )
-        else:
-            with showing_shapes(feeds):
-                actual = outputs(session.run, feeds)
-            yield feeds, actual, expected
-    if main_provider(session) == CUDA:  # the second run captures a graph, and the third replays it
-        session.run(names, feeds)
-        yield feeds, outputs(session.run, feeds), expected
+def _save_reduced(
+    arguments: argparse.Namespace,
+    reduce: Callable[[], BugReport],
+    recurs: Callable[[argparse.Namespace], bool],
+) -> dict[str, Any] | None:
+    """Reduces the model and writes the bug report. Returns what the JSON report says of it."""
+    print_status("Reducing the model...")
+    bug = reduce()
+    if not (files := bug.write(arguments.reduce, recurs)):
+        print_status("The fault does not recur in a new session on the saved files, so they were not kept.")
+        return None
+    nodes, command = bug.excerpt.model.graph.node, bug.command(arguments.reduce)
+    if not arguments.json:
+        operators = ", ".join(node.op_type for node in nodes[:_MOST_OPERATORS]) + ", ..." * (
+            len(nodes) > _MOST_OPERATORS
+        )
+        print("\n" + printable(f"Reduced to {len(nodes)} node{'s' * (len(nodes) != 1)}: {operators}"))
+        if not bug.expected:
+            print("No reference here can run it either, so it has no expected outputs.")
+        print(printable(f"Wrote {', '.join(map(str, files))}. To reproduce it:"))
+        print(printable(f"  {command}"))
+    listed = [{"name": node.name, "op_type": node.op_type} for node in nodes]
+    return {"files": list(map(str, files)), "nodes": listed, "command": command}
 
 
-def _print_report(provider: str, report: _CheckReport) -> None:
-    print(f"{provider} against {report.against}, with a tolerance of {report.tolerance:.2g}")
-    rows = (
-        [name, error_metric.format_error(error), "agrees" if error <= report.tolerance else "DIFFERS"]
-        for name, error in report.errors.items()
+def _runtime_or_model(text: str) -> str | Path:
+    if text in _RUNTIMES:
+        return text
+    if not Path(text).exists():
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not onnxruntime, numpy or a model that exists{did_you_mean(text, _RUNTIMES)}"
+        )
+    return model_path(text)
+
+
+def _look_at_values(
+    arguments: argparse.Namespace, model: SourceModel, outcome: RuntimeOutcome
+) -> ValueReport:
+    """Surveys the last run. That takes many small sessions, so it is on the CPU unless it has to explain."""
+    is_sound = all(map(is_finite, outcome.outputs.values())) and not arguments.plugin
+    runner = PieceRunner(
+        model.read(), outcome.feeds, opener(on_the_cpu(arguments) if is_sound else arguments, model)
     )
-    print_table([["output", "error", ""], *rows])
-    if report.agrees:
-        if report.synchronized:
-            print("A near tie or a random draw went another way, so the reference followed gpurt there.")
-        return
-    print(printable(f"The inputs had the shapes {report.shapes}"))
-    if node := report.first_difference:
-        where = "{op_type} {name!r} (number {index} in the graph), which makes {outputs}".format(**node)
-        print(printable(f"The first node that differs is {where}"))
-        if node["op_type"] in ("Loop", "Scan"):
-            print(f"The difference lies inside that loop. Past {MAX_ITERATIONS} iterations, it may be a tie.")
-    else:
-        print("No node is found at fault.")
+    try:
+        return report_values(Survey(runner.flattened()), outcome.outputs)
+    except RUN_ERRORS as error:
+        warnings.warn(f"no NaN or overflow was looked for inside the model: {error}", stacklevel=1)
+        return ValueReport()
 
 
-def _has_no_finite_values(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind == "f" and not np.isfinite(value).any()
-
-
-def _half_dtypes_computed_in(model: onnx.ModelProto, session: gpurt.InferenceSession) -> set[DType]:
-    """Returns the 16-bit dtypes that the model computes in. Weights only stored in one do not count."""
-    graphs = list(all_graphs(model))
-    nodes = [node for body in (*graphs, *model.functions) for node in body.node]
-    operands = {name for node in nodes if node.op_type != "Cast" for name in node.input}
-    types = {each.data_type for graph in graphs for each in graph.initializer if each.name in operands}
-    for node in nodes:
-        if operands.intersection(node.output):
-            types |= {each.i if each.name == "to" else each.t.data_type for each in node.attribute}
-    options = session.get_provider_options().get(CUDA, {})
-    is_lowered = "1" in map(options.get, ("use_float16", "use_tf32"))
-    return {_HALVES[each] for each in types if each in _HALVES} | ({FLOAT16} if is_lowered else set())
+def _for_json(report: Any) -> Any:
+    """Replaces NaN and infinity, which JSON cannot hold, with None at any depth."""
+    if isinstance(report, dict):
+        return {key: _for_json(value) for key, value in report.items()}
+    if isinstance(report, list):
+        return list(map(_for_json, report))
+    return error_metric.error_for_json(report) if isinstance(report, float) else report

@@ -1,23 +1,20 @@
 """Runs gpurt and the reference in step, to tell a fault from a tie and to find the node at fault."""
 
-import argparse
 import bisect
 import copy
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 
-import gpurt
 from gpurt.cli.check.control_flow_inliner import inline_taken_paths
+from gpurt.cli.check.model_graph import names_read_by, topological_order
+from gpurt.cli.check.piece_runner import Opener
 from gpurt.cli.check.reference import ReferenceRuntime
 from gpurt.cli.check.sync_points import RandomOutput, find_sync_points
 from gpurt.cli.error_metric import error_between
-from gpurt.cli.model_files import SourceModel
-from gpurt.cli.sessions import open_session, session_options
 from gpurt.cli.sizes import without_unused_cache_slots
 
 
@@ -29,30 +26,25 @@ class SteppedComparison:
 
     def __init__(
         self,
-        arguments: argparse.Namespace,
-        source: SourceModel,
+        source: onnx.ModelProto,
+        open_ours: Opener,
         reference: ReferenceRuntime,
         feeds: Mapping[str, Any],
         *,
         inlines: bool = False,
     ) -> None:
         """With `inlines` it sees into functions, branches and loops, but cannot name their nodes."""
-        self._reference, self._feeds = reference, feeds
-        options = session_options(arguments, config=source.config_for_bytes)
-
-        def open_ours(edited: onnx.ModelProto) -> gpurt.InferenceSession:
-            return open_session(arguments, options, edited.SerializeToString())
-
-        model, self._conditions = source.read(), dict[str, Any]()
+        self._feeds = feeds
+        model, self._conditions = copy.deepcopy(source), dict[str, Any]()
         if inlines:
             model, self._conditions = inline_taken_paths(
                 model, lambda m, names: open_ours(m).run(names, feeds)
             )
         graph = model.graph
-        self._order = _topological_order(graph)
+        self._order = topological_order(graph)
         self._nodes = [copy.deepcopy(graph.node[index]) for index in self._order]
         self._made_at = {name: i for i, node in enumerate(self._nodes) for name in node.output if name}
-        self._last_read = {name: i for i, node in enumerate(self._nodes) for name in _names_read_by(node)}
+        self._last_read = {name: i for i, node in enumerate(self._nodes) for name in names_read_by(node)}
         self._last_read |= {output.name: len(self._nodes) for output in graph.output}
         _add_outputs(graph, [name for name in self._made_at if name in self._last_read])
         self._ours = open_ours(model)
@@ -103,7 +95,7 @@ class SteppedComparison:
         needed = [name for point in self._points.values() for name in point.needs()]
         fetched = list(dict.fromkeys([*names, *needed]))
         feeds = {**self._feeds, **{name: ours[name] for name in self._points}}
-        results = self._reference.run(self._theirs, [self._own_names.get(n, n) for n in fetched], feeds)
+        results = self._theirs.run([self._own_names.get(n, n) for n in fetched], feeds)
         theirs = without_unused_cache_slots(self._ours, feeds, dict(zip(fetched, results, strict=True)))
         read = theirs | feeds  # what the reference's nodes took as inputs
 
@@ -140,19 +132,3 @@ def _turn_into_inputs(graph: onnx.GraphProto, types: Mapping[str, np.dtype[Any]]
     for each in graph.value_info:
         each.name = renamed.get(each.name, each.name)
     return renamed
-
-
-def _topological_order(proto: onnx.GraphProto) -> list[int]:
-    """Returns the nodes' indices in execution order. A graph that is in order keeps it."""
-    graph = ir.serde.deserialize_graph(proto)
-    numbers = {node: index for index, node in enumerate(graph)}
-    graph.sort()
-    return [numbers[node] for node in graph]
-
-
-def _names_read_by(node: onnx.NodeProto) -> Iterator[str]:
-    yield from node.input
-    for attribute in node.attribute:
-        yield from (output.name for output in attribute.g.output)
-        for inner in attribute.g.node:
-            yield from _names_read_by(inner)

@@ -1,5 +1,6 @@
 """Brings the nodes that one run executes into the main graph, where `gpurt check` can see their values."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,10 +14,17 @@ from gpurt.cli.check.loop_unroller import MAX_ITERATIONS, Evaluate, count_iterat
 CONTROL_FLOW = ("If", "Loop", "Scan")
 
 
-def inline_taken_paths(source: onnx.ModelProto, evaluate: Evaluate) -> tuple[onnx.ModelProto, dict[str, Any]]:
+def has_nested_nodes(model: onnx.ModelProto) -> bool:
+    return bool(model.functions) or any(node.op_type in CONTROL_FLOW for node in model.graph.node)
+
+
+def inline_taken_paths(
+    source: onnx.ModelProto, evaluate: Evaluate, most_nodes: float = math.inf
+) -> tuple[onnx.ModelProto, dict[str, Any]]:
     """Inlines functions, replaces each If with the branch that it takes, and unrolls loops.
 
-    The conditions become outputs, and come back with the values that `evaluate` gave them.
+    The conditions become outputs, and come back with the values that `evaluate` gave them. A loop stays if it
+    would unroll into more than `most_nodes`.
     """
     model, conditions = InlinePass()(ir.from_proto(source)).model, dict[str, Any]()
     graph, seen, iterations = model.graph, set[ir.Node](), 0
@@ -43,7 +51,7 @@ def inline_taken_paths(source: onnx.ModelProto, evaluate: Evaluate) -> tuple[onn
             _hoist(graph, node, branch, list(branch))
         else:
             count, body = count_iterations(model, node, evaluate), node.attributes["body"].as_graph()
-            if not 0 < count <= MAX_ITERATIONS - iterations:
+            if not 0 < count <= MAX_ITERATIONS - iterations or count * len(body) > most_nodes:
                 continue
             iterations += count
             _hoist_weights(graph, node, body)

@@ -3,18 +3,23 @@
 import argparse
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import onnx
 from onnx import TensorProto, helper
 
 import gpurt
+from gpurt.cli.check.mixed_session import MixedSession, operators_used
+from gpurt.cli.check.piece_runner import on_the_cpu, opener
 from gpurt.cli.model_files import SourceModel, all_graphs
+from gpurt.cli.plugins import load_plugins
 from gpurt.cli.sessions import import_onnxruntime, session_options
 from gpurt.cli.terminal import CPU, CommandError
 
 # These change the outputs.
 _OWN_KEYS = ("session.last_position_outputs", "session.sampled_output", "session.sampled_rows_output")
+_STANDARD_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
 _OUTPUT = -1
 # For each integer GEMM, the positions of its 8-bit operands, each with that of its zero point.
 _INTEGER_OPERANDS = {
@@ -52,27 +57,50 @@ class ReferenceRuntime:
                 f"onnxruntime does not support {keys[0]}; leave it out, or on a GPU use --against numpy"
             )
 
-    def open(self, model: onnx.ModelProto) -> Any:
+    def open(self, model: onnx.ModelProto) -> "ReferenceSession":
         """Opens a session on the source model, or on an edit of it."""
+        if self.name == "onnxruntime" and (custom := self.custom_operators(model)):
+            open_ours = opener(on_the_cpu(self._arguments), self._source)
+            return ReferenceSession(self.name, MixedSession(model, custom, open_ours, self._open_whole))
+        return ReferenceSession(self.name, self._open_whole(model))
+
+    def custom_operators(self, model: onnx.ModelProto) -> list[str]:
+        """Returns the plugins' operators that the model uses and onnxruntime does not have."""
+        loaded = {name for plugin in load_plugins(self._arguments) for name in plugin.operators}
+        used = loaded and loaded & operators_used(model.graph.node, model)
+        return sorted(name for name in used if name.partition("::")[0] not in _STANDARD_DOMAINS)
+
+    def _open_whole(self, model: onnx.ModelProto) -> Any:
         if self.name == "onnxruntime":
             model = _exact_in_onnxruntime(model)
         options = session_options(self._arguments, self._runtime, self._source.config_for_bytes)
         options.log_severity_level = 4
         options.graph_optimization_level = self._runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         is_compiled = any(node.op_type == "EPContext" for node in model.graph.node)
-        with self._reporting_failures("; check the model that it was compiled from" if is_compiled else ""):
+        with _reporting_failures(
+            self.name, "; check the model that it was compiled from" if is_compiled else ""
+        ):
             return self._runtime.InferenceSession(model.SerializeToString(), options, [CPU])
 
-    def run(self, session: Any, names: Sequence[str], feeds: Mapping[str, Any]) -> list[Any]:
-        with self._reporting_failures():
-            return list(session.run(names, feeds))
 
-    @contextmanager
-    def _reporting_failures(self, cure: str = "") -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # onnxruntime's have no common base
-            raise ReferenceFailure(f"{self.name} cannot run this: {error}{cure}") from None
+@dataclass(frozen=True)
+class ReferenceSession:
+    runtime: str
+    session: Any
+
+    def run(self, names: Sequence[str], feeds: Mapping[str, Any]) -> list[Any]:
+        with _reporting_failures(self.runtime):
+            return list(self.session.run(names, feeds))
+
+
+@contextmanager
+def _reporting_failures(runtime: str, cure: str = "") -> Iterator[None]:
+    try:
+        yield
+    except ReferenceFailure:
+        raise
+    except Exception as error:  # onnxruntime's have no common base
+        raise ReferenceFailure(f"{runtime} cannot run this: {error}{cure}") from None
 
 
 def _exact_in_onnxruntime(source: onnx.ModelProto) -> onnx.ModelProto:

@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
+from gpurt.cli.check.model_graph import RANDOM_OPERATORS
 from gpurt.cli.error_metric import error_between
 from gpurt.dtypes import NDArray
 
@@ -23,14 +24,6 @@ _DISCONTINUOUS = {
     *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
     *("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"),
     *("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor", "LinearClassifier", "SVMClassifier"),
-}
-_RANDOM = {
-    "RandomNormal",
-    "RandomUniform",
-    "RandomNormalLike",
-    "RandomUniformLike",
-    "Bernoulli",
-    "Multinomial",
 }
 _SMOOTH_CASTS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _QUANTIZED = tuple(map(np.dtype, ("int8", "uint8", "int16", "uint16")))
@@ -116,6 +109,14 @@ class RandomOutput(SyncPoint):
         return 0 if gap <= allowed else math.inf
 
 
+@dataclass(frozen=True)
+class SampledTokens(RandomOutput):
+    """The output of Sampling. Each token depends on the draws before it, so even the moments differ."""
+
+    def error(self, actual: NDArray, expected: NDArray, others: Mapping[str, Any]) -> float:
+        return 0
+
+
 def find_sync_points(graph: onnx.GraphProto) -> dict[str, SyncPoint]:
     """Returns the candidate sync points by value name. `applies_to` later filters them by dtype."""
     made = {name for node in graph.node if node.op_type != "Constant" for name in node.output if name}
@@ -123,8 +124,10 @@ def find_sync_points(graph: onnx.GraphProto) -> dict[str, SyncPoint]:
     outputs: dict[str, SyncPoint] = {}
     for node in graph.node:
         is_dropout = node.op_type == "Dropout" and len(node.input) > 2
-        if node.op_type in _RANDOM or is_dropout:
+        if node.op_type in RANDOM_OPERATORS or is_dropout:
             outputs |= dict.fromkeys(filter(None, node.output), RandomOutput())
+        elif node.op_type == "Sampling":
+            outputs |= dict.fromkeys(filter(None, node.output), SampledTokens())
         elif node.op_type == "QuantizeLinear":
             outputs[node.output[0]] = QuantizeOutput(node)
         elif node.op_type.startswith("QLinear") or node.op_type == "QGemm":

@@ -8,44 +8,14 @@ import pytest
 from onnx import numpy_helper
 
 import gpurt
-from gpurt import prims
 from gpurt.cli.check.sync_points import QuantizeOutput, RandomOutput, RequantizedOutput
 from gpurt.cli.error_metric import error_between
 from gpurt.llm.writer import Architecture, write_seeded_model
+from tests.cli.check.models import save
 from tests.llm.families import FAMILIES, built_folder
-from tests.support import parse_model
 
 RANDOM = np.random.default_rng(0)
 TINY = Architecture(layers=1, heads=2, kv_heads=1, hidden_size=64, mlp_size=96, head_size=32, vocab_size=64)
-
-
-def save(text, path="m.onnx", **weights):
-    model = parse_model(text)
-    model.graph.initializer.extend(numpy_helper.from_array(np.asarray(v), k) for k, v in weights.items())
-    onnx.save(model, path)
-
-
-@pytest.fixture
-def check(gpurt_says):
-    def run(words="m.onnx", status=0):
-        return json.loads(gpurt_says(f"check {words} --provider cpu --json", status)[0])
-
-    return run
-
-
-@pytest.fixture
-def skew(monkeypatch):
-    """Scales the results of one elementwise primitive."""
-
-    def plant(victim, factor):
-        def faulty(op, *operands):
-            result = elementwise(op, *operands)
-            return result * factor if op == victim else result
-
-        elementwise = prims.elementwise
-        monkeypatch.setattr(prims, "elementwise", faulty)
-
-    return plant
 
 
 DISCONTINUITIES = {

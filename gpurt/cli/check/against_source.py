@@ -1,0 +1,225 @@
+"""Compares a quantized or converted model with its source, ranks its layers, and says which to leave out."""
+
+import argparse
+import math
+import statistics
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+
+import gpurt
+from gpurt import dtypes
+from gpurt.cli.check.added_error import MOST_LAYERS, Layer, LayerComparison
+from gpurt.cli.check.against_runtime import SECOND_SIZE, half_dtypes_computed_in
+from gpurt.cli.check.model_graph import ModelGraph, Values
+from gpurt.cli.check.model_pair import pair_models
+from gpurt.cli.check.pairing import TensorPairing
+from gpurt.cli.check.piece_runner import RUN_ERRORS
+from gpurt.cli.check.value_report import ValueReport, keyword_argument, names_of, report_values
+from gpurt.cli.feeds import make_feeds, shapes_of, showing_shapes
+from gpurt.cli.model_files import SourceModel, source_model_for
+from gpurt.cli.sessions import main_provider
+from gpurt.cli.terminal import CPU, print_status, print_table, printable
+
+_TOLERANCES = {"float32": 0.001, "float16": 0.02, "bfloat16": 0.05, "quantized": 0.1}
+_QUANTIZED_WORDS = (
+    "Quantize",
+    "QLinear",
+    "Integer",
+    "NBits",
+    "Bnb4",
+    "QGemm",
+    "QMoE",
+    "QAttention",
+    "Float8",
+)
+_SHARE = 1 / 3  # of the worst layer's effect, from which another layer counts as bad too
+_OUTLIER = 3  # times the median of the errors that layers add
+
+
+@dataclass(frozen=True)
+class LayerRow:
+    tensor: str
+    name: str  # of the source's node that does most of the layer's work
+    op_type: str
+    nodes: list[str]
+    added: float
+    total: float
+    output_error: float | None
+
+
+@dataclass
+class SourceReport:
+    provider: str
+    against: str
+    precision: str
+    tolerance: float
+    shapes: dict[str, list[int]]
+    errors: dict[str, float]
+    agrees: bool
+    layers: list[LayerRow]
+    nodes_to_exclude: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class SourceOutcome:
+    report: SourceReport
+    values: ValueReport
+    source: SourceModel
+    pairing: TensorPairing
+    comparison: LayerComparison
+
+
+def compare_with_source(
+    arguments: argparse.Namespace, session: gpurt.InferenceSession, model: SourceModel
+) -> SourceOutcome:
+    source = source_model_for(arguments.against, [CPU, *session.get_providers()])
+    feeds, outputs = _run_whole(arguments, session)
+    print_status("Comparing the models layer by layer...")
+    pairing, output_names = pair_models(arguments, model, source, feeds)
+    comparison = LayerComparison(pairing)
+    errors = comparison.output_errors(
+        {name: _in_source_form(pairing, name, ours, outputs[ours]) for name, ours in output_names.items()}
+    )
+    precision = _precision(pairing.model.graph.model, session)
+    tolerance = _TOLERANCES[precision] if arguments.tolerance is None else arguments.tolerance
+    rows = [_row(pairing, layer) for layer in comparison.layers]
+    agrees = max(errors.values()) <= tolerance
+    report = SourceReport(
+        main_provider(session),
+        str(arguments.against),
+        precision,
+        tolerance,
+        shapes_of(feeds),
+        errors,
+        agrees,
+        rows,
+    )
+    values, culprits = (
+        report_values(pairing.model, outputs),
+        _culprits(comparison.layers, max(errors.values())),
+    )
+    if precision == "quantized":
+        report.nodes_to_exclude = _quantizer_names(pairing, comparison, culprits)
+    if not any(each.dtype == dtypes.FLOAT16 for each in pairing.model.tensors.values()):
+        values.float16_range, values.node_block_list = [], []
+    elif precision == "float16" and not agrees:
+        nodes = [node for layer in culprits for node in _float_nodes(pairing, layer)]
+        values.node_block_list = list(dict.fromkeys(values.node_block_list + names_of(nodes)))
+    return SourceOutcome(report, values, source, pairing, comparison)
+
+
+def print_report(report: SourceReport, has_random_inputs: bool) -> None:
+    print(
+        printable(
+            f"A {report.precision} model against {report.against}, with a tolerance of {report.tolerance:.2g}"
+        )
+    )
+    errors = sorted(report.errors.items(), key=lambda pair: -pair[1])[:MOST_LAYERS]
+    rows = ([name, _format(x), "agrees" if x <= report.tolerance else "DIFFERS"] for name, x in errors)
+    print_table([["output", "error", ""], *rows])
+    if len(errors) < len(report.errors):
+        print(f"The other {len(report.errors) - len(errors)} outputs are closer.")
+    if worst := [row for row in report.layers[:MOST_LAYERS] if row.added]:
+        print(f"\nThe layers that add the most error, of {len(report.layers)}:")
+        cells = (
+            [*map(_format, (row.added, row.total, row.output_error)), row.op_type, row.name or row.tensor]
+            for row in worst
+        )
+        print_table([["added", "total", "at outputs", "operator", "node"], *cells])
+    if report.nodes_to_exclude:
+        print("To leave the worst in float, quantize the source again with")
+        print(f"  {keyword_argument('nodes_to_exclude', report.nodes_to_exclude)}")
+    elif report.precision == "quantized" and not report.agrees:
+        if worst and not worst[0].name:
+            print("Give the source's nodes names, so that a quantizer can be told to exclude the worst.")
+        else:
+            print(
+                "No layer stands out. Try finer scales (per_channel=True, a smaller block_size) or more bits."
+            )
+    if has_random_inputs:
+        print("Some inputs were random, and errors depend on the data; give real ones with -i.")
+
+
+def _run_whole(arguments: argparse.Namespace, session: gpurt.InferenceSession) -> tuple[Values, Values]:
+    """Returns inputs and the model's outputs, with sizes above 1 if the model takes them."""
+    feeds = make_feeds(session, arguments, SECOND_SIZE)
+    try:
+        results = session.run(None, feeds)
+    except RUN_ERRORS:
+        with showing_shapes(feeds := make_feeds(session, arguments)):
+            results = session.run(None, feeds)
+    return feeds, dict(zip((each.name for each in session.get_outputs()), results, strict=True))
+
+
+def _in_source_form(pairing: TensorPairing, name: str, own_name: str, output: object) -> object:
+    expected = pairing.source.outputs[name]
+    if own_name in pairing.encodings and isinstance(expected, np.ndarray):
+        return pairing.encodings[own_name].decode(output, dtypes.widened(expected.dtype))
+    return output
+
+
+def _precision(model: onnx.ModelProto, session: gpurt.InferenceSession) -> str:
+    """Returns the coarsest form in which the model holds its numbers."""
+    if any(word in node.op_type for node in model.graph.node for word in _QUANTIZED_WORDS):
+        return "quantized"
+    halves = {each.name for each in half_dtypes_computed_in(model, session)}
+    halves |= {each.type.removeprefix("tensor(").removesuffix(")") for each in session.get_inputs()}
+    return next((name for name in ("bfloat16", "float16") if name in halves), "float32")
+
+
+def _float_nodes(pairing: TensorPairing, layer: Layer) -> list[onnx.NodeProto]:
+    """Returns the source's nodes of a layer, without those that compute constants or sizes."""
+    nodes, tensors = (pairing.source.graph.nodes[at] for at in layer.theirs.nodes), pairing.source.tensors
+    return [n for n in nodes if any(x in tensors and tensors[x].dtype in dtypes.FLOATS for x in n.output)]
+
+
+def _row(pairing: TensorPairing, layer: Layer) -> LayerRow:
+    graph, nodes = pairing.source.graph, _float_nodes(pairing, layer)
+    main = max(reversed(nodes), key=lambda node: _weight_size(graph, node))
+    return LayerRow(
+        layer.tensor, main.name, main.op_type, names_of(nodes), layer.added, layer.total, layer.output_error
+    )
+
+
+def _weight_size(graph: ModelGraph, node: onnx.NodeProto) -> int:
+    return sum(math.prod(graph.weights[name].dims) for name in node.input if name in graph.weights)
+
+
+def _culprits(layers: list[Layer], output_error: float) -> list[Layer]:
+    """Returns the layers that do the outputs most harm, or none if the error is spread evenly."""
+    worst = max((layer.output_error or 0 for layer in layers), default=0)
+    if not worst:
+        return []
+    most = layers[0].added
+    outlier = _OUTLIER * statistics.median(x.added for x in layers if x.added >= min(most, 1) / 1000)
+    if most < outlier and worst < _SHARE * output_error:
+        return []
+    return [
+        layer
+        for layer in layers
+        if (
+            layer.added >= max(outlier, most / 2)
+            if layer.output_error is None
+            else layer.output_error >= _SHARE * worst
+        )
+    ]
+
+
+def _quantizer_names(pairing: TensorPairing, comparison: LayerComparison, layers: list[Layer]) -> list[str]:
+    """Returns the names that make onnxruntime's quantizers leave these layers and results in float."""
+    graph, nodes = pairing.source.graph, list[onnx.NodeProto]()
+    for layer in layers:
+        nodes += _float_nodes(pairing, layer)
+        if pairing.encodings[comparison.pairs[layer.tensor]].scale is not None:
+            nodes += (graph.nodes[at] for at in graph.readers[layer.tensor])  # each would quantize it again
+    names = names_of(node for node in nodes if node.op_type != "Shape")
+    # quantize_dynamic turns a Gemm into a MatMul before it looks at the list.
+    renamed = [f"{node.name}_MatMul" for node in nodes if node.op_type == "Gemm" and node.name]
+    own_names = tuple(node.name for node in pairing.model.graph.nodes)
+    return names + [name for name in dict.fromkeys(renamed) if any(x.startswith(name) for x in own_names)]
+
+
+def _format(error: float | None) -> str:
+    return "" if error is None else f"{error:.2g}"
