@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 from collections import Counter
 
-from gpurt.cli.feeds import add_feed_arguments, make_feeds
+from gpurt.cli.feeds import add_feed_arguments, make_feeds, showing_shapes
 from gpurt.cli.sessions import add_model_arguments, open_session
 from gpurt.cli.terminal import CommandError, add_json_argument, print_json, print_status, print_table
 
@@ -19,12 +19,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.provider == "cpu":
-        raise CommandError("only the CUDA provider has kernels to tune")
-    arguments.option.append(("tuning", "exhaustive"))
+        raise CommandError("only the CUDA provider has kernels to tune; leave out --provider cpu")
+    arguments.option = [*arguments.option, ("tuning", "exhaustive")]  # the default list is shared
     if arguments.out:
         arguments.option.append(("tuning_file", arguments.out))
     session = open_session(arguments)
-    session.run(None, make_feeds(session, arguments))
+    feeds = make_feeds(session, arguments)
+    with showing_shapes(feeds):
+        session.run(None, feeds)
     plans = session.explain().plans
     choices = {choice.problem: choice for plan in plans for choice in plan.choices}
     uses = Counter(choice.problem for plan in plans for choice in plan.choices for _ in range(choice.uses))

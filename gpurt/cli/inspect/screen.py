@@ -49,11 +49,11 @@ def _short_provider(name: str) -> str:
 
 def _title(model: Path, summary: dict[str, Any]) -> str:
     device = (
-        f"planned for a typical {summary['device']}" if summary["is_dry_run"] else f"on {summary['device']}"
+        f"planned for a typical {summary['device']}" if summary["is_dry_run"] else f"for {summary['device']}"
     )
     seconds = summary["estimated_seconds"]
-    time = f": about {format_seconds(seconds)} a run" if seconds else ""
-    rest = shorten(f", {device}{time}", WIDTH - 30)
+    time = f": an estimated {format_seconds(seconds)} a run" if seconds else ""
+    rest = shorten(f", {device}{time}", WIDTH - 25)
     return shorten(str(model), WIDTH - len(rest)) + rest
 
 
