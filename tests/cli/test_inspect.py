@@ -167,14 +167,14 @@ def test_a_dry_run_that_its_placeholders_stop_reports_what_it_has(summary_of):
 
 
 @pytest.mark.parametrize(
-    ("size", "outputs", "advice"), [(64, "y, weights", "output_attentions"), (36, "y", "multiple of 8")]
+    ("size", "outputs", "advice"), [(64, "y, weights", "output_attentions"), (320, "y", "up to 256")]
 )
 def test_unfused_attention_and_its_cures(summary_of, size, outputs, advice):
     flags = "--arch sm_90 --dim s=512"
     slow = summary_of(ATTENTION.format(size=size, outputs=outputs), flags)
     finding = slow["found"]["unfused_attention"]
     assert "MatMul 'mix'" in finding["problem"] and advice in finding["advice"] and finding["seconds"] > 0
-    cured = summary_of(ATTENTION.format(size=-(-size // 8) * 8, outputs="y"), flags)
+    cured = summary_of(ATTENTION.format(size=min(size, 256), outputs="y"), flags)
     assert {each["family"] for each in cured["families"]} - {"layout copy"} == {"attention"}
     assert "unfused_attention" not in cured["found"]
 

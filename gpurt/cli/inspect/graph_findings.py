@@ -115,7 +115,7 @@ def _unfused_attention(run: RunEstimate) -> Iterator[Finding]:
         advice = "Fused attention never stores them. Remove that reader, if the model can do without it."
     elif "heads" in reason or "float64" in reason:
         advice = (
-            "Export float32 or narrower heads of one size, padded with zeros to a multiple of 8, up to 256."
+            "Use heads of one size up to 256, not in float64. With a KV cache, pad them to a multiple of 8."
         )
     else:
         advice = (
