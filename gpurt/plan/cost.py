@@ -22,7 +22,7 @@ _PRIMITIVE_NAMES = {
     StepFamily.ATTENTION: "attention paged_attention dense_attention scan_block_table",
     StepFamily.CONVOLUTION: "convolve",
     StepFamily.GEMM: "matmul quantized_matmul integer_matmul expert_matmul",
-    StepFamily.RECURRENT: "linear_attention causal_conv",
+    StepFamily.RECURRENT: "linear_attention causal_conv recurrence",
     StepFamily.NORM: "normalize group_statistics",
     StepFamily.SOFTMAX: "softmax log_softmax",
     StepFamily.POOL: "pool",
@@ -186,6 +186,11 @@ def _linear_attention(node: Node, in_place: Container[Tensor]) -> _Work:
     return _Work(2 * _shape(query)[-1] * (updates + _size(node.outputs[0])))
 
 
+def _recurrence(node: Node, in_place: Container[Tensor]) -> _Work:
+    projected, weights, *_ = node.operands
+    return _Work(2 * _size(projected) * _shape(weights)[-1])
+
+
 _COUNTERS: dict[str, Callable[[Node, Container[Tensor]], _Work]] = {
     **dict.fromkeys(("matmul", "quantized_matmul", "integer_matmul"), _matmul),
     "expert_matmul": _expert_matmul,
@@ -197,4 +202,5 @@ _COUNTERS: dict[str, Callable[[Node, Container[Tensor]], _Work]] = {
     "attention": _cached_attention,
     "paged_attention": _paged_attention,
     "linear_attention": _linear_attention,
+    "recurrence": _recurrence,
 }

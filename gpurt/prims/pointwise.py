@@ -66,6 +66,12 @@ def widen(x: Tensor) -> Tensor:
     return cast(x, dtypes.widened(x.dtype))
 
 
+def unwidened(x: Tensor, dtype: DType) -> Tensor:
+    """Returns the constant of this dtype that `x` was cast from, or else `x`."""
+    casting = x.constant and x.made_by(CAST)
+    return casting[0] if casting and casting[0].dtype == dtype else x
+
+
 def where(condition: Tensor, chosen: Operand, other: Operand) -> Tensor:
     expect_type("the condition", condition, BOOL)
     tensors = [condition, *_as_tensors(chosen, other)]

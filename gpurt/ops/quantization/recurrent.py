@@ -7,9 +7,10 @@ from gpurt.dims import Dim
 from gpurt.dtypes import FLOAT32
 from gpurt.ops.quantization.affine import required
 from gpurt.ops.quantization.linear import dynamic_quantize_matmul
-from gpurt.ops.recurrent.directions import RecurrentLayer, lstm_pass, summed_biases
+from gpurt.ops.recurrent.directions import RecurrentLayer, of_direction, summed_biases
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.prims import Tensor
+from gpurt.prims.recurrent.decomposition import RnnDirection
 
 
 def _check_weights(name: str, weights: Sequence[Tensor], directions: int, k: Dim, hidden: Dim) -> None:
@@ -43,7 +44,8 @@ def dynamic_quantize_lstm(
     input_forget: int = 0,
     used_outputs: Sequence[bool],
 ) -> tuple[Tensor, ...]:
-    layer = RecurrentLayer(direction, 0, activations, activation_alpha, activation_beta, clip)
+    attributes = direction, 0, activations, activation_alpha, activation_beta, clip
+    layer = RecurrentLayer("lstm", *attributes, input_forget=input_forget)
     of_input = [w, required("W_scale", w_scale), required("W_zero_point", w_zero)]
     of_state = [r, required("R_scale", r_scale), required("R_zero_point", r_zero)]
     p.expect_rank("X", x, 3)
@@ -55,17 +57,18 @@ def dynamic_quantize_lstm(
         if vectors is not None:
             p.expect_shape(name, vectors, (layer.count, count * hidden))
 
-    passes = []
-    for index, cell in enumerate(layer.cells("Sigmoid", "Tanh", "Tanh")):
+    passes, bias = [], None if b is None else summed_biases(b)
+    for index, cell in enumerate(layer.cells()):
         values, scale, zero = (p.select(each, 0, index) for each in of_input)
         passes.append(
-            lstm_pass(
+            RnnDirection.of_cell(
                 cell,
-                dynamic_quantize_matmul(x, values, scale, zero, summed_biases(b, index)),
+                dynamic_quantize_matmul(x, values, scale, zero, of_direction(bias, index)),
                 dynamic_quantize_matmul,
-                [p.select(each, 0, index) for each in of_state],
-                None if peepholes is None else p.select(peepholes, 0, index),
-                input_forget=bool(input_forget),
+                [[p.select(each, 0, index) for each in of_state]],
+                of_direction(peepholes, index),
             )
         )
-    return layer.run(passes, hidden, [initial_h, initial_c], sequence_lens, FLOAT32, used_outputs)
+    return layer.run_step_by_step(
+        passes, hidden, [initial_h, initial_c], sequence_lens, FLOAT32, used_outputs
+    )

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from gpurt import dims, errors
 from gpurt import prims as p
 from gpurt.dtypes import INT32, INT64
-from gpurt.ops.recurrent.directions import RecurrentLayer, RnnDirection, lstm_pass, summed_biases
-from gpurt.ops.recurrent.layers import check_operands, project_input, transposed_weights
+from gpurt.ops.recurrent.directions import RecurrentLayer, of_direction, summed_biases
+from gpurt.ops.recurrent.layers import check_operands, project_input
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.prims import Tensor
+from gpurt.prims.recurrent.decomposition import RnnDirection
 
 
 @operator("AttnLSTM", domain=MICROSOFT)
@@ -40,7 +41,8 @@ def attn_lstm(
 ) -> tuple[Tensor, ...]:
     if query_weights is None or memory_weights is None or v is None or memory is None:
         raise errors.InvalidGraph("QW, MW, V and M are required")
-    layer = RecurrentLayer(direction, 0, activations, activation_alpha, activation_beta, clip)
+    attributes = direction, 0, activations, activation_alpha, activation_beta, clip
+    layer = RecurrentLayer("lstm", *attributes, input_forget=input_forget)
     for name, operand, rank in (("X", x, 3), ("W", w, 3), ("M", memory, 3), ("V", v, 2)):
         p.expect_rank(name, operand, rank)
     (_, batch, features), depth = x.shape, memory.shape[2]
@@ -48,7 +50,7 @@ def attn_lstm(
     attended = w.shape[2] - features  # W's last columns apply to the attention state
     input_weights, state_weights = p.narrow(w, 2, 0, features), p.narrow(w, 2, features, attended)
     others = initial_h, initial_c, peepholes, query_weights, memory_weights, v, memory, attention_weights
-    hidden = check_operands(layer, 4, hidden_size, x, input_weights, r, b, *others)
+    hidden = check_operands(layer, hidden_size, x, input_weights, r, b, *others)
     p.expect_shape("M", memory, (batch, *memory.shape[1:]))
     p.expect_shape("QW", query_weights, (layer.count, hidden, v.shape[1]))
     p.expect_shape("MW", memory_weights, (layer.count, depth, v.shape[1]))
@@ -62,27 +64,28 @@ def attn_lstm(
 
     is_real = _memory_mask(memory, memory_seq_lens)
     values = p.where(is_real, p.widen(memory), 0)
+    projected = project_input(layer, x, input_weights, None if b is None else summed_biases(b))
     passes = []
-    for index, cell in enumerate(layer.cells("Sigmoid", "Tanh", "Tanh")):
+    for index, cell in enumerate(layer.cells()):
 
         def own(weights: Tensor, index: int = index) -> Tensor:
             return p.widen(p.select(weights, 0, index))
 
-        to_gates = transposed_weights(state_weights, index)
+        to_gates = p.swap_axes(own(state_weights))
         if attention_weights is not None:
             to_gates = p.matmul(own(attention_weights), to_gates)
-        lstm = lstm_pass(
+        lstm = RnnDirection.of_cell(
             cell,
-            project_input(layer, x, input_weights, summed_biases(b, index), index),
+            p.select(projected, 2, index),
             p.matmul,
-            [transposed_weights(r, index)],
-            None if peepholes is None else own(peepholes),
-            input_forget=bool(input_forget),
+            [[p.swap_axes(own(r))]],
+            of_direction(peepholes, index),
         )
         keys = p.matmul(values, own(memory_weights))
         attention = [own(query_weights), keys, own(v), is_real, values]
         passes.append(_with_attention(lstm, attention, to_gates, reads_state=attention_weights is not None))
-    return layer.run(passes, hidden, [initial_h, initial_c, None], sequence_lens, x.dtype, used_outputs)[:3]
+    initial = [initial_h, initial_c, None]
+    return layer.run_step_by_step(passes, hidden, initial, sequence_lens, x.dtype, used_outputs)[:3]
 
 
 def _memory_mask(memory: Tensor, lengths: Tensor | None) -> Tensor:

@@ -1,13 +1,15 @@
-"""RNN, GRU and LSTM. The input is projected for all time steps at once. Half precision runs in float32."""
+"""RNN, GRU and LSTM. One GEMM projects the input for all time steps, and one primitive runs the rest."""
 
 from collections.abc import Sequence
 
 from gpurt import dtypes
 from gpurt import prims as p
 from gpurt.dims import Dim
-from gpurt.ops.recurrent.directions import RecurrentLayer, RnnDirection, lstm_pass, summed_biases
+from gpurt.ops.recurrent.directions import RecurrentLayer, checked_lengths, summed_biases
 from gpurt.ops.registry import operator
 from gpurt.prims import Tensor
+from gpurt.prims.recurrent import RecurrenceInputs, recurrence
+from gpurt.prims.recurrent.cells import GATES
 
 
 @operator("RNN", since=7)
@@ -28,17 +30,12 @@ def rnn(
     layout: int = 0,
     used_outputs: Sequence[bool],
 ) -> tuple[Tensor, ...]:
-    layer = RecurrentLayer(direction, layout, activations, activation_alpha, activation_beta, clip)
-    hidden = check_operands(layer, 1, hidden_size, x, w, r, b, initial_h)
-    passes = [
-        RnnDirection(
-            project_input(layer, x, w, summed_biases(b, index), index),
-            cell.rnn,
-            [transposed_weights(r, index)],
-        )
-        for index, cell in enumerate(layer.cells("Tanh"))
-    ]
-    return layer.run(passes, hidden, [initial_h], sequence_lens, x.dtype, used_outputs)
+    layer = RecurrentLayer("rnn", direction, layout, activations, activation_alpha, activation_beta, clip)
+    check_operands(layer, hidden_size, x, w, r, b, initial_h)
+    bias = None if b is None else summed_biases(b)
+    return _run(
+        layer, project_input(layer, x, w, bias), r, None, sequence_lens, [initial_h, None], used_outputs
+    )
 
 
 @operator("GRU", since=7)
@@ -60,24 +57,16 @@ def gru(
     linear_before_reset: int = 0,
     used_outputs: Sequence[bool],
 ) -> tuple[Tensor, ...]:
-    layer = RecurrentLayer(direction, layout, activations, activation_alpha, activation_beta, clip)
-    hidden = check_operands(layer, 3, hidden_size, x, w, r, b, initial_h)
-    b = p.full((layer.count, 6 * hidden), 0, x.dtype) if b is None else b
-    passes = []
-    for index, cell in enumerate(layer.cells("Sigmoid", "Tanh")):
-        matrix, bias = transposed_weights(r, index), summed_biases(b, index)
-        assert bias is not None
-        if linear_before_reset:  # the reset gate scales the last of the recurrent biases, so that stays apart
-            of_input, of_state = (
-                p.narrow(p.widen(p.select(b, 0, index)), 0, at * hidden, hidden) for at in (2, 5)
-            )
-            bias = p.concat([p.narrow(bias, 0, 0, 2 * hidden), of_input], 0)
-            projected = project_input(layer, x, w, bias, index)
-            passes.append(RnnDirection(projected, cell.gru_linear_before_reset, [matrix, of_state]))
-        else:
-            parts = [p.narrow(matrix, 1, 0, 2 * hidden), p.narrow(matrix, 1, 2 * hidden, hidden)]
-            passes.append(RnnDirection(project_input(layer, x, w, bias, index), cell.gru, parts))
-    return layer.run(passes, hidden, [initial_h], sequence_lens, x.dtype, used_outputs)
+    attributes = direction, layout, activations, activation_alpha, activation_beta, clip
+    layer = RecurrentLayer("gru", *attributes, linear_before_reset=linear_before_reset)
+    hidden = check_operands(layer, hidden_size, x, w, r, b, initial_h)
+    bias, new_bias = None if b is None else summed_biases(b), None
+    if b is not None and linear_before_reset:
+        # The reset gate scales the last of the recurrent biases, so that one stays apart.
+        of_input, new_bias = (p.widen(p.narrow(b, 1, at * hidden, hidden)) for at in (2, 5))
+        bias = p.concat([p.narrow(summed_biases(b), 1, 0, 2 * hidden), of_input], 1)
+    projected = project_input(layer, x, w, bias)
+    return _run(layer, projected, r, new_bias, sequence_lens, [initial_h, None], used_outputs)
 
 
 @operator("LSTM", since=7)
@@ -101,27 +90,18 @@ def lstm(
     layout: int = 0,
     used_outputs: Sequence[bool],
 ) -> tuple[Tensor, ...]:
-    layer = RecurrentLayer(direction, layout, activations, activation_alpha, activation_beta, clip)
-    hidden = check_operands(layer, 4, hidden_size, x, w, r, b, initial_h, initial_c, peepholes)
+    attributes = direction, layout, activations, activation_alpha, activation_beta, clip
+    layer = RecurrentLayer("lstm", *attributes, input_forget=input_forget)
+    hidden = check_operands(layer, hidden_size, x, w, r, b, initial_h, initial_c, peepholes)
     if peepholes is not None:
         p.expect_shape("P", peepholes, (layer.count, 3 * hidden))
-    passes = [
-        lstm_pass(
-            cell,
-            project_input(layer, x, w, summed_biases(b, index), index),
-            p.matmul,
-            [transposed_weights(r, index)],
-            None if peepholes is None else p.widen(p.select(peepholes, 0, index)),
-            input_forget=bool(input_forget),
-        )
-        for index, cell in enumerate(layer.cells("Sigmoid", "Tanh", "Tanh"))
-    ]
-    return layer.run(passes, hidden, [initial_h, initial_c], sequence_lens, x.dtype, used_outputs)
+        peepholes = p.widen(peepholes)
+    projected = project_input(layer, x, w, None if b is None else summed_biases(b))
+    return _run(layer, projected, r, peepholes, sequence_lens, [initial_h, initial_c], used_outputs)
 
 
 def check_operands(
     layer: RecurrentLayer,
-    gates: int,
     hidden: Dim | None,
     x: Tensor,
     w: Tensor,
@@ -134,7 +114,7 @@ def check_operands(
     p.expect_type("X", x, dtypes.FLOATS)
     p.expect_rank("X", x, 3)
     p.expect_rank("R", r, 3)
-    hidden = r.shape[2] if hidden is None else hidden
+    hidden, gates = r.shape[2] if hidden is None else hidden, GATES[layer.kind]
     p.expect_shape("W", w, (layer.count, gates * hidden, x.shape[2]))
     p.expect_shape("R", r, (layer.count, gates * hidden, hidden))
     if b is not None:
@@ -142,11 +122,44 @@ def check_operands(
     return hidden
 
 
-def transposed_weights(weights: Tensor, index: int) -> Tensor:
-    """Returns the weights of direction `index`, transposed for a matmul and in float32 or wider."""
-    return p.swap_axes(p.widen(p.select(weights, 0, index)))
+def project_input(layer: RecurrentLayer, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    """Returns [time, batch, directions, gates * hidden] in float32 or wider, from one GEMM."""
+    x, (directions, width, features) = layer.time_first(x), w.shape
+    stored, axes = p.unpermuted(x)
+    is_batch_first = axes == (1, 0, 2)  # then transposing the result saves a copy of the input
+    rows = stored if is_batch_first else x
+    sums = p.widen(p.matmul(rows, p.swap_axes(p.reshape(w, (directions * width, features)))))
+    if bias is not None:
+        sums = sums + p.reshape(bias, (directions * width,))
+    sums = p.reshape(sums, (*rows.shape[:2], directions, width))
+    return p.swap_axes(sums, 0, 1) if is_batch_first else sums
 
 
-def project_input(layer: RecurrentLayer, x: Tensor, w: Tensor, bias: Tensor | None, index: int) -> Tensor:
-    product = p.matmul(p.widen(layer.time_first(x)), transposed_weights(w, index))
-    return product if bias is None else product + bias
+def _run(
+    layer: RecurrentLayer,
+    projected: Tensor,
+    r: Tensor,
+    cell_weights: Tensor | None,
+    sequence_lens: Tensor | None,
+    initial: Sequence[Tensor | None],
+    used_outputs: Sequence[bool],
+) -> tuple[Tensor, ...]:
+    """Traces the recurrence: once for both directions, unless their activations differ."""
+    (length, batch, *_), hidden, cells = projected.shape, r.shape[2], layer.cells()
+    states = layer.initial_states(initial, batch, hidden)
+    lengths = checked_lengths(sequence_lens, length, batch)
+    if projected.size == 0:
+        return layer.zero_outputs(length, batch, hidden, r.dtype)
+
+    def run(first: int, count: int) -> tuple[Tensor, ...]:
+        optional = (cell_weights, *states)
+        own, h, c = (None if each is None else p.narrow(each, 0, first, count) for each in optional)
+        weights = p.widen(p.narrow(r, 0, first, count))
+        inputs = RecurrenceInputs(p.narrow(projected, 2, first, count), weights, own, lengths, h, c)
+        reversals = layer.reversals[first : first + count]
+        return recurrence(inputs, cells[first], reversals, r.dtype, keeps_output=any(used_outputs[:1]))
+
+    if cells[0] == cells[-1]:
+        return layer.outputs(run(0, layer.count))
+    outputs, *finals = zip(run(0, 1), run(1, 1), strict=True)
+    return layer.outputs([p.concat(outputs, 2), *(p.concat(pair, 0) for pair in finals)])

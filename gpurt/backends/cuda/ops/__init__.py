@@ -18,6 +18,7 @@ from gpurt.backends.cuda.ops import (  # noqa: F401
     pool,
     recurrent,
     reductions,
+    rnn,
     sampling,
     softmax,
     sorting,

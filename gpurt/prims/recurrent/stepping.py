@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from gpurt import prims as p
-from gpurt.prims import Tensor
-from gpurt.prims.host_tasks import GraphBody, TaskArray, TaskRuntime, run_on_host, slice_rows
+from gpurt.prims.generic import concat
+from gpurt.prims.host_tasks import GraphBody, TaskArray, TaskRuntime, run_queued, slice_rows
+from gpurt.prims.tensor import Tensor
+from gpurt.prims.views import select, unsqueeze
 
 # From the states, one row of each sequence and the parameters: the next states, and a row of the output.
 Step: TypeAlias = Callable[
@@ -53,7 +54,7 @@ def run_over_time(
         return [*current, host.join(pieces[::-1] if is_reversed else pieces, (length, *pieces[0].shape[1:]))]
 
     is_short = isinstance(length, int) and length <= _UNROLLED
-    results = steps[int(length)](*operands) if is_short else run_on_host(run_in_pieces, operands)
+    results = steps[int(length)](*operands) if is_short else run_queued(run_in_pieces, operands)
     return list(results[:carried]), results[carried] if keeps_output else None
 
 
@@ -88,9 +89,9 @@ class _UnrolledSteps(GraphBody):
         parameters = [next(variables) if each is None else each for each in self.constants]
         outputs = {}
         for time in range(self.count)[:: -1 if self.is_reversed else 1]:
-            items = [p.select(each, 0, time) for each in sequences]
+            items = [select(each, 0, time) for each in sequences]
             following, outputs[time] = self.step(states, items, parameters)
             states = tuple(following)
         if not self.keeps_output:
             return states
-        return (*states, p.concat([p.unsqueeze(outputs[time], 0) for time in range(self.count)], 0))
+        return (*states, concat([unsqueeze(outputs[time], 0) for time in range(self.count)], 0))

@@ -1,32 +1,19 @@
+"""RNN, GRU and LSTM as operators, on both providers."""
+
 import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
 from gpurt import errors
-from tests.control.support import check, normal
-from tests.support import CPU, assert_same, oracle_session, run, session, single_node
+from tests.control.support import check
+from tests.recurrent.support import GATES, HIDDEN, WEIGHTS, as_type, layer, operands
+from tests.support import CPU, CUDA, assert_same, oracle_session, run, session
 
-GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
-HIDDEN, FEATURES = 4, 3
-
-
-def operands(op, length, batch, directions=1, lengths=None):
-    size, state = GATES[op] * HIDDEN, (directions, batch, HIDDEN)
-    weights = [
-        normal(directions, *shape, seed=seed) / 2
-        for seed, shape in enumerate([(size, FEATURES), (size, HIDDEN), (2 * size,)])
-    ]
-    extra = [normal(*state, seed=5), normal(directions, 3 * HIDDEN, seed=6)] if op == "LSTM" else []
-    lengths = None if lengths is None else np.int32(lengths)
-    return [normal(length, batch, FEATURES, seed=3), *weights, lengths, normal(*state, seed=4), *extra]
+# Each layer is a kernel to compile.
+swept_on_cuda = pytest.mark.parametrize("provider", [CPU, pytest.param(CUDA, marks=pytest.mark.sweep)])
 
 
-def layer(op, arrays, constant=(1, 2, 3, 7), **attributes):
-    outputs = 3 if op == "LSTM" else 2
-    return single_node(op, *arrays, outputs=outputs, constant=constant, hidden_size=HIDDEN, **attributes)
-
-
-def check_layer(provider, op, cases, constant=(1, 2, 3, 7), **attributes):
+def check_layer(provider, op, cases, constant=WEIGHTS, **attributes):
     directions = 2 if attributes.get("direction") == "bidirectional" else 1
     built = [
         layer(op, operands(op, t, n, directions, *rest), constant, **attributes) for t, n, *rest in cases
@@ -42,8 +29,9 @@ def test_both_directions_with_sequence_lengths(provider, op):
 
 @pytest.mark.parametrize("op", GATES)
 @pytest.mark.parametrize("direction", ["forward", "reverse"])
-def test_weights_that_are_inputs(op, direction):
-    check_layer(CPU, op, [(2, 1), (21, 2), (35, 3)], constant=(), direction=direction)
+@swept_on_cuda
+def test_weights_that_are_inputs(provider, op, direction):
+    check_layer(provider, op, [(2, 1), (21, 2), (35, 3)], constant=(), direction=direction)
 
 
 @pytest.mark.parametrize(
@@ -68,24 +56,26 @@ def test_weights_that_are_inputs(op, direction):
         ),
     ],
 )
-def test_attributes(op, attributes):
-    check_layer(CPU, op, [(4, 2)], **attributes)
+@swept_on_cuda
+def test_attributes(provider, op, attributes):
+    check_layer(provider, op, [(4, 2)], **attributes)
 
 
 @pytest.mark.parametrize("op", GATES)
-def test_the_batch_first_layout(op):
+@swept_on_cuda
+def test_the_batch_first_layout(provider, op):
     """onnxruntime has only the default layout, so its inputs and results are transposed."""
     arrays = operands(op, 18, 3, 2, [18, 2, 9])
     model, feeds = layer(op, arrays, direction="bidirectional")
     y, *states = oracle_session(model).run(None, feeds)
     swapped = [x.swapaxes(0, 1) if index in (0, 5, 6) else x for index, x in enumerate(arrays)]
-    results = run(*layer(op, swapped, direction="bidirectional", layout=1), CPU)
+    results = run(*layer(op, swapped, direction="bidirectional", layout=1), provider)
     assert_same(results, [y.transpose(2, 0, 1, 3), *(state.swapaxes(0, 1) for state in states)], 1e-4, 1e-5)
 
 
 def test_half_precision_is_rounded_once():
-    halves = [x if x is None else x.astype(np.float16) for x in operands("LSTM", 40, 2)]
-    model, feeds = layer("LSTM", [x if x is None else x.astype(np.float64) for x in halves])
+    halves = as_type(operands("LSTM", 40, 2), np.float16)
+    model, feeds = layer("LSTM", as_type(halves, np.float64))
     expected = [each.astype(np.float16) for each in ReferenceEvaluator(model).run(None, feeds)]
     assert_same(run(*layer("LSTM", halves), CPU), expected, rtol=1e-3, atol=1e-6)
 
@@ -95,11 +85,23 @@ def test_a_long_sequence_makes_no_long_plan():
     assert [len(plan.steps) for plan in short] == [len(plan.steps) for plan in long]
 
 
-def test_only_the_last_state_is_wanted():
+def test_large_directions_on_the_cpu():
+    model, feeds = layer("LSTM", operands("LSTM", 5, 3, 2, [2, 4, 0], hidden=160), direction="bidirectional")
+    check(model, CPU, feeds, rtol=1e-4, atol=1e-5)
+
+
+@swept_on_cuda
+@pytest.mark.parametrize("lengths", [[3, 3], [2, 2], [0, 0]])
+def test_sequences_of_one_length(provider, lengths):
+    check_layer(provider, "LSTM", [(3, 2, lengths)], direction="bidirectional")
+
+
+@swept_on_cuda
+def test_only_the_last_state_is_wanted(provider):
     model, feeds = layer("GRU", operands("GRU", 20, 2)[:3])
     model.graph.node[0].output[0] = ""
     del model.graph.output[0]
-    check(model, CPU, feeds, rtol=1e-4, atol=1e-5)
+    check(model, provider, feeds, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize(("length", "batch"), [(0, 2), (2, 0), (20, 0)])
