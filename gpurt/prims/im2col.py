@@ -25,6 +25,7 @@ _BlockKernel: TypeAlias = Callable[[NDArray, NDArray, NDArray | None, NDArray], 
 
 BLOCK_ELEMENTS = 1 << 18  # of the im2col matrix
 FEWEST_PIXELS = 512  # of a block; BLAS packs the weights again for each
+_SHORT_CALL_PENALTY = 3  # a block makes several short calls, in which threads wait for the GIL
 _NARROWEST_SHARED_ROW = 12  # in outputs; each output row is then a call of BLAS
 
 
@@ -150,10 +151,6 @@ class _SharedRowsIm2col:
             out += bias
 
 
-def _multiply_pointwise(x: NDArray, matrices: NDArray, bias: NDArray | None, out: NDArray) -> None:
-    gemm(matrices, contiguous(x).reshape(*x.shape[:3], -1), out, bias)
-
-
 class _ConvolutionBlock(NamedTuple):
     convolve: _BlockKernel
     source: Box
@@ -179,12 +176,8 @@ class BlockedConvolution:
         self._matrices_shape = (groups, outputs // groups, k)
         self._product_shape = (images, groups, outputs // groups, pixels)
         self._output_shape = (images, outputs, *window.sizes)
-        self._threads = min(
-            threads, useful_threads(gemm_microseconds(images * groups, outputs // groups, pixels, k))
-        )
-        if k == channels and shape[2:] == window.sizes and {*window.strides} == {1} and not any(window.pads):
-            self._blocks = [_ConvolutionBlock(_multiply_pointwise, (), slice(None), ())]
-            return
+        microseconds = gemm_microseconds(images * groups, outputs // groups, pixels, k)
+        self._threads = min(threads, useful_threads(microseconds / _SHORT_CALL_PENALTY))
         kind = _choose_im2col(channels, window)
         plan_kernel = functools.cache(
             lambda shape, window: kind(shape, itemsize, window)

@@ -14,12 +14,13 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 from gpurt.concurrency import Job, parallel_map
 from gpurt.dims import ceil_div, round_up
+from gpurt.prims.buffers import current_pool
 from gpurt.prims.cache_blocking import BLOCK_ELEMENTS, Index, block_indices
 
 Task = TypeVar("Task")
 Box: TypeAlias = tuple[slice, ...]  # a numpy index that keeps every axis
 
-_HANDOFF_MICROSECONDS = 30  # to wake a thread and wait for it
+HANDOFF_MICROSECONDS = 30  # to wake a thread and wait for it
 # A thread that finds the GIL taken goes to sleep, which costs more than a pass over a smaller block.
 _SMALLEST_SHARED_BLOCK = 2 * BLOCK_ELEMENTS
 SMALLEST_SHARED_ARRAY = 2 * _SMALLEST_SHARED_BLOCK
@@ -39,7 +40,7 @@ current_team: contextvars.ContextVar[ThreadTeam | None] = contextvars.ContextVar
 
 def useful_threads(microseconds: float) -> int:
     """Returns the count of threads that minimises `microseconds / threads + threads * handoff`."""
-    return max(math.isqrt(int(microseconds / _HANDOFF_MICROSECONDS)), 1)
+    return max(math.isqrt(int(microseconds / HANDOFF_MICROSECONDS)), 1)
 
 
 def threads_for(microseconds: float) -> int:
@@ -60,6 +61,7 @@ def for_each(function: Callable[[Task], object], tasks: Iterable[Task], threads:
         return
     context = contextvars.copy_context()
     context.run(current_team.set, None)
+    context.run(current_pool.set, None)  # malloc keeps each thread's temporaries in its own core's cache
 
     def start(job: Job) -> None:
         team.submit(functools.partial(context.copy().run, job))

@@ -11,7 +11,15 @@ import numpy as np
 from gpurt.dims import ceil_div
 from gpurt.dtypes import NDArray
 from gpurt.prims import buffers
-from gpurt.prims.parallel import Box, current_team, even_slices, for_each, split_evenly, useful_threads
+from gpurt.prims.parallel import (
+    HANDOFF_MICROSECONDS,
+    Box,
+    current_team,
+    even_slices,
+    for_each,
+    split_evenly,
+    useful_threads,
+)
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -28,7 +36,8 @@ def gemm_microseconds(matrices: int, m: int, n: int, k: int) -> float:
 def gemm(a: NDArray, b: NDArray, out: NDArray | None = None, bias: NDArray | None = None) -> NDArray:
     """Returns `a @ b + bias`, for operands of one dtype and of rank 2 or more. `bias` is [..., M, 1]."""
     if out is None:
-        leading = a.shape[:-2] if b.ndim == 2 else np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        leading = a.shape[:-2] or b.shape[:-2]
+        leading = leading if 2 in (a.ndim, b.ndim) else np.broadcast_shapes(leading, b.shape[:-2])
         out = buffers.empty((*leading, a.shape[-2], b.shape[-1]), a.dtype)
     team = current_team.get()
     threads = 1 if team is None else min(team.size, _useful_gemm_threads(out.shape, a.shape[-1]))
@@ -65,13 +74,19 @@ def _is_skinny(a: NDArray, b: NDArray) -> bool:
 
 def _split_k(a: NDArray, b: NDArray, out: NDArray, threads: int) -> None:
     """Gives each thread some whole rows of `b`, and adds up their partial sums in order."""
-    partials = [out, *[np.empty_like(out) for _ in range(threads - 1)]]
-    parts = zip(even_slices(len(b), threads), partials, strict=True)
-    for_each(
-        lambda task: np.matmul(*task), [(a[:, part], b[part], partial) for part, partial in parts], threads
-    )
+    parts = _k_parts(len(a), *b.shape, threads)
+    partials = [out, *np.empty((threads - 1, *out.shape), out.dtype)]
+    for_each(lambda i: np.matmul(a[:, parts[i]], b[parts[i]], partials[i]), range(threads), threads)
     for partial in partials[1:]:
         out += partial
+
+
+@functools.lru_cache(1024)
+def _k_parts(m: int, k: int, n: int, threads: int) -> Sequence[slice]:
+    """Splits K, with more for the caller: it starts first, and if it also ends last it need not be woken."""
+    lead = int(k * HANDOFF_MICROSECONDS / gemm_microseconds(1, m, n, k))
+    ends = [lead + part.stop for part in even_slices(k - lead, threads)]
+    return [slice(*bounds) for bounds in itertools.pairwise([0, *ends])]
 
 
 class _TileIndices(NamedTuple):

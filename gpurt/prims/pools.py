@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpurt import dtypes
-from gpurt.dims import Dim
+from gpurt.dims import Dim, ceil_div
 from gpurt.dtypes import INT64, DType, NDArray
 from gpurt.prims import buffers
 from gpurt.prims.cache_blocking import Index
@@ -50,7 +50,7 @@ def _reduce_windows(x: NDArray, window: SlidingWindow[int], combine: np.ufunc, s
     def compute(index: Index) -> None:
         result[index] = _reduce_planes(pad_for_windows(x[index], window, start), window, combine)
 
-    for_each_block(compute, x.shape[:2], math.prod(span))
+    for_each_block(compute, x.shape[:2], ceil_div(math.prod(span), 2))  # it has few temporaries
     return result
 
 

@@ -4,20 +4,20 @@ Only a chain's result is ever whole in memory, and it overwrites an operand if n
 Small tensors stay in the cache anyway, so their steps are left as they are.
 """
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpurt import dims, prims
+from gpurt.backends.cpu.elementwise import takes_out
 from gpurt.dtypes import NDArray
-from gpurt.plan.elementwise_fusion import ElementwiseChain, fuse_elementwise, is_immediate
+from gpurt.plan.elementwise_fusion import ElementwiseChain, fuse_elementwise
 from gpurt.plan.plan import Plan, count_readers
 from gpurt.prims import Node, Tensor, buffers
 from gpurt.prims.cache_blocking import BLOCK_ELEMENTS, Index
 from gpurt.prims.convolutions import CONVOLVE
-from gpurt.prims.parallel import LARGEST_BLOCK, for_each_block
+from gpurt.prims.parallel import for_each_block
 
 # Their results are new arrays in row-major order, as a rule, and belong to the run alone.
 _OVERWRITABLE = (prims.MATMUL, CONVOLVE, prims.NORMALIZE, prims.SOFTMAX, prims.MAP)
@@ -92,16 +92,15 @@ class BlockedChain:
         self._ops = []
         for node in chain.nodes:
             function = bind(node)
-            takes_out = isinstance(function, np.ufunc)
-            if function in (np.maximum, np.minimum, np.fmax) and is_immediate(node.operands[1]):
-                function = functools.partial(_min_max_with_scalar, function)
             spent = (
                 index_of[tensor]
                 for tensor in node.operands
                 if tensor in made and last_reader[tensor] is node and tensor.dtype == node.outputs[0].dtype
             )
             self._ops.append(
-                _ChainOp(function, [index_of[x] for x in node.operands], takes_out, next(spent, None))
+                _ChainOp(
+                    function, [index_of[x] for x in node.operands], takes_out(function), next(spent, None)
+                )
             )
 
     def __call__(self, *operands: NDArray, shape: tuple[int, ...]) -> NDArray:
@@ -124,23 +123,13 @@ class BlockedChain:
     def _compute_block(self, target: NDArray, values: list[Any]) -> None:
         last = self._ops[-1]
         for op in self._ops:
-            function, operands, takes_out, spent = op
+            function, operands, has_out, spent = op
             arguments = [values[index] for index in operands]
-            if takes_out and op is last:
+            if has_out and op is last:
                 function(*arguments, out=target)
                 return
-            if takes_out and spent is not None and values[spent].ndim:
+            if has_out and spent is not None and values[spent].ndim:
                 values.append(function(*arguments, out=values[spent]))
             else:
                 values.append(function(*arguments))
         target[...] = values[-1]
-
-
-def _min_max_with_scalar(function: np.ufunc, x: NDArray, number: NDArray, out: NDArray | None = None) -> Any:
-    """Applies numpy's maximum or minimum with the scalar expanded to an array: three times faster."""
-    return function(x, _block_filled_with(number.tobytes(), number.dtype)[: x.size].reshape(x.shape), out=out)
-
-
-@functools.lru_cache(16)
-def _block_filled_with(number: bytes, dtype: np.dtype[Any]) -> NDArray:
-    return np.frombuffer(number * LARGEST_BLOCK, dtype)

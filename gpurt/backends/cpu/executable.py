@@ -10,8 +10,9 @@ import numpy as np
 from gpurt import dims, profiling
 from gpurt.backends.cpu.elementwise_fusion import fuse_large_chains
 from gpurt.backends.cpu.steps import bind_step
+from gpurt.backends.cpu.thread_choice import ThreadChoice
 from gpurt.backends.cpu.threads import call_with_threads
-from gpurt.backends.cpu.workers import call_with_workers, gains_from_workers
+from gpurt.backends.cpu.workers import call_with_workers
 from gpurt.dtypes import NDArray
 from gpurt.ep import HOST, Array, OutputTarget, copy_to, to_host
 from gpurt.ep.devices import CPU
@@ -44,7 +45,7 @@ class NumpyExecutable:
     ) -> None:
         self._plan, self._pool, self._threads = plan, pool, threads
         self._nodes = nodes = fuse_large_chains(plan)
-        self._call_with_threads = call_with_workers if gains_from_workers(nodes) else call_with_threads
+        self._thread_choice = ThreadChoice(nodes)
         tensors: list[Tensor | None] = [*plan.inputs, None]
         tensors += [tensor for node in nodes for tensor in node.outputs]
         tensors += [tensor for node in nodes for tensor in node.inputs]
@@ -75,7 +76,8 @@ class NumpyExecutable:
     def run(
         self, inputs: Sequence[Array], targets: Sequence[OutputTarget], symbol_values: Sequence[int]
     ) -> list[Array | None]:
-        return self._call_with_threads(self._threads, self._run, inputs, targets, symbol_values)
+        call = call_with_workers if self._thread_choice.uses_workers(symbol_values) else call_with_threads
+        return call(self._threads, self._run, inputs, targets, symbol_values)
 
     def _run(
         self, inputs: Sequence[Array], targets: Sequence[OutputTarget], symbol_values: Sequence[int]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from gpurt import dtypes, prims
 from gpurt.backends.cpu.executable import NumpyExecutable
 from gpurt.backends.cpu.narrow_types import hold_in_float32
+from gpurt.backends.cpu.rewrites import merge_passes
 from gpurt.backends.cpu.threads import call_with_threads
 from gpurt.backends.cpu.weights import CpuWeights
 from gpurt.ep.devices import CPU, OrtEpDevice
@@ -33,6 +34,7 @@ class CpuEp(BuiltInEp):
 
     def prepare(self, plan: Plan) -> Executable:
         hold_in_float32(plan, self.declines_fused)
+        merge_passes(plan, self.declines_fused)
         constants = call_with_threads(self._threads, self._weights.of, plan)  # folding them may call BLAS
         return NumpyExecutable(plan, constants, self._pool, self._threads)
 

@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from gpurt import dims, dtypes, prims
+from gpurt import dims, prims
+from gpurt.backends.cpu.convolution import bind_convolution
+from gpurt.backends.cpu.elementwise import bind_map, bind_where
 from gpurt.backends.cpu.elementwise_fusion import BlockedChain
 from gpurt.backends.cpu.matmul import bind_matmul
 from gpurt.dtypes import FLOAT16, FLOAT32, DType, NDArray
@@ -21,13 +23,16 @@ from gpurt.prims.attention import ATTENTION, PAGED_ATTENTION
 from gpurt.prims.attention.decode import (
     attend_one_paged_token,
     attend_one_token,
+    attend_one_token_each,
+    is_simple_batched_step,
     is_simple_decode_step,
     is_simple_paged_step,
 )
+from gpurt.prims.convolutions import CONVOLVE
 from gpurt.prims.core import slice_index
 from gpurt.prims.custom_call import CUSTOM_CALL
 from gpurt.prims.half_casts import cast_array
-from gpurt.prims.scalars import SCALARS
+from gpurt.prims.normalization_reference import row_sums
 
 Step = Callable[..., Any]
 
@@ -48,8 +53,14 @@ def _choose_callable(node: Node, fixed: dict[str, Any]) -> Step:
         return functools.partial(chain, shape=fixed["shape"]) if "shape" in fixed else chain
     if node.primitive is ATTENTION and is_simple_decode_step(node):
         return functools.partial(attend_one_token, **fixed)
+    if node.primitive is ATTENTION and is_simple_batched_step(node, fixed["in_place"]):
+        return functools.partial(attend_one_token_each, **fixed)
+    if node.primitive is CONVOLVE and (step := bind_convolution(node, fixed)) is not None:
+        return step
     if node.primitive is PAGED_ATTENTION and is_simple_paged_step(node):
         return functools.partial(attend_one_paged_token, **fixed)
+    if node.primitive is prims.RESHAPE and _merges_few_repeats(node):
+        return functools.partial(_copy_repeats, **fixed)
     fast_path = _FAST_PATHS.get(node.primitive) if fixed.keys() == node.attributes.keys() else None
     if fast_path is not None and (step := fast_path(node, **fixed)) is not None:
         return step
@@ -62,21 +73,43 @@ def _has_large_output(node: Node) -> bool:
     return dims.upper_bound(result.size) * result.dtype.itemsize >= buffers.SMALLEST_POOLED
 
 
-def _bind_elementwise(node: Node, op: str) -> Step:
-    dtype = node.operands[0].dtype
-    function: Step = np.divide if op == "divide" and dtype in dtypes.FLOATS else SCALARS[op].reference
-    if dtype not in dtypes.HALVES:
-        return function
-    result = node.outputs[0].dtype
-    if len(node.operands) == 1:
-        return lambda x: function(x.astype(FLOAT32)).astype(result)
-    return lambda a, b: function(a.astype(FLOAT32), b.astype(FLOAT32)).astype(result)
-
-
 def _bind_cast(node: Node, dtype: DType, **_: bool) -> Step:
     if {node.operands[0].dtype, dtype} == {FLOAT16, FLOAT32}:
         return functools.partial(cast_array, dtype=dtype)
     return operator.methodcaller("astype", dtype)
+
+
+def _merges_few_repeats(node: Node) -> bool:
+    """Whether a reshape copies a short broadcast along the last axis, as nearest upsampling does."""
+    (x,) = node.operands
+    if (source := x.made_by(prims.BROADCAST)) is None or not _has_large_output(node):
+        return False
+    is_repeated = dims.same_shape(source[0].shape[-1:], (1,)) and dims.upper_bound(x.shape[-1]) <= 4
+    return is_repeated and not dims.same(x.shape[-1], node.outputs[0].shape[-1])
+
+
+def _copy_repeats(x: NDArray, *, shape: tuple[int, ...]) -> NDArray:
+    """Copies one repeat at a time. numpy's own copy would have the repeats as its inner loop."""
+    result = buffers.empty(x.shape, x.dtype)
+    for repeat in range(x.shape[-1]):
+        result[..., repeat] = x[..., repeat]
+    return result.reshape(shape)
+
+
+def _bind_row_sums(node: Node, op: str, axes: tuple[int, ...]) -> Step | None:
+    """Returns a quicker sum over the last axes, as of a global average pool."""
+    (x,), kept = node.operands, node.operands[0].rank - len(axes)
+    if op != "sum" or x.dtype != FLOAT32 or axes[0] != kept or dims.same(x.size, 0):
+        return None
+    reference, ones = node.primitive.reference, (1,) * len(axes)
+    assert reference is not None
+
+    def sum_rows(x: NDArray) -> Any:
+        if not x.flags.c_contiguous:
+            return reference(x, op=op, axes=axes)
+        return row_sums(x.reshape(*x.shape[:kept], -1)).reshape(x.shape[:kept] + ones)
+
+    return sum_rows
 
 
 def _bind_large_concat(node: Node, axis: int) -> Step | None:
@@ -108,7 +141,9 @@ def _rms_normalize_row(epsilon: float, x: NDArray, weight: NDArray, _: None) -> 
 
 # Each takes the node and its attributes, and returns None if the reference implementation is as good.
 _FAST_PATHS: dict[prims.Primitive, Callable[..., Step | None]] = {
-    prims.MAP: _bind_elementwise,
+    prims.MAP: bind_map,
+    prims.WHERE: bind_where,
+    prims.REDUCE: _bind_row_sums,
     prims.MATMUL: lambda node: bind_matmul(node, _has_large_output(node)),
     prims.CONCAT: _bind_large_concat,
     prims.NORMALIZE: _bind_one_row_rms_norm,

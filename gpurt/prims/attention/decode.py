@@ -1,10 +1,11 @@
-"""A fast path of the numpy attention for decoding one token of one sequence, with the fewest numpy calls.
+"""Fast paths of the numpy attention for decoding one token of each sequence, with the fewest numpy calls.
 
 Each layer's weights flush the CPU caches, so in decode the general code spends more on calls than on
 arithmetic.
 """
 
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,17 @@ from gpurt.prims.attention.definition import (
 )
 from gpurt.prims.attention.kv_quantization import dequantize_kv_array
 from gpurt.prims.attention.paged_reference import lay_out_step, paged_attention_reference
-from gpurt.prims.attention.reference import LOWEST, SIGNS, TINY, AnyAttentionInputs, normalized_heads
+from gpurt.prims.attention.ragged import attend_ragged
+from gpurt.prims.attention.reference import (
+    LOWEST,
+    SIGNS,
+    TINY,
+    AnyAttentionInputs,
+    attention_reference,
+    checked_spans,
+    normalize_and_rotate,
+    normalized_heads,
+)
 from gpurt.prims.tensor import Node
 
 
@@ -32,6 +43,15 @@ def is_simple_decode_step(node: Node) -> bool:
     extras = (x.counts, x.positions, x.bias, x.sinks, x.key_scales)
     is_plain = all(each is None for each in extras) and not settings.slides and not settings.softcap
     return is_plain and x.key is not None and dims.same_shape(x.query.shape[:2], (1, 1))
+
+
+def is_simple_batched_step(node: Node, in_place: Collection[int]) -> bool:
+    """Whether an attention node adds one token to each sequence of a plain cache, in place."""
+    x: AttentionInputs[Any] = AttentionInputs(*node.inputs)
+    extras = (x.counts, x.positions, x.bias, x.key_scales)
+    is_plain = all(each is None for each in extras) and not node.attributes["settings"].slides
+    has_tokens = x.key is not None and dims.same(x.query.shape[1], 1) and not dims.same(x.query.size, 0)
+    return is_plain and has_tokens and len(in_place) == 2
 
 
 def is_simple_paged_step(node: Node) -> bool:
@@ -69,6 +89,32 @@ def attend_one_token(
     values[:, -1] = value[0, 0]
     output = _attend(heads[0, 0, :-groups], keys, values, settings.scale)
     return output.reshape(query.shape).astype(query.dtype, copy=False), present_key, present_value
+
+
+def attend_one_token_each(
+    *operands: Any, settings: AttentionSettings, rows: int, shortest: int, longest: int, **_: Any
+) -> tuple[NDArray, NDArray, NDArray]:
+    """Decodes one token of each sequence in a batch, and updates both caches in place."""
+    x: AttentionInputs[Any] = AttentionInputs(*operands)
+    ends = [end for _, end in checked_spans(x, settings, rows, shortest, longest)]
+    if 0 in ends:  # an entry that is all padding
+        return attention_reference(
+            *operands, settings=settings, rows=rows, shortest=shortest, longest=longest, in_place=(1, 2)
+        )
+    (batch, groups, _, size), entries = x.past_key.shape, np.arange(len(ends))
+    keys, values = x.past_key, x.past_value.mT if settings.transposed_values else x.past_value
+    assert x.key is not None and x.value is not None
+    heads = normalize_and_rotate([x.query[:, 0], x.key[:, 0]], x.last, x, settings)
+    keys[entries, :, x.last], values[entries, :, x.last] = heads[:, -groups:], x.value[:, 0]
+    counts = [min(end, settings.window or end) for end in ends]
+
+    def read(cache: NDArray, entry: int) -> NDArray:
+        seen: NDArray = cache[entry, :, ends[entry] - counts[entry] : ends[entry]]
+        return seen if seen.dtype == FLOAT32 else dequantize_kv_array(seen, None)
+
+    query = heads[:, :-groups].reshape(batch, groups, -1, size)
+    output = attend_ragged(query, partial(read, keys), partial(read, values), counts, x.sinks, settings)
+    return output.reshape(x.query.shape).astype(x.query.dtype, copy=False), x.past_key, x.past_value
 
 
 def attend_one_paged_token(

@@ -5,7 +5,6 @@ matmul, which then finds them in the CPU's cache. Sequences with one new token s
 """
 
 import functools
-import itertools
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -18,7 +17,8 @@ from gpurt.prims import buffers
 from gpurt.prims.attention.block_table import BAD_BLOCK
 from gpurt.prims.attention.definition import AttentionSettings, PagedAttentionInputs
 from gpurt.prims.attention.kv_quantization import dequantize_kv_array, quantize_kv_array
-from gpurt.prims.attention.reference import LOWEST, ROWS_AT_ONCE, TINY, attend_rows, normalize_and_rotate
+from gpurt.prims.attention.ragged import attend_ragged
+from gpurt.prims.attention.reference import ROWS_AT_ONCE, attend_rows, normalize_and_rotate
 
 
 class _PagedSequence(NamedTuple):
@@ -44,8 +44,7 @@ class _StepLayout(NamedTuple):
     chunks: list[_PagedSequence]  # those with several new tokens
     decoding: list[_PagedSequence]  # those with one
     decoding_tokens: slice | NDArray
-    key_counts: NDArray  # of each decoding sequence
-    key_offsets: list[int]  # the running sum of those
+    key_counts: list[int]  # of each decoding sequence
 
 
 def paged_attention_reference(
@@ -72,45 +71,20 @@ def paged_attention_reference(
     values.reshape(-1, groups, stored_size, copy=False)[layout.slots] = value
 
     output = buffers.empty(query.shape, x.query.dtype)
-    if layout.decoding:
-        tokens = layout.decoding_tokens
-        output[tokens] = _attend_decoding(query[tokens], keys, values, layout, x, settings)
+    if decoding := layout.decoding:
+        output[layout.decoding_tokens] = attend_ragged(
+            query[layout.decoding_tokens].reshape(len(decoding), groups, -1, query.shape[2]),
+            lambda index: decoding[index].read(keys, x.key_scales),
+            lambda index: decoding[index].read(values, x.value_scales),
+            layout.key_counts,
+            x.sinks,
+            settings,
+        ).reshape(-1, *query.shape[1:])
     for chunk in layout.chunks:
         rows = slice(chunk.first_token, chunk.first_token + chunk.new_tokens)
         seen = chunk.read(keys, x.key_scales), chunk.read(values, x.value_scales)
         _attend_chunk(query[rows], *seen, x.sinks, settings, output[rows])
     return output[:, None], keys, values
-
-
-def _attend_decoding(
-    query: NDArray,
-    keys: NDArray,
-    values: NDArray,
-    layout: _StepLayout,
-    x: PagedAttentionInputs[NDArray],
-    settings: AttentionSettings,
-) -> NDArray:
-    """Attends from one token [N, H] of each decoding sequence. Their scores lie side by side, unpadded."""
-    groups, offsets = keys.shape[2], layout.key_offsets
-    grouped = (query * settings.scale).reshape(len(query), groups, -1, query.shape[2])
-    scores = buffers.empty((*grouped.shape[1:3], offsets[-1]), FLOAT32)
-    own_scores = [scores[..., start:end] for start, end in itertools.pairwise(offsets)]
-    for sequence, heads, own in zip(layout.decoding, grouped, own_scores, strict=True):
-        np.matmul(heads, sequence.read(keys, x.key_scales).mT, own)
-    if settings.softcap:
-        np.multiply(np.tanh(scores / settings.softcap), settings.softcap, scores)
-
-    sinks = None if x.sinks is None else x.sinks.astype(FLOAT32).reshape(groups, -1, 1)
-    peak = np.maximum(np.maximum.reduceat(scores, offsets[:-1], 2), LOWEST if sinks is None else sinks)
-    scores -= peak.repeat(layout.key_counts, 2)
-    np.exp(scores, scores)
-    total = np.add.reduceat(scores, offsets[:-1], 2)
-    total += TINY if sinks is None else np.exp(sinks - peak)
-
-    for sequence, heads, own in zip(layout.decoding, grouped, own_scores, strict=True):
-        np.matmul(own, sequence.read(values, x.value_scales), heads)
-    grouped /= total.transpose(2, 0, 1)[..., None]
-    return grouped.reshape(query.shape)
 
 
 def _attend_chunk(
@@ -162,15 +136,13 @@ def lay_out_step(
         sequences.append(_PagedSequence(starts[index], count, None if is_view else blocks, visible))
 
     decoding = [each for each in sequences if each.new_tokens == 1]
-    key_counts = np.array([each.slots.stop - each.slots.start for each in decoding], np.intp)
     return _StepLayout(
         _as_index(positions),
         _as_index(slots),
         [each for each in sequences if each.new_tokens > 1],
         decoding,
         _as_index([each.first_token for each in decoding]),
-        key_counts,
-        [0, *key_counts.cumsum().tolist()],
+        [each.slots.stop - each.slots.start for each in decoding],
     )
 
 

@@ -18,6 +18,8 @@ from gpurt.prims.attention.definition import (
 )
 from gpurt.prims.attention.kv_quantization import dequantize_kv_array, quantize_kv_array
 from gpurt.prims.normalization_reference import normalize_array
+from gpurt.prims.parallel import Box, for_each, split_evenly, threads_for
+from gpurt.prims.parallel_gemm import gemm_microseconds
 
 # Query rows are taken this many at a time, which keeps the scores linear in the length and skips
 # most of the masked ones.
@@ -39,7 +41,7 @@ def attention_reference(
     x: AttentionInputs[NDArray] = AttentionInputs(*operands)
     batch, groups, _, size = x.past_key.shape
     stored, shape = x.past_key.dtype, (batch, groups, rows, size)
-    spans = _checked_spans(x, settings, rows, shortest, longest)
+    spans = checked_spans(x, settings, rows, shortest, longest)
 
     value_shape = (batch, groups, size, rows) if settings.transposed_values else shape
     present_key = x.past_key if 1 in in_place else buffers.empty(shape, stored)
@@ -102,7 +104,7 @@ def _append_kv(
     return present
 
 
-def _checked_spans(
+def checked_spans(
     x: AttentionInputs[NDArray], settings: AttentionSettings, rows: int, shortest: int, longest: int
 ) -> list[tuple[int, int]]:
     """Returns each batch entry's first new position and total length, checked before any cache is written."""
@@ -163,6 +165,42 @@ def attend_rows(
     settings: AttentionSettings,
 ) -> Any:
     """Attends from consecutive query rows, as [N, rows, H]. If causal, the last key is the last row's."""
+    (heads, count, size), (groups, length, _) = query.shape, keys.shape
+    threads = threads_for(gemm_microseconds(groups, heads // groups * count, length, 2 * size))
+    if threads == 1:
+        return _attend_rows_serially(query, keys, values, bias, sinks, settings)
+    output = buffers.empty(query.shape, FLOAT32)
+    bias = None if bias is None else np.broadcast_to(bias, (heads, count, length))
+
+    def attend(box: Box) -> None:
+        own_groups, rows = box
+        own, seen = slice(own_groups.start * heads // groups, own_groups.stop * heads // groups), slice(None)
+        if settings.causal:
+            first = max(length - count + rows.start + 1 - settings.window, 0) if settings.window else 0
+            seen = slice(first, length - count + rows.stop)
+        output[own, rows] = _attend_rows_serially(
+            query[own, rows],
+            keys[own_groups, seen],
+            values[own_groups, seen],
+            None if bias is None else bias[own, rows, seen],
+            None if sinks is None else sinks[own],
+            settings,
+        )
+
+    for_each(
+        attend, split_evenly((groups, count), threads if groups % threads == 0 else 2 * threads), threads
+    )
+    return output
+
+
+def _attend_rows_serially(
+    query: NDArray,
+    keys: NDArray,
+    values: NDArray,
+    bias: NDArray | None,
+    sinks: NDArray | None,
+    settings: AttentionSettings,
+) -> Any:
     heads, count, head_size = query.shape
     groups, length, _ = keys.shape
 

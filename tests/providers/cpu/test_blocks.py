@@ -80,6 +80,10 @@ def test_a_nan_survives_a_clip():
         ((1, 2, 400, 300), (2, 1, 3, 3), {"strides": [3, 1]}),
         ((1, 2, 12, 70), (2, 1, 3, 3), {"dilations": [2, 1]}),
         ((2, 40, 30, 14), (40, 1, 5, 5), {"pads": [2, 2, 2, 2]}),
+        ((2, 6, 3, 40), (12, 1, 5, 5), {"pads": [2, 2, 2, 2]}),
+        ((1, 6, 4, 41), (6, 1, 5, 3), {"pads": [4, 1, 1, 0], "strides": [2, 2]}),
+        ((2, 6, 9, 7), (6, 1, 3, 3), {"pads": [1, 1, 1, 1]}),
+        ((3, 6, 1, 1), (4, 6, 1, 1), {}),
         ((2, 16, 70, 66), (8, 16, 3, 3), {"pads": [1, 0, 1, 0]}),
         ((1, 64, 120, 90), (4, 32, 1, 1), {"strides": [2, 2]}),
     ],
@@ -88,3 +92,22 @@ def test_each_im2col_form(shape, weights, attributes):
     operands = noise(*shape), noise(*weights), noise(weights[0])
     model, feeds = single_node("Conv", *operands, group=shape[1] // weights[1], **attributes)
     assert_matches_onnxruntime(model, feeds, CPU, atol=5e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.float16, np.float32, np.int64])
+def test_where_selects_every_bit_pattern(dtype):
+    size = np.dtype(dtype).itemsize
+    patterns = np.random.default_rng(0).integers(
+        0, 2 if dtype is np.bool_ else 256, (2, 90, 80 * size), np.uint8
+    )
+    chosen, other = patterns.view(dtype)
+    for operands in [(noise(90, 80) > 0, chosen, other), (noise(90, 80) > 0, chosen[0], other[:1, 0])]:
+        model, feeds = single_node("Where", *operands)
+        assert session(model, CPU).run(None, feeds)[0].tobytes() == np.where(*operands).tobytes()
+
+
+@pytest.mark.parametrize("scale", [2, 3, 5])
+def test_nearest_upsampling(scale):
+    x = noise(2, 5, 60, 70)
+    model, feeds = single_node("Resize", x, None, np.float32([1, 1, scale, scale]), constant=(2,))
+    assert_matches_onnxruntime(model, feeds, CPU)

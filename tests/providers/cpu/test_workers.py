@@ -209,7 +209,7 @@ SPLIT_STEPS = {
     "one dimension": ("Conv", [(1, 16, 9000), (16, 16, 5)], {"dilations": [3], "pads": [6, 6]}),
     "transposed": ("ConvTranspose", [(1, 32, 60, 61), (32, 16, 3, 3), (16,)], {"strides": [2, 2]}),
     "transposed tiles": ("ConvTranspose", [(2, 32, 60, 61), (32, 8, 2, 2)], {"strides": [2, 2], "group": 2}),
-    "pool": ("MaxPool", [(1, 50, 60, 61)], {"kernel_shape": [3, 3], "pads": [1, 1, 1, 1]}),
+    "pool": ("MaxPool", [(1, 80, 60, 61)], {"kernel_shape": [3, 3], "pads": [1, 1, 1, 1]}),
     "norm": ("LayerNormalization", [(7, 101, 300), (300,), (300,)], {}),
     "broadcasts": ("Add", [(2, 1, 400), (1, 301, 1)], {}),
 }  # fmt: skip
