@@ -34,7 +34,8 @@ def _norm_in_float32(node: Node, graph: RewriteGraph) -> Tensor | None:
     """Splits the conversions off a half-precision norm. It still rounds, as a Cast may be folded into it."""
     x, (_, weight, bias), (result,) = node.operands[0], node.inputs, node.outputs
     has_halves = any(each.dtype in dtypes.HALVES for each in (*node.operands, result))
-    if not has_halves or dtypes.widened(x.dtype) != FLOAT32:
+    is_output = None in graph.readers(result)  # which is stored as it is
+    if not has_halves or is_output or dtypes.widened(x.dtype) != FLOAT32:
         return None
     weight, bias = (None if each is None else p.widen(each) for each in (weight, bias))
     attributes = {**node.attributes, "dtype": dtypes.widened(result.dtype)}
