@@ -137,6 +137,7 @@ def test_matmul_fp_q4(provider, kind, block_size):
     [
         *[(0, 1024), (1, 512), (30, 512), (2, 144), (6, 176), (8, 272)],
         *[(13, 176), (14, 210), (20, 144), (23, 136), (42, 72)],
+        *[(16, 66), (17, 74), (18, 98), (22, 82)],
     ],
 )
 def test_gather_packed(provider, packed_type, row_bytes):

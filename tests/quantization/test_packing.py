@@ -85,9 +85,6 @@ def test_gguf_blocks_that_are_not_weights(provider):
     check_format(provider, "gguf:q5_k")
 
 
-def test_a_codebook_format_is_refused():
-    model = single_node(
-        "DequantizePacked", np.zeros(66, np.uint8), opset=29, format="gguf:iq2_xxs", shape=[256]
-    )
-    with pytest.raises(errors.NotImplemented, match="needs a codebook"):
-        run(*model, CPU)
+@cuda_in_sweeps
+def test_a_codebook_format_that_is_not_a_weight(provider):
+    check_format(provider, "gguf:iq2_xxs")

@@ -3,8 +3,8 @@
 from gpurt import dims
 from gpurt import prims as p
 from gpurt.dtypes import FLOAT32, UINT8
+from gpurt.ops.quantization.block_bytes import BlockBytes
 from gpurt.ops.quantization.blocks import matmul_n_bits
-from gpurt.ops.quantization.gguf import BlockBytes
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.prims import Tensor
 from gpurt.prims.gemm import pack_nibbles

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpurt import dtypes, errors
+from gpurt import dtypes
 from gpurt import prims as p
 from gpurt.dtypes import (
     BFLOAT16,
@@ -18,60 +18,17 @@ from gpurt.dtypes import (
     FLOAT8_E8M0,
     FLOAT16,
     FLOAT32,
-    INT8,
     INT32,
     UINT8,
     DType,
 )
+from gpurt.ops.quantization import gguf_codebooks
+from gpurt.ops.quantization.block_bytes import BlockBytes, apply_scales, centered, flatten_blocks
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.prims import Tensor
 from gpurt.prims.conversions import reinterpret
 
-# Their values come from tables of up to 2,048 vectors, which no rule generates.
-_CODEBOOK_FORMATS = {f"gguf:iq{name}" for name in ("1_s", "1_m", "2_xxs", "2_xs", "2_s", "3_xxs", "3_s")}
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-
-
-@dataclass(frozen=True)
-class BlockBytes:
-    """Reads the fields of a GGUF format's blocks, by byte offset, for all blocks at once."""
-
-    data: Tensor  # uint8 [blocks, bytes]
-
-    def bytes(self, start: int, count: int) -> Tensor:
-        return p.narrow(self.data, 1, start, count)
-
-    def int8s(self, start: int, count: int) -> Tensor:
-        return reinterpret(self.bytes(start, count), INT8)
-
-    def float_at(self, start: int, dtype: DType = FLOAT16) -> Tensor:
-        """Returns the little-endian float at byte `start` of each block, as float32 [blocks, 1]."""
-        bits = np.dtype(f"u{dtype.itemsize}")
-        first, *others = (p.cast(self.bytes(start + i, 1), bits) * 256**i for i in range(dtype.itemsize))
-        return p.cast(reinterpret(sum(others, first), dtype), FLOAT32)
-
-    def unpack(self, start: int, count: int, bits: int, run: int = 1) -> Tensor:
-        """Unpacks `bits`-bit values from `count` bytes. Each `run` of bytes holds its lowest fields first."""
-        runs = p.reshape(self.bytes(start, count), (self.data.shape[0], count // run, 1, run))
-        shifts = p.literal(np.arange(0, 8, bits)[:, None], UINT8)
-        return _flatten_blocks(p.elementwise("shift_right", runs, shifts) & (2**bits - 1))
-
-
-def _flatten_blocks(x: Tensor) -> Tensor:
-    return p.reshape(x, (x.shape[0], math.prod(map(int, x.shape[1:]))))
-
-
-def _centered(quants: Tensor, middle: int = 0) -> Tensor:
-    """Returns quantized values as float32, minus their zero point `middle`."""
-    return p.cast(quants, FLOAT32) - middle
-
-
-def _apply_scales(quants: Tensor, scales: Tensor, minimums: Tensor | None = None) -> Tensor:
-    """Dequantizes equal sub-blocks of each block, each with its own scale and optional minimum."""
-    blocks, shares = scales.shape
-    values = p.reshape(p.cast(quants, FLOAT32), (blocks, shares, quants.shape[1] // shares))
-    values = values * p.unsqueeze(scales, -1)
-    return values if minimums is None else values - p.unsqueeze(minimums, -1)
 
 
 def _unpack_five_bits(b: BlockBytes, start: int) -> Tensor:
@@ -83,15 +40,15 @@ def _iq4_levels(quants: Tensor) -> Tensor:
 
 
 def _dequantize_q2_k(b: BlockBytes) -> Tensor:
-    pairs = _centered(b.unpack(0, 16, 4, run=16))
+    pairs = centered(b.unpack(0, 16, 4, run=16))
     scales, minimums = p.narrow(pairs, 1, 0, 16), p.narrow(pairs, 1, 16, 16)
-    return _apply_scales(b.unpack(16, 64, 2, run=32), b.float_at(80) * scales, b.float_at(82) * minimums)
+    return apply_scales(b.unpack(16, 64, 2, run=32), b.float_at(80) * scales, b.float_at(82) * minimums)
 
 
 def _dequantize_q3_k(b: BlockBytes) -> Tensor:
     quants = b.unpack(0, 32, 1, run=32) * 4 + b.unpack(32, 64, 2, run=32)
     scales = b.unpack(104, 4, 2, run=4) * 16 + b.unpack(96, 8, 4, run=8)
-    return _apply_scales(_centered(quants, 4), b.float_at(108) * _centered(scales, 32))
+    return apply_scales(centered(quants, 4), b.float_at(108) * centered(scales, 32))
 
 
 def _with_six_bit_scales(b: BlockBytes, quants: Tensor) -> Tensor:
@@ -102,22 +59,22 @@ def _with_six_bit_scales(b: BlockBytes, quants: Tensor) -> Tensor:
 
     def unpack_eight(start: int, low_bits: Tensor) -> Tensor:
         first = b.bytes(start, 4)
-        return _centered(p.concat([first & 63, first / 64 * 16 + low_bits], 1))
+        return centered(p.concat([first & 63, first / 64 * 16 + low_bits], 1))
 
     last = b.bytes(12, 4)
-    return _apply_scales(
+    return apply_scales(
         quants, b.float_at(0) * unpack_eight(4, last & 15), b.float_at(2) * unpack_eight(8, last / 16)
     )
 
 
 def _dequantize_q6_k(b: BlockBytes) -> Tensor:
     quants = b.unpack(128, 64, 2, run=32) * 16 + b.unpack(0, 128, 4, run=64)
-    return _apply_scales(_centered(quants, 32), b.float_at(208) * _centered(b.int8s(192, 16)))
+    return apply_scales(centered(quants, 32), b.float_at(208) * centered(b.int8s(192, 16)))
 
 
 def _dequantize_iq4_xs(b: BlockBytes) -> Tensor:
     scales = b.unpack(2, 2, 2) * 16 + b.unpack(4, 4, 4)
-    return _apply_scales(_iq4_levels(b.unpack(8, 128, 4, run=16)), b.float_at(0) * _centered(scales, 32))
+    return apply_scales(_iq4_levels(b.unpack(8, 128, 4, run=16)), b.float_at(0) * centered(scales, 32))
 
 
 def _dequantize_tq1_0(b: BlockBytes) -> Tensor:
@@ -125,9 +82,9 @@ def _dequantize_tq1_0(b: BlockBytes) -> Tensor:
 
     def digits(start: int, count: int, places: int) -> Tensor:
         rests = p.unsqueeze(b.bytes(start, count), 1) * p.literal(3 ** np.arange(places)[:, None], UINT8)
-        return _flatten_blocks(p.cast(rests, INT32) * 3 / 256)
+        return flatten_blocks(p.cast(rests, INT32) * 3 / 256)
 
-    return b.float_at(52) * _centered(p.concat([digits(0, 32, 5), digits(32, 16, 5), digits(48, 4, 4)], 1), 1)
+    return b.float_at(52) * centered(p.concat([digits(0, 32, 5), digits(32, 16, 5), digits(48, 4, 4)], 1), 1)
 
 
 def _bits_as_float(quants: Tensor, dtype: DType) -> Tensor:
@@ -146,7 +103,7 @@ def _dequantize_nvfp4(b: BlockBytes) -> Tensor:
     scales = p.where(
         p.equal(quants, 127), 0, p.where(quants > 254, 480, _bits_as_float(quants & 127, FLOAT8_E4M3))
     )
-    return _apply_scales(_bits_as_float(b.unpack(4, 32, 4, run=8), FLOAT4), scales)
+    return apply_scales(_bits_as_float(b.unpack(4, 32, 4, run=8), FLOAT4), scales)
 
 
 @dataclass(frozen=True)
@@ -157,18 +114,18 @@ class _GgufFormat:
 
 
 FORMATS = {
-    "gguf:q1_0": _GgufFormat(128, 18, lambda b: b.float_at(0) * _centered(b.unpack(2, 16, 1) * 2, 1)),
-    "gguf:q2_0": _GgufFormat(64, 18, lambda b: b.float_at(0) * _centered(b.unpack(2, 16, 2), 1)),
-    "gguf:q4_0": _GgufFormat(32, 18, lambda b: b.float_at(0) * _centered(b.unpack(2, 16, 4, run=16), 8)),
+    "gguf:q1_0": _GgufFormat(128, 18, lambda b: b.float_at(0) * centered(b.unpack(2, 16, 1) * 2, 1)),
+    "gguf:q2_0": _GgufFormat(64, 18, lambda b: b.float_at(0) * centered(b.unpack(2, 16, 2), 1)),
+    "gguf:q4_0": _GgufFormat(32, 18, lambda b: b.float_at(0) * centered(b.unpack(2, 16, 4, run=16), 8)),
     "gguf:q4_1": _GgufFormat(
-        32, 20, lambda b: b.float_at(0) * _centered(b.unpack(4, 16, 4, run=16)) + b.float_at(2)
+        32, 20, lambda b: b.float_at(0) * centered(b.unpack(4, 16, 4, run=16)) + b.float_at(2)
     ),
-    "gguf:q5_0": _GgufFormat(32, 22, lambda b: b.float_at(0) * _centered(_unpack_five_bits(b, 2), 16)),
+    "gguf:q5_0": _GgufFormat(32, 22, lambda b: b.float_at(0) * centered(_unpack_five_bits(b, 2), 16)),
     "gguf:q5_1": _GgufFormat(
-        32, 24, lambda b: b.float_at(0) * _centered(_unpack_five_bits(b, 4)) + b.float_at(2)
+        32, 24, lambda b: b.float_at(0) * centered(_unpack_five_bits(b, 4)) + b.float_at(2)
     ),
-    "gguf:q8_0": _GgufFormat(32, 34, lambda b: b.float_at(0) * _centered(b.int8s(2, 32))),
-    "gguf:q8_1": _GgufFormat(32, 36, lambda b: b.float_at(0) * _centered(b.int8s(4, 32))),
+    "gguf:q8_0": _GgufFormat(32, 34, lambda b: b.float_at(0) * centered(b.int8s(2, 32))),
+    "gguf:q8_1": _GgufFormat(32, 36, lambda b: b.float_at(0) * centered(b.int8s(4, 32))),
     "gguf:q2_k": _GgufFormat(256, 84, _dequantize_q2_k),
     "gguf:q3_k": _GgufFormat(256, 110, _dequantize_q3_k),
     "gguf:q4_k": _GgufFormat(256, 144, lambda b: _with_six_bit_scales(b, b.unpack(16, 128, 4, run=32))),
@@ -178,11 +135,18 @@ FORMATS = {
         lambda b: _with_six_bit_scales(b, b.unpack(16, 32, 1, run=32) * 16 + b.unpack(48, 128, 4, run=32)),
     ),
     "gguf:q6_k": _GgufFormat(256, 210, _dequantize_q6_k),
-    "gguf:q8_k": _GgufFormat(256, 292, lambda b: b.float_at(0, FLOAT32) * _centered(b.int8s(4, 256))),
+    "gguf:q8_k": _GgufFormat(256, 292, lambda b: b.float_at(0, FLOAT32) * centered(b.int8s(4, 256))),
+    "gguf:iq1_s": _GgufFormat(256, 50, gguf_codebooks.dequantize_iq1_s),
+    "gguf:iq1_m": _GgufFormat(256, 56, gguf_codebooks.dequantize_iq1_m),
+    "gguf:iq2_xxs": _GgufFormat(256, 66, gguf_codebooks.dequantize_iq2_xxs),
+    "gguf:iq2_xs": _GgufFormat(256, 74, gguf_codebooks.dequantize_iq2_xs),
+    "gguf:iq2_s": _GgufFormat(256, 82, gguf_codebooks.dequantize_iq2_s),
+    "gguf:iq3_xxs": _GgufFormat(256, 98, gguf_codebooks.dequantize_iq3_xxs),
+    "gguf:iq3_s": _GgufFormat(256, 110, gguf_codebooks.dequantize_iq3_s),
     "gguf:iq4_nl": _GgufFormat(32, 18, lambda b: b.float_at(0) * _iq4_levels(b.unpack(2, 16, 4, run=16))),
     "gguf:iq4_xs": _GgufFormat(256, 136, _dequantize_iq4_xs),
     "gguf:tq1_0": _GgufFormat(256, 54, _dequantize_tq1_0),
-    "gguf:tq2_0": _GgufFormat(256, 66, lambda b: b.float_at(64) * _centered(b.unpack(0, 64, 2, run=32), 1)),
+    "gguf:tq2_0": _GgufFormat(256, 66, lambda b: b.float_at(64) * centered(b.unpack(0, 64, 2, run=32), 1)),
     "gguf:mxfp4": _GgufFormat(32, 17, _dequantize_mxfp4),
     "gguf:nvfp4": _GgufFormat(64, 36, _dequantize_nvfp4),
 }
@@ -196,8 +160,6 @@ _GGML_BLOCKS = {
 
 
 def _named_format(name: str) -> _GgufFormat:
-    if name in _CODEBOOK_FORMATS:
-        raise errors.NotImplemented(f"{name} needs a codebook that gpurt does not have")
     p.expect(name in FORMATS, f"{name!r} is not a format")
     return FORMATS[name]
 
