@@ -2,6 +2,7 @@
 
 from gpurt import dtypes
 from gpurt import prims as p
+from gpurt.dtypes import DType
 from gpurt.ops import activations, integers
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.prims import Tensor, qdq
@@ -36,7 +37,11 @@ def gemm(
     dtype = p.common_type(x for x in (a, b, c) if x is not None)
     if alpha != 1:  # in half precision, the product may overflow where the result does not
         a, b = p.widen(a), p.widen(b)
-    y = matmul(_transpose_if(a, transA), _transpose_if(b, transB))
+    return finish_gemm(matmul(_transpose_if(a, transA), _transpose_if(b, transB)), c, alpha, beta, dtype)
+
+
+def finish_gemm(y: Tensor, c: Tensor | None, alpha: float, beta: float, dtype: DType) -> Tensor:
+    """Returns `alpha * y + beta * c` in `dtype`."""
     if dtype in dtypes.INTEGERS and not (alpha.is_integer() and beta.is_integer()):
         y = p.cast(y, dtypes.FLOAT64)
     y = _scaled(y, alpha)

@@ -30,9 +30,7 @@ _PRIMITIVE_NAMES = {
     StepFamily.SORT: "sort non_max_suppression sample_tokens top_logprobs",
     StepFamily.INDEXING: "gather quantized_gather weighted_gather grid_sample scatter scatter_reduce",
     StepFamily.CONCAT: "concat",
-    StepFamily.ELEMENTWISE: (
-        "map cast where require iota round_in_float32 dequantize_codebook dequantize_minifloats"
-    ),
+    StepFamily.ELEMENTWISE: ("map cast where require iota round_in_float32 dequantize_codebook"),
     StepFamily.VIEW: "reshape permute slice broadcast reinterpret",
 }
 _FAMILIES = {name: family for family, names in _PRIMITIVE_NAMES.items() for name in names.split()}

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from gpurt import dims, dtypes
-from gpurt.dtypes import FLOAT32, INT64, NDArray
+from gpurt.dtypes import FLOAT32, INT64, DType, NDArray
 from gpurt.prims.checks import common_type, expect, expect_rank, expect_shape, expect_type
 from gpurt.prims.gemm import dequantize, matmul
 from gpurt.prims.generic import gather
@@ -24,6 +24,7 @@ def _expert_matmul_reference(
     zeros: NDArray | None,
     *,
     bits: int,
+    minifloat: DType | None,
 ) -> NDArray:
     wide = dtypes.widened(x.dtype)
     result = np.empty((*choices.shape, weights.shape[1]), x.dtype)
@@ -33,19 +34,25 @@ def _expert_matmul_reference(
         if scales is None:
             matrix = weights[expert].astype(wide, copy=False)
         else:
-            matrix = _dequantize_expert(
-                weights[expert], scales[expert], None if zeros is None else zeros[expert], bits
-            )
+            parts = weights[expert], scales[expert], None if zeros is None else zeros[expert]
+            matrix = _dequantize_expert(*parts, bits, minifloat)[:, : x.shape[2]]
         product = rows @ matrix.T
         result[token, slot] = product if bias is None else product + bias[expert].astype(wide)
     return result
 
 
-def _dequantize_expert(packed: NDArray, scales: NDArray, zeros: NDArray | None, bits: int) -> Any:
+def _dequantize_expert(
+    packed: NDArray, scales: NDArray, zeros: NDArray | None, bits: int, minifloat: DType | None
+) -> Any:
     columns, blocks = scales.shape
-    weights = _unpack_bits_array(packed, bits).astype(FLOAT32)
-    weights -= 2 ** (bits - 1) if zeros is None else _unpack_bits_array(zeros, bits)[:, :blocks, None]
-    weights *= scales[..., None].astype(FLOAT32)
+    codes, scales = _unpack_bits_array(packed, bits), scales.astype(FLOAT32)
+    if minifloat is None:
+        weights = codes.astype(FLOAT32)
+        weights -= 2 ** (bits - 1) if zeros is None else _unpack_bits_array(zeros, bits)[:, :blocks, None]
+    else:
+        weights = np.arange(2**bits, dtype=np.uint8).view(minifloat).astype(FLOAT32).take(codes)
+        scales = scales if zeros is None else scales * zeros
+    weights *= scales[..., None]
     return weights.reshape(columns, blocks * weights.shape[2])
 
 
@@ -64,8 +71,7 @@ def _decompose_by_gather(
     weights: Tensor,
     scales: Tensor | None,
     zeros: Tensor | None,
-    *,
-    bits: int,
+    **form: Any,
 ) -> Tensor:
     shape, k = (*choices.shape, weights.shape[1]), x.shape[2]
 
@@ -75,7 +81,7 @@ def _decompose_by_gather(
     matrices = gather_chosen(weights)
     if scales is not None:
         zeros = None if zeros is None else gather_chosen(zeros)
-        matrices = dequantize(matrices, gather_chosen(scales), zeros, bits=bits, k=k)
+        matrices = dequantize(matrices, gather_chosen(scales), zeros, k=k, **form)
     product = matmul(unsqueeze(widen(x), 2), swap_axes(reshape(widen(matrices), (*shape, k))))
     product = reshape(product, shape)
     return cast(product if bias is None else product + widen(gather(bias, choices)), x.dtype)
@@ -104,13 +110,18 @@ def quantized_expert_matmul(
     bias: Tensor | None,
     *,
     bits: int,
+    minifloat: DType | None = None,
+    k: dims.Dim | None = None,
 ) -> Tensor:
-    """Like `expert_matmul`, with weights as for `quantized_matmul`, in whole blocks, and packed `zeros`."""
-    common_type([x, scales])
+    """Like `expert_matmul`, with weights as for `quantized_matmul`. Any zero points are packed.
+
+    K fills whole blocks, unless it is given.
+    """
+    if minifloat is None:
+        common_type([x, scales])
     _, _, blocks, block_bytes = packed.shape
-    return _record_expert_matmul(
-        x, choices, bias, packed, scales, zeros, bits=bits, k=blocks * block_bytes * (8 // bits)
-    )
+    k = blocks * block_bytes * (8 // bits) if k is None else k
+    return _record_expert_matmul(x, choices, bias, packed, scales, zeros, bits=bits, minifloat=minifloat, k=k)
 
 
 def _record_expert_matmul(
@@ -123,6 +134,7 @@ def _record_expert_matmul(
     *,
     bits: int,
     k: dims.Dim,
+    minifloat: DType | None = None,
 ) -> Tensor:
     expect_type("the input", x, dtypes.FLOATS)
     expect_type("the choices", choices, INT64)
@@ -133,4 +145,5 @@ def _record_expert_matmul(
         common_type([x, bias])
         expect(bias.shape == weights.shape[:2], f"a bias {dims.show(bias.shape)} does not fit its weights")
     result = x.dtype, (tokens, slots, weights.shape[1])
-    return record(EXPERT_MATMUL, [x, choices, bias, weights, scales, zeros], [result], bits=bits)[0]
+    inputs = [x, choices, bias, weights, scales, zeros]
+    return record(EXPERT_MATMUL, inputs, [result], bits=bits, minifloat=minifloat)[0]

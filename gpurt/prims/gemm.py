@@ -8,6 +8,7 @@ from gpurt import dims, dtypes
 from gpurt.dims import Dim
 from gpurt.dtypes import FLOAT32, DType, NDArray
 from gpurt.prims.checks import broadcast_shapes, common_type, expect, expect_type
+from gpurt.prims.conversions import convert, reinterpret
 from gpurt.prims.generic import gather
 from gpurt.prims.pointwise import cast, elementwise, where, widen
 from gpurt.prims.tape import apply, literal, record
@@ -63,6 +64,15 @@ def pack_nibbles(values: Tensor) -> Tensor:
     return narrow(values, -1, 0, count, 2) + narrow(values, -1, 1, count, 2) * 16
 
 
+def dequantize_minifloats(
+    packed: Tensor, stored: DType, scales: Tensor, column_scales: Tensor | None
+) -> Tensor:
+    """Expands the bytes of float8 or float4 values to float32, times both scales, which broadcast."""
+    bits, scales = dtypes.bit_width(stored), convert(scales, FLOAT32)
+    values = convert(reinterpret(unpack_bits(packed, bits, packed.shape[-1] * (8 // bits)), stored), FLOAT32)
+    return values * (scales if column_scales is None else scales * column_scales)
+
+
 def dequantize(
     packed: Tensor,
     scales: Tensor,
@@ -71,16 +81,21 @@ def dequantize(
     bits: int,
     k: Dim,
     block_of: Tensor | None = None,
+    minifloat: DType | None = None,
 ) -> Tensor:
     """Expands the weights of `quantized_matmul` to float32 [N, K]. `block_of` maps each of K to its block."""
     columns, blocks, block_bytes = packed.shape
     block_size = block_bytes * (8 // bits)
-    values = cast(unpack_bits(packed, bits, block_size), FLOAT32)
-    if zeros is not None and zeros.dtype == dtypes.UINT8:
-        zeros = unpack_bits(zeros, bits, blocks)
 
     def flatten(x: Tensor) -> Tensor:
         return narrow(reshape(x, (columns, blocks * block_size)), 1, 0, k)
+
+    if minifloat is not None:
+        column_scales = None if zeros is None else unsqueeze(zeros, -1)
+        return flatten(dequantize_minifloats(packed, minifloat, unsqueeze(scales, -1), column_scales))
+    values = cast(unpack_bits(packed, bits, block_size), FLOAT32)
+    if zeros is not None and zeros.dtype == dtypes.UINT8:
+        zeros = unpack_bits(zeros, bits, blocks)
 
     def per_element(per_block: Tensor) -> Tensor:
         per_block = cast(per_block, FLOAT32)
@@ -92,23 +107,34 @@ def dequantize(
 
 
 def _dequantized_matmul(
-    x: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor | None, *, bits: int, widens: bool = False
+    x: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor | None, *, widens: bool = False, **form: Any
 ) -> Tensor:
-    weights = dequantize(packed, scales, zeros, bits=bits, k=x.shape[-1])
+    weights = dequantize(packed, scales, zeros, k=x.shape[-1], **form)
     return cast(matmul(cast(x, FLOAT32), swap_axes(weights)), FLOAT32 if widens else x.dtype)
 
 
 QUANTIZED_MATMUL = Primitive("quantized_matmul", None, decomposition=_dequantized_matmul)
 
 
-def quantized_matmul(x: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor | None, *, bits: int) -> Tensor:
+def quantized_matmul(
+    x: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    *,
+    bits: int,
+    minifloat: DType | None = None,
+) -> Tensor:
     """Multiplies [..., M, K] by the transpose of block-quantized weights, `(value - zero) * scale`.
 
     `packed` is uint8 [N, blocks, bytes in a block], and `scales` is [N, blocks] in the dtype of `x`. `zeros`
     is like `scales`, or uint8 with each row packed like the weights, or None for the middle of the range.
+
+    With `minifloat`, the values are of that float8 or float4 type, and `scales` of any float type. Floats
+    have no zero points, so `zeros` is then None or a second scale for each column, float32 [N, 1].
     """
     result: tuple[DType, dims.Shape] = (x.dtype, (*x.shape[:-1], packed.shape[0]))
-    return record(QUANTIZED_MATMUL, [x, packed, scales, zeros], [result], bits=bits)[0]
+    return record(QUANTIZED_MATMUL, [x, packed, scales, zeros], [result], bits=bits, minifloat=minifloat)[0]
 
 
 def _gather_and_dequantize(

@@ -1,6 +1,6 @@
 // Loads dense weights, stored K-major as [N, K], a copy that cuBLASLt and a tied embedding read too.
 //
-// This header and quantized_weights.cuh define the same names, and a kernel is built on either.
+// quantized_weights.cuh and minifloat_weights.cuh define the same names, and a kernel is built on any one.
 #pragma once
 
 #include "common/mma.cuh"

@@ -3,8 +3,8 @@
 // The writes are most of the traffic, so they set the shape: each thread stores one group, next to its
 // neighbour's. A column of the result is padded to whole groups.
 //
-// Constants: the type Index, and those of quantized_weights.cuh.
-#include "gemm/quantized_weights.cuh"
+// Constants: the type Index, and those of the header of the weights' format, which comes first.
+#include "gemm/packed_layout.cuh"
 
 constexpr int GROUPS = ceil_div(K, GROUP);
 

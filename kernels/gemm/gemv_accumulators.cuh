@@ -85,7 +85,7 @@ class FmaAccumulators {
 };
 
 // Quantized weights and one row. Scaling each weight would cost more time than reading it, so the tensor
-// cores multiply the integers, and each chunk's sum is scaled once. The four lanes of a quad have chunks with
+// cores multiply the raw values, and each chunk's sum is scaled once. The four lanes of a quad have chunks with
 // different scales, so their sums must stay apart: lane t's activations go into column 2t of the B
 // operand, and the rest is zero. That is a column that lane t gets back.
 template <class Half, class QuantizedChunk>
@@ -98,12 +98,12 @@ class ChunkAccumulators {
     for (int group = 0; group < GROUPS_PER_CHUNK; ++group) {
       Words& x = activations[group];
       if (has_activations) x = staged[group * QUAD];
-      const Words a = low.integers(group), b = high.integers(group);
+      const Words a = low.unscaled(group), b = high.unscaled(group);
       mma<Half>(even[0], even[1], {a[0], b[0], a[1], b[1]}, x[0], x[1]);
       mma<Half>(odd[0], odd[1], {a[2], b[2], a[3], b[3]}, x[2], x[3]);
     }
-    sums[0][0] += (even[0][0] + odd[0][0]) * widen(low.scales[0]);
-    sums[0][1] += (even[1][0] + odd[1][0]) * widen(high.scales[0]);
+    sums[0][0] += (even[0][0] + odd[0][0]) * low.scale();
+    sums[0][1] += (even[1][0] + odd[1][0]) * high.scale();
   }
 
   __device__ void store(float* low, float* high) const { store_quad_sums(sums, low, high); }

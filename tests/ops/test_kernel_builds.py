@@ -6,7 +6,7 @@ from gpurt.backends.cuda.driver import compiler
 from gpurt.backends.cuda.kernel import CudaKernel
 from gpurt.backends.cuda.ops.reduction_sources import stored_type
 from gpurt.backends.cuda.ops.reductions import kernel_with_reduce_op, reduction_kernel
-from gpurt.dtypes import BFLOAT16, FLOAT4, FLOAT8_E4M3, FLOAT32, INT8
+from gpurt.dtypes import BFLOAT16, FLOAT32, INT8
 
 KERNELS = [
     CudaKernel.of(
@@ -20,16 +20,6 @@ KERNELS = [
     CudaKernel.of("indexing/scatter.cu", "scatter", THREADS=256),
     CudaKernel.of("linalg/determinant.cu", "determinant", MAX_WARPS=32),
     CudaKernel.of("linalg/inverse.cu", "inverse", MAX_WARPS=32),
-    CudaKernel.of(
-        "elementwise/minifloats.cu",
-        "dequantize_minifloats",
-        T=BFLOAT16,
-        Stored=FLOAT4,
-        Scale=FLOAT8_E4M3,
-        BITS=4,
-        BLOCK_SIZE=16,
-        VALUES=8,
-    ),
     CudaKernel.of("sampling/philox.cu", "random_bits", THREADS=256, WORDS=4),
     CudaKernel.of("sorting/non_max_suppression.cu", "non_max_suppression", THREADS=256),
     CudaKernel.of("linalg/fft.cu", "fourier_radix4", T=FLOAT32, THREADS=256),

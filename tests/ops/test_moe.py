@@ -259,11 +259,11 @@ def test_tokens_cost_only_their_experts(record_property, count):
         (moe(*tokens(2, experts=6), **SWIGLU), "each of 6 experts"),
         (moe(tokens(2)[0], tokens(3)[1], **SWIGLU), "router_probs"),
         (qmoe(*tokens(2), fc2_expert_weight_bits=8)[0], "the weights of fc2"),
-        (qmoe(*tokens(2), fc1_expert_weight_bits=3)[0], "3 bits"),
+        (qmoe(*tokens(2), fc1_expert_weight_bits=5)[0], "5 bits"),
         (qmoe(*tokens(2), block_size=8)[0], "does not fit block_size"),
         (qmoe(*tokens(2), weights_prepacked=1)[0], "prepacked"),
         (qmoe(*tokens(2), quant_type="fp4")[0], "fc1_scales is"),
-        (qmoe(*tokens(2), quant_type="wfp4afp8")[0], "quant_type must be"),
+        (qmoe(*tokens(2), quant_type="fp6")[0], "quant_type must be"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -279,6 +279,26 @@ def test_weights_in_the_shape_of_prepacked_ones_are_refused():
         support.run(model, feeds, support.CPU)
 
 
+@each_provider
+@pytest.mark.parametrize("has_zeros", [False, True])
+def test_three_bit_experts(provider, has_zeros):
+    def bit_stream(codes):
+        bits = np.unpackbits(codes[..., None], -1, 3, "little")
+        return np.packbits(bits.reshape(*codes.shape[:-1], -1), -1, "little")
+
+    def layer(columns, k):
+        codes = np.random.default_rng(k).integers(0, 8, (EXPERTS, columns, k), np.uint8)
+        scales = abs(normal(EXPERTS, columns, k // 32)) / 9
+        zeros = bit_stream(np.full(scales.shape, 4, np.uint8)) if has_zeros else None
+        return bit_stream(codes), scales, zeros, (codes - 4.0) * scales.repeat(32, 2)
+
+    fc1, fc2, (x, logits) = layer(2 * 96, HIDDEN), layer(HIDDEN, 96), tokens(3)
+    weights = *fc1[:2], None, *fc2[:2], *[None] * 4, fc1[2], fc2[2]
+    form = {"expert_weight_bits": 3, "block_size": 32, "weights_prepacked": 0}
+    (y,) = support.run(*node("QMoE", x, logits, *weights, **SWIGLU, **form), provider)
+    assert_close(y, reference(x, logits, [(fc1[3], 0 * fc1[3][..., 0]), (fc2[3], 0 * fc2[3][..., 0])]))
+
+
 def minifloat_layer(columns, k, quant_type, block_size=0, weights_prepacked=-1):
     """The operator's weights, scales, bias and global scales, and the same layer in floats."""
     rng, bias = np.random.default_rng(columns), normal(EXPERTS, columns)
@@ -291,7 +311,9 @@ def minifloat_layer(columns, k, quant_type, block_size=0, weights_prepacked=-1):
             weights *= scales.repeat(block_size, 1).repeat(block_size, 2)[:, :columns, :k]
     else:
         codes = rng.integers(0, 16, (EXPERTS, columns, k), np.uint8)
-        size, dtype = (32, ml_dtypes.float8_e8m0fnu) if quant_type == "fp4" else (16, ml_dtypes.float8_e4m3fn)
+        size, dtype = (
+            (32, ml_dtypes.float8_e8m0fnu) if quant_type != "nvfp4" else (16, ml_dtypes.float8_e4m3fn)
+        )
         scales = rng.uniform(0.2, 2, (EXPERTS, columns, k // size)).astype(dtype)
         weights = codes.view(ml_dtypes.float4_e2m1fn).astype(float) * scales.astype(float).repeat(size, 2)
         stored = pack(codes if weights_prepacked == 1 else codes.mT, 4).reshape(EXPERTS, k, -1)
@@ -304,15 +326,17 @@ def minifloat_layer(columns, k, quant_type, block_size=0, weights_prepacked=-1):
     "form",
     [
         {"quant_type": "fp4"},
+        {"quant_type": "wfp4afp8"},
         {"quant_type": "nvfp4"},
         {"quant_type": "nvfp4", "weights_prepacked": 1},
         {"quant_type": "fp8"},
+        {"quant_type": "fp8", "block_size": 32},
         {"quant_type": "fp8", "block_size": 40},
     ],
     ids=lambda form: "-".join(map(str, form.values())),
 )
 def test_float8_and_float4_experts(provider, form):
-    """Up to two tokens dequantize only their own experts, and more dequantize all."""
+    """Blocks of 40 fit no kernel, so those weights are expanded on loading."""
     (fc1, plain1), (fc2, plain2) = (
         minifloat_layer(*shape, **form) for shape in ((2 * INNER, HIDDEN), (HIDDEN, INNER))
     )
@@ -326,7 +350,7 @@ def test_float8_and_float4_experts(provider, form):
 @pytest.mark.sweep
 @pytest.mark.emulated
 def test_float4_experts_stay_packed_on_the_gpu():
-    """One token needs room for the packed weights, and for its own two experts in float32."""
+    """Both projections together take little more than their packed bytes."""
     experts, size = 64, 128
     packed, scales = np.ones((experts, size, size // 2), np.uint8), np.ones((experts, size, size // 32))
     fc, global_scales = (packed, scales.astype(ml_dtypes.float8_e8m0fnu), None), np.ones(experts, np.float32)
@@ -335,4 +359,4 @@ def test_float4_experts_stay_packed_on_the_gpu():
     gc.collect()
     before, session = emulator.allocated_bytes(), support.session(model, support.CUDA)
     session.run(None, feeds)
-    assert 2 * packed.nbytes < emulator.allocated_bytes() - before < 4 * packed.nbytes
+    assert 2 * packed.nbytes < emulator.allocated_bytes() - before < 3 * packed.nbytes

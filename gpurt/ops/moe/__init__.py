@@ -7,7 +7,7 @@ from gpurt import dims, errors
 from gpurt import prims as p
 from gpurt.dtypes import FLOAT32
 from gpurt.ops.moe import group_router  # noqa: F401
-from gpurt.ops.moe.blocks import PREPACKED, to_block_layout
+from gpurt.ops.moe.blocks import PREPACKED, to_block_layout, widen_three_bits
 from gpurt.ops.moe.layers import MoeLayer, Projection
 from gpurt.ops.moe.minifloats import MINIFLOAT_QUANT_TYPES, float4_experts, float8_experts
 from gpurt.ops.quantization.affine import required
@@ -108,9 +108,14 @@ def quantized_moe(
     swiglu_limit: float = math.inf,
     swiglu_limit_after_activation: int = 0,
 ) -> Tensor:
-    """QMoE with quantized weights. It ignores the last four inputs, which are for quantized activations."""
+    """MoE with quantized weights.
+
+    Activations keep their type, as in onnxruntime before Blackwell, so the last four inputs are ignored.
+    """
     if quant_type not in ("int", *MINIFLOAT_QUANT_TYPES):
-        raise errors.NotImplemented(f"quant_type must be int, fp8, fp4 or nvfp4, not {quant_type!r}")
+        raise errors.NotImplemented(
+            f"quant_type must be int, fp8, fp4, nvfp4 or wfp4afp8, not {quant_type!r}"
+        )
     if quant_type == "int" and weights_prepacked == 1:
         raise errors.NotImplemented(PREPACKED)
     mixture = MoeLayer(
@@ -146,12 +151,13 @@ def quantized_moe(
                 experts = float4_experts(
                     name, packed, scales, global_scales, quant_type, is_row_major=is_row_major
                 )
-            return partial(experts.project, bias=bias)
+            return partial(experts.expert_matmul, bias=bias)
         if packed is None or scales is None:
             raise errors.InvalidGraph(f"{name} needs weights and scales")
         bits = bits or expert_weight_bits
-        if bits not in (2, 4, 8):
-            raise errors.NotImplemented(f"{name} has weights of {bits} bits, and gpurt takes 2, 4 or 8")
+        p.expect(bits in (2, 3, 4, 8), f"{name} has weights of {bits} bits, but they must have 2, 3, 4 or 8")
+        if bits == 3:
+            (packed, zeros), bits = widen_three_bits(name, packed, scales, zeros), 4
 
         def project(rows: Tensor, choices: Tensor) -> Tensor:
             _checked_expert_shape(name, packed, router_probs)

@@ -3,7 +3,7 @@
 from gpurt import dims, errors
 from gpurt import prims as p
 from gpurt.dims import Dim
-from gpurt.dtypes import FLOATS, UINT8
+from gpurt.dtypes import FLOATS, UINT8, UINT32
 from gpurt.prims import Tensor
 
 PREPACKED = "the weights are prepacked for onnxruntime's CUDA kernels; export with weights_prepacked=0"
@@ -35,3 +35,34 @@ def to_block_layout(
             zeros = p.unsqueeze(p.unpack_bits(zeros, bits, columns), 2)
     shape = (experts, columns, blocks)
     return p.reshape(weights, (*shape, size // per_byte)), p.reshape(scales, shape), zeros
+
+
+def widen_three_bits(
+    name: str, weights: Tensor, scales: Tensor, zeros: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """Returns 3-bit weights and their zero points as 4-bit ones that stand for the same numbers."""
+    for part, x in (("weights", weights), ("zero points", zeros)):
+        if x is not None:
+            p.expect_type(f"the {part} of {name}", x, UINT8)
+            p.expect_rank(f"the {part} of {name}", x, 3)
+    p.expect_rank(f"the scales of {name}", scales, 3)
+    p.expect(
+        weights.shape[2] % 3 == 0,
+        f"the weights of {name} are {dims.show(weights.shape)}, not rows of 3-bit values",
+    )
+    if zeros is not None:
+        blocks = scales.shape[2]
+        p.expect_shape(f"the zero points of {name}", zeros, (*scales.shape[:2], (3 * blocks + 7) // 8))
+        zeros = p.narrow(_three_bits_to_nibbles(zeros), 2, 0, (blocks + 1) // 2)
+    return _three_bits_to_nibbles(weights), zeros
+
+
+def _three_bits_to_nibbles(packed: Tensor) -> Tensor:
+    """Repacks rows of 3-bit values, low bits first. Adding 4 moves their middle to that of 4-bit values."""
+    *leading, length = packed.shape
+    triples = (length + 2) // 3
+    packed = p.concat([packed, p.full((*leading, 3 * triples - length), 0, UINT8)], -1)
+    first, *others = (p.cast(p.narrow(packed, -1, i, triples, 3), UINT32) * 256**i for i in range(3))
+    words, shifts = p.unsqueeze(sum(others, first), -1), p.literal([0, 6, 12, 18], UINT32)
+    pairs = p.cast(p.elementwise("shift_right", words, shifts) & 63, UINT8)
+    return p.reshape((pairs & 7) + (pairs & 56) * 2 + 0x44, (*leading, 4 * triples))

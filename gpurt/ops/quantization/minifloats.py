@@ -1,16 +1,17 @@
-"""Matmuls with float8 and float4 operands. The operands are widened first, so any GPU can run them."""
+"""Matmuls with float8 and float4 operands. Kernels widen them as they read, so any GPU can run them."""
 
 import numpy as np
 
 from gpurt import dims, dtypes
 from gpurt import prims as p
+from gpurt.dims import Dim
 from gpurt.dtypes import FLOAT4, FLOAT8_E4M3, FLOAT32, UINT8, DType
 from gpurt.ops.activations import gelu, relu
-from gpurt.ops.linear import gemm, matmul
+from gpurt.ops.linear import finish_gemm
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.prims import Tensor
 from gpurt.prims.conversions import reinterpret
-from gpurt.prims.minifloats import dequantize_minifloats
+from gpurt.prims.minifloats import MinifloatWeights
 
 _FLOAT8S = {FLOAT8_E4M3, np.dtype("float8_e5m2")}
 _REALS = dtypes.HALVES | {FLOAT32}
@@ -41,23 +42,26 @@ def gemm_float8(
         p.expect_rank(name, matrix, 2)
     if c is not None:
         p.expect_type("C", c, _REALS)
-    a, b = (
-        _scaled_matrix(a, _scalar_scale("scaleA", scale_a)),
-        _scaled_matrix(b, _scalar_scale("scaleB", scale_b)),
-    )
-    y = gemm(a, b, None if c is None else p.widen(c), alpha=alpha, beta=beta, transA=transA, transB=transB)
+    a = p.convert(p.swap_axes(a) if transA else a, FLOAT32) * _scalar_scale("scaleA", scale_a)
+    y = _multiply_by_rows(a, b if transB else p.swap_axes(b)) * _scalar_scale("scaleB", scale_b)
+    y = finish_gemm(y, c, alpha, beta, FLOAT32)
     if activation != "NONE":  # cuBLASLt defines the operator, and its GELU is the tanh form
         y = relu(y) if activation == "RELU" else gelu(y, approximate="tanh")
     return p.convert(y if scale_y is None else y * _scalar_scale("scaleY", scale_y), result_type)
 
 
-def _scaled_matrix(x: Tensor, scale: Tensor) -> Tensor:
-    """Returns `x * scale` in float32. Float8 weights are not folded, so that they stay narrow."""
-    if x.constant is None or x.dtype not in _FLOAT8S:
-        return p.convert(x, FLOAT32) * scale
-    rows, columns = map(int, x.shape)
-    ones = p.full((rows, 1), 1, FLOAT32)
-    return dequantize_minifloats(x, ones, scale, stored=x.dtype, block_size=max(columns, 1), dtype=FLOAT32)
+def _multiply_by_rows(a: Tensor, b: Tensor) -> Tensor:
+    """Returns `a @ b.T` in float32. Float8 weights stay narrow."""
+    if b.constant is None or b.dtype not in _FLOAT8S:
+        return p.matmul(a, p.swap_axes(p.convert(b, FLOAT32)))
+    columns, k = map(int, b.shape)
+    _expect_rows_of(a, k)
+    return MinifloatWeights(b, b.dtype, p.full((columns, 1), 1, FLOAT32), max(k, 1)).matmul(a)
+
+
+def _expect_rows_of(a: Tensor, k: Dim) -> None:
+    fits = a.rank > 0 and a.shape[-1] == k
+    p.expect(fits, f"A has shape {dims.show(a.shape)}, but B has rows of {dims.traced_value(k)} values")
 
 
 @operator("MatMulBlockQuantizedFp8Weight", domain=MICROSOFT)
@@ -76,7 +80,7 @@ def matmul_block_quantized_fp8_weight(
         scale = _scalar_scale("a_scale", a_scale)
         rounded = p.convert(p.convert(p.cast(a, FLOAT32) / scale, FLOAT8_E4M3), FLOAT32)
         a = p.cast(rounded * scale, a.dtype)
-    return _block_scaled_matmul(a, b, b_scale, p.scalar(1, FLOAT32), bias, FLOAT8_E4M3, block_size)
+    return _block_scaled_matmul(a, b, b_scale, None, bias, FLOAT8_E4M3, block_size)
 
 
 @operator("MatMulBlockQuantizedFp4Weight", domain=MICROSOFT)
@@ -104,25 +108,19 @@ def _block_scaled_matmul(
     a: Tensor,
     packed: Tensor,
     scales: Tensor,
-    global_scale: Tensor,
+    global_scale: Tensor | None,
     bias: Tensor | None,
     stored: DType,
     block_size: int,
 ) -> Tensor:
-    """Returns `a @ weights.T + bias`, for [N, K] weights that are dequantized to the dtype of `a`."""
+    """Returns `a @ weights.T + bias`, for [N, K] weights."""
     p.expect(0 < block_size < 2**31, f"block_size must be a positive int32, not {block_size}")
     p.expect_type("A", a, dtypes.HALVES)
     p.expect_rank("B", packed, 2)
-    columns, k = packed.shape[0], packed.shape[1] * (8 // dtypes.bit_width(stored))
-    p.expect(
-        a.rank > 0 and a.shape[-1] == k,
-        f"A has shape {dims.show(a.shape)}, but B has rows of {dims.traced_value(k)} values",
-    )
-    p.expect_shape("the tensor of block scales", scales, (columns, dims.ceil_div(int(k), block_size)))
-    weights = dequantize_minifloats(
-        packed, scales, global_scale, stored=stored, block_size=block_size, dtype=a.dtype
-    )
-    y = matmul(a, p.swap_axes(weights))
+    weights, columns = MinifloatWeights(packed, stored, scales, block_size, global_scale), packed.shape[0]
+    _expect_rows_of(a, weights.k)
+    p.expect_shape("the tensor of block scales", scales, (columns, dims.ceil_div(int(weights.k), block_size)))
+    y = p.reshape(weights.matmul(p.unsqueeze(a, 0) if a.rank == 1 else a), (*a.shape[:-1], columns))
     if bias is None:
         return y
     p.expect_shape("bias", bias, (columns,))

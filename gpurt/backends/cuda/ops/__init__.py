@@ -13,7 +13,6 @@ from gpurt.backends.cuda.ops import (  # noqa: F401
     iota,
     linalg,
     maps,
-    minifloats,
     norms,
     pool,
     recurrent,

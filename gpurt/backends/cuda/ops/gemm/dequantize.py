@@ -57,7 +57,7 @@ def _emit_dequantize(
     indices: StridedView | None = None,
 ) -> None:
     """Launches the kernel that dequantizes the weight columns at `indices`, or those from `first` on."""
-    form = weights.WeightFormat.quantized(node.inputs[1:], node.attributes["bits"], k)
+    form = weights.WeightFormat.quantized(node, k)
     packed, columns = reads(weights.packed(builder, node.inputs[1:], form)), int(node.operands[1].shape[0])
     count = dims.product(result.shape[:-1])
     kernel = form.kernel("dequantize.cu", "dequantize", Index=INT64 if indices is None else indices.dtype)

@@ -47,7 +47,7 @@ def lower_expert_matmul(builder: StepBuilder, node: Node) -> None:
         packed: Argument = reads(builder.dense(matrices))
     else:
         columns_of_all = [None if each is None else _as_one_matrix(each) for each in node.inputs[3:]]
-        form = WeightFormat.quantized(columns_of_all, node.attributes["bits"], int(x.shape[2]))
+        form = WeightFormat.quantized(node, int(x.shape[2]))
         packed = reads(weights.packed(builder, columns_of_all, form))
     (tokens, slots), experts, columns = choices.shape, matrices.shape[0], int(matrices.shape[1])
     shape = GemvLaunchShape(builder.target, form, 1 if tokens == 1 else _TILE_ROWS[x.dtype])

@@ -1,10 +1,10 @@
-"""Prepacks quantized weights at load time, in the layout that `kernels/gemm/quantized_weights.cuh` reads."""
+"""Prepacks quantized weights at load time, in the layout that `kernels/gemm/packed_layout.cuh` defines."""
 
 import numpy as np
 
 from gpurt import dims
 from gpurt.concurrency import parallel_map
-from gpurt.dtypes import UINT8, DType, NDArray
+from gpurt.dtypes import FLOAT8_E4M3, UINT8, DType, NDArray
 from gpurt.prims import Primitive, Tensor
 from gpurt.prims.tape import apply
 
@@ -19,26 +19,33 @@ _CACHED_BYTES = 1 << 18  # of quantized values packed at once, so that they stay
 _EXCHANGES = {2: 0x0C0C0C0C, 4: 0x00F000F0, 8: 0x0000FF00}
 
 
-def pack(values: Tensor, scales: Tensor, zeros: Tensor | None, *, bits: int, k: int) -> Tensor:
+def pack(
+    values: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    shape: tuple[int, int, int],
+    *,
+    bits: int,
+    minifloat: DType | None,
+) -> Tensor:
     """Returns the packed weights as a lazy constant of bytes: [strips, steps, a `PackedStep`]."""
-    columns, _, block_bytes = map(int, values.shape)
-    shape = (
-        dims.ceil_div(columns, STRIP),
-        dims.ceil_div(k * bits, STEP_BITS),
-        step_bytes(block_bytes, scales.dtype, None if zeros is None else zeros.dtype),
-    )
-    return apply(_PACK, [values, scales, zeros], (UINT8, shape), bits=bits, shape=shape)
+    return apply(_PACK, [values, scales, zeros], (UINT8, shape), bits=bits, shape=shape, minifloat=minifloat)
 
 
-def step_bytes(block_bytes: int, scale_type: DType, zero_type: DType | None) -> int:
-    """Returns the size of a `PackedStep`: one step of a strip, with its scales and zero points."""
-    per_block = scale_type.itemsize + (0 if zero_type is None else zero_type.itemsize)
-    column_bytes = _COLUMN_BYTES + dims.ceil_div(_COLUMN_BYTES, block_bytes) * per_block
+def step_bytes(block_bytes: int, block_extra: int, column_extra: int) -> int:
+    """Returns the size of a `PackedStep`, given the bytes of scales and the like per block and per column."""
+    column_bytes = _COLUMN_BYTES + dims.ceil_div(_COLUMN_BYTES, block_bytes) * block_extra + column_extra
     return dims.round_up(STRIP * column_bytes, CHUNK_BYTES)
 
 
 def _pack(
-    values: NDArray, scales: NDArray, zeros: NDArray | None, *, bits: int, shape: tuple[int, int, int]
+    values: NDArray,
+    scales: NDArray,
+    zeros: NDArray | None,
+    *,
+    bits: int,
+    shape: tuple[int, int, int],
+    minifloat: DType | None,
 ) -> NDArray:
     """Packs the arrays on the host, a few strips per thread at a time."""
     packed, steps, block_bytes = np.zeros(shape, UINT8), shape[1], values.shape[2]
@@ -46,11 +53,17 @@ def _pack(
 
     def fill(first: int) -> None:
         columns = np.s_[first * STRIP : (first + strips_at_once) * STRIP]
+        own_scales = scales[columns]
+        if minifloat is not None and minifloat == FLOAT8_E4M3:  # kernels do not look for its NaN
+            own_scales = own_scales.copy()
+            own_scales[(values[columns] & 0x7F == 0x7F).any(2)] = np.nan
         fields = [
             _interleave_values(values[columns], steps, bits),
-            _per_step_blocks(scales[columns], steps, block_bytes),
+            _per_step_blocks(own_scales, steps, block_bytes),
         ]
-        if zeros is not None:
+        if zeros is not None and minifloat is not None:  # a column's scale, whose block is all of K
+            fields.append(_per_step_blocks(zeros[columns], steps, steps * _COLUMN_BYTES))
+        elif zeros is not None:
             points = _unpack_to_bytes(zeros[columns], bits) if zeros.dtype == UINT8 else zeros[columns]
             fields.append(_per_step_blocks(points, steps, block_bytes))
         width = sum(field.shape[2] for field in fields)

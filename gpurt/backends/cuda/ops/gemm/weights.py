@@ -32,6 +32,9 @@ class WeightFormat:
     bits: int  # of one weight
     block_size: int = 0  # the weights that share a scale; 0 if they are dense
     zero_type: DType | None = None  # None if there are no zero points
+    minifloat: DType | None = None  # the type of the values, unless they are integers
+    scale_type: DType | None = None  # of minifloats; integers' scales have the activations' type
+    has_column_scales: bool = False  # minifloats may have a second scale, in float32
 
     @classmethod
     def of(cls, matmul: Node) -> "WeightFormat | None":
@@ -44,19 +47,22 @@ class WeightFormat:
         k = int(x.shape[-1])
         if is_dense:
             return cls.dense(x.dtype, k)
-        return cls.quantized(matmul.inputs[1:], matmul.attributes["bits"], k)
+        return cls.quantized(matmul, k)
 
     @classmethod
     def dense(cls, dtype: DType, k: int) -> "WeightFormat":
         return cls(dtype, k, 8 * dtype.itemsize)
 
     @classmethod
-    def quantized(cls, tensors: Sequence[Tensor | None], bits: int, k: int) -> "WeightFormat":
-        """Returns the format of the quantized values, scales and zero points of `quantized_matmul`."""
-        values, scales, zeros = tensors
+    def quantized(cls, node: Node, k: int) -> "WeightFormat":
+        """Returns the format of a node's last three inputs, which are as for `quantized_matmul`."""
+        values, scales, zeros = node.inputs[-3:]
         assert values is not None and scales is not None
+        dtype, bits, minifloat = scales.dtype, node.attributes["bits"], node.attributes.get("minifloat")
         block_size = int(values.shape[-1]) * 8 // bits
-        return cls(scales.dtype, k, bits, block_size, None if zeros is None else zeros.dtype)
+        if minifloat is None:
+            return cls(dtype, k, bits, block_size, None if zeros is None else zeros.dtype)
+        return cls(node.operands[0].dtype, k, bits, block_size, None, minifloat, dtype, zeros is not None)
 
     @property
     def group(self) -> int:
@@ -78,7 +84,10 @@ class WeightFormat:
         """The bytes of one packed tile (a main-loop step of K by `STRIP` columns), scales included."""
         if not self.block_size:
             return packing.STRIP * packing.STEP_BITS // 8
-        return packing.step_bytes(self.block_size * self.bits // 8, self.dtype, self.zero_type)
+        per_block = [self.dtype if self.scale_type is None else self.scale_type, self.zero_type]
+        block_extra = sum(each.itemsize for each in per_block if each is not None)
+        column_extra = self.has_column_scales * FLOAT32.itemsize
+        return packing.step_bytes(self.block_size * self.bits // 8, block_extra, column_extra)
 
     @property
     def tile_bytes(self) -> int:
@@ -90,28 +99,37 @@ class WeightFormat:
         """How many steps a GEMV warp can load into registers at once."""
         if not self.block_size:  # columns that do not start on 16 bytes take a register for each weight
             return (8 if self.dtype in HALVES else 4) if self.k * self.bits % 128 == 0 else 2
-        return 4 if self.unpacks_quickly else 2
+        return 4 if self.unpacks_quickly and self._has_one_scale_per_chunk else 2
 
     @property
     def unpacks_quickly(self) -> bool:
-        """Whether the quantized values dequantize two at a time, with one scale per 16-byte chunk."""
+        """Whether the quantized values dequantize two at a time, and a 16-byte chunk's sum is scaled once."""
+        if self.minifloat is not None:
+            return self.dtype in HALVES
         has_byte_zeros = self.zero_type is None or self.zero_type == UINT8
-        has_one_scale = self.block_size * self.bits >= 8 * packing.CHUNK_BYTES
-        return (self.dtype, self.bits) in _QUICKLY_UNPACKED and has_byte_zeros and has_one_scale
+        return (
+            (self.dtype, self.bits) in _QUICKLY_UNPACKED and has_byte_zeros and self._has_one_scale_per_chunk
+        )
+
+    @property
+    def _has_one_scale_per_chunk(self) -> bool:
+        return self.block_size * self.bits >= 8 * packing.CHUNK_BYTES
 
     def kernel(self, file: str, name: str, generated: str = "", /, **constants: DType | int) -> CudaKernel:
         """Returns a kernel in `kernels/gemm`, specialised for this format and built on its header."""
         constants |= {"T": self.dtype, "K": self.k, "BITS": self.bits}
         constants |= {"STRIP": packing.STRIP, "TILE": TILE, "GROUP": self.group, "STEP_K": self.step_k}
+        header = "dense_weights.cuh"
         if self.block_size:
-            zero_type = UINT8 if self.zero_type is None else self.zero_type
-            constants |= {
-                "BLOCK_SIZE": self.block_size,
-                "HAS_ZEROS": self.zero_type is not None,
-                "Zero": zero_type,
-                "STEP_BYTES": self.step_bytes,
-            }
-        header = "quantized_weights.cuh" if self.block_size else "dense_weights.cuh"
+            constants |= {"BLOCK_SIZE": self.block_size, "STEP_BYTES": self.step_bytes}
+        if self.minifloat is not None and self.scale_type is not None:
+            header = "minifloat_weights.cuh"
+            constants |= {"StoredValue": self.minifloat, "Scale": self.scale_type}
+            constants["HAS_COLUMN_SCALES"] = self.has_column_scales
+        elif self.block_size:
+            header = "quantized_weights.cuh"
+            constants["HAS_ZEROS"] = self.zero_type is not None
+            constants["Zero"] = UINT8 if self.zero_type is None else self.zero_type
         return CudaKernel.of(f"gemm/{file}", name, f'{generated}\n#include "gemm/{header}"', **constants)
 
 
@@ -142,4 +160,5 @@ def packed(builder: StepBuilder, tensors: Sequence[Tensor | None], form: WeightF
     """Returns the device buffer that packs the quantized values, scales and zero points in `tensors`."""
     values, scales, zeros = tensors
     assert values is not None and scales is not None
-    return builder.dense(packing.pack(values, scales, zeros, bits=form.bits, k=form.k))
+    shape = dims.ceil_div(int(values.shape[0]), packing.STRIP), form.steps, form.step_bytes
+    return builder.dense(packing.pack(values, scales, zeros, shape, bits=form.bits, minifloat=form.minifloat))

@@ -35,6 +35,8 @@ class WgmmaGemm(KernelVariant[GemmProblem, WgmmaConfig]):
     def declines(self, problem: GemmProblem, target: CudaTarget) -> str | None:
         if problem.weights is None:
             return NEEDS_CONSTANT_WEIGHTS
+        if problem.weights.minifloat is not None:
+            return "it does not dequantize float8 or float4"
         if problem.dtype not in TYPES:
             return "it takes half precision and float32"
         if not GEMV_ROWS[-1] < problem.m <= MAX_SIDE or not 0 < problem.n <= MAX_SIDE:

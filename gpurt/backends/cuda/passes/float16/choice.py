@@ -54,6 +54,8 @@ class Float16Choice:
 
     def _why_not_float16(self, node: Node) -> str | None:
         """Returns why a costly node must stay in float32, or None."""
+        if node.attributes.get("minifloat") is not None:
+            return "its weights are narrower than float16 already"
         if node.primitive is prims.MATMUL:
             if all(operand.constant is None for operand in node.operands):
                 return "it has no weights, so nothing bounds its result"
