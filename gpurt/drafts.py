@@ -67,8 +67,12 @@ def drafting(target: Path) -> Iterator[FileDraft]:
     """Opens a staging folder for `target` and its siblings. Anything unpublished is deleted at the end."""
     folder = target.absolute().parent
     sweep(folder)
-    folder.stat()  # the lock would make a folder that is missing
     draft = FileDraft(folder / f".{target.name[:40]}{_MARK}{uuid.uuid4().hex}")
+    try:
+        Path(draft._lock.lock_file).touch()  # the lock would make a missing folder, or keep on trying
+    except OSError as error:
+        cure = "choose a folder that exists and can be written"
+        raise type(error)(f"cannot write {target} ({error.strerror}); {cure}") from None
     writer = os.getpid()
     with draft._lock:
         try:

@@ -11,10 +11,15 @@ def quoted(names: Iterable[object], most: int = 8) -> str:
     return ", ".join(listed[:most]) + rest
 
 
-def closest(name: object, known: Iterable[str]) -> str | None:
+def short_provider_name(provider: str) -> str:
+    """Returns "cuda" for "CUDAExecutionProvider"."""
+    return provider.lower().removesuffix("executionprovider")
+
+
+def closest(name: object, known: Iterable[str], likeness: float = 0.7) -> str | None:
     """Returns the known name that `name` is most likely a misspelling of, if any."""
     by_lower_case = {each.lower(): each for each in known}
-    matches = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1, cutoff=0.7)
+    matches = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1, cutoff=likeness)
     return by_lower_case[matches[0]] if matches else None
 
 

@@ -167,7 +167,9 @@ class IOBinding:
         self._results = [None] * len(self._targets)
         try:
             if not self._bound_outputs:
-                raise errors.InvalidArgument("no output is bound")
+                raise errors.InvalidArgument(
+                    f"no output is bound; call `bind_output({model.output_names[0]!r})` first"
+                )
             for name in self._unchecked:
                 model.all_inputs[name].check(self._inputs[name])
             self._unchecked.clear()

@@ -27,6 +27,7 @@ from gpurt.options import (
     GraphOptimizationLevel,
     WeightlessMode,
 )
+from gpurt.providers.selection import ProviderChoice
 from gpurt.session.partition import Partition
 from gpurt.session.restoring import DISABLE_COMPILE
 from gpurt.session.saving import CompiledModelWriter
@@ -89,6 +90,7 @@ class ModelCompiler:
         self._writes_plain_models = True
         self._providers: ProviderList | None = None
         self._provider_options: ProviderOptions | None = None
+        self._last_choices: list[ProviderChoice] = []
 
     def set_ep_context_binary_information(
         self, output_directory: str | os.PathLike[str], model_name: str
@@ -163,8 +165,9 @@ class ModelCompiler:
         """Compiles the model, writes its side files beside `place`, and passes its bytes to `deliver`."""
         source, options = self._source, self.options.snapshot()
         if isinstance(source, Path) and not source.exists():
-            raise errors.InvalidArgument(f"the model file {source} does not exist")
+            raise errors.InvalidArgument(str(files.not_a_file(source)))
         opened, choices = open_model(source, options, self._providers, self._provider_options)
+        self._last_choices = choices
         model, graph = opened.model, opened.model.onnx.graph
         if model_path is not None:
             options.config[CONTEXT_FILE] = str(model_path)
@@ -227,10 +230,10 @@ def compile_for_session(
     options: SessionOptions,
     providers: ProviderList | None,
     provider_options: ProviderOptions | None,
-) -> None:
-    """Writes the compiled model that `ep.context_enable` asks for, before the session loads."""
+) -> list[ProviderChoice] | None:
+    """Writes the compiled model that `ep.context_enable` asks for, and returns its choice of providers."""
     if not (os.path.isfile(source) if isinstance(source, Path) else source):
-        return  # the session's own error is the one to raise
+        return None  # the session's own error is the one to raise
     config = options.config
     compiler = ModelCompiler(
         options,
@@ -245,12 +248,15 @@ def compile_for_session(
     compiler._writes_plain_models = False
     compiler.compile_to_file()
     gc.collect()  # the graph is full of cycles, which hold the compiler's copy
+    return compiler._last_choices
 
 
 def _checked_output(given: str | os.PathLike[str]) -> Path:
     text, path = os.fspath(given), Path(given)
     if text.endswith(("/", os.sep)) or not path.suffix or path.is_dir():
-        raise errors.InvalidArgument(f"the output {text!r} must be a file's name, with an extension")
+        raise errors.InvalidArgument(
+            f"the output {text!r} must be a file's name, with an extension such as .onnx"
+        )
     if not path.parent.is_dir():
-        raise errors.InvalidArgument(f"the output's folder {path.parent} does not exist")
+        raise errors.InvalidArgument(f"the output's folder {path.parent} does not exist; create it first")
     return path

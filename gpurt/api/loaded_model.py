@@ -23,6 +23,7 @@ from gpurt.providers.selection import ProviderChoice
 from gpurt.runtime.host import run_options
 from gpurt.session import SessionExecutor
 from gpurt.session.partition import Partition
+from gpurt.wording import closest, did_you_mean, quoted
 
 
 class MissingInput(errors.InvalidArgument, ValueError):
@@ -131,10 +132,16 @@ class LoadedModel:
 
     def require_inputs(self, feeds: Mapping[str, object]) -> None:
         missing = [name for name, each in self.inputs.items() if name not in feeds and not each.is_optional]
-        if missing:
-            raise MissingInput(
-                f"Required inputs ({_quoted(missing)}) are missing from the feed ({_quoted(list(feeds))})"
-            )
+        if not missing:
+            return
+        declared = self.inputs[missing[0]].node_arg()
+        advice = f"Add {declared.name!r}, a {declared.type} of the shape {declared.shape}"
+        if unknown := [name for name in feeds if name not in self.all_inputs]:
+            meant = closest(unknown[0], missing) or missing[0]
+            advice = f"The model has no input {unknown[0]!r} (did you mean {meant!r}?)"
+        raise MissingInput(
+            f"Required inputs ({quoted(missing)}) are missing from the feed ({quoted(feeds)}). {advice}"
+        )
 
     def memory_of(self, device_type: str, device_id: int) -> MemorySpace:
         """Returns a device's memory, preferring a provider's own, which is freed with the session."""
@@ -159,10 +166,14 @@ class LoadedModel:
         return next(provider for provider in self.providers if provider.name in names)
 
     def unknown_input_message(self, name: str) -> str:
-        return f"Invalid input name: {name!r}. The model's inputs are {_quoted(list(self.inputs))}"
+        return (
+            f"Invalid input name: {name!r}{did_you_mean(name, self.inputs)}. The model's inputs are "
+            f"{quoted(self.inputs)}; leave out any other"
+        )
 
     def unknown_output_message(self, name: str) -> str:
-        return f"Invalid output name: {name!r}. The model's outputs are {_quoted(list(self.output_index))}"
+        hint = did_you_mean(name, self.output_index)
+        return f"Invalid output name: {name!r}{hint}. The model's outputs are {quoted(self.output_index)}"
 
     def _compile(self, names: Iterable[str]) -> SessionExecutor:
         """Partitions the graph among the providers and builds an executor for these inputs."""
@@ -171,8 +182,3 @@ class LoadedModel:
         partition = Partition(self.model, inputs, outputs, self.providers, self._catalog, self._options)
         restored = self.opened.restoration.nodes
         return SessionExecutor(self.model, partition, self.providers, restored, self._options)
-
-
-def _quoted(names: list[str], most: int = 8) -> str:
-    listed = ", ".join(map(repr, names[:most]))
-    return f"{listed} and {len(names) - most} more" if len(names) > most else listed

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from gpurt import dtypes, errors
-from gpurt.api import dlpack
+from gpurt.api import dlpack, feed_advice
 from gpurt.dtypes import DType
 from gpurt.ep import Array, DeviceArray
 from gpurt.graph import declared_shape
@@ -83,7 +83,8 @@ class TensorDeclaration:
                 return np.array(feed, self.dtype)
             except (TypeError, ValueError, OverflowError) as error:
                 raise errors.InvalidArgument(
-                    f"input {self.name!r} cannot be made into an array: {error}"
+                    f"input {self.name!r} cannot be made into an array: {error}. Feed {self.dtype} values of "
+                    f"the shape {self.node_arg().shape}, padding any rows that differ in length"
                 ) from None
         array = np.asarray(feed, order="C")
         if array.dtype.kind in "UST":
@@ -106,12 +107,14 @@ class TensorDeclaration:
 
     def _wrong_type(self, array: Array) -> Exception:
         declared = self.node_arg().type
+        advice = feed_advice.for_wrong_dtype(array.dtype, self.dtype)
         return errors.InvalidArgument(
-            f"input {self.name!r} is {array.dtype}, but the model declares {declared}"
+            f"input {self.name!r} is {array.dtype}, but the model declares {declared}. {advice}"
         )
 
     def _wrong_shape(self, shape: tuple[int, ...], detail: str) -> Exception:
         declared = self.node_arg().shape
         return errors.InvalidArgument(
-            f"input {self.name!r} has shape {list(shape)}, but the model declares {declared}: {detail}"
+            f"input {self.name!r} has shape {list(shape)}, but the model declares {declared}: {detail}. "
+            f"{feed_advice.for_wrong_shape(shape, declared)}"
         )

@@ -35,7 +35,9 @@ class OpenedModel:
 
 def as_path_or_bytes(given: ModelSource) -> Path | bytes:
     if not isinstance(given, str | bytes | os.PathLike):
-        raise TypeError(f"a model is a path or bytes, not {type(given).__name__}")
+        method = next((name for name in ("SerializeToString", "read") if hasattr(given, name)), None)
+        cure = f"; pass what its `.{method}()` returns" if method else ""
+        raise TypeError(f"a model is a path or bytes, not {type(given).__name__}{cure}")
     return given if isinstance(given, bytes) else Path(given)
 
 
@@ -44,12 +46,13 @@ def open_model(
     options: SessionOptions,
     providers: ProviderList | None = None,
     provider_options: ProviderOptions | None = None,
+    chosen: list[ProviderChoice] | None = None,
 ) -> tuple[OpenedModel, list[ProviderChoice]]:
-    """Reads a model, chooses its providers, restores its compiled nodes, and cleans up its graph."""
+    """Reads a model, chooses its providers unless `chosen`, restores its compiled nodes, and cleans it up."""
     options.refuse_unsupported()
     model = files.read_model(source, options)
     label = str(source) if isinstance(source, Path) else "the model"
-    choices = choose_providers(providers, provider_options, options, model)
+    choices = chosen or choose_providers(providers, provider_options, options, model)
     if options.config.get(COMPILE_ONLY) == "1":
         weightless_sources.name_weights(model)
     else:

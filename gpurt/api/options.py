@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from gpurt import errors
+from gpurt.api.config_keys import config_mistake
 from gpurt.api.value import OrtValue
 from gpurt.dtypes import NDArray
 from gpurt.ep.callbacks import EpContextConfig, OrtEpContextDataBuffer, wrap_ort_read_callback
@@ -25,6 +26,11 @@ class SessionOptions(SessionSettings):
     custom_registries: list[CustomRegistry] = field(default_factory=list, init=False)
     ep_context_config: EpContextConfig = field(default_factory=EpContextConfig, init=False)
     is_load_cancelled: bool = field(default=False, init=False)
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        self._add_entry(key, value)
+        if mistake := config_mistake(key, value):
+            self.warn(mistake)
 
     def add_initializer(self, name: str, value: OrtValue) -> None:
         """Replaces the weight of that name, if the model has one. Sessions share a host value's memory."""
@@ -54,7 +60,8 @@ class SessionOptions(SessionSettings):
 
     def register_custom_ops_library(self, path: str) -> NoReturn:
         raise errors.NotImplemented(
-            f"{path} is built for onnxruntime; gpurt takes custom operators through register_custom_registry"
+            f"{path} is built for onnxruntime. Write its operators in Python, and add them with "
+            "register_custom_registry or `gpurt.load_plugin(FILE)` (docs/guides/write-an-operator.md)"
         )
 
     def add_provider_for_devices(self, ep_devices: Sequence[OrtEpDevice], options: Mapping[str, Any]) -> None:
@@ -62,7 +69,7 @@ class SessionOptions(SessionSettings):
 
     def add_provider(self, name: str, options: Mapping[str, Any]) -> None:
         if name not in registry.provider_names():
-            raise RuntimeError(f"there is no provider {name!r}, only {', '.join(registry.provider_names())}")
+            raise RuntimeError(f"there is no provider {name!r}{selection.suggest_providers(name)}")
         if choice := selection.by_name(name, as_strings(options)):
             self._add_choice(choice)
 

@@ -15,6 +15,7 @@ from gpurt.package.reader import PackageVariant, ParsedPackage, read_package
 from gpurt.package.selection import VariantSelection, select
 from gpurt.providers import selection
 from gpurt.providers.selection import ProviderChoice
+from gpurt.wrong_files import explain_folder
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,8 @@ def select_only_component(
     """Selects a variant of a one-component package, for a session that is given a folder."""
     if not os.path.lexists(Path(folder, schema.MANIFEST_FILE)):
         raise errors.InvalidProtobuf(
-            f"{folder} is a folder, not an ONNX model, and no package: it has no {schema.MANIFEST_FILE}"
+            f"{folder} is a folder, not an ONNX model, and no package: it has no {schema.MANIFEST_FILE}. "
+            f"{explain_folder(Path(folder))}"
         )
     package = read_package(folder)
     if len(package.components) != 1:

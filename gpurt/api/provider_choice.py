@@ -82,6 +82,10 @@ def parse_provider_list(
     """Validates the `providers` and `provider_options` arguments, and returns options by name."""
     if isinstance(providers, str):
         raise ValueError(f"providers must be a list, such as [{providers!r}]")
+    if isinstance(provider_options, Mapping) and provider_options:
+        raise ValueError(
+            f"provider_options is a list with a dict for each provider, such as [{provider_options}]"
+        )
     if provider_options is not None:
         if len(provider_options) != len(providers) or not all(isinstance(name, str) for name in providers):
             raise ValueError("provider_options needs a list of provider names of the same length")
@@ -92,7 +96,10 @@ def parse_provider_list(
             case (str() as name, Mapping() as options):
                 requested.setdefault(name, as_strings(options))
             case _:
-                raise ValueError(f"a provider is a name or a (name, options) pair, not {entry!r}")
+                raise ValueError(
+                    f"a provider is a name or a (name, options) pair, not {entry!r}; write "
+                    f"providers=[({CUDA!r}, {{...}}), {CPU!r}]"
+                )
     return requested
 
 

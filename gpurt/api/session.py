@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpurt import errors, profiling
+from gpurt.api import feed_advice
 from gpurt.api.async_runner import AsyncRunner, RunCallback
 from gpurt.api.binding import IOBinding
 from gpurt.api.compiler import CONTEXT_ENABLE, compile_for_session
@@ -33,6 +34,7 @@ from gpurt.providers.selection import ProviderChoice
 from gpurt.runtime.warm_up import DimName, WarmUpIncomplete
 from gpurt.session import Explanation, OrtEpAssignedSubgraph
 from gpurt.session.restoring import check_compatibility
+from gpurt.wording import did_you_mean
 
 _RECORD_ASSIGNMENT = "session.record_ep_graph_assignment_info"
 
@@ -54,6 +56,11 @@ class InferenceSession:
     ) -> None:
         of_subclass = set(vars(self))
         given = sess_options or SessionOptions()
+        if not isinstance(given, SessionOptions):
+            kind = f"{type(given).__module__}.{type(given).__name__}".removeprefix("builtins.")
+            raise TypeError(
+                f"sess_options is a gpurt.SessionOptions, not {kind}; providers go in providers=[...]"
+            )
         source, options = as_path_or_bytes(path_or_bytes), given.snapshot()
         self._packaged = path_or_bytes if isinstance(path_or_bytes, PackagedModel) else None
         arguments = SessionArguments.of(self._packaged or source, options)
@@ -63,7 +70,8 @@ class InferenceSession:
         self._model_path = None if isinstance(source, bytes) else os.fspath(path_or_bytes)
         self._background = AsyncRunner()
         if unknown:
-            options.warn(f"InferenceSession ignores the arguments {', '.join(unknown)}")
+            hint = did_you_mean(next(iter(unknown)), ("sess_options", "providers", "provider_options"))
+            options.warn(f"InferenceSession ignores the arguments {', '.join(unknown)}{hint}")
         _stop_if_cancelled(given)
         folder = source if path_or_bytes and isinstance(source, Path) and os.path.isdir(source) else None
         if folder:
@@ -76,11 +84,12 @@ class InferenceSession:
         self._is_profiling = options.enable_profiling
         if self._profile:
             self._write_profile = when_dropped(self, ReleaseStage.USERS, self._profile.write)
+        chosen = None
         if options.config.get(CONTEXT_ENABLE) == "1":
-            compile_for_session(source, options, providers, provider_options)
+            chosen = compile_for_session(source, options, providers, provider_options)
         phase = "model_loading_array" if isinstance(source, bytes) else "model_loading_uri"
         with self._profiled_phase(phase):
-            opened, choices = open_model(source, options, providers, provider_options)
+            opened, choices = open_model(source, options, providers, provider_options, chosen)
         if self._packaged:  # again, since an asset may have changed before it was read
             self._packaged.variant.verify_assets()
         self._fingerprint = Fingerprint(opened, self._packaged, folder)
@@ -113,21 +122,27 @@ class InferenceSession:
         """Runs the model, and returns the named outputs or all. The arrays belong to the caller."""
         model = self._model
         feeds = {}
-        for name, feed in input_feed.items():
-            declaration = model.all_inputs.get(name)
-            if declaration is None:
-                model.require_inputs(input_feed)  # a misspelt name is a ValueError in onnxruntime
-                raise errors.InvalidArgument(model.unknown_input_message(name))
-            feeds[name] = array = declaration.convert(feed._array if isinstance(feed, OrtValue) else feed)
-            declaration.check(array)
         try:
-            indices = [model.output_index[name] for name in output_names or model.output_names]
-        except KeyError as error:
-            raise errors.InvalidArgument(model.unknown_output_message(error.args[0])) from None
-        targets: list[OutputTarget] = [None] * len(model.outputs)
-        for index in indices:
-            targets[index] = HOST
-        results: list[Any] = model.execute(*model.executor_and_inputs(feeds), targets, run_options)
+            for name, feed in input_feed.items():
+                declaration = model.all_inputs.get(name)
+                if declaration is None:
+                    model.require_inputs(input_feed)  # a misspelt name is a ValueError in onnxruntime
+                    raise errors.InvalidArgument(model.unknown_input_message(name))
+                feeds[name] = array = declaration.convert(feed._array if isinstance(feed, OrtValue) else feed)
+                declaration.check(array)
+            try:
+                indices = [model.output_index[name] for name in output_names or model.output_names]
+            except KeyError as error:
+                raise errors.InvalidArgument(model.unknown_output_message(error.args[0])) from None
+            targets: list[OutputTarget] = [None] * len(model.outputs)
+            for index in indices:
+                targets[index] = HOST
+            results: list[Any] = model.execute(*model.executor_and_inputs(feeds), targets, run_options)
+        except (AttributeError, TypeError, errors.InvalidArgument) as error:
+            feed_advice.check_run_arguments(output_names, input_feed, run_options)
+            if advice := feed_advice.for_failed_node(str(error), model.model, feeds):
+                raise type(error)(f"{error}. {advice}") from error.__cause__
+            raise
         for index, declaration in model.containers.items():
             if results[index] is not None:
                 results[index] = declaration.export(results[index])

@@ -29,6 +29,9 @@ class OrtValue:
         cls, array: NDArray, /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> "OrtValue":
         """Wraps a contiguous array without a copy on the CPU, or copies it to a GPU."""
+        if not isinstance(getattr(array, "dtype", None), np.dtype):
+            cure = "OrtValue.from_dlpack(x)" if hasattr(array, "__dlpack__") else "np.asarray(x, dtype)"
+            raise TypeError(f"expected a numpy array, not {type(array).__name__}; use `{cure}`")
         dtype = _checked_dtype(array.dtype, device_type)
         array = np.require(array, dtype, ["C", "A", "E"])
         memory = registry.memory_of(device_type, device_id)
@@ -147,6 +150,11 @@ def array_at(
     address: int, shape: Sequence[int], element_type: Any, device_type: str, device_id: int
 ) -> Array:
     """Wraps a raw pointer as an array. The caller owns the memory, and keeps it alive."""
+    if not isinstance(address, int | np.integer):
+        raise TypeError(
+            f"buffer_ptr is an address, not {type(address).__name__}: pass `x.ctypes.data` for numpy, "
+            "`x.data_ptr()` for PyTorch or `x.data.ptr` for CuPy"
+        )
     memory = registry.memory_of(device_type, device_id)
     extents, dtype = _checked_shape(shape), _checked_dtype(element_type, "a raw pointer")
     nbytes = math.prod(extents) * dtype.itemsize

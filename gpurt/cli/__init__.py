@@ -9,7 +9,6 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import NoReturn
 
 from gpurt import PackageError, errors
 from gpurt.cli import (
@@ -27,8 +26,9 @@ from gpurt.cli import (
     serve,
     tune,
 )
+from gpurt.cli.error_messages import CommandParser, describe
 from gpurt.cli.plugins import load_plugins, resolve_provider
-from gpurt.cli.terminal import CommandError, one_line, show_warnings_plainly
+from gpurt.cli.terminal import CommandError, one_line, reserving_stdout, show_warnings_plainly
 from gpurt.extras import MissingExtraError
 from gpurt.version import __version__
 
@@ -61,7 +61,7 @@ _EXPECTED_ERRORS: tuple[type[Exception], ...] = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _OneLineErrorParser(
+    parser = CommandParser(
         prog="gpurt", description="Run ONNX models on an NVIDIA GPU, or on numpy without one."
     )
     parser.add_argument("--version", action="version", version=f"gpurt {__version__}")
@@ -74,7 +74,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model can hold or write what the locale cannot encode
     try:
-        with warnings.catch_warnings(), _unwinding_on_sigterm():
+        with (
+            warnings.catch_warnings(),
+            _unwinding_on_sigterm(),
+            reserving_stdout() if getattr(arguments, "json", False) else contextlib.nullcontext(),
+        ):
             show_warnings_plainly()
             load_plugins(arguments)
             if getattr(arguments, "provider", None) is not None:
@@ -88,7 +92,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except _EXPECTED_ERRORS as error:
-        print(f"gpurt: error: {one_line(str(error) or type(error).__name__)}", file=sys.stderr)
+        print(f"gpurt: error: {describe(error)}", file=sys.stderr)
         return 1
 
 
@@ -103,8 +107,3 @@ def _unwinding_on_sigterm() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, before)
-
-
-class _OneLineErrorParser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"gpurt: error: {one_line(message)} (see `{self.prog} --help`)\n")

@@ -7,6 +7,7 @@ import gpurt
 from gpurt.cli.plugins import full_provider_name
 from gpurt.cli.sessions import add_provider_arguments, require_provider, why_no_cuda
 from gpurt.cli.terminal import CPU, CUDA, CommandError, add_json_argument, print_json, print_status, printable
+from gpurt.wrong_files import explain_folder, explain_missing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     model: Path = arguments.model
     if not model.is_file():
-        raise CommandError(f"{model} is not a model file")
+        cure = explain_folder(model) if model.is_dir() else explain_missing(model)
+        raise CommandError(f"{model} is not a model file. {cure}")
     output = arguments.output or model.with_name(f"{model.stem}_ctx.onnx")
     options = gpurt.SessionOptions()
     tuning = {"tuning_file": arguments.tuning_file} if arguments.tuning_file else {}

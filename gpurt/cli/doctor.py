@@ -206,6 +206,7 @@ def _report_lines(report: MachineReport) -> Iterator[str]:
             yield f"       Self-test of wgmma, bulk copies and dependent launch: {verdict}."
     if not any(device.type == "GPU" for device in report.devices):
         yield "  No NVIDIA GPU was found, so models run on numpy."
+        yield "  If it has one, `nvidia-smi` must list it: install the driver, or give Docker --gpus all."
 
     yield "\nVersions"
     versions = {"NVIDIA driver": report.driver_version or "not found"} | report.versions

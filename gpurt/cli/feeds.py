@@ -15,6 +15,7 @@ from gpurt.cli.sizes import complete_sizes
 from gpurt.cli.tensor_files import onnx_test_data, read_input_argument
 from gpurt.cli.terminal import CommandError
 from gpurt.dtypes import NDArray, from_type_name
+from gpurt.wording import did_you_mean, quoted
 
 
 def add_feed_arguments(parser: argparse.ArgumentParser, can_sweep: bool = False) -> None:
@@ -77,6 +78,8 @@ def showing_shapes(feeds: Mapping[str, Any]) -> Iterator[None]:
     try:
         yield
     except gpurt.InvalidArgument as error:
+        if "had the shapes" in str(error):  # the session says so itself, if a size is the evident cause
+            raise
         shown = dict(list(shapes_of(feeds).items())[:4])
         raise CommandError(
             f"{error} (the inputs had the shapes {shown}; see --dim, --shape and -i)"
@@ -102,8 +105,10 @@ def _parse_shape(text: str) -> list[int]:
 def _require_known(kind: str, names: Mapping[str, object], known: Mapping[str, object]) -> None:
     for name in names:
         if name not in known:
-            others = ", ".join(map(repr, list(known)[:8])) or "none"
-            raise CommandError(f"the model has no {kind} {name!r}; it has {others}")
+            others = quoted(known) or "none"
+            raise CommandError(
+                f"the model has no {kind} {name!r}{did_you_mean(name, known)}; it has {others}"
+            )
 
 
 def _read_given_inputs(session: gpurt.InferenceSession, texts: Sequence[str]) -> dict[str, Any]:

@@ -9,8 +9,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from gpurt.cli.error_messages import with_flags
 from gpurt.cli.language_models import add_model_arguments, load_model
-from gpurt.cli.terminal import CommandError, one_line, print_status, without_controls
+from gpurt.cli.terminal import (
+    CommandError,
+    add_json_argument,
+    one_line,
+    print_json,
+    print_status,
+    without_controls,
+)
 
 if TYPE_CHECKING:
     from gpurt.llm import Model, Reply, Stream
@@ -27,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     framing("--system", metavar="TEXT", help="a system message")
     framing("--raw", action="store_true", help="continue the prompt as it stands, without the chat template")
     parser.add_argument("--no-speculate", action="store_true", help="do not guess repeated text ahead")
+    add_json_argument(parser)
 
     # Each is stored under the name of its reply option, and only if it is given.
     add = parser.add_argument_group("the reply", argument_default=argparse.SUPPRESS).add_argument
@@ -63,22 +72,26 @@ def run(arguments: argparse.Namespace) -> None:
     try:
         ReplySettings(**options)  # a mistake should show before a download, not after
         text = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
-        if text is None and arguments.raw:
-            raise CommandError("--raw needs a prompt")
+        if text is None and (arguments.raw or arguments.json):
+            raise CommandError(f"--{'raw' if arguments.raw else 'json'} needs a prompt")
         if text is not None and not text.strip():
             raise CommandError("the prompt is empty")
         model = load_model(arguments, speculate=not arguments.no_speculate)
         if text is None:
-            _chat(model, arguments.system, options)
+            _chat(model, arguments, options)
+        elif arguments.json:
+            print_json(
+                _report(model.generate(_build_prompt(model, text, arguments), **options), model.provider)
+            )
         else:
             stream = model.stream(_build_prompt(model, text, arguments), **options)
             _print_stream(stream, model)
             print_status(_timing_summary(stream.reply, model.provider))
     except (ModelError, ValueError) as error:
-        raise CommandError(error) from error
+        raise CommandError(with_flags(error, arguments)) from error
 
 
-def _chat(model: Model, system: str | None, options: dict[str, Any]) -> None:
+def _chat(model: Model, arguments: argparse.Namespace, options: dict[str, Any]) -> None:
     """Answers each line of standard input in one conversation, until the input ends."""
     from gpurt.llm import ContextLengthError
 
@@ -88,7 +101,7 @@ def _chat(model: Model, system: str | None, options: dict[str, Any]) -> None:
         with suppress(ImportError):  # Windows edits lines without it
             import readline  # noqa: F401 (importing it gives `input` line editing and a history)
         print_status("Ctrl-C stops a reply, /clear starts again, and Ctrl-D leaves.")
-    opening = [] if system is None else [{"role": "system", "content": system}]
+    opening = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
     conversation = model.conversation(opening)
     while True:
         try:
@@ -101,7 +114,7 @@ def _chat(model: Model, system: str | None, options: dict[str, Any]) -> None:
             try:
                 _print_stream(conversation.stream(line, **options), model)
             except ContextLengthError as error:
-                print_status(f"gpurt: {one_line(str(error))}, or start again with /clear")
+                print_status(f"gpurt: {one_line(with_flags(error, arguments))}, or start again with /clear")
             except KeyboardInterrupt:
                 if not is_interactive:
                     raise
@@ -150,6 +163,11 @@ def _print_stream(stream: Stream, model: Model) -> None:
             print(flush=True)
     if stream.reply.finish_reason == "context_full":
         print_status(f"The reply filled the context of {model.context_length} tokens; see --context-length.")
+
+
+def _report(reply: Reply, provider: str) -> dict[str, Any]:
+    names = ("text", "finish_reason", "tokens", "prompt_tokens", "prompt_seconds", "tokens_per_second")
+    return {"provider": provider} | {name: getattr(reply, name) for name in names}
 
 
 def _timing_summary(reply: Reply, provider: str) -> str:

@@ -17,6 +17,7 @@ from gpurt.cli.terminal import (
     print_table,
     printable,
 )
+from gpurt.wrong_files import onnx_files_in
 
 _SOURCE = "an ONNX file, or anything that `gpurt generate` takes"
 _LONE_COMPONENT = "model"
@@ -146,6 +147,10 @@ def _package_source(model: str, precision: str | None, device: str) -> gpurt.Pac
     try:
         return package_source(model, precision=precision, device=device, progress=True)
     except (ModelError, ValueError) as error:
+        if isinstance(error, ModelError) and (files := onnx_files_in(Path(model))):
+            raise CommandError(
+                f"{model} is no checkpoint that gpurt converts; name an ONNX file, such as {files[0]}"
+            ) from error
         raise CommandError(error) from error
 
 

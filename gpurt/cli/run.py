@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -33,11 +34,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.output and arguments.output.suffix.lower() != ".npz":
-        raise CommandError(f"the outputs are saved as a .npz file, and {arguments.output} is not named so")
+        raise CommandError(
+            f"the outputs are saved as a .npz file, so write -o {os.path.splitext(arguments.output)[0]}.npz"
+        )
     if arguments.output and arguments.output.exists() and not arguments.overwrite:
         raise CommandError(f"{arguments.output} exists; --overwrite replaces it")
     if arguments.output and not arguments.output.parent.is_dir():
-        raise CommandError(f"the output's folder {arguments.output.parent} does not exist")
+        raise CommandError(f"the output's folder {arguments.output.parent} does not exist; create it first")
+    if arguments.profile and not (folder := Path(f"{arguments.profile}_").parent).is_dir():
+        raise CommandError(f"the profile's folder {folder} does not exist; create it first")
     options = session_options(arguments)
     options.enable_profiling, options.profile_file_prefix = bool(arguments.profile), arguments.profile or ""
     session = open_session(arguments, options)

@@ -1,12 +1,14 @@
 """`gpurt serve`: serves a language model over OpenAI's HTTP API."""
 
 import argparse
+import errno
 import ipaddress
 import os
 import socket
 import sys
 import warnings
 
+from gpurt.cli.error_messages import with_flags
 from gpurt.cli.language_models import add_model_arguments, load_model
 from gpurt.cli.terminal import CommandError, print_status
 from gpurt.extras import needing
@@ -67,7 +69,7 @@ def run(arguments: argparse.Namespace) -> None:
             hosts = [arguments.host, *arguments.allow_host]
             app = create_app(model, name, api_key=api_key, allowed_hosts=hosts, limits=limits)
         except (ModelError, ValueError) as error:
-            raise CommandError(error) from error
+            raise CommandError(with_flags(error, arguments)) from error
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             warnings.warn("there is no API key, so anyone who reaches this port can use it", stacklevel=1)
@@ -97,5 +99,9 @@ def _bound_socket(host: str, port: int) -> socket.socket:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except OSError as error:
-        raise CommandError(f"cannot listen on {host}:{port}: {error.strerror}") from error
+        is_port = error.errno in (errno.EADDRINUSE, errno.EACCES)
+        cure = (
+            "another --port, where 0 picks a free one" if is_port else "a --host of this machine, or 0.0.0.0"
+        )
+        raise CommandError(f"cannot listen on {host}:{port}: {error.strerror}; give {cure}") from error
     return listener

@@ -99,7 +99,10 @@ def require_provider(arguments: argparse.Namespace) -> None:
     name = full_provider_name(arguments.provider or "cuda")
     if name not in gpurt.get_available_providers():
         why = why_no_cuda() if name == CUDA else "it found no device"
-        raise CommandError(f"{name} is not available: {why}")
+        flags = [flag for flag in ("provider", "option") if getattr(arguments, flag)]
+        raise CommandError(
+            f"{name} is not available: {why}. To do without it, leave out --{' and --'.join(flags)}"
+        )
 
 
 def why_no_cuda() -> str:

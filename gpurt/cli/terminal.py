@@ -1,16 +1,20 @@
 """Errors, tables and JSON for the subcommands, and safe display of text that came from a model."""
 
 import argparse
+import contextlib
 import json
+import logging
 import re
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import TextIO
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 PRECISIONS = ("float32", "float16", "bfloat16", "int4")
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
+_reserved_streams: list[TextIO] = []
 
 
 class CommandError(Exception):
@@ -38,14 +42,28 @@ def printable(text: str) -> str:
 def show_warnings_plainly() -> None:
     """Prints each warning as one line, with no source location."""
     warnings.showwarning = lambda message, *_, **__: print_status(f"gpurt: warning: {one_line(str(message))}")
+    if logging.lastResort is not None:
+        logging.lastResort.setFormatter(logging.Formatter("gpurt: warning: %(message)s"))
 
 
 def add_json_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
+@contextlib.contextmanager
+def reserving_stdout() -> Iterator[None]:
+    """Keeps standard output for `print_json`. What plugins and libraries print goes to standard error."""
+    _reserved_streams.append(sys.stdout)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _reserved_streams.pop()
+
+
 def print_json(report: object) -> None:
-    print(json.dumps(report, indent=2, allow_nan=False))
+    stream = _reserved_streams[0] if _reserved_streams else sys.stdout
+    print(json.dumps(report, indent=2, allow_nan=False), file=stream, flush=True)
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:

@@ -4,9 +4,10 @@ import argparse
 import dataclasses
 from collections import Counter
 
+import gpurt
 from gpurt.cli.feeds import add_feed_arguments, make_feeds, showing_shapes
-from gpurt.cli.sessions import add_model_arguments, open_session
-from gpurt.cli.terminal import CommandError, add_json_argument, print_json, print_status, print_table
+from gpurt.cli.sessions import add_model_arguments, open_session, why_no_cuda
+from gpurt.cli.terminal import CUDA, CommandError, add_json_argument, print_json, print_status, print_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,8 +19,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if arguments.provider == "cpu":
-        raise CommandError("only the CUDA provider has kernels to tune; leave out --provider cpu")
+    if arguments.provider not in (None, "cuda"):
+        raise CommandError("only the CUDA provider has kernels to tune; leave out --provider")
+    if CUDA not in gpurt.get_available_providers():
+        raise CommandError(
+            f"{CUDA} is not available: {why_no_cuda()}. Tuning times kernels on a GPU: run it on a machine "
+            "with one, with --out FILE, and bring that file to `gpurt compile --tuning-file FILE`"
+        )
     arguments.option = [*arguments.option, ("tuning", "exhaustive")]  # the default list is shared
     if arguments.out:
         arguments.option.append(("tuning_file", arguments.out))

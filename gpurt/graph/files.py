@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from gpurt import errors
+from gpurt import errors, wrong_files
 from gpurt.dtypes import NDArray
 from gpurt.graph import maps, protobuf_wire, repairs, scopes, sparse, weight_overrides, weights
 from gpurt.graph.nodes import GRAPH_TYPES, all_node_protos
@@ -81,34 +81,47 @@ def read_graph(source: Path | bytes) -> ir.Model:
         file = SourceFile(source.absolute())
         with file.open() as data:
             model = _parse(data, f"{source} is", lambda at: file.read(*at))
-    except (FileNotFoundError, NotADirectoryError):
-        raise errors.NoSuchFile(f"the model file {source} does not exist") from None
-    except IsADirectoryError:
-        raise errors.InvalidProtobuf(f"{source} is a folder, not an ONNX model") from None
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        raise not_a_file(source) from None
     except OSError as error:
         raise errors.Fail(f"cannot read {source}: {error}") from None
     model.meta[_FILE] = file
     return model
 
 
+def not_a_file(path: Path) -> Exception:
+    """Returns the error for a model's path that names a folder, or nothing."""
+    if path.is_dir():
+        return errors.InvalidProtobuf(
+            f"{path} is a folder, not an ONNX model. {wrong_files.explain_folder(path)}"
+        )
+    return errors.NoSuchFile(f"the model file {path} does not exist. {wrong_files.explain_missing(path)}")
+
+
 def parse_skeleton(
     data: BinaryIO, subject: str
 ) -> tuple[onnx.ModelProto, dict[str, protobuf_wire.ByteRange]]:
     """Parses a model without its large tensors' data, and returns their byte ranges too."""
+    head = data.read(wrong_files.HEAD_BYTES)
+    if head[4:8] == b"ORTM":
+        raise errors.InvalidArgument(
+            f"{subject} in onnxruntime's own .ort format; give gpurt the .onnx model that it was made from"
+        )
     try:
         skeleton, extents = protobuf_wire.split_weights(data)
         proto = onnx.ModelProto.FromString(skeleton)
+        if proto.HasField("graph"):
+            return proto, extents
+        cause = "there is no graph"
     except DecodeError as error:
-        raise errors.InvalidProtobuf(f"{subject} not an ONNX model: {error}") from None
-    if not proto.HasField("graph"):
-        raise errors.InvalidProtobuf(f"{subject} not an ONNX model: there is no graph")
-    return proto, extents
+        cause = str(error)
+    cure = "Export or download it again, or if it holds a model's weights, name the .onnx file beside it"
+    explanation = wrong_files.explain_format(head) or f"{cause}. {cure}"
+    raise errors.InvalidProtobuf(f"{subject} not an ONNX model: {explanation}")
 
 
 def _parse(data: BinaryIO, subject: str, read: Callable[[protobuf_wire.ByteRange], NDArray]) -> ir.Model:
     """Parses and repairs a model. Large embedded weights bypass protobuf, and come through `read`."""
-    if data.read(8)[4:] == b"ORTM":
-        raise errors.InvalidArgument(f"{subject} in onnxruntime's own .ort format; gpurt loads .onnx models")
     proto, extents = parse_skeleton(data, subject)
     try:
         nodes = [node for body in (proto.graph, *proto.functions) for node in all_node_protos(body.node)]

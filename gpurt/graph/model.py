@@ -22,6 +22,7 @@ from gpurt.graph import (
 )
 from gpurt.graph.nodes import describe_node, is_constant
 from gpurt.options import GraphOptimizationLevel, SessionSettings
+from gpurt.wording import did_you_mean
 
 ModelSource: TypeAlias = str | bytes | os.PathLike[str]
 
@@ -93,6 +94,7 @@ def _clean_up(model: ir.Model, options: SessionSettings) -> None:
     if "" not in model.opset_imports and any(node.domain == "" for node in graph):
         raise errors.InvalidGraph("the model imports no version of the default opset; is the file truncated?")
     model.opset_imports.setdefault("com.microsoft", 1)  # as onnxruntime does; it has only one version
+    _warn_of_misspelt_dimensions(graph, options)
     for value in graph.inputs:
         if options.free_dimensions or options.denoted_dimensions:
             _apply_dimension_overrides(value, options)
@@ -107,6 +109,14 @@ def _clean_up(model: ir.Model, options: SessionSettings) -> None:
         except (ir.passes.PassError, ir.passes.InvariantError, ValueError) as error:
             raise errors.InvalidGraph(f"the model is not valid: {error.__cause__ or error}") from None
     shape_inference.infer_types_and_shapes(model)
+
+
+def _warn_of_misspelt_dimensions(graph: ir.Graph, options: SessionSettings) -> None:
+    """Other unknown names pass in silence, since one set of options may serve several models."""
+    names = {str(dim) for value in graph.inputs for dim in value.shape or () if not isinstance(dim, int)}
+    for name in options.free_dimensions:
+        if name not in names and (hint := did_you_mean(name, names - options.free_dimensions.keys())):
+            options.warn(f"no input has the dimension {name!r}, so its override changes nothing{hint}")
 
 
 def _apply_dimension_overrides(value: ir.Value, options: SessionSettings) -> None:

@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from gpurt import errors
+from gpurt import errors, wrong_files
 from gpurt.concurrency import parallel_map
 from gpurt.dtypes import NDArray
 from gpurt.options import SessionSettings
@@ -78,6 +78,11 @@ class SourceFile:
         parallel_map(fill, range(0, length, _CHUNK_BYTES))
         data.flags.writeable = False
         return data
+
+    def why_too_short(self) -> str:
+        """Returns why the file lacks bytes that its model refers to, and what to do."""
+        truncated = "the file is truncated, or belongs to another model. Copy or download it again"
+        return wrong_files.explain_file(self.path) or truncated
 
     def digest(self) -> str:
         """Returns a hash of the contents, computed once. A copy on another machine has the same."""

@@ -103,7 +103,7 @@ class ExternalFiles:
         if not 0 <= offset <= offset + length <= size:
             raise errors.Fail(
                 f"{file.path} has {size} bytes, but the weight {tensor.name!r} lies at bytes {offset} to "
-                f"{offset + length}: the file is truncated, or belongs to another model"
+                f"{offset + length}: {file.why_too_short()}"
             )
         if place not in self._arrays:
             data = file.read(offset, length)
@@ -130,6 +130,9 @@ class ExternalFiles:
         if not any(path.is_relative_to(folder) for folder in self._allowed):
             raise errors.Fail(f"{what} names {location!r}, which is outside the model's folder")
         if not os.path.isfile(path):
-            raise errors.NoSuchFile(f"the file {self._folder / location}, which holds {what}, does not exist")
+            raise errors.NoSuchFile(
+                f"the file {self._folder / location}, which holds {what}, does not exist. It was saved "
+                "beside the model: copy or download it too, under that name"
+            )
         self._files[location] = SourceFile(path, is_mapped=self._is_mapped)
         return self._files[location]

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from huggingface_hub.errors import (
 )
 from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
 
+from gpurt import wrong_files
 from gpurt.llm.errors import ModelError
 
 T = TypeVar("T")
@@ -87,15 +89,16 @@ class ModelFiles:
         self.folder = Path(source).expanduser()
         self._revision = revision
         self.on_hub = not (self.name and self.folder.is_dir())
-        self._progress_bar = _ShownBar if progress else _HiddenBar
+        self._progress = progress
         if not self.on_hub:
             if revision is not None:
                 raise ValueError(f"{self.name} is a folder, so it has no revision {revision!r}")
             return
         if self.folder.is_file():
-            raise ModelError(f"{self.name} is a file; give the folder that holds the model")
+            cure = wrong_files.explain_file(self.folder) or "give the folder that holds the model"
+            raise ModelError(f"{self.name} is a file; {cure}")
         if not isinstance(source, str) or not _HUB_NAME.fullmatch(source):
-            raise ModelError(f"no such folder: {self.name!r}")
+            raise ModelError(f"no such folder: {self.name!r}; name one, or a Hub model as in Qwen/Qwen3-0.6B")
         with self._hub_errors(f"{self.name} is not a folder, and cannot be fetched from the Hub"):
             self.folder = self._download_snapshot(DESCRIPTIONS, revision)
 
@@ -112,16 +115,20 @@ class ModelFiles:
         if not isinstance(name, str) or not _PLAIN_FILE_NAME.fullmatch(name):
             raise ModelError(f"{self.name} refers to {name!r}, which is not a plain file name")
         if self.on_hub and not self.has(name):
+            if self._progress and not sys.stderr.isatty():  # with no bar, a long download looks like a hang
+                print(f"Downloading {name} of {self.name}...", file=sys.stderr)
             with (
                 self._hub_errors(f"cannot download {name} of {self.name}"),
                 suppress(RemoteEntryNotFoundError),
             ):
                 commit = self.folder.name  # so that all files are of one revision
                 huggingface_hub.hf_hub_download(
-                    self.name, name, revision=commit, tqdm_class=self._progress_bar
+                    self.name, name, revision=commit, tqdm_class=_ShownBar if self._progress else _HiddenBar
                 )
         if not self.has(name):
             raise ModelError(f"{self.name} has no {name}")
+        if wrong_files.explain_file(self.folder / name) == wrong_files.LFS_POINTER:
+            raise ModelError(f"{self.folder / name} cannot be read: {wrong_files.LFS_POINTER}")
         return self.folder / name
 
     def fetch_optional(self, name: str) -> None:
@@ -167,9 +174,9 @@ def _explain_hub_error(error: Exception) -> str:
 
 
 class _ShownBar(tqdm):
-    """The Hub client's bar, drawn in logs too: a long download should not look like a hang."""
+    """The Hub client's bar, drawn only on a terminal."""
 
-    hidden = False
+    hidden: bool | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs | {"disable": self.hidden})  # type: ignore[no-untyped-call]

@@ -87,7 +87,7 @@ class Model:
             files, provider = package.files, package.provider
         graph = graph_files(files, precision, "cuda" if provider == CUDA else "cpu", progress)
         config = graph.config(GENAI_CONFIG)
-        limit = config.section("model").get("context_length", int)
+        self._max_context_length = limit = config.section("model").get("context_length", int)
         self.context_length = context_length or min(limit, DEFAULT_CONTEXT_LENGTH)
         if self.context_length > limit:
             raise ValueError(f"context_length is {context_length}, but {source} takes at most {limit}")
@@ -152,9 +152,11 @@ class Model:
         if not tokens:
             raise ValueError("the prompt is empty once it is tokenized")
         if len(tokens) >= self.context_length:
+            has_room = len(tokens) < self._max_context_length
+            cure = f" or raise the context length (context_length may be up to {self._max_context_length})"
             raise ContextLengthError(
                 f"the prompt has {len(tokens)} tokens, which leaves no room for a reply in a context of "
-                f"{self.context_length}; shorten it or raise the context length"
+                f"{self.context_length}; shorten it{cure * has_room}"
             )
         if (highest := max(tokens)) >= self._decoder.vocab_size:
             raise ModelError(f"the tokenizer gave the id {highest}, which is beyond the model's vocabulary")

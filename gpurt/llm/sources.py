@@ -20,7 +20,10 @@ def graph_files(files: ModelFiles, precision: str | None, device: str, progress:
             raise ValueError(f"{files.name} is an ONNX model already, so its precision cannot be chosen")
         return files
     if not files.has("config.json"):
-        raise ModelError(f"{files.name} holds no model: it has neither config.json nor {GENAI_CONFIG}")
+        raise ModelError(
+            f"{files.name} holds no model: it has neither config.json nor {GENAI_CONFIG}. Name the folder or "
+            "the Hub name of a language model's checkpoint"
+        )
     if precision is None:
         precision = "float16" if device == "cuda" else "float32"
     return ModelFiles(convert(files, precision, device, progress=progress))

@@ -36,7 +36,9 @@ def manifest_to_replace(root: Path) -> Json:
         path = root / schema.MANIFEST_FILE
         return schema.MANIFEST.check(schema.read(path), JsonLocation(path), strict=False)
     except PackageError as error:
-        raise PackageError(f"{root} is neither empty nor a package, and is left as it is: {error}") from None
+        raise PackageError(
+            f"{root} is neither empty nor a package, and is left as it is: {error}. Name a new folder"
+        ) from None
 
 
 def is_intact(root: Path, name: str, uri: str) -> bool:

@@ -1,4 +1,4 @@
-"""Progress bars for the long steps, on standard error."""
+"""Progress bars for the long steps, on standard error if that is a terminal."""
 
 import threading
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ _QUIET_SECONDS = 0.5  # a step that ends sooner shows no bar
 def counting_bytes(title: str, total: int | None, shown: bool) -> Iterator[Advance]:
     """Shows a progress bar in bytes, and yields the function that advances it."""
     options = {"unit": "B", "unit_scale": True, "delay": _QUIET_SECONDS, "leave": False}
-    with tqdm(desc=title, total=total, disable=not shown, **options) as bar:
+    with tqdm(desc=title, total=total, disable=_is_hidden(shown), **options) as bar:
         yield bar.update
 
 
@@ -29,10 +29,14 @@ def step(title: str, shown: bool) -> Iterator[None]:
             bar.refresh()
 
     clock = threading.Thread(target=tick, daemon=True)
-    with tqdm(desc=title, bar_format="{desc} [{elapsed}]", leave=False, disable=not shown) as bar:
+    with tqdm(desc=title, bar_format="{desc} [{elapsed}]", leave=False, disable=_is_hidden(shown)) as bar:
         clock.start()
         try:
             yield
         finally:
             done.set()
             clock.join()
+
+
+def _is_hidden(shown: bool) -> bool | None:
+    return None if shown else True  # with None, tqdm draws only on a terminal

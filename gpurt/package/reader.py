@@ -11,6 +11,7 @@ from gpurt.package.references import ASSETS_FOLDER, URI, PathResolver
 from gpurt.package.schema import Json, JsonLocation
 from gpurt.package.settings import VariantSettings
 
+_HOW_TO_BUILD = "`gpurt package build MODEL -o FOLDER` makes a package"
 RUNTIME = "ort"  # the consumer whose executor_info makes a session
 
 
@@ -95,7 +96,9 @@ def read_package(
     """Reads and validates a package. Paths may leave it only if both caller and layout allow that."""
     root = real_root(folder)
     if not os.path.isdir(root):
-        raise NotInPackage(f"{root} is not a folder, so it is not a package")
+        raise NotInPackage(f"{root} is not a folder, so it is not a package; {_HOW_TO_BUILD}")
+    if not os.path.lexists(root / schema.MANIFEST_FILE):
+        raise NotInPackage(f"{root / schema.MANIFEST_FILE} does not exist; {_HOW_TO_BUILD}")
     place = JsonLocation(root / schema.MANIFEST_FILE)
     manifest = schema.read(root / schema.MANIFEST_FILE)
     version = schema.version_of(manifest, place)

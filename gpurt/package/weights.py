@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from gpurt import errors
 from gpurt.graph import protobuf_wire, weights
-from gpurt.graph.files import parse_skeleton
+from gpurt.graph.files import not_a_file, parse_skeleton
 from gpurt.graph.source_file import ALIGNMENT, SourceFile
 from gpurt.package.assets import CHUNK_BYTES, Advance
 
@@ -21,7 +21,7 @@ _TYPED_FIELDS = ("float_data", "double_data", "int32_data", "int64_data", "uint6
 def separate_weights(source: Path, data: BinaryIO, advance: Advance) -> onnx.ModelProto:
     """Copies a model's weights into `data`, and returns the model, which knows it as WEIGHTS_FILE."""
     if not source.is_file():
-        raise errors.NoSuchFile(f"the model file {source} does not exist")
+        raise not_a_file(source)
     model_file = SourceFile(source)
     with model_file.open() as serialized:
         model, extents = parse_skeleton(serialized, f"{source} is")
@@ -78,9 +78,7 @@ def _tensors_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
 def _read_in_chunks(file: SourceFile, extent: protobuf_wire.ByteRange) -> Iterator[bytes]:
     start, end = extent.offset, extent.offset + extent.length
     if not 0 <= start <= end <= file.size:
-        raise errors.Fail(
-            f"{file.path} is truncated, or belongs to another model: it has no bytes {start} to {end}"
-        )
+        raise errors.Fail(f"{file.path} has no bytes {start} to {end}: {file.why_too_short()}")
     with file.open() as data:
         data.seek(start)
         for position in range(start, end, CHUNK_BYTES):

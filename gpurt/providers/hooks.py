@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from gpurt import errors
-from gpurt.runtime.plugin_errors import blamed, blaming
+from gpurt.ep.devices import CPU, CUDA
+from gpurt.runtime.plugin_errors import OWN_ERRORS, blamed, blaming
 
 
 class PluginHooks:
@@ -62,6 +63,8 @@ class PluginHooks:
             except Exception as error:
                 if isinstance(error, NotImplementedError) and not is_offered:
                     raise errors.Fail(f"{culprit} is needed, but is not defined") from None
+                if self.plugin in (CPU, CUDA) and isinstance(error, OWN_ERRORS):
+                    raise  # the hook's name means nothing to a user of the built-in providers
                 raise blamed(error, culprit) from error
 
         return call

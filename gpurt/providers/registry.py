@@ -99,6 +99,10 @@ def memory_of(device_type: str, device_id: int) -> MemorySpace:
     wanted = {"gpu": "cuda"}.get(device_type.lower(), device_type.lower())
     if wanted == "cpu":
         return HOST
+    if ":" in wanted:
+        raise errors.InvalidArgument(
+            f"device_type is a name such as 'cuda', not {device_type!r}; its number is device_id"
+        )
     return _find_memory(
         lambda info: (info.name.lower(), info.device_id) == (wanted, device_id), f"{wanted}:{device_id}"
     )
@@ -114,7 +118,9 @@ def _find_memory(matches: Callable[[OrtMemoryInfo], bool], description: str) -> 
             for info in map(device.memory_info, OrtDeviceMemoryType):
                 if info is not None and matches(info):
                     return factory_of(device).shared_memory(info)
-    raise errors.InvalidArgument(f"no usable device has the memory {description}; see `gpurt doctor`")
+    raise errors.InvalidArgument(
+        f"no usable device has the memory {description}; use 'cpu', or see `gpurt doctor`"
+    )
 
 
 def _plugin_factories() -> Iterator[RegisteredFactory]:

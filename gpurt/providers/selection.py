@@ -11,6 +11,7 @@ from gpurt.ep.devices import CPU, CUDA, OrtEpDevice, OrtHardwareDeviceType
 from gpurt.providers import registry
 from gpurt.providers.hardware import hardware_devices
 from gpurt.runtime.plugin_errors import blaming
+from gpurt.wording import closest, quoted, short_provider_name
 
 MAX_SELECTIONS = 8
 _BARE_CUDA_OPTIONS = ("use_tf32", "user_compute_stream", "has_user_compute_stream")
@@ -86,11 +87,21 @@ def by_name(name: str, options: Mapping[str, str]) -> ProviderChoice | None:
     """Selects a provider's first device, or the one that `device_id` names. If it has none, warns."""
     factory = registry.find(name)
     if factory is None or not factory.devices:
-        why = (" ".join(_problems(name)) or "It has no device") if factory else "There is no such provider"
+        why = f"There is no such provider{suggest_providers(name)}"
+        if factory:
+            why = " ".join(_problems(name)) or "It has no device; `gpurt doctor` lists those that were found"
         warnings.warn(f"The provider {name!r} is not available, and is skipped. {why}", stacklevel=2)
         return None
     choice = for_devices(factory.devices, options)
     return ProviderChoice(choice.devices[:1], choice.options)
+
+
+def suggest_providers(unknown: str) -> str:
+    """Returns the end of a message about an unknown provider: the closest name, or else all of them."""
+    names = {short_provider_name(name): name for name in registry.provider_names()}
+    if match := closest(short_provider_name(unknown), names):
+        return f" (did you mean {names[match]!r}?)"
+    return f"; gpurt has {quoted(names.values())}, and the first compiles its own kernels for NVIDIA GPUs"
 
 
 def available_names() -> list[str]:

@@ -18,6 +18,7 @@ from gpurt.ray import cluster, output, shards
 from gpurt.ray.errors import BatchError
 from gpurt.ray.predictor import Predictor
 from gpurt.ray.source import parquet_files
+from gpurt.wrong_files import explain_missing
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
@@ -43,7 +44,7 @@ def map_parquet(
     if batch_size < 1 or (workers is not None and workers < 1):
         raise BatchError("the batch size and the number of workers must be at least 1")
     if not os.path.exists(model):
-        raise gpurt.NoSuchFile(f"there is no model at {os.fspath(model)!r}")
+        raise gpurt.NoSuchFile(f"there is no model at {os.fspath(model)!r}. {explain_missing(Path(model))}")
     source, target = _local_path(source), _local_path(target)
     files = parquet_files(source)
     output.check(target, files, overwrite)
@@ -70,7 +71,7 @@ def map_parquet(
         workers = min(workers or most, most, len(work))
         with (
             output.writing(target, len(work), files, overwrite) as folder,
-            tqdm(total=total, unit=" rows", disable=not progress) as bar,
+            tqdm(total=total, unit=" rows", disable=None if progress else True) as bar,
             contextlib.closing(
                 _run_shards(work, workers, resources, make_predictor, source, folder, batch_size, keep)
             ) as results,

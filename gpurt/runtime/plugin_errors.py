@@ -1,11 +1,14 @@
 """Turns an exception from a plugin's code into one of gpurt's errors, which names the plugin."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from gpurt import errors
 
-_OWN_ERRORS = tuple(kind for kind in vars(errors).values() if isinstance(kind, type))
+_PACKAGE = Path(errors.__file__).parent
+OWN_ERRORS = tuple(kind for kind in vars(errors).values() if isinstance(kind, type))
 
 
 def blamed(error: Exception, culprit: str) -> Exception:
@@ -13,9 +16,9 @@ def blamed(error: Exception, culprit: str) -> Exception:
 
     gpurt's own classes are kept, so that a plugin can raise `InvalidArgument`. The rest become `Fail`.
     """
-    kind = next((kind for kind in _OWN_ERRORS if isinstance(error, kind)), None)
+    kind = next((kind for kind in OWN_ERRORS if isinstance(error, kind)), None)
     if kind is None:
-        return errors.Fail(f"{culprit} raised {type(error).__name__}: {error}")
+        return errors.Fail(f"{culprit} raised {type(error).__name__}: {error}{_plugin_line(error)}")
     return kind(f"{culprit}: {error}")  # type: ignore[no-any-return]
 
 
@@ -26,3 +29,17 @@ def blaming(culprit: str) -> Iterator[None]:
         yield
     except Exception as error:
         raise blamed(error, culprit) from error
+
+
+def _plugin_line(error: Exception) -> str:
+    """Returns " (ops.py, line 7)" for the last line that ran in the file that gpurt called, if any."""
+    frames = [
+        (Path(frame.f_code.co_filename), line) for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
+    theirs = [
+        (path, line)
+        for path, line in frames
+        if not path.is_relative_to(_PACKAGE) and path.stem != "contextlib"
+    ]
+    lines = [line for path, line in theirs if path == theirs[0][0]]
+    return f" ({theirs[0][0].name}, line {lines[-1]})" if lines else ""

@@ -94,7 +94,8 @@ class Partition:
             if placement.provider == CPU:
                 raise errors.Fail(
                     f"the {describe_node(node)} falls to the CPU, which {DISABLE_CPU_FALLBACK} forbids "
-                    f"({_list_reasons(placement.declined) or 'there is no other provider'})"
+                    f"({_list_reasons(placement.declined) or 'there is no other provider'}); "
+                    "remove that entry to allow it"
                 )
 
 
@@ -117,7 +118,8 @@ def _assign_nodes(
                 maker = node.attributes.get_string("source", "an unnamed provider")
                 raise errors.NotImplemented(
                     f"the {describe_node(node)} was compiled by {maker!r}, and no provider of this session "
-                    f"takes it ({_list_reasons(declined[node])})"
+                    f"takes it ({_list_reasons(declined[node])}). Run it with that provider, which "
+                    "`gpurt doctor` checks, or use the model that it was compiled from"
                 )
             is_redefined = not whole.redefined.keys().isdisjoint([node, *scopes.nested_nodes(node)])
             if not is_redefined and not catalog.kernels_for_operator(node):

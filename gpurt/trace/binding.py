@@ -14,6 +14,7 @@ from gpurt.graph import attribute_values, describe_node, functions, inference, s
 from gpurt.graph.model import constant_value
 from gpurt.graph.nodes import is_constant
 from gpurt.ops.functions import function_schema
+from gpurt.ops.registry import versions
 from gpurt.prims import Tensor
 from gpurt.prims.tape import literal_from_array
 from gpurt.trace.calls import OperatorCall, needed_calls
@@ -56,16 +57,24 @@ def _find_operator(node: ir.Node, opsets: Mapping[str, int]) -> ops.Operator | o
         )
     if opset is None:
         raise errors.Fail(f"{name} is in a domain that the model does not import")
-    if node.domain == "" and opset > onnx.defs.onnx_opset_version():
-        raise errors.Fail(f"opset {opset} is newer than the installed onnx knows")
+    if node.domain == "" and opset > (newest := onnx.defs.onnx_opset_version()):
+        raise errors.Fail(
+            f"opset {opset} is newer than the installed onnx knows; export with opset {newest} or lower"
+        )
     if found := ops.find(node.domain, node.op_type, opset) or function_schema(
         node.domain, node.op_type, opset
     ):
         return found
+    cure = (
+        "Export the model without it, or define it in a Python file (docs/guides/write-an-operator.md) and "
+        "load that with `gpurt.load_plugin(FILE)`"
+    )
+    if later := versions(node.domain, node.op_type):
+        cure = f"Export the model with opset {later[0].since} or later"
     if onnx.defs.has(node.op_type, node.domain) or node.domain == "com.microsoft":
-        raise errors.NotImplemented(f"gpurt does not implement {name} in opset {opset}")
+        raise errors.NotImplemented(f"gpurt does not implement {name} in opset {opset}. {cure}")
     raise (errors.Fail if node.domain else errors.InvalidGraph)(
-        f"{name} is not a known operator in opset {opset}"
+        f"{name} is not a known operator in opset {opset}. {cure}"
     )
 
 

@@ -48,7 +48,10 @@ def parse(name: str) -> int:
         if name == f"sm_{architecture}":
             return architecture
     known = ", ".join(f"sm_{architecture}" for architecture in SHARED_KB)
-    raise errors.InvalidArgument(f"{name!r} is not an architecture that gpurt knows: {known}")
+    raise errors.InvalidArgument(
+        f"{name!r} is not an architecture that gpurt knows: {known}. Write a GPU's compute capability, as in "
+        "sm_75 for a T4, sm_80 for an A100, sm_86 for an A10, sm_89 for an L4 and sm_90 for an H100"
+    )
 
 
 def of_device(device: OrtEpDevice) -> int:

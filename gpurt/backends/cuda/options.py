@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping
 
 from gpurt import errors
+from gpurt.wording import did_you_mean
 
 _MEMORY_LIMITS = ("gpu_mem_limit", "gpu_device_mem_limit")  # the second is that of onnxruntime's CUDA plugin
 _OWN = (
@@ -24,8 +25,8 @@ _UNSIGNED = re.compile(r"0x[0-9a-f]{1,16}|[0-9]{1,20}", re.IGNORECASE)
 def warn_of_unknown(options: Mapping[str, str]) -> None:
     for name in options:
         if name not in _OWN and not _IGNORED.fullmatch(name):
-            message = f"the CUDA option {name!r} is unknown, and changes nothing. gpurt has {', '.join(_OWN)}"
-            warnings.warn(message, stacklevel=2)
+            hint = did_you_mean(name, _OWN) or f". gpurt has {', '.join(_OWN)}"
+            warnings.warn(f"the CUDA option {name!r} is unknown, and changes nothing{hint}", stacklevel=2)
 
 
 def memory_limit(options: Mapping[str, str]) -> float:
