@@ -69,7 +69,7 @@ def for_failed_node(message: str, model: PreparedGraph, feeds: Mapping[str, Arra
         return None
     if INDEX_OUT_OF_RANGE in message:
         table = model.constants.get(node.inputs[0]) if node.inputs[0] is not None else None
-        if node.op_type != "Gather" or table is None or node.attributes.get_int("axis", 0):
+        if node.op_type != "Gather" or table is None or node.attributes.get_int("axis"):
             return "Check the integer inputs that it depends on"
         return (
             f"Its table has {len(table)} rows. If it looks up token ids, use the model's own tokenizer; "

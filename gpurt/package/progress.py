@@ -1,5 +1,6 @@
 """Progress bars for the long steps, on standard error if that is a terminal."""
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +22,9 @@ def counting_bytes(title: str, total: int | None, shown: bool) -> Iterator[Advan
 
 @contextmanager
 def step(title: str, shown: bool) -> Iterator[None]:
-    """Shows the elapsed time of work whose length is not known."""
+    """Shows the elapsed time of work whose length is not known. A log gets only its title."""
+    if shown and not sys.stderr.isatty():
+        print(f"{title}...", file=sys.stderr)
     done = threading.Event()
 
     def tick() -> None:

@@ -119,7 +119,7 @@ def test_compile(command, flags, files):
         ("package build --component a=1.onnx --component a=2.onnx -o new", "twice"),
         ("package build --component a=1.onnx --component b=1.onnx --cpu-model 2.onnx -o new", "one of a, b"),
         ("package build 3.onnx -o new", "3.onnx does not exist"),
-        ("package build ./pkg/a -o new", "holds no model"),
+        ("package build ./pkg/a -o new", "name an ONNX file, such as pkg/a/model.onnx"),
         ("package build 1.onnx --arch 90 -o new", "'90'"),
         ("package build 1.onnx --precision int4 -o new", "precision"),
         ("package build 1.onnx -o .", "neither empty nor a package"),

@@ -116,10 +116,9 @@ def test_an_output_that_cannot_be_written(gpurt_says):
 
 
 @pytest.mark.parametrize(
-    "line", ["run text.onnx", "package build text.onnx -o out", "cache show assets", "package show built"]
+    "line", ["run text.onnx", "package build text.onnx -o out", "cache show assets", "package verify built"]
 )
 def test_json_is_all_of_the_output_and_no_bar_reaches_a_pipe(gpurt_says, line):
     gpurt.build_package("text.onnx", "built")
     out, err = gpurt_says(f"{line} --json")
-    assert json.loads(out) and not err
-    assert not gpurt_says("package verify built")[1]
+    assert json.loads(out) and "\r" not in err

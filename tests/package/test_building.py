@@ -121,7 +121,7 @@ def truncated(path):
     [
         (lambda good, path: path, gpurt.NoSuchFile, "other.onnx"),
         (lambda good, path: __file__, gpurt.InvalidProtobuf, "test_building"),
-        (lambda good, path: truncated(path), gpurt.Fail, "weights.bin is truncated"),
+        (lambda good, path: truncated(path), gpurt.Fail, "weights.bin .* is truncated"),
         (lambda good, path: {"../up": good}, gpurt.InvalidArgument, "cannot name a component"),
         (lambda good, path: gpurt.PackageSource(good, {"../up": good}), gpurt.InvalidArgument, "name a file"),
         (
