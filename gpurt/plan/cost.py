@@ -119,6 +119,11 @@ def _quantized_gather(node: Node, in_place: Container[Tensor]) -> _Work:
     return _Work(0, dict.fromkeys(tables, _share(_size(indices), _shape(tables[0])[0])))
 
 
+def _segment_reduce(node: Node, in_place: Container[Tensor]) -> _Work:
+    table, indices = node.operands[0], node.inputs[1]
+    return _Work(0, {} if indices is None else {table: _share(_size(indices), _shape(table)[0])})
+
+
 def _scatter(node: Node, in_place: Container[Tensor]) -> _Work:
     (x, _, updates), (result,) = node.operands, node.outputs
     return _Work(0, {x: 0, result: _share(_size(updates), _size(x))} if result in in_place else {})
@@ -195,6 +200,7 @@ _COUNTERS: dict[str, Callable[[Node, Container[Tensor]], _Work]] = {
     "convolve": _convolve,
     "gather": _gather,
     "quantized_gather": _quantized_gather,
+    "segment_reduce": _segment_reduce,
     "scatter": _scatter,
     "dense_attention": _dense_attention,
     "attention": _cached_attention,

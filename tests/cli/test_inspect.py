@@ -204,6 +204,44 @@ def test_large_transfers_weight_reads_and_layout_copies(summary_of):
     assert "8 MB" in found["host_transfer"]["problem"] and "8 MB" in found["layout_copy"]["problem"]
 
 
+def test_a_qdq_layer_that_runs_in_float32_and_its_cure(summary_of):
+    def layer(axis):
+        nodes = [
+            helper.make_node("DequantizeLinear", ["x", "x_scale"], ["a"]),
+            helper.make_node("DequantizeLinear", ["w", "w_scales"], ["b"], axis=axis),
+            helper.make_node("MatMul", ["a", "b"], ["y"], "dense"),
+        ]
+        scales = np.linspace(1, 2, 64, dtype=np.float32)
+        constants = {
+            "x_scale": np.array(0.5, np.float32),
+            "w": np.ones((64, 64), np.int8),
+            "w_scales": scales,
+        }
+        return model_of(nodes, [declare("x", np.int8, [32, 64])], [declare("y", np.float32)], constants)
+
+    assert "MatMul 'dense'" in summary_of(layer(0))["found"]["dequantized"]["problem"]
+    assert "dequantized" not in summary_of(layer(1))["found"]
+
+
+def test_weights_that_each_run_expands(summary_of):
+    operands = np.ones((64, 4096), np.float16), np.ones(4096 * 2048, np.uint8), np.ones(4096 * 64, np.float16)
+    sizes = {"K": 4096, "N": 4096, "block_size": 64, "quant_type": 1}
+    model, _ = single_node("MatMulBnb4", *operands, constant=[1, 2], domain="com.microsoft", **sizes)
+    assert (
+        "MatMulNBits"
+        in summary_of(model, "--arch sm_90 --shape x0=64,4096")["found"]["expanded_weights"]["advice"]
+    )
+
+
+@pytest.mark.sweep
+def test_a_compiled_model_is_not_told_to_pass_an_option(gpurt_says):
+    onnx.save(linear(2048, 1024), "m.onnx")
+    gpurt_says("compile m.onnx --arch sm_80")
+    findings = json.loads(gpurt_says("inspect m_ctx.onnx --arch sm_80 --json")[0])["summary"]["findings"]
+    (advice,) = (each["advice"] for each in findings if each["kind"] == "float32")
+    assert "compile its source" in advice
+
+
 def test_small_kernels_get_a_sweep_to_try(summary_of):
     text = "g (float[n, 8] x) => (y) { a = Softmax(x)  b = Softmax<axis = 0>(a)  y = Softmax(b) }"
     assert (

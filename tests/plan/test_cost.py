@@ -128,6 +128,17 @@ def test_a_layout_copy_has_a_cost_of_its_own():
     assert costs(model, {"x": ones(6, 10)}) == [("layout copy", 2 * 4 * 60, 0, 0, "")]
 
 
+def test_a_concat_costs_only_the_parts_that_it_copies():
+    model = parse_model(
+        "g (float[4, 64] a, float[8, 64] b) => (y) { n = Neg(a)  y = Concat<axis = 0>(n, b) }"
+    )
+    steps = costs(model, {"a": ones(4, 64), "b": ones(8, 64)})
+    assert total(steps, "concat") == (2 * 4 * 8 * 64, 0) and total(steps, "elementwise") == (
+        2 * 4 * 4 * 64,
+        0,
+    )
+
+
 def test_the_precision_options_change_the_arithmetic():
     node = single_node("MatMul", ones(64, 64), ones(64, 64), constant=[1])
     for options, expected in ({}, "float32"), ({"use_tf32": "1"}, "tf32"), ({"use_float16": "1"}, "float16"):

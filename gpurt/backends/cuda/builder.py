@@ -145,16 +145,34 @@ class StepBuilder:
     def copied(self, view: StridedView) -> StridedView:
         """Emits a copy of the view into contiguous scratch memory, and returns that."""
         target = self.scratch(view.dtype, view.shape)
-        self._copy_as(StepFamily.COPY, target, view)
+        with self.costed_as_copies(StepFamily.COPY, [view]):
+            self._copier(self, target, view)
         return target
 
     def copy(self, target: StridedView, source: StridedView) -> None:
         """Emits a strided copy, which also converts between dtypes."""
         family = self.source.cost.family
         if family in (StepFamily.VIEW, StepFamily.CONCAT):  # they cost only what has to be copied
-            self._copy_as(StepFamily.COPY if family == StepFamily.VIEW else family, target, source)
+            with self.costed_as_copies(StepFamily.COPY if family == StepFamily.VIEW else family, [source]):
+                self._copier(self, target, source)
         else:
             self._copier(self, target, source)
+
+    @contextlib.contextmanager
+    def costed_as_copies(self, family: str, sources: Sequence[StridedView]) -> Iterator[None]:
+        """Gives the steps in the block the cost of copying these views, instead of their node's."""
+        nbytes: Dim = 0
+        for view in sources:
+            stored = (
+                n for n, stride in zip(view.shape, view.strides, strict=True) if not dims.same(stride, 0)
+            )
+            nbytes += (dims.product(stored) + view.size) * view.dtype.itemsize
+        of_node = self.source
+        self.source = StepOrigin(of_node.origins, StepCost(family, dims.traced_value(nbytes)))
+        try:
+            yield
+        finally:
+            self.source = of_node
 
     def result(self, tensor: Tensor, order: AxisOrder | None = None) -> StridedView:
         """Allocates a node's dense output, or returns the input buffer that the plan updates in place."""
@@ -226,19 +244,6 @@ class StepBuilder:
     ) -> None:
         """Appends a library call, which runs as `function(stream, *arguments)`."""
         self.steps.append(LibraryCall(name, function, arguments, self.source, rows))
-
-    def _copy_as(self, family: str, target: StridedView, source: StridedView) -> None:
-        """Emits a copy with a cost of its own, apart from that of the node being lowered."""
-        stored = (
-            n for n, stride in zip(source.shape, source.strides, strict=True) if not dims.same(stride, 0)
-        )
-        nbytes = dims.product(stored) * source.dtype.itemsize + target.size * target.dtype.itemsize
-        of_node = self.source
-        self.source = StepOrigin(of_node.origins, StepCost(family, dims.traced_value(nbytes)))
-        try:
-            self._copier(self, target, source)
-        finally:
-            self.source = of_node
 
     def _fork(self) -> StepBuilder:
         """Returns a child builder that sees this one's tensors, and keeps its own steps."""

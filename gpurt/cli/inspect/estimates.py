@@ -44,7 +44,7 @@ class RunEstimate:
     session: gpurt.InferenceSession
     groups: Sequence[gpurt.OrtEpAssignedSubgraph]
     steps: Sequence[EstimatedStep]
-    notes: Sequence[str]
+    notes: Sequence[Any]  # sentences, each with a `kind`
     memory: Mapping[str, ProviderMemory]
     weights: Sequence[tuple[str, int, int]]  # the type, elements and bytes, as the model stores them
     feeds: Mapping[str, Any]

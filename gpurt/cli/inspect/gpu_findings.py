@@ -9,7 +9,7 @@ from gpurt.cli.inspect.estimates import (
     RunEstimate,
     total_seconds,
 )
-from gpurt.cli.inspect.findings import MATMULS, Finding, cache_names, node_name, op_type_of
+from gpurt.cli.inspect.findings import Finding, cache_names, node_name, op_type_of
 from gpurt.cli.layout import commonest, counted, format_quantity, format_seconds, shorten
 from gpurt.cli.terminal import CUDA
 from gpurt.roofline import StepFamily
@@ -89,7 +89,7 @@ def _weight_reads(run: RunEstimate) -> Iterator[Finding]:
 
 def _expanded_weights(run: RunEstimate) -> Iterator[Finding]:
     expanding = (step for step in run.gpu_steps if op_type_of(step) in _EXPANDING_OPERATORS)
-    if steps := [step for step in expanding if step.cost.family not in MATMULS]:
+    if steps := [step for step in expanding if step.name.startswith("dequantize")]:
         problem = f"Each run expands the weights of {commonest(map(op_type_of, steps))}, to multiply them."
         advice = "Quantize to MatMulNBits instead, whose weights stay packed (docs/guides/quantize.md)."
         yield Finding("expanded_weights", total_seconds(steps), problem, advice)

@@ -162,7 +162,7 @@ def _copied_caches(run: RunEstimate) -> Iterator[Finding]:
 
 
 def _not_precompiled(run: RunEstimate) -> Iterator[Finding]:
-    if notes := [note for note in run.notes if "compiled model" in note.rpartition("': ")[2]]:
+    if notes := [note for note in run.notes if note.kind.name == "NOT_PRECOMPILED"]:
         origins = {note.rpartition(": ")[0] for note in notes}
         seconds = total_seconds(step for step in run.gpu_steps if step.origins[0] in origins)
         problem = f"The compiled model lacks the fastest kernels for {counted(len(origins), 'node')}."

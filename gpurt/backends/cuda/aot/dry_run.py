@@ -7,6 +7,7 @@ from gpurt.backends.cuda.aot.compiling import CompileOnlyCudaEp
 from gpurt.backends.cuda.aot.restoring import as_compiled_for
 from gpurt.backends.cuda.runtime.layout import BufferLayout
 from gpurt.backends.cuda.runtime.report import describe_steps, plan_memory
+from gpurt.backends.cuda.steps import weight_buffers
 from gpurt.backends.cuda.target import CudaTarget
 from gpurt.ep import Array, OutputTarget
 from gpurt.ep.provider import EpInfo
@@ -23,8 +24,8 @@ class DryRunCudaEp(CompileOnlyCudaEp):
     def prepare(self, plan: Plan) -> Executable:
         builder = lowering.lower(self._convert_plan(plan), self._target)
         plan.notes.extend(builder.notes)
-        lines = describe_steps(builder.steps, plan_memory(builder, BufferLayout(builder, "cuda:0")))
-        return _DryRunExecutable(lines, PlaceholderOutputs(builder.plan))
+        memory = plan_memory(builder, BufferLayout(builder, "cuda:0"), weight_buffers(builder.steps))
+        return _DryRunExecutable(describe_steps(builder.steps, memory), PlaceholderOutputs(builder.plan))
 
 
 class _DryRunExecutable:

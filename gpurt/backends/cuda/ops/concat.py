@@ -14,6 +14,7 @@ from gpurt.dims import Dim, Shape
 from gpurt.plan.bindings import ALIGNMENT
 from gpurt.plan.views import StridedView, coalesce_axes
 from gpurt.prims import Node
+from gpurt.roofline import StepFamily
 
 _THREADS, _AT_ONCE = 256, 2
 _PARTS, _RANK = 8, 4  # they fill half of the 4 KB that a kernel's parameters may have
@@ -35,7 +36,7 @@ def lower_concat(builder: StepBuilder, node: Node) -> None:
     """Copies the inputs that their own kernels have not written in place."""
     axis, parts, (tensor,) = node.attributes["axis"], list(map(builder.view, node.operands)), node.outputs
     result = builder.strided_result(tensor, builder.formats.following(tensor, parts))
-    copies = []
+    copies, sources = [], []
     start: Dim = 0
     for part in parts:
         place = result.slice(axis, start, part.shape[axis])
@@ -44,10 +45,12 @@ def lower_concat(builder: StepBuilder, node: Node) -> None:
             continue
         if copy := _as_part_copy(place, part):
             copies.append(copy)
+            sources.append(part)
         else:
             builder.copy(place, part)
     for first in range(0, len(copies), _PARTS):
-        _launch(builder, copies[first : first + _PARTS])
+        with builder.costed_as_copies(StepFamily.CONCAT, sources[first : first + _PARTS]):
+            _launch(builder, copies[first : first + _PARTS])
 
 
 def _as_part_copy(target: StridedView, source: StridedView) -> _PartCopy | None:

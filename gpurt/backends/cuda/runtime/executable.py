@@ -80,7 +80,6 @@ class CudaExecutable:
         self._device_id = device_id
         location, is_in_loop = f"cuda:{device_id}", current_queue.get() is not None
         self._layout = layout = BufferLayout(builder, location, addresses_vary=is_in_loop)
-        self._memory = plan_memory(builder, layout)
         self._direct = (
             list(enumerate(layout.direct_inputs)),
             list(enumerate(layout.direct_outputs, len(layout.direct_inputs))),
@@ -99,6 +98,7 @@ class CudaExecutable:
 
         with using_device(device_id, "loading kernels"):
             stored = weights.upload(weight_buffers(self._steps), meanwhile=load_kernels)
+        self._memory = plan_memory(builder, layout, stored)
         self._launcher = StepLauncher(layout, stored, first_check_id)
 
         # A library call's sizes and addresses are frozen into a graph, so they are part of the graph's key.

@@ -1,16 +1,16 @@
 """Describes a lowered plan for `explain()`: its steps, and the memory that they use."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from gpurt import dims
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.runtime.layout import BufferLayout
-from gpurt.backends.cuda.steps import Step, weight_buffers
+from gpurt.backends.cuda.steps import Step, WeightBuffer
 from gpurt.plan.plan import PlanMemory, StepLine, boundary_bytes
 
 
-def plan_memory(builder: StepBuilder, layout: BufferLayout) -> PlanMemory:
-    weights = {each.constant.key: dims.traced_value(each.nbytes) for each in weight_buffers(builder.steps)}
+def plan_memory(builder: StepBuilder, layout: BufferLayout, buffers: Iterable[WeightBuffer]) -> PlanMemory:
+    weights = {each.constant.key: dims.traced_value(each.nbytes) for each in buffers}
     return PlanMemory(weights, layout.arena_bytes, boundary_bytes(builder.plan))
 
 
