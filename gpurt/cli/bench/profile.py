@@ -176,7 +176,7 @@ def print_report(report: Mapping[str, Any], most_rows: int, sizes: str) -> None:
         return str(row["family"] + f" on {row['provider'].removesuffix('ExecutionProvider')}" * is_mixed)
 
     def by_operator(row: Row) -> list[str]:
-        return [family(row), "+".join(row["op_types"])]
+        return [family(row), "+".join(row["op_types"]) or "(no node)"]
 
     def by_node(row: Row) -> list[str]:
         first, *fused = row["nodes"]

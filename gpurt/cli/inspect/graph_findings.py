@@ -74,6 +74,8 @@ def _cpu_fallbacks(run: RunEstimate) -> Iterator[Finding]:
         advice = "The GPU has nothing to do, so pass `--provider cpu` and spare its start."
     elif "no such operator" in Counter(reasons).most_common(1)[0][0]:
         advice = "Give it a CUDA kernel (docs/guides/write-an-operator.md), or export standard operators."
+    elif switches == 1:
+        advice = "Cut that work off with onnx.utils.extract_model, and run it in other threads than the rest."
     else:
         advice = _SPLIT_OFF
     yield Finding(

@@ -16,6 +16,7 @@ from gpurt.cli.layout import (
     shorten,
     wrap,
 )
+from gpurt.roofline import StepFamily
 
 HEIGHT = 40
 
@@ -126,7 +127,8 @@ def _family_lines(summary: dict[str, Any], is_whole: bool) -> list[str]:
     rows = [["Family", "steps", "bytes", "FLOPs", "time", "share", "kernels"]]
     for each in families[:shown]:
         where = f" on {_short_provider(each['provider'])}" * has_several_providers
-        rows.append(row(each["family"] + where, [each], ", ".join(each["kernels"])))
+        is_break = each["family"] == StepFamily.GRAPH_BREAK
+        rows.append(row(each["family"] + where, [each], "" if is_break else ", ".join(each["kernels"])))
     if rest := families[shown:]:
         rows.append(row(f"{len(rest)} more", rest, ""))
     return ["", *fit_table(rows, numeric=range(1, 6))]
