@@ -124,6 +124,27 @@ def test_a_fallback_in_the_middle_is_counted_and_can_be_cut_off(summary_of):
     assert "cpu_fallback" not in summary_of(onnx.load("cut.onnx"))["found"]
 
 
+@pytest.mark.parametrize("has_cuda_kernel", [False, True])
+def test_a_custom_operator_falls_back_until_it_has_a_cuda_kernel(summary_of, monkeypatch, has_cuda_kernel):
+    registry, options = gpurt.CustomRegistry(), gpurt.SessionOptions
+    registry.operator("com.example", "Twice", cuda=has_cuda_kernel)(lambda x: 2 * x)
+
+    def with_registry():
+        made = options()
+        made.register_custom_registry(registry)
+        return made
+
+    monkeypatch.setattr(gpurt, "SessionOptions", with_registry)
+    model = parse_model(
+        "g (float[4] x) => (y) <float[4] b> { a = Neg(x)  b = com.example.Twice(a)  y = Abs(b) }"
+    )
+    model.opset_import.append(helper.make_opsetid("com.example", 1))
+    found = summary_of(model)["found"]
+    assert (
+        "cpu_fallback" not in found if has_cuda_kernel else "CUDA kernel" in found["cpu_fallback"]["advice"]
+    )
+
+
 @pytest.mark.parametrize(
     ("slow", "advice", "cured"),
     [

@@ -1,7 +1,6 @@
 """Finds flaws in how a model was exported. Each is reported at any sizes, since its cost grows with them."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from gpurt.cli.inspect.estimates import (
@@ -22,7 +21,6 @@ _UNFUSED_ATTENTION = re.compile(
     re.DOTALL,
 )
 _DEQUANTIZED = ": its operands are dequantized to float32, because "
-
 
 _SPLIT_OFF = "Move that work to one end of the model, or cut it off with onnx.utils.extract_model."
 _FIXED_SIZE = (
@@ -55,10 +53,10 @@ def graph_findings(run: RunEstimate) -> list[Finding]:
 
 
 def _cpu_fallbacks(run: RunEstimate) -> Iterator[Finding]:
-    nodes = [node for node in run.nodes if node.provider == CPU and CUDA in node.declined]
-    if not nodes:
+    nodes = [node for node in run.nodes if node.provider == CPU]
+    if not nodes or run.gpu is None:
         return
-    reasons = [node.declined[CUDA] for node in nodes]
+    reasons = [node.declined.get(CUDA, "it has no kernel for CUDA") for node in nodes]
     switches = len(run.groups) - 1
     copied = (
         min(each.boundary_bytes for each in run.memory.values()) if switches and len(run.memory) > 1 else 0
@@ -72,7 +70,7 @@ def _cpu_fallbacks(run: RunEstimate) -> Iterator[Finding]:
     )
     if not any(group.ep_name == CUDA for group in run.groups):
         advice = "The GPU has nothing to do, so pass `--provider cpu` and spare its start."
-    elif "no such operator" in Counter(reasons).most_common(1)[0][0]:
+    elif "stays on the host" not in reasons[0] and "only on the host" not in reasons[0]:
         advice = "Give it a CUDA kernel (docs/guides/write-an-operator.md), or export standard operators."
     elif switches == 1:
         advice = "Cut that work off with onnx.utils.extract_model, and run it in other threads than the rest."
