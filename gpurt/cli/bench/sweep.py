@@ -34,7 +34,13 @@ def measure_points(
             print_status(f"At {label(sizes, swept)}:")
         try:
             report = measure(argparse.Namespace(**vars(arguments) | {"dim": list(sizes.items())}))
-        except (CommandError, MemoryError, gpurt.Fail, gpurt.RuntimeException) as error:
+        except (
+            CommandError,
+            MemoryError,
+            gpurt.Fail,
+            gpurt.InvalidArgument,
+            gpurt.RuntimeException,
+        ) as error:
             if not points:
                 raise
             report = {"error": one_line(str(error) or type(error).__name__)}
