@@ -110,9 +110,9 @@ NORM = "n = LayerNormalization(x, gamma)"
 @pytest.mark.parametrize(
     ("body", "rows", "steps", "note"),
     [
-        (f"{NORM}  p = MatMul(n, u)  t = MatMul(n, v)  q = Relu(t)  y = Concat<axis=0>(p, q)", 2, 4, None),
+        (f"{NORM}  p = MatMul(n, u)  t = MatMul(n, v)  q = Relu(t)  y = Concat<axis=0>(p, q)", 2, 3, None),
         (f"{NORM}  p = MatMul(n, u)  y = Add(p, n)", 2, 2, "something other than a matmul reads it"),
-        ("p = MatMul(x, u)  q = Relu(p)  y = Concat<axis=0>(p, q)", 2, 3, None),
+        ("p = MatMul(x, u)  q = Relu(p)  y = Concat<axis=0>(p, q)", 2, 2, None),
         ("p = MatMul(x, u)  s = Softmax(p)  y = Add(p, s)", 2, 3, "something else reads its result"),
         ("p = MatMul(x, column)  y = Add(p, x)", 2, 2, "it broadcasts its result"),
         ("p = MatMul(x, u)  r = Relu(x)  q = MatMul(r, v)  y = Add(p, q)", 2, 3, "another node"),
