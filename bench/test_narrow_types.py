@@ -8,6 +8,7 @@ import pytest
 from onnx import helper
 
 import gpurt
+from bench import turns
 from bench.decoding import open_session
 from tests.support import import_onnxruntime, make_model, oracle_session, zoo
 
@@ -84,12 +85,13 @@ def convert(source, target, precision):
 
 @pytest.mark.parametrize("precision", LIMITS)
 @pytest.mark.parametrize("name", MODELS)
-def test_over_float32(compare, benchmark, tmp_path, name, precision):
+def test_over_float32(compare, benchmark, tmp_path, monkeypatch, name, precision):
+    monkeypatch.setattr(turns, "SECONDS_TO_PARK", 0)  # both sessions use the same threads
     (model, feeds), narrow, wide = MODELS[name](), tmp_path / "narrow.onnx", tmp_path / "wide.onnx"
     onnx.save(model, wide)
     convert(wide, narrow, precision)
     runs = (functools.partial(open_session(gpurt, path, "cpu").run, None, feeds) for path in (narrow, wide))
-    (result,) = compare(*runs, warm_up=3, name="float32")
+    (result,) = compare(*runs, warm_up=1, name="float32")
     # A last bit can move a quantized value by a step, so the two agree only as well as int8 and float32 do.
     (expected,) = oracle_session(narrow).run(None, feeds)
     error = np.linalg.norm(result - expected) / np.linalg.norm(expected)

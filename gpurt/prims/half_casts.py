@@ -10,11 +10,11 @@ import numpy as np
 
 from gpurt.dtypes import FLOAT16, FLOAT32, DType, NDArray
 from gpurt.prims import buffers
-from gpurt.prims.cache_blocking import BLOCK_ELEMENTS, block_indices
+from gpurt.prims.parallel import for_each_block
 
 _FEWEST_ELEMENTS = 8192  # below this, the calls cost more than numpy's own cast
 _OVERFLOWS = 65520.0  # the least magnitude that rounds to infinity
-_SMALLEST_NORMALS = np.full(BLOCK_ELEMENTS, 2.0**-14, FLOAT32)  # `maximum` is slow with a scalar
+_SMALLEST_NORMAL = 2.0**-14
 _EXPONENT = 0x7F800000
 _DROPPED_BITS = 13  # of the mantissa
 
@@ -38,8 +38,7 @@ def round_array(x: NDArray, *, precision: DType) -> NDArray:
 
 def _map_blocks(convert: Callable[[NDArray, NDArray], None], x: NDArray, dtype: DType) -> NDArray:
     result = buffers.empty(x.shape, dtype)
-    for index in block_indices(x.shape):
-        convert(x[index], result[index])
+    for_each_block(lambda index: convert(x[index], result[index]), x.shape)
     return result
 
 
@@ -58,7 +57,7 @@ def _rounding_offsets(magnitudes: NDArray) -> NDArray:
 
     Adding one to its magnitude rounds that to float16's precision, with ties to even.
     """
-    offsets: NDArray = np.maximum(magnitudes, _SMALLEST_NORMALS[: magnitudes.size].reshape(magnitudes.shape))
+    offsets: NDArray = magnitudes.clip(_SMALLEST_NORMAL, _OVERFLOWS)  # `maximum` is slow with a scalar
     bits = offsets.view(np.uint32)
     bits &= _EXPONENT
     offsets *= 2.0**_DROPPED_BITS

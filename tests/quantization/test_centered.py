@@ -4,7 +4,15 @@ import numpy as np
 import pytest
 
 from tests.quantization.support import random_integers
-from tests.support import CPU, oracle_session, parse_model, run, session, single_node
+from tests.support import (
+    CPU,
+    assert_matches_onnxruntime,
+    oracle_session,
+    parse_model,
+    run,
+    session,
+    single_node,
+)
 
 
 def steps_of(model, feeds):
@@ -58,6 +66,20 @@ def test_dynamic_quantization(x):
     model, feeds = single_node("DynamicQuantizeLinear", np.array(x, np.float32), outputs=3)
     for actual, expected in zip(run(model, feeds, CPU), oracle_session(model).run(None, feeds), strict=True):
         np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    "activation", ["Relu(x)", "Clip(x, half, two)", "Clip(x, low, two)", "Clip(x, half, low)"]
+)
+@pytest.mark.parametrize("outputs", ["q", "q, y"], ids=["overwritten", "kept"])
+def test_dynamic_quantization_after_an_activation(activation, outputs):
+    model = parse_model(f"""g (float[N] x) => ({outputs}, scale, zero)
+        <float low = {{-1}}, float half = {{0.5}}, float two = {{2}}> {{
+        y = {activation}
+        q, scale, zero = DynamicQuantizeLinear(y)
+    }}""")
+    feeds = {"x": np.linspace(-3, 11, 70_001, dtype=np.float32)}
+    assert_matches_onnxruntime(model, feeds, CPU, rtol=0, atol=0)
 
 
 def test_a_dynamic_layer_makes_no_integer_array():

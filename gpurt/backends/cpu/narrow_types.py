@@ -8,12 +8,12 @@ from gpurt import dtypes
 from gpurt import prims as p
 from gpurt.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32
 from gpurt.plan.excess_precision import keep_in_float32, widenable_tensors
-from gpurt.plan.plan import Plan
+from gpurt.plan.plan import Plan, count_readers
 from gpurt.plan.rewrites.graph import RewriteGraph, Rules, rewrite_plan
-from gpurt.plan.rewrites.matching import operands_if
+from gpurt.plan.rewrites.matching import operands_if, scalar_value
 from gpurt.prims import Node, Tensor
 from gpurt.prims.attention.dense import DENSE_ATTENTION
-from gpurt.prims.centered_integers import FLOAT32_WHOLE, before_exact_cast
+from gpurt.prims.centered_integers import CENTER_DYNAMICALLY, FLOAT32_WHOLE, before_exact_cast
 from gpurt.prims.tape import record
 
 _LARGEST_WIDENED_CONSTANT = 1 << 20  # elements; a larger one is converted by each run, to save memory
@@ -28,6 +28,7 @@ def hold_in_float32(plan: Plan, declines: Callable[[Node], str | None]) -> None:
         keep_in_float32(plan, widenable_tensors(plan, half=half, rounds_in_float32=True), declines)
     if halves or any(before_exact_cast(node.outputs[0]) is not None for node in plan.nodes):
         rewrite_plan(plan, {p.CAST: [_widen_constant, _skip_integer_type]}, declines)
+        _shorten_dynamic_quantization(plan)
 
 
 def _norm_in_float32(node: Node, graph: RewriteGraph) -> Tensor | None:
@@ -86,3 +87,23 @@ def _exactly_in_float32(x: Tensor) -> Tensor | None:
         return before_exact_cast(x)
     values = p.known_value(x)
     return p.cast(x, FLOAT32) if np.all((values >= -FLOAT32_WHOLE) & (values <= FLOAT32_WHOLE)) else None
+
+
+def _shorten_dynamic_quantization(plan: Plan) -> None:
+    """Lets dynamic quantizations work in place, and skip the minimum after a ReLU, where they can."""
+    readers = count_readers(plan.nodes, plan.outputs)
+    for node in (node for node in plan.nodes if node.primitive is CENTER_DYNAMICALLY):
+        (x,) = node.operands
+        is_own = readers[x] == 1 and x.node is not None and x.node.primitive in (p.MAP, p.NORMALIZE)
+        node.attributes = {"is_rectified": _is_rectified(x), "overwrites": is_own}
+
+
+def _is_rectified(x: Tensor) -> bool:
+    """Whether `x` is the result of a ReLU, or of a clip to bounds that are not negative."""
+    if (pair := operands_if(x, "minimum")) and _is_non_negative_number(pair[1]):
+        x = pair[0]
+    return any(map(_is_non_negative_number, operands_if(x, "maximum")))
+
+
+def _is_non_negative_number(x: Tensor) -> bool:
+    return (value := scalar_value(x)) is not None and value >= 0

@@ -22,7 +22,8 @@ def _codebook(name: str) -> NDArray:
 
     width, levels, bits, digits = CODEBOOKS[f"{name}_grid"]
     indices = np.frombuffer(bytes.fromhex(digits), np.uint8)[:, None] >> np.arange(0, 8, bits) & 2**bits - 1
-    return np.array(levels, np.int8).take(indices).reshape(-1, width)
+    weights: NDArray = np.array(levels, np.int8)[indices]
+    return weights.reshape(-1, width)
 
 
 def _look_up(table: NDArray, indices: Tensor) -> Tensor:
