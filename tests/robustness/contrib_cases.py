@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from tests.support import MICROSOFT, single_node
+from tests.ops.table.examples import EXAMPLES
+from tests.support import MICROSOFT, make_model, single_node
 
 
 def contrib_cases():
@@ -78,7 +79,18 @@ def contrib_cases():
         ),
         "SkipLayerNormalization": ((q, q, x(32), x(32), x(32)), 1, {"epsilon": 1e-5}),
     }
-    return {
-        f"{MICROSOFT}.{op}": single_node(op, *inputs, outputs=outputs, domain=MICROSOFT, **attributes)
+    richer = {
+        op: single_node(op, *inputs, outputs=outputs, domain=MICROSOFT, **attributes)
         for op, (inputs, outputs, attributes) in nodes.items()
+    }
+    return {f"{MICROSOFT}.{op}": case for op, case in (_smallest_cases() | richer).items()}
+
+
+def _smallest_cases():
+    """The nodes that the table of operators is probed with. Those with subgraphs need tests of their own."""
+    firsts = {op: examples[0] for (domain, op), examples in EXAMPLES.items() if domain == MICROSOFT}
+    return {
+        op: (make_model([node], feeds, node.output), feeds)
+        for op, (node, _, feeds) in firsts.items()
+        if not any(each.HasField("g") for each in node.attribute)
     }

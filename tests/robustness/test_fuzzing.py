@@ -54,9 +54,9 @@ def one_of_each(originals, seeds):
             yield mutations.mutated(*random.Random(seed).choice(cases), seed)
 
 
-@pytest.mark.parametrize("name", contrib_cases())
-def test_the_contrib_cases_are_valid(name):
-    assert run(*contrib_cases()[name], CPU)
+def test_the_contrib_cases_are_valid():
+    for name, case in contrib_cases().items():
+        assert run(*case, CPU), name
 
 
 def test_on_numpy(originals):
