@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from gpurt import dims, errors
+from gpurt import dims, dtypes, errors
 from gpurt import prims as p
 from gpurt.dims import Dim
 from gpurt.dtypes import FLOAT32, INT32, INT64
@@ -32,6 +32,7 @@ class MultiHeadMasking:
     def to_attention(self, query: Tensor, key: Tensor, value: Tensor, past_length: Dim) -> DenseAttention:
         """Builds the dense attention call that applies this masking to these heads."""
         (batch, width, heads, size), total, dtype = query.shape, key.shape[1], query.dtype
+        p.expect_type("the query", query, dtypes.FLOATS)
         lowest = float(ml_dtypes.finfo(dtype).min)
         bias = None
         if self.mask is not None:
