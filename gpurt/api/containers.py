@@ -34,18 +34,18 @@ class ContainerDeclaration(TensorDeclaration):
             ir.serde.serialize_type_into(self._type, value.type)
         self.is_optional = self._type.HasField("optional_type")
         self._content = self._type.optional_type.elem_type if self.is_optional else self._type
-        self._is_sparse = self._type.HasField("sparse_tensor_type") and not value.is_graph_input()
+        self._is_sparse = self._type.HasField("sparse_tensor_type")
+        self._is_tensor = self._content.HasField("tensor_type") or self._is_sparse
         self._spelling = self._type_string(self._type)
 
     def node_arg(self) -> NodeArg:
-        is_tensor = self._content.HasField("tensor_type") or self._is_sparse
-        return NodeArg(self.name, self._spelling, super().node_arg().shape if is_tensor else [])
+        return NodeArg(self.name, self._spelling, super().node_arg().shape if self._is_tensor else [])
 
     def convert(self, feed: Any) -> Array:
         if feed is None and self.is_optional:
             return np.zeros((), EMPTY_OPTIONAL)
-        if self._content.HasField("tensor_type"):
-            return super().convert(feed)
+        if self._is_tensor:
+            return super().convert(np.asarray(feed) if isinstance(feed, SparseTensor) else feed)
         if self._content.HasField("map_type"):
             return _object_array(self._as_map(feed, self._content.map_type), ())
         if not isinstance(feed, list | tuple):
@@ -61,7 +61,7 @@ class ContainerDeclaration(TensorDeclaration):
             for item in unbox(array):
                 if item.dtype != self.dtype:
                     raise self._wrong_type(item)
-        elif array.dtype != EMPTY_OPTIONAL and self._content.HasField("tensor_type"):
+        elif array.dtype != EMPTY_OPTIONAL and self._is_tensor:
             super().check(array)
 
     def export(self, result: Any) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 
 from gpurt import dtypes, errors
 from gpurt.api import dlpack
+from gpurt.api.sparse import SparseTensor
 from gpurt.dtypes import DType, NDArray
 from gpurt.ep import HOST, Array, DeviceArray, DeviceMemory, copy, copy_to, span_of, to_host
 from gpurt.ep.devices import OrtMemoryInfo
@@ -63,6 +64,11 @@ class OrtValue:
             return cls(memory.allocate(_checked_shape(shape), _checked_dtype(element_type, memory.location)))
         except MemoryError as error:
             raise errors.Fail(f"out of host memory: {error}") from None
+
+    @classmethod
+    def ort_value_from_sparse_tensor(cls, sparse_tensor: SparseTensor) -> "OrtValue":
+        """Returns the dense tensor, which a sparse input takes too."""
+        return cls(np.asarray(sparse_tensor))
 
     @classmethod
     def from_dlpack(cls, data: Any, /, is_bool_tensor: bool = False) -> "OrtValue":

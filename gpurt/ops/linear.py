@@ -91,7 +91,7 @@ def matrix_inverse(x: Tensor) -> Tensor:
 def sparse_to_dense_matmul(
     a: Tensor, b: Tensor, *, alpha: float = 1.0, transA: int = 0, transB: int = 0
 ) -> Tensor:
-    """Multiplies a sparse weight, which was made dense on loading, by a matrix."""
+    """Multiplies a sparse weight or input, which has been made dense, by a matrix."""
     p.expect_rank("A", a, 2)
     return gemm(a, b, alpha=alpha, transA=transA, transB=transB)
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 import pytest
+from onnx import helper, numpy_helper
 
 from tests import emulator
 from tests.builds import build
 from tests.gemm.layers import BF16, F16, F32
-from tests.support import CPU, CUDA, MICROSOFT, run, session, single_node
+from tests.support import CPU, CUDA, MICROSOFT, make_model, run, session, single_node
 from tests.variants import for_every_candidate
 
 E4M3, E5M2, FLOAT4 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.float4_e2m1fn
@@ -137,3 +138,22 @@ def test_a_nan_scale_of_float4(rows):
 @pytest.mark.parametrize("layer", layers((F16, E4M3, 4096, 128), (BF16, FLOAT4, 14336, 16)), ids=str)
 def test_large_layers_do_not_spill(layer, rows, architecture):
     build(*layer.case(layer.rows(rows))[:2], architecture)
+
+
+@SWEEP
+@pytest.mark.emulated
+def test_layers_on_one_input_share_a_gemv():
+    """Each keeps its own global scale."""
+    layer, nodes, constants, expected = MinifloatLayer(F16, FLOAT4, 64, 16, n=8), [], {}, []
+    x = layer.rows(1)
+    model, feeds, weights = layer.case(x)
+    for name, factor in (("a", 1), ("b", 3)):
+        own = {name + each.name: numpy_helper.to_array(each) for each in model.graph.initializer}
+        constants |= own | {name + "x3": own[name + "x3"] * factor}
+        nodes.append(helper.make_node(model.graph.node[0].op_type, ["x0", *own], [name], domain=MICROSOFT))
+        expected.insert(0, x @ weights.T * factor)
+    nodes.append(helper.make_node("Concat", ["b", "a"], ["y"], axis=1))
+    with emulator.measure() as measured:
+        (y,) = run(make_model(nodes, feeds, ["y"], constants), feeds, CUDA)
+    np.testing.assert_allclose(y, np.hstack(expected), rtol=2e-3)
+    assert [launch.name for launch in measured.launches].count("gemv") == 1

@@ -133,7 +133,7 @@ def test_only_a_singular_matrix_has_an_inverse_of_nans(provider):
     ("dtype", "attributes"), [(np.float32, {"alpha": 0.5, "transB": 1}), (np.int64, {"transA": 1})]
 )
 def test_sparse_to_dense_matmul(provider, dtype, attributes):
-    """onnxruntime takes A only as a sparse feed, and gpurt only as a sparse weight."""
+    """onnxruntime takes A only as a sparse feed, not as a sparse weight."""
     values, b = np.array([2, -3, 5], dtype), (f(3, 3) * 9).astype(dtype)
     model, feeds = single_node("SparseToDenseMatMul", None, b, domain=MICROSOFT, **attributes)
     model.graph.node[0].input[0] = "a"
@@ -173,3 +173,45 @@ def test_a_model_in_onnxruntimes_blocked_layout_says_how_to_save_it_again():
     model.opset_import.append(onnx.OperatorSetIdProto(domain="com.microsoft.nchwc", version=1))
     with pytest.raises(gpurt.errors.NotImplemented, match=r"nchwc::ReorderInput.*ORT_ENABLE_EXTENDED"):
         session(model, CPU)
+
+
+SPARSE_FEEDS = {
+    "flat": ("sparse_coo_from_numpy", [np.int64([1, 5, 6])]),
+    "coordinates": ("sparse_coo_from_numpy", [np.int64([[0, 1], [1, 2], [2, 0]])]),
+    "csr": ("sparse_csr_from_numpy", [np.int64([1, 2, 0]), np.int64([0, 1, 2, 3, 3])]),
+}
+
+
+@swept
+@pytest.mark.parametrize("form", SPARSE_FEEDS)
+def test_a_sparse_input(provider, form):
+    model, feeds = single_node("SparseToDenseMatMul", f(4, 3), f(3, 2), domain=MICROSOFT)
+    model.graph.input[0].CopyFrom(helper.make_sparse_tensor_value_info("x0", onnx.TensorProto.FLOAT, [4, 3]))
+    (maker, indices), values = SPARSE_FEEDS[form], np.float32([2, -3, 5])
+    expected = np.float32([[0, 2, 0], [0, 0, -3], [5, 0, 0], [0, 0, 0]]) @ feeds["x1"]
+    sparse, ours = (
+        getattr(gpurt.SparseTensor, maker)([4, 3], values, *indices),
+        session(model, provider),
+    )
+    np.testing.assert_allclose(ours.run(None, feeds | {"x0": sparse})[0], expected, rtol=1e-6)
+    wrapped = {
+        "x0": gpurt.OrtValue.ort_value_from_sparse_tensor(sparse),
+        "x1": gpurt.OrtValue.ortvalue_from_numpy(feeds["x1"]),
+    }
+    np.testing.assert_allclose(ours.run_with_ort_values(None, wrapped)[0].numpy(), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("maker", "indices", "message"),
+    [
+        ("sparse_coo_from_numpy", [[1, 6]], "within the shape"),
+        ("sparse_coo_from_numpy", [[[0, 3], [1, 0]]], "within the shape"),
+        ("sparse_coo_from_numpy", [[0.0, 1.0]], "must be integers"),
+        ("sparse_coo_from_numpy", [[1]], "do not fit"),
+        ("sparse_csr_from_numpy", [[0, 1], [0, 3, 2]], "must rise"),
+        ("sparse_csr_from_numpy", [[0, -1], [0, 1, 2]], "within the shape"),
+    ],
+)
+def test_bad_sparse_indices(maker, indices, message):
+    with pytest.raises(gpurt.InvalidArgument, match=message):
+        getattr(gpurt.SparseTensor, maker)([2, 3], f(2), *map(np.array, indices))

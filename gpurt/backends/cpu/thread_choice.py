@@ -13,6 +13,7 @@ from gpurt.dims import Dim
 from gpurt.plan.elementwise_fusion import CHAIN
 from gpurt.prims import Node
 from gpurt.prims.attention.dense import DENSE_ATTENTION
+from gpurt.prims.centered_integers import CENTER_DYNAMICALLY
 from gpurt.prims.convolutions import CONVOLVE
 from gpurt.prims.custom_call import CUSTOM_CALL
 from gpurt.prims.determinant import DETERMINANT, INVERSE
@@ -22,7 +23,7 @@ from gpurt.prims.parallel_gemm import gemm_microseconds
 from gpurt.prims.pools import POOL
 
 _NEED_BLAS_THREADS = {CUSTOM_CALL, DETERMINANT, INVERSE, EXPERT_MATMUL}  # they do not split their own work
-_SPLIT_INTO_BLOCKS = {CHAIN, POOL, prims.NORMALIZE, prims.SOFTMAX}
+_SPLIT_INTO_BLOCKS = {CHAIN, CENTER_DYNAMICALLY, POOL, prims.NORMALIZE, prims.SOFTMAX}
 _ELEMENTS_PER_MICROSECOND = 1000  # of a few elementwise passes
 
 
