@@ -13,11 +13,12 @@ import onnx_ir as ir
 from gpurt import errors
 from gpurt.api.compiler_output import CompiledModelFiles
 from gpurt.api.opened_model import OpenedModel, as_path_or_bytes, open_model, start_providers
-from gpurt.api.options import SessionOptions
+from gpurt.api.options import SessionOptions, require_session_options
 from gpurt.api.provider_choice import ProviderList, ProviderOptions
 from gpurt.api.value import OrtValue
 from gpurt.dtypes import NDArray
 from gpurt.ep.callbacks import OrtEpContextData, wrap_ort_write_callback
+from gpurt.ep.devices import CPU
 from gpurt.graph import ModelSource, files, paging, serialization, value_layout, weights
 from gpurt.graph.weightless_sources import CONTEXT_FILE
 from gpurt.options import (
@@ -35,6 +36,7 @@ from gpurt.session.saving import CompiledModelWriter
 CONTEXT_ENABLE = "ep.context_enable"
 _EMBED_MODE = "ep.context_embed_mode"
 _STREAM_CHUNK = 1 << 24
+_ADD_TARGET = "`add_provider_for_devices([gpurt.get_virtual_device('sm_90')], {})`"
 
 
 class OrtCompileApiFlags(enum.IntFlag):
@@ -68,6 +70,7 @@ class ModelCompiler:
         graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_DISABLE_ALL,
         get_initializer_location_func: LocateWeight | None = None,
     ) -> None:
+        require_session_options(sess_options, "write ModelCompiler(SessionOptions(), model)")
         self._source = as_path_or_bytes(input_model_path_or_bytes)
         if not input_model_path_or_bytes:
             raise ValueError("the input model is empty")
@@ -190,7 +193,8 @@ class ModelCompiler:
             compiled.compile(Partition(model, inputs, outputs, providers, catalog, options), providers)
             if not compiled.saved_groups and self._flags & OrtCompileApiFlags.ERROR_IF_NO_NODES_COMPILED:
                 names = " or ".join(provider.name for provider in providers)
-                raise errors.Fail(f"no node of {opened.label} was compiled by {names}")
+                cure = f"; to compile with no GPU, call {_ADD_TARGET} on the options" * (names == CPU)
+                raise errors.Fail(f"no node of {opened.label} was compiled by {names}{cure}")
             if compiled.saved_groups or self._writes_plain_models:
                 deliver(destination, compiled.to_bytes(self._weight_store(destination)))
 

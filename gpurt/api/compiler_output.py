@@ -57,7 +57,9 @@ class CompiledModelFiles:
         if path not in self._files:
             folder = path.parent.resolve()
             if folder / path.name in self._inputs or path.resolve() in self._inputs:
-                raise errors.InvalidArgument(f"{path} is a file of the model that is being compiled")
+                raise errors.InvalidArgument(
+                    f"{path} is a file of the model that is being compiled; name another output"
+                )
             if folder not in self._drafts:
                 self._drafts[folder] = self._cleanup.enter_context(drafting(path))
             self._files[path] = self._cleanup.enter_context((self._drafts[folder].new / path.name).open("wb"))

@@ -32,7 +32,7 @@ _REARRANGEMENTS: list[tuple[str, int | None, Callable[[Shape], Shape]]] = [
 
 
 def check_run_arguments(output_names: Any, input_feed: Any, run_options: Any) -> None:
-    """Raises `TypeError` for an argument of the wrong kind. Only a run that has failed pays for this."""
+    """Raises `TypeError` for an argument of the wrong kind."""
     if not (hasattr(input_feed, "items") and all(isinstance(name, str) for name, _ in input_feed.items())):
         raise TypeError(
             "the inputs come second, in a dict from names to arrays: "
@@ -40,23 +40,25 @@ def check_run_arguments(output_names: Any, input_feed: Any, run_options: Any) ->
         ) from None
     if isinstance(output_names, str):
         raise TypeError(f"output_names is a list, such as [{output_names!r}], or None for all") from None
-    if not all(isinstance(name, str) for name in output_names or ()):
+    if isinstance(output_names, Sequence) and not all(isinstance(name, str) for name in output_names):
         raise TypeError("output_names is a list of names, such as [session.get_outputs()[0].name]") from None
     if not isinstance(run_options, RunOptions | None):
         raise TypeError(f"run_options is a RunOptions or None, not {type(run_options).__name__}") from None
 
 
 def for_wrong_dtype(given: DType, wanted: DType | None) -> str:
-    name = "str" if wanted == dtypes.STRING else repr(str(wanted))
+    if wanted == dtypes.STRING:
+        return "Cast it, as `x.astype(str)` does"
+    advice = f"Cast it, as `x.astype('{wanted}')` does (in PyTorch, `x.to(torch.{wanted})`)"
     is_image = given == np.uint8 and wanted in dtypes.FLOATS
-    return f"Cast it, as `x.astype({name})` does" + ", and scale it as in the model's training" * is_image
+    return f"{advice}, and scale it as in the model's training" if is_image else advice
 
 
 def for_wrong_shape(shape: Shape, declared: Sequence[int | str | None]) -> str:
     """Returns the rearrangement that would make an array fit, or else the ways to make the sizes agree."""
     for advice, rank, rearranged in _REARRANGEMENTS:
         if rank in (None, len(shape)) and _fits(rearranged(shape), declared):
-            return advice
+            return f"{advice} (in PyTorch, `permute`)" if "transpose" in advice else advice
     if len(shape) != len(declared):
         return "Reshape it to the declared axes"
     return "Resize, pad or split it to fit, or export the model with that axis dynamic"
@@ -75,6 +77,8 @@ def for_failed_node(message: str, model: PreparedGraph, feeds: Mapping[str, Arra
             f"Its table has {len(table)} rows. If it looks up token ids, use the model's own tokenizer; "
             "if positions, shorten the input"
         )
+    if "must have one type" in message:
+        return "The model lacks a Cast there, as after a faulty conversion to float16; convert it again"
     if not _ABOUT_SIZES.search(message.removeprefix(describe_node(node))) or not feeds:
         return None
     shapes = {name: list(array.shape) for name, array in list(feeds.items())[:_MOST_SHAPES]}

@@ -84,7 +84,7 @@ class TensorDeclaration:
             except (TypeError, ValueError, OverflowError) as error:
                 raise errors.InvalidArgument(
                     f"input {self.name!r} cannot be made into an array: {error}. Feed {self.dtype} values of "
-                    f"the shape {self.node_arg().shape}, padding any rows that differ in length"
+                    f"the shape {self.node_arg().shape}" + ", padding its rows" * isinstance(feed, list)
                 ) from None
         array = np.asarray(feed, order="C")
         if array.dtype.kind in "UST":

@@ -23,6 +23,13 @@ from gpurt.session import restoring
 from gpurt.session.inference import complete_types
 from gpurt.trace import unknown_attributes
 
+# How to get a model from an object that has this method.
+_TO_BYTES = {
+    "SerializeToString": "; pass what its `.SerializeToString()` returns",
+    "read": "; pass what its `.read()` returns",
+    "state_dict": "; export it with `torch.onnx.export`",
+}
+
 
 @dataclass(frozen=True)
 class OpenedModel:
@@ -35,8 +42,7 @@ class OpenedModel:
 
 def as_path_or_bytes(given: ModelSource) -> Path | bytes:
     if not isinstance(given, str | bytes | os.PathLike):
-        method = next((name for name in ("SerializeToString", "read") if hasattr(given, name)), None)
-        cure = f"; pass what its `.{method}()` returns" if method else ""
+        cure = next((text for method, text in _TO_BYTES.items() if hasattr(given, method)), "")
         raise TypeError(f"a model is a path or bytes, not {type(given).__name__}{cure}")
     return given if isinstance(given, bytes) else Path(given)
 

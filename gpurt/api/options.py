@@ -130,6 +130,14 @@ class SessionOptions(SessionSettings):
         self.config |= choice.config_entries()
 
 
+def require_session_options(given: object, cure: str) -> None:
+    if not isinstance(given, SessionOptions):
+        if type(given).__name__ == "SessionOptions":
+            cure = "make them with gpurt's class, or call gpurt.install_as_onnxruntime() before other imports"
+        kind = f"{type(given).__module__.partition('.')[0]}.{type(given).__name__}".removeprefix("builtins.")
+        raise TypeError(f"sess_options is a gpurt.SessionOptions, not {kind}; {cure}")
+
+
 def as_strings(options: Mapping[str, Any]) -> dict[str, str]:
     return {str(key): str(value) for key, value in options.items()}
 

@@ -19,7 +19,7 @@ from gpurt.api.fingerprint import Fingerprint
 from gpurt.api.loaded_model import LoadedModel
 from gpurt.api.metadata import ModelMetadata, NodeArg
 from gpurt.api.opened_model import OpenedModel, as_path_or_bytes, open_model
-from gpurt.api.options import SessionOptions, as_strings
+from gpurt.api.options import SessionOptions, as_strings, require_session_options
 from gpurt.api.package_variant import PackagedModel, select_only_component
 from gpurt.api.provider_choice import ProviderList, ProviderOptions, choose_providers
 from gpurt.api.session_arguments import SessionArguments
@@ -56,11 +56,7 @@ class InferenceSession:
     ) -> None:
         of_subclass = set(vars(self))
         given = sess_options or SessionOptions()
-        if not isinstance(given, SessionOptions):
-            kind = f"{type(given).__module__}.{type(given).__name__}".removeprefix("builtins.")
-            raise TypeError(
-                f"sess_options is a gpurt.SessionOptions, not {kind}; providers go in providers=[...]"
-            )
+        require_session_options(given, "providers go in providers=[...]")
         source, options = as_path_or_bytes(path_or_bytes), given.snapshot()
         self._packaged = path_or_bytes if isinstance(path_or_bytes, PackagedModel) else None
         arguments = SessionArguments.of(self._packaged or source, options)
@@ -170,6 +166,7 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> None:
         """Queues a run and returns. Leave the inputs unchanged until `callback` has been called."""
+        feed_advice.check_run_arguments(output_names, input_feed, run_options)
         self._model.require_inputs(input_feed)
         run = functools.partial(self.run, list(output_names or ()), dict(input_feed), run_options)
         self._background.submit(run, callback, user_data)
@@ -193,9 +190,11 @@ class InferenceSession:
         return IOBinding(self)
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        if not isinstance(iobinding, IOBinding):
+            raise TypeError(f"expected what `io_binding()` returns, not {type(iobinding).__name__}")
         if iobinding._model is not self._model:
             raise errors.InvalidArgument(
-                "the binding belongs to another session, or to this one's former providers"
+                "the binding belongs to another session, or to this one's former providers; make a new one"
             )
         iobinding._run(run_options)
 

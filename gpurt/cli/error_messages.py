@@ -14,7 +14,9 @@ from gpurt.wrong_files import explain_missing
 _AS_FLAGS = {
     "`gpurt.load_plugin(FILE)`": "`--plugin FILE`",
     "Feed other sizes": "Give other sizes with --dim, --shape or -i",
-    "choose with ModelPackageContext.select_component": "a command runs a package of one component",
+    "choose with ModelPackageContext.select_component": (
+        "a command runs a package of one, so choose in Python, with ModelPackageContext.select_component"
+    ),
 }
 _TRTEXEC_FLAGS = {"--fp16": "--option use_float16=1"}
 
@@ -32,7 +34,9 @@ class CommandParser(argparse.ArgumentParser):
             flag = unknown[0].partition("=")[0]
             known = [each for action in self._actions for each in action.option_strings]
             match = ("--option" in known and _TRTEXEC_FLAGS.get(flag)) or closest(flag, known)
-            hint = f"; did you mean {match}?" if match and flag.startswith("-") else ""
+            hint = f"; did you mean {match}?" if match else ""
+            if not flag.startswith("-"):
+                hint = "; quote text that has spaces, and repeat a flag for each of its values"
             self.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
         return arguments, unknown
 

@@ -123,7 +123,7 @@ def _chat(model: Model, arguments: argparse.Namespace, options: dict[str, Any]) 
 def _text(argument: str) -> str:
     """Returns the argument, or the contents of the file that it names as @FILE."""
     try:
-        return Path(argument[1:]).read_text("utf-8") if argument.startswith("@") else argument
+        return Path(argument[1:]).read_text("utf-8-sig") if argument.startswith("@") else argument
     except (OSError, UnicodeDecodeError) as error:
         raise argparse.ArgumentTypeError(f"cannot read {argument[1:]}: {error}") from None
 

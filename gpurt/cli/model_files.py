@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 
 import gpurt
 from gpurt.cli.terminal import CommandError
+from gpurt.wrong_files import explain_file
 
 WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
@@ -24,10 +25,11 @@ class SourceModel:
     def read(self) -> onnx.ModelProto:
         try:
             model = onnx.load_model_from_string(self.path.read_bytes())
-        except DecodeError as error:
-            raise CommandError(f"{self.path} is not an ONNX model: {error}") from None
+        except DecodeError:
+            model = onnx.ModelProto()
         if not model.HasField("graph"):
-            raise CommandError(f"{self.path} is not an ONNX model: there is no graph")
+            cause = explain_file(self.path) or "no graph can be read from it. Export or download it again"
+            raise CommandError(f"{self.path} is not an ONNX model: {cause}")
         return model
 
     @property

@@ -73,7 +73,9 @@ def build(arguments: argparse.Namespace) -> None:
     try:
         gpurt.build_package(sources, arguments.output, arguments.arch, progress=True)
     except OSError as error:  # that of a full disk names no file
-        raise CommandError(f"cannot build {arguments.output}: {error}") from error
+        raise CommandError(
+            f"cannot build {arguments.output}: {error}. Check that its folder can be written, and has room"
+        ) from error
     context = gpurt.ModelPackageContext(arguments.output)
     variants = {name: context.get_variant_names(name) for name in context.get_component_names()}
     size = _folder_size(arguments.output)

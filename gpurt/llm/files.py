@@ -126,7 +126,10 @@ class ModelFiles:
                     self.name, name, revision=commit, tqdm_class=_ShownBar if self._progress else _HiddenBar
                 )
         if not self.has(name):
-            raise ModelError(f"{self.name} has no {name}")
+            cure = "copy it from the original model"
+            if name == "tokenizer.json":
+                cure += ", or write it with `AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)`"
+            raise ModelError(f"{self.name} has no {name}; {cure}")
         if wrong_files.explain_file(self.folder / name) == wrong_files.LFS_POINTER:
             raise ModelError(f"{self.folder / name} cannot be read: {wrong_files.LFS_POINTER}")
         return self.folder / name

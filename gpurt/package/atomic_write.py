@@ -93,7 +93,7 @@ def drafting(root: Path) -> Iterator[PackageDraft]:
         with contextlib.suppress(OSError, Timeout), FileLock(beside / "lock").acquire(blocking=False):
             shutil.rmtree(beside)
     if root.exists() and not root.is_dir():
-        raise PackageError(f"{root} is a file, and is left as it is")
+        raise PackageError(f"{root} is a file, and is left as it is; name a new folder")
     if folder.is_symlink():
         raise PackageError(f"{folder} is a symbolic link; remove it")
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 """Finds the code of a plugin: a module, a file, or a package's entry point."""
 
 import importlib
+import importlib.machinery
 import importlib.metadata
 import importlib.util
 import os
@@ -47,7 +48,7 @@ def has_entry_point(name: str) -> bool:
 
 def is_module_name(source: str | os.PathLike[str]) -> bool:
     is_dotted = isinstance(source, str) and all(map(str.isidentifier, source.split(".")))
-    return is_dotted and Path(source).suffix not in (".py", ".so", ".dll")
+    return is_dotted and Path(source).suffix.lower() not in (".py", ".so", ".dll")
 
 
 def _entry_point_loader(name: str) -> Callable[[], Any]:
@@ -67,7 +68,7 @@ def _module_loader(source: str | os.PathLike[str], releases: ExitStack) -> Calla
         return lambda: importlib.import_module(text)
     path = Path(source).resolve()
     file = path / "__init__.py" if path.is_dir() else path
-    if file.suffix != ".py":
+    if file.suffix.lower() != ".py":
         raise errors.Fail(
             f"{text} is not a Python file; gpurt's plugins are Python, and not C libraries "
             "(see docs/guides/write-an-operator.md)"
@@ -76,9 +77,10 @@ def _module_loader(source: str | os.PathLike[str], releases: ExitStack) -> Calla
         raise errors.Fail(f"the plugin {file} does not exist")
     # A name of its own, so that the file cannot stand in for a module that happens to share its name.
     name = f"gpurt_plugin_{uuid.uuid4().hex}"
-    spec = importlib.util.spec_from_file_location(name, file)
-    assert spec is not None and spec.loader is not None
-    loader, module = spec.loader, importlib.util.module_from_spec(spec)
+    loader = importlib.machinery.SourceFileLoader(name, str(file))
+    spec = importlib.util.spec_from_file_location(name, file, loader=loader)
+    assert spec is not None
+    module = importlib.util.module_from_spec(spec)
 
     def run() -> ModuleType:
         sys.modules[name] = module

@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import re
+import sys
 from collections import Counter
 from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
@@ -54,7 +55,8 @@ def map_parquet(
     options = sess_options or gpurt.SessionOptions()
     sources = [gpurt.load_plugin(each).source for each in plugins]
     make_predictor = functools.partial(
-        Predictor,
+        _make_predictor,
+        None if os.getcwd() in map(os.path.abspath, sys.path) else os.getcwd(),
         Path(model).absolute(),
         options,
         providers,
@@ -87,6 +89,12 @@ def map_parquet(
             if counts.total() != total:
                 raise BatchError(f"{source} has {total:,} rows, but the workers read {counts.total():,}")
     return dict(counts)
+
+
+def _make_predictor(unwanted_folder: str | None, *arguments: Any, **keywords: Any) -> Predictor:
+    """Makes a worker's predictor. Ray puts the driver's folder on its path, where it could hide a plugin."""
+    sys.path[:] = (each for each in sys.path if each != unwanted_folder)
+    return Predictor(*arguments, **keywords)
 
 
 def _local_path(given: str | os.PathLike[str]) -> Path:

@@ -108,7 +108,10 @@ def check_bound_output(output: ir.Value, target: Array, shape: tuple[int, ...], 
     """Raises unless the caller's buffer has the output's shape and dtype."""
     buffer = f"the buffer bound to output {output.name!r}"
     if target.shape != shape:
-        raise errors.InvalidArgument(f"{buffer} has shape {list(target.shape)}, not {list(shape)}")
+        raise errors.InvalidArgument(
+            f"{buffer} has shape {list(target.shape)}, not {list(shape)}. Bind one of that shape, or call "
+            "`bind_output` with no buffer, so that each run allocates it"
+        )
     if target.dtype != dtype:
         raise errors.InvalidArgument(f"{buffer} is {type_name(target.dtype)}, not {type_name(dtype)}")
 

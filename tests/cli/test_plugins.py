@@ -156,12 +156,17 @@ def test_exec_passes_plugins_to_the_program_and_its_children(tmp_path):
 
 
 @pytest.mark.sweep
-def test_ray_workers_load_the_plugins(gpurt_says):
+def test_ray_workers_load_the_plugins(gpurt_says, monkeypatch, tmp_path):
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     pq.write_table(pa.table({"x": X}), "in.parquet")
-    flags = "--plugin ops.py --plugin toy.py --provider toy --workers 1"
+    (installed := tmp_path / "installed").mkdir()
+    Path("ops.py").rename(installed / "batch_ops.py")
+    Path("batch_ops.py").write_text("raise RuntimeError('the current folder is not on the path')")
+    monkeypatch.setattr(sys, "path", [str(installed), *filter(None, sys.path)])
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(installed), str(EXAMPLES.parents[1])]))
+    flags = "--plugin batch_ops --plugin toy.py --provider toy --workers 1"
     out, err = gpurt_says(f"batch model.onnx in.parquet out.parquet {flags}")
     assert "3 rows on ToyExecutionProvider" in out and "rows/s" not in err
     np.testing.assert_allclose(pq.read_table("out.parquet")["y"], EXPECTED, rtol=1e-6)

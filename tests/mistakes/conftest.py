@@ -11,7 +11,7 @@ import pytest
 from onnx import numpy_helper
 
 import gpurt
-from gpurt.providers import selection
+from gpurt.providers import registry, selection
 from tests.cli.conftest import gpurt_says  # noqa: F401 (a fixture)
 
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'a' * 64}\nsize 1234567\n"
@@ -40,7 +40,7 @@ def model(body, opset=21, **shapes):
 @pytest.fixture(scope="session")
 def originals(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mistakes")
-    for name in ("repo/onnx", "checkpoint", "cloned", "empty"):
+    for name in ("repo/onnx", "checkpoint", "empty"):
         (folder / name).mkdir(parents=True)
     text = model(TEXT, table=(100, 4), positions=(16, 4))
     header = json.dumps({"w": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}}).encode()
@@ -52,6 +52,7 @@ def originals(tmp_path_factory):
         "future.onnx": model(UNARY.format("Relu"), opset=99),
         "gelu13.onnx": model(UNARY.format("Gelu"), opset=13),
         "gelu20.onnx": model(UNARY.format("Gelu"), opset=20),
+        "mixed.onnx": model("(float[n] x, float16[n] h) => (float[n] y) { y = Add(x, h) }"),
         "cut.onnx": text.SerializeToString()[:500],
         "lfs.onnx": LFS_POINTER.encode(),
         "page.onnx": b"\n<!DOCTYPE html>\n<html></html>",
@@ -85,4 +86,4 @@ def among_the_files(originals, tmp_path, monkeypatch):
 def without_a_gpu(monkeypatch):
     monkeypatch.setattr(selection, "available_names", lambda: ["CPUExecutionProvider"])
     monkeypatch.setattr(gpurt, "get_hardware_devices", list)
-    monkeypatch.setattr(gpurt, "get_ep_devices", list)
+    monkeypatch.setattr(gpurt, "get_ep_devices", lambda: registry.find("CPUExecutionProvider").devices)

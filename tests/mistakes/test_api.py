@@ -49,6 +49,13 @@ MISTAKES = {
     "a ModelProto": (load, onnx.ModelProto(), TypeError, r"`\.SerializeToString\(\)`", None),
     "a tilde": (load, "~/image.onnx", gpurt.NoSuchFile, "Only a shell expands ~", None),
     "a web page": (load, b"<html>", gpurt.InvalidProtobuf, "a web page", None),
+    "a compiler's order": (
+        lambda x: gpurt.ModelCompiler(x, "image.onnx"),
+        "a.onnx",
+        TypeError,
+        r"\(SessionOptions\(\), model",
+        gpurt.SessionOptions(),
+    ),
     "providers for options": (lambda x: load("image.onnx", x), [CPU], TypeError, r"providers=\[", None),
     "one provider": (lambda x: load(providers=x), CPU, ValueError, "must be a list", [CPU]),
     "one pair": (lambda x: load(providers=x), (CPU, {}), ValueError, r"providers=\[\(", [(CPU, {})]),
@@ -168,6 +175,13 @@ MISTAKES = {
         "x.ctypes.data",
         X.ctypes.data,
     ),
+    "a wrong buffer": (
+        lambda x: run_bound(FEED, x),
+        ("bind_ortvalue_output", "logits", gpurt.OrtValue.ortvalue_from_numpy(X.copy())),
+        RuntimeError,
+        "`bind_output` with no buffer",
+        FETCH,
+    ),
     "a list for an array": (
         gpurt.OrtValue.ortvalue_from_numpy,
         [1],
@@ -221,7 +235,7 @@ def test_the_code_in_a_message_mends_the_feed(x):
     session = load()
     with pytest.raises(InvalidArgument, match="but the model declares") as caught:
         session.run(None, {"pixels": x})
-    mended = eval(re.search("`(.*)`", str(caught.value))[1], {"x": x})
+    mended = eval(re.search("`(.*?)`", str(caught.value))[1], {"x": x})
     np.testing.assert_array_equal(session.run(None, {"pixels": mended})[0], np.full((1, 4, 6, 6), 27))
 
 

@@ -9,6 +9,8 @@ import socket
 import pytest
 
 import gpurt
+from tests.llm.checkpoints import write_checkpoint
+from tests.mistakes.conftest import LFS_POINTER
 
 # The command, what its error says, and the command that following it leads to. `{}` is the pattern's group.
 MISTAKES = [
@@ -33,6 +35,8 @@ MISTAKES = [
     ("run unpulled.onnx", "unpulled.data.*Git LFS pointer", None),
     ("run future.onnx", r"^gpurt: error: Relu node.*opset 99 is newer.*export with opset \d+ or lower", None),
     ("run gelu13.onnx", r"Export the model with opset (\d+) or later", "run gelu{}.onnx"),
+    ("run mixed.onnx", "must have one type.*lacks a Cast", None),
+    ("check text.onnx --against lfs.onnx", "Git LFS pointer", None),
     ("run custom.onnx", "com.example::Softsign is not a known operator.*`--plugin FILE`", None),
     ("run image.onnx -i nhcw.npy", r"No such file or directory\. Did you mean nhwc.npy\?", None),
     ("run image.onnx -i nhwc.npy", r"Put the channels first, as `x.transpose\(0, 3, 1, 2\)`", None),
@@ -67,6 +71,7 @@ BAD_ARGUMENTS = [
     ("text.onnx", "choose from (run), bench", "{} text.onnx"),
     ("cache show kernel", r"did you mean '(kernels)'", None),
     ("run text.onnx --dims seq=2", r"did you mean (\S+)\?.*`gpurt run --help`", "run text.onnx {} seq=2"),
+    ("generate checkpoint hello there", "quote text that has spaces", None),
     ("run text.onnx --fp16", "did you mean --option use_float16=1", None),
     ("run text.onnx --provider cup", "choose from cuda, (cpu)", "run text.onnx --provider {}"),
     (
@@ -100,6 +105,17 @@ def test_a_bad_argument(gpurt_says, mistake, pattern, mended):
 def test_weights_that_were_left_behind_can_follow(gpurt_says):
     shutil.copy("split.data", "alone.data")
     gpurt_says("run alone.onnx")
+
+
+def test_the_mistakes_with_a_language_model(gpurt_says, tmp_path, monkeypatch):
+    monkeypatch.setenv("GPURT_CACHE_DIR", str(tmp_path / "cache"))
+    folder = write_checkpoint(tmp_path / "llama")
+    line = f"generate llama '{'word ' * 9}' --max-tokens 1 --context-length"
+    make_and_mend(gpurt_says, f"{line} 16", 1, r"--context-length may be up to (\d+)", line + " {}")
+    (folder / "tokenizer.json").unlink()
+    make_and_mend(gpurt_says, f"{line} 99", 1, "has no tokenizer.json; copy it from the original", None)
+    (folder / "model.safetensors").write_text(LFS_POINTER)
+    make_and_mend(gpurt_says, f"{line} 99", 1, "model.safetensors.*Git LFS pointer", None)
 
 
 def test_a_port_in_use(gpurt_says):

@@ -47,7 +47,8 @@ class TuningStore:
         except (OSError, *_MALFORMED) as error:
             if self.is_user_file:
                 raise errors.InvalidArgument(
-                    f"the tuning file {str(self.path)!r} cannot be read: {error}"
+                    f"the tuning file {str(self.path)!r} cannot be read: {error}. "
+                    "Name one that `gpurt tune MODEL --out FILE` wrote"
                 ) from None
             return {}
         if not self.is_user_file:
