@@ -9,11 +9,14 @@ from gpurt import dims
 from gpurt.dims import Dim
 from gpurt.dtypes import FLOAT32, FLOAT64, NDArray
 from gpurt.prims.checks import expect_type
+from gpurt.prims.gemm import matmul
 from gpurt.prims.generic import concat, iota
 from gpurt.prims.pointwise import cast, elementwise, full, minimum, where
 from gpurt.prims.tape import apply, literal
 from gpurt.prims.tensor import Primitive, Tensor
-from gpurt.prims.views import flip, narrow
+from gpurt.prims.views import flip, narrow, reshape
+
+_LONGEST_BY_MATRIX = 64  # beyond it, GPUs with little float64 are faster by Bluestein's algorithm
 
 
 def conjugate(x: Tensor) -> Tensor:
@@ -59,9 +62,23 @@ def _bluestein(x: Tensor) -> Tensor:
     return cast(_complex_multiply(narrow(convolved, -2, 0, length), twist), x.dtype)
 
 
+def _by_matrix(x: Tensor, length: int) -> Tensor:
+    """Computes a short DFT as one float64 matmul. A bin that has to be real comes out exactly real."""
+    steps = np.outer(np.arange(length), np.arange(length)) % length
+    angles = steps * math.tau / length
+    cos, sin = np.cos(angles), np.where(2 * steps % length == 0, 0, np.sin(angles))
+    matrix = np.stack([np.stack([cos, -sin], -1), np.stack([sin, cos], -1)], 1)
+    rows = reshape(cast(x, FLOAT64), (*x.shape[:-2], 2 * length))
+    return reshape(cast(matmul(rows, literal(matrix.reshape(2 * length, -1))), x.dtype), x.shape)
+
+
 def _decompose_fourier(x: Tensor, *, inverse: bool) -> Tensor:
-    # Exchanging the real and imaginary parts turns the transform's direction round.
-    return flip(fourier(flip(x, -1)), -1) / x.shape[-2] if inverse else _bluestein(x)
+    length = x.shape[-2]
+    if inverse:  # exchanging the real and imaginary parts turns the transform's direction round
+        return flip(fourier(flip(x, -1)), -1) / length
+    return (
+        _by_matrix(x, length) if isinstance(length, int) and length <= _LONGEST_BY_MATRIX else _bluestein(x)
+    )
 
 
 FOURIER = Primitive("fourier", _fourier_reference, decomposition=_decompose_fourier)

@@ -20,8 +20,9 @@ def pad(
     length = x.shape[axis]
     total = before + length + after
     expect(total >= 0, f"the pads remove more than the {dims.traced_value(length)} elements of axis {axis}")
-    start = min(max(-before, 0), length)
-    kept = max(length + min(after, 0) - start, 0)
+    # On a tie `min` and `max` return the plain 0, so a symbolic amount that crops nothing leaves no slice.
+    start = min(max(0, -before), length)
+    kept = max(length + min(0, after) - start, 0)
     x = narrow(x, axis, start, kept)
     if dims.same(total, kept):
         return x

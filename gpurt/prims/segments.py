@@ -26,10 +26,11 @@ def _segment_reduce_reference(
     reduction: str,
 ) -> NDArray:
     length = len(table if indices is None else indices)
-    starts, ends = (np.clip(np.where(x < 0, x + length, x), 0, length) for x in (starts, ends))
+    bounds = np.array([starts, ends])
+    starts, ends = np.minimum(np.maximum(bounds + (bounds < 0) * length, 0), length)
     counts = np.maximum(ends - starts, 0)
-    firsts = np.cumsum(counts) - counts
-    positions = np.arange(counts.sum()) + np.repeat(starts - firsts, counts)
+    firsts, is_filled = counts.cumsum() - counts, counts > 0
+    positions = np.arange(counts.sum()) + (starts - firsts).repeat(counts)
     assert GATHER.reference is not None
     rows = GATHER.reference(table, positions if indices is None else indices[positions], axis=0)
     rows = rows.astype(accumulator_type(table.dtype))
@@ -37,7 +38,7 @@ def _segment_reduce_reference(
         rows *= weights[positions, None]
     combining = "sum" if reduction == "mean" else reduction
     result = np.full((len(counts), table.shape[1]), reduction_identity(combining, table.dtype), rows.dtype)
-    result[counts > 0] = REDUCERS[combining].reduceat(rows, firsts[counts > 0])
+    result[is_filled] = REDUCERS[combining].reduceat(rows, firsts[is_filled])
     return (result / np.maximum(counts, 1)[:, None] if reduction == "mean" else result).astype(table.dtype)
 
 

@@ -24,3 +24,26 @@ def test_a_weighted_sum_stores_no_products():
     products = graph.input("x", "B", "S", 8) * graph.input("weights", "B", "S", 1)
     model = Checked(graph.model(graph.ReduceSum(products, [1])), CUDA)
     assert [steps.total() for steps in model.run_each()] == [1] * 4
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("heads", [1, 2])
+def test_multihead_attention_with_the_sequence_first_needs_no_copies(heads):
+    """As `torch.nn.MultiheadAttention(batch_first=True)` is exported."""
+    graph, width = Graph(), 8 * heads
+    x = graph.input("x", "B", "S", width)
+    batch, length = (x.size(axis).unsqueeze(0) for axis in (0, 1))
+
+    def split_heads(part):
+        merged = part.reshape(0, -1, 8).transpose(1, 0, 2)
+        return graph.Reshape(merged, graph.Concat(batch, [heads], length, [8], axis=0))
+
+    packed = x.transpose(1, 0, 2) @ graph.weight(width, 3 * width, scale=0.3) + graph.weight(3 * width)
+    q, k, v = map(split_heads, graph.Split(packed, axis=2, outputs=3))
+    attended = graph.Softmax(q @ k.transpose(0, 1, 3, 2), axis=-1) @ v
+    rows = graph.Gemm(
+        attended.transpose(2, 0, 1, 3).reshape(-1, width), graph.weight(width, width, scale=0.3)
+    )
+    y = graph.Reshape(rows, graph.Concat(length, batch, [width], axis=0)).transpose(1, 0, 2)
+    steps = Checked(graph.model(y), CUDA).run_each()
+    assert [each.total() for each in steps[:2]] == [3, 3]

@@ -6,7 +6,7 @@ from gpurt.backends.cuda.driver import compiler
 from gpurt.backends.cuda.kernel import CudaKernel
 from gpurt.backends.cuda.ops.reduction_sources import stored_type
 from gpurt.backends.cuda.ops.reductions import kernel_with_reduce_op, reduction_kernel
-from gpurt.dtypes import BFLOAT16, FLOAT32, INT8
+from gpurt.dtypes import BFLOAT16, FLOAT32, INT8, INT32
 
 KERNELS = [
     CudaKernel.of(
@@ -18,6 +18,10 @@ KERNELS = [
         THREADS=256,
     ),
     CudaKernel.of("indexing/scatter.cu", "scatter", THREADS=256),
+    CudaKernel.of("indexing/concat.cu", "concat", THREADS=256, PARTS=8, RANK=4, AT_ONCE=4),
+    kernel_with_reduce_op(
+        "indexing/segment_reduce.cu", "segment_reduce", "sum", BFLOAT16, Index=INT32, THREADS=256, AT_ONCE=8
+    ),
     CudaKernel.of("linalg/determinant.cu", "determinant", MAX_WARPS=32),
     CudaKernel.of("linalg/inverse.cu", "inverse", MAX_WARPS=32),
     CudaKernel.of("sampling/philox.cu", "random_bits", THREADS=256, WORDS=4),

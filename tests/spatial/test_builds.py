@@ -35,11 +35,9 @@ def test_every_kernel_builds(architecture):
         build(*layer(np.float16, 6, 2, group=2), architecture, "conv/direct")
         image = np.ones((1, 1, 4, 4), np.float16)
         build(*single_node("MaxPool", image, kernel_shape=[2, 2]), architecture, "conv/")
-        build(
-            *single_node("GridSample", image, np.ones((1, 1, 1, 2), np.float16)),
-            architecture,
-            "weighted_gather",
-        )
+        grid = np.ones((1, 1, 1, 2), np.float16)
+        build(*single_node("GridSample", image, grid, mode="cubic"), architecture, "weighted_gather")
+        build(*single_node("GridSample", image, grid), architecture, "grid_sample")
 
 
 @pytest.mark.parametrize(

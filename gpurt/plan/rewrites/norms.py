@@ -2,6 +2,7 @@
 
 from gpurt import dims, dtypes
 from gpurt import prims as p
+from gpurt.dims import Dim
 from gpurt.dtypes import FLOAT64, DType
 from gpurt.plan.rewrites.graph import NearMiss, RewriteGraph
 from gpurt.plan.rewrites.matching import (
@@ -43,14 +44,18 @@ class _NormMatcher:
 
     def mean_of(self, x: Tensor) -> tuple[Tensor, tuple[int, ...]] | None:
         """Returns the operand and the axes if `x` is a mean."""
-        total, factor = scaled(self.uncast(x)) or (x, 0)
-        total = self.uncast(total)
-        if not factor or total.node is None or total.node.primitive is not p.REDUCE:
+        x = self.uncast(x)
+        total, number = _divided_by_size(x) or scaled(x) or (None, 0)  # a divisor, or a factor
+        node = None if total is None else self.uncast(total).node
+        if node is None or node.primitive is not p.REDUCE or node.attributes["op"] != "sum":
             return None
-        (terms,), axes = total.node.operands, total.node.attributes["axes"]
+        (terms,), axes = node.operands, node.attributes["axes"]
         count = dims.product(terms.shape[axis] for axis in axes)
-        is_mean = isinstance(count, int) and is_about(factor * count, 1, total.dtype)
-        return (terms, axes) if is_mean and total.node.attributes["op"] == "sum" else None
+        if isinstance(number, dims.Sym):
+            is_mean = dims.same(number, count)
+        else:
+            is_mean = isinstance(count, int) and is_about(number * count, 1, node.outputs[0].dtype)
+        return (terms, axes) if is_mean else None
 
     def uncentered(self, x: Tensor) -> Tensor | None:
         """Returns `y` if `x` is `y - mean(y)` over the last axis."""
@@ -59,6 +64,13 @@ class _NormMatcher:
         if mean is None or mean[1] != (x.rank - 1,):
             return None
         return unwidened(pair[0]) if is_same_computation(unwidened(mean[0]), unwidened(pair[0])) else None
+
+
+def _divided_by_size(x: Tensor) -> tuple[Tensor, Dim] | None:
+    """Returns the dividend and the size if `x` is a division by a size that changes from run to run."""
+    pair = operands_if(x, "divide")
+    size = operands_if(pair[1], p.CAST) if pair and pair[1].rank == 0 else []
+    return (pair[0], size[0].host.item()) if size and size[0].host is not None else None
 
 
 def fuse_norm(node: Node, graph: RewriteGraph) -> Tensor | None:

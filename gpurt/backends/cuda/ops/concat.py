@@ -16,7 +16,7 @@ from gpurt.plan.views import StridedView, coalesce_axes
 from gpurt.prims import Node
 from gpurt.roofline import StepFamily
 
-_THREADS, _AT_ONCE = 256, 2
+_THREADS, _AT_ONCE = 256, 4
 _PARTS, _RANK = 8, 4  # they fill half of the 4 KB that a kernel's parameters may have
 
 

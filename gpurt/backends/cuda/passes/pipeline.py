@@ -14,6 +14,7 @@ from gpurt.backends.cuda.passes.gate_splitting import split_gates
 from gpurt.backends.cuda.passes.gemm_fusion import FusedGemm, fuse_gemms
 from gpurt.backends.cuda.passes.head_padding import pad_heads
 from gpurt.backends.cuda.passes.horizontal_fusion import fuse_horizontally
+from gpurt.backends.cuda.passes.instance_norms import find_instance_norms
 from gpurt.backends.cuda.passes.memory_format import MemoryFormats
 from gpurt.backends.cuda.passes.multi_output_fusion import fuse_extra_outputs
 from gpurt.backends.cuda.passes.norm_fusion import fuse_norms, unfuse_norm
@@ -21,6 +22,7 @@ from gpurt.backends.cuda.passes.quantized_chains import end_chains_at_int8
 from gpurt.backends.cuda.passes.reduction_fusion import fuse_reductions, unfuse_reduction
 from gpurt.backends.cuda.passes.repeat_fusion import fuse_repeats
 from gpurt.backends.cuda.passes.row_buckets import round_rows
+from gpurt.backends.cuda.passes.transpose_sinking import sink_transposes
 from gpurt.backends.cuda.passes.view_sinking import sink_views
 from gpurt.backends.cuda.steps import Step
 from gpurt.backends.cuda.target import CudaTarget
@@ -47,6 +49,8 @@ def run_graph_passes(
     """Returns the fused nodes, each tensor's memory format, and where the parts of concats are written."""
     declines = kernels.declines_fused
     pad_heads(plan, declines)
+    find_instance_norms(plan, declines)
+    sink_transposes(plan, declines)
     fuse_horizontally(plan, declines)
     split_gates(plan, declines)
     fuse_repeats(plan, declines)
