@@ -193,7 +193,7 @@ class ModelCompiler:
             compiled.compile(Partition(model, inputs, outputs, providers, catalog, options), providers)
             if not compiled.saved_groups and self._flags & OrtCompileApiFlags.ERROR_IF_NO_NODES_COMPILED:
                 names = " or ".join(provider.name for provider in providers)
-                cure = f"; to compile with no GPU, call {_ADD_TARGET} on the options" * (names == CPU)
+                cure = f"; to compile with no GPU, call {_ADD_TARGET} on the options" if names == CPU else ""
                 raise errors.Fail(f"no node of {opened.label} was compiled by {names}{cure}")
             if compiled.saved_groups or self._writes_plain_models:
                 deliver(destination, compiled.to_bytes(self._weight_store(destination)))

@@ -82,9 +82,10 @@ class TensorDeclaration:
                     raise TypeError("it is None")
                 return np.array(feed, self.dtype)
             except (TypeError, ValueError, OverflowError) as error:
+                padding = ", padding its rows" if isinstance(feed, list) else ""
                 raise errors.InvalidArgument(
                     f"input {self.name!r} cannot be made into an array: {error}. Feed {self.dtype} values of "
-                    f"the shape {self.node_arg().shape}" + ", padding its rows" * isinstance(feed, list)
+                    f"the shape {self.node_arg().shape}{padding}"
                 ) from None
         array = np.asarray(feed, order="C")
         if array.dtype.kind in "UST":

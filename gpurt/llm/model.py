@@ -152,11 +152,12 @@ class Model:
         if not tokens:
             raise ValueError("the prompt is empty once it is tokenized")
         if len(tokens) >= self.context_length:
-            has_room = len(tokens) < self._max_context_length
-            cure = f" or raise the context length (context_length may be up to {self._max_context_length})"
+            cure, limit = "shorten it", self._max_context_length
+            if len(tokens) < limit:
+                cure += f" or raise the context length (context_length may be up to {limit})"
             raise ContextLengthError(
                 f"the prompt has {len(tokens)} tokens, which leaves no room for a reply in a context of "
-                f"{self.context_length}; shorten it{cure * has_room}"
+                f"{self.context_length}; {cure}"
             )
         if (highest := max(tokens)) >= self._decoder.vocab_size:
             raise ModelError(f"the tokenizer gave the id {highest}, which is beyond the model's vocabulary")

@@ -33,13 +33,9 @@ def blaming(culprit: str) -> Iterator[None]:
 
 def _plugin_line(error: Exception) -> str:
     """Returns " (ops.py, line 7)" for the last line that ran in the file that gpurt called, if any."""
-    frames = [
-        (Path(frame.f_code.co_filename), line) for frame, line in traceback.walk_tb(error.__traceback__)
-    ]
-    theirs = [
-        (path, line)
-        for path, line in frames
-        if not path.is_relative_to(_PACKAGE) and path.stem != "contextlib"
-    ]
-    lines = [line for path, line in theirs if path == theirs[0][0]]
-    return f" ({theirs[0][0].name}, line {lines[-1]})" if lines else ""
+    frames = traceback.extract_tb(error.__traceback__)
+    files = (frame.filename for frame in frames if not Path(frame.filename).is_relative_to(_PACKAGE))
+    if (file := next(files, None)) is None:
+        return ""
+    line = [frame.lineno for frame in frames if frame.filename == file][-1]
+    return f" ({Path(file).name}, line {line})"

@@ -116,6 +116,15 @@ def test_doctor_lists_what_the_plugins_hold(gpurt_says, monkeypatch):
     assert found == [(["com.example::Softsign"], {}), ([], {"ToyExecutionProvider": 1})]
 
 
+def test_a_plugins_provider_compiles(gpurt_says):
+    hook = "    def get_ep_context(self, graph, compiled):\n        return plugins.EpContext(b'code')\n\n"
+    Path("toy.py").write_text(
+        Path("toy.py").read_text().replace("    def compile(", f"{hook}    def compile(")
+    )
+    gpurt_says("compile model.onnx --embed --plugin ops.py --plugin toy.py --provider toy")
+    assert [node.op_type for node in onnx.load("model_ctx.onnx").graph.node] == ["EPContext", "Softsign"]
+
+
 def test_a_package_needs_the_plugin_and_does_not_name_it(gpurt_says):
     gpurt_says("package build model.onnx -o built --plugin ops.py")
     gpurt_says("package verify built --plugin ops.py")
