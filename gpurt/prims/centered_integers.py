@@ -10,17 +10,13 @@ look through it, so that between two layers no integer array is made.
 import weakref
 from collections.abc import Callable
 
-import numpy as np
-
 from gpurt import dims, dtypes
 from gpurt.dims import Dim
 from gpurt.dtypes import FLOAT32, FLOAT64, INT8, INT32, INT64, UINT8, DType, NDArray
-from gpurt.prims import buffers
-from gpurt.prims.cache_blocking import Index
 from gpurt.prims.convolutions import convolve
 from gpurt.prims.core import CAST
+from gpurt.prims.dynamic_quantization import center_dynamically
 from gpurt.prims.gemm import matmul
-from gpurt.prims.parallel import for_each_block
 from gpurt.prims.pointwise import cast, elementwise, minimum, scalar
 from gpurt.prims.sliding_window import SlidingWindow
 from gpurt.prims.tape import current_tape, known_value, record
@@ -35,35 +31,7 @@ _MOST_PIECES = 64  # of K; a longer sum runs in float64
 _piece_lengths: weakref.WeakKeyDictionary[LazyConstant, dict[bytes, int | None]] = weakref.WeakKeyDictionary()
 
 
-def _center_dynamically_reference(
-    x: NDArray, *, is_rectified: bool = False, overwrites: bool = False
-) -> tuple[NDArray, NDArray, NDArray]:
-    """DynamicQuantizeLinear in float32: returns the centered values, the scale and the zero point.
-
-    A backend may promise that no value is negative, or that nothing else reads `x`.
-    """
-    shape, x, extremes = x.shape, np.atleast_1d(x), [np.float32(0)]
-    reducers = [np.maximum] if is_rectified else [np.maximum, np.minimum]
-    for_each_block(lambda index: extremes.extend([each.reduce(x[index], None) for each in reducers]), x.shape)
-    ends = np.array(extremes)
-    lowest, highest = ends.min(), ends.max()
-    scale = np.float32(1) if highest == lowest else (highest - lowest) / _SPAN
-    zero = np.minimum(np.fmax(np.rint(abs(lowest) / scale), 0), _SPAN)
-    # The extremes tell whether anything saturates, which takes a tie in rounding, an infinity or NaN.
-    is_in_range = -zero <= np.rint(lowest / scale) and np.rint(highest / scale) <= _SPAN - zero
-    centered = x if overwrites else buffers.empty(x.shape, FLOAT32)
-
-    def quantize(index: Index) -> None:
-        block = np.divide(x[index], scale, centered[index])
-        np.rint(block, block)
-        if not is_in_range:
-            np.minimum(np.fmax(block, -zero, out=block), _SPAN - zero, out=block)
-
-    for_each_block(quantize, x.shape)
-    return centered.reshape(shape), np.asarray(scale), np.asarray(zero)
-
-
-CENTER_DYNAMICALLY = Primitive("center_dynamically", _center_dynamically_reference)
+CENTER_DYNAMICALLY = Primitive("center_dynamically", center_dynamically)
 
 
 def backend_centers_integers() -> bool:

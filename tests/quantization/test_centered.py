@@ -7,6 +7,7 @@ from tests.quantization.support import random_integers
 from tests.support import (
     CPU,
     assert_matches_onnxruntime,
+    assert_same,
     oracle_session,
     parse_model,
     run,
@@ -59,7 +60,7 @@ def test_ordinary_weights_need_no_split_k():
 
 @pytest.mark.parametrize(
     "x",
-    [[-1.5, 253.5], [-0.5, 254.5], [3, 9], [-3, -9], [0, 0], 7, np.linspace(-3, 11, 70_001)],
+    [[-1.5, 253.5], [-0.5, 254.5], [3, 9], [-3, -9], [0, 0], 7, np.linspace(-3, 11, 140_001)],
     ids=["saturating", "ties", "positive", "negative", "zeros", "scalar", "blocks"],
 )
 def test_dynamic_quantization(x):
@@ -82,6 +83,18 @@ def test_dynamic_quantization_after_an_activation(activation, outputs):
     assert_matches_onnxruntime(model, feeds, CPU, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    "x", [[], [1, np.nan], [1, np.inf], [-np.inf, 1], [-1e-45, 0], [-3e38, 3e38]], ids=str
+)
+def test_dynamic_quantization_of_extremes_is_that_of_a_folded_constant(x):
+    x = np.array(x, np.float32)
+    fed, folded = (
+        run(*single_node("DynamicQuantizeLinear", x, outputs=3, constant=constant), CPU)
+        for constant in ([], [0])
+    )
+    assert_same(fed, folded, rtol=0, atol=0)
+
+
 def test_a_dynamic_layer_makes_no_integer_array():
     model = parse_model("""g (float[3, 2] x) => (float[3, 2] y) <int8[2, 2] w = {1, -2, 3, 4}> {
         q, scale, zero = DynamicQuantizeLinear(x)
@@ -92,6 +105,21 @@ def test_a_dynamic_layer_makes_no_integer_array():
     feeds = {"x": np.float32([[1, -2], [0.3, 5], [0, 1]])}
     np.testing.assert_array_equal(run(model, feeds, CPU), oracle_session(model).run(None, feeds))
     assert "int32[" not in (steps := steps_of(model, feeds)) and "int8[" not in steps
+
+
+def test_a_batch_norm_joins_the_scale_of_a_dynamic_layer():
+    model = parse_model("""g (float[1, 1, 3] x) => (float[1, 2, 3] y)
+        <uint8[2, 1, 1] w = {3, 200}, float w_scale = {0.1}, float[2] g = {0.7, -2}, float[2] v = {1, 3}> {
+        q, x_scale, zero = DynamicQuantizeLinear(x)
+        sums = ConvInteger(q, w, zero)
+        real = Cast<to = 1>(sums)
+        scale = Mul(x_scale, w_scale)
+        scaled = Mul(real, scale)
+        y = BatchNormalization(scaled, g, g, g, v)
+    }""")
+    feeds = {"x": np.float32([[[1, -2, 0.3]]])}
+    assert_matches_onnxruntime(model, feeds, CPU)
+    assert steps_of(model, feeds).count("multiply(") == 2
 
 
 def test_dequantizing_gives_no_negative_zero():

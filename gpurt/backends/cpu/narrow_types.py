@@ -4,19 +4,20 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpurt import dtypes
+from gpurt import dims, dtypes
 from gpurt import prims as p
 from gpurt.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32
 from gpurt.plan.excess_precision import keep_in_float32, widenable_tensors
 from gpurt.plan.plan import Plan, count_readers
 from gpurt.plan.rewrites.graph import RewriteGraph, Rules, rewrite_plan
-from gpurt.plan.rewrites.matching import operands_if, scalar_value
+from gpurt.plan.rewrites.matching import commuted_operands, operands_if, scalar_value
 from gpurt.prims import Node, Tensor
 from gpurt.prims.attention.dense import DENSE_ATTENTION
 from gpurt.prims.centered_integers import CENTER_DYNAMICALLY, FLOAT32_WHOLE, before_exact_cast
 from gpurt.prims.tape import record
 
 _LARGEST_WIDENED_CONSTANT = 1 << 20  # elements; a larger one is converted by each run, to save memory
+_LARGEST_MERGED_SCALE = 2.0**24
 
 
 def hold_in_float32(plan: Plan, declines: Callable[[Node], str | None]) -> None:
@@ -28,6 +29,8 @@ def hold_in_float32(plan: Plan, declines: Callable[[Node], str | None]) -> None:
         keep_in_float32(plan, widenable_tensors(plan, half=half, rounds_in_float32=True), declines)
     if halves or any(before_exact_cast(node.outputs[0]) is not None for node in plan.nodes):
         rewrite_plan(plan, {p.CAST: [_widen_constant, _skip_integer_type]}, declines)
+    if any(node.primitive is CENTER_DYNAMICALLY for node in plan.nodes):
+        rewrite_plan(plan, {"multiply": [_merge_scales]}, declines)
         _shorten_dynamic_quantization(plan)
 
 
@@ -87,6 +90,25 @@ def _exactly_in_float32(x: Tensor) -> Tensor | None:
         return before_exact_cast(x)
     values = p.known_value(x)
     return p.cast(x, FLOAT32) if np.all((values >= -FLOAT32_WHOLE) & (values <= FLOAT32_WHOLE)) else None
+
+
+def _merge_scales(node: Node, graph: RewriteGraph) -> Tensor | None:
+    """Merges a constant factor, such as a batch norm's, into the scale of a dynamically quantized layer."""
+    for scaled, factor in commuted_operands(node.outputs[0], "multiply"):
+        if factor.constant is None or graph.readers(scaled) != [node]:
+            continue
+        for sums, scale in commuted_operands(scaled, "multiply"):
+            for measured, fixed in commuted_operands(scale, "multiply"):
+                is_layer = measured.node is not None and measured.node.primitive is CENTER_DYNAMICALLY
+                if is_layer and fixed.constant is not None and _is_moderate(factor, scaled):
+                    return sums * (measured * (fixed * factor))
+    return None
+
+
+def _is_moderate(factor: Tensor, scaled: Tensor) -> bool:
+    """Whether a constant factor has fewer elements than `scaled`, and none that could overflow a scale."""
+    is_smaller = factor.size < dims.upper_bound(scaled.size)
+    return is_smaller and bool(np.all(np.abs(p.known_value(factor)) <= _LARGEST_MERGED_SCALE))
 
 
 def _shorten_dynamic_quantization(plan: Plan) -> None:
