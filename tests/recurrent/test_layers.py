@@ -5,6 +5,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from gpurt import errors
+from gpurt.prims.recurrent import reference
 from tests.control.support import check
 from tests.recurrent.support import GATES, HIDDEN, WEIGHTS, as_type, layer, operands
 from tests.support import CPU, CUDA, assert_same, oracle_session, run, session
@@ -57,8 +58,9 @@ def test_weights_that_are_inputs(provider, op, direction):
     ],
 )
 @swept_on_cuda
-def test_attributes(provider, op, attributes):
-    check_layer(provider, op, [(4, 2)], **attributes)
+def test_attributes(monkeypatch, provider, op, attributes):
+    monkeypatch.setattr(reference, "_FEWEST_RECORDED_STEPS", 4)  # so numpy runs both ways
+    check_layer(provider, op, [(3, 2), (4, 2)], **attributes)
 
 
 @pytest.mark.parametrize("op", GATES)
@@ -80,13 +82,21 @@ def test_half_precision_is_rounded_once():
     assert_same(run(*layer("LSTM", halves), CPU), expected, rtol=1e-3, atol=1e-6)
 
 
+@pytest.mark.parametrize("op", GATES)
+def test_float64_on_the_cpu(op):
+    model, feeds = layer(op, as_type(operands(op, 9, 3), np.float64))
+    assert_same(run(model, feeds, CPU), ReferenceEvaluator(model).run(None, feeds), 1e-12, 1e-13)
+
+
 def test_a_long_sequence_makes_no_long_plan():
     short, long = (check_layer(CPU, "LSTM", [(length, 2)]).explain().plans for length in (32, 640))
     assert [len(plan.steps) for plan in short] == [len(plan.steps) for plan in long]
 
 
-def test_large_directions_on_the_cpu():
-    model, feeds = layer("LSTM", operands("LSTM", 5, 3, 2, [2, 4, 0], hidden=160), direction="bidirectional")
+@pytest.mark.parametrize("lengths", [[2, 9, 0], [9, 1, 4, 0, 8, 9]])
+def test_large_directions_on_the_cpu(lengths):
+    arrays = operands("LSTM", 9, len(lengths), 2, lengths, hidden=200)
+    model, feeds = layer("LSTM", arrays, direction="bidirectional")
     check(model, CPU, feeds, rtol=1e-4, atol=1e-5)
 
 

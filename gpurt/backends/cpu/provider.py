@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gpurt import dtypes, prims
+from gpurt import dims, dtypes, prims
 from gpurt.backends.cpu.executable import NumpyExecutable
 from gpurt.backends.cpu.narrow_types import hold_in_float32
 from gpurt.backends.cpu.rewrites import merge_passes
@@ -14,6 +14,7 @@ from gpurt.plan.plan import Plan
 from gpurt.prims import Node
 from gpurt.prims.buffers import BufferPool
 from gpurt.prims.convolutions import CONVOLVE
+from gpurt.prims.recurrent import RECURRENCE
 from gpurt.runtime import BuiltInEp, Executable
 from gpurt.version import __version__
 
@@ -28,6 +29,8 @@ class CpuEp(BuiltInEp):
     def declines_fused(self, node: Node) -> str | None:
         if node.primitive.reference is None:
             return "numpy has no faster form"
+        if node.primitive is RECURRENCE and dims.same(node.operands[0].shape[0], 1):
+            return "a single time step does not repay setting up the loop"
         if node.primitive in (prims.MATMUL, CONVOLVE) and node.outputs[0].dtype in dtypes.HALVES:
             return "BLAS has no half precision, and constant weights are widened only once this way"
         return None

@@ -14,7 +14,8 @@ class ArrayOps(NamedTuple):
 
     apply: Callable[..., Any]  # an operation of `SCALARS`, by name, to its operands
     where: Callable[..., Any]
-    narrow: Callable[..., Any]  # of the last axis, given a start and a count
+    narrow: Callable[..., Any]  # the axis of hidden units, given a start and a count
+    width: Callable[[Any], Any]  # the size of that axis
     fuses: bool  # elementwise work is cheaper in one chain than in few calls
 
     def clip(self, x: Any, low: float, high: float) -> Any:

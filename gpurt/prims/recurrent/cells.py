@@ -62,7 +62,7 @@ class RecurrentCell:
     def _gru(
         self, ops: ArrayOps, h: Any, x: Any, matmuls: Sequence[Callable[[Any], Any]], bias: Any | None
     ) -> Any:
-        size, products = h.shape[-1], matmuls[0](h)
+        size, products = ops.width(h), matmuls[0](h)
         sums = ops.narrow(x, 0, 2 * size) + ops.narrow(products, 0, 2 * size)
         update, reset = self._open_gates(ops, sums, size, 2)
         if self.linear_before_reset:
@@ -73,7 +73,7 @@ class RecurrentCell:
         return (1 - update) * self._activate(ops, 1, ops.narrow(x, 2 * size, size) + recalled) + update * h
 
     def _lstm(self, ops: ArrayOps, c: Any, sums: Any, peepholes: Any | None) -> list[Any]:
-        size = c.shape[-1]
+        size = ops.width(c)
 
         def peeping(gate: int, state: Any) -> Any:
             total, peephole = ops.narrow(sums, gate * size, size), ops.narrow(peepholes, gate * size, size)

@@ -19,7 +19,9 @@ from gpurt.prims.recurrent.stepping import run_over_time
 from gpurt.prims.tensor import Tensor
 from gpurt.prims.views import narrow, reshape, select, swap_axes, unsqueeze
 
-_TRACED = ArrayOps(elementwise, where, lambda x, start, count: narrow(x, -1, start, count), fuses=True)
+_TRACED = ArrayOps(
+    elementwise, where, lambda x, start, count: narrow(x, -1, start, count), lambda x: x.shape[-1], fuses=True
+)
 
 
 class RnnDirection(NamedTuple):
