@@ -20,6 +20,7 @@ from bench.gpu.workloads import (
     BertWorkload,
     DecoderWorkload,
     GemmWorkload,
+    LstmWorkload,
     ResNetWorkload,
     Workload,
 )
@@ -148,6 +149,11 @@ def _networks(sizes: Sizes, scratch: Path) -> Iterator[tuple[str, Workload]]:
             precision = "float32" if kind == "tf32" else kind
             workload = network(scratch=scratch, precision=precision, tf32=kind == "tf32", batch=batch)
             yield f"network/{name}-{kind}-x{batch}", workload
+    for hidden, (precision, batch) in itertools.product(sizes.lstm_hidden, [("float32", 1), ("float16", 64)]):
+        lstm = LstmWorkload(
+            scratch=scratch, precision=precision, batch=batch, hidden=hidden, tokens=sizes.lstm_steps
+        )
+        yield f"network/lstm{hidden}-{precision}-x{batch}", lstm
 
 
 def _gemms(sizes: Sizes, scratch: Path) -> Iterator[tuple[str, GemmWorkload]]:

@@ -133,6 +133,22 @@ def _softmax(x: Array, axis: int) -> Array:
     return np.asarray(powers / powers.sum(axis, keepdims=True))
 
 
+def _sigmoid(x: Array) -> Array:
+    return np.asarray((1 + np.tanh(_wide(x) / 2)) / 2)
+
+
+def _two_way_lstm(x: Array, w: Array, r: Array, b: Array, *, hidden_size: int, direction: bytes) -> Array:
+    y = np.empty((len(x), 2, x.shape[1], hidden_size))
+    for way, times in enumerate([range(len(x)), range(len(x))[::-1]]):
+        projected, recurrent = _wide(x) @ _wide(w[way]).T + sum(np.split(_wide(b[way]), 2)), _wide(r[way]).T
+        h = c = np.zeros(y.shape[2:])
+        for time in times:
+            admit, emit, keep, new = np.split(projected[time] + h @ recurrent, 4, axis=1)
+            c = _sigmoid(keep) * c + _sigmoid(admit) * np.tanh(new)
+            y[time, way] = h = _sigmoid(emit) * np.tanh(c)
+    return y
+
+
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "Add": lambda a, b: _wide(a) + _wide(b),
     "Cast": lambda x, to: np.asarray(x, helper.tensor_dtype_to_np_dtype(to)),
@@ -145,6 +161,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "Gemm": lambda x, weight, bias, transB: _matmul(x, weight.T) + bias,
     "GlobalAveragePool": lambda x: x.mean((2, 3)),
     "GroupQueryAttention": _attention,
+    "LSTM": _two_way_lstm,
     "MatMul": _matmul,
     "MatMulNBits": _matmul_int4,
     "MaxPool": lambda x, kernel_shape, **window: _windows(x, kernel_shape, **window, fill=-np.inf).max(
@@ -157,7 +174,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "Relu": lambda x: np.maximum(x, 0),
     "Reshape": lambda x, shape: x.reshape([size or x.shape[axis] for axis, size in enumerate(shape)]),
     "Shape": lambda x: np.array(x.shape),
-    "Sigmoid": lambda x: (1 + np.tanh(_wide(x) / 2)) / 2,
+    "Sigmoid": _sigmoid,
     "SimplifiedLayerNormalization": _rms_norm,
     "SkipSimplifiedLayerNormalization": _skip_norm,
     "Softmax": _softmax,

@@ -18,6 +18,8 @@ class Sizes:
     bert: Bert
     bert_tokens: int
     resnet: ResNet
+    lstm_hidden: tuple[int, ...]
+    lstm_steps: int
     context: int
     """Tokens before a decode step, and in a prompt."""
     decode_steps: int
@@ -43,6 +45,8 @@ FULL = Sizes(
     bert=Bert(),
     bert_tokens=128,
     resnet=ResNet(),
+    lstm_hidden=(128, 512),
+    lstm_steps=150,
     context=1024,
     decode_steps=32,
     clients=64,
@@ -67,6 +71,8 @@ TINY = Sizes(
     bert=Bert(layers=2, width=64, head_size=32, vocabulary=500),
     bert_tokens=6,
     resnet=ResNet(stages=(1, 1), width=8, image_size=12, classes=10),
+    lstm_hidden=(8,),
+    lstm_steps=3,
     context=72,  # enough rows for the wgmma GEMM
     decode_steps=3,
     clients=3,

@@ -22,6 +22,7 @@ SESSION = "bench.gpu.sessions:SessionRunner"
         "decode/llama-float16-x4",
         "network/bert-float32-x32",
         "network/resnet-float32-x32",
+        "network/lstm8-float32-x1",
         "prompt/llama-float16",
         "attention/decode-200",
         "attention/prefill-260",

@@ -44,7 +44,7 @@ def test_every_workload_gives_the_float64_answer(workloads):
     for name, workload in workloads.items():
         figures = measure(workload, "bench.gpu.pytorch.runner:GraphRunner", True, device="cpu")
         assert figures["error"] > 0, name
-        attends = not name.startswith(("gemm/", "network/resnet"))
+        attends = not name.startswith(("gemm/", "network/resnet", "network/lstm"))
         assert figures.get("attention") == ("flash" if attends else None)
 
 

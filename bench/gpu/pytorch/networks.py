@@ -1,4 +1,4 @@
-"""BERT and ResNet in PyTorch, over the weights of an ONNX model."""
+"""BERT, ResNet and an LSTM in PyTorch, over the weights of an ONNX model."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bench.gpu.pytorch.layers import TensorLoader
-from bench.gpu.workloads import BertWorkload, ResNetWorkload
+from bench.gpu.workloads import BertWorkload, LstmWorkload, ResNetWorkload
 from bench.gpu.workloads.encoder import EPSILON, MASKED
 
 Compiler = Callable[[Any], Any]
@@ -119,3 +119,16 @@ class ResNetProgram:
                 x = self._conv(f"{block.name}.shortcut", x, block.stride)
             x = self._conv(f"{block.name}.widen", y).add_(x).relu_()
         return functional.linear(x.mean((2, 3)), *self._head)
+
+
+def lstm_program(workload: LstmWorkload, load: TensorLoader) -> Callable[[], list[Tensor]]:
+    """Returns `torch.nn.LSTM`, which is cuDNN's, with the model's weights."""
+    frames, hidden = load.tensor(workload.device_inputs["frames"]), workload.hidden
+    lstm = torch.nn.LSTM(2 * hidden, hidden, workload.layers, batch_first=True, bidirectional=True)
+    lstm.to(frames).requires_grad_(False).eval()
+    for index, parameters in enumerate(lstm.all_weights):
+        w, r, b = (load.weight(f"{index // 2}.{name}")[index % 2] for name in "wrb")
+        for parameter, gates in zip(parameters, (w, r, *b.chunk(2)), strict=True):
+            # ONNX has the output gate second, and PyTorch has it last.
+            parameter.copy_(gates.unflatten(0, (4, hidden))[[0, 2, 3, 1]].flatten(0, 1))
+    return lambda: [lstm(frames)[0]]

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench.gpu.harness import Figures
 from bench.gpu.pytorch.layers import TensorLoader
-from bench.gpu.pytorch.networks import BertProgram, ResNetProgram
+from bench.gpu.pytorch.networks import BertProgram, ResNetProgram, lstm_program
 from bench.gpu.pytorch.programs import DecoderProgram, Program, attention_program, gemm_program
 from bench.gpu.reference import mapped_weights
 from bench.gpu.timing import wall_time
@@ -20,6 +20,7 @@ from bench.gpu.workloads import (
     BertWorkload,
     DecoderWorkload,
     GemmWorkload,
+    LstmWorkload,
     ResNetWorkload,
     Workload,
 )
@@ -31,6 +32,7 @@ _PROGRAMS: dict[type, Callable[..., Program]] = {
     DecoderWorkload: DecoderProgram,
     BertWorkload: BertProgram,
     GemmWorkload: gemm_program,
+    LstmWorkload: lstm_program,
 }
 
 
@@ -77,7 +79,7 @@ class GraphRunner:
         load = TensorLoader(mapped_weights(workload.path), getattr(torch, self.dtype.name), device)
         self._program = _PROGRAMS[type(workload)](workload, load)  # it owns the tensors that the graph uses
         self._backend = SDPBackend.MATH
-        attends = not isinstance(workload, GemmWorkload | ResNetWorkload)
+        attends = not isinstance(workload, GemmWorkload | LstmWorkload | ResNetWorkload)
         self._captured = self._capture_fastest() if attends else capture(self._program)
         self._on_host = None
         if workload.returns_to_host:

@@ -6,6 +6,7 @@ from bench.gpu.workloads.classifier import ResNet, ResNetWorkload
 from bench.gpu.workloads.decoder import DecoderWorkload
 from bench.gpu.workloads.encoder import Bert, BertWorkload
 from bench.gpu.workloads.gemm import GemmWorkload
+from bench.gpu.workloads.lstm import LstmWorkload
 
 __all__ = [
     "AttentionWorkload",
@@ -14,6 +15,7 @@ __all__ = [
     "Cost",
     "DecoderWorkload",
     "GemmWorkload",
+    "LstmWorkload",
     "ResNet",
     "ResNetWorkload",
     "Workload",
