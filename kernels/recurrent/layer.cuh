@@ -70,9 +70,9 @@ struct Unit {
   int direction;
   i64 row;
   int index;
-  int length;    // of the sequence
-  i64 position;  // in a dense [direction, row, unit] array
-  bool has_output;
+  int length;       // of the sequence
+  i64 position;     // in a dense [direction, row, unit] array
+  bool has_output;  // whether the layer keeps the state of each step
 
   __device__ static Unit of(const Layer& layer, int direction, i64 row, int index) {
     const i64* lengths = layer.lengths.once();

@@ -63,7 +63,8 @@ struct StepTile {
 // The cell of one row and unit of a tile.
 struct CellEpilogue {
   Unit unit;
-  bool is_inside, is_running;  // of the tile and the layer; and before its sequence's end
+  bool is_inside;   // its row and unit exist
+  bool is_running;  // and its sequence has not ended
   Gates x, cell_weights;
   T* output;
   UnitState state = {};

@@ -1,4 +1,4 @@
-"""Each recurrent kernel against onnxruntime and float64, and what the compiler makes of it."""
+"""Each recurrent kernel against onnxruntime and float64."""
 
 import ml_dtypes
 import numpy as np
@@ -7,6 +7,7 @@ from onnx.reference import ReferenceEvaluator
 
 from gpurt.backends.cuda.ops import rnn
 from gpurt.prims.notes import NoteKind
+from tests.emulator.processes import run_on
 from tests.recurrent.support import GATES, WEIGHTS, as_type, chosen_kernels, layer, operands
 from tests.support import CUDA, assert_same, note_kinds, oracle_session, session
 from tests.variants import for_every_candidate, forcing
@@ -123,3 +124,16 @@ def test_a_large_step_runs_on_the_gemm_family(monkeypatch, op, attributes, dtype
     ours = check_on_cuda(op, arrays, dtype, **BOTH, **attributes)
     assert NoteKind.DECOMPOSED in note_kinds(ours)
     assert not chosen_kernels(ours)
+
+
+@pytest.mark.sweep
+@pytest.mark.emulated
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_120"])
+def test_the_oldest_and_the_newest_gpu(architecture):
+    code = f"""
+from {__name__} import *
+for dtype, hidden, batch in [(np.float32, 128, 2), (np.float16, 200, 9), (ml_dtypes.bfloat16, 200, 9)]:
+    check_on_cuda("LSTM", operands("LSTM", 3, batch, hidden=hidden), dtype)
+"""
+    result = run_on(f"--arch {architecture}", code)
+    assert result.returncode == 0, result.stderr

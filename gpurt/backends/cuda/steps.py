@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from gpurt.backends.cuda.kernel import CudaKernel
-from gpurt.dims import Dim, Sym
+from gpurt.dims import Dim, Sym, same
 from gpurt.plan.plan import KernelChoice, StepLine
 from gpurt.plan.views import Buffer, StridedView
 from gpurt.prims import LazyConstant
@@ -146,7 +146,7 @@ class Launch:
 
     def describe(self) -> StepLine:
         text = f"{self.name}<<<{list(self.grid)}, {list(self.block)}>>>"
-        text += "" if self.repeats is None else f", {self.repeats} times"
+        text += "" if self.repeats is None or same(self.repeats, 1) else f", {self.repeats} times"
         return self.source.line(text, self.kernel.whole_source)
 
 
