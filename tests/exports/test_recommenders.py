@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from gpurt import errors
 from tests.exports.graphs import Checked, Graph
 from tests.support import CUDA
 
@@ -16,6 +17,23 @@ def test_a_lookup_reads_its_column_of_the_ids_in_place():
     for batch in 5, 2:
         steps = model.run({"ids": np.random.default_rng(0).integers(-9, 9, (batch, 3))})
         assert steps == {"gather": 3, "concat": 1}
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("is_stacked", [True, False])
+def test_lookups_in_many_tables_are_one_gather(is_stacked):
+    graph, lengths = Graph(), np.array([3, 9, 4, 7, 5])
+    ids = graph.input("ids", "B", len(lengths), dtype=np.int64)
+    rows = [graph.Gather(graph.weight(n, 4), graph.Gather(ids, i, axis=1)) for i, n in enumerate(lengths)]
+    parts = [each.unsqueeze(1) for each in rows] if is_stacked else [*rows, ids.to(np.float32)]
+    model = Checked(graph.model(graph.Concat(*parts, axis=1)), CUDA)
+    for batch in 5, 2, 1:
+        feeds = {"ids": np.random.default_rng(0).integers(-lengths, lengths, (batch, len(lengths)))}
+        steps = model.run(feeds)
+        assert (steps["gather"], steps.total()) == (1, 2 if is_stacked else 4)
+    for beyond in 3, -4:  # which the joined table would have
+        with pytest.raises(errors.InvalidArgument, match=rf"out of range \(found {beyond}\)"):
+            model.session.run(None, {"ids": np.array([[0, 0, 0, 0, 0], [beyond, 0, 0, 0, 0]])})
 
 
 @pytest.mark.emulated

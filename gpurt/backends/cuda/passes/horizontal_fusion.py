@@ -29,15 +29,13 @@ class LinearLayer(NamedTuple):
 
 def fuse_horizontally(plan: Plan, declines: Callable[[Node], str | None]) -> None:
     """Merges neighbouring matmuls of one input, alike at every size so that plans share the weights."""
-    uses = Counter(
-        _weight_key(each) for node in plan.nodes for each in node.operands if each.constant is not None
-    )
+    uses = count_weight_uses(plan)
 
     def merge_key(node: Node) -> Hashable:
         """Returns what merged matmuls must share, with a use count so that no weight is stored twice."""
         weights = node.inputs[1:] if node.primitive is p.QUANTIZED_MATMUL else ()
         layout = [None if each is None else (each.dtype, each.shape[1:]) for each in weights]
-        return node.primitive, repr((node.attributes, layout)), uses[_weight_key(node.operands[1])]
+        return node.primitive, repr((node.attributes, layout)), uses[weight_key(node.operands[1])]
 
     def merge(node: Node, graph: RewriteGraph) -> Tensor | None:
         if not has_weights(node) or as_linear(node, graph) is None:
@@ -64,7 +62,12 @@ def has_weights(node: Node) -> bool:
     return node.primitive is p.QUANTIZED_MATMUL or (node.operands[1].rank == 2 and node.operands[1].size > 0)
 
 
-def _weight_key(weights: Tensor) -> bytes:
+def count_weight_uses(plan: Plan) -> Counter[bytes]:
+    """Counts how often the plan's nodes read each constant, by its `weight_key`."""
+    return Counter(weight_key(x) for node in plan.nodes for x in node.operands if x.constant is not None)
+
+
+def weight_key(weights: Tensor) -> bytes:
     """Returns the key of the constant behind any permutes and reshapes."""
     while inner := operands_if(weights, p.PERMUTE) or operands_if(weights, p.RESHAPE):
         (weights,) = inner

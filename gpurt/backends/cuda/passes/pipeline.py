@@ -15,6 +15,7 @@ from gpurt.backends.cuda.passes.gemm_fusion import FusedGemm, fuse_gemms
 from gpurt.backends.cuda.passes.head_padding import pad_heads
 from gpurt.backends.cuda.passes.horizontal_fusion import fuse_horizontally
 from gpurt.backends.cuda.passes.instance_norms import find_instance_norms
+from gpurt.backends.cuda.passes.lookup_fusion import fuse_lookups
 from gpurt.backends.cuda.passes.memory_format import MemoryFormats
 from gpurt.backends.cuda.passes.multi_output_fusion import fuse_extra_outputs
 from gpurt.backends.cuda.passes.norm_fusion import fuse_norms, unfuse_norm
@@ -52,6 +53,7 @@ def run_graph_passes(
     find_instance_norms(plan, declines)
     sink_transposes(plan, declines)
     fuse_horizontally(plan, declines)
+    fuse_lookups(plan, declines)
     split_gates(plan, declines)
     fuse_repeats(plan, declines)
     sink_views(plan, declines)
