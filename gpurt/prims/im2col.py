@@ -16,7 +16,7 @@ import numpy as np
 from gpurt.dims import ceil_div, round_up
 from gpurt.dtypes import NDArray
 from gpurt.prims import buffers
-from gpurt.prims.parallel import Box, current_team, for_each, split_evenly, useful_threads
+from gpurt.prims.parallel import Box, current_team, for_each, split_evenly, threads_for, useful_threads
 from gpurt.prims.parallel_gemm import gemm, gemm_microseconds
 from gpurt.prims.sliding_window import SlidingWindow, box_intersection
 
@@ -25,17 +25,19 @@ _BlockKernel: TypeAlias = Callable[[NDArray, NDArray, NDArray | None, NDArray], 
 
 BLOCK_ELEMENTS = 1 << 18  # of the im2col matrix
 FEWEST_PIXELS = 512  # of a block; BLAS packs the weights again for each
-_SHORT_CALL_PENALTY = 3  # a block makes several short calls, in which threads wait for the GIL
+_COPIES_PER_MICROSECOND = 2000  # elements, in short rows
+_SHORT_CALL_PENALTY = 2  # a block makes several short calls, in which threads wait for the GIL
 _NARROWEST_SHARED_ROW = 12  # in outputs; each output row is then a call of BLAS
 
 
 def contiguous(view: NDArray) -> NDArray:
-    """Like `np.ascontiguousarray`, with a large copy taken from the buffer pool."""
+    """Like `np.ascontiguousarray`, but a large copy is pooled, and shared among threads."""
     if view.nbytes < buffers.SMALLEST_POOLED or view.flags.c_contiguous:
         return np.ascontiguousarray(view)
-    block = buffers.empty(view.shape, view.dtype)
-    block[...] = view
-    return block
+    copy = buffers.empty(view.shape, view.dtype)
+    threads = threads_for(view.size / _COPIES_PER_MICROSECOND)
+    for_each(lambda box: np.copyto(copy[box], view[box]), split_evenly(view.shape, threads), threads)
+    return copy
 
 
 class _Im2col:
@@ -176,7 +178,7 @@ class BlockedConvolution:
         self._matrices_shape = (groups, outputs // groups, k)
         self._product_shape = (images, groups, outputs // groups, pixels)
         self._output_shape = (images, outputs, *window.sizes)
-        microseconds = gemm_microseconds(images * groups, outputs // groups, pixels, k)
+        microseconds = images * groups * _group_microseconds(channels, outputs // groups, window)
         self._threads = min(threads, useful_threads(microseconds / _SHORT_CALL_PENALTY))
         kind = _choose_im2col(channels, window)
         plan_kernel = functools.cache(
@@ -227,6 +229,14 @@ class BlockedConvolution:
         else:
             for_each(compute, self._blocks, self._threads)
         return out.reshape(self._output_shape)
+
+
+def _group_microseconds(channels: int, outputs: int, window: SlidingWindow[int]) -> float:
+    """Estimates one thread's time for one group of one image."""
+    pixels, taps = math.prod(window.sizes), math.prod(window.kernel)
+    if channels == outputs == 1:  # a short GEMV for each row, which packs nothing
+        return pixels * (taps + 20) / 14_000 + window.sizes[0] / 20
+    return gemm_microseconds(1, outputs, pixels, channels * taps)
 
 
 def _choose_im2col(channels: int, window: SlidingWindow[int]) -> Callable[..., _BlockKernel]:

@@ -76,7 +76,7 @@ class _ChainOp(NamedTuple):
     function: Callable[..., Any]
     operands: list[int]  # among the chain's operands, and then the results of its ops
     takes_out: bool
-    spent: int | None  # an earlier op's result that this one can overwrite
+    spent: int | None  # a value that nothing reads later, which this op can overwrite
 
 
 class BlockedChain:
@@ -89,13 +89,14 @@ class BlockedChain:
         made = [node.outputs[0] for node in chain.nodes]
         index_of = {tensor: index for index, tensor in enumerate([*chain.operands, *made])}
         last_reader = {tensor: node for node in chain.nodes for tensor in node.operands}
+        owned = made if overwrites is None else [*made, chain.operands[overwrites]]
         self._ops = []
         for node in chain.nodes:
             function = bind(node)
             spent = (
                 index_of[tensor]
                 for tensor in node.operands
-                if tensor in made and last_reader[tensor] is node and tensor.dtype == node.outputs[0].dtype
+                if tensor in owned and last_reader[tensor] is node and tensor.dtype == node.outputs[0].dtype
             )
             self._ops.append(
                 _ChainOp(

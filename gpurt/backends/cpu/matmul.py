@@ -12,7 +12,7 @@ from gpurt.prims.parallel import current_team, useful_threads
 from gpurt.prims.parallel_gemm import gemm, gemm_microseconds
 
 # Up to this many rows, a GEMV for each beats one GEMM, which repacks the weights.
-MOST_GEMV_ROWS = 4
+_FEW_ROWS = 4
 # In weights. OpenBLAS gives a smaller GEMV one core, and a larger block would leave the cache.
 _BLOCK = 1 << 19
 
@@ -39,7 +39,7 @@ def _matmul(a: NDArray, b: NDArray) -> NDArray:
 
 
 def _matmul_by_large_weights(a: NDArray, b: NDArray) -> Any:
-    has_few_rows = 1 < a.size // len(b) <= MOST_GEMV_ROWS
+    has_few_rows = 1 < a.size // len(b) <= _FEW_ROWS
     return _blocked_gemv_per_row(a, b) if has_few_rows and current_team.get() is None else _matmul(a, b)
 
 

@@ -23,8 +23,6 @@ from gpurt.prims.attention import ATTENTION, PAGED_ATTENTION
 from gpurt.prims.attention.decode import (
     attend_one_paged_token,
     attend_one_token,
-    attend_one_token_each,
-    is_simple_batched_step,
     is_simple_decode_step,
     is_simple_paged_step,
 )
@@ -53,8 +51,6 @@ def _choose_callable(node: Node, fixed: dict[str, Any]) -> Step:
         return functools.partial(chain, shape=fixed["shape"]) if "shape" in fixed else chain
     if node.primitive is ATTENTION and is_simple_decode_step(node):
         return functools.partial(attend_one_token, **fixed)
-    if node.primitive is ATTENTION and is_simple_batched_step(node, fixed["in_place"]):
-        return functools.partial(attend_one_token_each, **fixed)
     if node.primitive is CONVOLVE and (step := bind_convolution(node, fixed)) is not None:
         return step
     if node.primitive is PAGED_ATTENTION and is_simple_paged_step(node):

@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gpurt import dims, prims
-from gpurt.backends.cpu.matmul import MOST_GEMV_ROWS
 from gpurt.dims import Dim
 from gpurt.plan.elementwise_fusion import CHAIN
 from gpurt.prims import Node
@@ -24,11 +23,14 @@ from gpurt.prims.pools import POOL
 
 _NEED_BLAS_THREADS = {CUSTOM_CALL, DETERMINANT, INVERSE, EXPERT_MATMUL}  # they do not split their own work
 _SPLIT_INTO_BLOCKS = {CHAIN, CENTER_DYNAMICALLY, POOL, prims.NORMALIZE, prims.SOFTMAX}
+# A GEMM of so few rows is about as quick on either kind. Keeping it with GEMV spares a decoder whose batch or
+# draft changes from step to step the fight that follows each switch.
+_MOST_BLAS_ROWS = 16
 _ELEMENTS_PER_MICROSECOND = 1000  # of a few elementwise passes
 
 
 class ThreadChoice:
-    """Says whether a run of a plan has more time in steps that workers can split than in GEMVs."""
+    """Says whether a run spends more time in steps that workers can split than in GEMMs of few rows."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         self._fixed_gain = 0.0
@@ -74,4 +76,4 @@ def _gain(*sizes: int) -> float:
     microseconds = gemm_microseconds(*sizes)
     if useful_threads(microseconds) == 1:
         return 0
-    return microseconds if sizes[1] > MOST_GEMV_ROWS else -microseconds
+    return microseconds if sizes[1] > _MOST_BLAS_ROWS else -microseconds

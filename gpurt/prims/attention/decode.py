@@ -22,7 +22,7 @@ from gpurt.prims.attention.definition import (
 )
 from gpurt.prims.attention.kv_quantization import dequantize_kv_array
 from gpurt.prims.attention.paged_reference import lay_out_step, paged_attention_reference
-from gpurt.prims.attention.ragged import attend_ragged
+from gpurt.prims.attention.ragged import attend_ragged, matmul_heads
 from gpurt.prims.attention.reference import (
     LOWEST,
     SIGNS,
@@ -33,25 +33,19 @@ from gpurt.prims.attention.reference import (
     normalize_and_rotate,
     normalized_heads,
 )
+from gpurt.prims.parallel import current_team
 from gpurt.prims.tensor import Node
 
 
 def is_simple_decode_step(node: Node) -> bool:
-    """Whether an attention node decodes one token of one sequence, using only the fast path's features."""
+    """Whether an attention node decodes one token of each sequence, using only the fast path's features."""
     x: AttentionInputs[Any] = AttentionInputs(*node.inputs)
     settings: AttentionSettings = node.attributes["settings"]
     extras = (x.counts, x.positions, x.bias, x.sinks, x.key_scales)
     is_plain = all(each is None for each in extras) and not settings.slides and not settings.softcap
-    return is_plain and x.key is not None and dims.same_shape(x.query.shape[:2], (1, 1))
-
-
-def is_simple_batched_step(node: Node, in_place: Collection[int]) -> bool:
-    """Whether an attention node adds one token to each sequence of a plain cache, in place."""
-    x: AttentionInputs[Any] = AttentionInputs(*node.inputs)
-    extras = (x.counts, x.positions, x.bias, x.key_scales)
-    is_plain = all(each is None for each in extras) and not node.attributes["settings"].slides
-    has_tokens = x.key is not None and dims.same(x.query.shape[1], 1) and not dims.same(x.query.size, 0)
-    return is_plain and has_tokens and len(in_place) == 2
+    return (
+        is_plain and x.key is not None and dims.same(x.query.shape[1], 1) and not dims.same(x.query.size, 0)
+    )
 
 
 def is_simple_paged_step(node: Node) -> bool:
@@ -70,7 +64,9 @@ def attend_one_token(
     in_place: Collection[int],
 ) -> tuple[NDArray, NDArray, NDArray]:
     query, key, value, keys, values, last, _, cos, sin, _, _, _, query_weight, _, _, _ = operands
-    position = last.item()
+    position, *others = last.tolist()
+    if others and not _decode_together(position, others, keys):
+        return _attend_each_sequence(AttentionInputs(*operands), settings, rows, shortest, longest, in_place)
     end = position + 1
     if not shortest <= end <= longest or end > rows:
         raise InvalidArgument(f"{BAD_LENGTHS} (found {position})")
@@ -83,27 +79,37 @@ def attend_one_token(
         values if 2 in in_place else _grow_cache(values, 2 + settings.transposed_values, position, rows)
     )
     seen = slice(max(end - settings.window, 0) if settings.window else 0, end)
-    keys = present_key[0, :, seen]
-    values = present_value[0, :, :, seen].mT if settings.transposed_values else present_value[0, :, seen]
-    keys[:, -1] = heads[0, 0, -groups:]
-    values[:, -1] = value[0, 0]
-    output = _attend(heads[0, 0, :-groups], keys, values, settings.scale)
+    keys = present_key[:, :, seen]
+    values = present_value[..., seen].mT if settings.transposed_values else present_value[:, :, seen]
+    keys[:, :, -1] = heads[:, 0, -groups:]
+    values[:, :, -1] = value[:, 0]
+    output = _attend(heads[:, 0, :-groups], keys, values, settings.scale)
     return output.reshape(query.shape).astype(query.dtype, copy=False), present_key, present_value
 
 
-def attend_one_token_each(
-    *operands: Any, settings: AttentionSettings, rows: int, shortest: int, longest: int, **_: Any
+def _decode_together(position: int, others: list[int], keys: NDArray) -> bool:
+    """Whether a batch is at one position, and has no cache to convert and no threads to be shared among."""
+    is_aligned = position >= 0 and others.count(position) == len(others)
+    return is_aligned and keys.dtype == FLOAT32 and current_team.get() is None
+
+
+def _attend_each_sequence(
+    x: AttentionInputs[Any],
+    settings: AttentionSettings,
+    rows: int,
+    shortest: int,
+    longest: int,
+    in_place: Collection[int],
 ) -> tuple[NDArray, NDArray, NDArray]:
-    """Decodes one token of each sequence in a batch, and updates both caches in place."""
-    x: AttentionInputs[Any] = AttentionInputs(*operands)
+    """Decodes one token of each sequence in a batch, whose lengths may differ."""
     ends = [end for _, end in checked_spans(x, settings, rows, shortest, longest)]
-    if 0 in ends:  # an entry that is all padding
+    if len(in_place) < 2 or 0 in ends:
         return attention_reference(
-            *operands, settings=settings, rows=rows, shortest=shortest, longest=longest, in_place=(1, 2)
+            *x, settings=settings, rows=rows, shortest=shortest, longest=longest, in_place=in_place
         )
+    assert x.key is not None and x.value is not None
     (batch, groups, _, size), entries = x.past_key.shape, np.arange(len(ends))
     keys, values = x.past_key, x.past_value.mT if settings.transposed_values else x.past_value
-    assert x.key is not None and x.value is not None
     heads = normalize_and_rotate([x.query[:, 0], x.key[:, 0]], x.last, x, settings)
     keys[entries, :, x.last], values[entries, :, x.last] = heads[:, -groups:], x.value[:, 0]
     counts = [min(end, settings.window or end) for end in ends]
@@ -113,7 +119,7 @@ def attend_one_token_each(
         return seen if seen.dtype == FLOAT32 else dequantize_kv_array(seen, None)
 
     query = heads[:, :-groups].reshape(batch, groups, -1, size)
-    output = attend_ragged(query, partial(read, keys), partial(read, values), counts, x.sinks, settings)
+    output = attend_ragged(query, partial(read, keys), partial(read, values), counts, None, settings)
     return output.reshape(x.query.shape).astype(x.query.dtype, copy=False), x.past_key, x.past_value
 
 
@@ -150,17 +156,15 @@ def _normalize_and_rotate(
     position: int,
     settings: AttentionSettings,
 ) -> NDArray:
-    """Returns one token's query and key heads after RMS norm and RoPE, as float32 [1, 1, N + G, H]."""
+    """Returns query and key heads at one position after RMS norm and RoPE, as float32 [B, 1, N + G, H]."""
     if norm_weights is None:
         heads = np.concatenate((query, key), 2, dtype=FLOAT32)
     else:
         heads = np.concatenate(normalized_heads([query, key], norm_weights, settings), 2)
     if cos is not None:
-        (_, _, count, size), pairs = heads.shape, cos.shape[1]
+        size, pairs = heads.shape[3], cos.shape[1]
         rotated = heads if 2 * pairs == size else heads[..., : 2 * pairs]
-        paired = (
-            rotated.reshape(count, pairs, 2).mT if settings.interleaved else rotated.reshape(count, 2, pairs)
-        )
+        paired = rotated.reshape(-1, pairs, 2).mT if settings.interleaved else rotated.reshape(-1, 2, pairs)
         crossed = paired[:, ::-1] * (sin[position] * SIGNS)
         paired *= cos[position]
         paired += crossed
@@ -168,15 +172,15 @@ def _normalize_and_rotate(
 
 
 def _attend(query: NDArray, keys: NDArray, values: NDArray, scale: float) -> Any:
-    """Attends from one token's heads [N, H] to keys and values [G, keys, H]."""
+    """Attends from one token's heads [..., N, H] to keys and values [..., G, keys, H]."""
     if keys.dtype != FLOAT32:
         keys, values = dequantize_kv_array(keys, None), dequantize_kv_array(values, None)
 
-    scores = (query * scale).reshape(len(keys), -1, query.shape[1]) @ keys.mT
-    scores -= np.maximum.reduce(scores, 2, keepdims=True, initial=LOWEST)
+    scores = matmul_heads((query * scale).reshape(*keys.shape[:-2], -1, query.shape[-1]), keys.mT)
+    scores -= np.maximum.reduce(scores, -1, keepdims=True, initial=LOWEST)
     np.exp(scores, scores)
-    output = scores @ values
-    output /= np.add.reduce(scores, 2, keepdims=True, initial=TINY)
+    output = matmul_heads(scores, values)
+    output /= np.add.reduce(scores, -1, keepdims=True, initial=TINY)
     return output
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,9 @@ from gpurt.prims.attention.reference import LOWEST, TINY
 from gpurt.prims.parallel import for_each, threads_for
 from gpurt.prims.parallel_gemm import gemm_microseconds
 
-_FEW_ROWS = 4  # up to this many, a GEMV for each beats one GEMM, which repacks the keys
+# GEMM repacks the keys. A GEMV for each row rereads them, which is quicker while they stay in the L2 cache.
+_MOST_GEMV_ROWS = 4
+_MOST_GEMV_ELEMENTS = 1 << 16
 
 
 def attend_ragged(
@@ -32,8 +35,7 @@ def attend_ragged(
     heads: NDArray = query * settings.scale
     scores = buffers.empty((groups, rows, offsets[-1]), FLOAT32)
     own_scores = [scores[..., start:end] for start, end in itertools.pairwise(offsets)]
-    multiply = _gemv_per_row if rows <= _FEW_ROWS else np.matmul
-    for_each(lambda i: multiply(heads[i], keys_of(i).mT, own_scores[i]), range(count), threads)
+    for_each(lambda i: matmul_heads(heads[i], keys_of(i).mT, own_scores[i]), range(count), threads)
     if settings.softcap:
         np.multiply(np.tanh(scores / settings.softcap), settings.softcap, scores)
 
@@ -44,10 +46,15 @@ def attend_ragged(
     total = np.add.reduceat(scores, offsets[:-1], 2)
     total += TINY if sinks is None else np.exp(sinks - peak)
 
-    for_each(lambda i: multiply(own_scores[i], values_of(i), heads[i]), range(count), threads)
+    for_each(lambda i: matmul_heads(own_scores[i], values_of(i), heads[i]), range(count), threads)
     heads /= total.transpose(2, 0, 1)[..., None]
     return heads
 
 
-def _gemv_per_row(a: NDArray, b: NDArray, out: NDArray) -> None:
-    np.matmul(a[:, :, None], b[:, None], out[:, :, None])
+def matmul_heads(a: NDArray, b: NDArray, out: NDArray | None = None) -> Any:
+    """Multiplies each group's few query rows by its keys or values, by GEMV where that beats GEMM."""
+    if a.shape[-2] > _MOST_GEMV_ROWS or b.shape[-2] * b.shape[-1] > _MOST_GEMV_ELEMENTS:
+        return np.matmul(a, b, out)
+    return np.matmul(a[..., None, :], b[..., None, :, :], None if out is None else out[..., None, :])[
+        ..., 0, :
+    ]

@@ -18,7 +18,7 @@ from gpurt.prims.attention.definition import (
 )
 from gpurt.prims.attention.kv_quantization import dequantize_kv_array, quantize_kv_array
 from gpurt.prims.normalization_reference import normalize_array
-from gpurt.prims.parallel import Box, for_each, split_evenly, threads_for
+from gpurt.prims.parallel import Box, even_slices, for_each, split_evenly, threads_for
 from gpurt.prims.parallel_gemm import gemm_microseconds
 
 # Query rows are taken this many at a time, which keeps the scores linear in the length and skips
@@ -187,9 +187,10 @@ def attend_rows(
             settings,
         )
 
-    for_each(
-        attend, split_evenly((groups, count), threads if groups % threads == 0 else 2 * threads), threads
-    )
+    if groups % threads == 0 or count < threads:
+        for_each(attend, split_evenly((groups, count), threads), threads)
+    else:
+        for_each(attend, [(slice(0, groups), rows) for rows in even_slices(count, threads)], threads)
     return output
 
 

@@ -16,8 +16,10 @@ from threadpoolctl import OpenBLASController, ThreadpoolController
 
 import gpurt
 from gpurt.backends.cpu import workers
+from gpurt.backends.cpu.thread_choice import ThreadChoice
 from gpurt.prims import parallel
 from tests.support import CPU, assert_matches_onnxruntime, assert_same, parse_model, session, single_node
+from tests.support.attention_cases import BOTH, make_case
 
 BLAS = ThreadpoolController().select(user_api="blas")
 THREADS = 3
@@ -199,7 +201,7 @@ def test_the_caller_does_everything_if_no_thread_can_start(monkeypatch):
 SPLIT_STEPS = {
     "rows": ("MatMul", [(2, 301, 130), (130, 140)], {}),
     "columns": ("MatMul", [(50, 130), (130, 2003)], {}),
-    "split-K": ("MatMul", [(5, 1001), (1001, 700)], {}),
+    "split-K": ("MatMul", [(20, 1001), (1001, 700)], {}),
     "a batch": ("MatMul", [(6, 100, 130), (6, 130, 140)], {}),
     "an uneven, broadcast batch": ("MatMul", [(2, 1, 200, 130), (2, 130, 140)], {}),
     "pointwise": ("Conv", [(2, 40, 50, 51), (60, 20, 1, 1), (60,)], {"group": 2}),
@@ -230,3 +232,30 @@ def test_attention_splits_by_entry_head_and_row(handoffs, batch, groups, is_caus
     model, feeds = single_node("Attention", *operands, is_causal=is_causal, opset=23)
     assert_matches_onnxruntime(model, feeds, CPU, atol=1e-5)
     assert handoffs
+
+
+@pytest.mark.parametrize(
+    ("held", "width", "features"),
+    [
+        ([300], 129, {"heads": (6, 3), "bias": (False, True), "sinks": True}),
+        ([300], 71, {"heads": (4, 2), "local_window_size": 250}),
+        ([900, 1500, 1200], 1, {"heads": (8, 4), "capacity": 1500, "shared": BOTH}),
+    ],
+    ids=["by group", "by row", "by sequence"],
+)
+def test_cached_attention_splits(monkeypatch, handoffs, held, width, features):
+    monkeypatch.setattr(ThreadChoice, "uses_workers", lambda *_: True)  # as the layers around it would
+    make_case(held, width, **features).verify(CPU)
+    assert handoffs
+
+
+def test_one_plan_chooses_its_threads_for_each_run(handoffs):
+    weights = noise(700, 700)
+    model, _ = single_node("MatMul", noise(2, 700), weights, constant=(1,))
+    ours, used = session(model, CPU), []
+    for rows in (60, 64, 2, 30, 8):
+        handoffs.clear()
+        x = noise(rows, 700)
+        np.testing.assert_allclose(ours.run(None, {"x0": x})[0], x.astype(float) @ weights, atol=2e-4)
+        used.append(bool(handoffs))
+    assert (used, len(ours.explain().plans)) == ([True, True, False, True, False], 2)
