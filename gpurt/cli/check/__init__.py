@@ -23,8 +23,8 @@ from gpurt.cli.check.reduce_failure import FailureSearch
 from gpurt.cli.check.survey import Survey, is_finite
 from gpurt.cli.check.value_report import ValueReport, print_values, report_values
 from gpurt.cli.feeds import add_feed_arguments
-from gpurt.cli.model_files import SourceModel, model_path, source_model
-from gpurt.cli.sessions import add_model_arguments, open_session
+from gpurt.cli.model_files import model_path
+from gpurt.cli.sessions import add_model_arguments
 from gpurt.cli.terminal import add_json_argument, print_json, print_status, printable
 from gpurt.wording import did_you_mean
 
@@ -61,21 +61,19 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.reduce.require_unused()
         if (search := FailureSearch(arguments)).failure:
             return _report_failure(arguments, search, search.failure)
-    session = open_session(arguments)
-    model = source_model(arguments.model, session)
-    reduce: Callable[[], BugReport]
+    reduce: Callable[[], BugReport | None]
     if isinstance(arguments.against, Path):
-        compared = against_source.compare_with_source(arguments, session, model)
+        compared = against_source.compare_with_source(arguments)
         report, values = asdict(compared.report), compared.values
         passes = compared.report.agrees and not values.overflows
         print_report = partial(against_source.print_report, compared.report, not arguments.input)
-        reduce = partial(reduce_source_difference, arguments, model, compared)
+        reduce = partial(reduce_source_difference, arguments, compared)
     else:
-        outcome = against_runtime.compare_with_runtime(arguments, session, model)
-        report, values = asdict(outcome.report), _look_at_values(arguments, model, outcome)
+        outcome = against_runtime.compare_with_runtime(arguments)
+        report, values = asdict(outcome.report), _look_at_values(arguments, outcome)
         passes = outcome.report.agrees
         print_report = partial(against_runtime.print_report, outcome.report)
-        reduce = partial(reduce_runtime_difference, arguments, model, outcome)
+        reduce = partial(reduce_runtime_difference, arguments, outcome)
     if not arguments.json:
         print_report()
         print_values(values, not arguments.input)
@@ -101,12 +99,14 @@ def _report_failure(arguments: argparse.Namespace, search: FailureSearch, failur
 
 def _save_reduced(
     arguments: argparse.Namespace,
-    reduce: Callable[[], BugReport],
+    reduce: Callable[[], BugReport | None],
     recurs: Callable[[argparse.Namespace], bool],
 ) -> dict[str, Any] | None:
     """Reduces the model and writes the bug report. Returns what the JSON report says of it."""
     print_status("Reducing the model...")
-    bug = reduce()
+    if (bug := reduce()) is None:
+        print_status("No layer that the models share adds any error, so nothing was written.")
+        return None
     if not (files := bug.write(arguments.reduce, recurs)):
         print_status("The fault does not recur in a new session on the saved files, so they were not kept.")
         return None
@@ -134,13 +134,13 @@ def _runtime_or_model(text: str) -> str | Path:
     return model_path(text)
 
 
-def _look_at_values(
-    arguments: argparse.Namespace, model: SourceModel, outcome: RuntimeOutcome
-) -> ValueReport:
+def _look_at_values(arguments: argparse.Namespace, outcome: RuntimeOutcome) -> ValueReport:
     """Surveys the last run. That takes many small sessions, so it is on the CPU unless it has to explain."""
     is_sound = all(map(is_finite, outcome.outputs.values())) and not arguments.plugin
     runner = PieceRunner(
-        model.read(), outcome.feeds, opener(on_the_cpu(arguments) if is_sound else arguments, model)
+        outcome.model.read(),
+        outcome.feeds,
+        opener(on_the_cpu(arguments) if is_sound else arguments, outcome.model),
     )
     try:
         return report_values(Survey(runner.flattened()), outcome.outputs)

@@ -16,7 +16,7 @@ from gpurt.cli.check.mask_fills import LEAST_FILL
 from gpurt.cli.check.model_graph import Piece, Values
 from gpurt.cli.check.pairing import TensorPairing
 from gpurt.cli.error_metric import mean_error
-from gpurt.dtypes import FLOAT64, NDArray
+from gpurt.dtypes import FLOAT64, FLOATS, NDArray
 
 MOST_LAYERS = 8  # that a report shows, and whose effect on the outputs is measured
 _NOTICEABLE = 0.01
@@ -131,4 +131,6 @@ def _with_error(exact: NDArray, actual: NDArray, expected: NDArray) -> NDArray:
     if not exact.shape == actual.shape == expected.shape:  # a size that depends on the data has changed
         return exact
     with np.errstate(all="ignore"):
+        if exact.dtype not in FLOATS:
+            return actual.astype(exact.dtype)
         return np.where(actual == expected, exact, actual + (exact - expected)).astype(exact.dtype)

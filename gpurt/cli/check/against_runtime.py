@@ -20,8 +20,8 @@ from gpurt.cli.check.piece_runner import RUN_ERRORS, Opener, opener
 from gpurt.cli.check.reference import ReferenceFailure, ReferenceRuntime, ReferenceSession
 from gpurt.cli.check.sync_points import find_sync_points
 from gpurt.cli.feeds import make_feeds, shapes_of, showing_shapes
-from gpurt.cli.model_files import SourceModel, all_graphs
-from gpurt.cli.sessions import main_provider
+from gpurt.cli.model_files import SourceModel, all_graphs, source_model
+from gpurt.cli.sessions import main_provider, open_session
 from gpurt.cli.sizes import without_unused_cache_slots
 from gpurt.cli.terminal import (
     CPU,
@@ -55,15 +55,15 @@ class RuntimeOutcome:
     """A report, with the reference that it used and the last run that it compared."""
 
     report: RuntimeReport
+    model: SourceModel
     reference: ReferenceRuntime
     feeds: Values
     outputs: Values
 
 
-def compare_with_runtime(
-    arguments: argparse.Namespace, session: gpurt.InferenceSession, source: SourceModel
-) -> RuntimeOutcome:
-    provider = main_provider(session)
+def compare_with_runtime(arguments: argparse.Namespace) -> RuntimeOutcome:
+    session = open_session(arguments)
+    provider, source = main_provider(session), source_model(arguments.model, session)
     reference = ReferenceRuntime(arguments, source, provider, arguments.against)
     try:
         return _compare(arguments, session, source, reference)
@@ -119,12 +119,12 @@ def _compare(
                     report.first_difference = stepped.first_difference(tolerance)
         report.errors = {name: max(error, report.errors.get(name, 0)) for name, error in errors.items()}
         if not report.agrees:
-            return RuntimeOutcome(report, reference, feeds, actual)
+            return RuntimeOutcome(report, source, reference, feeds, actual)
     if vacuous := [name for name, value in expected.items() if _has_no_finite_values(value)]:
         warnings.warn(
             f"{vacuous[0]!r} holds no finite number, so it proves little; give real inputs", stacklevel=1
         )
-    return RuntimeOutcome(report, reference, feeds, actual)
+    return RuntimeOutcome(report, source, reference, feeds, actual)
 
 
 def _paired_runs(

@@ -18,8 +18,8 @@ from gpurt.cli.check.pairing import TensorPairing
 from gpurt.cli.check.piece_runner import RUN_ERRORS
 from gpurt.cli.check.value_report import ValueReport, keyword_argument, names_of, report_values
 from gpurt.cli.feeds import make_feeds, shapes_of, showing_shapes
-from gpurt.cli.model_files import SourceModel, source_model_for
-from gpurt.cli.sessions import main_provider
+from gpurt.cli.model_files import SourceModel, all_graphs, source_model, source_model_for
+from gpurt.cli.sessions import main_provider, open_session
 from gpurt.cli.terminal import CPU, print_status, print_table, printable
 
 _TOLERANCES = {"float32": 0.001, "float16": 0.02, "bfloat16": 0.05, "quantized": 0.1}
@@ -66,28 +66,30 @@ class SourceReport:
 class SourceOutcome:
     report: SourceReport
     values: ValueReport
+    model: SourceModel
     source: SourceModel
     pairing: TensorPairing
     comparison: LayerComparison
 
 
-def compare_with_source(
-    arguments: argparse.Namespace, session: gpurt.InferenceSession, model: SourceModel
-) -> SourceOutcome:
+def compare_with_source(arguments: argparse.Namespace) -> SourceOutcome:
+    session = open_session(arguments)
+    model, provider = source_model(arguments.model, session), main_provider(session)
     source = source_model_for(arguments.against, [CPU, *session.get_providers()])
+    precision = _precision(model.read(), session)
     feeds, outputs = _run_whole(arguments, session)
+    del session  # from here on, only some layers' weights are in memory
     print_status("Comparing the models layer by layer...")
     pairing, output_names = pair_models(arguments, model, source, feeds)
     comparison = LayerComparison(pairing)
     errors = comparison.output_errors(
         {name: _in_source_form(pairing, name, ours, outputs[ours]) for name, ours in output_names.items()}
     )
-    precision = _precision(pairing.model.graph.model, session)
     tolerance = _TOLERANCES[precision] if arguments.tolerance is None else arguments.tolerance
     rows = [_row(pairing, layer) for layer in comparison.layers]
     agrees = max(errors.values()) <= tolerance
     report = SourceReport(
-        main_provider(session),
+        provider,
         str(arguments.against),
         precision,
         tolerance,
@@ -107,7 +109,7 @@ def compare_with_source(
     elif precision == "float16" and not agrees:
         nodes = [node for layer in culprits for node in _float_nodes(pairing, layer)]
         values.node_block_list = list(dict.fromkeys(values.node_block_list + names_of(nodes)))
-    return SourceOutcome(report, values, source, pairing, comparison)
+    return SourceOutcome(report, values, model, source, pairing, comparison)
 
 
 def print_report(report: SourceReport, has_random_inputs: bool) -> None:
@@ -162,7 +164,12 @@ def _in_source_form(pairing: TensorPairing, name: str, own_name: str, output: ob
 
 def _precision(model: onnx.ModelProto, session: gpurt.InferenceSession) -> str:
     """Returns the coarsest form in which the model holds its numbers."""
-    if any(word in node.op_type for node in model.graph.node for word in _QUANTIZED_WORDS):
+    if any(
+        word in node.op_type
+        for graph in all_graphs(model)
+        for node in graph.node
+        for word in _QUANTIZED_WORDS
+    ):
         return "quantized"
     halves = {each.name for each in half_dtypes_computed_in(model, session)}
     halves |= {each.type.removeprefix("tensor(").removesuffix(")") for each in session.get_inputs()}
@@ -177,7 +184,7 @@ def _float_nodes(pairing: TensorPairing, layer: Layer) -> list[onnx.NodeProto]:
 
 def _row(pairing: TensorPairing, layer: Layer) -> LayerRow:
     graph, nodes = pairing.source.graph, _float_nodes(pairing, layer)
-    main = max(reversed(nodes), key=lambda node: _weight_size(graph, node))
+    main = max([graph.nodes[graph.producers[layer.tensor]], *reversed(nodes)], key=lambda node: _weight_size(graph, node))
     return LayerRow(
         layer.tensor, main.name, main.op_type, names_of(nodes), layer.added, layer.total, layer.output_error
     )

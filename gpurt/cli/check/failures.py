@@ -1,13 +1,15 @@
 """Runs a model that may raise an error or kill the process, and says how it failed."""
 
 import argparse
-import multiprocessing
+import os
+import pickle
 import re
 import signal
+import subprocess
+import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 import onnx
@@ -20,6 +22,9 @@ from gpurt.cli.sessions import open_session
 from gpurt.cli.terminal import one_line
 
 Result = TypeVar("Result")
+
+# multiprocessing would run the calling script again.
+_CHILD = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as module; module.answer_parent()"
 
 
 @dataclass(frozen=True)
@@ -50,24 +55,26 @@ def attempt(
 
 def in_a_child(function: Callable[..., Result], *arguments: Any) -> Result | Failure:
     """Calls a function in a new process, whose death or broken CUDA context harms nothing here."""
-    context = multiprocessing.get_context("forkserver")  # which imports once, and never starts CUDA
-    context.set_forkserver_preload([__name__])
-    receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_send_result, args=(sender, function, *arguments))
-    with receiver:
-        with sender:
-            child.start()
-        try:
-            result: Result = receiver.recv()
-        except EOFError:
-            child.join()
-            status = child.exitcode or 0
-            how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-            return Failure("crash", f"the process died: {how}")
-        finally:
-            child.kill()
-            child.join()
+    child = subprocess.run(
+        [sys.executable, "-c", _CHILD, *sys.path],
+        input=pickle.dumps((function, arguments)),
+        stdout=subprocess.PIPE,
+        check=False,
+    )
+    if (status := child.returncode) or not child.stdout:
+        how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        return Failure("crash", f"the process died: {how}")
+    result: Result = pickle.loads(child.stdout)
     return result
+
+
+def answer_parent() -> None:
+    """Makes the call that `in_a_child` sends. Whatever the call prints goes to standard error."""
+    warnings.simplefilter("ignore")
+    with open(os.dup(1), "wb") as answer:
+        os.dup2(2, 1)
+        function, arguments = pickle.load(sys.stdin.buffer)
+        pickle.dump(function(*arguments), answer)
 
 
 def session_of_inputs(arguments: argparse.Namespace, source: SourceModel) -> gpurt.InferenceSession:
@@ -79,8 +86,3 @@ def session_of_inputs(arguments: argparse.Namespace, source: SourceModel) -> gpu
     stub = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import, graph=empty)
     session: gpurt.InferenceSession = opener(on_the_cpu(arguments), source)(stub)
     return session
-
-
-def _send_result(sender: Connection, function: Callable[..., object], *arguments: Any) -> None:
-    warnings.simplefilter("ignore")
-    sender.send(function(*arguments))

@@ -115,10 +115,12 @@ class TensorPairing:
         return found[1:]
 
     def _fits(self, name: str, ours: str) -> bool:
-        """Whether both are unpaired tensors of real numbers, and of one shape."""
+        """Whether both are unpaired and of one shape, and hold real numbers or are outputs."""
         theirs, own = self.source.tensors.get(name), self.model.tensors[ours]
         if theirs is None or name in self.pairs or ours in self._sources or theirs.shape != own.shape:
             return False
+        if name in self.source.graph.outputs and {theirs.dtype, own.dtype} <= {*dtypes.INTEGERS, dtypes.BOOL}:
+            return not self._is_scaled(ours)
         if not self._is_scaled(ours):
             return theirs.dtype in dtypes.FLOATS and own.dtype in dtypes.FLOATS
         # A quantizer gives a Relu's input the range of its output, which cuts off what the Relu would.

@@ -1,6 +1,8 @@
 """Makes the bug report for outputs that differ from a reference runtime's or from a source model's."""
 
 import argparse
+import contextlib
+import io
 from dataclasses import replace
 
 import numpy as np
@@ -16,17 +18,14 @@ from gpurt.cli.check.piece_runner import RUN_ERRORS, PieceRunner, changed, opene
 from gpurt.cli.check.reducer import Reducer
 from gpurt.cli.check.reference import ReferenceFailure
 from gpurt.cli.error_metric import error_between
-from gpurt.cli.model_files import SourceModel
 from gpurt.cli.plugins import BUILT_IN_PROVIDERS
-from gpurt.cli.sessions import open_session
 from gpurt.cli.sizes import without_unused_cache_slots
 from gpurt.cli.terminal import CUDA
 
 
-def reduce_runtime_difference(
-    arguments: argparse.Namespace, model: SourceModel, outcome: RuntimeOutcome
-) -> BugReport:
-    report, reference, open_ours = outcome.report, outcome.reference, opener(arguments, model)
+def reduce_runtime_difference(arguments: argparse.Namespace, outcome: RuntimeOutcome) -> BugReport:
+    report, model, reference = outcome.report, outcome.model, outcome.reference
+    open_ours = opener(arguments, model)
 
     def differs(piece: onnx.ModelProto, feeds: Values) -> bool:
         names = [each.name for each in piece.graph.output]
@@ -52,11 +51,11 @@ def reduce_runtime_difference(
     return BugReport("check", with_provider(given, report.provider), Excerpt(piece, model), feeds, expected)
 
 
-def reduce_source_difference(
-    arguments: argparse.Namespace, model: SourceModel, outcome: SourceOutcome
-) -> BugReport:
+def reduce_source_difference(arguments: argparse.Namespace, outcome: SourceOutcome) -> BugReport | None:
     """Cuts the layer that adds the most error out of both models. Their inputs match by position."""
     pairing, comparison = outcome.pairing, outcome.comparison
+    if not any(layer.added for layer in comparison.layers):
+        return None
     layer, exact = comparison.layers[0], dict(pairing.source.runner.feeds)
     names, steps = comparison.names_read_by(layer), pairing.source.runner.walk()
     while not exact.keys() >= set(names):
@@ -80,7 +79,7 @@ def reduce_source_difference(
     return BugReport(
         "check",
         with_provider(changed(arguments, tolerance=tolerance), outcome.report.provider),
-        Excerpt(piece, model),
+        Excerpt(piece, outcome.model),
         feeds,
         {piece.graph.output[0].name: expected},
         Excerpt(source_piece, outcome.source),
@@ -90,7 +89,8 @@ def reduce_source_difference(
 def still_differs(arguments: argparse.Namespace) -> bool:
     """Whether `gpurt check` finds a difference with these arguments."""
     compare = compare_with_runtime if isinstance(arguments.against, str) else compare_with_source
-    return not compare(arguments, open_session(arguments), SourceModel(arguments.model)).report.agrees
+    with contextlib.redirect_stderr(io.StringIO()):  # its progress would repeat what has been said
+        return not compare(arguments).report.agrees
 
 
 def with_provider(arguments: argparse.Namespace, provider: str) -> argparse.Namespace:

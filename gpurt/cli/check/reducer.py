@@ -24,20 +24,23 @@ class Reducer:
         """A tensor whose node is removed becomes an input, from the first of `runtimes` that computes it."""
         self.graph, self.feeds = ModelGraph(model, feeds), feeds
         self._shows_fault, self._runtimes = shows_fault, runtimes
+        self._tried: set[tuple[frozenset[str], ...]] = set()
 
     def reduce(self) -> None:
         self._shrink()
         if self._inline():
+            self._tried.clear()
             self._shrink()
 
     def _shrink(self) -> None:
         # First, since it computes no new inputs, and leaves none that could only come from a node that fails.
         self._keep_shortest_prefix()
-        self._try(outputs=self.graph.outputs)  # drops unread inputs and weights
+        self._keep_short_suffix()
         before = None
         while before != (before := (len(self.graph.nodes), len(self.graph.outputs))):
             _remove_in_halves(lambda: self.graph.outputs, self._try_without_outputs)
             _remove_in_halves(self._node_names, self._try_without_nodes)
+        self._try(self.graph.outputs)  # if nothing else could go, unread inputs and weights still can
 
     def _keep_shortest_prefix(self) -> None:
         names = self._node_names()
@@ -45,6 +48,12 @@ class Reducer:
         while low < high:
             middle = (low + high) // 2
             low, high = (low, middle) if self._try_without_nodes(names[middle:]) else (middle + 1, high)
+
+    def _keep_short_suffix(self) -> None:
+        """Tries the last node, the last two, four and so on, since the fault is likely near the end."""
+        names, count = self._node_names(), 1
+        while count < len(names) and not self._try_without_nodes(names[:-count]):
+            count *= 2
 
     def _inline(self) -> bool:
         """Replaces functions, branches and loops with the nodes that they run, if the fault stays."""
@@ -75,7 +84,11 @@ class Reducer:
 
     def _try(self, outputs: Sequence[str], cut: Collection[str] = ()) -> bool:
         piece = self.graph.piece(outputs, {*self.feeds, *cut})
-        if not outputs or (feeds := self._evaluate(piece.inputs)) is None:
+        made = (name for at in piece.nodes for name in self.graph.nodes[at].output)
+        if not outputs or (key := (frozenset(made), frozenset(outputs))) in self._tried:
+            return False
+        self._tried.add(key)
+        if (feeds := self._evaluate(piece.inputs)) is None:
             return False
         return self._adopt_if_faulty(self.graph.extract(piece, feeds), feeds)
 

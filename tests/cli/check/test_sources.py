@@ -216,3 +216,10 @@ def test_a_wrong_source_is_refused(gpurt_says, against, status, message):
 def test_a_mask_does_not_hide_the_error_beside_it():
     assert mean_error(np.float32([0, 0, -65504]), np.float32([1, -1, -3e38]), least_fill=5000) == 1
     assert mean_error(np.int64([1, 2, 3, 5]), np.int64([1, 2, 3, 4])) == 0.25
+
+
+def test_a_wrong_integer_output_has_a_layer(check):
+    for path, operator in (("source.onnx", "ArgMax"), ("m.onnx", "ArgMin")):
+        save(f"g (float[9, 4] x) => (y) {{ a = Sin(x)  [choose] y = {operator}(a) }}", path)
+    report = check("m.onnx --against source.onnx", status=1)
+    assert report["errors"] == {"y": 1} and report["layers"][0]["name"] == "choose"
