@@ -12,6 +12,7 @@ import gpurt
 from gpurt import dtypes
 from gpurt.cli.check.added_error import MOST_LAYERS, Layer, LayerComparison
 from gpurt.cli.check.against_runtime import SECOND_SIZE, half_dtypes_computed_in
+from gpurt.cli.check.float16_range import large_tensors, nodes_to_keep_in_float32
 from gpurt.cli.check.model_graph import ModelGraph, Values
 from gpurt.cli.check.model_pair import pair_models
 from gpurt.cli.check.pairing import TensorPairing
@@ -98,17 +99,10 @@ def compare_with_source(arguments: argparse.Namespace) -> SourceOutcome:
         agrees,
         rows,
     )
-    values, culprits = (
-        report_values(pairing.model, outputs),
-        _culprits(comparison.layers, max(errors.values())),
-    )
+    culprits = _culprits(comparison.layers, max(errors.values()))
     if precision == "quantized":
         report.nodes_to_exclude = _quantizer_names(pairing, comparison, culprits)
-    if not any(each.dtype == dtypes.FLOAT16 for each in pairing.model.tensors.values()):
-        values.float16_range, values.node_block_list = [], []
-    elif precision == "float16" and not agrees:
-        nodes = [node for layer in culprits for node in _float_nodes(pairing, layer)]
-        values.node_block_list = list(dict.fromkeys(values.node_block_list + names_of(nodes)))
+    values = _report_values(pairing, outputs, culprits if precision == "float16" and not agrees else [])
     return SourceOutcome(report, values, model, source, pairing, comparison)
 
 
@@ -131,7 +125,7 @@ def print_report(report: SourceReport, has_random_inputs: bool) -> None:
         )
         print_table([["added", "total", "at outputs", "operator", "node"], *cells])
     if report.nodes_to_exclude:
-        print("To leave the worst in float, quantize the source again with")
+        print("To leave the worst in float, quantize the source again, adding")
         print(f"  {keyword_argument('nodes_to_exclude', report.nodes_to_exclude)}")
     elif report.precision == "quantized" and not report.agrees:
         if worst and not worst[0].name:
@@ -153,6 +147,20 @@ def _run_whole(arguments: argparse.Namespace, session: gpurt.InferenceSession) -
         with showing_shapes(feeds := make_feeds(session, arguments)):
             results = session.run(None, feeds)
     return feeds, dict(zip((each.name for each in session.get_outputs()), results, strict=True))
+
+
+def _report_values(pairing: TensorPairing, outputs: Values, culprits: list[Layer]) -> ValueReport:
+    """Reports on the model's values, with a block list for its source that covers the `culprits` too."""
+    values = report_values(pairing.model, outputs)
+    if not any(each.dtype == dtypes.FLOAT16 for each in pairing.model.tensors.values()):
+        return ValueReport(values.first_non_finite)
+    if values.float16_range or culprits:
+        nodes = nodes_to_keep_in_float32(pairing.source, large_tensors(pairing.source))
+        nodes += (node for node in pairing.source.graph.nodes if node.name in values.node_block_list)
+        values.node_block_list = names_of(
+            [*nodes, *(x for each in culprits for x in _float_nodes(pairing, each))]
+        )
+    return values
 
 
 def _in_source_form(pairing: TensorPairing, name: str, own_name: str, output: object) -> object:
@@ -184,7 +192,10 @@ def _float_nodes(pairing: TensorPairing, layer: Layer) -> list[onnx.NodeProto]:
 
 def _row(pairing: TensorPairing, layer: Layer) -> LayerRow:
     graph, nodes = pairing.source.graph, _float_nodes(pairing, layer)
-    main = max([graph.nodes[graph.producers[layer.tensor]], *reversed(nodes)], key=lambda node: _weight_size(graph, node))
+    main = max(
+        [graph.nodes[graph.producers[layer.tensor]], *reversed(nodes)],
+        key=lambda node: _weight_size(graph, node),
+    )
     return LayerRow(
         layer.tensor, main.name, main.op_type, names_of(nodes), layer.added, layer.total, layer.output_error
     )

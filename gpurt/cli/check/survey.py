@@ -48,10 +48,12 @@ class Survey:
 
     def first_non_finite(self, outputs: Values) -> tuple[NonFiniteOrigin | None, bool]:
         """Returns the origin that matters most, and whether it spoils `outputs`, those of a whole run."""
-        spoiled = [name for name, value in outputs.items() if not is_finite(value) and name in self._origins]
-        if spoiled:
-            return min((self._origins[name] for name in spoiled), key=lambda each: each.position), True
-        return next((each for each in self._origins.values() if each not in self._guarded), None), False
+        masks = {name for name, each in self.tensors.items() if each.has_fills and not self._is_faulty(name)}
+        spoiled = [name for name, value in outputs.items() if not is_finite(value) and name not in masks]
+        # Rounding every result can change the way that an infinity takes, so an output may have no origin.
+        origins = [self._origins[name] for name in spoiled if name in self._origins]
+        origins = origins or [each for each in self._origins.values() if each not in self._guarded]
+        return min(origins, key=lambda each: each.position, default=None), bool(spoiled)
 
     def _observe(self, at: int, live: Values) -> None:
         node = self.graph.nodes[at]

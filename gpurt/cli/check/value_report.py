@@ -52,7 +52,7 @@ def print_values(report: ValueReport, has_random_inputs: bool) -> None:
     if large := report.float16_range:
         _print_large_tensors(large)
     if names := report.node_block_list:
-        print("To keep those nodes in float32, convert the source with onnxruntime.transformers'")
+        print("To keep the nodes at risk in float32, convert the source with onnxruntime.transformers'")
         print(f"  OnnxModel(source).convert_float_to_float16({keyword_argument('node_block_list', names)})")
 
 
