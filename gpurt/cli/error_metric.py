@@ -79,7 +79,7 @@ def mean_error(actual: Any, expected: Any, least_fill: float = math.inf) -> floa
     if actual.shape != expected.shape:
         return math.inf
     if expected.dtype not in dtypes.FLOATS:
-        return np.count_nonzero(actual != expected) / max(expected.size, 1)
+        return int(np.count_nonzero(actual != expected)) / max(expected.size, 1)
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     is_masked = (np.abs(expected) >= least_fill) & (np.abs(actual) >= least_fill)
     is_masked &= np.sign(actual) == np.sign(expected)
