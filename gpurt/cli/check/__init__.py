@@ -35,7 +35,7 @@ _MOST_OPERATORS = 12
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Compare a model's results with another runtime's or its source's, and name the nodes at fault. "
-        "The status is 1 if an output differs."
+        "The status is 1 if an output differs, or if a conversion to float16 overflows."
     )
     add_model_arguments(parser)
     add_feed_arguments(parser)
@@ -112,9 +112,8 @@ def _save_reduced(
         return None
     nodes, command = bug.excerpt.model.graph.node, bug.command(arguments.reduce)
     if not arguments.json:
-        operators = ", ".join(node.op_type for node in nodes[:_MOST_OPERATORS]) + ", ..." * (
-            len(nodes) > _MOST_OPERATORS
-        )
+        operators = ", ".join(node.op_type for node in nodes[:_MOST_OPERATORS])
+        operators += ", ..." if len(nodes) > _MOST_OPERATORS else ""
         print("\n" + printable(f"Reduced to {len(nodes)} node{'s' * (len(nodes) != 1)}: {operators}"))
         if not bug.expected:
             print("No reference here can run it either, so it has no expected outputs.")
@@ -137,11 +136,8 @@ def _runtime_or_model(text: str) -> str | Path:
 def _look_at_values(arguments: argparse.Namespace, outcome: RuntimeOutcome) -> ValueReport:
     """Surveys the last run. That takes many small sessions, so it is on the CPU unless it has to explain."""
     is_sound = all(map(is_finite, outcome.outputs.values())) and not arguments.plugin
-    runner = PieceRunner(
-        outcome.model.read(),
-        outcome.feeds,
-        opener(on_the_cpu(arguments) if is_sound else arguments, outcome.model),
-    )
+    open_model = opener(on_the_cpu(arguments) if is_sound else arguments, outcome.model)
+    runner = PieceRunner(outcome.model.read(), outcome.feeds, open_model)
     try:
         return report_values(Survey(runner.flattened()), outcome.outputs)
     except RUN_ERRORS as error:

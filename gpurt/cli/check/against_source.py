@@ -2,7 +2,7 @@
 
 import argparse
 import math
-import statistics
+import re
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,9 +10,9 @@ import onnx
 
 import gpurt
 from gpurt import dtypes
+from gpurt.cli.check import advice
 from gpurt.cli.check.added_error import MOST_LAYERS, Layer, LayerComparison
 from gpurt.cli.check.against_runtime import SECOND_SIZE, half_dtypes_computed_in
-from gpurt.cli.check.float16_range import large_tensors, nodes_to_keep_in_float32
 from gpurt.cli.check.model_graph import ModelGraph, Values
 from gpurt.cli.check.model_pair import pair_models
 from gpurt.cli.check.pairing import TensorPairing
@@ -24,19 +24,7 @@ from gpurt.cli.sessions import main_provider, open_session
 from gpurt.cli.terminal import CPU, print_status, print_table, printable
 
 _TOLERANCES = {"float32": 0.001, "float16": 0.02, "bfloat16": 0.05, "quantized": 0.1}
-_QUANTIZED_WORDS = (
-    "Quantize",
-    "QLinear",
-    "Integer",
-    "NBits",
-    "Bnb4",
-    "QGemm",
-    "QMoE",
-    "QAttention",
-    "Float8",
-)
-_SHARE = 1 / 3  # of the worst layer's effect, from which another layer counts as bad too
-_OUTLIER = 3  # times the median of the errors that layers add
+_QUANTIZED = re.compile("Quantize|QLinear|Integer|NBits|Bnb4|QGemm|QMoE|QAttention|Float8")
 
 
 @dataclass(frozen=True)
@@ -99,19 +87,22 @@ def compare_with_source(arguments: argparse.Namespace) -> SourceOutcome:
         agrees,
         rows,
     )
-    culprits = _culprits(comparison.layers, max(errors.values()))
+    culprits = advice.worst_layers(comparison.layers, max(errors.values()))
     if precision == "quantized":
-        report.nodes_to_exclude = _quantizer_names(pairing, comparison, culprits)
-    values = _report_values(pairing, outputs, culprits if precision == "float16" and not agrees else [])
+        report.nodes_to_exclude = advice.nodes_to_exclude(pairing, comparison, culprits)
+    values = report_values(pairing.model, outputs)
+    if not any(each.dtype == dtypes.FLOAT16 for each in pairing.model.tensors.values()):
+        values = ValueReport(values.first_non_finite)
+    elif precision == "float16" and not agrees:
+        values.node_block_list = advice.node_block_list(pairing, values.node_block_list, culprits)
+    elif values.float16_range:
+        values.node_block_list = advice.node_block_list(pairing, values.node_block_list, [])
     return SourceOutcome(report, values, model, source, pairing, comparison)
 
 
 def print_report(report: SourceReport, has_random_inputs: bool) -> None:
-    print(
-        printable(
-            f"A {report.precision} model against {report.against}, with a tolerance of {report.tolerance:.2g}"
-        )
-    )
+    subject = printable(f"A {report.precision} model against {report.against}")
+    print(f"{subject}, with a tolerance of {report.tolerance:.2g}")
     errors = sorted(report.errors.items(), key=lambda pair: -pair[1])[:MOST_LAYERS]
     rows = ([name, _format(x), "agrees" if x <= report.tolerance else "DIFFERS"] for name, x in errors)
     print_table([["output", "error", ""], *rows])
@@ -131,9 +122,7 @@ def print_report(report: SourceReport, has_random_inputs: bool) -> None:
         if worst and not worst[0].name:
             print("Give the source's nodes names, so that a quantizer can be told to exclude the worst.")
         else:
-            print(
-                "No layer stands out. Try finer scales (per_channel=True, a smaller block_size) or more bits."
-            )
+            print("No layer stands out. Try per_channel=True, a smaller block_size or more bits.")
     if has_random_inputs:
         print("Some inputs were random, and errors depend on the data; give real ones with -i.")
 
@@ -149,20 +138,6 @@ def _run_whole(arguments: argparse.Namespace, session: gpurt.InferenceSession) -
     return feeds, dict(zip((each.name for each in session.get_outputs()), results, strict=True))
 
 
-def _report_values(pairing: TensorPairing, outputs: Values, culprits: list[Layer]) -> ValueReport:
-    """Reports on the model's values, with a block list for its source that covers the `culprits` too."""
-    values = report_values(pairing.model, outputs)
-    if not any(each.dtype == dtypes.FLOAT16 for each in pairing.model.tensors.values()):
-        return ValueReport(values.first_non_finite)
-    if values.float16_range or culprits:
-        nodes = nodes_to_keep_in_float32(pairing.source, large_tensors(pairing.source))
-        nodes += (node for node in pairing.source.graph.nodes if node.name in values.node_block_list)
-        values.node_block_list = names_of(
-            [*nodes, *(x for each in culprits for x in _float_nodes(pairing, each))]
-        )
-    return values
-
-
 def _in_source_form(pairing: TensorPairing, name: str, own_name: str, output: object) -> object:
     expected = pairing.source.outputs[name]
     if own_name in pairing.encodings and isinstance(expected, np.ndarray):
@@ -172,26 +147,15 @@ def _in_source_form(pairing: TensorPairing, name: str, own_name: str, output: ob
 
 def _precision(model: onnx.ModelProto, session: gpurt.InferenceSession) -> str:
     """Returns the coarsest form in which the model holds its numbers."""
-    if any(
-        word in node.op_type
-        for graph in all_graphs(model)
-        for node in graph.node
-        for word in _QUANTIZED_WORDS
-    ):
+    if any(_QUANTIZED.search(node.op_type) for graph in all_graphs(model) for node in graph.node):
         return "quantized"
     halves = {each.name for each in half_dtypes_computed_in(model, session)}
     halves |= {each.type.removeprefix("tensor(").removesuffix(")") for each in session.get_inputs()}
     return next((name for name in ("bfloat16", "float16") if name in halves), "float32")
 
 
-def _float_nodes(pairing: TensorPairing, layer: Layer) -> list[onnx.NodeProto]:
-    """Returns the source's nodes of a layer, without those that compute constants or sizes."""
-    nodes, tensors = (pairing.source.graph.nodes[at] for at in layer.theirs.nodes), pairing.source.tensors
-    return [n for n in nodes if any(x in tensors and tensors[x].dtype in dtypes.FLOATS for x in n.output)]
-
-
 def _row(pairing: TensorPairing, layer: Layer) -> LayerRow:
-    graph, nodes = pairing.source.graph, _float_nodes(pairing, layer)
+    graph, nodes = pairing.source.graph, advice.float_nodes(pairing, layer)
     main = max(
         [graph.nodes[graph.producers[layer.tensor]], *reversed(nodes)],
         key=lambda node: _weight_size(graph, node),
@@ -203,40 +167,6 @@ def _row(pairing: TensorPairing, layer: Layer) -> LayerRow:
 
 def _weight_size(graph: ModelGraph, node: onnx.NodeProto) -> int:
     return sum(math.prod(graph.weights[name].dims) for name in node.input if name in graph.weights)
-
-
-def _culprits(layers: list[Layer], output_error: float) -> list[Layer]:
-    """Returns the layers that do the outputs most harm, or none if the error is spread evenly."""
-    worst = max((layer.output_error or 0 for layer in layers), default=0)
-    if not worst:
-        return []
-    most = layers[0].added
-    outlier = _OUTLIER * statistics.median(x.added for x in layers if x.added >= min(most, 1) / 1000)
-    if most < outlier and worst < _SHARE * output_error:
-        return []
-    return [
-        layer
-        for layer in layers
-        if (
-            layer.added >= max(outlier, most / 2)
-            if layer.output_error is None
-            else layer.output_error >= _SHARE * worst
-        )
-    ]
-
-
-def _quantizer_names(pairing: TensorPairing, comparison: LayerComparison, layers: list[Layer]) -> list[str]:
-    """Returns the names that make onnxruntime's quantizers leave these layers and results in float."""
-    graph, nodes = pairing.source.graph, list[onnx.NodeProto]()
-    for layer in layers:
-        nodes += _float_nodes(pairing, layer)
-        if pairing.encodings[comparison.pairs[layer.tensor]].scale is not None:
-            nodes += (graph.nodes[at] for at in graph.readers[layer.tensor])  # each would quantize it again
-    names = names_of(node for node in nodes if node.op_type != "Shape")
-    # quantize_dynamic turns a Gemm into a MatMul before it looks at the list.
-    renamed = [f"{node.name}_MatMul" for node in nodes if node.op_type == "Gemm" and node.name]
-    own_names = tuple(node.name for node in pairing.model.graph.nodes)
-    return names + [name for name in dict.fromkeys(renamed) if any(x.startswith(name) for x in own_names)]
 
 
 def _format(error: float | None) -> str:

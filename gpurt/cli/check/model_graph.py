@@ -1,5 +1,7 @@
 """Indexes a model's main graph by tensor name, and cuts pieces out of it that run on their own."""
 
+import graphlib
+import heapq
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass
@@ -7,7 +9,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 from onnx import helper
 
 from gpurt import dtypes
@@ -118,15 +119,25 @@ def describe(node: onnx.NodeProto) -> str:
     return f"{node.op_type} {node.name!r}" if node.name else f"{node.op_type} that makes {node.output[0]!r}"
 
 
-def topological_order(proto: onnx.GraphProto) -> list[int]:
+def topological_order(graph: onnx.GraphProto) -> list[int]:
     """Returns the nodes' indices in execution order. A graph that is in order keeps it."""
+    producers = {name: index for index, node in enumerate(graph.node) for name in node.output}
+    sorter = graphlib.TopologicalSorter[int]()
+    for index, node in enumerate(graph.node):
+        sorter.add(index, *(producers[name] for name in names_read_by(node) if name in producers))
     try:
-        graph = ir.serde.deserialize_graph(proto)
-        numbers = {node: index for index, node in enumerate(graph)}
-        graph.sort()
-    except (ir.serde.SerdeError, ValueError) as error:
-        raise CommandError(f"the model is not a valid graph: {error.__cause__ or error}") from None
-    return [numbers[node] for node in graph]
+        sorter.prepare()
+    except graphlib.CycleError as cycle:
+        raise CommandError(
+            f"the {describe(graph.node[cycle.args[1][0]])} depends on its own result"
+        ) from None
+    ready, order = list[int](), list[int]()
+    while sorter.is_active():
+        for index in sorter.get_ready():
+            heapq.heappush(ready, index)
+        order.append(heapq.heappop(ready))
+        sorter.done(order[-1])
+    return order
 
 
 def names_read_by(node: onnx.NodeProto) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 import gpurt
 from gpurt import errors
@@ -103,7 +104,10 @@ class PieceRunner:
         def evaluate(model: onnx.ModelProto, names: list[str]) -> list[Any]:
             return [*PieceRunner(model, self.feeds, self.open_model).evaluate(names, self.feeds).values()]
 
-        model, _ = inline_taken_paths(self.graph.model, evaluate, _MOST_UNROLLED_NODES)
+        try:
+            model, _ = inline_taken_paths(self.graph.model, evaluate, _MOST_UNROLLED_NODES)
+        except ir.serde.SerdeError:  # onnx-ir has no type for maps
+            return self
         del model.graph.output[len(self.graph.outputs) :]  # the conditions
         return PieceRunner(model, self.feeds, self.open_model)
 

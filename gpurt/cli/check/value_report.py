@@ -49,7 +49,10 @@ def print_values(report: ValueReport, has_random_inputs: bool) -> None:
             print("The outputs are finite here, but they may be wrong, or not finite on another provider.")
         if has_random_inputs and origin["source"] == "node":
             print("Random inputs may be the cause; give real ones with -i.")
-    if large := report.float16_range:
+    large = report.float16_range
+    if large and large[0].dtype != "float16" and max(each.peak for each in large) <= FLOAT16_MAX:
+        return  # it may never be converted, and would then fit
+    if large:
         _print_large_tensors(large)
     if names := report.node_block_list:
         print("To keep the nodes at risk in float32, convert the source with onnxruntime.transformers'")

@@ -251,7 +251,7 @@ def test_a_fault_in_a_replay_is_found(gpurt_says, monkeypatch):
 
 def test_a_size_that_the_model_refuses_is_shown(gpurt_says):
     save("g (float[1, 1, n] x) => (y) { y = Conv(x, w) }", w=np.ones((1, 1, 3), np.float32))
-    assert "{'x': [1, 1, 1]}; see --dim" in gpurt_says("check m.onnx --provider cpu", 1)[1]
+    assert "{'x': [1, 1, 1]}" in gpurt_says("check m.onnx --provider cpu", 1)[1]
 
 
 @pytest.mark.oracles

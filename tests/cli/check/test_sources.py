@@ -223,3 +223,15 @@ def test_a_wrong_integer_output_has_a_layer(check):
         save(f"g (float[9, 4] x) => (y) {{ a = Sin(x)  [choose] y = {operator}(a) }}", path)
     report = check("m.onnx --against source.onnx", status=1)
     assert report["errors"] == {"y": 1} and report["layers"][0]["name"] == "choose"
+
+
+def test_a_classifier_that_returns_maps_is_compared(check):
+    model = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["": 21, "ai.onnx.ml": 1]>'
+        "g (float[1, 2] x) => (seq(map(int64, float)) y)"
+        "{ s = Softmax(x)  y = ai.onnx.ml.ZipMap<classlabels_int64s = [3, 4]>(s) }"
+    )
+    for output in model.graph.output:
+        output.type.sequence_type.elem_type.map_type.value_type.tensor_type.ClearField("shape")
+    onnx.save(model, "m.onnx")
+    assert check()["agrees"] and check("m.onnx --against m.onnx")["errors"] == {"y": 0}

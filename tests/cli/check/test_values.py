@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from gpurt.cli.check import piece_runner
 from tests.cli.check.models import save
 
 LOWEST = np.finfo(np.float32).min
@@ -104,3 +105,18 @@ def test_the_text_names_the_node_and_the_cure(gpurt_says):
     out, _ = gpurt_says("check m.onnx --provider cpu")
     assert "Sqrt 'root' is the first to give NaN" in out and "give real ones with -i" in out
     assert "If it is converted to float16" in out and "node_block_list=['big', 'root']" in out
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "s = SplitToSequence(x)  t = SequenceInsert(s, x)  a = ConcatFromSequence<axis = 0>(t)  y = Sqrt(a)",
+        "o = Optional(x)  a = OptionalGetElement(o)  y = Sqrt(a)",
+        "s = Cast<to = 8>(x)  a = Cast<to = 1>(s)  y = Sqrt(a)",
+        "q = Cast<to = 17>(x)  a = Cast<to = 1>(q)  y = Sqrt(a)",
+        "a = Sqrt(x)  y = SplitToSequence(a)",
+    ],
+)
+def test_other_kinds_of_value_pass_from_piece_to_piece(look, monkeypatch, nodes):
+    monkeypatch.setattr(piece_runner, "_MOST_NODES", 1)
+    assert look(nodes, [-1, 4])["first_non_finite"]["op_type"] == "Sqrt"
