@@ -52,12 +52,12 @@ def loop(
         resident, limit = list(map(host.resident, arrays)), read_scalar(host, most, "the trip count")
         states, captures = resident[:carried], resident[carried:]
         stacks = [host.new_stack(limit) for _ in range(body.output_count - 1 - carried)]
-        counter_shape, condition_shape = ((1,) * len(body.declared_input(at)[1] or ()) for at in (0, 1))
-        true = np.ones(condition_shape, bool)
+        counter_rank, condition_rank = (len(body.declared_input(at)[1] or ()) for at in (0, 1))
+        true = np.array(True, ndmin=condition_rank)
         for iteration in range(limit):
             if not read_scalar(host, goes_on, "the condition"):  # it waits only if the device computed that
                 break
-            counter = np.full(counter_shape, iteration, np.int64)
+            counter = np.array(iteration, np.int64, ndmin=counter_rank)
             goes_on, *states = host.run(body, [counter, true, *states, *captures], stacks)
         return states + [_stacked_or_empty(rows, body, at) for at, rows in enumerate(stacks, 1 + carried)]
 

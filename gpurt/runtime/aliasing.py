@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from gpurt.ep import Array, DeviceArray, OutputTarget, span_of
-from gpurt.plan.bindings import BufferBindings, BufferRef, MemorySpan, analyse_buffers
+from gpurt.plan.bindings import ALIGNMENT, BufferBindings, BufferRef, MemorySpan, analyse_buffers
 
 
 class SpanIndex:
@@ -25,6 +25,11 @@ class SpanIndex:
         return before > 0 and self._ends[before - 1] > (place, address)
 
 
+def _unaligned_span(array: DeviceArray) -> MemorySpan | str:
+    """Returns an unaligned array's span, and only the location of any other."""
+    return array.span if array.span.address % ALIGNMENT else array.span.location
+
+
 def find_bindings(inputs: Sequence[Array], targets: Sequence[OutputTarget]) -> BufferBindings:
     """Returns where a run's inputs and outputs are, and which of them alias."""
     written: list[MemorySpan] = []  # the caller's host memory that the run writes
@@ -36,6 +41,10 @@ def find_bindings(inputs: Sequence[Array], targets: Sequence[OutputTarget]) -> B
         return None if target is None else target.location  # type: ignore[union-attr]
 
     outputs = tuple([each.span if type(each) is DeviceArray else locate_target(each) for each in targets])
+    if MemorySpan not in map(type, outputs):  # nothing can alias, so new addresses find cached bindings
+        return analyse_buffers(
+            tuple([_unaligned_span(each) if type(each) is DeviceArray else "cpu" for each in inputs]), outputs
+        )
     if not written:
         return analyse_buffers(
             tuple([each.span if type(each) is DeviceArray else "cpu" for each in inputs]), outputs

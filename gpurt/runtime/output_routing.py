@@ -85,11 +85,11 @@ class _RoutedExecutable:
             _backend_result(index) if tensor is None or self._direct[index] else self._route(tensor)
             for index, tensor in enumerate(traced.outputs)
         ]
-        # The outputs that the backend allocates for the runtime, and their positions among its own.
+        # The outputs that a device allocates for the runtime, and their positions among its own.
         self._allocated = [
             (index, len(self._direct) + self._extra[tensor])
             for index, tensor in enumerate(traced.outputs)
-            if tensor in self._extra and not self._direct[index]
+            if tensor in self._extra and not self._direct[index] and context.memory is not HOST
         ]
         outputs = (*self._only_direct(traced.outputs), *self._extra)
         locations = (*self._only_direct(bindings.outputs), *[context.memory.location] * len(self._extra))
@@ -115,7 +115,7 @@ class _RoutedExecutable:
             ]
             all_targets = [*self._only_direct(targets), *[self._context.memory] * len(self._extra)]
             for index, position in self._allocated:
-                if isinstance(targets[index], OutputStack):
+                if type(targets[index]) is OutputStack:
                     all_targets[position] = targets[index]
             results = self._executable.run([*inputs, *numbers], all_targets, symbol_values)
         return [route(inputs, results, symbol_values) for route in self._routes]

@@ -85,9 +85,7 @@ class OutputStack(MemorySpace):
         self._offered: Array | None = None  # the last that `allocate` returned
 
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> Array:
-        """Returns the place of the next row."""
-        if self._backend is None:
-            return self._memory.allocate(shape, dtype)
+        """Returns the place of the next row, on the device."""
         self._check_row(dtype, shape)
         if self.length >= self._allocated:
             row_bytes = max(math.prod(shape) * dtype.itemsize, ALIGNMENT)
