@@ -27,7 +27,7 @@ def _broadcast_before_merging(node: Node, graph: RewriteGraph) -> Tensor | None:
     if not (merges_axes and operands_if(spread, p.BROADCAST) and merged.rank == len(shape)):
         return None
     grown = [axis for axis, size in enumerate(shape) if not dims.same(size, merged.shape[axis])]
-    if len(grown) != 1 or len(graph.readers(merged)) > 1:
+    if len(grown) != 1 or not dims.same(merged.shape[grown[0]], 1) or len(graph.readers(merged)) > 1:
         return None
     outer = dims.product(shape[: grown[0]])
     for cut in range(spread.rank):
