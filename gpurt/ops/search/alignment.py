@@ -9,8 +9,6 @@ from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.prims import Tensor
 from gpurt.prims.host_tasks import TaskArray, TaskRuntime, read_scalar, run_on_host
 
-_DIAGONAL, _DOWN, _RIGHT = range(3)
-
 
 @operator("DynamicTimeWarping", domain=MICROSOFT)
 def dynamic_time_warping(costs: Tensor) -> tuple[Tensor, ...]:
@@ -23,22 +21,24 @@ def dynamic_time_warping(costs: Tensor) -> tuple[Tensor, ...]:
 def _cheapest_path(costs: NDArray) -> NDArray:
     """Returns the rows and columns [2, length] of the cheapest monotonic path between opposite corners."""
     rows, columns = costs.shape
-    totals = np.full((rows + 1, columns + 1), np.inf, FLOAT32)
-    totals[0, 0] = 0
-    moves = np.empty(costs.shape, np.int8)
+    totals = np.pad(np.ascontiguousarray(costs), [(1, 0), (1, 0)], constant_values=np.inf)
+    totals[0, 0], flat = 0, totals.reshape(-1)
     for diagonal in range(rows + columns - 1):  # the cells of an anti-diagonal are independent
-        i = np.arange(max(0, diagonal - columns + 1), min(rows, diagonal + 1))
-        j = diagonal - i
-        corner, above, left = totals[i, j], totals[i, j + 1], totals[i + 1, j]
+        first, end = (
+            diagonal + i * columns for i in (max(0, diagonal - columns + 1), min(rows, diagonal + 1))
+        )
+        corner, above, left, cell = (
+            flat[first + offset : end + offset : columns] for offset in (0, 1, columns + 1, columns + 2)
+        )
         # As in Whisper, any tie moves right, even one between the other two moves.
-        move = np.where((above < corner) & (above < left), _DOWN, _RIGHT)
-        moves[i, j] = move = np.where((corner < above) & (corner < left), _DIAGONAL, move)
-        totals[i + 1, j + 1] = costs[i, j] + np.choose(move, (corner, above, left))
+        nearest = np.minimum(corner, above)
+        cell += np.where((nearest < left) & (corner != above), nearest, left)
     row, column, path = rows - 1, columns - 1, []
     while row >= 0 and column >= 0:
         path.append((row, column))
-        last = int(moves[row, column])
-        row, column = row - (last != _RIGHT), column - (last != _DOWN)
+        (corner, above), (left, _) = totals[row : row + 2, column : column + 2].tolist()
+        is_diagonal, is_down = corner < above and corner < left, above < corner and above < left
+        row, column = row - (is_diagonal or is_down), column - (not is_down)
     return np.ascontiguousarray(np.array(path[::-1], INT32).T)
 
 
