@@ -11,10 +11,11 @@ import numpy as np
 
 import gpurt
 from gpurt.cli.sessions import assignment, at_least
-from gpurt.cli.sizes import complete_sizes
+from gpurt.cli.sizes import complete_sizes, encoder_sizes
 from gpurt.cli.tensor_files import onnx_test_data, read_input_argument
 from gpurt.cli.terminal import CommandError
 from gpurt.dtypes import NDArray, from_type_name
+from gpurt.search_settings import plain_search_settings
 from gpurt.wording import did_you_mean, quoted
 
 
@@ -61,10 +62,16 @@ def make_feeds(
     wanted = {dim for each in drawn for dim in each.shape if isinstance(dim, str)}
     sizes = complete_sizes(sizes, wanted, default_size, arguments.model, session)
     random = np.random.default_rng(arguments.seed)
-    for name, each in inputs.items():
-        if name not in feeds and not each.type.startswith("optional"):
-            shape = [n if isinstance(n, int) else sizes.get(n or "", default_size) for n in each.shape]
-            feeds[name] = _random_input(each, shapes.get(name, shape), random)
+    missing = [each for name, each in inputs.items() if name not in feeds and "optional" not in each.type]
+    fixed = encoder_sizes(arguments.model, session) if missing else {}
+    for each in missing:
+        declared = (fixed.get(each.name, {}).get(axis, n) for axis, n in enumerate(each.shape))
+        shape = [n if isinstance(n, int) else sizes.get(n or "", default_size) for n in declared]
+        feeds[each.name] = _random_input(each, shapes.get(each.name, shape), random)
+    settings = plain_search_settings(shapes_of(feeds))
+    for each in (each for each in missing if each.name in settings):
+        shape = [n if isinstance(n, int) else 1 for n in each.shape]
+        feeds[each.name] = np.full(shape, settings[each.name], feeds[each.name].dtype)
     return feeds
 
 

@@ -42,6 +42,19 @@ def complete_sizes(
     return sizes | dict(given)
 
 
+def encoder_sizes(model: Path, session: gpurt.InferenceSession) -> dict[str, dict[int, int]]:
+    """Returns, by input and axis, the sizes that only a search node's encoder declares, as Whisper's does."""
+    if all(each.name != "max_length" for each in session.get_inputs()):
+        return {}
+    return {
+        name: {axis: n.dim_value for axis, n in enumerate(first.type.tensor_type.shape.dim) if n.dim_value}
+        for node in source_model(model, session).read().graph.node
+        for attribute in node.attribute
+        if attribute.name == "encoder"
+        for name, first in zip(node.input[:1], attribute.g.input, strict=False)
+    }
+
+
 def without_unused_cache_slots(
     session: gpurt.InferenceSession, feeds: Mapping[str, Any], outputs: Mapping[str, Any]
 ) -> dict[str, Any]:

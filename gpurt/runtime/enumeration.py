@@ -24,9 +24,16 @@ from gpurt.plan.plan import Plan
 from gpurt.plan.signature import Observation, ShapeHistory
 from gpurt.prims import Node, Tensor
 from gpurt.runtime.runner import GraphRunner
+from gpurt.search_settings import plain_search_settings
 
 _FIRST_SIZES = (2, 64)  # small enough for few-row kernels; large enough to survive a network's pooling
 _FILLS = ((True, 1), (False, 1), (False, 0), (True, 2))
+# The changes to a search's plain settings that need other kernels.
+_SEARCH_VARIANTS: tuple[dict[str, float], ...] = (
+    {},
+    {"num_beams": 1},
+    {"min_length": 2, "repetition_penalty": 2, "temperature": 2, "logits_processor": 1},
+)
 _BOUND = 1 << 14
 _MAX_TRIALS = 256
 _MAX_RUNS = 4096  # in one trial, whose loops see made-up conditions
@@ -43,6 +50,7 @@ _TRIAL_ERRORS = (
 class _SizeTrial(NamedTuple):
     sizes: tuple[int, ...]
     fill: tuple[bool, int]  # the value of every boolean, and of every number, that the host reads
+    search_variant: int
 
 
 class _DynamicSize(NamedTuple):
@@ -55,6 +63,19 @@ def _fill_in(shape: Sequence[int | _DynamicSize], sizes: Sequence[Any]) -> tuple
     return tuple(
         sizes[each.position] + each.offset if isinstance(each, _DynamicSize) else each for each in shape
     )
+
+
+def _required_shape(value: ir.Value) -> tuple[int | str | None, ...]:
+    """Returns an input's declared shape, with any sizes that only a search node's encoder declares."""
+    shape = declared_shape(value) or ()
+    for node, position in value.uses():
+        encoder = node.attributes.get("encoder") if position == 0 else None
+        inputs = encoder.value.inputs if encoder and isinstance(encoder.value, ir.Graph) else ()
+        if inputs and len(fixed := declared_shape(inputs[0]) or ()) == len(shape):
+            return tuple(
+                size if isinstance(size, int) else own for size, own in zip(fixed, shape, strict=True)
+            )
+    return shape
 
 
 class _EndlessLoop(Exception):
@@ -75,6 +96,7 @@ class PlanEnumerator:
         self._group, self.declines_fused, self._examine = group, declines_fused, examine
         self._axes: dict[Hashable, int] = {}  # the first axis on which each open size appears
         names = {size for value in group.inputs for size in declared_shape(value) or ()}
+        self._settings = plain_search_settings({value.name or "": () for value in group.inputs}).keys()
         self._shapes = {value: self._number_dynamic_sizes(value, names) for value in group.inputs}
         self._is_new, self._fill, self._runs = False, _FILLS[0], 0
         self.failure: str | None = None  # until a trial succeeds, why the last one did not
@@ -86,7 +108,10 @@ class PlanEnumerator:
                 self.failure = f"{value.name!r} is not a tensor of a declared rank"
                 return
         pending = deque(
-            _SizeTrial((size,) * len(self._axes), fill) for fill in _FILLS for size in _FIRST_SIZES
+            _SizeTrial((size,) * len(self._axes), fill, variant)
+            for fill in _FILLS
+            for size in _FIRST_SIZES
+            for variant in range(len(_SEARCH_VARIANTS) if self._settings else 1)
         )
         tried: set[_SizeTrial] = set()
         seen: set[Hashable] = set()
@@ -130,9 +155,9 @@ class PlanEnumerator:
         So does a size named "n + 1", if "n" is among `names`.
         """
         sizes: list[int | _DynamicSize] = []
-        for axis, size in enumerate(declared_shape(value) or ()):
-            if isinstance(size, int):
-                sizes.append(size)
+        for axis, size in enumerate(_required_shape(value)):
+            if isinstance(size, int) or value.name in self._settings:
+                sizes.append(size if isinstance(size, int) else 1)
                 continue
             name: Hashable = size if size and any(map(str.isalpha, size)) else (value, axis)
             base = (size or "").removesuffix(" + 1")
@@ -162,8 +187,12 @@ class PlanEnumerator:
     def _plan(self, trial: _SizeTrial, history: ShapeHistory, wanted: range | None = None) -> str | None:
         """Runs the group on fake inputs of the trial's sizes, and returns the error message if it fails."""
         self._is_new, self._fill, self._runs = False, trial.fill, 0
+        shapes = {value.name or "": _fill_in(shape, trial.sizes) for value, shape in self._shapes.items()}
+        settings = plain_search_settings(shapes) | _SEARCH_VARIANTS[trial.search_variant]
         inputs = [
-            self._fake_array(_fill_in(shape, trial.sizes), element_type(value))
+            np.full(shapes[value.name], settings[value.name], element_type(value))
+            if value.name in self._settings
+            else self._fake_array(_fill_in(shape, trial.sizes), element_type(value))
             for value, shape in self._shapes.items()
         ]
         targets = [
