@@ -81,6 +81,14 @@ class TaskRuntime(Protocol):
         Its last outputs go to `stacks`, and the others are returned.
         """
 
+    def run_in_place(
+        self, body: GraphBody, arrays: Sequence[TaskArray], buffers: Sequence[TaskArray]
+    ) -> list[TaskArray]:
+        """Like `run`, but the first outputs overwrite `buffers`, which come from `copy` and may be inputs."""
+
+    def copy(self, array: TaskArray) -> TaskArray:
+        """Returns a resident copy, which shares its memory with nothing."""
+
     def new_stack(self, capacity: int) -> RowStack:
         """Returns an empty stack for at most `capacity` rows. The task must be queued."""
 

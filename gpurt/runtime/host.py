@@ -7,7 +7,7 @@ from typing import Any
 
 from gpurt import errors
 from gpurt.dtypes import NDArray
-from gpurt.ep import Array, CompiledGroup, DeviceArray, PlanReport, copy, copy_to, to_host
+from gpurt.ep import Array, CompiledGroup, DeviceArray, OutputTarget, PlanReport, copy, copy_to, to_host
 from gpurt.ep.arrays import ANYWHERE, HOST
 from gpurt.options import RunOptions
 from gpurt.prims.host_tasks import GraphBody, HostTask, TaskArray
@@ -40,17 +40,26 @@ class HostTaskRunner:
         return self._queueing.run_queued(lambda: task(self, *arrays))
 
     def run(self, body: GraphBody, arrays: Sequence[Array], stacks: Sequence[OutputStack] = ()) -> list[Any]:
+        returned = body.output_count - len(stacks)
+        results = self._run(body, arrays, [*[ANYWHERE] * returned, *stacks])
+        for stack in reversed(stacks):
+            stack.append(results.pop())
+        return results
+
+    def run_in_place(self, body: GraphBody, arrays: Sequence[Array], buffers: Sequence[Array]) -> list[Any]:
+        return self._run(body, arrays, [*buffers, *[ANYWHERE] * (body.output_count - len(buffers))])
+
+    def _run(self, body: GraphBody, arrays: Sequence[Array], targets: Sequence[OutputTarget]) -> list[Any]:
         """Runs a subgraph, through a plan cache that is created on first use."""
         options = run_options.get()
         if options is not None and options.terminate:
             raise errors.Fail("the run is stopped, because its terminate flag is set")
         if body not in self._programs:
             self._programs.setdefault(body, self._context.compile(TraceableGraph.of(body), self._context))
-        returned = body.output_count - len(stacks)
-        results: list[Any] = self._programs[body](arrays, [*[ANYWHERE] * returned, *stacks])
-        for stack in reversed(stacks):
-            stack.append(results.pop())
-        return results
+        return self._programs[body](arrays, targets)
+
+    def copy(self, array: Array) -> Array:
+        return copy_to(array, self._memory)
 
     def new_stack(self, capacity: int) -> OutputStack:
         return OutputStack(self._memory, self._queueing, capacity)

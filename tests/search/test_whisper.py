@@ -1,5 +1,7 @@
 """WhisperBeamSearch, against onnxruntime. Where its CPU provider has no answer, the subgraphs run by hand."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -8,12 +10,22 @@ from tests.search.cases import (
     SCORED,
     WHISPER_TOKENS,
     WHISPER_VOCABULARY,
+    beam_feeds,
+    t5,
     whisper,
     whisper_feeds,
     whisper_subgraphs,
 )
 from tests.search.graphs import Checkpoint, search_model
-from tests.support import CPU, assert_matches_onnxruntime, assert_same, make_model, oracle_session, run
+from tests.support import (
+    CPU,
+    assert_matches_onnxruntime,
+    assert_same,
+    make_model,
+    oracle_session,
+    run,
+    session,
+)
 
 PROMPTS = np.array([[21, 23, 30], [21, 30, 3], [29, 4, 33]])
 ENDS_OFTEN = 62  # a token that the seeded model likes
@@ -46,6 +58,22 @@ def test_shared_buffers_and_cache_indirection(provider):
     feeds = whisper_feeds(decoder_input_ids=PROMPTS)
     expected = oracle_session(whisper(feeds)).run(None, feeds)
     assert_same(run(whisper(feeds, masked=True), feeds, provider), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("build", [whisper, t5])
+def test_beams_share_their_cross_attention_at_any_batch_size(build):
+    make_feeds = whisper_feeds if build is whisper else beam_feeds
+    model = whisper(whisper_feeds()) if build is whisper else t5("BeamSearch", beam_feeds(), SCORED)
+    ours, oracle = session(model, CPU), oracle_session(model)
+    for batch, beams in [(1, 3), (3, 4), (2, 2)]:
+        feeds = make_feeds(num_beams=beams, max_length=5)
+        feeds["input_ids"] = feeds["input_ids"][:batch]
+        assert_same(ours.run(None, feeds), oracle.run(None, feeds), atol=1e-4)
+    steps = [plan.steps for plan in ours.explain().plans if any("dense_attention" in x for x in plan.steps)]
+    grouped = [
+        plan for plan in steps if any(re.search(r"^dense_attention.*-> .*, 1, [468], 8\]", x) for x in plan)
+    ]
+    assert len(steps) - len(grouped) == 3  # the prompts' plans
 
 
 def test_extra_decoding_ids_continue_the_prompt(provider):
@@ -90,6 +118,14 @@ def test_cross_qk_and_the_probability_of_no_speech(provider, masked, pairs):
             caches[:4], scores = results[:4], np.stack(results[4:])[:, 0, :, 0]
             expected[index, beam, :, step] = scores[*np.transpose(pairs)] if pairs else scores.reshape(4, 5)
     assert_same([cross_qk], [expected], atol=1e-4)
+
+
+def test_cross_qk_has_no_rows_if_the_first_token_ends_the_search(provider):
+    one_beam = {"num_beams": 1, "num_return_sequences": 1}
+    feeds = whisper_feeds(extra_decoding_ids=[[EOS]] * 3, cross_qk_layer_head=[[1, 0]], **one_beam)
+    model = whisper(feeds, ("sequences", "", "", "cross_qk"), decoder_output_cross_qk=1, early_stopping=1)
+    sequences, cross_qk = run(model, feeds, provider)
+    assert (sequences[:, :, 1:] == EOS).all() and cross_qk.shape == (3, 1, 1, 0, 5)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from gpurt.ops.attention.dense import append_to_past, default_scale, join_heads,
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.prims import Tensor
 from gpurt.prims.attention.dense import DenseAttention, DenseAttentionSettings
+from gpurt.prims.scatter import scatter_rows
 
 _LOWEST = float(np.finfo(np.float32).min)
 _ROTARY_BASE = 10000.0
@@ -110,7 +111,7 @@ def multi_head_attention(
     present_value, value = _extend_cache("past_value", past_value, value, past_sequence_length)
     past_length = key.shape[1] - new_rows
     if cache_indirection is not None:
-        key, value = (_follow_beams(x, cache_indirection, past_length) for x in (key, value))
+        key, value = _follow_beams([present_key, present_value], cache_indirection, past_length, key.shape[1])
     masking = MultiHeadMasking(key_padding_mask, attention_bias, mask_filter_value, unidirectional, scale)
     call = masking.to_attention(query, key, value, past_length)
     outputs = join_heads(call.output()), present_key, present_value
@@ -163,28 +164,50 @@ def _extend_cache(
         live = append_to_past(name, past, new)
         return p.swap_axes(live, 1, 2), live
     p.expect_rank(name, past, 4)
+    present, live = _write_to_shared_buffer(name, past, p.swap_axes(new, 1, 2), length)
+    return present, p.swap_axes(live, 1, 2)
+
+
+def _write_to_shared_buffer(name: str, past: Tensor, new: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
+    """Writes rows [..., S, size] after the first `length` of `past`. Returns that, and its live rows.
+
+    It is one scatter, which happens in place if the present is bound to the past's memory.
+    """
     p.expect_type("past_sequence_length", length, INT32)
     p.expect_shape("past_sequence_length", length, (), (1,))
-    (held,) = p.known_dims(length)
-    total, capacity = held + new.shape[1], past.shape[2]
+    (held,), (*leading, count, size), capacity = p.known_dims(length), new.shape, past.shape[-2]
+    p.expect_shape(name, past, (*leading, capacity, size))
     message = f"past_sequence_length is {dims.traced_value(held)}, which does not fit {dims.show(past.shape)}"
-    p.expect(held >= 0 and total <= capacity, message)
-    live = append_to_past(name, p.narrow(past, 2, 0, held), new)
-    return p.concat([p.swap_axes(live, 1, 2), p.narrow(past, 2, total, capacity - total)], 2), live
+    p.expect(held >= 0 and held + count <= capacity, message)
+    firsts = p.reshape(p.iota(dims.product(leading)), (*leading, 1)) * capacity
+    present = scatter_rows(past, firsts + p.iota(count) + held, new, leading=past.rank - 1, distinct=True)
+    return present, p.narrow(present, past.rank - 2, 0, held + count)
 
 
-def _follow_beams(x: Tensor, indirection: Tensor, past_length: Dim) -> Tensor:
-    """Gathers each past row of [B, T, heads, size] from the beam that wrote it, for beam search."""
+def _follow_beams(
+    caches: Sequence[Tensor], indirection: Tensor, past_length: Dim, total: Dim
+) -> list[Tensor]:
+    """Gathers each past row of caches [B, heads, capacity, size] from the beam that wrote it.
+
+    It returns the first `total` rows of each, as [B, total, heads, size].
+    """
     p.expect_type("cache_indirection", indirection, INT32)
     p.expect_rank("cache_indirection", indirection, 3)
-    (batch, total), (searches, beams, longest) = x.shape[:2], indirection.shape
+    (batch, heads, capacity, _), (searches, beams, longest) = caches[0].shape, indirection.shape
     fits = searches * beams == batch and longest >= past_length
     p.expect(fits, f"cache_indirection {dims.show(indirection.shape)} does not fit the batch and the past")
+    for cache in caches:
+        p.expect_shape("each cache", cache, (batch, heads, capacity, cache.shape[3]))
+    if beams == 1:
+        return [p.swap_axes(p.narrow(cache, 2, 0, total), 1, 2) for cache in caches]
     beam = p.cast(p.narrow(indirection, 2, 0, past_length), INT64)
     beam = p.require(beam, (beam >= 0) & (beam < beams), "cache_indirection names no beam")
     entry = p.reshape(p.iota(searches, 0, 3) * beams + beam, (batch, past_length))
     own = p.broadcast(p.iota(batch, 0, 2), (batch, total - past_length))
-    return p.gather_at(x, [p.concat([entry, own], 1), p.iota(total)])
+    entries = p.unsqueeze(p.concat([entry, own], 1), 1)
+    rows = (entries * heads + p.iota(heads, 1, 3)) * capacity + p.iota(total)
+    tables = (p.reshape(cache, (batch * heads * capacity, cache.shape[3])) for cache in caches)
+    return [p.swap_axes(p.gather(table, rows, 0), 1, 2) for table in tables]
 
 
 @operator("Attention", domain=MICROSOFT)
@@ -232,6 +255,7 @@ def attend_to_projection(
     masking: MultiHeadMasking,
     past: Tensor | None,
     past_sequence_length: Tensor | None = None,
+    cache_indirection: Tensor | None = None,
     *,
     num_heads: int,
     hidden_sizes: Sequence[int] = (),
@@ -240,7 +264,7 @@ def attend_to_projection(
 ) -> tuple[Tensor, ...]:
     """Runs attention on a packed QKV projection. Returns the output and, if needed, the present cache.
 
-    `rotated` is the number of rotary channels, where 0 means all.
+    `rotated` is the number of rotary channels, where 0 means all. `cache_indirection` needs a shared buffer.
     """
     columns = int(projection.shape[2])
     sizes = list(hidden_sizes) or [columns // 3] * 3
@@ -250,27 +274,40 @@ def attend_to_projection(
         split_heads(name, p.narrow(projection, 2, sum(sizes[:index]), sizes[index]), num_heads)
         for index, name in enumerate(("the query", "the key", "the value"))
     )
-    past_key = past_value = None
     past_length: Dim = 0
     if past is not None:
         p.expect(past.rank == 5 and past.shape[0] == 2, f"past {dims.show(past.shape)} is not two caches")
-        past_key, past_value = p.select(past, 0, 0), p.select(past, 0, 1)
         past_length = past.shape[3]
         if past_sequence_length is not None:
             p.expect_shape("past_sequence_length", past_sequence_length, (), (1,))
             (past_length,) = p.known_dims(past_sequence_length)
     if rotated is not None:
-        query, key = (apply_rope(heads, rotated, past_length) for heads in (query, key))
-    present_key, key = _extend_cache("the past's key", past_key, key, past_sequence_length)
-    present_value, value = _extend_cache("the past's value", past_value, value, past_sequence_length)
-    output = join_heads(masking.to_attention(query, key, value, past_length).output())
-    if not needs_present:
-        return (output,)
-    p.expect(sizes[1] == sizes[2], "a present needs keys and values of one size")
-    return output, p.concat([p.unsqueeze(present_key, 0), p.unsqueeze(present_value, 0)], 0)
+        query, key = (_apply_rope(heads, rotated, past_length) for heads in (query, key))
+    if needs_present or past is not None:
+        p.expect(sizes[1] == sizes[2], "a present needs keys and values of one size")
+    if past is not None and past_sequence_length is not None:
+        new = _stack_caches(key, value)
+        present, live = _write_to_shared_buffer("past", past, new, past_sequence_length)
+        presents = [present]
+        if cache_indirection is None:
+            key, value = (p.swap_axes(p.select(live, 0, index), 1, 2) for index in range(2))
+        else:
+            caches = [p.select(present, 0, index) for index in range(2)]
+            key, value = _follow_beams(caches, cache_indirection, past_length, live.shape[3])
+    else:
+        if past is not None:
+            key = append_to_past("the past's key", p.select(past, 0, 0), key)
+            value = append_to_past("the past's value", p.select(past, 0, 1), value)
+        presents = [_stack_caches(key, value)] if needs_present else []
+    return join_heads(masking.to_attention(query, key, value, past_length).output()), *presents
 
 
-def apply_rope(heads: Tensor, channels: int, past_length: Dim) -> Tensor:
+def _stack_caches(key: Tensor, value: Tensor) -> Tensor:
+    """Joins a key and a value [B, T, heads, size] as [2, B, heads, T, size]."""
+    return p.concat([p.unsqueeze(p.swap_axes(x, 1, 2), 0) for x in (key, value)], 0)
+
+
+def _apply_rope(heads: Tensor, channels: int, past_length: Dim) -> Tensor:
     size = int(heads.shape[3])
     channels = channels or size
     p.expect(0 < channels <= size and channels % 2 == 0, f"cannot rotate {channels} of {size} channels")

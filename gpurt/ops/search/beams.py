@@ -38,7 +38,7 @@ class BeamStrategy(SearchStrategy):
     def result_names(self, is_first: bool) -> list[str]:
         optional = {
             "scores": self.outputs_scores,
-            "cross_qk": self.outputs_cross_qk and not is_first,
+            "cross_qk": self.outputs_cross_qk,
             "no speech": self.no_speech_token is not None and is_first,
         }
         return ["candidates", *(name for name, is_wanted in optional.items() if is_wanted)]
@@ -179,11 +179,10 @@ class _BeamProgress(SearchProgress):
     def _cross_qk(self, best: list[_Hypothesis]) -> TaskArray:
         """Returns cross QK as [batch, returned, steps, heads, frames], zero past a hypothesis's end."""
         host, leading = self._request.host, (len(self.sequences), self._returned)
-        steps = [host.resident(step["cross_qk"]) for step in self._steps[1:]]
-        p.expect(
-            steps, "cross_qk needs a search of at least two tokens, since the decoder subgraph computes it"
-        )
-        zeros, parts = host.resident(np.zeros(steps[0].shape[1:], FLOAT32)), []
+        prompts, *steps = (host.resident(step["cross_qk"]) for step in self._steps)
+        zeros, parts = select_row(host, prompts, 0), []
+        if not steps:
+            return np.empty((*leading, 0, *zeros.shape), FLOAT32)
         for hypothesis in best:
             rows = hypothesis.rows[1:].tolist()
             parts += [select_row(host, step, row) for step, row in zip(steps, rows, strict=False)]

@@ -16,9 +16,9 @@ from gpurt import dims, dtypes
 from gpurt import prims as p
 from gpurt.dims import Dim
 from gpurt.dtypes import FLOAT32, INT32, NDArray
-from gpurt.ops.search.models import SearchModel, Tensors, beam_rows
+from gpurt.ops.search.models import SearchModel, Tensors, beam_rows, repeat_for_beams
 from gpurt.prims import Tensor
-from gpurt.prims.host_tasks import GraphBody, TaskArray, TaskRuntime, read_scalar, run_on_host
+from gpurt.prims.host_tasks import GraphBody, TaskArray, TaskRuntime, read_scalar, run_queued
 
 Arrays: TypeAlias = dict[str, TaskArray]
 
@@ -88,7 +88,7 @@ def run_search(
     captures = {name: x for subgraph in model.subgraphs for name, x in subgraph.captures.items()}
     operands = {**inputs, **captures}
     loop = _SearchLoop(model, strategy, list(operands), list(captures), start_token, vocab_size)
-    return run_on_host(loop, list(operands.values()))
+    return run_queued(loop, list(operands.values()))
 
 
 class _NamedBody(GraphBody):
@@ -131,16 +131,23 @@ class _SearchLoop:
         batch, beams, prompt_length = progress.sequences.shape
         # For each beam and position, the beam whose cache holds it.
         indirection = np.zeros((batch * beams, request.max_length), INT32)
+        # Shared buffers are updated in place, unless their rows must be reordered to follow the beams.
+        decoder, caches = self.model.decoder, self.model.self_caches
+        is_in_place = decoder.has_shared_buffers and (beams == 1 or decoder.follows_beams)
         feeds = {name: inputs[name] for name in _PROMPT_INPUTS if name in inputs}
         for length in range(prompt_length, request.max_length):
             is_first = length == prompt_length
             feeds |= state | progress.step_inputs() | {"sequences": progress.sequences}
             body = self._body_for(is_first, tuple(feeds))
-            results = dict(zip(body.output_names, host.run(body, list(feeds.values())), strict=True))
+            buffers = [state[name] for name in caches] if is_in_place and not is_first else []
+            outputs = host.run_in_place(body, list(feeds.values()), buffers)
+            results = dict(zip(body.output_names, outputs, strict=True))
             state |= {name: results[name] for name in self._state_names(is_first)}
+            if is_in_place and is_first:
+                state |= {name: host.copy(state[name]) for name in caches}
             if progress.advance(results):
                 break
-            if self.model.decoder.follows_beams:
+            if decoder.follows_beams:
                 indirection[:, length - 1] = np.arange(batch * beams) % beams
                 indirection = indirection[progress.parents]
                 feeds = {"cache_indirection": indirection.reshape(batch, beams, -1)}
@@ -162,20 +169,23 @@ class _SearchLoop:
         return SearchRequest(host, inputs, prompt, max_length)
 
     def _state_names(self, is_first: bool) -> list[str]:
-        return [*self.model.self_caches, *(self.model.fixed_state if is_first else ())]
+        return [
+            *self.model.self_caches,
+            *((*self.model.fixed_state, *self.model.shared_state) if is_first else ()),
+        ]
 
     def _make_body(self, is_first: bool, input_names: Sequence[str]) -> _NamedBody:
         output_names = [*self._state_names(is_first), *self.strategy.result_names(is_first)]
         return _NamedBody(self._first_step if is_first else self._next_step, input_names, output_names)
 
     def _first_step(self, step: Tensors) -> Tensors:
-        """Runs each prompt once, and copies its state to all its beams."""
+        """Runs each prompt once, and copies its state to all its beams, except what they can share."""
         model, (batch, beams, _) = self.model, step["sequences"].shape
         results = model.prefill(step)
-        state = {name: _repeat(results[name], beams, model.cache_batch_axis) for name in model.self_caches}
-        state |= {name: _repeat(results[name], beams, 0) for name in model.fixed_state}
-        logits = _repeat(self._last_logits(results["logits"], batch), beams, 0)
-        return state | self.strategy.select(logits, step)
+        axes = dict.fromkeys(model.self_caches, model.cache_batch_axis) | dict.fromkeys(model.fixed_state, 0)
+        results |= {name: repeat_for_beams(results[name], beams, axis) for name, axis in axes.items()}
+        logits = repeat_for_beams(self._last_logits(results["logits"], batch), beams)
+        return results | self.strategy.select(logits, step)
 
     def _next_step(self, step: Tensors) -> Tensors:
         model = self.model
@@ -183,7 +193,13 @@ class _SearchLoop:
             step |= {
                 name: p.gather(step[name], parents, model.cache_batch_axis) for name in model.self_caches
             }
+        # The attention that reads these repeats is rewritten to read each prompt's one copy.
+        step |= {
+            name: repeat_for_beams(step[name], int(step["sequences"].shape[1])) for name in model.shared_state
+        }
         results = model.decode(step)
+        for name in model.self_caches if model.decoder.has_shared_buffers else ():
+            p.expect_shape(f"the present of the shared buffer {name!r}", results[name], step[name].shape)
         logits = self._last_logits(results["logits"], beam_rows(step["sequences"]).shape[0])
         return results | self.strategy.select(logits, step)
 
@@ -207,10 +223,3 @@ def _processor_settings(request: SearchRequest) -> Arrays:
     kind = values["logits_processor"]
     p.expect(kind in (0, 1), f"logits_processor is {kind}, but must be 0, or 1 for Whisper's timestamps")
     return {name: np.array(value, FLOAT32) for name, value in values.items() if value != _NEUTRAL[name]}
-
-
-def _repeat(x: Tensor, count: Dim, axis: int) -> Tensor:
-    """Repeats each slice along `axis`, like numpy's `repeat`."""
-    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    copies = p.broadcast(p.unsqueeze(x, axis + 1), (*before, size, count, *after))
-    return p.reshape(copies, (*before, size * count, *after))

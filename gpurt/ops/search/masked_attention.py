@@ -8,8 +8,7 @@ from collections.abc import Sequence
 
 from gpurt import dims, errors
 from gpurt import prims as p
-from gpurt.ops.attention.dense import join_heads, split_heads
-from gpurt.ops.attention.multi_head import apply_rope, multi_head_attention
+from gpurt.ops.attention.multi_head import MultiHeadMasking, attend_to_projection, multi_head_attention
 from gpurt.ops.registry import MICROSOFT, operator
 from gpurt.prims import Tensor
 
@@ -77,38 +76,22 @@ def decoder_masked_self_attention(
     mask_filter_value: float = -10000.0,
     past_present_share_buffer: int = 0,
     do_rotary: int = 0,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     if past is None or past_sequence_length is None or not past_present_share_buffer:
         raise errors.InvalidArgument("it needs past, past_sequence_length and past_present_share_buffer")
     _expect_one_token("the input", x)
     p.expect_rank("weights", weights, 2)
     p.expect_shape("bias", bias, weights.shape[1:])
-    p.expect(past.rank == 5 and past.shape[0] == 2, f"past {dims.show(past.shape)} is not two caches")
-    query, key, value = _split_projection(p.matmul(x, weights) + bias)
-    if do_rotary:
-        p.expect_shape("past_sequence_length", past_sequence_length, (), (1,))
-        (position,) = p.known_dims(past_sequence_length)
-        query, key = (
-            join_heads(apply_rope(split_heads("query", y, num_heads), 0, position)) for y in (query, key)
-        )
-    output, *presents = decoder_masked_multi_head_attention(
-        query,
-        key,
-        value,
-        mask_index,
-        attention_bias,
-        p.select(past, 0, 0),
-        p.select(past, 0, 1),
+    return attend_to_projection(
+        p.matmul(x, weights) + bias,
+        MultiHeadMasking(mask_index, attention_bias, mask_filter_value, 0, scale),
+        past,
         past_sequence_length,
-        beam_width,
         cache_indirection,
         num_heads=num_heads,
-        scale=scale,
-        mask_filter_value=mask_filter_value,
-        past_present_share_buffer=1,
-        used_outputs=(True, True, True),
+        rotated=0 if do_rotary else None,
+        needs_present=True,
     )
-    return output, p.concat([p.unsqueeze(present, 0) for present in presents], 0)
 
 
 def _expect_one_token(name: str, x: Tensor) -> None:

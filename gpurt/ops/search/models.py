@@ -78,6 +78,7 @@ class SearchModel(abc.ABC):
     subgraphs: Sequence[SearchSubgraph]
     self_caches: Sequence[str]  # the state that each step replaces
     fixed_state: Sequence[str]  # the state that the prompt determines
+    shared_state: Sequence[str] = ()  # likewise, but with one row for all of a prompt's beams
     prompt_input: str  # the node's input that the generated sequences start with
     cache_batch_axis: int
 
@@ -176,7 +177,11 @@ class EncoderDecoderModel(SearchModel):
             + (", and then each layer's cross QK" if outputs_cross_qk else ""),
         )
         self.self_caches, self._cross_caches = caches[: 2 * layers], caches[2 * layers :]
-        self.fixed_state = [*self._cross_caches, *(x for x in _ENCODER_STATE if x in decoder.input_names)]
+        self.fixed_state = [name for name in _ENCODER_STATE if name in decoder.input_names]
+        if outputs_cross_qk:  # such attention is not fused, and so needs a copy for each beam
+            self.fixed_state += self._cross_caches
+        else:
+            self.shared_state = self._cross_caches
         runs_prompt = "logits" in encoder.output_names[:1]
         self._encoder_outputs = (
             ["logits", "encoder_hidden_states", *caches] if runs_prompt else self._cross_caches
@@ -197,10 +202,15 @@ class EncoderDecoderModel(SearchModel):
             state["encoder_attention_mask"] = step.get("attention_mask", p.cast(started, INT32))
         results = self._encoder([*state.values(), prompt][: self._encoder.body.input_count], step)
         state |= zip(self._encoder_outputs, results, strict=True)
+        for name in self._cross_caches:
+            p.expect_rank("a cross-attention cache", state[name], 4)
+        if self._outputs_cross_qk:  # the prompt has none, but a search that ends at once needs its shape
+            keys = (state[name] for name in self._cross_caches[::2])
+            zeros = [p.full((*key.shape[:2], 1, key.shape[2]), 0, dtypes.FLOAT32) for key in keys]
+            state["cross_qk"] = _alignment_heads(zeros, step.get("cross_qk_layer_head"))
         if "logits" in state:
             return state | {name: self._with_capacity(state[name], step) for name in self.self_caches}
         for name, cross in zip(self.self_caches, self._cross_caches, strict=True):
-            p.expect_rank("a cross-attention cache", state[cross], 4)
             state[name] = self._with_capacity(p.narrow(state[cross], 2, 0, 0), step)
         results = self.decoder.run(state | {"input_ids": prompt}, 0, step)
         return state | dict(zip(("logits", *self.self_caches), results, strict=False))
@@ -227,6 +237,13 @@ class EncoderDecoderModel(SearchModel):
 def beam_rows(x: Tensor) -> Tensor:
     """Reshapes [batch, beams, n] to [batch * beams, n]."""
     return p.reshape(x, (x.shape[0] * x.shape[1], x.shape[2]))
+
+
+def repeat_for_beams(x: Tensor, beams: Dim, axis: int = 0) -> Tensor:
+    """Repeats each slice along `axis`, like numpy's `repeat`."""
+    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    copies = p.broadcast(p.unsqueeze(x, axis + 1), (*before, size, beams, *after))
+    return p.reshape(copies, (*before, size * beams, *after))
 
 
 def _alignment_heads(layers: Sequence[Tensor], pairs: Tensor | None) -> Tensor:
