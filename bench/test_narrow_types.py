@@ -67,7 +67,7 @@ MODELS = {
     "mobilenet": mobilenet,
     "resnet": resnet,
     "minilm_1x16": functools.partial(minilm, 1, 16),
-    "minilm_8x128": functools.partial(minilm, 8, 128),
+    "minilm_2x128": functools.partial(minilm, 2, 128),
 }
 
 
