@@ -67,7 +67,7 @@ def attribute_values(node: ir.Node) -> dict[str, Any]:
 def _attribute_value(attribute: ir.Attr) -> Any:
     """Converts an attribute to a number, a string, an array, or a tuple of one of these."""
     if attribute.type == ir.AttributeType.TENSOR:
-        return weights.to_array(attribute.as_tensor())
+        return weights.to_array(attribute.value)  # `as_tensor` checks a protocol, which is slow
     if attribute.type == ir.AttributeType.TENSORS:
         return tuple(map(weights.to_array, attribute.as_tensors()))
     return tuple(attribute.value) if isinstance(attribute.value, list | tuple) else attribute.value

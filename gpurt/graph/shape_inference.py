@@ -56,7 +56,7 @@ class _ShapeInference:
         if is_constant(node) and len(node.outputs) == 1:
             attribute = node.attributes.get("value")
             if attribute is not None and attribute.type == ir.AttributeType.TENSOR:
-                return self._note_constant(node.outputs[0], attribute.as_tensor())
+                return self._note_constant(node.outputs[0], attribute.value)
             for name, kind in (("value_int", ir.AttributeType.INT), ("value_ints", ir.AttributeType.INTS)):
                 if name in node.attributes and node.attributes[name].type == kind:
                     integers = ir.tensor(node.attributes[name].value, ir.DataType.INT64)
