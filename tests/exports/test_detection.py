@@ -107,6 +107,14 @@ def test_a_concat_copies_eight_inputs_in_a_launch(dtype):
 
 
 @pytest.mark.emulated
+def test_a_concat_transposes_in_the_same_launch():
+    graph = Graph()
+    x, y = graph.input("x", "B", 16, "S"), graph.input("y", "B", "S", 3)
+    model = Checked(graph.model(graph.Concat(x.transpose(0, 2, 1), y, axis=2)), CUDA, tolerance=0)
+    assert model.run_each(((2, 40), (3, 7), (1, 1))) == [{"concat": 1}] * 3
+
+
+@pytest.mark.emulated
 def test_stacked_chains_write_in_place():
     graph = Graph()
     x = graph.input("x", "B", "S")

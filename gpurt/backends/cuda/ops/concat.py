@@ -8,6 +8,7 @@ import numpy as np
 from gpurt import dims, prims
 from gpurt.backends.cuda.builder import StepBuilder
 from gpurt.backends.cuda.kernel import CudaKernel
+from gpurt.backends.cuda.ops.maps import tiled_for_transpose
 from gpurt.backends.cuda.ops.registry import lowers
 from gpurt.backends.cuda.steps import Argument, Pointer, reads, writes
 from gpurt.dims import Dim, Shape
@@ -54,11 +55,11 @@ def lower_concat(builder: StepBuilder, node: Node) -> None:
 
 
 def _as_part_copy(target: StridedView, source: StridedView) -> _PartCopy | None:
-    """Describes a copy for the kernel, or returns None if it has too many axes or is a transpose."""
+    """Describes a copy for the kernel, or returns None if it has too many axes."""
     views = [view.permute(target.order) for view in (source, target)]
     sizes, strides = coalesce_axes(views[0].shape, [view.strides for view in views])
-    is_transpose = any(dims.same(step, 1) for step in strides[0][:-1]) and not dims.same(strides[0][-1], 0)
-    if len(sizes) > _RANK or is_transpose:
+    sizes, strides = tiled_for_transpose(sizes, strides, source.dtype.itemsize)
+    if len(sizes) > _RANK:
         return None
     padding = _RANK - len(sizes)
     sizes, strides = [*[1] * padding, *sizes], [[*[0] * padding, *each] for each in strides]

@@ -194,7 +194,7 @@ def _select_map_kernel(
     order = result.order  # threads follow the result's memory
     walked = [view.broadcast(result.shape).permute(order).strides for view in (*views.values(), result)]
     sizes, strides = coalesce_axes([result.shape[axis] for axis in order], walked)
-    sizes, strides = _tiled_for_transpose(sizes, strides, result.dtype.itemsize)
+    sizes, strides = tiled_for_transpose(sizes, strides, result.dtype.itemsize)
     size = dims.product(sizes)
     offsets = [size, *map(functools.partial(_max_offset, sizes), strides)]
     problem = MapProblem(
@@ -213,7 +213,7 @@ def _max_offset(sizes: Sequence[Dim], strides: Sequence[Dim]) -> int:
     return sum(max(dims.upper_bound(span), dims.upper_bound(-span)) for span in spans)
 
 
-def _tiled_for_transpose(
+def tiled_for_transpose(
     sizes: list[Dim], strides: list[list[Dim]], itemsize: int
 ) -> tuple[list[Dim], list[list[Dim]]]:
     """Tiles the iteration space of a transpose, so that a warp reads and writes whole 32-byte sectors."""
