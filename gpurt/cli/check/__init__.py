@@ -103,7 +103,7 @@ def _save_reduced(
     recurs: Callable[[argparse.Namespace], bool],
 ) -> dict[str, Any] | None:
     """Reduces the model and writes the bug report. Returns what the JSON report says of it."""
-    print_status("Reducing the model...")
+    print_status("Reducing the model's nodes...")
     if (bug := reduce()) is None:
         print_status("No layer that the models share adds any error, so nothing was written.")
         return None

@@ -10,7 +10,7 @@ import onnx
 
 from gpurt.cli.check.model_graph import ModelGraph, Values
 from gpurt.cli.check.piece_runner import RUN_ERRORS, Opener, PieceRunner
-from gpurt.cli.terminal import CommandError
+from gpurt.cli.terminal import CommandError, print_status
 
 FaultTest: TypeAlias = Callable[[onnx.ModelProto, Values], bool]
 
@@ -102,6 +102,8 @@ class Reducer:
 
     def _adopt_if_faulty(self, model: onnx.ModelProto, feeds: Values) -> bool:
         if is_faulty := self._shows_fault(model, feeds):
+            if len(model.graph.node) < len(self.graph.nodes):
+                print_status(f"  down to {len(model.graph.node):,}")
             self.graph, self.feeds = ModelGraph(model, feeds), feeds
         return is_faulty
 

@@ -15,7 +15,7 @@ import pytest
 import gpurt
 from gpurt import prims
 from gpurt.backends.cuda.kernel import CudaKernel
-from gpurt.cli.check import reduce_failure
+from gpurt.cli.check import bug_report, reduce_failure
 from tests.cli.check.models import edit, save, save_mlp
 from tests.cli.check.test_sources import QUANTIZERS
 
@@ -88,6 +88,13 @@ class TestInThisProcess:
         report = check("m.onnx --reduce bug.onnx", status=1)
         assert report["failure"]["kind"] == "error" and operators(report) == ["Mul"]
         assert "division by zero" in reproduce(report) and Path("bug_data/output_0.pb").exists()
+
+    def test_weights_too_large_for_one_file_get_their_own(self, check, monkeypatch, reproduce):
+        save_mlp(outlier=100)
+        QUANTIZERS["blockwise"]()
+        monkeypatch.setattr(bug_report, "_MOST_EMBEDDED_BYTES", 0)
+        report = check("m.onnx --against source.onnx -i x.npy --reduce bug.onnx", status=1)
+        assert "bug_source.onnx.data" in report["reduced"]["files"] and "fc1" in reproduce(report)
 
     def test_a_model_that_does_not_load_is_reduced(self, check, reproduce):
         save_chain(CHAIN.replace("Erf", "com.microsoft.Unheard"))

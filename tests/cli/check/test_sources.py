@@ -1,5 +1,6 @@
 """`gpurt check --against SOURCE` ranks layers by the error that they add, and its advice works."""
 
+import json
 import sys
 
 import numpy as np
@@ -235,3 +236,12 @@ def test_a_classifier_that_returns_maps_is_compared(check):
         output.type.sequence_type.elem_type.map_type.value_type.tensor_type.ClearField("shape")
     onnx.save(model, "m.onnx")
     assert check()["agrees"] and check("m.onnx --against m.onnx")["errors"] == {"y": 0}
+
+
+@pytest.mark.sweep
+def test_an_option_is_judged_against_the_same_file(gpurt_says):
+    save_mlp("m.onnx")
+    report = json.loads(gpurt_says("check m.onnx --against m.onnx -i x.npy --option use_float16=1 --json")[0])
+    first = report["layers"][0]
+    assert (report["provider"], report["precision"]) == ("CUDAExecutionProvider", "float16")
+    assert first["op_type"] == "MatMul" and 1e-4 < first["added"] < 1e-3
