@@ -14,6 +14,12 @@ from gpurt.cli.terminal import CommandError, print_status
 
 FaultTest: TypeAlias = Callable[[onnx.ModelProto, Values], bool]
 
+_MOST_TRIALS = 300  # an error that builds up over a thousand nodes would take thousands
+
+
+class _OutOfTrials(Exception):
+    pass
+
 
 class Reducer:
     """Holds, in `graph` and `feeds`, the smallest model so far that shows the fault."""
@@ -27,10 +33,14 @@ class Reducer:
         self._tried: set[tuple[frozenset[str], ...]] = set()
 
     def reduce(self) -> None:
-        self._shrink()
-        if self._inline():
-            self._tried.clear()
+        """Shrinks the model until no node can go, the trials run out, or Ctrl-C is pressed."""
+        try:
             self._shrink()
+            if self._inline():
+                self._tried.clear()
+                self._shrink()
+        except (_OutOfTrials, KeyboardInterrupt):
+            print_status("Stopping early, with the smallest model so far.")
 
     def _shrink(self) -> None:
         # First, since it computes no new inputs, and leaves none that could only come from a node that fails.
@@ -87,6 +97,8 @@ class Reducer:
         made = (name for at in piece.nodes for name in self.graph.nodes[at].output)
         if not outputs or (key := (frozenset(made), frozenset(outputs))) in self._tried:
             return False
+        if len(self._tried) == _MOST_TRIALS:
+            raise _OutOfTrials
         self._tried.add(key)
         if (feeds := self._evaluate(piece.inputs)) is None:
             return False

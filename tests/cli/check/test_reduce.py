@@ -15,7 +15,7 @@ import pytest
 import gpurt
 from gpurt import prims
 from gpurt.backends.cuda.kernel import CudaKernel
-from gpurt.cli.check import bug_report, reduce_failure
+from gpurt.cli.check import bug_report, reduce_failure, reducer
 from tests.cli.check.models import edit, save, save_mlp
 from tests.cli.check.test_sources import QUANTIZERS
 
@@ -64,6 +64,13 @@ class TestInThisProcess:
         assert "DIFFERS from the test data" in gpurt_says("run bug.onnx -i bug_data --provider cpu", 1)[0]
         skew("erf", 1 / 1.1)
         gpurt_says("run bug.onnx -i bug_data --provider cpu")
+
+    def test_a_search_that_stops_early_still_gives_a_report(self, check, skew, monkeypatch, reproduce):
+        save_chain()
+        skew("erf", 1.1)
+        monkeypatch.setattr(reducer, "_MOST_TRIALS", 2)
+        report = check("m.onnx --reduce bug.onnx", status=1)
+        assert 1 < len(operators(report)) < 7 and "DIFFERS" in reproduce(report)
 
     def test_a_tie_is_not_taken_for_the_fault(self, check, skew):
         nodes = "a = Erf(x)  c = Div(a, step)  b = Floor(c)  y = Sin(b)"
