@@ -42,9 +42,12 @@ def runtimes():
 
 @pytest.fixture
 def compare(benchmark, record_property):
-    """Benchmarks `run` in turns with `baseline`, and returns its last result."""
+    """Benchmarks `run` in turns with `baseline`, and returns its last result.
 
-    def compare(run, baseline, *, warm_up=2, name="onnxruntime"):
+    It fails if the ratio of their times exceeds `limit` in three quarters of the turns.
+    """
+
+    def compare(run, baseline, *, warm_up=2, name="onnxruntime", limit=None):
         baseline_times = []
 
         def before_each_round():
@@ -61,6 +64,7 @@ def compare(benchmark, record_property):
             benchmark.extra_info.update(figures)
             for figure in figures.items():
                 record_property(*figure)
+            assert limit is None or low <= limit, f"{ratio:.2f} times the time of {name}, over {limit}"
         return result
 
     return compare
@@ -70,8 +74,9 @@ def compare(benchmark, record_property):
 def compare_runs(compare, runtimes):
     """Benchmarks a model's `run()` on the CPU in turns with onnxruntime's. Returns gpurt's last outputs."""
 
-    def compare_runs(path, feeds, warm_up):
+    def compare_runs(path, feeds, warm_up, limit=None):
         sessions = (open_session(runtime, path, "cpu") for runtime in runtimes)
-        return compare(*(functools.partial(each.run, None, feeds) for each in sessions), warm_up=warm_up)
+        runs = (functools.partial(each.run, None, feeds) for each in sessions)
+        return compare(*runs, warm_up=warm_up, limit=limit)
 
     return compare_runs

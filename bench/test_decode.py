@@ -18,6 +18,7 @@ from tests.support.zoo import GREEDY_IDS, GREEDY_INT4_IDS, PROMPT_IDS, SMOLLM2
 FLOAT16, FLOAT32 = np.dtype(np.float16), np.dtype(np.float32)
 PRECISIONS = ("float32", "float16", "int4")
 CONTEXT = 128
+ONE_ROW_LIMIT = 1.35  # over onnxruntime's time
 PROMPT = np.resize(PROMPT_IDS + GREEDY_IDS, (1, CONTEXT))
 
 pytestmark = pytest.mark.benchmark(group="SmolLM2")
@@ -59,22 +60,24 @@ def time_steps(compare, step, baseline, **options):
 
 
 def test_growing_cache(compare, runtimes, path):
-    time_steps(compare, *(stepper(runtime, path) for runtime in runtimes))
+    time_steps(compare, *(stepper(runtime, path) for runtime in runtimes), limit=ONE_ROW_LIMIT)
 
 
-@pytest.mark.parametrize("batch", [1, 4, 8])
-def test_shared_cache(compare, runtimes, path, batch):
-    time_steps(compare, *(stepper(runtime, path, capacity=2 * CONTEXT, batch=batch) for runtime in runtimes))
+@pytest.mark.parametrize(("batch", "limit"), [(1, ONE_ROW_LIMIT), (4, None), (8, 1.7)])
+def test_shared_cache(compare, runtimes, path, batch, limit):
+    steppers = (stepper(runtime, path, capacity=2 * CONTEXT, batch=batch) for runtime in runtimes)
+    time_steps(compare, *steppers, limit=limit)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_long_buffer(compare, runtimes, path, layout):
-    time_steps(compare, *(stepper(runtime, path, layout, capacity=8192) for runtime in runtimes))
+    steppers = (stepper(runtime, path, layout, capacity=8192) for runtime in runtimes)
+    time_steps(compare, *steppers, limit=ONE_ROW_LIMIT)
 
 
 def test_bnhs_over_bnsh(compare, path):
     steppers = (stepper(gpurt, path, layout, capacity=8192) for layout in ("BNHS", "BNSH"))
-    time_steps(compare, *steppers, name="BNSH")
+    time_steps(compare, *steppers, name="BNSH", limit=1.15)
 
 
 @pytest.mark.parametrize("precision", ["float16", "int4"])

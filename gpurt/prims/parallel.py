@@ -80,8 +80,9 @@ def for_each_block(function: Callable[[Index], object], shape: tuple[int, ...], 
         for_each(function, block_indices(shape, BLOCK_ELEMENTS // item_size), 1)
         return
     threads = min(team.size, size // _SMALLEST_SHARED_BLOCK, _MOST_ELEMENTWISE_THREADS)
-    count = round_up(ceil_div(size, LARGEST_BLOCK // 2), threads)
-    for_each(function, split_evenly(shape, count), threads)
+    blocks = split_evenly(shape, round_up(ceil_div(size, LARGEST_BLOCK // 2), threads))
+    # Each thread takes neighbouring blocks, as it takes a GEMM's rows, and so finds them in its own cache.
+    for_each(lambda share: for_each(function, blocks[share], 1), even_slices(len(blocks), threads), threads)
 
 
 @functools.lru_cache(1024)

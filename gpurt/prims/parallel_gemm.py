@@ -25,6 +25,7 @@ Shape: TypeAlias = tuple[int, ...]
 
 _MULTIPLY_ADDS_PER_MICROSECOND = 45_000  # on one core with AVX2
 _PACKING_COST = 16  # reading and packing an element takes BLAS as long as this many multiply-adds
+_PART_ROW_COST = 3  # of an output element in a tile of part rows, over that of packing an element
 _MOST_SPLIT_K_ROWS = 32
 
 
@@ -111,18 +112,24 @@ def _plan_tiles(a: Shape, b: Shape, out: Shape, bias: Shape, threads: int) -> Se
             (*batch, rows, columns),
             unless_broadcast(bias, *batch, rows, columns),
         )
-        for *batch, rows, columns in _output_tiles(out, threads)
+        for *batch, rows, columns in _output_tiles(out, a[-1], threads)
     ]
 
 
-def _output_tiles(shape: Shape, threads: int) -> list[Box]:
-    """Splits [..., M, N] by matrix, and then into tiles with the least perimeter, which BLAS has to pack."""
+def _output_tiles(shape: Shape, k: int, threads: int) -> list[Box]:
+    """Splits [..., M, N] by matrix, and then into the tiles that move the least data."""
     batch, (m, n) = shape[:-2], shape[-2:]
     matrices = math.prod(batch)
     is_balanced = matrices % threads == 0 or matrices >= 4 * threads
     batches = split_evenly(batch, threads if is_balanced else matrices)
     count = 1 if is_balanced else min(threads // math.gcd(matrices, threads), ceil_div(4 * threads, matrices))
-    grids = [(down, count // down) for down in range(count, 0, -1) if count % down == 0]
-    down, across = min(grids, key=lambda grid: m / grid[0] + n / grid[1])
+
+    def elements_moved(down: int) -> float:
+        """What BLAS packs for a tile. Part rows also have to reach the thread that next reads them whole."""
+        rows, columns = m / down, n * down / count
+        return k * (rows + columns) + (0 if down == count else _PART_ROW_COST * rows * columns)
+
+    down = min((each for each in range(count, 0, -1) if count % each == 0), key=elements_moved)
+    across = count // down
     tiles = itertools.product(batches, even_slices(m, min(down, m)), even_slices(n, min(across, n)))
     return [(*part, rows, columns) for part, rows, columns in tiles]
