@@ -8,7 +8,8 @@ import numpy as np
 from gpurt.dims import ceil_div
 from gpurt.dtypes import NDArray
 from gpurt.prims import buffers
-from gpurt.prims.im2col import BLOCK_ELEMENTS, FEWEST_PIXELS, contiguous
+from gpurt.prims.blocked_convolution import BLOCK_ELEMENTS, FEWEST_PIXELS
+from gpurt.prims.im2col import contiguous
 from gpurt.prims.parallel import Box, for_each, split_evenly, threads_for
 from gpurt.prims.parallel_gemm import gemm_microseconds
 from gpurt.prims.sliding_window import SlidingWindow, extract_box, window_view

@@ -7,9 +7,9 @@ import numpy as np
 from gpurt import dtypes
 from gpurt.dims import Dim
 from gpurt.dtypes import FLOAT32, FLOAT64, INT32, NDArray
+from gpurt.prims.blocked_convolution import im2col_convolve
 from gpurt.prims.checks import common_type, expect_type
 from gpurt.prims.col2im import col2im_convolve_transpose
-from gpurt.prims.im2col import im2col_convolve
 from gpurt.prims.pointwise import cast, widen
 from gpurt.prims.sliding_window import SlidingWindow
 from gpurt.prims.tape import apply

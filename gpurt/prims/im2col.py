@@ -1,32 +1,23 @@
-"""Convolution on numpy as im2col and GEMM, in blocks that stay in the cache and that threads can share.
+"""im2col and GEMM for one block of a convolution, in a general form and two for depthwise layers."""
 
-Each block is a small convolution of its own. What follows from the shapes is worked out once, since for a
-small layer it costs more than the arithmetic.
-"""
-
-import functools
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from gpurt.dims import ceil_div, round_up
+from gpurt.dims import round_up
 from gpurt.dtypes import NDArray
 from gpurt.prims import buffers
-from gpurt.prims.parallel import Box, current_team, for_each, split_evenly, threads_for, useful_threads
-from gpurt.prims.parallel_gemm import gemm, gemm_microseconds
+from gpurt.prims.parallel import for_each, split_evenly, threads_for
+from gpurt.prims.parallel_gemm import gemm
 from gpurt.prims.sliding_window import SlidingWindow, box_intersection
 
 # Takes a block's input, matrices, bias and output, as `_Im2col` does.
-_BlockKernel: TypeAlias = Callable[[NDArray, NDArray, NDArray | None, NDArray], None]
+BlockKernel: TypeAlias = Callable[[NDArray, NDArray, NDArray | None, NDArray], None]
 
-BLOCK_ELEMENTS = 1 << 18  # of the im2col matrix
-FEWEST_PIXELS = 512  # of a block; BLAS packs the weights again for each
 _COPIES_PER_MICROSECOND = 2000  # elements, in short rows
-_SHORT_CALL_PENALTY = 2  # a block makes several short calls, in which threads wait for the GIL
 _NARROWEST_SHARED_ROW = 12  # in outputs; each output row is then a call of BLAS
 
 
@@ -88,9 +79,8 @@ class _JoinedRowsIm2col(_Im2col):
     def __call__(self, x: NDArray, matrices: NDArray, bias: NDArray | None, out: NDArray) -> None:
         (*others, rows, columns), width = self._windows_shape, self._padded_shape[-1]
         joined = gemm(matrices, self._expand(x, (*others, rows, width)), None, bias)
-        out.reshape(*out.shape[:3], rows, columns)[...] = joined.reshape(*out.shape[:3], rows, width)[
-            ..., :columns
-        ]
+        by_row = (*out.shape[:3], rows, -1)
+        out.reshape(by_row)[...] = joined.reshape(by_row)[..., :columns]
 
 
 class _RowBand(NamedTuple):
@@ -102,7 +92,7 @@ class _RowBand(NamedTuple):
     offset: int
 
 
-class _SharedRowsIm2col:
+class SharedRowsIm2col:
     """im2col for a wide depthwise layer: each input row is expanded once for all the output rows.
 
     The padded input is [images, rows, groups, columns], so that shifting a row by a tap is one long copy for
@@ -120,16 +110,15 @@ class _SharedRowsIm2col:
         self._source, self._target = box_intersection(
             shape[3:], (first - top, -window.pads[1]), (bottom - first, width)
         )
-        self._padded_shape = (images, bottom - first, groups, width)
-        line = (groups - 1) * width // across + columns
-        self._lines_shape = (images, bottom - first, kernel_width, line)
+        held = bottom - first  # rows of the padded input
+        line = (groups - 1) * width // across + columns  # one row of all the groups, shifted by one tap
         row, lines = groups * width, kernel_width * line
-        self._lines_strides = [
-            itemsize * n for n in ((bottom - first) * row, row, window.dilations[1], across)
-        ]
-        self._strides = [
-            itemsize * n for n in ((bottom - first) * lines, width // across, down * lines, line, 1)
-        ]
+        self._padded_shape, self._lines_shape = (
+            (images, held, groups, width),
+            (images, held, kernel_width, line),
+        )
+        self._lines_strides = [itemsize * n for n in (held * row, row, window.dilations[1], across)]
+        self._strides = [itemsize * n for n in (held * lines, width // across, down * lines, line, 1)]
 
         def tap_rows(row: int) -> tuple[int, int]:
             return max(first - row * down, 0), min(bottom - row * down, kernel_height)
@@ -153,93 +142,7 @@ class _SharedRowsIm2col:
             out += bias
 
 
-class _ConvolutionBlock(NamedTuple):
-    convolve: _BlockKernel
-    source: Box
-    groups: slice
-    target: Box
-
-
-class BlockedConvolution:
-    """A convolution of non-empty operands in ONNX's layout, planned for their shapes and `threads`."""
-
-    def __init__(
-        self,
-        shape: tuple[int, ...],
-        outputs: int,
-        groups: int,
-        itemsize: int,
-        threads: int,
-        window: SlidingWindow[int],
-    ) -> None:
-        images, channels, pixels = shape[0], shape[1] // groups, math.prod(window.sizes)
-        k = channels * math.prod(window.kernel)
-        self._input_shape = (images, groups, channels, *shape[2:])
-        self._matrices_shape = (groups, outputs // groups, k)
-        self._product_shape = (images, groups, outputs // groups, pixels)
-        self._output_shape = (images, outputs, *window.sizes)
-        microseconds = images * groups * _group_microseconds(channels, outputs // groups, window)
-        self._threads = min(threads, useful_threads(microseconds / _SHORT_CALL_PENALTY))
-        kind = _choose_im2col(channels, window)
-        plan_kernel = functools.cache(
-            lambda shape, window: kind(shape, itemsize, window)
-        )  # most blocks are alike
-        copies = window.kernel[1] * window.strides[0] + 2 if kind is _SharedRowsIm2col else k
-        count = ceil_div(images * groups * pixels, max(BLOCK_ELEMENTS // copies, FEWEST_PIXELS))
-        if (
-            images * groups * pixels > outputs // groups
-        ):  # or else the GEMM splits its larger operand, the weights
-            count = round_up(count, self._threads)
-        boxes = split_evenly((images, groups, window.sizes[0]), count)
-        self._blocks = [self._make_block(plan_kernel, window, *box) for box in boxes]
-
-    def _make_block(
-        self,
-        plan_kernel: Callable[..., _BlockKernel],
-        window: SlidingWindow[int],
-        images: slice,
-        groups: slice,
-        rows: slice,
-    ) -> _ConvolutionBlock:
-        """Plans the convolution that computes a box of the output, from the input rows that it needs."""
-        _, _, channels, height, *others = self._input_shape
-        sizes, pixels = (rows.stop - rows.start, *window.sizes[1:]), math.prod(window.sizes[1:])
-        first = rows.start * window.strides[0] - window.pads[0]
-        start, stop = (min(max(row, 0), height) for row in (first, first + window.input_span(sizes)[0]))
-        shape = (images.stop - images.start, groups.stop - groups.start, channels, stop - start, *others)
-        window = replace(window, pads=(start - first, *window.pads[1:]), sizes=sizes)
-        return _ConvolutionBlock(
-            plan_kernel(shape, window),
-            (images, groups, slice(None), slice(start, stop)),
-            groups,
-            (images, groups, slice(None), slice(rows.start * pixels, rows.stop * pixels)),
-        )
-
-    def __call__(self, x: NDArray, weights: NDArray, bias: NDArray | None) -> NDArray:
-        x, matrices = x.reshape(self._input_shape), weights.reshape(self._matrices_shape)
-        bias = None if bias is None else bias.reshape(len(matrices), -1, 1)
-        out = buffers.empty(self._product_shape, x.dtype)
-
-        def compute(block: _ConvolutionBlock) -> None:
-            convolve, source, groups, target = block
-            convolve(x[source], matrices[groups], None if bias is None else bias[groups], out[target])
-
-        if len(self._blocks) == 1:
-            compute(self._blocks[0])
-        else:
-            for_each(compute, self._blocks, self._threads)
-        return out.reshape(self._output_shape)
-
-
-def _group_microseconds(channels: int, outputs: int, window: SlidingWindow[int]) -> float:
-    """Estimates one thread's time for one group of one image."""
-    pixels, taps = math.prod(window.sizes), math.prod(window.kernel)
-    if channels == outputs == 1:  # a short GEMV for each row, which packs nothing
-        return pixels * (taps + 20) / 14_000 + window.sizes[0] / 20
-    return gemm_microseconds(1, outputs, pixels, channels * taps)
-
-
-def _choose_im2col(channels: int, window: SlidingWindow[int]) -> Callable[..., _BlockKernel]:
+def choose_im2col(channels: int, window: SlidingWindow[int]) -> Callable[..., BlockKernel]:
     """Returns the class that convolves a block fastest, for `channels` in each group."""
     if channels > 1 or window.rank != 2 or window.kernel == (1, 1):
         return _Im2col
@@ -247,20 +150,5 @@ def _choose_im2col(channels: int, window: SlidingWindow[int]) -> Callable[..., _
     if width > 2 * columns * window.strides[1]:  # mostly padding, or gaps between taps
         return _Im2col
     if window.dilations[0] == 1 and columns >= _NARROWEST_SHARED_ROW:
-        return _SharedRowsIm2col
+        return SharedRowsIm2col
     return _JoinedRowsIm2col if window.strides == (1, 1) else _Im2col
-
-
-@functools.lru_cache(1024)
-def _plan_convolution(
-    shape: tuple[int, ...], outputs: int, groups: int, itemsize: int, threads: int, **geometry: Any
-) -> BlockedConvolution:
-    return BlockedConvolution(shape, outputs, groups, itemsize, threads, SlidingWindow(**geometry))
-
-
-def im2col_convolve(
-    x: NDArray, weights: NDArray, bias: NDArray | None, groups: int, **geometry: Any
-) -> NDArray:
-    """Convolves non-empty operands in ONNX's layout."""
-    threads = 1 if (team := current_team.get()) is None else team.size
-    return _plan_convolution(x.shape, len(weights), groups, x.itemsize, threads, **geometry)(x, weights, bias)

@@ -24,7 +24,7 @@ HANDOFF_MICROSECONDS = 30  # to wake a thread and wait for it
 # A thread that finds the GIL taken goes to sleep, which costs more than a pass over a smaller block.
 _SMALLEST_SHARED_BLOCK = 2 * BLOCK_ELEMENTS
 SMALLEST_SHARED_ARRAY = 2 * _SMALLEST_SHARED_BLOCK
-LARGEST_BLOCK = 8 * _SMALLEST_SHARED_BLOCK
+_SHARED_BLOCK = 4 * _SMALLEST_SHARED_BLOCK
 _MOST_ELEMENTWISE_THREADS = 8  # each holds the GIL for about a tenth of a pass
 
 
@@ -72,20 +72,19 @@ def for_each(function: Callable[[Task], object], tasks: Iterable[Task], threads:
 def for_each_block(function: Callable[[Index], object], shape: tuple[int, ...], item_size: int = 1) -> None:
     """Calls `function` on the index of each block of `shape`, for elementwise passes over that block.
 
-    Each position in `shape` stands for `item_size` elements, such as a row. If that is 1, no block is
-    larger than `LARGEST_BLOCK`.
+    Each position in `shape` stands for `item_size` elements, such as a row.
     """
     team, size = current_team.get(), math.prod(shape) * item_size
     if team is None or size < SMALLEST_SHARED_ARRAY:
         for_each(function, block_indices(shape, BLOCK_ELEMENTS // item_size), 1)
         return
     threads = min(team.size, size // _SMALLEST_SHARED_BLOCK, _MOST_ELEMENTWISE_THREADS)
-    blocks = split_evenly(shape, round_up(ceil_div(size, LARGEST_BLOCK // 2), threads))
+    blocks = split_evenly(shape, round_up(ceil_div(size, _SHARED_BLOCK), threads))
     # Each thread takes neighbouring blocks, as it takes a GEMM's rows, and so finds them in its own cache.
     for_each(lambda share: for_each(function, blocks[share], 1), even_slices(len(blocks), threads), threads)
 
 
-@functools.lru_cache(1024)
+@functools.lru_cache(256)
 def split_evenly(shape: tuple[int, ...], count: int) -> Sequence[Box]:
     """Splits a non-empty shape into at least `count` boxes, if it can, along its first axes."""
     slices = []

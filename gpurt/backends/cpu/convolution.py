@@ -4,12 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from gpurt import dims
 from gpurt.dtypes import FLOAT32, NDArray
 from gpurt.prims import Node
-from gpurt.prims.im2col import contiguous, im2col_convolve
+from gpurt.prims.blocked_convolution import im2col_convolve
+from gpurt.prims.im2col import contiguous
 from gpurt.prims.parallel_gemm import gemm
 
 
@@ -39,7 +38,7 @@ def _convolve_pointwise(x: NDArray, weights: NDArray, bias: NDArray | None, **_:
 def _convolve_one_pixel(x: NDArray, weights: NDArray, bias: NDArray | None, **_: Any) -> NDArray:
     """A 1 x 1 convolution of pooled images, as in squeeze-and-excite: one matmul for the whole batch."""
     images, channels, *sizes = x.shape
-    y: NDArray = np.matmul(x.reshape(images, channels), weights.reshape(-1, channels).T)
+    y = gemm(x.reshape(images, channels), weights.reshape(-1, channels).T)
     if bias is not None:
         y += bias
     return y.reshape(images, -1, *sizes)

@@ -10,7 +10,6 @@ from gpurt import dims, dtypes
 from gpurt.dtypes import FLOAT32, NDArray
 from gpurt.plan.elementwise_fusion import is_immediate
 from gpurt.prims import Node
-from gpurt.prims.parallel import LARGEST_BLOCK
 from gpurt.prims.scalars import SCALARS
 
 CLIP = "clip"  # a map of (x, low, high) that only this backend has
@@ -26,7 +25,7 @@ def takes_out(function: Callable[..., Any]) -> bool:
 
 
 def bind_map(node: Node, op: str) -> Callable[..., Any]:
-    """Returns the function for a map node. It gets whole operands only if they fit in a block."""
+    """Returns the function for a map node. Large operands reach it one block at a time."""
     if op == CLIP:
         return _WritesOut(_clip)
     (x, *others), (result,) = node.operands, node.outputs
@@ -55,12 +54,13 @@ def _clip(x: NDArray, low: NDArray, high: NDArray, out: NDArray | None = None) -
 
 def _min_max_with_scalar(function: np.ufunc, x: NDArray, number: NDArray, out: NDArray | None = None) -> Any:
     """Applies numpy's maximum or minimum with the scalar expanded to an array: three times faster."""
-    return function(x, _block_filled_with(number.tobytes(), number.dtype)[: x.size].reshape(x.shape), out=out)
+    filled = _filled_with(number.tobytes(), number.dtype, dims.next_power_of_two(x.size))
+    return function(x, filled[: x.size].reshape(x.shape), out=out)
 
 
-@functools.lru_cache(16)
-def _block_filled_with(number: bytes, dtype: np.dtype[Any]) -> NDArray:
-    return np.frombuffer(number * LARGEST_BLOCK, dtype)
+@functools.lru_cache(32)
+def _filled_with(number: bytes, dtype: np.dtype[Any], count: int) -> NDArray:
+    return np.frombuffer(number * count, dtype)
 
 
 def _select_bits(condition: NDArray, chosen: NDArray, other: NDArray) -> Any:
