@@ -20,8 +20,8 @@ from gpurt.prims.experts import EXPERT_MATMUL
 from gpurt.prims.parallel import SMALLEST_SHARED_ARRAY, useful_threads
 from gpurt.prims.parallel_gemm import gemm_microseconds
 from gpurt.prims.pools import POOL
+from gpurt.prims.recurrent import RECURRENCE
 
-_NEED_BLAS_THREADS = {CUSTOM_CALL, DETERMINANT, INVERSE, EXPERT_MATMUL}  # they do not split their own work
 _SPLIT_INTO_BLOCKS = {CHAIN, CENTER_DYNAMICALLY, POOL, prims.NORMALIZE, prims.SOFTMAX}
 # A GEMM of so few rows is about as quick on either kind. Keeping it with GEMV spares a decoder whose batch or
 # draft changes from step to step the fight that follows each switch.
@@ -35,7 +35,7 @@ class ThreadChoice:
     def __init__(self, nodes: Sequence[Node]) -> None:
         self._fixed_gain = 0.0
         self._symbolic: list[tuple[tuple[Dim, ...], int]] = []
-        if any(node.primitive in _NEED_BLAS_THREADS for node in nodes):
+        if any(map(_needs_blas_threads, nodes)):
             return
         sizes = list(filter(None, map(_work_sizes, nodes)))
         by_text = {repr(each): each for each in sizes}  # comparing symbols would record guards
@@ -51,6 +51,15 @@ class ThreadChoice:
         for sizes, count in self._symbolic:
             gain += count * _gain(*dims.evaluate_shape(sizes, symbol_values))
         return gain > 0
+
+
+def _needs_blas_threads(node: Node) -> bool:
+    """Whether a node may make large BLAS calls that it does not split among workers."""
+    if node.primitive is RECURRENCE:
+        (_, batch, _, _), (_, gates, hidden) = (each.shape for each in node.operands[:2])
+        rows, columns, k = map(dims.upper_bound, (batch, gates, hidden))
+        return useful_threads(gemm_microseconds(1, rows, columns, k)) > 2
+    return node.primitive in (CUSTOM_CALL, DETERMINANT, INVERSE, EXPERT_MATMUL)
 
 
 def _work_sizes(node: Node) -> tuple[Dim, ...]:
