@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import re
+import shlex
 from pathlib import Path
 
 from gpurt.wording import closest
@@ -77,6 +78,6 @@ def explain_folder(folder: Path) -> str:
     if (folder / "config.json").exists():
         return (
             "It holds a checkpoint: give it to `gpurt generate` if it is a language model, or else export it "
-            f"with `{_EXPORT.format(folder)}`"
+            f"with `{_EXPORT.format(shlex.quote(str(folder)))}`"
         )
     return "Name a .onnx file; this folder holds none"

@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from gpurt import errors
-from gpurt.api import dlpack
+from gpurt.api import dlpack, feed_advice
 from gpurt.api.loaded_model import LoadedModel
 from gpurt.api.value import OrtValue, array_at
 from gpurt.dtypes import NDArray
@@ -181,7 +181,8 @@ class IOBinding:
         except errors.NonFiniteLogits:  # a RuntimeError already
             raise
         except errors.InvalidArgument as error:
-            raise BindingError(str(error)) from None
+            advice = feed_advice.for_failed_node(str(error), model.model, self._inputs)
+            raise BindingError(f"{error}. {advice}" if advice else str(error)) from None
         except errors.Fail as error:
             raise BindingFail(str(error)) from None
 

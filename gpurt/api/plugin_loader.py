@@ -1,4 +1,4 @@
-"""`load_plugin`: gives every later session the custom operators or the providers of a Python file."""
+"""`load_plugin`: gives every later session the custom operators and the providers of a Python file."""
 
 import os
 from contextlib import ExitStack
@@ -24,7 +24,7 @@ _registries: list[CustomRegistry] = []
 def load_plugin(source: str | os.PathLike[str]) -> LoadedPlugin:
     """Runs a Python file, a module or an entry point, once, and registers what it holds in this process.
 
-    That is the providers of its `create_ep_factories`, which a session may then choose, or else the custom
+    That is the providers of its `create_ep_factories`, which a session may then choose, and the custom
     operators of each `CustomRegistry` at its top level, which every later session has.
     """
     name = os.fspath(source) if libraries.is_module_name(source) else os.path.realpath(source)
@@ -42,27 +42,32 @@ def plugin_registries() -> list[CustomRegistry]:
 def _load(name: str, source: str | os.PathLike[str]) -> LoadedPlugin:
     with ExitStack() as on_failure:
         code = libraries.import_plugin(name, None if libraries.has_entry_point(name) else source, on_failure)
-        if isinstance(code, ModuleType) and not hasattr(code, "create_ep_factories"):
-            plugin = LoadedPlugin(name, _register_operators(code, os.fspath(source)), ())
-        else:
-            before = registry.provider_names()
-            registry.register(name, code if isinstance(code, ModuleType) else None)
-            plugin = LoadedPlugin(name, (), tuple(registry.provider_names()[len(before) :]))
+        module = (
+            code if isinstance(code, ModuleType) else None
+        )  # an entry point may name the factories' maker
+        found = _registries_in(module, os.fspath(source)) if module else []
+        before = registry.provider_names()
+        if module is None or hasattr(module, "create_ep_factories"):
+            registry.register(name, module)
+        elif not found:
+            raise errors.InvalidArgument(
+                f"the plugin {os.fspath(source)} holds nothing to load. At its top level, outside any "
+                "function, define a gpurt.CustomRegistry with operators in it, or a function "
+                "create_ep_factories"
+            )
         on_failure.pop_all()
-    return plugin
+    _registries.extend(found)
+    descriptions = (kernel.description for each in found for kernel in each.kernels)
+    operators = dict.fromkeys(f"{each.domain}::{each.name}" for each in descriptions)
+    return LoadedPlugin(name, tuple(operators), tuple(registry.provider_names()[len(before) :]))
 
 
-def _register_operators(module: ModuleType, label: str) -> tuple[str, ...]:
-    found = [each for each in vars(module).values() if isinstance(each, CustomRegistry)]
-    if not any(each.kernels or each.operator_sets for each in found):
-        raise errors.InvalidArgument(
-            f"the plugin {label} holds nothing to load. At its top level, outside any function, define a "
-            "gpurt.CustomRegistry with operators in it, or a function create_ep_factories"
-        )
+def _registries_in(module: ModuleType, label: str) -> list[CustomRegistry]:
+    """Returns a module's top-level registries that hold anything, or raises if one clashes with another's."""
+    values = vars(module).values()
+    found = [x for x in values if isinstance(x, CustomRegistry) and (x.kernels or x.operator_sets)]
     try:
         CustomRegistry.union([*_registries, *found])
     except errors.InvalidArgument as error:
         raise errors.InvalidArgument(f"the plugin {label} repeats another's work: {error}") from None
-    _registries.extend(found)
-    descriptions = (kernel.description for each in found for kernel in each.kernels)
-    return tuple(dict.fromkeys(f"{each.domain}::{each.name}" for each in descriptions))
+    return found

@@ -5,6 +5,7 @@ import importlib.machinery
 import importlib.metadata
 import importlib.util
 import os
+import shlex
 import sys
 import traceback
 import uuid
@@ -103,5 +104,5 @@ def _describe(error: BaseException) -> str:
     if isinstance(error, SystemExit):
         return f'{text}. Put its script under `if __name__ == "__main__":`'
     if isinstance(error, ModuleNotFoundError) and file.with_name(f"{error.name}.py").exists():
-        return f"{text}. To import the files beside it, set PYTHONPATH={file.parent}"
+        return f"{text}. To import the files beside it, set PYTHONPATH={shlex.quote(str(file.parent))}"
     return text

@@ -25,6 +25,7 @@ import gpurt
 registry = gpurt.CustomRegistry()
 @registry.operator("com.example", "Twice")
 def twice(x):
+    print("no part of the JSON")
     return 2 * x
 """
 
@@ -68,6 +69,19 @@ def test_the_shares_of_a_planted_trace():
     assert operator["arithmetic_share"] == pytest.approx(10 / 40)
     with pytest.raises(CommandError, match="more steps than a profile holds"):
         profile.summarize(cut_off, {}, 0)
+
+
+def test_a_step_that_skips_counted_flops_has_no_share_of_arithmetic():
+    events = [step(1, "a", "attention", flops=5000), {"cat": "Session", "name": "model_run", "dur": 2}]
+    (row,) = profile.summarize(events, {CUDA: DevicePeaks("card", 1e9, {"float32": 1e9})}, 0)["nodes"]
+    assert row["arithmetic_share"] is None
+
+
+def test_a_cpu_peak_that_was_timed_too_low_is_raised(gpurt_says, in_this_process, monkeypatch):
+    monkeypatch.setattr(profile, "measure_cpu_peaks", lambda _: DevicePeaks("busy", 1e9, {"float32": 1}))
+    out, _ = gpurt_says("bench m.onnx --provider cpu --dim n=12 --dim k=32 --runs 3 --alone --profile --json")
+    (gemm,) = (row for row in json.loads(out)["profile"]["nodes"] if row["flops"])
+    assert 0 < gemm["arithmetic_share"] <= 1
 
 
 @pytest.mark.parametrize(("flag", "provider"), [("cuda", CUDA), ("cpu", CPU)])

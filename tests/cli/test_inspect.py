@@ -315,7 +315,8 @@ def test_a_session_with_no_gpu_points_to_arch(summary_of):
 
 
 def test_typical_peaks_are_those_of_the_data_sheets():
-    for architecture, teraflops in {"sm_75": 65, "sm_80": 312, "sm_86": 125, "sm_90": 989}.items():
+    sheets = {"sm_75": 65, "sm_80": 312, "sm_86": 125, "sm_90": 989, "sm_120": 504}
+    for architecture, teraflops in sheets.items():
         peaks = gpurt.get_gpu_peaks(gpurt.get_virtual_device(architecture))
         assert peaks.flops_per_second["float16"] == pytest.approx(teraflops * 1e12, rel=0.01)
 

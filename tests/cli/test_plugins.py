@@ -55,6 +55,12 @@ def test_operators_and_a_provider_from_files(gpurt_says, name):
     assert run_model(gpurt_says, flags) == "ToyExecutionProvider"
 
 
+def test_one_file_holds_operators_and_a_provider(gpurt_says):
+    Path("both.py").write_text(Path("toy.py").read_text() + SOFTSIGN)
+    assert run_model(gpurt_says, "--plugin both.py --provider toy") == "ToyExecutionProvider"
+    assert run_model(gpurt_says, "--plugin both.py --provider cpu") == "CPUExecutionProvider"
+
+
 def test_a_plugins_provider_gets_the_options(gpurt_says):
     spying = Path("toy.py").read_text().replace("return ToyEp()", "return print(info.options) or ToyEp()")
     Path("toy.py").write_text(spying)

@@ -7,6 +7,8 @@ from onnx import helper
 import gpurt
 from gpurt import dtypes
 from gpurt.backends.cuda.aot import compiling
+from gpurt.cli.inspect.estimates import estimate_run
+from gpurt.cli.inspect.summary import summarize
 from gpurt.llm.writer import Architecture, write_seeded_model
 from gpurt.prims.notes import NoteKind
 from gpurt.prims.scalars import SCALARS
@@ -58,6 +60,9 @@ def test_a_fused_kernel_that_was_not_listed_runs_in_parts(only_general_kernels, 
     assert_same(ours.run(None, feeds), oracle_session(model).run(None, feeds), atol=1e-5)
     assert [choice.chosen for choice in ours.explain().plans[0].choices] == ["cublaslt(algorithm=0)"]
     assert notes(ours)
+    findings = summarize(estimate_run(ours, feeds, [], None), None)["findings"]
+    (finding,) = (each for each in findings if each["kind"] == "not_precompiled")
+    assert finding["seconds"] > 0 and "lacks the fastest kernels" in finding["problem"]
 
 
 @pytest.mark.parametrize(

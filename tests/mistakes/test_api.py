@@ -1,6 +1,7 @@
 """Each likely mistake in a program gets onnxruntime's exception, the cause, and a next step that works."""
 
 import re
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -237,6 +238,23 @@ def test_the_code_in_a_message_mends_the_feed(x):
         session.run(None, {"pixels": x})
     mended = eval(re.search("`(.*?)`", str(caught.value))[1], {"x": x})
     np.testing.assert_array_equal(session.run(None, {"pixels": mended})[0], np.full((1, 4, 6, 6), 27))
+
+
+def test_a_binding_gets_the_advice_that_run_does():
+    session = load("text.onnx")
+    binding = session.io_binding()
+    binding.bind_cpu_input("input_ids", IDS)
+    binding.bind_cpu_input("mask", IDS[:, :2])
+    binding.bind_output("hidden")
+    with pytest.raises(RuntimeError, match="Make 'seq' one size"):
+        session.run_with_iobinding(binding)
+
+
+def test_a_path_in_a_suggested_command_is_one_word():
+    folder = Path("checkpoint").rename("it's $HOME; x")
+    with pytest.raises(gpurt.InvalidProtobuf) as caught:
+        load(folder)
+    assert str(folder) in shlex.split(re.search("`(optimum-cli.*)`", str(caught.value))[1])
 
 
 def test_each_documented_config_key_is_known():

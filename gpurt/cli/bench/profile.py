@@ -7,6 +7,7 @@ them all. The kernels of one fused node, such as a GEMM and its separate epilogu
 import argparse
 import dataclasses
 import json
+import math
 import statistics
 import tempfile
 import time
@@ -21,9 +22,10 @@ from gpurt.cli.layout import counted, fit_table, format_quantity, format_seconds
 from gpurt.cli.peaks import gpu_of, measure_cpu_peaks
 from gpurt.cli.sessions import open_session, session_options
 from gpurt.cli.terminal import CPU, CUDA, CommandError
-from gpurt.roofline import DevicePeaks, StepCost
+from gpurt.roofline import DevicePeaks, StepCost, StepFamily
 
 _MOST_RUNS = 20  # by default; each keeps an event for every step
+_EXACT_FLOPS = (StepFamily.GEMM, StepFamily.GEMV, StepFamily.CONVOLUTION)  # attention's are an upper bound
 
 Event = Mapping[str, Any]  # of a trace
 Row = dict[str, Any]
@@ -40,10 +42,21 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
         finally:
             trace = session.end_profiling()
         events = json.loads(Path(trace).read_bytes())
-    busy = {event["args"]["provider"] for event in events if event["cat"] == "Node"}
-    peaks = {CUDA: gpurt.get_gpu_peaks(gpu_of(session))} if CUDA in busy else {}
-    peaks |= {CPU: measure_cpu_peaks(arguments.threads)} if CPU in busy else {}
+    steps, peaks = [event for event in events if event["cat"] == "Node"], {}
+    if any(step["args"]["provider"] == CUDA for step in steps):
+        peaks[CUDA] = gpurt.get_gpu_peaks(gpu_of(session))
+    if cpu_steps := [step for step in steps if step["args"]["provider"] == CPU]:
+        peaks[CPU] = _raised_to_fastest_step(measure_cpu_peaks(arguments.threads), cpu_steps)
     return summarize(events, peaks, skipped_runs=1 + WARM_UP_RUNS)
+
+
+def _raised_to_fastest_step(measured: DevicePeaks, steps: Iterable[Event]) -> DevicePeaks:
+    """Scales the arithmetic rates up if a step beat them, as when other programs disturbed their timing."""
+    costs = ((_cost_of(step), step["dur"] / 1e6) for step in steps if step["dur"])
+    shares = (measured.arithmetic_seconds(cost) / took for cost, took in costs if cost.family in _EXACT_FLOPS)
+    factor = max([1.0, *shares])
+    rates = {dtype: factor * rate for dtype, rate in measured.flops_per_second.items()}
+    return dataclasses.replace(measured, flops_per_second=rates)
 
 
 def _run_repeatedly(session: gpurt.InferenceSession, feeds: Mapping[str, Any], runs: int | None) -> None:
@@ -99,9 +112,12 @@ def _split_runs(events: Iterable[Event]) -> Iterator[tuple[float, list[Event]]]:
             steps = []
 
 
+def _cost_of(step: Event) -> StepCost:
+    return StepCost(**{name: value for name, value in step["args"].items() if name in StepCost._fields})
+
+
 def _step_row(event: Event, peaks: Mapping[str, DevicePeaks]) -> Row:
-    details = event["args"]
-    cost = StepCost(**{name: details[name] for name in StepCost._fields if name in details})
+    details, cost = event["args"], _cost_of(event)
     device = peaks.get(details["provider"])  # a plugin's has none
     return {
         **{name: details[name] for name in ("provider", "op_types", "nodes")},
@@ -142,13 +158,16 @@ def _ranked(rows: Iterable[Row], total: float) -> list[Row]:
 
     def with_shares(row: Row) -> Row:
         row, seconds = dict(row), row["seconds"]
-        for least, share in (
-            ("memory_seconds", "bandwidth_share"),
-            ("arithmetic_seconds", "arithmetic_share"),
-        ):
-            row[share] = row[least] / seconds if seconds and row[least] else None
-            del row[least]
-        return row | {"share": seconds / total if total else 0}
+        memory, arithmetic = (
+            round(row.pop(least) / (seconds or math.inf), 12)
+            for least in ("memory_seconds", "arithmetic_seconds")
+        )
+        # A step that beats the peak skipped some of the FLOPs counted, as in a KV cache that is not full.
+        return row | {
+            "bandwidth_share": memory or None,
+            "arithmetic_share": arithmetic if 0 < arithmetic <= 1 else None,
+            "share": seconds / total if total else 0,
+        }
 
     return sorted(map(with_shares, rows), key=lambda row: -row["seconds"])
 
