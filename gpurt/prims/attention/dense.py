@@ -29,7 +29,7 @@ from gpurt.prims.checks import common_type, expect, expect_shape, expect_type
 from gpurt.prims.gemm import matmul
 from gpurt.prims.generic import iota, reduce
 from gpurt.prims.normalization_reference import row_sums
-from gpurt.prims.parallel import Box, for_each, split_evenly, threads_for
+from gpurt.prims.parallel import Box, even_slices, for_each, split_evenly, threads_for
 from gpurt.prims.parallel_gemm import gemm_microseconds
 from gpurt.prims.pointwise import cast, equal, exp, full, maximum, tanh, where, widen
 from gpurt.prims.tape import record
@@ -37,6 +37,7 @@ from gpurt.prims.tensor import Node, Primitive, Tensor
 from gpurt.prims.views import permute, reshape, swap_axes
 
 _ROWS_AT_ONCE = 256  # of the query, which keeps the scores linear in the length
+_SMALL_ENTRY = 1 << 16  # scores, keys and values; with fewer, the time goes on making calls
 _LARGEST_SCORE = 1e37  # of those that cannot overflow on their way
 _VANISHES = 750  # the exponential of minus this is 0, even in float64
 
@@ -207,10 +208,34 @@ def _attention_reference(
             own, seen = (entry, rows, own_heads), (entry, slice(end), own_groups)
             _attend_sequence(query[own], key[seen], value[seen], masks, start, scoring, output[own])
 
+    def attend_together(entries: slice) -> None:
+        """Attends for several small entries in one set of numpy calls, as the heads of one entry."""
+        count = entries.stop - entries.start
+        q, k, v = (x[entries].swapaxes(0, 1).reshape(x.shape[1], -1, x.shape[3]) for x in (query, key, value))
+        masks = [None if x is None else _mask_of_entries(x, entries, heads) for x in (bias, fill)]
+        mixed = np.empty((width, count * heads, value_size), output.dtype)
+        _attend_sequence(q, k, v, masks, offset, scoring, mixed)
+        output[entries] = mixed.reshape(width, count, heads, value_size).swapaxes(0, 1)
+
     threads = threads_for(gemm_microseconds(batch * heads, width, total, size + value_size))
-    # Twice the threads, since a causal mask or unequal lengths make some boxes much quicker.
-    for_each(attend, split_evenly((batch, groups, width), 2 * threads if threads > 1 else 1), threads)
+    entry_size = heads * width * total + groups * total * (size + value_size)
+    if batch == 1 or entry_size > _SMALL_ENTRY:
+        # Twice the threads, since a causal mask or unequal lengths make some boxes much quicker.
+        for_each(attend, split_evenly((batch, groups, width), 2 * threads if threads > 1 else 1), threads)
+    elif lengths is None and size:
+        parts = min(dims.round_up(dims.ceil_div(batch * entry_size, 4 * _SMALL_ENTRY), threads), batch)
+        for_each(attend_together, even_slices(batch, parts), threads)
+    else:
+        attend((slice(0, batch), slice(0, groups), slice(0, width)))
     return output
+
+
+def _mask_of_entries(mask: NDArray, entries: slice, heads: int) -> NDArray:
+    """Returns the masks of several batch entries, as one entry's with their heads in turn."""
+    if mask.shape[:2] == (1, 1):
+        return mask.reshape(mask.shape[1:])
+    shape = (entries.stop - entries.start, heads, *mask.shape[2:])
+    return np.broadcast_to(mask[entries] if len(mask) > 1 else mask, shape).reshape(-1, *shape[2:])
 
 
 def _attend_sequence(

@@ -259,3 +259,12 @@ def test_one_plan_chooses_its_threads_for_each_run(handoffs):
         np.testing.assert_allclose(ours.run(None, {"x0": x})[0], x.astype(float) @ weights, atol=2e-4)
         used.append(bool(handoffs))
     assert (used, len(ours.explain().plans)) == ([True, True, False, True, False], 2)
+
+
+@pytest.mark.parametrize("leading", [(1, 1), (70, 1), (1, 4), (70, 4)])
+def test_small_attention_entries_are_taken_together(handoffs, leading):
+    query, keys = noise(70, 4, 20, 16), noise(70, 2, 30, 16)
+    operands = query, keys, keys[..., :8].copy(), noise(*leading, 20, 30)
+    model, feeds = single_node("Attention", *operands, opset=23)
+    assert_matches_onnxruntime(model, feeds, CPU, atol=1e-5)
+    assert handoffs
