@@ -50,6 +50,11 @@ class CommandParser(argparse.ArgumentParser):
 def describe(error: Exception) -> str:
     """Returns an expected error as one line."""
     text = _describe_os_error(error) if isinstance(error, OSError) else str(error) or type(error).__name__
+    return in_flag_terms(f"{text}; try smaller sizes" if isinstance(error, MemoryError) else text)
+
+
+def in_flag_terms(text: str) -> str:
+    """Returns a library's message as one line, with flags for the Python calls that it suggests."""
     for in_python, as_flags in _AS_FLAGS.items():
         text = text.replace(in_python, as_flags)
     return one_line(text)

@@ -18,9 +18,14 @@ from gpurt.dtypes import NDArray, from_type_name
 from gpurt.search_settings import plain_search_settings
 from gpurt.wording import did_you_mean, quoted
 
+_WAYS_TO_FEED = {
+    "tensor": "save it with `np.save(FILE, ['some', 'text'])`, and pass that with -i",
+    "seq": "pass -i a .pb file with the bytes of `onnx.numpy_helper.from_list(arrays)`",
+}
+
 
 def add_feed_arguments(parser: argparse.ArgumentParser, can_sweep: bool = False) -> None:
-    """With `can_sweep`, each `--dim` gives a list of sizes, and the caller chooses one for `make_feeds`."""
+    """With `can_sweep`, a `--dim` is a list of sizes or another's name, for the caller to resolve."""
     description = "An input that is not given is drawn at random, with 1 for each size that is not given."
     add = parser.add_argument_group("the inputs", description).add_argument
     repeated: dict[str, Any] = {"action": "append", "default": []}
@@ -36,7 +41,7 @@ def add_feed_arguments(parser: argparse.ArgumentParser, can_sweep: bool = False)
             type=assignment(_parse_sizes),
             **repeated,
             metavar="NAME=N,...",
-            help="sizes to sweep, or one",
+            help="one size, several to sweep, or the name of another --dim to stay equal to",
         )
     else:
         add("--dim", type=assignment(at_least(0)), **repeated, metavar="NAME=N", help="a named size")
@@ -55,12 +60,19 @@ def make_feeds(
     size_names = {dim: None for each in inputs.values() for dim in each.shape if isinstance(dim, str)}
     _require_known("input", shapes, inputs)
     _require_known("named size", sizes, size_names)
-    for name, each in inputs.items():
+    given_sizes = dict[Any, int]()
+    for name, each in reversed(inputs.items()):  # where inputs disagree, the first counts
         shape = getattr(feeds[name], "shape", ()) if name in feeds else shapes.get(name, ())
-        sizes = {dim: size for dim, size in zip(each.shape, shape, strict=False) if dim in size_names} | sizes
+        given_sizes |= {dim: n for dim, n in zip(each.shape, shape, strict=False) if dim in size_names}
     drawn = (each for name, each in inputs.items() if name not in feeds and name not in shapes)
     wanted = {dim for each in drawn for dim in each.shape if isinstance(dim, str)}
-    sizes = complete_sizes(sizes, wanted, default_size, arguments.model, session)
+    for dim, size in dict(arguments.dim).items():
+        if dim not in wanted and size != given_sizes.get(dim, size):
+            raise CommandError(
+                f"-i or --shape makes the size {dim!r} {given_sizes[dim]}, so --dim cannot make it {size}; "
+                "leave one of them out"
+            )
+    sizes = complete_sizes(given_sizes | sizes, wanted, default_size, arguments.model, session)
     random = np.random.default_rng(arguments.seed)
     missing = [each for name, each in inputs.items() if name not in feeds and "optional" not in each.type]
     fixed = encoder_sizes(arguments.model, session) if missing else {}
@@ -101,7 +113,9 @@ def expected_outputs(session: gpurt.InferenceSession, arguments: argparse.Namesp
     )
 
 
-def _parse_sizes(text: str) -> list[int]:
+def _parse_sizes(text: str) -> list[int] | str:
+    if re.match(r"[^-\d\s,]", text):
+        return text
     return list(dict.fromkeys(at_least(0)(size.strip()) for size in text.split(",")))
 
 
@@ -132,7 +146,10 @@ def _random_input(declared: gpurt.NodeArg, shape: Sequence[int], random: np.rand
     """Draws an input. Integers are 0 or 1, which are valid indices, and masks are all ones."""
     match = re.fullmatch(r"tensor\((\w+)\)", declared.type)
     if match is None or match[1] == "string":
-        raise CommandError(f"the input {declared.name!r} is a {declared.type}, which is not drawn at random")
+        cure = _WAYS_TO_FEED.get(declared.type.partition("(")[0], "feed it in Python")
+        raise CommandError(
+            f"the input {declared.name!r} is a {declared.type}, which is not drawn at random; {cure}"
+        )
     dtype = from_type_name(declared.type)
     try:
         if "mask" in declared.name.lower():

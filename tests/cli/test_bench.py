@@ -71,6 +71,13 @@ def test_the_shares_of_a_planted_trace():
         profile.summarize(cut_off, {}, 0)
 
 
+def test_a_nodes_kernels_of_several_families_share_a_row():
+    steps = [step(1, "a", "map", family="elementwise"), step(2, "a", "scan", family="reduction")]
+    report = profile.summarize([*steps, {"cat": "Session", "name": "model_run", "dur": 5}], {}, 0)
+    for (row,) in (report["nodes"], report["operators"]):
+        assert (row["family"], row["kernels"], row["share"]) == ("reduction", ["map", "scan"], 1)
+
+
 def test_a_step_that_skips_counted_flops_has_no_share_of_arithmetic():
     events = [step(1, "a", "attention", flops=5000), {"cat": "Session", "name": "model_run", "dur": 2}]
     (row,) = profile.summarize(events, {CUDA: DevicePeaks("card", 1e9, {"float32": 1e9})}, 0)["nodes"]
@@ -131,6 +138,21 @@ def test_a_sweep_covers_each_combination(gpurt_says, in_this_process):
     assert all(each["onnxruntime"]["p50_ms"] > 0 for each in points)
     heading, *rows = gpurt_says(line)[0].splitlines()
     assert heading.split()[:2] == ["n", "k"] and "speed-up" in heading and len(rows) == 4
+
+
+def test_the_sweep_that_inspect_suggests_moves_all_batch_axes(gpurt_says, in_this_process):
+    text = "g (float[a, 8] x, float[b, 8] z) => (y) { c = Concat<axis = 1>(x, z)  y = Softmax(c) }"
+    onnx.save(parse_model(text), "m.onnx")
+    (finding,) = json.loads(gpurt_says("inspect m.onnx --arch sm_90 --json")[0])["summary"]["findings"]
+    command = finding["advice"].split("`")[1].removeprefix("gpurt ")
+    points = json.loads(gpurt_says(f"{command} m.onnx --provider cpu --runs 1 --alone --json")[0])["sweep"]
+    assert [each["shapes"] for each in points] == [{"x": [n, 8], "z": [n, 8]} for n in (1, 8, 32)]
+
+
+def test_a_size_that_a_given_input_fixes_is_not_swept(gpurt_says, in_this_process):
+    """Each row would time the same input, and claim a throughput that grows with the size."""
+    out, err = gpurt_says("bench m.onnx --provider cpu --shape x=1,16 --dim n=1,8 --runs 1 --alone", 1)
+    assert out.splitlines()[-1].split() == ["8", "failed"] and "--dim cannot make it 8" in err
 
 
 def test_a_sweep_goes_on_past_a_size_that_fails(gpurt_says, in_this_process):

@@ -263,6 +263,12 @@ def test_a_compiled_model_is_not_told_to_pass_an_option(gpurt_says):
     assert "compile its source" in advice
 
 
+def test_sizes_that_were_not_given_draw_a_caveat(summary_of):
+    text = "g (float[n, length] x) => (y) { y = Softmax(x) }"
+    assert "taken as 1" in summary_of(text)["text"]
+    assert "taken as 1" not in summary_of(text, "--arch sm_90 --dim length=9")["text"]
+
+
 def test_small_kernels_get_a_sweep_to_try(summary_of):
     text = "g (float[n, 8] x) => (y) { a = Softmax(x)  b = Softmax<axis = 0>(a)  y = Softmax(b) }"
     assert (

@@ -60,7 +60,7 @@ def test_a_fused_kernel_that_was_not_listed_runs_in_parts(only_general_kernels, 
     assert_same(ours.run(None, feeds), oracle_session(model).run(None, feeds), atol=1e-5)
     assert [choice.chosen for choice in ours.explain().plans[0].choices] == ["cublaslt(algorithm=0)"]
     assert notes(ours)
-    findings = summarize(estimate_run(ours, feeds, [], None), None)["findings"]
+    findings = summarize(estimate_run(ours, feeds, [], None), None, True)["findings"]
     (finding,) = (each for each in findings if each["kind"] == "not_precompiled")
     assert finding["seconds"] > 0 and "lacks the fastest kernels" in finding["problem"]
 

@@ -5,12 +5,15 @@ import os
 import re
 import shutil
 import socket
+from pathlib import Path
 
+import numpy as np
+import onnx
 import pytest
 
 import gpurt
 from tests.llm.checkpoints import write_checkpoint
-from tests.mistakes.conftest import LFS_POINTER
+from tests.mistakes.conftest import LFS_POINTER, UNARY, model
 
 # The command, what its error says, and the command that following it leads to. `{}` is the pattern's group.
 MISTAKES = [
@@ -37,6 +40,10 @@ MISTAKES = [
     ("run gelu13.onnx", r"Export the model with opset (\d+) or later", "run gelu{}.onnx"),
     ("run mixed.onnx", "must have one type.*lacks a Cast", None),
     ("check text.onnx --against lfs.onnx", "Git LFS pointer", None),
+    ("check text.onnx --against repo", r"a folder.*such as (\S+)", "check text.onnx --against {}"),
+    ("check image.onnx -i nhwc.npy --reduce bug.onnx", "Put the channels first", None),
+    ("run text.onnx --shape input_ids=1,3 --shape mask=1,3 --dim seq=4", "'seq' 3.*leave one of them", None),
+    ("run image.onnx --dim batch=1000000000000", "Unable to allocate.*try smaller sizes", None),
     ("run custom.onnx", "com.example::Softsign is not a known operator.*`--plugin FILE`", None),
     ("run image.onnx -i nhcw.npy", r"No such file or directory\. Did you mean nhwc.npy\?", None),
     ("run image.onnx -i nhwc.npy", r"Put the channels first, as `x.transpose\(0, 3, 1, 2\)`", None),
@@ -71,6 +78,7 @@ BAD_ARGUMENTS = [
     ("text.onnx", "choose from (run), bench", "{} text.onnx"),
     ("cache show kernel", r"did you mean '(kernels)'", None),
     ("run text.onnx --dims seq=2", r"did you mean (\S+)\?.*`gpurt run --help`", "run text.onnx {} seq=2"),
+    ("bench text.onnx --dim seq=long", "'long' is neither a whole number nor another --dim", None),
     ("generate checkpoint hello there", "quote text that has spaces", None),
     ("run text.onnx --fp16", "did you mean --option use_float16=1", None),
     ("run text.onnx --provider cup", "choose from cuda, (cpu)", "run text.onnx --provider {}"),
@@ -100,6 +108,31 @@ def test_a_mistake(gpurt_says, mistake, pattern, mended):
 @pytest.mark.parametrize(("mistake", "pattern", "mended"), BAD_ARGUMENTS)
 def test_a_bad_argument(gpurt_says, mistake, pattern, mended):
     make_and_mend(gpurt_says, mistake, 2, pattern, mended)
+
+
+def test_inputs_that_cannot_be_drawn_can_be_given(gpurt_says):
+    onnx.save(
+        model("(string[n] s, seq(float[2]) q) => (t, n) { t = Identity(s)  n = SequenceLength(q) }"), "m.onnx"
+    )
+    assert "np.save(FILE, ['some', 'text'])" in gpurt_says("run m.onnx", 1)[1]
+    np.save("s.npy", ["some", "text"])
+    assert "from_list(arrays)" in gpurt_says("run m.onnx -i s.npy", 1)[1]
+    Path("q.pb").write_bytes(onnx.numpy_helper.from_list([np.ones(2, np.float32)]).SerializeToString())
+    gpurt_says("run m.onnx -i s.npy -i q.pb")
+
+
+def test_a_source_and_its_quantized_model_in_the_wrong_order(gpurt_says):
+    nodes = "q, scale, zero = DynamicQuantizeLinear(x)  y = DequantizeLinear(q, scale, zero)"
+    onnx.save(model(f"(float[n] x) => (float[n] y) {{ {nodes} }}"), "int8.onnx")
+    onnx.save(model(UNARY.format("Identity")), "float.onnx")
+    assert "swap them" in gpurt_says("check float.onnx --against int8.onnx", 1)[1]
+    assert "swap them" not in gpurt_says("check int8.onnx --against float.onnx")[1]
+
+
+@pytest.mark.sweep
+def test_a_failure_that_is_reduced_speaks_of_flags(gpurt_says):
+    assert "`--plugin FILE`" in gpurt_says("check custom.onnx --reduce bug.onnx", 1)[0]
+    assert "the weight 'weight'" not in gpurt_says("check alone.onnx --reduce other.onnx", 1)[1]
 
 
 def test_weights_that_were_left_behind_can_follow(gpurt_says):

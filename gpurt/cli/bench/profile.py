@@ -133,7 +133,7 @@ def _step_row(event: Event, peaks: Mapping[str, DevicePeaks]) -> Row:
 
 
 def _node_key(row: Row) -> Hashable:
-    return _operator_key(row), *row["nodes"]
+    return row["provider"], *row["op_types"], *row["nodes"]
 
 
 def _operator_key(row: Row) -> Hashable:
@@ -147,6 +147,7 @@ def _merge(rows: Iterable[Row], key_of: Callable[[Row], Hashable]) -> dict[Hasha
         if (total := merged.get(key := key_of(row))) is None:
             merged[key] = dict(row)
             continue
+        total["family"] = min(total["family"], row["family"], key=list(StepFamily).index)
         total["kernels"] = list(dict.fromkeys([*total["kernels"], *row["kernels"]]))
         for name in ("steps", "seconds", "bytes", "flops", "memory_seconds", "arithmetic_seconds"):
             total[name] += row[name]
@@ -176,7 +177,7 @@ def print_report(report: Mapping[str, Any], most_rows: int, sizes: str) -> None:
     run, steps = report["run_seconds"], report["step_seconds"]
     title = f"Profile of {counted(report['runs'], 'run')}" + f" at {sizes}" * bool(sizes)
     parts = map(format_seconds, (run, steps, max(run - steps, 0)))
-    text = "{}: {} a run, of which {} in steps and {} around them.".format(title, *parts)
+    text = "{}: {} a run, of which {} in steps and {} around them, profiling included.".format(title, *parts)
     lines = ["", *wrap(text, "", 3)]
     for peaks in report["peaks"].values():
         rates = peaks["flops_per_second"]

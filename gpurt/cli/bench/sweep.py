@@ -7,8 +7,9 @@ from typing import Any
 
 import gpurt
 from gpurt.cli.bench.latency import format_figure
+from gpurt.cli.error_messages import describe
 from gpurt.cli.layout import fit_table
-from gpurt.cli.terminal import CommandError, one_line, print_status, printable
+from gpurt.cli.terminal import CommandError, print_status, printable
 
 RUNTIMES = ("gpurt", "onnxruntime", "onnxruntime by default")
 
@@ -16,7 +17,18 @@ Point = dict[str, Any]  # a report, with its `sizes`; or those and an `error`
 
 
 def swept_names(arguments: argparse.Namespace) -> list[str]:
-    return [name for name, sizes in dict(arguments.dim).items() if len(sizes) > 1]
+    return [name for name, sizes in _listed_sizes(arguments).items() if len(sizes) > 1]
+
+
+def _listed_sizes(arguments: argparse.Namespace) -> dict[str, list[int]]:
+    """Returns the sizes of each `--dim` that has its own. The others name one of these."""
+    given = dict(arguments.dim)
+    listed = {name: sizes for name, sizes in given.items() if isinstance(sizes, list)}
+    if unknown := [text for text in given.values() if isinstance(text, str) and text not in listed]:
+        raise argparse.ArgumentTypeError(
+            f"argument --dim: {unknown[0]!r} is neither a whole number nor another --dim that has numbers"
+        )
+    return listed
 
 
 def label(sizes: Mapping[str, int], names: Sequence[str]) -> str:
@@ -27,9 +39,10 @@ def measure_points(
     arguments: argparse.Namespace, measure: Callable[[argparse.Namespace], Point]
 ) -> list[Point]:
     """Measures each combination. After the first, one that fails, as a large one may, is only recorded."""
-    choices, swept, points = dict(arguments.dim), swept_names(arguments), list[Point]()
+    choices, swept, points = _listed_sizes(arguments), swept_names(arguments), list[Point]()
     for combination in itertools.product(*choices.values()):
         sizes = dict(zip(choices, combination, strict=True))
+        sizes |= {name: sizes[other] for name, other in dict(arguments.dim).items() if name not in choices}
         if swept:
             print_status(f"At {label(sizes, swept)}:")
         try:
@@ -43,7 +56,7 @@ def measure_points(
         ) as error:
             if not points:
                 raise
-            report = {"error": one_line(str(error) or type(error).__name__)}
+            report = {"error": describe(error)}
             print_status(f"gpurt: error: at {label(sizes, swept)}: {report['error']}")
         points.append({"sizes": sizes, **report})
     return points

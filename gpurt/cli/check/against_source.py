@@ -3,6 +3,7 @@
 import argparse
 import math
 import re
+import warnings
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -66,6 +67,12 @@ def compare_with_source(arguments: argparse.Namespace) -> SourceOutcome:
     model, provider = source_model(arguments.model, session), main_provider(session)
     source = source_model_for(arguments.against, [CPU, *session.get_providers()])
     precision = _precision(model.read(), session)
+    if precision == "float32" and _is_quantized(source.read()):
+        warnings.warn(
+            f"the source {arguments.against} is quantized, and the model is not; swap them to find the "
+            "layers that quantize badly",
+            stacklevel=1,
+        )
     feeds, outputs = _run_whole(arguments, session)
     del session  # from here on, only some layers' weights are in memory
     print_status("Comparing the models layer by layer...")
@@ -145,9 +152,13 @@ def _in_source_form(pairing: TensorPairing, name: str, own_name: str, output: ob
     return output
 
 
+def _is_quantized(model: onnx.ModelProto) -> bool:
+    return any(_QUANTIZED.search(node.op_type) for graph in all_graphs(model) for node in graph.node)
+
+
 def _precision(model: onnx.ModelProto, session: gpurt.InferenceSession) -> str:
     """Returns the coarsest form in which the model holds its numbers."""
-    if any(_QUANTIZED.search(node.op_type) for graph in all_graphs(model) for node in graph.node):
+    if _is_quantized(model):
         return "quantized"
     halves = {each.name for each in half_dtypes_computed_in(model, session)}
     halves |= {each.type.removeprefix("tensor(").removesuffix(")") for each in session.get_inputs()}

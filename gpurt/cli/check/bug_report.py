@@ -114,8 +114,9 @@ class BugReport:
         open_model = opener(on_the_cpu(self.arguments), excerpt.whole)
         for tensor in _tensors(model):
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                graph = helper.make_graph([], "weight", [], [onnx.ValueInfoProto(name="weight")], [tensor])
-                graph.initializer[0].name = "weight"
+                name = tensor.name or "weight"  # a Constant's has none
+                graph = helper.make_graph([], "weight", [], [onnx.ValueInfoProto(name=name)], [tensor])
+                graph.initializer[0].name = name
                 (array,) = open_model(helper.make_model(graph, opset_imports=model.opset_import)).run(
                     None, {}
                 )

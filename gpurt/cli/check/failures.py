@@ -17,9 +17,9 @@ import onnx
 import gpurt
 from gpurt.cli.check.model_graph import Values
 from gpurt.cli.check.piece_runner import on_the_cpu, opener
+from gpurt.cli.error_messages import in_flag_terms
 from gpurt.cli.model_files import SourceModel
 from gpurt.cli.sessions import open_session
-from gpurt.cli.terminal import one_line
 
 Result = TypeVar("Result")
 
@@ -49,7 +49,7 @@ def attempt(
         for _ in range(runs):
             session.run(None, feeds)
     except Exception as error:  # a plugin may raise anything
-        return Failure("error", one_line(f"{type(error).__name__}: {error}"))
+        return Failure("error", in_flag_terms(f"{type(error).__name__}: {error}"))
     return None
 
 

@@ -56,6 +56,7 @@ class FailureSearch:
     def _first_failure(self) -> tuple[Failure | None, Values]:
         session = session_of_inputs(self._arguments, self.model)
         small, large = (make_feeds(session, self._arguments, size) for size in (1, SECOND_SIZE))
+        session.run(None, small)  # inputs that the model's declarations refuse are no fault to report
         for feeds in [small] if shapes_of(large) == shapes_of(small) else [small, large]:
             call = self._arguments, self.model, None, feeds, runs_to_replay(self.provider)
             failure = in_a_child(attempt, *call)

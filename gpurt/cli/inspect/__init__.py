@@ -4,12 +4,13 @@ import argparse
 from typing import Any
 
 import gpurt
+from gpurt.cli.error_messages import describe
 from gpurt.cli.feeds import add_feed_arguments, make_feeds, showing_shapes
 from gpurt.cli.inspect import details, screen
 from gpurt.cli.inspect.estimates import estimate_run
 from gpurt.cli.inspect.summary import summarize
 from gpurt.cli.sessions import add_model_arguments, at_least, open_session, session_options
-from gpurt.cli.terminal import CommandError, add_json_argument, one_line, print_json, print_status
+from gpurt.cli.terminal import CommandError, add_json_argument, print_json, print_status
 from gpurt.options import DRY_RUN
 
 
@@ -35,7 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
         print_json({"source": source}) if arguments.json else print(source)
         return
     estimate = estimate_run(session, feeds, outputs, virtual)
-    report["summary"] = summarize(estimate, failure)
+    report["summary"] = summarize(estimate, failure, _has_sizes(arguments))
     if arguments.json:
         print_json(report)
         return
@@ -44,6 +45,10 @@ def run(arguments: argparse.Namespace) -> None:
         details.print_placements(report, arguments.nodes)
     if arguments.steps:
         details.print_plans(report)
+
+
+def _has_sizes(arguments: argparse.Namespace) -> bool:
+    return bool(arguments.input or arguments.dim or arguments.shape)
 
 
 def _open_dry_run(arguments: argparse.Namespace, device: gpurt.OrtEpDevice) -> gpurt.InferenceSession:
@@ -64,11 +69,11 @@ def _make_plans(
         with showing_shapes(feeds):
             return feeds, session.run(None, feeds), None
     except (CommandError, gpurt.InvalidArgument, gpurt.RuntimeException, gpurt.Fail) as error:
-        reason = one_line(str(error))
+        reason = describe(error)
         if arguments.arch and session.explain().plans:  # the placeholders of their results may be to blame
             return feeds, [], reason
         are_inputs_to_blame = isinstance(error, CommandError | gpurt.InvalidArgument)
-        if not are_inputs_to_blame or arguments.kernel or arguments.input or arguments.dim or arguments.shape:
+        if not are_inputs_to_blame or arguments.kernel or _has_sizes(arguments):
             raise
         print_status(f"gpurt: warning: there is no plan to show without --input or --dim: {reason}")
         return feeds, [], reason

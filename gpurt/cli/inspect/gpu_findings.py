@@ -99,7 +99,7 @@ def _layout_copies(run: RunEstimate) -> Iterator[Finding]:
     if steps := [step for step in run.gpu_steps if step.cost.family == StepFamily.COPY]:
         largest = max(steps, key=lambda step: step.cost.bytes)
         problem = (
-            f"{counted(len(steps), 'layout copy', 'layout copies')} move "
+            f"{counted(len(steps), 'layout copy', 'layout copies')}, moving "
             f"{format_quantity(sum(step.cost.bytes for step in steps), 'B')}. The largest is step "
             f"{largest.number}, for {node_name(largest.origins[0])}."
         )
@@ -117,8 +117,12 @@ def _small_kernels(run: RunEstimate) -> Iterator[Finding]:
         return
     leading = (each.shape[0] for each in run.session.get_inputs() if each.shape)
     advice = "Export with a dynamic batch axis, and run several requests at once."
-    if batch := next((name for name in leading if name in run.named_sizes), None):
-        sizes = ",".join(str(max(run.named_sizes[batch], 1) * factor) for factor in (1, 8, 32))
-        advice = f"Run larger batches. `gpurt bench --dim {shlex.quote(f'{batch}={sizes}')}` shows the gain."
+    sizes = run.named_sizes
+    if named := [name for name in dict.fromkeys(leading) if name in sizes]:
+        batch, *others = named  # an exporter may give each input's batch axis its own name
+        dims = [f"{batch}={','.join(str(max(sizes[batch], 1) * factor) for factor in (1, 8, 32))}"]
+        dims += (f"{name}={batch}" for name in others if sizes[name] == sizes[batch])
+        flags = " ".join(f"--dim {shlex.quote(each)}" for each in dims)
+        advice = f"Run larger batches. `gpurt bench {flags}` shows the gain."
     problem = f"These sizes do not fill the GPU: most of its time goes on starting {len(kernels):,} kernels."
     yield Finding("small_kernels", starts, problem, advice)

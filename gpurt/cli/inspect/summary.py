@@ -10,7 +10,7 @@ from gpurt.cli.terminal import CUDA
 from gpurt.roofline import StepFamily
 
 
-def summarize(run: RunEstimate, failure: str | None) -> dict[str, Any]:
+def summarize(run: RunEstimate, failure: str | None, has_given_sizes: bool) -> dict[str, Any]:
     """`failure` says why the run did not finish, if so."""
     nodes = Counter(node.provider for node in run.nodes)
     groups = Counter(group.ep_name for group in run.groups)
@@ -36,7 +36,7 @@ def summarize(run: RunEstimate, failure: str | None) -> dict[str, Any]:
         "families": _families(run),
         "estimated_seconds": None if failure else run.seconds,
         "findings": [each._asdict() for each in findings],
-        "caveats": _caveats(run, failure),
+        "caveats": _caveats(run, failure, has_given_sizes),
     }
 
 
@@ -59,9 +59,14 @@ def _families(run: RunEstimate) -> list[dict[str, Any]]:
     ]
 
 
-def _caveats(run: RunEstimate, failure: str | None) -> list[str]:
+def _caveats(run: RunEstimate, failure: str | None, has_given_sizes: bool) -> list[str]:
     """Returns the sentences that say what the report leaves out."""
     caveats = []
+    inner_sizes = (size for each in run.session.get_inputs() for size in each.shape[1:])
+    if run.steps and not has_given_sizes and not all(isinstance(size, int) for size in inner_sizes):
+        caveats.append(
+            "Dynamic sizes were taken as 1. Costs depend on them: give yours with --dim, --shape or -i."
+        )
     breaks = [step for step in run.steps if step.cost.family == StepFamily.GRAPH_BREAK]
     if run.is_dry_run and (breaks or (failure and run.steps)):
         caveats.append(
