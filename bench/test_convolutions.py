@@ -17,9 +17,9 @@ def time_runs(compare_runs, path, feeds, warm_up, limit=None):
     assert_same(results, oracle_session(path).run(None, feeds), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(("batch", "limit"), [(1, 1.6), (8, 3)])
-def test_resnet(compare_runs, batch, limit):
-    time_runs(compare_runs, zoo.resnet(), {"pixel_values": noise(batch, 3, 224, 224)}, warm_up=2, limit=limit)
+@pytest.mark.parametrize("batch", [1, 8])
+def test_resnet(compare_runs, batch):
+    time_runs(compare_runs, zoo.resnet(), {"pixel_values": noise(batch, 3, 224, 224)}, warm_up=2, limit=1.6)
 
 
 @pytest.mark.parametrize(

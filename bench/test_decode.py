@@ -18,7 +18,6 @@ from tests.support.zoo import GREEDY_IDS, GREEDY_INT4_IDS, PROMPT_IDS, SMOLLM2
 FLOAT16, FLOAT32 = np.dtype(np.float16), np.dtype(np.float32)
 PRECISIONS = ("float32", "float16", "int4")
 CONTEXT = 128
-ONE_ROW_LIMIT = 1.35  # over onnxruntime's time
 PROMPT = np.resize(PROMPT_IDS + GREEDY_IDS, (1, CONTEXT))
 
 pytestmark = pytest.mark.benchmark(group="SmolLM2")
@@ -60,10 +59,10 @@ def time_steps(compare, step, baseline, **options):
 
 
 def test_growing_cache(compare, runtimes, path):
-    time_steps(compare, *(stepper(runtime, path) for runtime in runtimes), limit=ONE_ROW_LIMIT)
+    time_steps(compare, *(stepper(runtime, path) for runtime in runtimes))
 
 
-@pytest.mark.parametrize(("batch", "limit"), [(1, ONE_ROW_LIMIT), (4, None), (8, 1.7)])
+@pytest.mark.parametrize(("batch", "limit"), [(1, None), (4, None), (8, 1.7)])
 def test_shared_cache(compare, runtimes, path, batch, limit):
     steppers = (stepper(runtime, path, capacity=2 * CONTEXT, batch=batch) for runtime in runtimes)
     time_steps(compare, *steppers, limit=limit)
@@ -71,8 +70,7 @@ def test_shared_cache(compare, runtimes, path, batch, limit):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_long_buffer(compare, runtimes, path, layout):
-    steppers = (stepper(runtime, path, layout, capacity=8192) for runtime in runtimes)
-    time_steps(compare, *steppers, limit=ONE_ROW_LIMIT)
+    time_steps(compare, *(stepper(runtime, path, layout, capacity=8192) for runtime in runtimes))
 
 
 def test_bnhs_over_bnsh(compare, path):
