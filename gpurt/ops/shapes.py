@@ -32,17 +32,15 @@ def _in_terms_of(known: dims.Shape, wanted: Sequence[Dim]) -> list[Dim]:
     keeps an axis looks like one that needs a copy.
     """
 
-    def symbolic_and_not_in(sizes: Sequence[Dim], others: Sequence[Dim]) -> list[Dim]:
-        return [a for a in sizes if isinstance(a, dims.Sym) and not any(dims.same(a, b) for b in others)]
+    def is_unmatched(size: Dim, others: Sequence[Dim]) -> bool:
+        return isinstance(size, dims.Sym) and not any(dims.same(size, other) for other in others)
 
-    lost = {dims.traced_value(size): size for size in symbolic_and_not_in(known, wanted)}
-    new = symbolic_and_not_in(wanted, known)
-    twins = [
-        lost.get(dims.traced_value(size)) if any(size is each for each in new) else None for size in wanted
-    ]
-    return [
-        twin if twin is not None and twin == size else size for size, twin in zip(wanted, twins, strict=True)
-    ]
+    unmatched = {dims.traced_value(size): size for size in known if is_unmatched(size, wanted)}
+    sizes = []
+    for size in wanted:
+        twin = unmatched.get(dims.traced_value(size), size) if is_unmatched(size, known) else size
+        sizes.append(twin if twin == size else size)  # the comparison records the guard
+    return sizes
 
 
 @operator("Reshape", since=5)

@@ -70,6 +70,7 @@ class SegmentLoop:
 
     @staticmethod
     def is_candidate(node: ir.Node) -> bool:
+        """Whether the node is a Loop that slices and reduces, with no operator that this module lacks."""
         inner = list(scopes.nested_nodes(node)) if (node.domain, node.op_type) == ("", "Loop") else []
         kinds = {each.op_type if each.domain == "" else "" for each in inner}
         is_known = kinds <= {*_REDUCTIONS, *_ELEMENTWISE, *_RESHAPES, *_OTHERS}
@@ -79,7 +80,7 @@ class SegmentLoop:
         self, inputs: Sequence[Tensor | None], outer: Mapping[ir.Value, Tensor]
     ) -> tuple[Tensor, ...] | None:
         """Returns the loop's outputs, or None if it has to iterate."""
-        trip_count, condition, *initial = inputs if len(inputs) >= 2 else (*inputs, None, None)[:2]
+        trip_count, condition, *initial = *inputs, *[None] * (2 - len(inputs))
         try:
             _assume(condition is None or _known_number(condition))
             if trip_count is not None and not initial:
@@ -109,14 +110,10 @@ class SegmentLoop:
         (empty, first), (result, _) = initial[::order], self._node.outputs[::order]
         _assume(traced_items(empty) == [] and _is_only_concatenated(result))
         _assume(first.dtype == dtypes.INT64 and first.rank == 0 and _known_number(first) == 0)
-        (sequence, counter), (longer, following) = (
-            self._body.inputs[2:][::order],
-            self._body.outputs[1:][::order],
-        )
-        (tested, limit), (shorter, item) = (
-            _inputs_of(self._body.outputs[0], "Less"),
-            _inputs_of(longer, "SequenceInsert"),
-        )
+        sequence, counter = self._body.inputs[2:][::order]
+        longer, following = self._body.outputs[1:][::order]
+        tested, limit = _inputs_of(self._body.outputs[0], "Less")
+        shorter, item = _inputs_of(longer, "SequenceInsert")
         _assume(tested is following and limit in outer and shorter is sequence)
         batch = _Iterations(_known_number(outer[limit]), self._bind)
         nodes = [node for node in self._body if node is not longer.producer()]

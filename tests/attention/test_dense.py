@@ -153,6 +153,8 @@ def test_what_the_kernels_decline_is_explained(provider, dtype, size, value_size
     assert (reason in str(session.explain())) == (provider == support.CUDA)
 
 
+@pytest.mark.sweep
+@pytest.mark.sample
 @pytest.mark.parametrize(("size", "value_size"), [(12, 12), (8, 16), (16, 5)])
 def test_heads_of_any_sizes_are_padded_and_stay_fused(provider, size, value_size):
     inputs = normals(0, FLOAT32, (2, 2, 3, size), (2, 1, 5, size), (2, 1, 5, value_size))

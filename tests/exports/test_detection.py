@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.exports.graphs import Checked, Graph, feeds_for
-from tests.support import CUDA, assert_same, oracle_session, session
+from tests.support import CPU, CUDA, assert_same, oracle_session, session
 
 HEADS, POINTS, LEVELS = 2, 3, [(4, 5), (2, 3)]
 
@@ -47,9 +47,9 @@ def test_deformable_attention_stores_no_samples(provider, channels, join, settin
             assert steps.total() == len(LEVELS) + 1
 
 
-def test_deformable_attention_whose_samples_are_read_stays_apart(provider):
+def test_deformable_attention_whose_samples_are_read_stays_apart():
     graph, result, samples = deformable_attention(8, "stack")
-    model = Checked(graph.model(result, samples), provider)
+    model = Checked(graph.model(result, samples))
     model.run(B=2, S=5)
     assert "something else reads its samples" in model.notes
 
@@ -90,6 +90,7 @@ def slice_assignment(shape, ranges):
         (("B", 6, 4), (None, range(1, 4), range(2)), False),
     ],
 )
+@pytest.mark.parametrize("provider", [CPU, pytest.param(CUDA, marks=pytest.mark.sweep)])
 def test_assigning_one_slice_needs_no_scatter(provider, shape, ranges, is_one_slice):
     model = Checked(slice_assignment(shape, ranges), provider)
     assert [bool(steps["scatter"]) for steps in model.run_each()] == [not is_one_slice] * 4

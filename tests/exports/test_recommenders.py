@@ -45,7 +45,7 @@ def test_a_weighted_sum_stores_no_products():
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("heads", [1, 2])
+@pytest.mark.parametrize("heads", [pytest.param(1, marks=pytest.mark.sweep), 2])
 def test_multihead_attention_with_the_sequence_first_needs_no_copies(heads):
     """As `torch.nn.MultiheadAttention(batch_first=True)` is exported."""
     graph, width = Graph(), 8 * heads

@@ -34,6 +34,8 @@ def test_padding_to_a_whole_frame_copies_once():
     assert model.run_each(((2, 9), (3, 12), (3, 13)))[1:] == [{"map": 1, "gather": 1}] * 2
 
 
+@pytest.mark.sweep
+@pytest.mark.sample
 def test_a_norm_over_time_between_convolutions_is_an_instance_norm():
     graph = Graph()
     x = graph.Conv(graph.input("x", "B", 8, "S"), graph.weight(8, 8, 3), pads=[1, 1])
@@ -44,6 +46,7 @@ def test_a_norm_over_time_between_convolutions_is_an_instance_norm():
         assert (steps["group_statistics"], steps["normalize"]) == (1, 0)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("length", [5, 20])
 def test_a_short_stft_is_one_matmul_with_a_real_first_bin(length):
     graph = Graph()
