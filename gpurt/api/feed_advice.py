@@ -78,7 +78,10 @@ def for_failed_node(message: str, model: PreparedGraph, feeds: Mapping[str, Arra
             "if positions, shorten the input"
         )
     if "must have one type" in message:
-        return "The model lacks a Cast there, as after a faulty conversion to float16; convert it again"
+        return (
+            "The model lacks a Cast there, as after a faulty conversion to float16; convert it again. If "
+            "onnxruntime's converter failed in shape inference, pass it use_symbolic_shape_infer=False"
+        )
     if not _ABOUT_SIZES.search(message.removeprefix(describe_node(node))) or not feeds:
         return None
     shapes = {name: list(array.shape) for name, array in list(feeds.items())[:_MOST_SHAPES]}

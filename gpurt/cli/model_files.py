@@ -10,7 +10,6 @@ from google.protobuf.message import DecodeError
 
 import gpurt
 from gpurt.cli.terminal import CommandError
-from gpurt.package.schema import MANIFEST_FILE
 from gpurt.wrong_files import explain_file, explain_folder
 
 WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -56,7 +55,7 @@ def source_model_for(model: Path, providers: Sequence[str]) -> SourceModel:
     """Returns a file as it is, and for a package, the variant of the first of `providers` that has one."""
     if not model.is_dir():
         return SourceModel(model)
-    if not (model / MANIFEST_FILE).exists():
+    if not (model / "manifest.json").exists():
         raise CommandError(f"{model} is a folder, and no package. {explain_folder(model)}")
     package = gpurt.ModelPackageContext(model)
     (component,) = package.get_component_names()

@@ -38,7 +38,7 @@ MISTAKES = [
     ("run unpulled.onnx", "unpulled.data.*Git LFS pointer", None),
     ("run future.onnx", r"^gpurt: error: Relu node.*opset 99 is newer.*export with opset \d+ or lower", None),
     ("run gelu13.onnx", r"Export the model with opset (\d+) or later", "run gelu{}.onnx"),
-    ("run mixed.onnx", "must have one type.*lacks a Cast", None),
+    ("run mixed.onnx", "must have one type.*lacks a Cast.*use_symbolic_shape_infer=False", None),
     ("check text.onnx --against lfs.onnx", "Git LFS pointer", None),
     ("check text.onnx --against repo", r"a folder.*such as (\S+)", "check text.onnx --against {}"),
     ("check image.onnx -i nhwc.npy --reduce bug.onnx", "Put the channels first", None),

@@ -121,7 +121,7 @@ class TestInThisProcess:
 
     def test_a_fault_that_does_not_recur_leaves_no_files(self, check, monkeypatch):
         save_chain()
-        run, errors = gpurt.InferenceSession.run, iter([0, 0, 0, 0, 1])
+        run, errors = gpurt.InferenceSession.run, iter([0, 0, 0, 0, 0, 1])
         monkeypatch.setattr(gpurt.InferenceSession, "run", lambda *x: [y + next(errors, 0) for y in run(*x)])
         assert check("m.onnx --reduce bug.onnx", status=1)["reduced"] is None
         assert os.listdir() == ["m.onnx"]
