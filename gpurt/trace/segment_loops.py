@@ -80,7 +80,7 @@ class SegmentLoop:
         self, inputs: Sequence[Tensor | None], outer: Mapping[ir.Value, Tensor]
     ) -> tuple[Tensor, ...] | None:
         """Returns the loop's outputs, or None if it has to iterate."""
-        trip_count, condition, *initial = [*inputs, *[None] * (2 - len(inputs))]
+        (trip_count, condition), initial = [*inputs, None, None][:2], inputs[2:]
         try:
             _assume(condition is None or _known_number(condition))
             if trip_count is not None and not initial:
