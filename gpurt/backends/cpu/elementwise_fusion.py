@@ -74,7 +74,7 @@ class _ChainOp(NamedTuple):
     """One elementwise op of a fused chain."""
 
     function: Callable[..., Any]
-    operands: list[int]  # among the chain's operands, and then the results of its ops
+    operands: list[int]  # among the block of the result, the chain's operands, and the results of its ops
     takes_out: bool
     spent: int | None  # a value that nothing reads later, which this op can overwrite
 
@@ -87,21 +87,19 @@ class BlockedChain:
     ) -> None:
         self._dtype, self._overwrites = chain.result.dtype, overwrites
         made = [node.outputs[0] for node in chain.nodes]
-        index_of = {tensor: index for index, tensor in enumerate([*chain.operands, *made])}
+        index_of = {tensor: index for index, tensor in enumerate([None, *chain.operands, *made])}
         last_reader = {tensor: node for node in chain.nodes for tensor in node.operands}
         owned = made if overwrites is None else [*made, chain.operands[overwrites]]
+        is_target_free = overwrites is None
         self._ops = []
         for node in chain.nodes:
-            function = bind(node)
-            spent = (
-                index_of[tensor]
-                for tensor in node.operands
-                if tensor in owned and last_reader[tensor] is node and tensor.dtype == node.outputs[0].dtype
-            )
+            function, dtype = bind(node), node.outputs[0].dtype
+            dying = (x for x in node.operands if x in owned and last_reader[x] is node and x.dtype == dtype)
+            spent = next((index_of[x] for x in dying), None)
+            if spent is None and is_target_free and takes_out(function) and dtype == self._dtype:
+                spent, is_target_free = index_of[None], False
             self._ops.append(
-                _ChainOp(
-                    function, [index_of[x] for x in node.operands], takes_out(function), next(spent, None)
-                )
+                _ChainOp(function, [index_of[x] for x in node.operands], takes_out(function), spent)
             )
 
     def __call__(self, *operands: NDArray, shape: tuple[int, ...]) -> NDArray:
@@ -116,13 +114,13 @@ class BlockedChain:
         ]
 
         def compute(index: Index) -> None:
-            self._compute_block(result[index], [x[index] if x.ndim else x for x in whole])
+            self._compute_block([result[index], *[x[index] if x.ndim else x for x in whole]])
 
         for_each_block(compute, shape)
         return result
 
-    def _compute_block(self, target: NDArray, values: list[Any]) -> None:
-        last = self._ops[-1]
+    def _compute_block(self, values: list[Any]) -> None:
+        target, last = values[0], self._ops[-1]
         for op in self._ops:
             function, operands, has_out, spent = op
             arguments = [values[index] for index in operands]
