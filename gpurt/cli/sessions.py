@@ -119,6 +119,11 @@ def main_provider(session: gpurt.InferenceSession) -> str:
     return next((name for name in session.get_providers() if name in busy), CPU)
 
 
+def has_cuda_flag(session: gpurt.InferenceSession, option: str) -> bool:
+    """Whether the session has a CUDA provider with this option, such as use_float16, turned on."""
+    return session.get_provider_options().get(CUDA, {}).get(option, "0").lower() in ("1", "true")
+
+
 def import_onnxruntime() -> ModuleType | None:
     """Returns the real onnxruntime, or None if it is absent or gpurt stands in for it."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"

@@ -139,7 +139,9 @@ def _look_at_values(arguments: argparse.Namespace, outcome: RuntimeOutcome) -> V
     open_model = opener(on_the_cpu(arguments) if is_sound else arguments, outcome.model)
     runner = PieceRunner(outcome.model.read(), outcome.feeds, open_model)
     try:
-        return report_values(Survey(runner.flattened()), outcome.outputs)
+        return report_values(
+            Survey(runner.flattened(), outcome.uses_float16 and not is_sound), outcome.outputs
+        )
     except RUN_ERRORS as error:
         warnings.warn(f"no NaN or overflow was looked for inside the model: {error}", stacklevel=1)
         return ValueReport()

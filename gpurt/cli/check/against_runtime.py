@@ -21,7 +21,7 @@ from gpurt.cli.check.reference import ReferenceFailure, ReferenceRuntime, Refere
 from gpurt.cli.check.sync_points import find_sync_points
 from gpurt.cli.feeds import make_feeds, shapes_of, showing_shapes
 from gpurt.cli.model_files import SourceModel, all_graphs, source_model
-from gpurt.cli.sessions import main_provider, open_session
+from gpurt.cli.sessions import has_cuda_flag, main_provider, open_session
 from gpurt.cli.sizes import without_unused_cache_slots
 from gpurt.cli.terminal import (
     CPU,
@@ -59,6 +59,7 @@ class RuntimeOutcome:
     reference: ReferenceRuntime
     feeds: Values
     outputs: Values
+    uses_float16: bool  # the provider's option
 
 
 def compare_with_runtime(arguments: argparse.Namespace) -> RuntimeOutcome:
@@ -119,12 +120,13 @@ def _compare(
                     report.first_difference = stepped.first_difference(tolerance)
         report.errors = {name: max(error, report.errors.get(name, 0)) for name, error in errors.items()}
         if not report.agrees:
-            return RuntimeOutcome(report, source, reference, feeds, actual)
-    if vacuous := [name for name, value in expected.items() if _has_no_finite_values(value)]:
+            break
+    vacuous = [name for name, value in expected.items() if _has_no_finite_values(value)]
+    if vacuous and report.agrees:
         warnings.warn(
             f"{vacuous[0]!r} holds no finite number, so it proves little; give real inputs", stacklevel=1
         )
-    return RuntimeOutcome(report, source, reference, feeds, actual)
+    return RuntimeOutcome(report, source, reference, feeds, actual, has_cuda_flag(session, "use_float16"))
 
 
 def _paired_runs(
@@ -191,6 +193,5 @@ def half_dtypes_computed_in(model: onnx.ModelProto, session: gpurt.InferenceSess
     for node in nodes:
         if operands.intersection(node.output):
             types |= {each.i if each.name == "to" else each.t.data_type for each in node.attribute}
-    options = session.get_provider_options().get(CUDA, {})
-    is_lowered = "1" in map(options.get, ("use_float16", "use_tf32"))
+    is_lowered = has_cuda_flag(session, "use_float16") or has_cuda_flag(session, "use_tf32")
     return {_HALVES[each] for each in types if each in _HALVES} | ({FLOAT16} if is_lowered else set())

@@ -21,7 +21,7 @@ from gpurt.cli.check.piece_runner import RUN_ERRORS
 from gpurt.cli.check.value_report import ValueReport, keyword_argument, names_of, report_values
 from gpurt.cli.feeds import make_feeds, shapes_of, showing_shapes
 from gpurt.cli.model_files import SourceModel, all_graphs, source_model, source_model_for
-from gpurt.cli.sessions import main_provider, open_session
+from gpurt.cli.sessions import has_cuda_flag, main_provider, open_session
 from gpurt.cli.terminal import CPU, print_status, print_table, printable
 
 _TOLERANCES = {"float32": 0.001, "float16": 0.02, "bfloat16": 0.05, "quantized": 0.1}
@@ -74,9 +74,10 @@ def compare_with_source(arguments: argparse.Namespace) -> SourceOutcome:
             stacklevel=1,
         )
     feeds, outputs = _run_whole(arguments, session)
+    uses_float16 = has_cuda_flag(session, "use_float16")
     del session  # from here on, only some layers' weights are in memory
     print_status("Comparing the models layer by layer...")
-    pairing, output_names = pair_models(arguments, model, source, feeds)
+    pairing, output_names = pair_models(arguments, model, source, feeds, uses_float16)
     comparison = LayerComparison(pairing)
     errors = comparison.output_errors(
         {name: _in_source_form(pairing, name, ours, outputs[ours]) for name, ours in output_names.items()}

@@ -17,7 +17,7 @@ from gpurt.wording import quoted
 
 
 def pair_models(
-    arguments: argparse.Namespace, model: SourceModel, source: SourceModel, feeds: Values
+    arguments: argparse.Namespace, model: SourceModel, source: SourceModel, feeds: Values, uses_float16: bool
 ) -> tuple[TensorPairing, dict[str, str]]:
     """Runs the source on the CPU and the model on the chosen provider.
 
@@ -35,7 +35,7 @@ def pair_models(
             f"{model.path} and {source.path} have no output in common; is one the other's source?"
         )
 
-    own_survey = Survey(PieceRunner(ours, feeds, opener(arguments, model)).flattened())
+    own_survey = Survey(PieceRunner(ours, feeds, opener(arguments, model)).flattened(), uses_float16)
     encodings, their_feeds = find_encodings(own_survey), Values()
     for name, own_name in inputs.items():
         their_feeds[name] = feeds[own_name]

@@ -1,5 +1,6 @@
 """Says where a NaN or an infinity first arose, and why."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +10,11 @@ import onnx
 
 from gpurt.cli.check.mask_fills import is_float_tensor
 from gpurt.cli.check.model_graph import ModelGraph, Values, describe
-from gpurt.dtypes import NDArray
+from gpurt.dtypes import FLOAT32, NDArray
 
 _WITH_A_DOMAIN = ("Log", "Sqrt", "Pow", "Acos", "Asin", "Acosh", "Atanh", "ReduceLogSum")
 _DIVISORS = {"Div": 1, "Mod": 1, "Reciprocal": 0}
+_LOWERED_BY_USE_FLOAT16 = re.compile("MatMul|Gemm|Einsum|Conv|Attention")
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ def origin_at_input(name: str, value: NDArray) -> NonFiniteOrigin:
 
 
 def origin_at_node(
-    graph: ModelGraph, at: int, name: str, result: NDArray, fills: Values, others: Values
+    graph: ModelGraph, at: int, name: str, result: NDArray, fills: Values, others: Values, uses_float16: bool
 ) -> NonFiniteOrigin:
     """Explains a result whose computed operands are finite, but for the `fills` of masks."""
     node = graph.nodes[at]
@@ -39,11 +41,12 @@ def origin_at_node(
         if is_float_tensor(value) and not np.isfinite(value).all():
             summary = f"The weight {operand!r} holds {_count(value)}, and {describe(node)} reads it"
             return NonFiniteOrigin("weight", operand, _kind_of(value), summary, node.name, node.op_type, at)
-    summary = f"{describe(node)} is the first to give {_count(result)}: {_cause(node, result, fills, others)}"
+    cause = _cause(node, result, fills, others, uses_float16)
+    summary = f"{describe(node)} is the first to give {_count(result)}: {cause}"
     return NonFiniteOrigin("node", name, _kind_of(result), summary, node.name, node.op_type, at)
 
 
-def _cause(node: onnx.NodeProto, result: NDArray, fills: Values, others: Values) -> str:
+def _cause(node: onnx.NodeProto, result: NDArray, fills: Values, others: Values, uses_float16: bool) -> str:
     operands = fills | others
     if infinite := [name for name, value in fills.items() if np.isinf(value).any()]:
         if "Softmax" in node.op_type or "Attention" in node.op_type:
@@ -55,6 +58,11 @@ def _cause(node: onnx.NodeProto, result: NDArray, fills: Values, others: Values)
     is_nan = np.isnan(result).any()
     if node.op_type in _WITH_A_DOMAIN and (is_nan or node.op_type != "Pow"):
         return f"it is not defined for all of {ranges}"
+    if uses_float16 and result.dtype == FLOAT32 and _LOWERED_BY_USE_FLOAT16.search(node.op_type):
+        return (
+            f"use_float16 limits its operands and result to 65,504, and it reads {ranges}. "
+            "Pass use_tf32=1 instead, which keeps float32's range"
+        )
     limit = f"{result.dtype.name} ends at {float(ml_dtypes.finfo(result.dtype).max):,.6g}"
     cause = "its operands are finite" if is_nan else f"it overflows, as {limit}"
     return f"{cause}; it reads {ranges}" if ranges else cause

@@ -32,8 +32,9 @@ class TensorSummary:
 class Survey:
     """A summary of each input and computed tensor. Every node's results are rounded to their own type."""
 
-    def __init__(self, runner: PieceRunner) -> None:
-        self.runner, self.graph = runner, runner.graph
+    def __init__(self, runner: PieceRunner, uses_float16: bool = False) -> None:
+        """`uses_float16` says that the runner's sessions have the CUDA option of that name."""
+        self.runner, self.graph, self._uses_float16 = runner, runner.graph, uses_float16
         self.tensors: dict[str, TensorSummary] = {}
         self._origins: dict[str, NonFiniteOrigin] = {}  # of each tensor that is not finite, in order
         self._guarded: set[NonFiniteOrigin] = set()
@@ -71,7 +72,10 @@ class Survey:
             elif inherited:
                 self._origins[name] = min(inherited, key=lambda each: each.position)
             else:
-                self._origins[name] = origin_at_node(self.graph, at, name, value, *self._operands(at, live))
+                fills, others = self._operands(at, live)
+                self._origins[name] = origin_at_node(
+                    self.graph, at, name, value, fills, others, self._uses_float16
+                )
 
     def _operands(self, at: int, live: Values) -> tuple[Values, Values]:
         """Returns a node's operands, weights too: those that hold fills, and the others."""

@@ -11,7 +11,7 @@ from gpurt.cli.inspect.estimates import (
 )
 from gpurt.cli.inspect.findings import Finding, cache_names, node_name, op_type_of
 from gpurt.cli.layout import commonest, counted, format_quantity, format_seconds, shorten
-from gpurt.cli.terminal import CUDA
+from gpurt.cli.sessions import has_cuda_flag
 from gpurt.roofline import StepFamily
 
 _LEAST_SHARE = 0.05  # of the steps' time
@@ -50,8 +50,7 @@ def _host_transfers(run: RunEstimate) -> Iterator[Finding]:
 def _float32_arithmetic(run: RunEstimate) -> Iterator[Finding]:
     """Estimates what the precision options would save on the steps that they apply to."""
     steps = [step for step in run.gpu_steps if step.cost.arithmetic in ("float32", "tf32")]
-    options = run.session.get_provider_options().get(CUDA, {})
-    if not steps or run.gpu is None or options.get("use_float16", "0").lower() in ("1", "true"):
+    if not steps or run.gpu is None or has_cuda_flag(run.session, "use_float16"):
         return
     by_float16 = by_tf32 = 0.0
     for cost in (step.cost for step in steps):

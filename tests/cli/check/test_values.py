@@ -120,3 +120,17 @@ def test_the_text_names_the_node_and_the_cure(gpurt_says):
 def test_other_kinds_of_value_pass_from_piece_to_piece(look, monkeypatch, nodes):
     monkeypatch.setattr(piece_runner, "_MOST_NODES", 1)
     assert look(nodes, [-1, 4])["first_non_finite"]["op_type"] == "Sqrt"
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("against", ["numpy", "m.onnx"])
+def test_an_overflow_under_use_float16_is_blamed_on_the_option(gpurt_says, against):
+    save(
+        "g (float[16, 64] x) => (y) { a = MatMul(x, w)  y = MatMul(a, w) }",
+        w=np.full((64, 64), 2, np.float32),
+    )
+    np.save("x.npy", np.full((16, 64), 1000))
+    line = f"check m.onnx -i x.npy --against {against} --option"
+    out, _ = gpurt_says(f"{line} use_float16=1", 1)
+    assert "use_float16 limits" in out and "Pass use_tf32=1" in out and "float32 ends" not in out
+    gpurt_says(f"{line} use_tf32=1")
