@@ -47,6 +47,11 @@ def test_deformable_attention_stores_no_samples(provider, channels, join, settin
             assert steps.total() == len(LEVELS) + 1
 
 
+def test_deformable_attention_with_many_queries():
+    graph, result, _ = deformable_attention(8, "stack")
+    assert Checked(graph.model(result)).run(B=2, S=50)["grid_sample"] == len(LEVELS)
+
+
 def test_deformable_attention_whose_samples_are_read_stays_apart():
     graph, result, samples = deformable_attention(8, "stack")
     model = Checked(graph.model(result, samples))

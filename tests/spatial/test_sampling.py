@@ -24,6 +24,19 @@ def test_grid_sample(provider, seed):
     compare(provider, "GridSample", runs, mode=mode, padding_mode=padding_mode, align_corners=dice.int(0, 1))
 
 
+@pytest.mark.parametrize("padding_mode", ["zeros", "border"])
+def test_grid_sample_with_many_or_few_points_for_each_image(padding_mode):
+    dice = Dice(0)
+    shapes = (
+        ((2, 3, 9, 7), (20, 21)),
+        ((2, 8, 5, 6), (9, 9)),
+        ((700, 3, 6, 5), (9, 9)),
+        ((1, 9, 70, 80), (1, 4)),
+    )
+    runs = [(dice.normal(*x), dice.uniform(-1.5, 1.5, x[0], *points, 2)) for x, points in shapes]
+    compare(CPU, "GridSample", runs, padding_mode=padding_mode)
+
+
 @BOTH
 @pytest.mark.parametrize(("padding_mode", "expected"), [("zeros", [0, 0, 0]), ("border", [4, 3, 4])])
 def test_a_grid_may_point_anywhere(provider, padding_mode, expected):
