@@ -50,7 +50,10 @@ def _sum_of_squares(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def _mean(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return p.mean(x, axes) if x.dtype in dtypes.FLOATS else integers.mean(x, axes)
+    """As in onnxruntime, the mean of nothing is 0."""
+    if x.dtype not in dtypes.FLOATS:
+        return integers.mean(x, axes)
+    return p.reduce("sum", x, axes) if x.size == 0 else p.mean(x, axes)
 
 
 def _l2_norm(x: Tensor, axes: Sequence[int]) -> Tensor:
