@@ -10,10 +10,21 @@ import numpy as np
 
 from gpurt import dtypes
 from gpurt.dtypes import NDArray
+from gpurt.prims.cache_blocking import BLOCK_ELEMENTS
 from gpurt.prims.core import GATHER
 from gpurt.prims.generic import REDUCERS, accumulator_type, reduction_identity
 from gpurt.prims.tape import apply
 from gpurt.prims.tensor import Primitive, Tensor
+
+
+def _blocks_of_segments(counts: NDArray, width: int) -> list[NDArray]:
+    """Groups the segments that have rows into blocks that stay in the cache, and returns their numbers.
+
+    Segments may overlap, as those of a running mean do, so all their rows together might not fit in memory.
+    """
+    (filled,) = counts.nonzero()
+    blocks = (counts.cumsum() - counts)[filled] * width // BLOCK_ELEMENTS
+    return np.split(filled, np.flatnonzero(np.diff(blocks)) + 1) if filled.size else []
 
 
 def _segment_reduce_reference(
@@ -29,16 +40,19 @@ def _segment_reduce_reference(
     bounds = np.array([starts, ends])
     starts, ends = np.minimum(np.maximum(bounds + (bounds < 0) * length, 0), length)
     counts = np.maximum(ends - starts, 0)
-    firsts, is_filled = counts.cumsum() - counts, counts > 0
-    positions = np.arange(counts.sum()) + (starts - firsts).repeat(counts)
-    assert GATHER.reference is not None
-    rows = GATHER.reference(table, positions if indices is None else indices[positions], axis=0)
-    rows = rows.astype(accumulator_type(table.dtype))
-    if weights is not None:
-        rows *= weights[positions, None]
     combining = "sum" if reduction == "mean" else reduction
-    result = np.full((len(counts), table.shape[1]), reduction_identity(combining, table.dtype), rows.dtype)
-    result[is_filled] = REDUCERS[combining].reduceat(rows, firsts[is_filled])
+    reducer, wide = REDUCERS[combining], accumulator_type(table.dtype)
+    result = np.full((len(counts), table.shape[1]), reduction_identity(combining, table.dtype), wide)
+    assert GATHER.reference is not None
+    for block in _blocks_of_segments(counts, table.shape[1]):
+        firsts = counts[block].cumsum() - counts[block]
+        positions = np.arange(counts[block].sum()) + (starts[block] - firsts).repeat(counts[block])
+        rows = GATHER.reference(table, positions if indices is None else indices[positions], axis=0)
+        rows = rows.astype(wide, copy=False)
+        if weights is not None:
+            rows *= weights[positions, None]
+        # `reduceat` is far slower than `reduce` on a long segment.
+        result[block] = reducer.reduceat(rows, firsts) if len(block) > 1 else reducer.reduce(rows)
     return (result / np.maximum(counts, 1)[:, None] if reduction == "mean" else result).astype(table.dtype)
 
 

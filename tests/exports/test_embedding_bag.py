@@ -1,5 +1,7 @@
 """PyTorch's EmbeddingBag, which its exporters write as a Loop with an iteration for each bag."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -79,11 +81,25 @@ def test_all_bags_are_reduced_at_once(provider, model):
     "model",
     [
         for_loop("ReduceSum<keepdims=0>(rows, zero)", first="Div(next, next)"),
+        for_loop("ReduceMean<keepdims=0>(rows, zero)", first="Div(next, next)"),
         while_loop("ReduceSum", join="ConcatFromSequence<axis=1>(all)"),
     ],
 )
 def test_other_loops_still_iterate(model):
     assert run_on_any_offsets(Checked(model, CPU)) == 0
+
+
+def test_overlapping_bags_are_not_gathered_all_at_once():
+    model = Checked(for_loop("ReduceMean<keepdims=0>(weighted, zero)", first="Sub(i, i)"), CPU)
+    inputs = feeds(np.arange(1000), 1000) | {"table": np.arange(9 * 64, dtype=np.float32).reshape(9, 64)}
+    assert model.run(inputs)["segment_reduce"] == 1
+    tracemalloc.start()
+    try:
+        model.session.run(None, inputs)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 8 << 20  # of the 128 MB that all the bags hold
 
 
 def test_only_an_id_inside_a_bag_must_be_in_range(provider):
