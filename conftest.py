@@ -4,6 +4,7 @@ CUDA tests run on the real GPU where there is one, and otherwise on the emulated
 """
 
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -27,6 +28,7 @@ MARKERS = {
 def pytest_configure(config):
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with Ctrl-C ignored
     # Kernels stay compiled from one run to the next, but not in the user's own cache.
     cache = config.cache.mkdir("gpurt") if hasattr(config, "cache") else Path(tempfile.mkdtemp())
     os.environ.setdefault("GPURT_CACHE_DIR", str(cache))

@@ -1,5 +1,4 @@
 import _thread
-import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -105,10 +104,7 @@ def test_a_gathered_output_keeps_its_shape():
 
 
 @pytest.mark.parametrize("how", ["terminate", "interrupt"])
-def test_an_endless_loop_can_be_stopped(provider, how, monkeypatch, request):
-    # A job in the background starts with the signal ignored.
-    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
+def test_an_endless_loop_can_be_stopped(provider, how, monkeypatch):
     model = parse_model("""g (bool go, float[2] x) => (float[2] y) {
         y = Loop("", go, x) <body = b (int64 i, bool c, float[2] s) => (bool on, float[2] next) {
             on = Identity(c)

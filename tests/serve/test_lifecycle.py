@@ -122,7 +122,7 @@ def test_the_command_says_why_it_cannot_start(tmp_path, capsys):
         for flags, words in [
             ([f"--port={taken.getsockname()[1]}"], "cannot listen on 127.0.0.1"),
             (["--port=70000"], "from 0 to 65535"),
-            (["--port=0", "--max-pending=0"], "max_pending must be above 0"),
+            (["--port=0", "--max-pending=0"], "--max-pending must be above 0"),
             (["--port=0", "--api-key="], "the API key is empty"),
             (["--port=0"], "config.json"),
         ]:

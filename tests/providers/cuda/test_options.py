@@ -63,6 +63,6 @@ def test_a_run_follows_the_stream_of_a_config_entry(spell):
 
 
 def test_only_an_option_that_onnxruntime_lacks_too_draws_a_warning():
-    with pytest.warns(UserWarning, match="'use_tf23' is unknown.* use_tf32") as caught:
+    with pytest.warns(UserWarning, match="'use_tf23' is unknown.* 'use_tf32'") as caught:
         session(use_tf23=1, cudnn_conv_algo_search="HEURISTIC", arena_extend_strategy="kSameAsRequested")
     assert len(caught) == 1
