@@ -310,7 +310,7 @@ def test_look_alikes_stay_as_they_are(outputs, reason):
 @pytest.mark.sweep
 def test_heads_that_the_kernels_cannot_take_stay_as_they_are():
     g = Layer()
-    g.v = g.input("narrow", "B", HEADS, "S", 8)
+    g.v = g.input("wide", "B", HEADS, "S", 264)
     layer = Checked(g.model(g.attend(g.scores())), CUDA)
     assert layer.run(B=2, S=5)["softmax"] == 1
-    assert "not fused as attention, because its keys and its values have heads of different" in layer.notes
+    assert "not fused as attention, because its heads have 264 channels" in layer.notes

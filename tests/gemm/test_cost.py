@@ -1,6 +1,7 @@
 """What decoding costs at the shapes of Llama-3.1-8B and Llama-3.2-1B on an H100, by counts."""
 
 import dataclasses
+import gc
 import itertools
 import math
 import re
@@ -37,6 +38,13 @@ def cases(*params, plain=(), sample=()):
         pytest.param(*case, marks=[] if case in plain else [SWEEP, SAMPLE] if case in sample else SWEEP)
         for case in itertools.product(*params)
     ]
+
+
+@pytest.fixture(autouse=True)
+def free_weights():
+    """A lowering's tensors and nodes refer to each other, and hold gigabytes of weights."""
+    yield
+    gc.collect()
 
 
 @pytest.fixture(scope="module")

@@ -57,7 +57,7 @@ def test_a_reversed_slice_and_an_unaligned_concat():
     results = run_packed("Slice", x, [-1], [0], [1], [-2], constant=[1, 2, 3, 4])
     assert_same(results, [x[:, :0:-2]], rtol=0, atol=0)
     parts = normal((400, 332)), normal((400, 334), seed=1)
-    assert_same(run_packed("Concat", *parts, axis=1), [np.hstack(parts)], rtol=0, atol=0)
+    assert_same(run(*single_node("Concat", *parts, axis=1), CUDA), [np.hstack(parts)], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("shape", [(37, 49, 1), (3, 40000, 1), (300, 5, 3), (2, 5001, 8)])

@@ -114,9 +114,7 @@ def _unfused_attention(run: RunEstimate) -> Iterator[Finding]:
     elif "reads its scores" in reason:
         advice = "Fused attention never stores them. Remove that reader, if the model can do without it."
     elif "heads" in reason or "float64" in reason:
-        advice = (
-            "Use heads of one size up to 256, not in float64. With a KV cache, pad them to a multiple of 8."
-        )
+        advice = "Use heads of up to 256 channels, not in float64, and with a KV cache a multiple of 8."
     else:
         advice = (
             "Export it as the Attention operator of opset 23, or with only a scale and masks before Softmax."
