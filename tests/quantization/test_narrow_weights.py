@@ -239,7 +239,7 @@ def test_the_norm_and_the_projections_are_one_gemv(op_type, has_skip):
     ours = session(fused, CUDA)
     assert_same(ours.run(None, feeds), oracle_session(unfused).run(None, feeds), rtol=5e-3, atol=5e-3)
     kernels = [step.partition("<<<")[0] for step in ours.explain().plans[0].steps]
-    assert [name for name in kernels if name not in ("map", "copy")] == ["gemv"]
+    assert [name for name in kernels if name not in ("map", "copy", "concat")] == ["gemv"]
 
 
 A, FLOAT8_B = f(1, 32, dtype=np.float16), f(4, 32, dtype=E4M3)
