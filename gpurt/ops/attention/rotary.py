@@ -13,6 +13,7 @@ from gpurt.prims import Tensor
 
 def _as_heads(x: Tensor, head_size: Dim) -> Tensor:
     """Returns `x` as [B, S, heads, H], from [B, S, heads * H] or [B, heads, S, H]."""
+    p.expect_type("the input", x, dtypes.FLOATS)
     if x.rank == 4:
         return p.swap_axes(x, 1, 2)
     p.expect(
