@@ -80,6 +80,8 @@ class TrackedGraph:
         for operands in zip(*(each.arrays for each in inputs), strict=True):
             wide = [x.astype(np.float64) if x.dtype.kind == "f" else x for x in operands]
             exact = evaluate(wide)
+            if op_type == "ReduceMean" and not wide[0].size:  # ONNX leaves it undefined; onnxruntime gives 0
+                exact = np.zeros_like(exact)
             if exact.size > _LARGEST_SIZE or (exact.dtype.kind == "f" and _largest(exact) > _LARGEST_VALUE):
                 raise Unsuitable
             arrays.append(exact.astype(dtype) if exact.dtype.kind == "f" and op_type != "Cast" else exact)
